@@ -1,0 +1,21 @@
+"""Devices: kernels, streams, events and graphs behind one interface."""
+
+import logging
+
+import torch
+
+from engine.device.interface import Device
+from engine.device.reference import ReferenceDevice
+from engine.errors import LaunchError
+from engine.settings import Settings
+
+log = logging.getLogger(__name__)
+
+
+def open_device(settings: Settings) -> Device:
+    # torch's own pool would spin beside ours, and its sums change with its size.
+    torch.set_num_threads(1)
+    dtype = torch.bfloat16 if settings.dtype == "auto" else getattr(torch, settings.dtype)
+    if settings.device == "cpu":
+        raise LaunchError("the cpu device is not built yet")
+    return ReferenceDevice(dtype)

@@ -1,0 +1,125 @@
+"""The preallocated buffers that kernels work on. Integers are int32 and reals float32.
+
+Every size that changes between steps lives in device memory, so one graph serves many steps.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import IntEnum
+
+import torch
+from torch import Tensor
+
+from engine.request import MAX_LOGIT_BIAS, MAX_STOP_TOKENS, MAX_TOP_LOGPROBS
+
+Allocate = Callable[[tuple[int, ...], torch.dtype], Tensor]
+INT, REAL = torch.int32, torch.float32
+
+
+class IntParam(IntEnum):
+    """Columns of `Rows.ints`."""
+
+    PROMPT_LENGTH = 0
+    MIN_LENGTH = 1  # stop tokens are banned at positions below this
+    TOP_K = 2  # 0 is off
+    TOP_LOGPROBS = 3
+    BIAS_COUNT = 4
+    STOP_COUNT = 5
+    NOISE_LOW = 6  # the two halves of a 64-bit hash of (seed, choice)
+    NOISE_HIGH = 7
+
+
+class RealParam(IntEnum):
+    """Columns of `Rows.reals`."""
+
+    TEMPERATURE = 0  # 0 is greedy
+    TOP_P = 1
+    MIN_P = 2
+    REPETITION_PENALTY = 3
+    FREQUENCY_PENALTY = 4
+    PRESENCE_PENALTY = 5
+
+
+class Span(IntEnum):
+    """Columns of `Spans.table`. A span is the run of positions that one row computes in one pass."""
+
+    ROW = 0
+    BEGIN = 1
+    END = 2
+    OUTPUTS = 3  # how many of its last tokens need logits
+    SAMPLES = 4  # 1 if its last output chooses a new token
+    FUTURE = 5  # 1 if only the FutureMap knows where it begins; END is then the most tokens it may take
+    OFFSET = 6  # set by `layout`: the batch index of its first token
+    PICK = 7  # set by `layout` and `publish`: the index of the output that `stash` takes
+
+
+class Rows:
+    """One row per running request. The host writes here only behind the WAR barrier."""
+
+    def __init__(self, new: Allocate, rows: int, length: int, page_size: int) -> None:
+        self.page_size = page_size
+        self.tokens = new((rows, length), INT)  # the prompt, what was emitted, then drafts
+        self.pages = new((rows, -(-length // page_size)), INT)
+        self.ints = new((rows, len(IntParam)), INT)
+        self.reals = new((rows, len(RealParam)), REAL)
+        self.bias_ids = new((rows, MAX_LOGIT_BIAS), INT)
+        self.bias_values = new((rows, MAX_LOGIT_BIAS), REAL)
+        self.stop_ids = new((rows, MAX_STOP_TOKENS), INT)
+
+
+class Futures:
+    """Per row, what a step leaves for the next one and the host does not know yet."""
+
+    def __init__(self, new: Allocate, rows: int) -> None:
+        self.lengths = new((rows,), INT)  # positions with valid KV; cleared when resolved
+        self.ends = new((rows,), INT)  # tokens in the row, the stashed token and drafts included
+        self.missed = new((1,), INT)  # how many lengths were resolved without having been published
+
+
+class Spans:
+    def __init__(self, new: Allocate, spans: int) -> None:
+        self.count = new((1,), INT)
+        self.table = new((spans, len(Span)), INT)
+        self.confidence = new((spans,), REAL)  # the sum of the logprobs of this step's drafts
+
+
+class Batch:
+    """Spans laid end to end: one ragged batch."""
+
+    def __init__(self, new: Allocate, rows: Rows, spans: Spans, tokens: int, outputs: int) -> None:
+        self.rows = rows
+        self.spans = spans
+        self.token_count = new((1,), INT)
+        self.token_ids = new((tokens,), INT)
+        self.token_rows = new((tokens,), INT)
+        self.positions = new((tokens,), INT)
+        self.output_count = new((1,), INT)
+        self.output_index = new((outputs,), INT)  # which token of the batch each output belongs to
+
+
+class Samples:
+    """One entry per output of a batch."""
+
+    def __init__(self, new: Allocate, outputs: int) -> None:
+        self.ids = new((outputs,), INT)
+        self.logprobs = new((outputs,), REAL)
+        self.top_ids = new((outputs, MAX_TOP_LOGPROBS), INT)
+        self.top_logprobs = new((outputs, MAX_TOP_LOGPROBS), REAL)
+
+
+@dataclass(frozen=True)
+class Attention:
+    """One attention layer: its shape, its position encoding, and its part of every page."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int  # even
+    rotation: Tensor  # [positions, head_dim]: the cosines of a position's angles, then their sines
+    # [pages, kv_heads * 2 * page_size * head_dim] in the device's dtype, with a stride between pages.
+    # Heads are outermost; the order within a head is the device's own. Unwritten slots hold any bits.
+    kv: Tensor
+    window: int = 0  # a token sees this many positions, its own included; 0 is all
+    first: int = 0  # positions below this are hidden from all
+    q_norm: Tensor | None = None  # RMS norm weights over each head, applied before rotation
+    k_norm: Tensor | None = None
+    eps: float = 0.0

@@ -1,0 +1,161 @@
+"""What a device offers. `engine/device/reference` defines what each kernel computes.
+
+A kernel's result for a row never depends on the other rows, on how many there are, or on the thread count.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from engine.device.buffers import Attention, Batch, Futures, Rows, Samples, Spans
+
+
+class Event(ABC):
+    """A point in a stream."""
+
+    @abstractmethod
+    def wait(self, timeout: float | None = None) -> bool:
+        """Block the host until the stream gets here. False if `timeout` seconds passed first."""
+
+    @abstractmethod
+    def seconds_since(self, earlier: Self) -> float:
+        """The time between two events that have both happened."""
+
+
+class Stream(ABC):
+    """A queue of work, run in order beside the host. The caller keeps tensors alive until their work is done."""
+
+    @abstractmethod
+    def record(self) -> Event: ...
+
+    @abstractmethod
+    def wait(self, event: Event) -> None:
+        """Hold back later work on this stream until `event`. The host does not block."""
+
+    @abstractmethod
+    def copy(self, target: Tensor, source: Tensor) -> None:
+        """Copy between contiguous tensors of one dtype and size, on the host or the device."""
+
+    @abstractmethod
+    def call(self, function: Callable[[], object]) -> None:
+        """Run a host function in stream order."""
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A weight matrix in the device's own layout."""
+
+    data: Tensor
+    outputs: int
+    inputs: int
+    gated: bool = False  # it holds a gate and an up projection, each of `outputs` rows
+
+
+class Device(ABC):
+    """Kernels go to the forward stream, or into the graph being captured.
+
+    Activations are float32 matrices, and may be column slices of a wider one. `count` is a one-element tensor that
+    says how many of their rows are live; a kernel leaves the others alone, and with none it does nothing.
+    """
+
+    name: str  # device kind and instruction set: replies are the same wherever this is
+    dtype: torch.dtype  # of weight matrices and pages
+    forward_stream: Stream
+    schedule_stream: Stream
+    copy_stream: Stream
+
+    # Runtime
+
+    @abstractmethod
+    def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """Device memory. A large buffer costs nothing until it is written."""
+
+    @abstractmethod
+    def pack(self, weight: Tensor, up: Tensor | None = None) -> Matrix:
+        """Take an [outputs, inputs] matrix of any float dtype. With `up`, `weight` is the gate of a gated pair."""
+
+    @abstractmethod
+    def capture(self, launch: Callable[[], object]) -> Callable[[], None]:
+        """Record the kernels that `launch` issues, without running them. The result replays them."""
+
+    @abstractmethod
+    def progress(self) -> int:
+        """A number that grows whenever a kernel finishes."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Finish queued work and end the device's threads."""
+
+    # The model
+
+    @abstractmethod
+    def embed(self, out: Tensor, table: Matrix, batch: Batch) -> None: ...
+
+    @abstractmethod
+    def rms_norm(self, out: Tensor, x: Tensor, weight: Tensor, eps: float, count: Tensor) -> None: ...
+
+    @abstractmethod
+    def linear(
+        self, out: Tensor, x: Tensor, weight: Matrix, count: Tensor, bias: Tensor | None = None, add: bool = False
+    ) -> None:
+        """out = x @ weight.T + bias, or silu(gate) * up for a gated matrix. With `add`, out += that."""
+
+    @abstractmethod
+    def rotate_and_store(self, qkv: Tensor, layer: Attention, batch: Batch) -> None:
+        """Normalise and rotate the queries in place, and write keys and values to their pages."""
+
+    @abstractmethod
+    def attend(self, out: Tensor, qkv: Tensor, layer: Attention, batch: Batch, outputs_only: bool = False) -> None:
+        """Causal attention over the pages. With `outputs_only`, `out` gets one row per output, not per token."""
+
+    @abstractmethod
+    def gather(self, out: Tensor, x: Tensor, index: Tensor | None, count: Tensor) -> None:
+        """out[i] = x[index[i]], or x[i] without an index."""
+
+    @abstractmethod
+    def spread(self, out: Tensor, x: Tensor, columns: Tensor, count: Tensor) -> None:
+        """out[i, columns[j]] = x[i, j]. Other columns keep their values."""
+
+    @abstractmethod
+    def store_hidden(self, slots: Tensor, x: Tensor, batch: Batch) -> None:
+        """Write each token's vector to its slot. `slots` is [pages, page_size * width], like `Attention.kv`."""
+
+    @abstractmethod
+    def load_previous_hidden(self, out: Tensor, slots: Tensor, batch: Batch) -> None:
+        """Read the vector of the position before each token; zeros for position 0."""
+
+    # Sampling
+
+    @abstractmethod
+    def sample(self, out: Samples, logits: Tensor, batch: Batch) -> None:
+        """Choose the token after each output, or score it if it belongs to the prompt. Leaves `logits` as they are."""
+
+    # The step's bookkeeping
+
+    @abstractmethod
+    def resolve(self, spans: Spans, futures: Futures) -> None:
+        """Fill in the spans that begin where an earlier step ended."""
+
+    @abstractmethod
+    def layout(self, batch: Batch) -> None:
+        """Lay `batch.spans` out as tokens and outputs."""
+
+    @abstractmethod
+    def publish(self, counts: Tensor, samples: Samples, batch: Batch, futures: Futures) -> None:
+        """Accept drafts that equal the samples. `counts[i]` gets span i's outputs and its new tokens."""
+
+    @abstractmethod
+    def stash(self, samples: Samples, batch: Batch, futures: Futures, narrow: bool, floor: float | None) -> None:
+        """Append each span's picked token to its row, and leave the spans ready for a drafter's next pass.
+
+        With `narrow`, that pass covers the new token alone. With a `floor`, a span whose drafts' summed logprob has
+        fallen below it drafts no further.
+        """
+
+    @abstractmethod
+    def lookup_drafts(self, rows: Rows, spans: Spans, futures: Futures, most: int, shortest: int, longest: int) -> None:
+        """Draft what followed the longest, then latest, earlier occurrence of each row's last tokens."""

@@ -1,0 +1,18 @@
+"""Host memory for the devices that compute on the CPU."""
+
+import math
+import mmap
+
+import torch
+from torch import Tensor
+
+_SMALL = 1 << 16
+
+
+def lazy_zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """Zeros that the kernel backs with memory only when they are first written."""
+    size = math.prod(shape) * dtype.itemsize
+    if size < _SMALL:
+        return torch.zeros(shape, dtype=dtype)
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    return torch.frombuffer(memory, dtype=dtype).view(shape)

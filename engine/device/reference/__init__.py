@@ -1,0 +1,73 @@
+"""The reference device: plain torch, one row at a time. It defines each kernel and needs no compiler."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from engine.device.interface import Device, Matrix
+from engine.device.memory import lazy_zeros
+from engine.device.reference import bookkeeping, layers, sampling
+from engine.device.reference.stream import ThreadStream
+
+
+def _queued(kernel: Callable[..., None]) -> Callable[..., None]:
+    def launch(device: "ReferenceDevice", *args: Any, **kwargs: Any) -> None:
+        device.launch(partial(kernel, *args, **kwargs))
+
+    return launch
+
+
+class ReferenceDevice(Device):
+    def __init__(self, dtype: torch.dtype = torch.bfloat16) -> None:
+        self.name = f"reference/{torch.backends.cpu.get_cpu_capability().lower()}"
+        self.dtype = dtype
+        self._streams = ThreadStream(), ThreadStream(), ThreadStream()
+        self.forward_stream, self.schedule_stream, self.copy_stream = self._streams
+        self.launch: Callable[[Callable[[], object]], None] = self.forward_stream.call
+
+    def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return lazy_zeros(shape, dtype)
+
+    def pack(self, weight: Tensor, up: Tensor | None = None) -> Matrix:
+        data = torch.cat([weight] if up is None else [weight, up]).to(self.dtype).float()
+        return Matrix(data, outputs=weight.shape[0], inputs=weight.shape[1], gated=up is not None)
+
+    def capture(self, launch: Callable[[], object]) -> Callable[[], None]:
+        kernels: list[Callable[[], object]] = []
+        self.launch = kernels.append
+        try:
+            launch()
+        finally:
+            self.launch = self.forward_stream.call
+
+        def replay() -> None:
+            for kernel in kernels:
+                self.launch(kernel)
+
+        return replay
+
+    def progress(self) -> int:
+        return sum(stream.finished for stream in self._streams)
+
+    def close(self) -> None:
+        for stream in self._streams:
+            stream.close()
+
+    embed = _queued(layers.embed)
+    rms_norm = _queued(layers.rms_norm)
+    linear = _queued(layers.linear)
+    rotate_and_store = _queued(layers.rotate_and_store)
+    attend = _queued(layers.attend)
+    gather = _queued(layers.gather)
+    spread = _queued(layers.spread)
+    store_hidden = _queued(layers.store_hidden)
+    load_previous_hidden = _queued(layers.load_previous_hidden)
+    sample = _queued(sampling.sample)
+    resolve = _queued(bookkeeping.resolve)
+    layout = _queued(bookkeeping.layout)
+    publish = _queued(bookkeeping.publish)
+    stash = _queued(bookkeeping.stash)
+    lookup_drafts = _queued(bookkeeping.lookup_drafts)

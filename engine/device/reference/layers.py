@@ -1,0 +1,102 @@
+"""The model's kernels. Each row is computed alone: torch gives a row different bits in different batches."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from engine.device.buffers import Attention, Batch
+from engine.device.interface import Matrix
+
+
+def embed(out: Tensor, table: Matrix, batch: Batch) -> None:
+    gather(out, table.data, batch.token_ids, batch.token_count)
+
+
+def rms_norm(out: Tensor, x: Tensor, weight: Tensor, eps: float, count: Tensor) -> None:
+    for i in range(int(count)):
+        out[i] = _normalised(x[i], weight, eps)
+
+
+def linear(
+    out: Tensor, x: Tensor, weight: Matrix, count: Tensor, bias: Tensor | None = None, add: bool = False
+) -> None:
+    for i in range(int(count)):
+        y = torch.mv(weight.data, x[i].clone())  # the clone fixes the alignment, which BLAS's sums depend on
+        if weight.gated:
+            gate, up = y.chunk(2)
+            y = torch.nn.functional.silu(gate) * up
+        if bias is not None:
+            y = y + bias
+        out[i] = out[i] + y if add else y
+
+
+def rotate_and_store(qkv: Tensor, layer: Attention, batch: Batch) -> None:
+    for i, row, position in _tokens(batch):
+        q, k, v = qkv[i].view(-1, layer.head_dim).split([layer.heads, layer.kv_heads, layer.kv_heads])
+        q[:] = _rotated(q, layer.q_norm, layer, position)
+        page, slot = _place(batch, row, position)
+        _pages(layer)[page, :, :, slot] = torch.stack([_rotated(k, layer.k_norm, layer, position), v], dim=1)
+
+
+def attend(out: Tensor, qkv: Tensor, layer: Attention, batch: Batch, outputs_only: bool = False) -> None:
+    tokens = list(_tokens(batch))
+    if outputs_only:
+        tokens = [tokens[i] for i in batch.output_index[: int(batch.output_count)].tolist()]
+    page_size = batch.rows.page_size
+    for target, (i, row, position) in enumerate(tokens):
+        oldest = max(layer.first, position + 1 - layer.window if layer.window else 0)
+        seen = torch.arange(min(oldest, position + 1), position + 1)
+        kv = _pages(layer)[batch.rows.pages[row, seen // page_size], :, :, seen % page_size].float()
+        keys, values = kv.permute(2, 1, 0, 3).contiguous()  # each [kv_heads, seen, head_dim]
+        q = qkv[i, : layer.heads * layer.head_dim].clone().view(layer.kv_heads, -1, layer.head_dim)
+        weights = torch.softmax(q @ keys.mT * layer.head_dim**-0.5, dim=-1)
+        out[target] = (weights @ values).flatten()  # zeros if it sees nothing
+
+
+def gather(out: Tensor, x: Tensor, index: Tensor | None, count: Tensor) -> None:
+    live = int(count)
+    out[:live] = x[:live] if index is None else x[index[:live]]
+
+
+def spread(out: Tensor, x: Tensor, columns: Tensor, count: Tensor) -> None:
+    out[: int(count), columns] = x[: int(count)]
+
+
+def store_hidden(slots: Tensor, x: Tensor, batch: Batch) -> None:
+    for i, row, position in _tokens(batch):
+        page, slot = _place(batch, row, position)
+        slots[page].view(batch.rows.page_size, -1)[slot] = x[i]
+
+
+def load_previous_hidden(out: Tensor, slots: Tensor, batch: Batch) -> None:
+    for i, row, position in _tokens(batch):
+        page, slot = _place(batch, row, max(position - 1, 0))
+        out[i] = slots[page].view(batch.rows.page_size, -1)[slot] if position else 0
+
+
+def _tokens(batch: Batch) -> Iterator[tuple[int, int, int]]:
+    live = int(batch.token_count)
+    return zip(range(live), batch.token_rows[:live].tolist(), batch.positions[:live].tolist(), strict=True)
+
+
+def _place(batch: Batch, row: int, position: int) -> tuple[int, int]:
+    index, slot = divmod(position, batch.rows.page_size)
+    return int(batch.rows.pages[row, index]), slot
+
+
+def _pages(layer: Attention) -> Tensor:
+    """[pages, kv_heads, key or value, slot, head_dim]"""
+    return layer.kv.unflatten(1, (layer.kv_heads, 2, -1, layer.head_dim))
+
+
+def _normalised(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return x * torch.rsqrt(x.square().mean(dim=-1, keepdim=True) + eps) * weight
+
+
+def _rotated(heads: Tensor, norm: Tensor | None, layer: Attention, position: int) -> Tensor:
+    if norm is not None:
+        heads = _normalised(heads, norm, layer.eps)
+    cos, sin = layer.rotation[position].chunk(2)
+    a, b = heads.chunk(2, dim=-1)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1)

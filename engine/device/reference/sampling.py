@@ -1,0 +1,85 @@
+"""Sampling by position: a token is argmax(processed logits + noise), and the noise has no state."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from engine.device.buffers import Batch, IntParam, RealParam, Rows, Samples
+
+
+def sample(out: Samples, logits: Tensor, batch: Batch) -> None:
+    """An output with a NaN, +inf or no finite logit gets token 0 and a NaN logprob."""
+    rows = batch.rows
+    for i, index in enumerate(batch.output_index[: int(batch.output_count)].tolist()):
+        row, position = int(batch.token_rows[index]), int(batch.positions[index]) + 1
+        ints, reals = rows.ints[row].tolist(), rows.reals[row].tolist()
+        in_prompt = position < ints[IntParam.PROMPT_LENGTH]
+        scores = logits[i] if in_prompt else _processed(logits[i], rows, row, position)
+        if not scores.max().isfinite():
+            out.ids[i], out.logprobs[i] = 0, math.nan
+            continue
+        scores = scores - scores.max()
+        if not in_prompt and reals[RealParam.TEMPERATURE]:
+            scores = scores / reals[RealParam.TEMPERATURE]
+        logprobs = torch.log_softmax(scores.double(), dim=0)
+        ranked = torch.sort(scores, descending=True, stable=True).indices  # ties go to the lowest id
+        if in_prompt:
+            token = int(rows.tokens[row, position])
+        elif reals[RealParam.TEMPERATURE] == 0:
+            token = int(ranked[0])
+        else:
+            support = _truncated(ranked, logprobs, ints, reals).sort().values
+            noise = gumbel_noise(ints[IntParam.NOISE_LOW], ints[IntParam.NOISE_HIGH], position, support)
+            token = int(support[(scores[support] + noise).argmax()])
+        out.ids[i], out.logprobs[i] = token, logprobs[token]
+        top = ranked[: ints[IntParam.TOP_LOGPROBS]]
+        out.top_ids[i, : len(top)] = top
+        out.top_logprobs[i, : len(top)] = logprobs[top]
+
+
+def gumbel_noise(low: int, high: int, position: int, token_ids: Tensor) -> Tensor:
+    """The noise for each of `token_ids` as the token at `position`, under the key (low, high)."""
+    key_low, key_high, at = np.array([[low], [high], [position]]).astype(np.uint32)
+    first = _mix(_mix(at ^ key_low) + key_high)
+    second = _mix(_mix(at ^ key_high) + first) ^ key_low
+    bits = _mix(_mix(token_ids.numpy().astype(np.uint32) ^ first) + second)
+    # Floats are finest near 0, so small uniforms make the large noise that gives rare tokens their chance.
+    uniform = np.minimum((bits.astype(np.float32) + np.float32(0.5)) * np.float32(2**-32), np.float32(1 - 2**-24))
+    return torch.from_numpy(-np.log(-np.log1p(-uniform.astype(np.float64)))).float()
+
+
+def _mix(x: np.ndarray) -> np.ndarray:
+    """A bijection on 32 bits in which each input bit flips half of the output (Wellons's lowbias32)."""
+    x = (x ^ (x >> 16)) * np.uint32(0x7FEB352D)
+    x = (x ^ (x >> 15)) * np.uint32(0x846CA68B)
+    return x ^ (x >> 16)
+
+
+def _processed(logits: Tensor, rows: Rows, row: int, position: int) -> Tensor:
+    ints, reals = rows.ints[row].tolist(), rows.reals[row].tolist()
+    scores = logits.clone()
+    # Earlier drafts are in the row already, so they are counted too.
+    history = rows.tokens[row, :position].long()
+    seen, penalty = history.unique(), reals[RealParam.REPETITION_PENALTY]
+    scores[seen] = torch.where(scores[seen] > 0, scores[seen] / penalty, scores[seen] * penalty)
+    emitted, counts = history[ints[IntParam.PROMPT_LENGTH] :].unique(return_counts=True)
+    scores[emitted] -= counts * reals[RealParam.FREQUENCY_PENALTY] + reals[RealParam.PRESENCE_PENALTY]
+    biased = ints[IntParam.BIAS_COUNT]
+    scores[rows.bias_ids[row, :biased]] += rows.bias_values[row, :biased]
+    if position < ints[IntParam.MIN_LENGTH]:
+        scores[rows.stop_ids[row, : ints[IntParam.STOP_COUNT]]] = -math.inf
+    return scores
+
+
+def _truncated(ranked: Tensor, logprobs: Tensor, ints: list[int], reals: list[float]) -> Tensor:
+    """Top-k, then top-p of what is left, then min-p. The likeliest token always stays."""
+    ranked = ranked[: ints[IntParam.TOP_K] or None]
+    probabilities = logprobs[ranked].exp()
+    keep = probabilities >= reals[RealParam.MIN_P] * probabilities[0]
+    if reals[RealParam.TOP_P] < 1:
+        mass_before = probabilities.cumsum(0) - probabilities
+        keep &= mass_before < reals[RealParam.TOP_P] * probabilities.sum()
+    keep[0] = True
+    return ranked[keep]

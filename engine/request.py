@@ -1,0 +1,124 @@
+"""What a request is and what comes back for it. Every process shares these types."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from engine.errors import RequestError
+
+MAX_LOGIT_BIAS = 1024
+MAX_STOP_TOKENS = 256
+MAX_TOP_LOGPROBS = 128
+
+
+class SamplingParams(Struct, frozen=True, omit_defaults=True):
+    max_new_tokens: int | None = None  # None runs to the context limit; 0 only computes the prompt
+    min_new_tokens: int = 0
+    temperature: float = 1.0  # 0 is greedy
+    top_k: int = 0  # 0 is off
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    logit_bias: dict[int, float] = {}
+    stop_token_ids: tuple[int, ...] = ()  # the model's EOS is here too, unless it is ignored
+    seed: int = 0  # taken modulo 2**64
+    choice: int = 0  # which of a prompt's n samples this is
+    top_logprobs: int = 0
+    score_from: int | None = None  # the first prompt position that gets a logprob, 1 or more
+
+
+class Request(Struct, frozen=True):
+    """All that a reply depends on. Any worker can take it up from here."""
+
+    id: str
+    tokens: list[int]  # the prompt, then whatever was already emitted
+    prompt_length: int
+    params: SamplingParams
+    arrival: int = 0  # the only priority: lower goes first
+    attempt: int = 0  # how many times the router has moved it
+    cache_salt: str = ""
+
+
+class Token(Struct, frozen=True, array_like=True):
+    id: int
+    logprob: float
+    top: tuple[tuple[int, float], ...] = ()  # (id, logprob), likeliest first
+
+
+class Finish(Struct, frozen=True):
+    reason: Literal["stop", "length", "abort", "error"]
+    message: str = ""
+
+
+class Tally(Struct, omit_defaults=True):
+    """How a reply was produced. It never affects the reply."""
+
+    cached_tokens: int = 0
+    retractions: int = 0
+    verify_steps: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+
+    def add(self, other: "Tally") -> None:
+        for name in self.__struct_fields__:
+            setattr(self, name, getattr(self, name) + getattr(other, name))
+
+
+class Burst(Struct, frozen=True, omit_defaults=True):
+    """All that one step did for one request. An empty one says that the request was accepted."""
+
+    id: str
+    attempt: int
+    start: int  # the position of the first of `tokens`
+    tokens: list[Token] = []
+    scores: list[Token] = []  # the prompt's, from `score_from`; sent once, with the first token or the finish
+    tally: Tally | None = None  # since the previous burst
+    finish: Finish | None = None
+
+
+_RANGES: dict[str, tuple[float, float]] = {
+    "temperature": (0, 100),
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+    "repetition_penalty": (0.01, 100),
+    "frequency_penalty": (-2, 2),
+    "presence_penalty": (-2, 2),
+    "top_logprobs": (0, MAX_TOP_LOGPROBS),
+    "top_k": (0, 2**63 - 1),
+    "max_new_tokens": (0, 2**63 - 1),
+    "min_new_tokens": (0, 2**31 - 1),
+    "seed": (-(2**63), 2**64 - 1),
+}
+
+
+def check_request(prompt: list[int], params: SamplingParams, vocab_size: int, context_length: int) -> None:
+    """Raise RequestError unless a worker can serve this. Kernels trust what passes."""
+    if not prompt:
+        raise RequestError("prompt", "is empty")
+    if len(prompt) + (params.max_new_tokens != 0) > context_length:
+        raise RequestError(
+            "prompt", f"has {len(prompt)} tokens, but the context length is {context_length}, reply included"
+        )
+    for name, (low, high) in _RANGES.items():
+        value = getattr(params, name)
+        if value is not None and not low <= value <= high:  # NaN fails too
+            raise RequestError(name, f"must be between {low} and {high}, got {value}")
+    if params.max_new_tokens is not None and params.min_new_tokens > params.max_new_tokens:
+        raise RequestError("min_new_tokens", f"is more than the limit of {params.max_new_tokens} new tokens")
+    if params.score_from is not None and not 1 <= params.score_from <= len(prompt):
+        raise RequestError("logprob_start_len", f"must lie within the prompt's {len(prompt)} tokens")
+    for name, ids, most in (
+        ("prompt", prompt, context_length),
+        ("logit_bias", list(params.logit_bias), MAX_LOGIT_BIAS),
+        ("stop_token_ids", params.stop_token_ids, MAX_STOP_TOKENS),
+    ):
+        if len(ids) > most:
+            raise RequestError(name, f"has {len(ids)} entries; the limit is {most}")
+        for extreme in (min(ids, default=0), max(ids, default=0)):
+            if not 0 <= extreme < vocab_size:
+                raise RequestError(name, f"has token id {extreme}, outside the vocabulary (0 to {vocab_size - 1})")
+    for bias in params.logit_bias.values():
+        if not -100 <= bias <= 100:
+            raise RequestError("logit_bias", f"values must be between -100 and 100, got {bias}")

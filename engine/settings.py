@@ -1,0 +1,74 @@
+"""Every setting, defined once. Flags, config keys and BATON_ variables are all made from these fields."""
+
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal
+
+from engine.errors import LaunchError
+
+Role = Literal["prefill", "decode", "null"]
+
+
+def setting(
+    default: Any, help: str, *, aliases: tuple[str, ...] = (), low: float | None = None, high: float | None = None
+) -> Any:
+    return field(default=default, metadata={"help": help, "aliases": aliases, "low": low, "high": high})
+
+
+@dataclass(frozen=True)
+class Settings:
+    # The model
+    model_path: str = setting("", "Hugging Face name or folder of the model.", aliases=("model",))
+    served_model_name: str | None = setting(None, "The name that clients use. Default: the model path.")
+    chat_template: str | None = setting(None, "A Jinja file to use instead of the model's chat template.")
+    context_length: int | None = setting(
+        None, "Most tokens in a prompt and its reply. Default: the model's, or what the pool holds if less.", low=2
+    )
+
+    # The router
+    host: str = setting("127.0.0.1", "Address to serve HTTP on.")
+    port: int = setting(30000, "Port to serve HTTP on.", low=0, high=65535)
+    max_queued_requests: int = setting(4096, "Most open requests; more get a 429.", low=1)
+    incremental_streaming_output: bool = setting(False, "Stream only what is new from /generate.")
+
+    # The fleet
+    prefill_workers: int = setting(1, "Prefill workers to start. 0 makes the others colocated engines.", low=0)
+    decode_workers: int = setting(1, "Decode workers to start.", low=1)
+    disaggregation_mode: Role = setting("null", "This worker's role; null does both.")
+    router: str | None = setting(None, "The router's worker endpoint, for a worker to dial.")
+    worker_endpoint: str | None = setting(None, "Where the router listens for workers (ipc://PATH or tcp://H:P).")
+    local_prefill_tokens: int = setting(
+        64, "A decode worker that lacks fewer tokens than this computes them itself.", low=0
+    )
+    worker_timeout: float = setting(10.0, "Seconds without progress after which a worker is given up.", low=1)
+
+    # Each worker
+    device: Literal["auto", "cpu", "reference"] = setting("auto", "Where to compute.")
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = setting(
+        "auto", "Number format of weights and KV. auto is bfloat16, the only one on the cpu device."
+    )
+    threads: int | None = setting(None, "Most compute threads per worker. Default: one per core.", low=1, high=1024)
+    max_total_tokens: int | None = setting(None, "Tokens in a worker's KV pool. Default: what memory allows.", low=1)
+    mem_fraction_static: float = setting(
+        0.7, "The part of a worker's share of memory that its weights and KV pool may take.", low=0.0001, high=1
+    )
+    host_memory: float | None = setting(
+        None, "GiB for all workers on this host. Default: what the machine or container has free.", low=0.001
+    )
+    workers_per_host: int = setting(1, "Workers that share this host's memory. `serve` sets it.", low=1)
+    page_size: int = setting(16, "Tokens in a KV page.", low=1, high=1024)
+    max_running_requests: int = setting(256, "Most requests that a worker runs at once.", low=1, high=65536)
+    chunked_prefill_size: int = setting(512, "Most tokens in one step.", low=1, high=65536)
+    disable_overlap_schedule: bool = setting(False, "Finish each step before planning the next.")
+    disable_radix_cache: bool = setting(False, "Never reuse KV pages between requests.")
+    disable_graph: bool = setting(False, "Launch kernels one by one.", aliases=("disable_cuda_graph",))
+
+    log_level: Literal["debug", "info", "warning", "error"] = setting("info", "How much to log.")
+    trust_remote_code: bool = setting(False, "Accepted and ignored: a model's code is never run.")
+    enable_metrics: bool = setting(False, "Accepted and ignored: /metrics is always on.")
+
+    def __post_init__(self) -> None:
+        for each in fields(self):
+            value, low, high = getattr(self, each.name), each.metadata["low"], each.metadata["high"]
+            if value is not None and low is not None and not low <= value <= (high or float("inf")):
+                allowed = f"at least {low}" if high is None else f"between {low} and {high}"
+                raise LaunchError(f"--{each.name.replace('_', '-')} must be {allowed}, got {value}")
