@@ -1,0 +1,86 @@
+"""Turns a model path, a folder or a Hugging Face name, into a local folder."""
+
+import json
+import os
+import re
+from pathlib import Path
+
+from engine.errors import LaunchError
+
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_INDEX = "model.safetensors.index.json"
+_SMALL_FILES = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    _INDEX,
+]
+
+
+def model_folder(model_path: str, weights: bool = True) -> Path:
+    """A folder with the model's config, its tokenizer and, if `weights`, its safetensors files."""
+    if not model_path:
+        raise LaunchError("no model given: pass --model-path with a folder or a Hugging Face name")
+    folder = Path(os.path.expanduser(model_path))
+    if os.path.exists(folder):
+        if not (folder / "config.json").is_file():
+            raise LaunchError(f"model {model_path} is not a folder with a config.json")
+        return folder.resolve()
+    if not _HUB_NAME.fullmatch(model_path):
+        raise LaunchError(f"model folder {model_path} does not exist")
+    return _cached(model_path, weights) or _download(model_path, weights)
+
+
+def _weight_names(folder: Path) -> list[str]:
+    # Going by the index leaves out the second copy of the weights that some repositories hold.
+    if not (folder / _INDEX).is_file():
+        return ["model.safetensors"]
+    try:
+        return sorted(set(json.loads((folder / _INDEX).read_bytes())["weight_map"].values()))
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise LaunchError(f"{folder / _INDEX} is not a safetensors index") from None
+
+
+def _cached(name: str, weights: bool) -> Path | None:
+    """The cached snapshot if it is complete. It is read by hand because the hub client is slow to import."""
+    from huggingface_hub import constants
+
+    repository = Path(constants.HF_HUB_CACHE) / f"models--{name.replace('/', '--')}"
+    try:
+        folder = repository / "snapshots" / (repository / "refs" / "main").read_text().strip()
+    except OSError:
+        return None
+    needed = ["config.json", "tokenizer.json", "tokenizer_config.json", *(_weight_names(folder) if weights else [])]
+    return folder if all((folder / file).is_file() for file in needed) else None
+
+
+def _download(name: str, weights: bool) -> Path:
+    folder = _fetch(name, _SMALL_FILES)
+    if not (folder / "config.json").is_file():
+        raise LaunchError(f"model {name} has no config.json")
+    if weights:
+        names = _weight_names(folder)
+        folder = _fetch(name, names)
+        if missing := [file for file in names if not (folder / file).is_file()]:
+            raise LaunchError(f"model {name} has no {missing[0]}; only safetensors weights are supported")
+    return folder
+
+
+def _fetch(name: str, files: list[str]) -> Path:
+    from huggingface_hub import errors, snapshot_download
+
+    try:
+        return Path(str(snapshot_download(name, allow_patterns=files)))
+    except errors.GatedRepoError:
+        raise LaunchError(f"model {name} is gated: accept its terms on huggingface.co and set HF_TOKEN") from None
+    except errors.RepositoryNotFoundError:
+        raise LaunchError(
+            f"model {name} is neither a folder nor on the Hugging Face hub (a private one needs HF_TOKEN)"
+        ) from None
+    except Exception as error:  # the client's errors have no common base, and their types change between releases
+        reason = str(error).strip().partition("\n")[0] or type(error).__name__
+        raise LaunchError(f"model {name} is not a folder, and downloading it failed: {reason}") from None
