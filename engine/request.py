@@ -107,6 +107,8 @@ def check_request(prompt: list[int], params: SamplingParams, vocab_size: int, co
             raise RequestError(name, f"must be between {low} and {high}, got {value}")
     if params.max_new_tokens is not None and params.min_new_tokens > params.max_new_tokens:
         raise RequestError("min_new_tokens", f"is more than the limit of {params.max_new_tokens} new tokens")
+    if params.top_logprobs > vocab_size:
+        raise RequestError("top_logprobs", f"is more than the vocabulary's {vocab_size} tokens")
     if params.score_from is not None and not 1 <= params.score_from <= len(prompt):
         raise RequestError("logprob_start_len", f"must lie within the prompt's {len(prompt)} tokens")
     for name, ids, most in (

@@ -62,6 +62,25 @@ class Settings:
     disable_radix_cache: bool = setting(False, "Never reuse KV pages between requests.")
     disable_graph: bool = setting(False, "Launch kernels one by one.", aliases=("disable_cuda_graph",))
 
+    # Speculation
+    speculative_algorithm: Literal["EAGLE", "EAGLE3", "STANDALONE", "NGRAM"] | None = setting(
+        None, "How to draft tokens. It changes the speed and never the reply."
+    )
+    speculative_draft_model_path: str | None = setting(
+        None, "Hugging Face name or folder of the draft head or model.", aliases=("speculative_draft_model",)
+    )
+    speculative_num_steps: int | None = setting(
+        None, "Drafts per step. Default: whatever is measured to be fastest, down to none.", low=1, high=16
+    )
+    speculative_num_draft_tokens: int | None = setting(
+        None, "Tokens verified per step: another way to give the drafts per step, plus one.", low=2, high=17
+    )
+    speculative_eagle_topk: int = setting(1, "Branches per draft. Only 1, a chain, is supported.", low=1)
+    enable_multi_layer_eagle: bool = setting(False, "The EAGLE head has a separate layer for each draft step.")
+    speculative_draft_graph: Literal["single", "per-step"] = setting(
+        "single", "Replay a step's draft passes as one graph, or as one graph each."
+    )
+
     log_level: Literal["debug", "info", "warning", "error"] = setting("info", "How much to log.")
     trust_remote_code: bool = setting(False, "Accepted and ignored: a model's code is never run.")
     enable_metrics: bool = setting(False, "Accepted and ignored: /metrics is always on.")

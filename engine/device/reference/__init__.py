@@ -21,6 +21,8 @@ def _queued(kernel: Callable[..., None]) -> Callable[..., None]:
 
 
 class ReferenceDevice(Device):
+    weight_bytes = 4
+
     def __init__(self, dtype: torch.dtype = torch.bfloat16) -> None:
         self.name = f"reference/{torch.backends.cpu.get_cpu_capability().lower()}"
         self.dtype = dtype

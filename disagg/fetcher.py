@@ -1,0 +1,119 @@
+"""A decode worker's side of the KV transfer: asks prefill workers for the cache's fills. No I/O and no clock."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from disagg import wire
+from engine.schedule.cache import Fill, PrefixCache
+
+log = logging.getLogger(__name__)
+
+CREDIT_BYTES = 64 << 20  # on their way for each fill, or one page if that is more
+KEEPALIVE_SECONDS = 0.5
+
+
+class PageStore(Protocol):
+    @property
+    def page_bytes(self) -> int: ...
+
+    def read_pages(self, pages: Sequence[int]) -> memoryview: ...
+
+    def write_pages(self, pages: Sequence[int], data: memoryview) -> None: ...
+
+
+@dataclass
+class _Fetch:
+    fill: Fill
+    endpoint: str
+    last_heard: float
+    last_spoke: float
+
+
+class Fetcher:
+    def __init__(
+        self,
+        cache: PrefixCache,
+        store: PageStore,
+        send: Callable[[str, wire.Message], object],
+        threshold: int,
+        timeout: float,
+    ) -> None:
+        self.counters: Counter[str] = Counter()
+        self._cache, self._store, self._send = cache, store, send
+        self._threshold, self._timeout = threshold, timeout
+        self._window = max(1, CREDIT_BYTES // store.page_bytes)
+        self._fetches: dict[int, _Fetch] = {}
+        self._shunned_until: dict[str, float] = {}  # for each prefill worker that the router lists
+
+    def set_endpoints(self, endpoints: list[str], now: float) -> None:
+        self._shunned_until = {endpoint: self._shunned_until.get(endpoint, now) for endpoint in endpoints}
+        self.check(now)
+
+    def begin(self, now: float) -> None:
+        """Ask for the new fills. Call it between steps: by then no step in flight has used their pages."""
+        for fill in [each for each in self._cache.fills.values() if each.id not in self._fetches]:
+            if not (usable := self._usable(now)):
+                self._cache.abandon(fill)
+                continue
+            backlog = Counter[str]()
+            for fetch in self._fetches.values():
+                backlog[fetch.endpoint] += len(fetch.fill.pages)
+            turn = fill.id % len(usable)
+            endpoint = min(usable[turn:] + usable[:turn], key=backlog.__getitem__)
+            self._fetches[fill.id] = _Fetch(fill, endpoint, now, now)
+            request, end = fill.job.request, (fill.first + len(fill.pages)) * self._cache.page_size
+            tokens, credit = fill.job.tokens[: end + 1], fill.first + self._window
+            self._send(endpoint, wire.Fetch(fill.id, tokens, request.cache_salt, request.arrival, fill.first, credit))
+
+    def check(self, now: float) -> None:
+        """Close fetches that nobody waits for, and give up those whose prefill worker is gone or silent."""
+        for fetch in list(self._fetches.values()):
+            if fetch.fill.id not in self._cache.fills or fetch.endpoint not in self._shunned_until:
+                self._close(fetch)
+            elif now - fetch.last_heard > self._timeout:
+                self._give_up(fetch, "it is silent", now)
+            elif now - fetch.last_spoke > KEEPALIVE_SECONDS:
+                self._grant(fetch, now)
+        self._cache.fill_threshold = self._threshold if self._usable(now) else None
+
+    def receive(self, endpoint: str, message: wire.ToDecode, payload: memoryview, now: float) -> None:
+        fetch = self._fetches.get(message.fill)
+        if not fetch or fetch.endpoint != endpoint or fetch.fill.id not in self._cache.fills:
+            return
+        fill, page_bytes = fetch.fill, self._store.page_bytes
+        if isinstance(message, wire.NoSuchFill):
+            self._give_up(fetch, "it has dropped a fill", now)
+        elif message.first > fill.first or len(payload) != message.count * page_bytes:
+            self._give_up(fetch, "its pages are out of order or cut short", now)
+        elif message.first == fill.first:
+            fetch.last_heard = now
+            fill.job.tokens_computed += message.tokens_computed
+            self.counters["remote_prefill_tokens"] += message.tokens_computed
+            self.counters["kv_transfer_bytes"] += len(payload)
+            if wanted := fill.pages[: message.count]:
+                self._store.write_pages(wanted, payload[: len(wanted) * page_bytes])
+                self._cache.filled(fill, len(wanted))
+                if fill.pages:
+                    self._grant(fetch, now)
+
+    def _usable(self, now: float) -> list[str]:
+        return [endpoint for endpoint, until in self._shunned_until.items() if until <= now]
+
+    def _grant(self, fetch: _Fetch, now: float) -> None:
+        fetch.last_spoke = now
+        self._send(fetch.endpoint, wire.Credit(fetch.fill.id, fetch.fill.first + self._window))
+
+    def _give_up(self, fetch: _Fetch, why: str, now: float) -> None:
+        log.warning("avoiding the prefill worker at %s for %g s: %s", fetch.endpoint, self._timeout, why)
+        self._shunned_until[fetch.endpoint] = now + self._timeout
+        self._close(fetch)
+
+    def _close(self, fetch: _Fetch) -> None:
+        del self._fetches[fetch.fill.id]
+        if fetch.fill.id in self._cache.fills:
+            self._cache.abandon(fetch.fill)
+        if fetch.endpoint in self._shunned_until:
+            self._send(fetch.endpoint, wire.Close(fetch.fill.id))

@@ -1,0 +1,95 @@
+"""A worker's KV connections: the sockets around a fetcher or a supplier. A colocated worker has none."""
+
+from collections import Counter
+from typing import Any
+
+import zmq
+
+from disagg import wire
+from disagg.fetcher import Fetcher, PageStore
+from disagg.supplier import Supplier
+from disagg.transport import Dialer, Listener
+from engine.schedule.scheduler import Scheduler
+from engine.settings import Settings
+
+
+class KvLinks:
+    endpoint: str | None = None
+
+    def __init__(self) -> None:
+        self.counters: Counter[str] = Counter()
+
+    def sockets(self) -> list[zmq.Socket[bytes]]:
+        return []
+
+    def follow(self, heartbeat: wire.Heartbeat, now: float) -> None:
+        pass
+
+    def receive(self, now: float) -> None:
+        """Take what has come in."""
+
+    def advance(self, now: float, between_steps: bool) -> None:
+        """Send what is due."""
+
+
+class DecodeLinks(KvLinks):
+    def __init__(
+        self, context: zmq.Context[Any], name: str, settings: Settings, scheduler: Scheduler, store: PageStore
+    ) -> None:
+        self._context, self._name = context, name
+        self._dialers: dict[str, Dialer] = {}
+        self._fetcher = Fetcher(
+            scheduler.cache, store, self._send, settings.local_prefill_tokens, settings.worker_timeout
+        )
+        self.counters = self._fetcher.counters
+
+    def sockets(self) -> list[zmq.Socket[bytes]]:
+        return [dialer.socket for dialer in self._dialers.values()]
+
+    def follow(self, heartbeat: wire.Heartbeat, now: float) -> None:
+        for endpoint in self._dialers.keys() - heartbeat.prefill_endpoints:
+            self._dialers.pop(endpoint).close()
+        for endpoint in heartbeat.prefill_endpoints - self._dialers.keys():
+            self._dialers[endpoint] = Dialer(self._context, endpoint, self._name)
+        self._fetcher.set_endpoints(heartbeat.prefill_endpoints, now)
+
+    def receive(self, now: float) -> None:
+        for endpoint, dialer in self._dialers.items():
+            for frame, payload in dialer.receive():
+                try:
+                    self._fetcher.receive(endpoint, wire.decode(frame, wire.to_decode), payload, now)
+                except wire.Garbage:
+                    self.counters["dropped_messages"] += 1
+
+    def advance(self, now: float, between_steps: bool) -> None:
+        self._fetcher.check(now)
+        if between_steps:
+            self._fetcher.begin(now)
+
+    def _send(self, endpoint: str, message: wire.Message) -> bool:
+        return self._dialers[endpoint].send(message)  # one that is lost shows as silence
+
+
+class PrefillLinks(KvLinks):
+    def __init__(self, listener: Listener, supplier: Supplier) -> None:
+        super().__init__()
+        self._listener, self._supplier = listener, supplier
+        self.endpoint = listener.endpoint
+
+    def sockets(self) -> list[zmq.Socket[bytes]]:
+        return [self._listener.socket]
+
+    def receive(self, now: float) -> None:
+        for peer, frame in self._listener.receive():
+            try:
+                self._supplier.receive(peer, wire.decode(frame, wire.to_prefill), now)
+            except wire.Garbage:
+                self.counters["dropped_messages"] += 1
+
+    def advance(self, now: float, between_steps: bool) -> None:
+        self._supplier.supply(now)
+
+
+def kv_endpoint(router: str, name: str) -> str:
+    """A prefill worker listens beside the router: in the same folder, or on a free port of the same address."""
+    return f"{router}.{name}" if router.startswith("ipc://") else f"{router.rpartition(':')[0]}:*"

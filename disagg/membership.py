@@ -1,0 +1,118 @@
+"""Which workers belong to the fleet, and what they last said. No I/O and no clock."""
+
+import logging
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from msgspec import Struct
+
+from disagg import wire
+from engine.settings import Role
+
+log = logging.getLogger(__name__)
+
+MOST_WORKERS = 4096
+_LOADING_SILENCE = 600.0  # a worker says nothing while it imports torch or reads one huge tensor
+
+
+class WorkerStatus(Struct):
+    id: str
+    role: Role
+    rank: int
+    pid: int
+    state: str
+    running: int
+    queued: int
+    pages_in_use: int
+    pages_cached: int
+    pages_total: int
+    weight_version: str
+    device: str
+    progress: float
+
+
+@dataclass(eq=False)
+class Member:
+    id: str
+    role: Role
+    pid: int
+    last_advance: float
+    loaded: float = 0.0
+    registration: wire.Register | None = None
+    stats: wire.Stats = field(default_factory=wire.Stats)
+    kernels_finished: int | None = None
+    requests: set[str] = field(default_factory=set)
+
+    def status(self) -> WorkerStatus:
+        stats, registration = self.stats, self.registration
+        return WorkerStatus(
+            id=self.id,
+            role=self.role,
+            rank=0,
+            pid=self.pid,
+            state="ready" if registration else "starting",
+            running=stats.running,
+            queued=stats.queued,
+            pages_in_use=stats.pages_in_use,
+            pages_cached=stats.pages_cached,
+            pages_total=stats.pages_total,
+            weight_version="default",
+            device=registration.profile.instruction_set if registration else "",
+            progress=1.0 if registration else self.loaded,
+        )
+
+
+class Membership:
+    def __init__(self, context_length: int | None, timeout: float) -> None:
+        self.members: dict[str, Member] = {}
+        self.profile: wire.Profile | None = None  # the first worker's
+        self.vocab_size = 0
+        self.context_length = context_length
+        self.context_is_fixed = context_length is not None  # once a request has been admitted under it
+        self.counters: dict[str, float] = defaultdict(float)  # summed over all workers, the dead too
+        self._timeout = timeout
+
+    def ready(self, *roles: Role) -> list[Member]:
+        return [member for member in self.members.values() if member.registration and member.role in roles]
+
+    def loading(self, id: str, message: wire.Loading, now: float) -> None:
+        if id not in self.members and len(self.members) < MOST_WORKERS:
+            self.members[id] = Member(id, message.role, message.pid, now)
+        if (member := self.members.get(id)) and not member.registration:
+            member.loaded, member.last_advance = message.progress, now
+
+    def register(self, id: str, message: wire.Register, now: float) -> None:
+        """Raises Refused. The caller has removed any earlier member of this id."""
+        fleet = self.profile or message.profile
+        for name in reversed(fleet.__struct_fields__):
+            if (theirs := getattr(message.profile, name)) != (ours := getattr(fleet, name)):
+                raise wire.Refused(f"{name.replace('_', ' ')} is {theirs}, but the fleet's is {ours}")
+        if self.context_is_fixed and message.context_length < (self.context_length or 0):
+            raise wire.Refused(f"context length is {message.context_length}, but the fleet's is {self.context_length}")
+        if len(self.members) >= MOST_WORKERS:
+            raise wire.Refused(f"the fleet already has {MOST_WORKERS} workers")
+        self.profile, self.vocab_size = fleet, message.vocab_size
+        self.context_length = min(self.context_length or message.context_length, message.context_length)
+        # Its counters start from here: what it did in an earlier session was counted then.
+        self.members[id] = Member(id, message.role, message.pid, now, registration=message, stats=message.stats)
+        log.debug("worker %s registered", id)
+
+    def report(self, id: str, message: wire.Report, now: float) -> Member | None:
+        """None if the report is from a session that we don't know."""
+        member = self.members.get(id)
+        if not member or not member.registration or member.registration.session != message.session:
+            return None
+        if message.progress is None or message.progress != member.kernels_finished:
+            member.last_advance = now
+        for name, total in message.stats.counters.items():
+            self.counters[name] += total - member.stats.counters.get(name, 0)
+        member.stats, member.kernels_finished = message.stats, message.progress
+        return member
+
+    def stalled(self, now: float) -> list[Member]:
+        """Workers that are silent, or whose device has finished nothing, for too long."""
+        return [
+            member
+            for member in self.members.values()
+            if now - member.last_advance > (self._timeout if member.registration else _LOADING_SILENCE)
+        ]

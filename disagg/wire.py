@@ -1,0 +1,174 @@
+"""Every message between processes. A frame is a protocol version, then MessagePack: nothing is unpickled."""
+
+from typing import TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from engine.request import Burst, Request
+from engine.settings import Role
+
+PROTOCOL_VERSION = 1
+_REFUSAL = 0  # in place of a version: the rest is text, which every release can read
+
+HEARTBEAT_SECONDS = 0.25
+
+
+class Message(Struct, tag=True, omit_defaults=True):
+    pass
+
+
+# From a worker to the router
+
+
+class Profile(Struct, frozen=True):
+    """What every worker of a fleet must share, for pages and replies to be interchangeable."""
+
+    model: str  # a digest of the weights, the drafter's too
+    dtype: str
+    page_size: int
+    instruction_set: str
+
+
+class Loading(Message):
+    role: Role
+    pid: int
+    progress: float
+
+
+class Stats(Struct):
+    running: int = 0
+    queued: int = 0
+    pages_in_use: int = 0
+    pages_cached: int = 0
+    pages_total: int = 0
+    counters: dict[str, float] = {}
+
+
+class Register(Message):
+    session: int  # grows each time the worker starts afresh
+    role: Role
+    pid: int
+    profile: Profile
+    vocab_size: int
+    context_length: int  # the longest request that it can hold
+    stats: Stats
+    kv_endpoint: str | None = None  # where a prefill worker takes fetches
+
+
+class Report(Message):
+    session: int
+    stats: Stats
+    progress: int | None  # kernels finished, if a step is in flight
+    bursts: list[Burst] = []
+
+
+ToRouter = Loading | Register | Report
+
+# From the router to a worker
+
+
+class Submit(Message):
+    request: Request
+
+
+class Abort(Message):
+    id: str
+
+
+class Heartbeat(Message):
+    """The fleet's state, repeated whether or not it has changed."""
+
+    prefill_endpoints: list[str]
+
+
+class Rejoin(Message):
+    """The router does not know this session: drop everything and register again."""
+
+    session: int
+
+
+ToWorker = Submit | Abort | Heartbeat | Rejoin
+
+# From a decode worker to a prefill worker. Pages are numbered by their place in the token list.
+
+
+class Fetch(Message):
+    fill: int
+    tokens: list[int]  # to the end of the last page wanted, and one more
+    cache_salt: str
+    arrival: int
+    first: int
+    credit: int  # pages below this may be sent
+
+
+class Credit(Message):
+    """Also sent unchanged, as a sign of life."""
+
+    fill: int
+    credit: int
+
+
+class Close(Message):
+    fill: int
+
+
+ToPrefill = Fetch | Credit | Close
+
+# From a prefill worker to a decode worker
+
+
+class Pages(Message):
+    """The pages' bytes follow in a second frame. With no pages it is a sign of life."""
+
+    fill: int
+    first: int
+    count: int = 0
+    tokens_computed: int = 0  # since the previous message; the rest came from the cache
+
+
+class NoSuchFill(Message):
+    fill: int
+
+
+ToDecode = Pages | NoSuchFill
+
+
+class Garbage(Exception):
+    """A frame that is not one of the expected messages."""
+
+
+class OtherVersion(Garbage):
+    def __init__(self, version: int) -> None:
+        super().__init__(f"protocol version is {version}, but the fleet's is {PROTOCOL_VERSION}")
+
+
+class Refused(Exception):
+    """The router will not have this worker."""
+
+
+T = TypeVar("T")
+to_router: msgspec.msgpack.Decoder[ToRouter] = msgspec.msgpack.Decoder(ToRouter)
+to_worker: msgspec.msgpack.Decoder[ToWorker] = msgspec.msgpack.Decoder(ToWorker)
+to_prefill: msgspec.msgpack.Decoder[ToPrefill] = msgspec.msgpack.Decoder(ToPrefill)
+to_decode: msgspec.msgpack.Decoder[ToDecode] = msgspec.msgpack.Decoder(ToDecode)
+
+
+def encode(message: Message | Refused) -> bytes:
+    if isinstance(message, Refused):
+        return bytes([_REFUSAL]) + str(message).encode()
+    return bytes([PROTOCOL_VERSION]) + msgspec.msgpack.encode(message)
+
+
+def decode(frame: bytes, expected: msgspec.msgpack.Decoder[T]) -> T:
+    """Raises Garbage; or Refused, if the frame is the router's refusal."""
+    if not frame:
+        raise Garbage("empty frame")
+    if frame[0] == _REFUSAL and expected is to_worker:
+        raise Refused(frame[1:].decode(errors="replace"))
+    if frame[0] != PROTOCOL_VERSION:
+        raise OtherVersion(frame[0])
+    try:
+        return expected.decode(memoryview(frame)[1:])
+    except (msgspec.MsgspecError, ValueError, RecursionError) as error:
+        raise Garbage(str(error)) from None

@@ -1,0 +1,94 @@
+"""Builds an engine from settings: device, weights, pool, executor, scheduler and loop."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import xxhash
+
+from engine.device import open_device
+from engine.device.interface import Device
+from engine.execute.executor import DeviceExecutor
+from engine.limits import GIB, Footprint, Limits, fit_limits
+from engine.loop import Loop
+from engine.memory import available_memory
+from engine.model.checkpoint import Checkpoint
+from engine.model.config import ModelConfig, load_config
+from engine.model.decoder import Decoder
+from engine.model.files import model_folder
+from engine.model.weights import Loader
+from engine.model.workspace import Workspace
+from engine.schedule.scheduler import Scheduler
+from engine.settings import Settings
+from engine.spec.choose import choose_drafter
+from engine.spec.drafter import DrafterSource
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Engine:
+    config: ModelConfig
+    identity: str  # of everything that a page's bytes depend on, in the target and the drafter
+    limits: Limits
+    device: Device
+    executor: DeviceExecutor
+    scheduler: Scheduler
+    loop: Loop
+
+
+def assemble(settings: Settings, progress: Callable[[float], object] = lambda fraction: None) -> Engine:
+    """Raises LaunchError, and does so before reading weights wherever it can."""
+    folder = model_folder(settings.model_path)
+    config, checkpoint = load_config(folder), Checkpoint(folder)
+    source = choose_drafter(settings, config, folder)
+    device = open_device(settings)
+    try:
+        page_width = config.layers * config.kv_width + source.page_width
+        memory = int(settings.host_memory * GIB) if settings.host_memory else available_memory()
+        footprint = _footprint(config, checkpoint, source, page_width, device)
+        limits = fit_limits(settings, config.max_positions, source.most_steps, footprint, memory)
+        if not settings.context_length and limits.context_length < config.max_positions:
+            log.warning("context length is %d, what the KV pool holds", limits.context_length)
+        _report_reads([checkpoint, *source.checkpoints], progress)
+        space = Workspace(device, limits, page_width)
+        target = Decoder(space, Loader(device, checkpoint, config).decoder())
+        digests = [_computation(config), checkpoint.finish()]
+        drafter = source.load(target)
+        identity = xxhash.xxh3_128_hexdigest(repr([*digests, drafter.identity]).encode())
+        executor = DeviceExecutor(target, drafter, settings)
+    except BaseException:
+        device.close()
+        raise
+    scheduler = Scheduler(limits, identity, source.draft_length(), reuse_pages=not settings.disable_radix_cache)
+    loop = Loop(scheduler, executor, overlap=not settings.disable_overlap_schedule)
+    return Engine(config, identity, limits, device, executor, scheduler, loop)
+
+
+def _computation(config: ModelConfig) -> str:
+    return repr((config.heads, config.kv_heads, config.windows, config.eps, config.rope))
+
+
+def _footprint(
+    config: ModelConfig, checkpoint: Checkpoint, source: DrafterSource, page_width: int, device: Device
+) -> Footprint:
+    models = 2 if source.checkpoints else 1  # a drafter's activations are taken to be as wide as its target's
+    activations = 3 * config.hidden_size + 2 * config.heads * config.head_dim + config.kv_width
+    return Footprint(
+        weights=sum(each.numbers for each in (checkpoint, *source.checkpoints)) * device.weight_bytes,
+        per_page_token=page_width * device.dtype.itemsize,
+        per_step_token=4 * models * (activations + config.intermediate_size),
+        per_output=4 * models * config.vocab_size,
+    )
+
+
+def _report_reads(checkpoints: list[Checkpoint], progress: Callable[[float], object]) -> None:
+    total, read = sum(each.numbers for each in checkpoints), 0
+
+    def on_read(numbers: int) -> None:
+        nonlocal read
+        read += numbers
+        progress(min(1.0, read / total))
+
+    for each in checkpoints:
+        each.on_read = on_read

@@ -1,0 +1,32 @@
+"""Runs a drafter's passes after a step's publish. It is the step's last reader, so it owns the WAR barrier."""
+
+from functools import cache, partial
+
+from engine.device.interface import Device, Event
+from engine.execute.future_map import FutureMap
+from engine.execute.graphs import Launch, replayable
+from engine.settings import Settings
+from engine.spec.drafter import Drafter
+
+
+class DraftRunner:
+    def __init__(self, device: Device, drafter: Drafter, futures: FutureMap, settings: Settings) -> None:
+        self._device, self._drafter, self._futures, self._settings = device, drafter, futures, settings
+        self._graphs_for = cache(self._capture)
+
+    def run(self, steps: int) -> Event | None:
+        """Stash the sampled tokens and up to `steps` drafts for each row. Gives the step's `shared_read_done`."""
+        for replay in self._graphs_for(steps):
+            replay()
+        return self._device.forward_stream.record()
+
+    def _capture(self, steps: int) -> list[Launch]:
+        passes = [self._futures.stash, *self._drafter.passes(self._futures, steps)]
+        if self._settings.speculative_draft_graph == "single":
+            passes = [partial(_launch_all, passes)]
+        return [replayable(self._device, launch, not self._settings.disable_graph) for launch in passes]
+
+
+def _launch_all(passes: list[Launch]) -> None:
+    for launch in passes:
+        launch()

@@ -1,0 +1,69 @@
+"""Turns a plan's bindings and mappings into copies to the device's rows."""
+
+import hashlib
+import struct
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from engine.device.buffers import IntParam, RealParam, Rows
+from engine.schedule.plan import Binding, Plan
+
+_INT32_MAX = 2**31 - 1
+# Below this, dividing by the temperature overflows float32. The distribution is the greedy one long before.
+_LOWEST_TEMPERATURE = 1e-12
+
+
+def row_writes(plan: Plan, rows: Rows) -> Iterator[tuple[Tensor, Tensor]]:
+    """(target, source) pairs."""
+    for binding in plan.bindings:
+        bias, stops = binding.params.logit_bias, binding.params.stop_token_ids
+        for table, values in (
+            (rows.tokens, binding.tokens),
+            (rows.ints, _ints(binding)),
+            (rows.reals, _reals(binding)),
+            (rows.bias_ids, list(bias)),
+            (rows.bias_values, list(bias.values())),
+            (rows.stop_ids, stops),
+        ):
+            if values:
+                yield _write(table, binding.row, 0, values)
+    for row, offset, pages in plan.mappings:
+        yield _write(rows.pages, row, offset, pages)
+
+
+def _write(table: Tensor, row: int, offset: int, values: Sequence[float]) -> tuple[Tensor, Tensor]:
+    source = np.array(values, dtype=np.float32 if table.is_floating_point() else np.int32)
+    return table[row, offset : offset + len(values)], torch.from_numpy(source)
+
+
+def _ints(binding: Binding) -> list[int]:
+    params = binding.params
+    key = hashlib.blake2b(struct.pack("<QQ", params.seed % 2**64, params.choice), digest_size=8).digest()
+    noise_low, noise_high = struct.unpack("<ii", key)
+    values = {
+        IntParam.PROMPT_LENGTH: binding.prompt_length,
+        IntParam.MIN_LENGTH: min(binding.prompt_length + params.min_new_tokens, _INT32_MAX),
+        IntParam.TOP_K: min(params.top_k, _INT32_MAX),
+        IntParam.TOP_LOGPROBS: params.top_logprobs,
+        IntParam.BIAS_COUNT: len(params.logit_bias),
+        IntParam.STOP_COUNT: len(params.stop_token_ids),
+        IntParam.NOISE_LOW: noise_low,
+        IntParam.NOISE_HIGH: noise_high,
+    }
+    return [values[column] for column in IntParam]
+
+
+def _reals(binding: Binding) -> list[float]:
+    params = binding.params
+    values = {
+        RealParam.TEMPERATURE: max(params.temperature, _LOWEST_TEMPERATURE) if params.temperature else 0.0,
+        RealParam.TOP_P: params.top_p,
+        RealParam.MIN_P: params.min_p,
+        RealParam.REPETITION_PENALTY: params.repetition_penalty,
+        RealParam.FREQUENCY_PENALTY: params.frequency_penalty,
+        RealParam.PRESENCE_PENALTY: params.presence_penalty,
+    }
+    return [values[column] for column in RealParam]

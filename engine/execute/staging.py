@@ -1,0 +1,67 @@
+"""One step's host buffers: its plan on the way in, its samples on the way out. Two sets take turns."""
+
+import torch
+
+from engine.device.buffers import INT, Samples, Span
+from engine.device.memory import lazy_zeros
+from engine.execute.future_map import FutureMap
+from engine.model.workspace import Workspace
+from engine.request import Token
+from engine.schedule.plan import Outcome, Plan
+
+
+class MissedPublish(RuntimeError):
+    """A step read a length that no earlier step had published."""
+
+
+class Staging:
+    def __init__(self, space: Workspace, futures: FutureMap) -> None:
+        self._space, self._futures = space, futures
+        self._span_count = torch.zeros(1, dtype=INT)
+        self._spans = torch.zeros(space.limits.spans, len(Span), dtype=INT)
+        self._counts = torch.zeros(space.limits.spans, 2, dtype=INT)
+        self._missed = torch.zeros(1, dtype=INT)
+        self._samples = Samples(lazy_zeros, space.limits.outputs)
+
+    def upload(self, plan: Plan) -> None:
+        spans, stream = self._space.batch.spans, self._space.device.forward_stream
+        self._span_count.numpy()[0] = len(plan.work)
+        self._spans.numpy()[: len(plan.work), : Span.OFFSET] = [
+            (row, start or 0, (start or 0) + length, outputs, samples, start is None)
+            for row, start, length, outputs, samples, _ in plan.work
+        ]
+        stream.copy(spans.count, self._span_count)
+        stream.copy(spans.table, self._spans)
+
+    def download(self, plan: Plan) -> None:
+        samples, stream = self._space.samples, self._space.device.forward_stream
+        stream.copy(self._counts, self._futures.counts)
+        stream.copy(self._missed, self._futures.slots.missed)
+        stream.copy(self._samples.ids, samples.ids)
+        stream.copy(self._samples.logprobs, samples.logprobs)
+        if any(work.top_logprobs and work.outputs for work in plan.work):
+            outputs = sum(work.outputs for work in plan.work)
+            stream.copy(self._samples.top_ids[:outputs], samples.top_ids[:outputs])
+            stream.copy(self._samples.top_logprobs[:outputs], samples.top_logprobs[:outputs])
+
+    def outcomes(self, plan: Plan) -> list[Outcome]:
+        """Valid from the step's `publish_ready` until this set's next turn."""
+        if missed := int(self._missed.numpy()[0]):
+            raise MissedPublish(f"{missed} row(s) resolved a length that was never published")
+        counts = self._counts.numpy()[: len(plan.work)].tolist()
+        total = sum(outputs for outputs, _ in counts)
+        ids, logprobs = self._samples.ids.numpy()[:total].tolist(), self._samples.logprobs.numpy()[:total].tolist()
+        outcomes, first = [], 0
+        for work, (outputs, new_tokens) in zip(plan.work, counts, strict=True):
+            used = new_tokens if work.start is None else outputs
+            tokens = [Token(ids[i], logprobs[i], self._top(i, work.top_logprobs)) for i in range(first, first + used)]
+            scored = used - new_tokens
+            outcomes.append(Outcome(tokens[scored:], tokens[:scored], outputs - 1 if work.start is None else 0))
+            first += outputs
+        return outcomes
+
+    def _top(self, output: int, count: int) -> tuple[tuple[int, float], ...]:
+        if not count:
+            return ()
+        ids, logprobs = self._samples.top_ids.numpy(), self._samples.top_logprobs.numpy()
+        return tuple(zip(ids[output, :count].tolist(), logprobs[output, :count].tolist(), strict=True))

@@ -1,0 +1,93 @@
+"""A request on a worker: what lasts (the job), and what a retraction takes away (its lease)."""
+
+import math
+from dataclasses import dataclass, field
+
+from engine.request import Burst, Finish, Request, Tally, Token
+from engine.schedule.pages import chain_next
+from engine.schedule.plan import Outcome
+
+
+class Job:
+    def __init__(self, request: Request, context_length: int, chain_start: bytes, keeps_pages: bool) -> None:
+        self.request = request
+        self.params = request.params
+        self.tokens = list(request.tokens)
+        self.keeps_pages = keeps_pages  # it stays, with its pages, until it is aborted
+        self.lease: Lease | None = None
+        self.tokens_computed = 0  # of its own token list, on any worker
+        self.tally = Tally()
+        self.scores: list[Token] = []
+        new_tokens = self.params.max_new_tokens
+        self.samples = new_tokens != 0
+        self.limit = context_length if new_tokens is None else min(context_length, request.prompt_length + new_tokens)
+        self._chain = [chain_start]
+
+    @property
+    def priority(self) -> tuple[int, str]:
+        return self.request.arrival, self.request.id
+
+    @property
+    def bootstrap_end(self) -> int:
+        """Positions to compute before it decodes, or ends. The last token is an input only for sampling the next."""
+        return len(self.tokens) if self.samples else len(self.tokens) - 1
+
+    @property
+    def first_output(self) -> int:
+        """The first position whose logits are needed. Pages hold none, so no hit or fill may reach it."""
+        scoring = self.params.score_from is not None and len(self.tokens) == self.request.prompt_length
+        return (self.params.score_from if scoring and self.params.score_from else len(self.tokens)) - 1
+
+    def page_names(self, start: int, end: int, page_size: int) -> list[bytes]:
+        for index in range(len(self._chain) - 1, end):
+            self._chain.append(chain_next(self._chain[-1], self.tokens[index * page_size : (index + 1) * page_size]))
+        return self._chain[start + 1 : end + 1]
+
+    def take(self, outcome: Outcome, verified: bool) -> Burst:
+        """Append a step's tokens up to the first that ends the request, and report them."""
+        start, kept, finish = len(self.tokens), [], None if self.samples else Finish("length")
+        if start == self.request.prompt_length:
+            self.tally.cached_tokens = max(0, self.bootstrap_end - self.tokens_computed)
+        for token in outcome.tokens:
+            if math.isnan(token.logprob):
+                finish = NOT_FINITE
+                break
+            kept.append(token)
+            self.tokens.append(token.id)
+            if token.id in self.params.stop_token_ids:
+                finish = Finish("stop")
+            elif len(self.tokens) >= self.limit:
+                finish = Finish("length")
+            if finish:
+                break
+        if verified:
+            self.tally.add(Tally(verify_steps=1, drafted_tokens=outcome.drafted, accepted_tokens=max(0, len(kept) - 1)))
+        if any(math.isnan(score.logprob) for score in self.scores):
+            kept, self.scores, finish = [], [], NOT_FINITE
+        tally = self.tally if self.tally != Tally() else None
+        burst = Burst(self.request.id, self.request.attempt, start, kept, self.scores, tally, finish)
+        self.tally, self.scores = Tally(), []
+        return burst
+
+
+NOT_FINITE = Finish("error", "no token can be chosen: the logits are not finite, or every token is banned")
+
+
+@dataclass(eq=False)
+class Lease:
+    """A job's row and pages. Results that come back for a lease that has ended are dropped."""
+
+    job: Job
+    row: int
+    pages: list[int]
+    shared: int  # leading pages that others may hold too, or write for it
+    sealed: int = 0  # leading pages that are complete
+    planned: int = 0  # bootstrap positions that are there or on their way
+    mapped: int = 0  # leading pages that are in the device's table
+    decoding: bool = False  # a step has sampled for it, so its length is in the FutureMap
+    in_flight: list[int] = field(default_factory=list)  # the most tokens that each uncommitted step can add
+    drafts: int = 0  # the most that its last step stashed
+
+    @property
+    def live(self) -> bool:
+        return self.job.lease is self

@@ -1,0 +1,108 @@
+"""The KV pool and the prefix cache: which pages are free, shared, complete or evictable."""
+
+import hashlib
+from array import array
+from collections import OrderedDict
+from collections.abc import Sequence
+
+
+def chain_start(weights_identity: str, cache_salt: str) -> bytes:
+    return hashlib.blake2b(f"{weights_identity}/{cache_salt}".encode(), digest_size=16).digest()
+
+
+def chain_next(previous: bytes, tokens: Sequence[int]) -> bytes:
+    """A page's name covers the weights, the salt and every token up to its end."""
+    return hashlib.blake2b(previous + array("i", tokens).tobytes(), digest_size=16).digest()
+
+
+class PagePool:
+    """A page can be promised under a name before it is complete, so that requests which miss it wait together.
+
+    Only a sealed page is read, or outlives its holders. It is never written again.
+    """
+
+    def __init__(self, pages: int) -> None:
+        self.total = pages
+        self._free: list[int] = []
+        self._untouched = 0  # pages from here on have never been used, and cost no memory yet
+        self._holders: dict[int, int] = {}
+        self._sealed: set[int] = set()
+        self._names: dict[int, bytes] = {}
+        self._by_name: dict[bytes, int] = {}
+        self._evictable: OrderedDict[int, None] = OrderedDict()  # sealed and not held, least recently used first
+
+    @property
+    def in_use(self) -> int:
+        return len(self._holders)
+
+    @property
+    def cached(self) -> int:
+        return len(self._evictable)
+
+    @property
+    def available(self) -> int:
+        return self.total - self.in_use
+
+    def is_held(self, page: int) -> bool:
+        return page in self._holders
+
+    def is_sealed(self, page: int) -> bool:
+        return page in self._sealed
+
+    def find(self, names: Sequence[bytes]) -> list[int]:
+        """The pages, sealed or promised, for the longest prefix of `names`."""
+        pages = []
+        for name in names:
+            if (page := self._by_name.get(name)) is None:
+                break
+            pages.append(page)
+        return pages
+
+    def hold(self, pages: Sequence[int]) -> None:
+        for page in pages:
+            self._evictable.pop(page, None)
+            self._holders[page] = self._holders.get(page, 0) + 1
+
+    def allocate(self, count: int) -> list[int]:
+        assert count <= self.available
+        pages = [self._take_blank() for _ in range(count)]
+        self.hold(pages)
+        return pages
+
+    def release(self, pages: Sequence[int]) -> None:
+        for page in reversed(pages):  # so a chain is evicted from its end, and what stays is still a prefix
+            self._holders[page] -= 1
+            if self._holders[page]:
+                continue
+            del self._holders[page]
+            if page in self._sealed and page in self._names:
+                self._evictable[page] = None
+            else:
+                self._recycle(page)
+
+    def promise(self, page: int, name: bytes) -> None:
+        """Say what a held page is going to contain. It replaces any other page of that name."""
+        other = self._by_name.get(name, page)
+        if other in self._evictable:
+            self._recycle(other)
+        self._names.pop(other, None)
+        self._names[page], self._by_name[name] = name, page
+
+    def seal(self, page: int) -> None:
+        assert page in self._holders and page not in self._sealed
+        self._sealed.add(page)
+
+    def _take_blank(self) -> int:
+        if not self._free and self._untouched < self.total:
+            self._untouched += 1
+            return self._untouched - 1
+        if not self._free:
+            self._recycle(next(iter(self._evictable)))
+        return self._free.pop()
+
+    def _recycle(self, page: int) -> None:
+        self._evictable.pop(page, None)
+        self._sealed.discard(page)
+        if (name := self._names.pop(page, None)) is not None:
+            del self._by_name[name]
+        self._free.append(page)

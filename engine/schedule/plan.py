@@ -1,0 +1,56 @@
+"""What the scheduler asks of a step, and what it gets back. Both are plain data."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from engine.request import SamplingParams, Token
+
+
+class Binding(NamedTuple):
+    """A request takes over a row."""
+
+    row: int
+    tokens: list[int]
+    prompt_length: int
+    params: SamplingParams
+
+
+class Mapping(NamedTuple):
+    """Pages are added to a row's table, from `index` on."""
+
+    row: int
+    offset: int
+    pages: list[int]
+
+
+class Work(NamedTuple):
+    """A run of positions that one row computes."""
+
+    row: int
+    start: int | None  # None: where the row's previous step ended, which only the FutureMap knows
+    length: int  # at most this, if `start` is None
+    outputs: int  # how many of the last positions need logits
+    samples: bool
+    top_logprobs: int = 0
+
+
+@dataclass
+class Plan:
+    work: list[Work] = field(default_factory=list)
+    bindings: list[Binding] = field(default_factory=list)
+    mappings: list[Mapping] = field(default_factory=list)
+    draft_steps: int = 0  # drafts to propose for the next step
+
+
+class Outcome(NamedTuple):
+    """What came of one `Work`."""
+
+    tokens: list[Token]  # the accepted drafts, then one more
+    scores: list[Token]  # of prompt tokens
+    drafted: int
+
+
+@dataclass
+class Result:
+    outcomes: list[Outcome]
+    seconds: float = 0.0  # of device time: this forward pass and the drafting that came before it

@@ -1,0 +1,181 @@
+"""Spends one token budget on the rows that lack KV, and commits what comes back. No torch, clock or socket."""
+
+from bisect import insort
+from collections import Counter, deque
+from itertools import count
+
+from engine.limits import Limits
+from engine.request import Burst, Request
+from engine.schedule.cache import PrefixCache
+from engine.schedule.draft_length import DraftLength
+from engine.schedule.job import Job, Lease
+from engine.schedule.pages import chain_start
+from engine.schedule.plan import Binding, Mapping, Outcome, Plan, Result, Work
+
+
+class Scheduler:
+    def __init__(self, limits: Limits, identity: str, draft_length: DraftLength, reuse_pages: bool = True) -> None:
+        assert limits.pages_for(limits.row_length) <= limits.pages, "the oldest request must fit alone"
+        self.limits = limits
+        self.cache = PrefixCache(limits)
+        self.jobs: dict[str, Job] = {}
+        self.waiting: list[Job] = []  # oldest first
+        self.running: list[Lease] = []  # oldest first
+        self.counters: Counter[str] = Counter()
+        self._identity = identity
+        self._draft_length = draft_length
+        self._private_salts = None if reuse_pages else count()
+        self._free_rows = list(reversed(range(limits.rows)))
+        self._uncommitted: deque[tuple[Plan, list[Lease]]] = deque()
+        self._bursts: list[Burst] = []
+
+    def add(self, request: Request, keep_pages: bool = False) -> Job:
+        """Queue a request, in place of any earlier attempt. With `keep_pages` it stays until it is aborted."""
+        self.abort(request.id)
+        salt = request.cache_salt if self._private_salts is None else str(next(self._private_salts))
+        job = Job(request, self.limits.context_length, chain_start(self._identity, salt), keep_pages)
+        self.jobs[request.id] = job
+        insort(self.waiting, job, key=lambda each: each.priority)
+        return job
+
+    def abort(self, id: str) -> None:
+        job = self.jobs.pop(id, None)
+        if job and job.lease:
+            self._end(job.lease)
+        elif job:
+            self.waiting.remove(job)
+
+    @property
+    def has_bursts(self) -> bool:
+        return bool(self._bursts)
+
+    def take_bursts(self) -> list[Burst]:
+        bursts, self._bursts = self._bursts, []
+        return bursts
+
+    def plan(self) -> Plan | None:
+        """The next step, planned without the results of the one in flight. None if no row can advance."""
+        self._admit()
+        plan, leases = Plan(), []
+        plan.draft_steps = self._draft_length.choose(len(self.running))
+        tokens, outputs = self.limits.step_tokens, self.limits.outputs
+        for lease in sorted(self.running, key=lambda each: not each.decoding):
+            if not lease.live:
+                continue
+            next_work = self._decode if lease.decoding else self._bootstrap
+            work = next_work(lease, tokens, outputs)
+            if work and (not lease.decoding or self._grow(lease, work, plan.draft_steps)):
+                self._enter(plan, lease, work)
+                leases.append(lease)
+                tokens, outputs = tokens - work.length, outputs - work.outputs
+        if not leases:
+            return None
+        self._uncommitted.append((plan, leases))
+        return plan
+
+    def commit(self, result: Result) -> None:
+        """Take the results of the oldest uncommitted plan."""
+        plan, leases = self._uncommitted.popleft()
+        self._draft_length.observe(plan, result)
+        self.counters["steps"] += 1
+        for lease, work, outcome in zip(leases, plan.work, result.outcomes, strict=True):
+            if not lease.live:
+                continue
+            job = lease.job
+            job.scores += outcome.scores
+            if work.start is not None:
+                job.tokens_computed += work.length
+                self.counters["prefill_tokens"] += work.length
+                self.cache.seal(lease, work.start + work.length)
+            if work.samples:
+                del lease.in_flight[0]
+                self._emit(lease, outcome, verified=work.start is None and self.limits.drafts > 0)
+            elif work.start is not None and work.start + work.length == job.bootstrap_end and not job.keeps_pages:
+                self._emit(lease, outcome, verified=False)
+
+    def _admit(self) -> None:
+        while self.waiting and self._free_rows:
+            job = self.waiting[0]
+            older = sum(lease.job.priority < job.priority for lease in self.running)
+            # A spare page for each older row, or the newcomer would be retracted at once.
+            job.lease = self.cache.reserve(job, self._free_rows[-1], spare=older)
+            if job.lease:
+                del self.waiting[0], self._free_rows[-1]
+                insort(self.running, job.lease, key=lambda each: each.job.priority)
+            elif older < len(self.running):
+                self._retract(self.running[-1])
+            else:
+                return
+
+    def _decode(self, lease: Lease, tokens: int, outputs: int) -> Work | None:
+        job = lease.job
+        wanted = job.limit - len(job.tokens) - len(lease.in_flight)  # each step in flight adds at least one
+        length = min(1 + lease.drafts, wanted, tokens, outputs)
+        return Work(lease.row, None, length, length, True, job.params.top_logprobs) if length > 0 else None
+
+    def _bootstrap(self, lease: Lease, tokens: int, outputs: int) -> Work | None:
+        job = lease.job
+        if not self.cache.catch_up(lease):
+            return None
+        start = lease.planned
+        if start == job.bootstrap_end and not lease.mapped and not job.keeps_pages:  # the cache had all of it
+            self._emit(lease, Outcome([], [], 0), verified=False)
+            return None
+        scored_from = max(start, job.first_output)
+        end = min(job.bootstrap_end, start + tokens, scored_from + outputs)
+        if end <= start:
+            return None
+        samples = job.samples and end == job.bootstrap_end
+        return Work(lease.row, start, end - start, max(0, end - scored_from), samples, job.params.top_logprobs)
+
+    def _grow(self, lease: Lease, work: Work, draft_steps: int) -> bool:
+        """Find pages for all that a decode may write, if need be from younger requests, none of them planned yet."""
+        latest_start = len(lease.job.tokens) - 1 + sum(lease.in_flight)
+        reach = latest_start + work.length + (1 + draft_steps if self.limits.drafts else 0)
+        missing = self.limits.pages_for(reach) - len(lease.pages)
+        while missing > self.cache.pool.available:
+            if self.running[-1] is lease:
+                return False
+            self._retract(self.running[-1])
+        if missing > 0:
+            lease.pages += self.cache.pool.allocate(missing)
+        return True
+
+    def _enter(self, plan: Plan, lease: Lease, work: Work) -> None:
+        job = lease.job
+        plan.work.append(work)
+        if not lease.mapped:
+            plan.bindings.append(Binding(lease.row, job.tokens[:], job.request.prompt_length, job.params))
+        if lease.mapped < len(lease.pages):
+            plan.mappings.append(Mapping(lease.row, lease.mapped, lease.pages[lease.mapped :]))
+            lease.mapped = len(lease.pages)
+        if work.start is not None:
+            lease.planned = work.start + work.length
+        if work.samples:
+            lease.decoding, lease.drafts = True, plan.draft_steps
+            lease.in_flight.append(work.length if work.start is None else 1)
+
+    def _emit(self, lease: Lease, outcome: Outcome, verified: bool) -> None:
+        job = lease.job
+        burst = job.take(outcome, verified)
+        self._bursts.append(burst)
+        if verified and burst.tally:
+            self.counters["spec_draft_tokens"] += burst.tally.drafted_tokens
+            self.counters["spec_accepted_tokens"] += burst.tally.accepted_tokens
+        self.cache.seal(lease, len(job.tokens) - 1)
+        if burst.finish:
+            self.abort(job.request.id)
+
+    def _retract(self, lease: Lease) -> None:
+        job = lease.job
+        self._end(lease)
+        job.scores = []
+        job.tally.retractions += 1
+        self.counters["rebootstraps"] += 1
+        insort(self.waiting, job, key=lambda each: each.priority)
+
+    def _end(self, lease: Lease) -> None:
+        lease.job.lease = None
+        self.running.remove(lease)
+        self._free_rows.append(lease.row)
+        self.cache.release(lease)
