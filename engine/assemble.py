@@ -53,7 +53,7 @@ def assemble(settings: Settings, progress: Callable[[float], object] = lambda fr
         _report_reads([checkpoint, *source.checkpoints], progress)
         space = Workspace(device, limits, page_width)
         target = Decoder(space, Loader(device, checkpoint, config).decoder())
-        digests = [_computation(config), checkpoint.finish()]
+        digests = [config.arithmetic, checkpoint.finish()]
         drafter = source.load(target)
         identity = xxhash.xxh3_128_hexdigest(repr([*digests, drafter.identity]).encode())
         executor = DeviceExecutor(target, drafter, settings)
@@ -63,10 +63,6 @@ def assemble(settings: Settings, progress: Callable[[float], object] = lambda fr
     scheduler = Scheduler(limits, identity, source.draft_length(), reuse_pages=not settings.disable_radix_cache)
     loop = Loop(scheduler, executor, overlap=not settings.disable_overlap_schedule)
     return Engine(config, identity, limits, device, executor, scheduler, loop)
-
-
-def _computation(config: ModelConfig) -> str:
-    return repr((config.heads, config.kv_heads, config.windows, config.eps, config.rope))
 
 
 def _footprint(

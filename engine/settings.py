@@ -91,3 +91,22 @@ class Settings:
             if value is not None and low is not None and not low <= value <= (high or float("inf")):
                 allowed = f"at least {low}" if high is None else f"between {low} and {high}"
                 raise LaunchError(f"--{each.name.replace('_', '-')} must be {allowed}, got {value}")
+        self._check_speculation()
+
+    @property
+    def draft_steps(self) -> int | None:
+        """None if the number adapts."""
+        return self.speculative_num_steps or (self.speculative_num_draft_tokens or 1) - 1 or None
+
+    def _check_speculation(self) -> None:
+        algorithm, path = self.speculative_algorithm, self.speculative_draft_model_path
+        if self.speculative_eagle_topk > 1:
+            raise LaunchError("--speculative-eagle-topk above 1 is not supported: drafts are chains, not trees")
+        if self.speculative_num_draft_tokens not in (None, (self.draft_steps or 0) + 1):
+            raise LaunchError("--speculative-num-draft-tokens must be --speculative-num-steps plus one")
+        if algorithm is None and (path or self.draft_steps):
+            raise LaunchError("a draft model or length needs --speculative-algorithm")
+        if self.enable_multi_layer_eagle and algorithm not in ("EAGLE", "EAGLE3"):
+            raise LaunchError("--enable-multi-layer-eagle needs --speculative-algorithm EAGLE")
+        if algorithm and bool(path) == (algorithm == "NGRAM"):
+            raise LaunchError(f"{algorithm} {'takes no' if path else 'needs a'} --speculative-draft-model-path")

@@ -1,8 +1,10 @@
-"""The tensors of a safetensors checkpoint, single or sharded."""
+"""The tensors of a checkpoint, single or sharded."""
 
 import math
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from pickle import UnpicklingError
 
 import torch
 import xxhash
@@ -18,19 +20,18 @@ _WEIGHT_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 class Checkpoint:
     """Hands each tensor out with its shape checked, and knows which were never asked for."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, rename: Callable[[str], str] = lambda name: name) -> None:
         self.folder = folder
-        self.on_read: Callable[[int], None] = lambda numbers: None
+        self.on_read: Callable[[int], object] = lambda numbers: None
         self.shapes: dict[str, tuple[int, ...]] = {}
-        self._files: dict[str, Path] = {}
+        self._readers: dict[str, Callable[[], Tensor]] = {}
         self._digests: dict[str, str] = {}
         for path in _weight_files(folder):
             try:
-                with safe_open(path, "pt") as file:
-                    for name in file.keys():  # noqa: SIM118 (it is not a mapping)
-                        self._files[name], self.shapes[name] = path, tuple(file.get_slice(name).get_shape())
-            except (OSError, SafetensorError) as error:
-                raise LaunchError(f"cannot read {path}: {error}") from None
+                for name, shape, reader in _list_torch(path) if path.suffix == ".bin" else _list_safetensors(path):
+                    self.shapes[rename(name)], self._readers[rename(name)] = shape, reader
+            except (OSError, SafetensorError, RuntimeError, UnpicklingError) as error:
+                raise LaunchError(f"cannot read {path}: {str(error).splitlines()[0]}") from None
 
     def __contains__(self, name: str) -> bool:
         return name in self.shapes
@@ -50,9 +51,10 @@ class Checkpoint:
             raise LaunchError(f"{self.folder} lacks the tensor {name}")
         if self.shapes[name] != shape:
             raise LaunchError(f"{name} in {self.folder} has shape {list(self.shapes[name])}; expected {list(shape)}")
-        with safe_open(self._files[name], "pt") as file:  # mapped for this tensor alone, so that memory stays low
-            tensor = file.get_tensor(name)
-        self._digests[name] = f"{tensor.dtype}{xxhash.xxh3_128_hexdigest(tensor.view(-1).view(torch.uint8).numpy())}"
+        tensor = self._readers[name]()
+        self._digests[name] = (
+            f"{tensor.dtype}{xxhash.xxh3_128_hexdigest(tensor.view(-1).view(torch.uint8).numpy().data)}"
+        )
         self.on_read(tensor.numel())
         return tensor
 
@@ -72,4 +74,24 @@ def _weight_files(folder: Path) -> list[Path]:
         return [folder / name for name in sorted(set(read_json(index).get("weight_map", {}).values()))]
     if files := sorted(folder.glob("*.safetensors")):
         return files
-    raise LaunchError(f"{folder} has no .safetensors weights; other formats are not supported")
+    if (folder / "pytorch_model.bin").exists():  # as the first EAGLE heads were published
+        return [folder / "pytorch_model.bin"]
+    raise LaunchError(f"{folder} has no .safetensors weights")
+
+
+_Entry = tuple[str, tuple[int, ...], Callable[[], Tensor]]
+
+
+def _list_safetensors(path: Path) -> list[_Entry]:
+    def read(name: str) -> Tensor:
+        with safe_open(path, "pt") as file:  # mapped for this tensor alone, so that memory stays low
+            return file.get_tensor(name)
+
+    with safe_open(path, "pt") as file:
+        names = file.keys()
+        return [(name, tuple(file.get_slice(name).get_shape()), partial(read, name)) for name in names]
+
+
+def _list_torch(path: Path) -> list[_Entry]:
+    tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=True)  # runs no code from the file
+    return [(name, tuple(tensor.shape), tensor.detach().contiguous) for name, tensor in tensors.items()]

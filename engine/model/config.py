@@ -71,6 +71,11 @@ class ModelConfig:
         return len(self.windows)
 
     @property
+    def arithmetic(self) -> str:
+        """What decides the results, beyond the weights and their shapes."""
+        return repr((self.heads, self.kv_heads, self.windows, self.eps, self.rope))
+
+    @property
     def kv_width(self) -> int:
         """Numbers stored for each token by one layer."""
         return 2 * self.kv_heads * self.head_dim

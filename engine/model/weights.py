@@ -39,13 +39,19 @@ class Loader:
     def __init__(self, device: Device, checkpoint: Checkpoint, config: ModelConfig) -> None:
         self.device, self.checkpoint, self.config = device, checkpoint, config
 
-    def decoder(self) -> DecoderWeights:
+    def decoder(self, vocab_size: int | None = None) -> DecoderWeights:
+        """With `vocab_size`, the vocabulary is cut or padded to it: models that share a tokenizer pad differently."""
         config = self.config
-        shape = config.vocab_size, config.hidden_size
-        table = self.checkpoint.weight("model.embed_tokens.weight", *shape)
+
+        def vocabulary(name: str) -> Tensor:
+            table = self.checkpoint.weight(name, config.vocab_size, config.hidden_size)
+            extra = (vocab_size or config.vocab_size) - config.vocab_size
+            return torch.nn.functional.pad(table, (0, 0, 0, extra)) if extra else table
+
+        table = vocabulary("model.embed_tokens.weight")
         head = embedding = self.device.pack(table)
         if not config.tied_embeddings or "lm_head.weight" in self.checkpoint:
-            stored = self.checkpoint.weight("lm_head.weight", *shape)
+            stored = vocabulary("lm_head.weight")
             if not torch.equal(stored, table):  # some tied checkpoints hold the matrix twice
                 head = self.device.pack(stored)
         blocks = [self.block(f"model.layers.{index}.") for index in range(config.layers)]

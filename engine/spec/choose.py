@@ -1,9 +1,29 @@
+"""From the speculation settings to a drafter that fits the target."""
+
 from pathlib import Path
 
+from engine.errors import LaunchError
 from engine.model.config import ModelConfig
+from engine.model.files import model_folder
 from engine.settings import Settings
 from engine.spec.drafter import DrafterSource
+from engine.spec.head_layout import read_head
+from engine.spec.heads import HeadSource
+from engine.spec.ngram import NgramSource
+from engine.spec.standalone import StandaloneSource
 
 
 def choose_drafter(settings: Settings, target: ModelConfig, target_folder: Path) -> DrafterSource:
-    return DrafterSource()
+    algorithm, steps = settings.speculative_algorithm, settings.draft_steps
+    if algorithm is None:
+        return DrafterSource()
+    if algorithm == "NGRAM":
+        return NgramSource(steps)
+    folder = model_folder(settings.speculative_draft_model_path or "")
+    if algorithm == "STANDALONE":
+        return StandaloneSource(steps, folder, target, target_folder)
+    layout = read_head(folder, target)
+    if layout.kind != ("multi-layer EAGLE" if settings.enable_multi_layer_eagle else algorithm):
+        flags = "EAGLE --enable-multi-layer-eagle" if layout.kind == "multi-layer EAGLE" else f"{layout.kind} alone"
+        raise LaunchError(f"{folder} holds a head of the kind {layout.kind}: use --speculative-algorithm {flags}")
+    return HeadSource(steps, layout)

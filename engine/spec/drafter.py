@@ -1,13 +1,18 @@
 """What the engine needs of a drafter. These base classes draft nothing: a plain decode is a step with no drafts."""
 
+import math
 from collections.abc import Callable, Sequence
 
 from engine.execute.future_map import FutureMap
 from engine.model.checkpoint import Checkpoint
 from engine.model.decoder import Decoder, Tap
-from engine.schedule.draft_length import DraftLength
+from engine.schedule.draft_length import AdaptiveDraftLength, DraftLength
 
 Pass = Callable[[], object]
+
+MOST_ADAPTIVE_STEPS = 8
+# When the length adapts, a row stops drafting once the drafter itself gives its chain less of a chance than this.
+CONFIDENCE_FLOOR = math.log(0.15)
 
 
 class Drafter:
@@ -25,12 +30,17 @@ class Drafter:
 class DrafterSource:
     """A drafter before it is loaded: enough to size the pool."""
 
-    most_steps = 0
     page_width = 0  # numbers that it stores for each token
     checkpoints: Sequence[Checkpoint] = ()
 
+    def __init__(self, steps: int | None = 0, most: int = MOST_ADAPTIVE_STEPS) -> None:
+        """With `steps` None, the length adapts up to `most`."""
+        self.adapts = steps is None
+        self.most_steps = most if steps is None else steps
+        self.floor = CONFIDENCE_FLOOR if self.adapts else None
+
     def draft_length(self) -> DraftLength:
-        return DraftLength()
+        return AdaptiveDraftLength(self.most_steps) if self.adapts else DraftLength(self.most_steps)
 
     def load(self, target: Decoder) -> Drafter:
         return Drafter()

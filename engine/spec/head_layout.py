@@ -1,0 +1,108 @@
+"""Reads the published layouts of draft heads into one description and one set of tensor names."""
+
+import re
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from engine.errors import LaunchError
+from engine.model.checkpoint import Checkpoint
+from engine.model.config import ModelConfig, parse_config, read_json
+
+HeadKind = Literal["EAGLE", "EAGLE3", "multi-layer EAGLE"]
+
+FORMAT_VERSION = 1  # of what `baton train-draft` writes, under `baton_head_version` in config.json
+
+_RENAMES = (
+    (r"^model\.", ""),
+    (r"^mtp\.", ""),
+    (r"^(midlayer|transformer)\.", "layers.0."),
+    (r"^fusion_fc\.", "fc."),
+    (r"\.pre_mlp_layernorm\.", ".post_attention_layernorm."),
+    (r"\.final_layernorm\.", ".shared_head.norm."),
+)
+
+
+@dataclass(frozen=True)
+class HeadLayout:
+    kind: HeadKind
+    checkpoint: Checkpoint
+    config: ModelConfig  # of its blocks
+    blocks: list[str]  # the prefix of each block's tensors
+    draft_vocab_size: int
+    taps: tuple[int, ...]  # the target's layers whose inputs it reads; the number of layers means the last output
+    norm_before_residual: bool
+
+
+def read_head(folder: Path, target: ModelConfig) -> HeadLayout:
+    """Raises LaunchError if the head does not fit the target."""
+    outer = read_json(folder / "config.json")
+    if outer.get("baton_head_version", FORMAT_VERSION) != FORMAT_VERSION:
+        raise LaunchError(f"the head's format version is {outer['baton_head_version']}; we read {FORMAT_VERSION}")
+    checkpoint = Checkpoint(folder, _rename)
+    kind = _kind(checkpoint)
+    marker = "eh_proj" if kind == "multi-layer EAGLE" else r"self_attn\.q_proj"
+    found = (re.fullmatch(rf"layers\.(\d+)\.{marker}\.weight", name) for name in checkpoint.shapes)
+    blocks = [f"layers.{index}." for index in sorted(int(match[1]) for match in found if match)] or ["layers.0."]
+    if kind == "EAGLE3" and len(blocks) > 1:
+        raise LaunchError(f"the EAGLE3 head has {len(blocks)} layers; only one is supported")
+    if (stated := outer.get("num_nextn_predict_layers") or len(blocks)) != len(blocks):
+        raise LaunchError(f"the head has num_nextn_predict_layers = {stated}, but tensors for {len(blocks)}")
+    config = _block_config(outer.get("transformer_layer_config") or outer, checkpoint, blocks)
+    if config.vocab_size != target.vocab_size:
+        raise LaunchError(f"the head's vocabulary has {config.vocab_size} tokens, the target's {target.vocab_size}")
+    reads = (outer.get("target_hidden_size") if kind == "EAGLE3" else None) or config.hidden_size
+    if reads != target.hidden_size:
+        raise LaunchError(f"the head is made for a width of {reads}, but the target's is {target.hidden_size}")
+    return HeadLayout(
+        kind=kind,
+        checkpoint=checkpoint,
+        config=config,
+        blocks=blocks,
+        draft_vocab_size=outer.get("draft_vocab_size") or config.vocab_size,
+        taps=_taps(outer, target.layers) if kind == "EAGLE3" else (target.layers,),
+        norm_before_residual=bool(outer.get("norm_before_residual")),
+    )
+
+
+def default_taps(layers: int) -> tuple[int, ...]:
+    return 2, layers // 2, layers - 3
+
+
+def _rename(name: str) -> str:
+    for pattern, replacement in _RENAMES:
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
+def _kind(checkpoint: Checkpoint) -> HeadKind:
+    if any(name.endswith((".eh_proj.weight", ".enorm.weight")) for name in checkpoint.shapes):
+        return "multi-layer EAGLE"
+    if "layers.0.hidden_norm.weight" in checkpoint or ("norm.weight" in checkpoint and "d2t" in checkpoint):
+        return "EAGLE3"
+    return "EAGLE"
+
+
+def _block_config(raw: dict[str, Any], checkpoint: Checkpoint, blocks: list[str]) -> ModelConfig:
+    # Heads call themselves Llama whatever their blocks hold, so the tensors decide on biases and norms.
+    family = "Mistral" if raw.get("model_type") == "mistral" else "Qwen2"
+    shape = {"max_position_embeddings": 1, **raw, "num_hidden_layers": len(blocks)}
+    if len(shape.get("layer_types") or ()) != len(blocks):  # then they are the target's
+        shape["layer_types"] = None
+    return replace(
+        parse_config(shape, family),
+        qkv_bias=f"{blocks[0]}self_attn.q_proj.bias" in checkpoint,
+        output_bias=f"{blocks[0]}self_attn.o_proj.bias" in checkpoint,
+        qk_norm=f"{blocks[0]}self_attn.q_norm.weight" in checkpoint,
+    )
+
+
+def _taps(raw: dict[str, Any], layers: int) -> tuple[int, ...]:
+    key, nested = "eagle_aux_hidden_state_layer_ids", raw.get("eagle_config") or {}
+    if nested.get("use_aux_hidden_state") is False:
+        raise LaunchError("the head has use_aux_hidden_state = false, which is not supported")
+    # Under eagle_config the ids name layers' outputs; at the top level, their inputs.
+    ids, shift = (nested[key], 1) if nested.get(key) else (raw.get(key) or default_taps(layers), 0)
+    if not isinstance(ids, list | tuple) or not all(type(id) is int and 0 <= id + shift <= layers for id in ids):
+        raise LaunchError(f"the head reads layers {ids}, but the target has {layers} layers")
+    return tuple(id + shift for id in ids)

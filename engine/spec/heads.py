@@ -1,0 +1,203 @@
+"""EAGLE, EAGLE-3 and multi-layer EAGLE heads.
+
+A head's slot p reads token p and a hidden vector of position p-1, so a page depends only on its own prefix. Hidden
+vectors are kept in the pages beside the KV: whoever has a page can go on from it.
+"""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from engine.device.interface import Matrix
+from engine.errors import LaunchError
+from engine.model.decoder import Blocks, Decoder
+from engine.model.weights import Loader, upload
+from engine.spec.chain import ChainDrafter, Stage
+from engine.spec.drafter import MOST_ADAPTIVE_STEPS, Drafter, DrafterSource
+from engine.spec.head_layout import HeadLayout
+
+
+class HeadSource(DrafterSource):
+    def __init__(self, steps: int | None, layout: HeadLayout) -> None:
+        multi_layer, config = layout.kind == "multi-layer EAGLE", layout.config
+        if multi_layer and (steps or 0) > config.layers:
+            raise LaunchError(f"--speculative-num-steps is {steps}, but the head has {config.layers} layers")
+        super().__init__(steps, most=config.layers if multi_layer else MOST_ADAPTIVE_STEPS)
+        self._layout = layout
+        self.checkpoints = [layout.checkpoint]
+        hidden_vectors = config.layers if multi_layer else 2
+        self.page_width = config.layers * config.kv_width + hidden_vectors * config.hidden_size
+
+    def load(self, target: Decoder) -> Drafter:
+        layout = self._layout
+        head = {"EAGLE": Eagle, "EAGLE3": Eagle3, "multi-layer EAGLE": MultiLayerEagle}[layout.kind](layout, target)
+        # Copies of the target's own matrices are common, and not needed.
+        digest = layout.checkpoint.finish(
+            "t2d", "embed_tokens.weight", "verifier_lm_head.weight", "verifier_norm.weight"
+        )
+        identity = repr((layout.config.arithmetic, layout.taps, layout.norm_before_residual, digest))
+        return ChainDrafter(target.space, identity, head.stages, head.repeat, self.floor, head.tap)
+
+
+class Head:
+    """What the three kinds share."""
+
+    stages: list[Stage]
+    repeat: Stage | None = None
+
+    def __init__(self, layout: HeadLayout, target: Decoder) -> None:
+        self.layout, self.target, self.space = layout, target, target.space
+        self.device, self.batch, self.config = self.space.device, self.space.batch, layout.config
+        self.loader = Loader(self.device, layout.checkpoint, self.config)
+        self.width = width = self.config.hidden_size
+        self.embedding = target.weights.embedding
+        if "embed_tokens.weight" in layout.checkpoint or width != self.embedding.inputs:
+            self.embedding = self.loader.matrix("embed_tokens.weight", self.config.vocab_size, width)
+        self.from_target = self.space.take_page_part(width)
+        self.pair = self.space.per_token(2 * width)
+        self.embedded, self.previous = self.pair[:, :width], self.pair[:, width:]
+        self.scratch = self.space.per_token(width)
+        self._logits = self._draft_logits = self.space.per_output(self.config.vocab_size)
+        self._draft_ids: Tensor | None = None
+        if "d2t" in layout.checkpoint or layout.draft_vocab_size != self.config.vocab_size:
+            self._reduce_vocabulary()
+
+    def tap(self, layer: int, residual: Tensor) -> None:
+        """Keep the target's last hidden state, normalised."""
+        if layer == self.target.weights.config.layers:
+            weights = self.target.weights
+            self.device.rms_norm(self.scratch, residual, weights.norm, weights.config.eps, self.batch.token_count)
+            self.device.store_hidden(self.from_target, self.scratch, self.batch)
+
+    def read_pair(self, slots: Tensor, token_norm: Tensor | None, hidden_norm: Tensor | None, raw: Tensor) -> None:
+        """Fill `pair` with each token's embedding and the vector before it. `raw` keeps that vector unnormalised."""
+        self.device.embed(self.embedded if token_norm is None else raw, self.embedding, self.batch)
+        if token_norm is not None:
+            self.norm(self.embedded, raw, token_norm)
+        self.device.load_previous_hidden(self.previous if hidden_norm is None else raw, slots, self.batch)
+        if hidden_norm is not None:
+            self.norm(self.previous, raw, hidden_norm)
+
+    def norm(self, out: Tensor, x: Tensor, weight: Tensor) -> None:
+        self.device.rms_norm(out, x, weight, self.config.eps, self.batch.token_count)
+
+    def optional(self, name: str) -> Tensor | None:
+        return self.loader.vector(name) if name in self.layout.checkpoint else None
+
+    def output_layer(self, name: str, fallback: Matrix) -> Matrix:
+        shape = self.layout.draft_vocab_size, self.width
+        if name in self.layout.checkpoint or (fallback.outputs, fallback.inputs) != shape:
+            return self.loader.matrix(name, *shape)
+        return fallback
+
+    def logits(self, blocks: Blocks, norm: Tensor | None, output_layer: Matrix) -> Tensor:
+        count = self.batch.output_count
+        blocks.pick()
+        hidden = blocks.picked if norm is None else blocks.normed_outputs(norm)
+        self.device.linear(self._draft_logits, hidden, output_layer, count)
+        if self._draft_ids is not None:
+            self.device.spread(self._logits, self._draft_logits, self._draft_ids, count)
+        return self._logits
+
+    def _reduce_vocabulary(self) -> None:
+        size, vocab_size = self.layout.draft_vocab_size, self.config.vocab_size
+        ids = self.layout.checkpoint.tensor("d2t", size).long() + torch.arange(size)  # it holds offsets
+        if ids.min() < 0 or ids.max() >= vocab_size or len(ids.unique()) < size:
+            raise LaunchError(f"the head's d2t does not map onto distinct tokens of a vocabulary of {vocab_size}")
+        self._draft_ids = upload(self.device, ids.int())
+        self._draft_logits = self.space.per_output(size)
+        self._logits = upload(self.device, torch.full((self.space.limits.spans, vocab_size), -torch.inf))
+
+
+class Eagle(Head):
+    """fc(embedding, hidden), blocks, and the target's output layer."""
+
+    def __init__(self, layout: HeadLayout, target: Decoder) -> None:
+        super().__init__(layout, target)
+        load, checkpoint = self.loader, layout.checkpoint
+        self._fc, self._fc_bias = load.matrix("fc.weight", self.width, 2 * self.width), self.optional("fc.bias")
+        weights = [
+            load.block(prefix, input_norm=index > 0 or f"{prefix}input_layernorm.weight" in checkpoint)
+            for index, prefix in enumerate(layout.blocks)
+        ]
+        self._blocks = Blocks(self.space, self.config, weights, firsts=[1] * len(weights))
+        self._token_norm = self.optional("embedding_layernorm.weight")
+        self._final_norm = self.optional("pre_lm_head_layernorm.weight")
+        self._own = self.space.take_page_part(self.width)
+        logits = partial(self.logits, self._blocks, None, self.output_layer("lm_head.weight", target.weights.head))
+        self.stages = [Stage(partial(self._forward, self.from_target), logits)]
+        self.repeat = Stage(partial(self._forward, self._own), logits)
+
+    def _forward(self, slots: Tensor) -> None:
+        residual, count = self._blocks.residual, self.batch.token_count
+        self.read_pair(slots, self._token_norm, None, self.scratch)
+        self.device.linear(residual, self.pair, self._fc, count, self._fc_bias)
+        for index in range(self.config.layers):
+            self._blocks.run(index)
+        if self._final_norm is not None:
+            self.norm(self.scratch, residual, self._final_norm)
+            self.device.gather(residual, self.scratch, None, count)
+        self.device.store_hidden(self._own, residual, self.batch)
+
+
+class Eagle3(Head):
+    """fc(three of the target's layers), and one block whose attention reads the embedding beside it."""
+
+    def __init__(self, layout: HeadLayout, target: Decoder) -> None:
+        super().__init__(layout, target)
+        load, (prefix,) = self.loader, layout.blocks
+        self._tapped = self.space.per_token(len(layout.taps) * target.weights.config.hidden_size)
+        self._fc = load.matrix("fc.weight", self.width, self._tapped.shape[1])
+        self._block = load.block(prefix, inputs=2 * self.width)
+        self._blocks = Blocks(self.space, self.config, [self._block], firsts=[1])
+        self._hidden_norm = load.vector(f"{prefix}hidden_norm.weight")
+        self._own = self.space.take_page_part(self.width)
+        output_layer = self.output_layer("lm_head.weight", target.weights.head)
+        logits = partial(self.logits, self._blocks, load.vector("norm.weight"), output_layer)
+        self.stages = [Stage(partial(self._forward, self.from_target), logits)]
+        self.repeat = Stage(partial(self._forward, self._own), logits)
+
+    def tap(self, layer: int, residual: Tensor) -> None:
+        taps, count = self.layout.taps, self.batch.token_count
+        for tapped, part in zip(taps, self._tapped.chunk(len(taps), dim=1), strict=True):
+            if tapped == layer:
+                self.device.gather(part, residual, None, count)
+        if layer == max(taps):
+            self.device.linear(self.scratch, self._tapped, self._fc, count)
+            self.device.store_hidden(self.from_target, self.scratch, self.batch)
+
+    def _forward(self, slots: Tensor) -> None:
+        residual = self._blocks.residual
+        self.read_pair(slots, self._block.input_norm, self._hidden_norm, raw=residual)
+        if self.layout.norm_before_residual:
+            self.device.gather(residual, self.previous, None, self.batch.token_count)
+        self._blocks.run(0, attention_input=self.pair)
+        self.device.store_hidden(self._own, residual, self.batch)
+
+
+class MultiLayerEagle(Head):
+    """For each draft, its own eh_proj(enorm(embedding), hnorm(hidden)) and block, fed by the layer before."""
+
+    def __init__(self, layout: HeadLayout, target: Decoder) -> None:
+        super().__init__(layout, target)
+        load, layers = self.loader, self.config.layers
+        weights = [load.block(prefix) for prefix in layout.blocks]
+        self._blocks = Blocks(self.space, self.config, weights, firsts=list(range(1, layers + 1)))
+        self._slots = [self.from_target, *(self.space.take_page_part(self.width) for _ in range(layers - 1))]
+        self.stages = []
+        output_layer = target.weights.head
+        for index, prefix in enumerate(layout.blocks):
+            norms = load.vector(f"{prefix}enorm.weight"), load.vector(f"{prefix}hnorm.weight")
+            projection = load.matrix(f"{prefix}eh_proj.weight", self.width, 2 * self.width)
+            output_layer = self.output_layer(f"{prefix}shared_head.head.weight", output_layer)
+            logits = partial(self.logits, self._blocks, load.vector(f"{prefix}shared_head.norm.weight"), output_layer)
+            self.stages.append(Stage(partial(self._forward, index, *norms, projection), logits))
+
+    def _forward(self, index: int, token_norm: Tensor, hidden_norm: Tensor, projection: Matrix) -> None:
+        residual = self._blocks.residual
+        self.read_pair(self._slots[index], token_norm, hidden_norm, self.scratch)
+        self.device.linear(residual, self.pair, projection, self.batch.token_count)
+        self._blocks.run(index)
+        if index + 1 < len(self._slots):
+            self.device.store_hidden(self._slots[index + 1], residual, self.batch)

@@ -1,0 +1,57 @@
+"""STANDALONE: a whole, smaller model with the target's tokenizer."""
+
+from pathlib import Path
+
+from tokenizers import Tokenizer
+from torch import Tensor
+
+from engine.errors import LaunchError
+from engine.model.checkpoint import Checkpoint
+from engine.model.config import ModelConfig, load_config
+from engine.model.decoder import Decoder
+from engine.model.weights import Loader
+from engine.spec.chain import ChainDrafter, Stage
+from engine.spec.drafter import Drafter, DrafterSource
+
+
+class StandaloneSource(DrafterSource):
+    def __init__(self, steps: int | None, folder: Path, target: ModelConfig, target_folder: Path) -> None:
+        super().__init__(steps)
+        self._config = load_config(folder)
+        self.checkpoints = [Checkpoint(folder)]
+        self.page_width = self._config.layers * self._config.kv_width
+        ours, theirs = _vocabulary(folder), _vocabulary(target_folder)
+        if ours and theirs:
+            # One of the two may have added tokens at the end; the rest must agree.
+            differing = min((id for id in ours.keys() & theirs.keys() if ours[id] != theirs[id]), default=None)
+            if differing is not None:
+                raise LaunchError(
+                    f"the draft model's vocabulary differs from the target's: token {differing} is"
+                    f" {ours[differing]!r}, but the target's is {theirs[differing]!r}"
+                )
+        elif self._config.vocab_size != target.vocab_size:
+            raise LaunchError(
+                f"the draft model's vocabulary has {self._config.vocab_size} tokens, the target's {target.vocab_size}"
+            )
+
+    def load(self, target: Decoder) -> Drafter:
+        space, vocab_size, (checkpoint,) = target.space, target.weights.config.vocab_size, self.checkpoints
+        model = Decoder(space, Loader(space.device, checkpoint, self._config).decoder(vocab_size))
+        buffer = space.per_output(vocab_size)
+
+        def logits() -> Tensor:
+            model.project(buffer)
+            return buffer
+
+        stage = Stage(model.forward, logits)
+        return ChainDrafter(space, self._config.arithmetic + checkpoint.finish(), [stage], stage, self.floor)
+
+
+def _vocabulary(folder: Path) -> dict[int, str]:
+    path = folder / "tokenizer.json"
+    if not path.exists():
+        return {}
+    try:
+        return {id: token for token, id in Tokenizer.from_file(str(path)).get_vocab().items()}
+    except Exception as error:  # tokenizers raises nothing narrower
+        raise LaunchError(f"cannot read {path}: {error}") from None
