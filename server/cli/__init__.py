@@ -1,0 +1,41 @@
+"""The `baton` command. A command's module is imported only when it runs, and offers `run(arguments)`."""
+
+import sys
+from importlib import import_module
+
+from engine.errors import LaunchError
+
+COMMANDS = {
+    "serve": ("server.cli.serve", "Start the router and its workers on this host."),
+    "router": ("server.cli.router", "Start the router alone; workers dial in."),
+    "worker": ("server.cli.worker", "Start one worker and join a router."),
+}
+
+
+def main(arguments: list[str] | None = None) -> int:
+    name, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    try:
+        if name in ("-h", "--help", "help"):
+            print(_usage())
+        elif name == "--version":
+            print("baton", import_module("importlib.metadata").version("baton-serve"))
+        elif name in COMMANDS:
+            import_module(COMMANDS[name][0]).run(rest)
+        else:
+            raise LaunchError(f"unknown command {name}; the commands are {', '.join(COMMANDS)}")
+    except LaunchError as error:
+        print(f"baton: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+def _usage() -> str:
+    width = max(map(len, COMMANDS))
+    commands = "\n".join(f"  {name:{width}}  {summary}" for name, (_, summary) in COMMANDS.items())
+    return (
+        f"usage: baton COMMAND [flags]\n       baton --version\n\ncommands:\n{commands}\n\n"
+        "example:\n  baton serve --model-path HuggingFaceTB/SmolLM2-360M-Instruct\n\n"
+        "`baton COMMAND --help` lists a command's flags."
+    )

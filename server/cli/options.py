@@ -1,0 +1,161 @@
+"""Makes flags, BATON_ variables and config keys from the Settings dataclass. Flag beats variable beats file."""
+
+import argparse
+import difflib
+import math
+import os
+import sys
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any, Literal, NoReturn, get_args, get_origin, get_type_hints
+
+from engine.errors import LaunchError
+from engine.settings import Settings
+from server.cli import COMMANDS
+from server.cli.config_file import read_config
+
+CONFIG_VARIABLE = "BATON_CONFIG"
+_BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
+
+
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def variable_of(name: str) -> str:
+    return "BATON_" + name.upper()
+
+
+@dataclass(frozen=True)
+class Option:
+    name: str
+    aliases: tuple[str, ...]
+    kind: type
+    choices: tuple[Any, ...]
+    default: Any
+    help: str
+
+    def parse(self, text: str, source: str) -> Any:
+        """The value that `text` spells. `source` tells the user where it came from."""
+        word = text.strip().lower()
+        try:
+            if self.choices:
+                return {str(choice).lower(): choice for choice in self.choices}[word]
+            value = _BOOLEANS[word] if self.kind is bool else self.kind(text)
+            if self.kind is not float or math.isfinite(value):
+                return value
+        except (KeyError, ValueError):
+            pass
+        expected = {bool: "true or false", int: "a whole number", float: "a number"}.get(self.kind)
+        if self.choices:
+            expected = "one of " + ", ".join(map(str, self.choices))
+        raise LaunchError(f"{source} must be {expected}, got {text!r}")
+
+
+def _options() -> list[Option]:
+    options, hints = [], get_type_hints(Settings)
+    for each in fields(Settings):
+        hint = hints[each.name]
+        if type(None) in get_args(hint):
+            hint = get_args(hint)[0]
+        choices = get_args(hint) if get_origin(hint) is Literal else ()
+        kind = type(choices[0]) if choices else hint
+        options.append(Option(each.name, each.metadata["aliases"], kind, choices, each.default, each.metadata["help"]))
+    return options
+
+
+OPTIONS = _options()
+_BY_NAME = {name: option for option in OPTIONS for name in (*option.aliases, option.name)}
+
+
+def parse_settings(
+    command: str, example: str, arguments: list[str], environment: Mapping[str, str] = os.environ
+) -> Settings:
+    flags = _parse_flags(command, example, arguments)
+    config = flags.pop("config", None) or environment.get(CONFIG_VARIABLE)
+    from_file = _from_file(Path(config)) if config else {}
+    from_flags = {name: _BY_NAME[name].parse(text, flag_of(name)) for name, text in flags.items()}
+    return Settings(**from_file | from_environment(environment) | from_flags)
+
+
+def from_environment(environment: Mapping[str, str]) -> dict[str, Any]:
+    variables = {variable_of(name): option for name, option in _BY_NAME.items()}
+    for name in environment:
+        # Other parts of Baton have variables of their own, so only a near miss is worth a word.
+        if name.startswith("BATON_") and name not in variables:
+            hint = _suggestion(name.removeprefix("BATON_").lower(), _BY_NAME, cutoff=0.85)
+            if hint:
+                print(f"baton: ignoring {name}; did you mean {variable_of(hint)}?", file=sys.stderr)
+    return {
+        option.name: option.parse(environment[name], name)
+        for name, option in variables.items()
+        if environment.get(name)
+    }
+
+
+def to_environment(settings: Settings) -> dict[str, str]:
+    """This process's environment, changed so that a child reads exactly these settings from it."""
+    ours = {CONFIG_VARIABLE, *map(variable_of, _BY_NAME)}
+    environment = {name: value for name, value in os.environ.items() if name not in ours}
+    for option in OPTIONS:
+        if (value := getattr(settings, option.name)) != option.default:
+            environment[variable_of(option.name)] = str(value)
+    return environment
+
+
+def _from_file(path: Path) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for line, key, text in read_config(path):
+        place, name = f"{path}, line {line}:", key.strip().lower().lstrip("-").replace("-", "_")
+        if name not in _BY_NAME:
+            hint = _suggestion(name, _BY_NAME)
+            raise LaunchError(f"{place} unknown key {key!r}" + (f"; did you mean {hint}?" if hint else ""))
+        option = _BY_NAME[name]
+        if option.name in values:
+            raise LaunchError(f"{place} {option.name} is set twice")
+        values[option.name] = option.default if text is None else option.parse(text, f"{place} {key}")
+    return values
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise LaunchError(message)
+
+
+def _parse_flags(command: str, example: str, arguments: list[str]) -> dict[str, str]:
+    parser = _Parser(
+        prog=f"baton {command}",
+        usage="%(prog)s [flags]",
+        description=f"{COMMANDS[command][1]}\n\nexample:\n  {example}",
+        epilog="Every flag is also a key of the --config file and a variable: model_path, BATON_MODEL_PATH.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        argument_default=argparse.SUPPRESS,
+        allow_abbrev=False,
+    )
+    parser.add_argument("--config", metavar="FILE", help="A YAML file of settings.")
+    for option in OPTIONS:
+        shape: dict[str, Any] = {"metavar": "|".join(map(str, option.choices)) or option.kind.__name__.upper()}
+        help = option.help
+        if option.kind is bool:  # takes a value too, so that a flag can turn off what a file turned on
+            shape |= {"nargs": "?", "const": "true"}
+        elif option.default not in (None, ""):
+            help += f" Default: {option.default}."
+        parser.add_argument(*map(flag_of, (option.name, *option.aliases)), help=help.replace("%", "%%"), **shape)
+    parsed, unknown = parser.parse_known_args([_with_dashes(each) for each in arguments])
+    if unknown and not unknown[0].startswith("-"):
+        raise LaunchError(f"unexpected argument {unknown[0]}; a model is given with --model-path")
+    if unknown:
+        flag = unknown[0].partition("=")[0]
+        hint = _suggestion(flag.lstrip("-").replace("-", "_"), [*_BY_NAME, "config"])
+        raise LaunchError(f"unknown flag {flag}; " + (f"did you mean {flag_of(hint)}?" if hint else "see --help"))
+    return vars(parsed)
+
+
+def _with_dashes(argument: str) -> str:
+    flag, equals, value = argument.partition("=")
+    return flag.replace("_", "-") + equals + value if flag.startswith("--") else argument
+
+
+def _suggestion(name: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
+    return next(iter(difflib.get_close_matches(name, known, 1, cutoff)), None)

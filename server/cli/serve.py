@@ -1,0 +1,64 @@
+"""`baton serve`: the router in this process, and each worker in a child."""
+
+import shutil
+import tempfile
+from contextlib import ExitStack
+from dataclasses import replace
+
+from engine.errors import LaunchError
+from engine.memory import available_memory
+from engine.model.config import load_config
+from engine.model.files import model_folder
+from engine.settings import Role, Settings
+from server.cli.console import start_logging
+from server.cli.network import listen, local_endpoint
+from server.cli.options import parse_settings
+from server.cli.signals import StopSignal
+from server.cli.supervisor import Supervisor
+
+EXAMPLE = "baton serve --model-path HuggingFaceTB/SmolLM2-360M-Instruct --port 30000"
+_LONGEST_TEMP_PATH = 50  # a socket's whole path must fit in about 100 bytes
+
+
+def run(arguments: list[str]) -> None:
+    stop = StopSignal()
+    settings = parse_settings("serve", EXAMPLE, arguments)
+    if settings.disaggregation_mode != "null":
+        raise LaunchError("--disaggregation-mode is for `baton worker`; `serve` takes --prefill-workers")
+    endpoint = settings.worker_endpoint and local_endpoint(settings.worker_endpoint, "--worker-endpoint")
+    start_logging(settings.log_level, "router")
+    listener = listen(settings.host, settings.port)
+    settings = replace(settings, port=listener.getsockname()[1])
+    load_config(model_folder(settings.model_path, weights=False))  # refuse a model before downloading its weights
+    folder = model_folder(settings.model_path)
+
+    stop.defer()
+    with ExitStack() as cleanup:
+        sockets = _private_folder()
+        cleanup.callback(shutil.rmtree, sockets, ignore_errors=True)
+        workers = Supervisor(sockets)
+        cleanup.callback(workers.stop)
+        endpoint = endpoint or f"ipc://{sockets}/router"
+        roles = _roles(settings)
+        settings = replace(
+            settings,
+            host_memory=settings.host_memory or available_memory() / 2**30,  # measured before any worker takes some
+            workers_per_host=max(settings.workers_per_host, len(roles)),
+        )
+        for role in roles:
+            workers.start(replace(settings, model_path=str(folder), router=endpoint), role)
+
+        from server.cli.frontend import run_frontend  # slow, so it waits until the workers are on their way
+
+        run_frontend(settings, folder, listener, endpoint, stop, workers)
+
+
+def _roles(settings: Settings) -> list[Role]:
+    serving: Role = "decode" if settings.prefill_workers else "null"
+    prefill: Role = "prefill"
+    return [prefill] * settings.prefill_workers + [serving] * settings.decode_workers
+
+
+def _private_folder() -> str:
+    fits = len(tempfile.gettempdir().encode()) <= _LONGEST_TEMP_PATH
+    return tempfile.mkdtemp(prefix="baton-", dir=None if fits else "/tmp")

@@ -1,0 +1,22 @@
+"""`baton worker`: one worker that joins a router."""
+
+import os
+from dataclasses import replace
+
+from disagg.worker import run_worker
+from server.cli.console import start_logging
+from server.cli.network import local_endpoint
+from server.cli.options import parse_settings
+
+EXAMPLE = (
+    "baton worker --model-path HuggingFaceTB/SmolLM2-360M-Instruct --disaggregation-mode decode"
+    " --router tcp://127.0.0.1:30001"
+)
+
+
+def run(arguments: list[str]) -> None:
+    settings = parse_settings("worker", EXAMPLE, arguments)
+    settings = replace(settings, router=local_endpoint(settings.router, "--router"))
+    role = settings.disaggregation_mode
+    start_logging(settings.log_level, f"{'colocated' if role == 'null' else role}[{os.getpid()}]")
+    run_worker(settings)

@@ -1,0 +1,37 @@
+"""Reads the text files that users give us, however their editor saved them."""
+
+import codecs
+import json
+from pathlib import Path
+from typing import Any
+
+from engine.errors import LaunchError
+
+
+def read_text(path: Path) -> str:
+    try:
+        data = path.expanduser().read_bytes()
+    except OSError as error:
+        raise LaunchError(f"cannot read {path}: {error.strerror}") from None
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise LaunchError(f"{path}, line {line}: this is not UTF-8; save the file as UTF-8") from None
+    if "\0" in text:
+        raise LaunchError(f"{path} is not UTF-8 text; save the file as UTF-8")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_optional_json(path: Path) -> dict[str, Any]:
+    """The object in a JSON file, or an empty one if there is no such file."""
+    if not path.is_file():
+        return {}
+    try:
+        value = json.loads(read_text(path))
+    except ValueError as error:
+        raise LaunchError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise LaunchError(f"{path} must hold a JSON object")
+    return value

@@ -1,0 +1,9 @@
+"""What one HTTP request may ask for. The limits on sampling parameters are in engine.request."""
+
+MAX_BODY_BYTES = 32 << 20
+MAX_TEXT_CHARACTERS = 4 << 20  # in one text to tokenize
+MAX_N = 128
+MAX_CHOICES = 2048  # prompts times n
+MAX_STOP_STRINGS = 64
+MAX_STOP_CHARACTERS = 1024
+MAX_NAME_CHARACTERS = 256  # of a request id or a cache salt

@@ -1,0 +1,56 @@
+"""All that the front end knows about the model: its name, its text formats and its sampling defaults."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TypeVar
+
+from engine.errors import RequestError
+from engine.model.config import load_config
+from engine.settings import Settings
+from server.files import read_optional_json
+from server.limits import MAX_TEXT_CHARACTERS
+from server.text.template import load_template
+from server.text.tokenizer import Tokenizer
+
+T = TypeVar("T")
+
+_INLINE_SIZE = 2048  # characters or tokens; below this, a thread costs more than it saves
+_CHAT_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+
+
+class ServedModel:
+    def __init__(self, settings: Settings, folder: Path) -> None:
+        self.name = settings.served_model_name or settings.model_path
+        self.created = int(time.time())
+        self.config = load_config(folder)
+        self.tokenizer = Tokenizer(folder)
+        self.template = load_template(folder, self.tokenizer, settings.chat_template)
+        # Some chat models name their end-of-turn token only in the tokenizer's config.
+        eos_ids = {*self.config.eos_token_ids, self.tokenizer.named_id("eos_token")}
+        self.eos_ids = tuple(sorted(id for id in eos_ids if id is not None and 0 <= id < self.config.vocab_size))
+        suggested = read_optional_json(folder / "generation_config.json")
+        self.chat_defaults = {name: suggested[name] for name in _CHAT_DEFAULTS if suggested.get(name) is not None}
+        self._threads = ThreadPoolExecutor(2, "text")
+
+    async def offload(self, size: int, work: Callable[[], T]) -> T:
+        """Do `work`, off the event loop if its `size` would stall other streams."""
+        if size < _INLINE_SIZE:
+            return work()
+        return await asyncio.get_running_loop().run_in_executor(self._threads, work)
+
+    def encode_prompt(self, text: str, context_length: int | None, add_special_tokens: bool = True) -> list[int]:
+        if not text:  # checked here, since a BOS token would hide it
+            raise RequestError("prompt", "is empty")
+        limit = context_length or self.config.max_positions
+        if len(text) > limit and len(text) > min(limit * self.tokenizer.longest_token, MAX_TEXT_CHARACTERS):
+            raise RequestError("prompt", f"has {len(text)} characters, too many for the context length of {limit}")
+        return self.tokenizer.encode(text, add_special_tokens)
+
+    async def encode_prompts(self, prompts: list[str | list[int]], context_length: int | None) -> list[list[int]]:
+        return await self.offload(
+            sum(len(each) for each in prompts if isinstance(each, str)),
+            lambda: [self.encode_prompt(each, context_length) if isinstance(each, str) else each for each in prompts],
+        )

@@ -1,0 +1,128 @@
+"""The one mechanism under every generation route: submit jobs, follow them, and always let them go."""
+
+import asyncio
+import time
+from collections.abc import Coroutine, Iterable, Mapping
+from typing import Any
+
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from engine.request import Finish
+from server.choice import Choice, Span
+from server.responses import HttpError, Json, encode_json, spelled
+from server.sampling import Job
+from server.service import Service
+
+_EVENT_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # or nginx would hold the events back
+]
+
+
+class Format:
+    """How a route words its reply. One is made when a request arrives, and serves that request alone."""
+
+    def __init__(self) -> None:
+        self.arrived = time.monotonic()
+
+    def whole(self, choices: list[Choice]) -> Any:
+        raise NotImplementedError
+
+    def event(self, choice: Choice, span: Span) -> Any:
+        raise NotImplementedError
+
+    def closing_events(self, choices: list[Choice]) -> list[Any]:
+        return []
+
+
+class Reply(Response):
+    """Jobs are submitted only once this response runs, so that one `finally` covers their whole life."""
+
+    def __init__(
+        self, service: Service, jobs: list[Job], format: Format, streamed: bool, spelling: Mapping[str, str]
+    ) -> None:
+        super().__init__()
+        self._service = service
+        self._jobs = jobs
+        self._format = format
+        self._streamed = streamed
+        self._spelling = spelling
+        self._choices: list[Choice] = []
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            with spelled(self._spelling):
+                self._submit()
+            answer = self._send_events(send) if self._streamed else self._send_whole(scope, receive, send)
+            await _run([answer, _disconnection(receive)], until=asyncio.FIRST_COMPLETED)
+        finally:
+            for choice in self._choices:
+                choice.stream.close()
+
+    def _submit(self) -> None:
+        router, tokenizer = self._service.router, self._service.model.tokenizer
+        latencies = self._service.metrics.latencies
+        for job in self._jobs[1:]:  # a bad prompt late in a batch must not start the earlier ones
+            if job.params.choice == 0:
+                router.check(job.prompt, job.params)
+        for index, job in enumerate(self._jobs):
+            stream = router.submit(job.id, job.prompt, job.params, job.cache_salt)
+            self._choices.append(Choice(index, job, stream, tokenizer, latencies, self._format.arrived))
+
+    async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._follow_all(None)
+        await Json(self._format.whole(self._choices))(scope, receive, send)
+
+    async def _send_events(self, send: Send) -> None:
+        for choice in self._choices:
+            await choice.stream.accepted()
+            _raise_if_failed(choice.stream.finish)
+        await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
+        try:
+            await self._follow_all(send)
+            last_events = self._format.closing_events(self._choices)
+        except HttpError as error:
+            last_events = [error.envelope()]
+        await send({"type": "http.response.body", "body": b"".join(map(_frame, last_events)) + b"data: [DONE]\n\n"})
+
+    async def _follow_all(self, send: Send | None) -> None:
+        if len(self._choices) == 1:
+            await self._follow(self._choices[0], send)
+        else:
+            await _run((self._follow(choice, send) for choice in self._choices), until=asyncio.FIRST_EXCEPTION)
+
+    async def _follow(self, choice: Choice, send: Send | None) -> None:
+        while choice.finish is None:
+            span = await choice.advance()
+            _raise_if_failed(choice.finish)
+            if send is not None:
+                body = _frame(self._format.event(choice, span))
+                await send({"type": "http.response.body", "body": body, "more_body": True})
+
+
+def _frame(event: Any) -> bytes:
+    return b"data: %b\n\n" % encode_json(event)
+
+
+def _raise_if_failed(finish: Finish | None) -> None:
+    if finish is not None and finish.reason == "error":
+        raise HttpError(503, f"generation failed: {finish.message}", code="generation_failed")
+
+
+async def _disconnection(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+
+
+async def _run(coroutines: Iterable[Coroutine[Any, Any, None]], until: str) -> None:
+    """Run side by side, cancel whatever is left at the end, and raise the first failure."""
+    tasks = [asyncio.create_task(each) for each in coroutines]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=until)
+    finally:
+        for task in tasks:
+            task.cancel()
+    if failures := [error for task in done if (error := task.exception())]:
+        raise failures[0]

@@ -1,0 +1,105 @@
+"""POST /v1/completions"""
+
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+
+from engine.request import Token
+from server.body import Integer, Items, read_body
+from server.choice import Choice, Span
+from server.model import ServedModel
+from server.reply import Reply
+from server.routes.openai import SPELLING, OpenAIFormat, OpenAIRequest, finite
+from server.sampling import Job, as_batch
+from server.service import service_of
+from server.text.detokenizer import Detokenizer, TextOptions
+
+routes = APIRouter()
+
+_DEFAULT_MAX_TOKENS = 16
+
+
+class CompletionRequest(OpenAIRequest):
+    prompt: str | Items[int] | Items[str] | Items[Items[int]]
+    max_completion_tokens: Integer | None = None
+    echo: bool | None = None
+    logprobs: Integer | bool | None = None  # how many alternatives to list
+
+    def token_limit(self) -> int:
+        limits = (self.max_completion_tokens, self.max_tokens, _DEFAULT_MAX_TOKENS)
+        return next(limit for limit in limits if limit is not None)
+
+
+@routes.post("/v1/completions")
+async def completions(request: Request) -> Response:
+    service, body = service_of(request), await read_body(request, CompletionRequest)
+    service.check_model_name(body.model)
+    prompts, _ = as_batch(body.prompt)
+    service.check_choice_count(len(prompts) * (body.n or 1), "prompt")
+    format = CompletionFormat(service.model, body, prompts)
+    jobs: list[Job] = []
+    for index, prompt in enumerate(await service.model.encode_prompts(prompts, service.router.context_length)):
+        jobs += body.jobs(
+            service.model,
+            format.id if len(prompts) == 1 else f"{format.id}_{index}",
+            prompt,
+            body.cache_salt,
+            max_new_tokens=body.token_limit(),
+            min_new_tokens=body.min_tokens,
+            seed=body.seed,
+            top_logprobs=int(body.logprobs or 0),
+            score_from=1 if body.echo and format.with_logprobs and len(prompt) > 1 else None,
+        )
+    return Reply(service, jobs, format, bool(body.stream), SPELLING | {"top_logprobs": "logprobs"})
+
+
+class CompletionFormat(OpenAIFormat):
+    id_prefix = "cmpl"
+    whole_object = chunk_object = "text_completion"
+
+    def __init__(self, model: ServedModel, request: CompletionRequest, prompts: list[str | list[int]]) -> None:
+        super().__init__(model, request)
+        self.with_logprobs = request.logprobs is not None and request.logprobs is not False
+        self._echo = request.echo
+        self._prompts = prompts
+        self._n = request.n or 1
+        self._echoed_length: dict[int, int] = {}
+
+    def content(self, choice: Choice, span: Span, streamed: bool) -> dict[str, Any]:
+        content: dict[str, Any] = {"text": span.text, "logprobs": None}
+        echoing = self._echo and span.start == 0
+        if echoing:
+            echoed = self._prompt_text(choice)
+            self._echoed_length[choice.index] = len(echoed)
+            content["text"] = echoed + span.text
+        if self.with_logprobs:
+            rows = self._prompt_rows(choice) if echoing else []
+            shift = self._echoed_length.get(choice.index, 0)
+            for token, offset in zip(span.tokens, choice.offsets[span.start :], strict=True):
+                rows.append(self._row(token, shift + offset))
+            columns = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
+            content["logprobs"] = {name: [row[place] for row in rows] for place, name in enumerate(columns)}
+        if len(self._prompts) > 1:  # each prompt draws a seed of its own
+            content["seed"] = choice.job.params.seed
+        return content
+
+    def _prompt_text(self, choice: Choice) -> str:
+        prompt = self._prompts[choice.index // self._n]
+        return prompt if isinstance(prompt, str) else self.tokenizer.decode(prompt)
+
+    def _prompt_rows(self, choice: Choice) -> list[tuple[Any, ...]]:
+        first, text = choice.job.prompt[0], self._prompt_text(choice)
+        detokenizer = Detokenizer(self.tokenizer, TextOptions(skip_special_tokens=False))
+        # A BOS token that the tokenizer added has a row, but no place in the text.
+        if first not in self.tokenizer.special_ids or text.startswith(self.tokenizer.token_text(first)):
+            detokenizer.push(first)
+        rows: list[tuple[Any, ...]] = [(self.tokenizer.token_text(first), None, None, 0)]
+        for token in choice.stream.scores:
+            rows.append(self._row(token, detokenizer.length))
+            detokenizer.push(token.id)
+        return rows
+
+    def _row(self, token: Token, offset: int) -> tuple[Any, ...]:
+        label = self.tokenizer.token_text
+        top = {label(id): finite(logprob) for id, logprob in (*token.top, (token.id, token.logprob))}
+        return label(token.id), finite(token.logprob), top, offset

@@ -1,0 +1,66 @@
+"""SGLang's `meta_info`, which /generate always returns and chat returns on request."""
+
+from typing import Any
+
+from engine.request import Token
+from server.choice import Choice
+from server.service import WEIGHT_VERSION
+from server.text.tokenizer import Tokenizer
+
+
+def meta_info(choice: Choice) -> dict[str, Any]:
+    tally, count = choice.stream.tally, len(choice.tokens)
+    return {
+        "id": choice.job.id,
+        "finish_reason": _finish_reason(choice),
+        "prompt_tokens": len(choice.job.prompt),
+        "completion_tokens": count,
+        "cached_tokens": tally.cached_tokens,
+        "e2e_latency": choice.elapsed,
+        "seed": choice.job.params.seed,
+        "weight_version": WEIGHT_VERSION,
+        "weight_versions": [{"version": WEIGHT_VERSION, "start": 0, "end": count}] if count else [],
+        "num_retractions": tally.retractions,
+        "num_failovers": choice.stream.failovers,
+        "spec_verify_ct": tally.verify_steps,
+        "spec_accept_length": count / tally.verify_steps if tally.verify_steps else 0.0,
+        "spec_accept_token_num": tally.accepted_tokens,
+        "spec_draft_token_num": tally.drafted_tokens,
+    }
+
+
+def output_logprobs(tokens: list[Token], labels: Tokenizer | None) -> dict[str, list[Any]]:
+    """Rows of [logprob, id, text]. The text is null unless there is a tokenizer to give the `labels`."""
+    return {
+        "output_token_logprobs": [_row(token.id, token.logprob, labels) for token in tokens],
+        "output_top_logprobs": _top_rows(tokens, labels),
+    }
+
+
+def input_logprobs(choice: Choice, start: int, labels: Tokenizer | None) -> dict[str, list[Any]]:
+    """Rows for the prompt from position `start`. As in SGLang, the first has no logprob wherever it lies."""
+    if not 0 <= start < len(choice.job.prompt):
+        return {"input_token_logprobs": [], "input_top_logprobs": []}
+    scores, first = choice.stream.scores, _row(choice.job.prompt[start], None, labels)
+    return {
+        "input_token_logprobs": [first, *(_row(token.id, token.logprob, labels) for token in scores)],
+        "input_top_logprobs": [None, *_top_rows(scores, labels)] if choice.job.params.top_logprobs else [],
+    }
+
+
+def _row(id: int, logprob: float | None, labels: Tokenizer | None) -> tuple[float | None, int, str | None]:
+    return logprob, id, labels.token_text(id) if labels else None
+
+
+def _top_rows(tokens: list[Token], labels: Tokenizer | None) -> list[Any]:
+    return [[_row(id, logprob, labels) for id, logprob in token.top] for token in tokens if token.top]
+
+
+def _finish_reason(choice: Choice) -> dict[str, Any] | None:
+    if choice.finish is None:
+        return None
+    if choice.finish.reason == "stop":
+        return {"type": "stop", "matched": choice.matched}
+    if choice.finish.reason == "length":
+        return {"type": "length", "length": len(choice.tokens)}
+    return {"type": "abort", "message": choice.finish.message}

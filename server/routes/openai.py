@@ -1,0 +1,129 @@
+"""What OpenAI's chat and text completions have in common."""
+
+import math
+import time
+import uuid
+from typing import Any
+
+from server.body import Body, Integer, Name
+from server.choice import Choice, Span
+from server.model import ServedModel
+from server.reply import Format
+from server.sampling import SamplingFields
+
+SPELLING = {"max_new_tokens": "max_tokens", "min_new_tokens": "min_tokens"}
+
+
+class StreamOptions(Body):
+    harmless = frozenset({"include_obfuscation"})
+
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class OpenAIRequest(SamplingFields):
+    harmless = frozenset(
+        {
+            "user",
+            "metadata",
+            "safety_identifier",
+            "service_tier",
+            "prompt_cache_key",
+            "prompt_cache_retention",
+            "parallel_tool_calls",
+            "spaces_between_special_tokens",
+        }
+    )
+    lacking = {
+        "best_of": (1,),
+        "response_format": ({"type": "text"},),
+        "tools": (),
+        "tool_choice": ("none", "auto"),
+        "functions": (),
+        "function_call": ("none", "auto"),
+        "modalities": (["text"],),
+        "reasoning_effort": ("none",),
+        "store": (),
+        "suffix": (),
+        "regex": (),
+        "ebnf": (),
+        "json_schema": (),
+        "lora_path": (),
+    }
+
+    model: str | None = None
+    max_tokens: Integer | None = None
+    min_tokens: Integer | None = None
+    seed: Integer | None = None
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    cache_salt: Name | None = None
+    return_token_ids: bool | None = None
+
+
+class OpenAIFormat(Format):
+    id_prefix: str
+    whole_object: str
+    chunk_object: str
+
+    def __init__(self, model: ServedModel, request: OpenAIRequest) -> None:
+        super().__init__()
+        self.id = f"{self.id_prefix}-{uuid.uuid4().hex}"
+        self.tokenizer = model.tokenizer
+        self._header = {"id": self.id, "created": int(time.time()), "model": model.name}
+        self._return_token_ids = request.return_token_ids
+        options = request.stream_options or StreamOptions()
+        self._final_usage = options.include_usage
+        self._running_usage = options.continuous_usage_stats
+
+    def content(self, choice: Choice, span: Span, streamed: bool) -> dict[str, Any]:
+        """The route's own fields of a choice."""
+        raise NotImplementedError
+
+    def whole(self, choices: list[Choice]) -> Any:
+        entries = [self._entry(choice, choice.whole(), streamed=False) for choice in choices]
+        return self._envelope(self.whole_object, choices[0], entries) | {"usage": _usage(choices)}
+
+    def event(self, choice: Choice, span: Span) -> Any:
+        chunk = self._envelope(self.chunk_object, choice, [self._entry(choice, span, streamed=True)])
+        if self._running_usage:
+            chunk["usage"] = _usage([choice])
+        elif self._final_usage:
+            chunk["usage"] = None
+        return chunk
+
+    def closing_events(self, choices: list[Choice]) -> list[Any]:
+        if not self._final_usage:
+            return []
+        return [self._envelope(self.chunk_object, choices[0], []) | {"usage": _usage(choices)}]
+
+    def _envelope(self, kind: str, choice: Choice, entries: list[dict[str, Any]]) -> dict[str, Any]:
+        return {**self._header, "object": kind, "seed": choice.job.params.seed, "choices": entries}
+
+    def _entry(self, choice: Choice, span: Span, streamed: bool) -> dict[str, Any]:
+        entry = {"index": choice.index, **self.content(choice, span, streamed), "finish_reason": None}
+        if choice.finish is not None:
+            entry |= {"finish_reason": choice.finish.reason, "matched_stop": choice.matched}
+        if self._return_token_ids:
+            entry["token_ids"] = [token.id for token in span.tokens]
+            if span.start == 0:
+                entry["prompt_token_ids"] = choice.job.prompt
+        return entry
+
+
+def finite(logprob: float) -> float:
+    """OpenAI's clients need a number, and its API uses this one for a token that cannot occur."""
+    return logprob if math.isfinite(logprob) else -9999.0
+
+
+def _usage(choices: list[Choice]) -> dict[str, Any]:
+    # A prompt counts once, however many samples it has.
+    firsts = [choice for choice in choices if choice.job.params.choice == 0] or choices
+    prompt = sum(len(choice.job.prompt) for choice in firsts)
+    completion = sum(len(choice.tokens) for choice in choices)
+    return {
+        "prompt_tokens": prompt,
+        "completion_tokens": completion,
+        "total_tokens": prompt + completion,
+        "prompt_tokens_details": {"cached_tokens": sum(choice.stream.tally.cached_tokens for choice in firsts)},
+    }

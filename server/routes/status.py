@@ -1,0 +1,93 @@
+"""Routes that report on the server: health, models, settings and metrics."""
+
+from dataclasses import asdict
+from importlib.metadata import version
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+
+from server.responses import HttpError, Json
+from server.service import WEIGHT_VERSION, Service, service_of
+
+routes = APIRouter()
+
+_VERSION = version("baton-serve")
+
+# RL trainers compare these SGLang settings with their own. A setting of the same name takes over.
+_SGLANG_SETTINGS = {"num_gpus": 1, "tp_size": 1, "dp_size": 1, "pp_size": 1, "enable_memory_saver": False}
+
+
+@routes.get("/health")
+async def health(request: Request) -> Response:
+    if not service_of(request).launched:
+        raise HttpError(503, "the workers are still starting")
+    return Json({"status": "ok"})
+
+
+@routes.get("/ready")
+@routes.get("/health_generate")
+async def ready(request: Request) -> Response:
+    if not service_of(request).router.ready:
+        raise HttpError(503, "no worker can serve a request now")
+    return Json({"status": "ok"})
+
+
+@routes.get("/metrics")
+async def metrics(request: Request) -> Response:
+    return Response(service_of(request).metrics.page(), media_type="text/plain; version=0.0.4; charset=utf-8")
+
+
+@routes.get("/v1/models")
+async def models(request: Request) -> Response:
+    return Json({"object": "list", "data": [_model_card(service_of(request))]})
+
+
+@routes.get("/v1/models/{name:path}")
+async def model(request: Request, name: str) -> Response:
+    service_of(request).check_model_name(name)
+    return Json(_model_card(service_of(request)))
+
+
+@routes.get("/model_info")
+@routes.get("/get_model_info")
+async def model_info(request: Request) -> Response:
+    service = service_of(request)
+    return Json(
+        {
+            "model_path": service.settings.model_path,
+            "tokenizer_path": service.settings.model_path,
+            "served_model_name": service.model.name,
+            "is_generation": True,
+            "architectures": [service.model.config.architecture],
+            "vocab_size": service.model.config.vocab_size,
+            "context_length": service.router.context_length,
+            "preferred_sampling_params": service.model.chat_defaults,
+            "weight_version": WEIGHT_VERSION,
+        }
+    )
+
+
+@routes.get("/server_info")
+@routes.get("/get_server_info")
+async def server_info(request: Request) -> Response:
+    service = service_of(request)
+    return Json(
+        {
+            **_SGLANG_SETTINGS,
+            **asdict(service.settings),
+            "served_model_name": service.model.name,
+            "context_length": service.router.context_length,
+            "version": _VERSION,
+            "workers": service.router.workers(),
+        }
+    )
+
+
+def _model_card(service: Service) -> dict[str, Any]:
+    return {
+        "id": service.model.name,
+        "object": "model",
+        "created": service.model.created,
+        "owned_by": "baton",
+        "max_model_len": service.router.context_length,
+    }

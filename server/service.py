@@ -1,0 +1,39 @@
+"""What every route works with."""
+
+from dataclasses import dataclass
+
+from starlette.requests import Request
+
+from disagg.router import Router
+from engine.errors import RequestError
+from engine.settings import Settings
+from server.limits import MAX_CHOICES
+from server.metrics import Metrics
+from server.model import ServedModel
+from server.responses import HttpError
+
+WEIGHT_VERSION = "default"
+
+
+@dataclass
+class Service:
+    settings: Settings
+    model: ServedModel
+    router: Router
+    metrics: Metrics
+    launched: bool = False  # every worker that was started with the router has been ready
+
+    def check_model_name(self, name: str | None) -> None:
+        if name and name != self.model.name:
+            message = f"model {name[:200]!r} does not exist; this server has {self.model.name!r}"
+            raise HttpError(404, message, "model", "model_not_found")
+
+    def check_choice_count(self, count: int, field: str) -> None:
+        """A request that could not fit an empty queue gets a 400, since retrying a 429 would never help."""
+        limit = min(MAX_CHOICES, self.settings.max_queued_requests)
+        if count > limit:
+            raise RequestError(field, f"asks for {count} choices (prompts times n); the limit is {limit}")
+
+
+def service_of(request: Request) -> Service:
+    return request.app.state.service

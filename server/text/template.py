@@ -1,0 +1,78 @@
+"""Chat templates: Jinja in a sandbox, with the helpers that Hugging Face templates count on."""
+
+import json
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.ext import Extension, loopcontrols
+from jinja2.nodes import Node
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from engine.errors import LaunchError, RequestError
+from server.files import read_optional_json, read_text
+from server.text.tokenizer import Tokenizer
+
+
+class ChatTemplate:
+    def __init__(self, source: str, origin: str, named_tokens: dict[str, str]) -> None:
+        self.source = source
+        self._variables = {"tools": None, "documents": None, **named_tokens}
+        self._knows_developer = "'developer'" in source or '"developer"' in source
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
+        )
+        environment.filters["tojson"] = _to_json
+        environment.globals["raise_exception"] = _raise
+        environment.globals["strftime_now"] = lambda format: datetime.now().strftime(format)
+        try:
+            self._template = environment.from_string(source)
+        except jinja2.TemplateSyntaxError as error:
+            raise LaunchError(f"chat template {origin}, line {error.lineno}: {error.message}") from None
+
+    def render(self, messages: list[dict[str, Any]], add_generation_prompt: bool, variables: dict[str, Any]) -> str:
+        if not self._knows_developer:
+            messages = [each | {"role": "system"} if each["role"] == "developer" else each for each in messages]
+        try:
+            return self._template.render(
+                self._variables | {"add_generation_prompt": add_generation_prompt} | variables | {"messages": messages}
+            )
+        except Exception as error:  # a template is a program, and can fail in any way on a conversation it dislikes
+            raise RequestError("messages", f"were refused by the chat template: {error}") from None
+
+
+def load_template(folder: Path, tokenizer: Tokenizer, override: str | None) -> ChatTemplate | None:
+    """The template in `override` if given, else the model's own, if it has one."""
+    if override:
+        source = read_text(Path(override))
+        if "messages" not in source or "{{" not in source:
+            raise LaunchError(f"--chat-template {override} is not a Jinja template that uses `messages`")
+        return ChatTemplate(source, override, tokenizer.named_tokens)
+    if (path := folder / "chat_template.jinja").is_file():
+        return ChatTemplate(read_text(path), str(path), tokenizer.named_tokens)
+    found = tokenizer.config.get("chat_template")
+    found = found or read_optional_json(folder / "chat_template.json").get("chat_template")
+    if isinstance(found, list):
+        found = next((each["template"] for each in found if each["name"] == "default"), None)
+    return ChatTemplate(found, f"of {folder}", tokenizer.named_tokens) if found else None
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's text for training. Here it only has to render its body."""
+
+    tags = {"generation"}
+
+    def parse(self, parser: Parser) -> list[Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    # Jinja's own filter escapes HTML and sorts keys, which models never saw in training.
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def _raise(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)

@@ -1,0 +1,106 @@
+"""The model's tokenizer.json, and the bytes that each of its tokens stands for."""
+
+import json
+import os
+import re
+from collections.abc import Iterable
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from engine.errors import LaunchError
+from server.files import read_optional_json
+
+_FALLBACK_BYTE = re.compile(r"<0x([89A-F][0-9A-F])>")  # an ASCII byte is a whole character, and needs no care
+
+# Byte-level vocabularies spell a printable byte as itself, and the others, in order, from U+0100 on.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF_LETTER = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + rank): byte for rank, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
+
+
+class Tokenizer:
+    def __init__(self, folder: Path) -> None:
+        path = folder / "tokenizer.json"
+        if not path.is_file():
+            raise LaunchError(f"the model in {folder} has no tokenizer.json")
+        os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the cores belong to the workers
+        try:
+            self._backend = tokenizers.Tokenizer.from_file(str(path))
+        except Exception as error:  # the library raises nothing narrower
+            raise LaunchError(f"cannot load {path}: {error}") from None
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        self._decoder = self._backend.decoder
+        steps = _step_types(json.loads(self._decoder.__getstate__())) if self._decoder else set()
+        self._byte_level = "ByteLevel" in steps
+        self._byte_fallback = "ByteFallback" in steps
+        self._added = self._backend.get_added_tokens_decoder()
+        self._bytes: dict[int, bytes] = {}
+
+        self.size: int = self._backend.get_vocab_size()
+        self.special_ids = frozenset(id for id, token in self._added.items() if token.special)
+        self.config = read_optional_json(folder / "tokenizer_config.json")
+        self.named_tokens = _named_tokens(read_optional_json(folder / "special_tokens_map.json"))
+        self.named_tokens |= _named_tokens(self.config)
+
+    @cached_property
+    def longest_token(self) -> int:
+        return max(map(len, self._backend.get_vocab()))
+
+    def named_id(self, name: str) -> int | None:
+        """The id of "eos_token", say."""
+        return self._backend.token_to_id(self.named_tokens[name]) if name in self.named_tokens else None
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        # Unlike encode(), the batch call releases the GIL.
+        return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+
+    def decode(self, ids: Iterable[int], skip_special_tokens: bool = False) -> str:
+        shown = [id for id in ids if not (skip_special_tokens and id in self.special_ids)]
+        pieces = [*map(self.opening_bytes, shown[:1]), *map(self.token_bytes, shown[1:])]
+        return b"".join(pieces).decode(errors="replace")
+
+    def token_bytes(self, id: int) -> bytes:
+        """What the token adds to a text that has begun. It may be a part of a character."""
+        piece = self._bytes.get(id)
+        if piece is None:
+            piece = self._bytes[id] = self._spell(id, after=["a"])
+        return piece
+
+    def opening_bytes(self, id: int) -> bytes:
+        """The same for a text's first token, whose leading space SentencePiece drops."""
+        return self._spell(id, after=[])
+
+    def token_text(self, id: int) -> str:
+        """A label for a logprob row. A part of a character is spelled out, so that no two tokens share a label."""
+        piece = self.token_bytes(id)
+        try:
+            return piece.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
+
+    def _spell(self, id: int, after: list[str]) -> bytes:
+        token = self._backend.id_to_token(id)
+        if token is None:  # models pad their vocabulary past the tokenizer's
+            return b""
+        if self._byte_level:
+            if id in self._added or not all(letter in _BYTE_OF_LETTER for letter in token):
+                return token.encode()
+            return bytes(_BYTE_OF_LETTER[letter] for letter in token)
+        if self._byte_fallback and (byte := _FALLBACK_BYTE.fullmatch(token)):
+            return bytes.fromhex(byte[1])
+        join = self._decoder.decode if self._decoder else " ".join
+        return join([*after, token])[len(after) :].encode()
+
+
+def _step_types(decoder: dict[str, Any]) -> set[str]:
+    return {decoder["type"]}.union(*map(_step_types, decoder.get("decoders", [])))
+
+
+def _named_tokens(config: dict[str, Any]) -> dict[str, str]:
+    spellings = {name: value.get("content") if isinstance(value, dict) else value for name, value in config.items()}
+    return {name: text for name, text in spellings.items() if name.endswith("_token") and isinstance(text, str)}
