@@ -3,7 +3,7 @@
 import difflib
 from typing import Annotated, Any, ClassVar, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, FailFast, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 from pydantic_core import ErrorDetails
 from starlette.requests import Request
 
@@ -19,7 +19,7 @@ def _whole(value: Any) -> Any:
 
 
 Integer = Annotated[int, BeforeValidator(_whole)]  # JSON has one kind of number, so 16.0 will do
-Items = Annotated[list[T], FailFast()]  # a long list of the wrong type costs one error, not millions
+Items = Annotated[list[T], Field(fail_fast=True)]  # a long list of the wrong type costs one error, not millions
 Name = Annotated[str, Field(max_length=MAX_NAME_CHARACTERS)]
 
 

@@ -31,6 +31,7 @@ def run(arguments: list[str]) -> None:
     settings = replace(settings, port=listener.getsockname()[1])
     load_config(model_folder(settings.model_path, weights=False))  # refuse a model before downloading its weights
     folder = model_folder(settings.model_path)
+    draft = settings.speculative_draft_model_path and str(model_folder(settings.speculative_draft_model_path))
 
     stop.defer()
     with ExitStack() as cleanup:
@@ -45,8 +46,9 @@ def run(arguments: list[str]) -> None:
             host_memory=settings.host_memory or available_memory() / 2**30,  # measured before any worker takes some
             workers_per_host=max(settings.workers_per_host, len(roles)),
         )
+        resolved = replace(settings, model_path=str(folder), speculative_draft_model_path=draft, router=endpoint)
         for role in roles:
-            workers.start(replace(settings, model_path=str(folder), router=endpoint), role)
+            workers.start(resolved, role)
 
         from server.cli.frontend import run_frontend  # slow, so it waits until the workers are on their way
 
