@@ -1,0 +1,125 @@
+"""The cpu device: C++ kernels on native threads. docs/cpu.md describes it."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from engine.device.buffers import INT, REAL, Attention, Batch, Futures, Rows, Samples, Spans
+from engine.device.cpu import arguments as args
+from engine.device.cpu.arguments import Fields, array, integers, real, table
+from engine.device.cpu.cores import board_path, usable_cores
+from engine.device.cpu.library import choose_tier
+from engine.device.cpu.runtime import Runtime
+from engine.device.interface import Device, Matrix
+from engine.device.memory import lazy_zeros
+
+_PACK_ROWS = 1024  # converted to bf16 at a time, so that no second copy of a large matrix is made
+
+
+class CpuDevice(Device):
+    def __init__(self, threads: int | None = None, tier: str | None = None, board: Path | None = None) -> None:
+        """`threads` is the most that a kernel uses. Devices with the same `board` divide the cores between them."""
+        tier, cores = choose_tier(tier), usable_cores()
+        threads = threads or cores
+        self.name = f"cpu/{tier}"
+        self.dtype = torch.bfloat16
+        self._runtime = Runtime(tier, threads, max(cores, threads), board or board_path())
+        self.forward_stream, self.schedule_stream, self.copy_stream = self._runtime.streams
+        self._submit: Callable[[Fields], None] = self._runtime.streams[0].submit
+
+    def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return lazy_zeros(shape, dtype)
+
+    def pack(self, weight: Tensor, up: Tensor | None = None) -> Matrix:
+        library, (outputs, inputs), gated = self._runtime.library, weight.shape, up is not None
+        if up is not None and up.shape != weight.shape:
+            raise ValueError(f"a gate of shape {tuple(weight.shape)} cannot pair with {tuple(up.shape)}")
+        data = lazy_zeros((library.packed_size(outputs, inputs, gated),), self.dtype)
+        for is_up, source in enumerate([weight] if up is None else [weight, up]):
+            for first in range(0, outputs, _PACK_ROWS):
+                part = source[first : first + _PACK_ROWS].to(self.dtype).contiguous()
+                library.pack(data.data_ptr(), part.data_ptr(), first, len(part), inputs, gated, is_up)
+        return Matrix(data, outputs, inputs, gated)
+
+    def capture(self, launch: Callable[[], object]) -> Callable[[], None]:
+        calls: list[Fields] = []
+        submit, self._submit = self._submit, calls.append
+        try:
+            launch()
+        finally:
+            self._submit = submit
+        graph = args.join(*calls)
+        return lambda: self._submit(graph)
+
+    def progress(self) -> int:
+        return self._runtime.library.progress(self._runtime.handle)
+
+    def threads_in_use(self) -> int:
+        """How many threads the latest kernel was allowed, given the other workers that were busy."""
+        return self._runtime.library.share(self._runtime.handle)
+
+    def close(self) -> None:
+        self._runtime.close()
+
+    def embed(self, out: Tensor, table: Matrix, batch: Batch) -> None:
+        self._launch("embed", args.table(out, REAL, table.inputs), args.matrix(table), args.batch(batch))
+
+    def rms_norm(self, out: Tensor, x: Tensor, weight: Tensor, eps: float, count: Tensor) -> None:
+        width = x.shape[1]
+        self._launch("rms_norm", table(out, REAL, width), table(x), array(weight, REAL, width), real(eps), array(count))
+
+    def linear(
+        self, out: Tensor, x: Tensor, weight: Matrix, count: Tensor, bias: Tensor | None = None, add: bool = False
+    ) -> None:
+        operands = table(out, REAL, weight.outputs), table(x, REAL, weight.inputs), args.matrix(weight)
+        self._launch("linear", *operands, array(count), array(bias, REAL, weight.outputs), integers(add))
+
+    def rotate_and_store(self, qkv: Tensor, layer: Attention, batch: Batch) -> None:
+        heads = table(qkv, REAL, (layer.heads + 2 * layer.kv_heads) * layer.head_dim)
+        self._launch("rotate_and_store", heads, args.attention(layer, batch.rows.page_size), args.batch(batch))
+
+    def attend(self, out: Tensor, qkv: Tensor, layer: Attention, batch: Batch, outputs_only: bool = False) -> None:
+        width = layer.heads * layer.head_dim
+        operands = table(out, REAL, width), table(qkv[:, :width], REAL, width)
+        pages = args.attention(layer, batch.rows.page_size)
+        self._launch("attend", *operands, pages, args.batch(batch), integers(outputs_only))
+
+    def gather(self, out: Tensor, x: Tensor, index: Tensor | None, count: Tensor) -> None:
+        self._launch("gather", table(out, REAL, x.shape[1]), table(x), array(index), array(count))
+
+    def spread(self, out: Tensor, x: Tensor, columns: Tensor, count: Tensor) -> None:
+        self._launch("spread", table(out), table(x), array(columns, INT, x.shape[1]), array(count))
+
+    def store_hidden(self, slots: Tensor, x: Tensor, batch: Batch) -> None:
+        pages = table(slots, self.dtype, batch.rows.page_size * x.shape[1])
+        self._launch("store_hidden", table(x), pages, args.batch(batch))
+
+    def load_previous_hidden(self, out: Tensor, slots: Tensor, batch: Batch) -> None:
+        pages = table(slots, self.dtype, batch.rows.page_size * out.shape[1])
+        self._launch("load_previous_hidden", table(out), pages, args.batch(batch))
+
+    def sample(self, out: Samples, logits: Tensor, batch: Batch) -> None:
+        self._launch("sample", args.samples(out), table(logits), args.batch(batch), args.rows(batch.rows))
+
+    def resolve(self, spans: Spans, futures: Futures) -> None:
+        self._launch("resolve", args.spans(spans), args.futures(futures))
+
+    def layout(self, batch: Batch) -> None:
+        self._launch("layout", args.batch(batch), args.spans(batch.spans), table(batch.rows.tokens, INT))
+
+    def publish(self, counts: Tensor, samples: Samples, batch: Batch, futures: Futures) -> None:
+        state = args.spans(batch.spans), table(batch.rows.tokens, INT), args.futures(futures)
+        self._launch("publish", table(counts, INT), args.samples(samples), *state)
+
+    def stash(self, samples: Samples, batch: Batch, futures: Futures, narrow: bool, floor: float | None) -> None:
+        state = args.spans(batch.spans), table(batch.rows.tokens, INT), args.futures(futures)
+        self._launch("stash", args.samples(samples), *state, integers(narrow, floor is not None), real(floor or 0))
+
+    def lookup_drafts(self, rows: Rows, spans: Spans, futures: Futures, most: int, shortest: int, longest: int) -> None:
+        state = table(rows.tokens, INT), args.spans(spans), args.futures(futures)
+        self._launch("lookup_drafts", *state, integers(most, shortest, longest))
+
+    def _launch(self, kernel: str, *fields: Fields) -> None:
+        self._submit(self._runtime.encode(kernel, *fields))

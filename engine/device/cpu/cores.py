@@ -1,0 +1,75 @@
+"""How many cores there are, and the shared file in which a host's workers say that they are using them."""
+
+import hashlib
+import logging
+import math
+import mmap
+import os
+import stat
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+log = logging.getLogger(__name__)
+
+BOARD_SLOTS = 256
+_BOARD_BYTES = BOARD_SLOTS * 8
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    """The cores that this process may run on, or its container's quota if that is less."""
+    return min([len(_allowed_cores()), *(math.ceil(quota) for quota in _quotas(root))])
+
+
+def board_path() -> Path:
+    """One board per user and set of cores: workers that are pinned apart have nothing to share."""
+    folder = Path("/dev/shm") if os.access("/dev/shm", os.W_OK) else Path(tempfile.gettempdir())
+    cores = hashlib.sha256(repr(_allowed_cores()).encode()).hexdigest()[:8]
+    return folder / f"baton-cores-{os.getuid()}-{cores}"
+
+
+def open_board(path: Path) -> mmap.mmap:
+    """The busy flags that native/runtime/board.h reads and writes. They are private if they cannot be shared."""
+    try:
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+        try:
+            status = os.fstat(descriptor)
+            is_private = status.st_uid == os.getuid() and not status.st_mode & 0o077 and status.st_nlink == 1
+            if not (stat.S_ISREG(status.st_mode) and is_private):
+                raise PermissionError("it is not a private file of this user")
+            if status.st_size < _BOARD_BYTES:
+                os.write(descriptor, bytes(_BOARD_BYTES))  # on a full disk this fails; a mapped write would crash
+            return mmap.mmap(descriptor, _BOARD_BYTES)
+        finally:
+            os.close(descriptor)
+    except (OSError, ValueError) as error:
+        log.warning("cannot use %s (%s), so workers will compete for cores: divide them with --threads", path, error)
+        return mmap.mmap(-1, _BOARD_BYTES)
+
+
+def _allowed_cores() -> list[int]:
+    if hasattr(os, "sched_getaffinity"):
+        return sorted(os.sched_getaffinity(0))
+    return list(range(os.cpu_count() or 1))
+
+
+def _quotas(root: Path) -> Iterator[float]:
+    """The CPU limit, in cores, of each cgroup from this process's own up to the top."""
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, group = line.split(":", 2)
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        own = Path(group.lstrip("/"))
+        for level in (own, *own.parents):
+            folder = root / "sys/fs/cgroup" / controllers / level
+            names = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]
+            limit = [word for name in names for word in _read(folder / name).split()]
+            if len(limit) == 2 and limit[0].isdigit():  # no limit is "max" or -1
+                yield int(limit[0]) / int(limit[1])
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""

@@ -1,0 +1,147 @@
+// The integer kernels of reference/bookkeeping.py. They need no vector instructions.
+#include <algorithm>
+
+#include "buffers.h"
+#include "tables.h"
+
+namespace baton {
+namespace {
+
+struct Resolve {
+    Spans spans;
+    Futures futures;
+};
+
+void resolve(const Resolve& args, const Context&) {
+    const auto& [spans, futures] = args;
+    for (int64_t i = 0; i < spans.count; ++i) {
+        Span& span = spans.table[i];
+        spans.confidence[i] = 0;
+        if (!span.future) continue;
+        int32_t length = futures.lengths[span.row];
+        int32_t count = std::min(span.end, futures.ends[span.row] - length);
+        futures.lengths[span.row] = 0;
+        if (length <= 0 || count <= 0) {
+            ++futures.missed[0];
+            length = count = span.samples = 0;
+        }
+        span.begin = length;
+        span.end = length + count;
+        span.outputs = count;
+    }
+}
+
+struct Layout {
+    Batch batch;
+    Spans spans;
+    Table<int32_t> row_tokens;
+};
+
+void layout(const Layout& args, const Context&) {
+    const auto& [batch, spans, row_tokens] = args;
+    int32_t tokens = 0, outputs = 0;
+    for (int64_t i = 0; i < spans.count; ++i) {
+        Span& span = spans.table[i];
+        span.offset = tokens;
+        for (int32_t position = span.begin; position < span.end; ++position, ++tokens) {
+            batch.token_rows[tokens] = span.row;
+            batch.positions[tokens] = position;
+            batch.token_ids[tokens] = row_tokens[span.row][position];
+            if (position >= span.end - span.outputs) batch.output_index[outputs++] = tokens;
+        }
+        span.pick = outputs - 1;
+    }
+    batch.token_count.set(tokens);
+    batch.output_count.set(outputs);
+}
+
+struct Publish {
+    Table<int32_t> counts;
+    Samples samples;
+    Spans spans;
+    Table<int32_t> row_tokens;
+    Futures futures;
+};
+
+void publish(const Publish& args, const Context&) {
+    const auto& [counts, samples, spans, row_tokens, futures] = args;
+    for (int64_t i = 0; i < spans.count; ++i) {
+        Span& span = spans.table[i];
+        counts[i][0] = span.outputs;
+        counts[i][1] = 0;
+        if (!span.samples) continue;
+        const int32_t unchecked = span.future ? span.outputs - 1 : 0;
+        int32_t pick = span.pick - unchecked, length = span.end - unchecked, new_tokens = 1;
+        while (length < span.end && samples.ids[pick] == row_tokens[span.row][length]) ++pick, ++length, ++new_tokens;
+        span.pick = pick;
+        span.end = futures.lengths[span.row] = length;
+        counts[i][1] = new_tokens;
+    }
+}
+
+struct Stash {
+    Samples samples;
+    Spans spans;
+    Table<int32_t> row_tokens;
+    Futures futures;
+    int64_t narrow, has_floor;
+    double floor;
+};
+
+void stash(const Stash& args, const Context&) {
+    for (int64_t i = 0; i < args.spans.count; ++i) {
+        Span& span = args.spans.table[i];
+        if (span.samples) {
+            args.row_tokens[span.row][span.end] = args.samples.ids[span.pick];
+            args.futures.ends[span.row] = ++span.end;
+            if (args.has_floor) {
+                args.spans.confidence[i] += args.samples.logprobs[span.pick];
+                span.samples = args.spans.confidence[i] >= float(args.floor);
+            }
+        }
+        span.outputs = span.samples;
+        if (args.narrow) span.begin = span.end - span.samples;
+    }
+}
+
+struct LookupDrafts {
+    Table<int32_t> row_tokens;
+    Spans spans;
+    Futures futures;
+    int64_t most, shortest, longest;
+};
+
+int64_t common_suffix(const Ints& tokens, int64_t early_end, int64_t end, int64_t longest) {
+    int64_t length = 0;
+    while (length < std::min(longest, early_end) && tokens[early_end - 1 - length] == tokens[end - 1 - length]) ++length;
+    return length;
+}
+
+void lookup_drafts(const LookupDrafts& args, const Context&) {
+    for (int64_t i = 0; i < args.spans.count; ++i) {
+        const Span& span = args.spans.table[i];
+        if (!span.samples) continue;
+        const Ints tokens = args.row_tokens[span.row];
+        int64_t matched = 0, source = std::max(span.end - 1, 0);
+        for (int64_t at = span.end - 1; at >= 1 && matched < args.longest; --at) {
+            const int64_t length = common_suffix(tokens, at, span.end, args.longest);
+            if (length > matched) matched = length, source = at;
+        }
+        if (matched < args.shortest) continue;
+        for (int64_t step = 0; step < args.most; ++step) tokens[span.end + step] = tokens[source + step];
+        args.futures.ends[span.row] = int32_t(span.end + args.most);
+    }
+}
+
+}  // namespace
+
+constexpr Kernel kBookkeepingKernels[] = {
+    kernel<Resolve, resolve>("resolve"),
+    kernel<Layout, layout>("layout"),
+    kernel<Publish, publish>("publish"),
+    kernel<Stash, stash>("stash"),
+    kernel<LookupDrafts, lookup_drafts>("lookup_drafts"),
+    {},
+};
+
+}  // namespace baton

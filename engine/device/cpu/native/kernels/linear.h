@@ -1,0 +1,130 @@
+// Matrix products with packed weights. A tile is one panel of weights times a group of row blocks.
+#pragma once
+
+#include "../runtime/pool.h"
+#include "product.h"
+#include "scratch.h"
+
+namespace baton::BATON_TIER {
+
+struct Linear {
+    Activations out, x;
+    Matrix weight;
+    Count count;
+    Reals bias;
+    int64_t add;
+};
+
+constexpr int kGroupBlocks = 16;  // few enough that a group's operands stay cached while the panels pass
+
+// The weights that this thread needs next. Fetching them evenly through a tile keeps memory busy during its sums.
+struct Lookahead {
+    const char* next;
+    int64_t step;  // bytes per cache line of weights multiplied
+
+    INLINE void advance() {
+        prefetch(next);
+        next += step;
+    }
+};
+
+template <int Rows>
+void multiply_block(float (*products)[kPanel], const Operand* block, const Pair* panel, int64_t chunks,
+                    Lookahead& shared_lookahead) {
+    constexpr int kVectors = kLanes < 16 && Rows <= 2 ? 4 : 2;  // few rows need more sums under way
+    constexpr int kLines = ceil_div(kVectors * kLanes, 16);
+    Lookahead lookahead = shared_lookahead;
+    for (int column = 0; column < kPanel; column += kVectors * kLanes) {
+        Floats sums[Rows][kVectors] = {};
+        const Pair* weights = panel + column;
+        for (const Operand* chunk = block; chunk != block + chunks * kChunkOperands; chunk += kChunkOperands) {
+            _Pragma("GCC unroll 1") for (int input = 0; input < kChunk; input += 2, weights += kPanel) {
+                Words pairs[kVectors];
+                UNROLL for (int v = 0; v < kVectors; ++v) pairs[v] = load<Words>(weights + v * kLanes);
+                if (column % 16 == 0) UNROLL for (int line = 0; line < kLines; ++line) lookahead.advance();
+                add_products(sums, pairs, chunk + input, kChunk);
+            }
+        }
+        UNROLL for (int row = 0; row < Rows; ++row)
+            UNROLL for (int v = 0; v < kVectors; ++v) store(&products[row][column + v * kLanes], sums[row][v]);
+    }
+    shared_lookahead = lookahead;
+}
+
+INLINE Floats silu(Floats x) { return x / (1.f + exp(-max(splat(-88.f), x))); }
+
+inline void finish_block(const Linear& args, const float (*products)[kPanel], int64_t first_row, int64_t rows,
+                         int64_t panel) {
+    const int64_t first = panel * args.weight.panel_outputs();
+    const int64_t width = std::min(args.weight.panel_outputs(), args.weight.outputs - first);
+    const bool gated = args.weight.gated, add = args.add;
+    const float* bias = args.bias.data;
+    const int64_t stride = args.out.stride;
+    float* out = args.out.data + first_row * stride + first;
+    for (int64_t row = 0; row < rows; ++row, out += stride) {
+        for (int64_t i = 0; i < width; i += kLanes) {
+            Floats value = load(&products[row][i]);
+            if (gated) value = silu(value) * load(&products[row][i + kPanel / 2]);
+            if (bias != nullptr) value += load_some(bias + first + i, width - i);
+            if (add) value += load_some(out + i, width - i);
+            store_some(out + i, value, width - i);
+        }
+    }
+}
+
+// How the live rows divide into blocks, and blocks into groups, as evenly as they can.
+struct RowBlocks {
+    int64_t rows, blocks, block_rows, groups;
+
+    explicit RowBlocks(int64_t live)
+        : rows(live),
+          blocks(ceil_div(live, kBlockRows)),
+          block_rows(ceil_div(live, blocks)),
+          groups(ceil_div(blocks, kGroupBlocks)) {}
+
+    int64_t rows_in(int64_t block) const { return std::min(block_rows, rows - block * block_rows); }
+    int64_t first_block(int64_t group) const { return group * blocks / groups; }
+};
+
+// After its last tile a lane goes on to its first of the next matrix, which the small kernels between leave cached.
+inline Lookahead lookahead_from(Tile tile, const Matrix& weight, const Linear* following, int64_t groups,
+                                int64_t passes) {
+    const Matrix& matrix = tile.ends_lane && following != nullptr ? following->weight : weight;
+    const int64_t next = tile.ends_lane ? lane_start(groups * matrix.panels(), tile.lane, tile.lanes) : tile.index + 1;
+    const bool known = !tile.ends_lane || following != nullptr;
+    return {reinterpret_cast<const char*>(matrix.panel(next % matrix.panels())), known ? ceil_div(64, passes) : 0};
+}
+
+inline void linear(const Linear& args, const Context& context) {
+    const int64_t live = args.count;
+    if (live <= 0) return;
+    require(live <= args.out.rows && live <= args.x.rows, "the count exceeds the rows");
+    const Matrix& weight = args.weight;
+    const RowBlocks split(live);
+    const int64_t block_size = block_operands(weight.inputs), panels = weight.panels();
+
+    static thread_local Scratch<Operand> scratch;
+    Operand* operands = scratch.take(split.blocks * block_size);
+    context.pool.for_rows(split.blocks, split.block_rows * weight.inputs / 2, [&](int64_t block) {
+        for (int64_t row = 0; row < split.rows_in(block); ++row)
+            fill_block_row(operands + block * block_size, row, args.x[block * split.block_rows + row].data,
+                           weight.inputs);
+    });
+
+    const auto* following = static_cast<const Linear*>(context.next_arguments());
+    context.pool.for_tiles(split.groups * panels, [&](Tile tile) {
+        const int64_t group = tile.index / panels, panel = tile.index % panels;
+        const int64_t begin = split.first_block(group), end = split.first_block(group + 1);
+        Lookahead lookahead = lookahead_from(tile, weight, following, split.groups, end - begin);
+        for (int64_t block = begin; block < end; ++block) {
+            alignas(64) float products[kBlockRows][kPanel];
+            with_constant_rows(split.rows_in(block), [&](auto rows) {
+                multiply_block<rows()>(products, operands + block * block_size, weight.panel(panel), weight.chunks(),
+                                       lookahead);
+            });
+            finish_block(args, products, block * split.block_rows, split.rows_in(block), panel);
+        }
+    });
+}
+
+}  // namespace baton::BATON_TIER

@@ -1,0 +1,69 @@
+// The inner step of every matrix product: a few rows of operands times a few vectors of bf16 pairs.
+// Each lane is one sum, taken in input order, so the shape of the block never shows in its bits.
+#pragma once
+
+#include <type_traits>
+
+#include "panels.h"
+#include "vector.h"
+
+namespace baton::BATON_TIER {
+
+constexpr int kBlockRows = kLanes == 16 ? 12 : 6;  // their sums, two vectors each, fill the registers
+
+#if defined(__AVX512BF16__)
+using Operand = Bf16;
+
+INLINE void store_operands(Operand* to, Floats values) { store(to, _mm512_cvtneps_pbh(values)); }
+
+// sums[row] += operands[row * stride] * low halves + operands[row * stride + 1] * high halves
+template <int Rows, int Vectors>
+INLINE void add_products(Floats (&sums)[Rows][Vectors], const Words (&pairs)[Vectors], const Operand* operands,
+                         int stride) {
+    UNROLL for (int row = 0; row < Rows; ++row) {
+        const __m512i both = _mm512_set1_epi32(load<int32_t>(operands + row * stride));
+        UNROLL for (int v = 0; v < Vectors; ++v)
+            sums[row][v] = _mm512_dpbf16_ps(sums[row][v], (__m512bh)pairs[v], (__m512bh)both);
+    }
+}
+#else
+using Operand = float;
+
+INLINE void store_operands(Operand* to, Floats values) { store(to, values); }
+
+template <int Rows, int Vectors>
+INLINE void add_products(Floats (&sums)[Rows][Vectors], const Words (&pairs)[Vectors], const Operand* operands,
+                         int stride) {
+    UNROLL for (int half = 0; half < 2; ++half) {
+        Floats terms[Vectors];
+        UNROLL for (int v = 0; v < Vectors; ++v) terms[v] = (Floats)(half ? pairs[v] & 0xFFFF0000 : pairs[v] << 16);
+        UNROLL for (int row = 0; row < Rows; ++row) {
+            const Floats operand = splat(operands[row * stride + half]);
+            UNROLL for (int v = 0; v < Vectors; ++v) sums[row][v] = fma(terms[v], operand, sums[row][v]);
+        }
+    }
+}
+#endif
+
+// A block of operands is [chunk][row][input], so one pointer reaches all of its rows at constant offsets.
+constexpr int kChunkOperands = kBlockRows * kChunk;
+
+constexpr int64_t block_operands(int64_t inputs) { return ceil_div(inputs, kChunk) * kChunkOperands; }
+
+inline void fill_block_row(Operand* block, int64_t row, const float* values, int64_t inputs) {
+    Operand* to = block + row * kChunk;
+    for (int64_t start = 0; start < inputs; start += kChunk, to += kChunkOperands)
+        UNROLL for (int i = 0; i < kChunk; i += kLanes)
+            store_operands(to + i, load_some(values + start + i, inputs - start - i));
+}
+
+// Calls work(std::integral_constant<int, rows>), so that a block's loops unroll into registers.
+template <int Most = kBlockRows, class Work>
+INLINE void with_constant_rows(int64_t rows, const Work& work) {
+    if (rows == Most) work(std::integral_constant<int, Most>{});
+    else if constexpr (Most > 1) with_constant_rows<Most - 1>(rows, work);
+}
+
+INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
+
+}  // namespace baton::BATON_TIER

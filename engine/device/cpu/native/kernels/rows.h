@@ -1,0 +1,112 @@
+// Kernels that look at each row once.
+#pragma once
+
+#include <cmath>
+
+#include "../runtime/pool.h"
+#include "panels.h"
+#include "vector.h"
+
+namespace baton::BATON_TIER {
+
+struct Embed {
+    Activations out;
+    Matrix table;
+    Batch batch;
+};
+
+inline void embed(const Embed& args, const Context& context) {
+    const int64_t width = args.table.inputs;
+    // A token's vector is a column of a panel, with a cache miss for every pair: worth more threads sooner.
+    context.pool.for_rows(args.batch.token_count, width * 8, [&](int64_t token) {
+        const int64_t id = args.batch.token_ids[token];
+        require(id >= 0 && id < args.table.outputs, "a token id is out of range");
+        const Pair* column = args.table.column(id);
+        float* out = args.out[token].data;
+        for (int64_t i = 0; i < width; ++i) out[i] = widen(Bf16(column[i / 2 * kPanel] >> i % 2 * 16));
+    });
+}
+
+inline void normalise(float* out, const float* x, const float* weight, int64_t width, float eps) {
+    Floats squares{};
+    for (int64_t i = 0; i < width; i += kLanes) {
+        const Floats value = load_some(x + i, width - i);
+        squares = fma(value, value, squares);
+    }
+    const float scale = 1 / std::sqrt(sum_of_lanes(squares) / float(width) + eps);
+    for (int64_t i = 0; i < width; i += kLanes)
+        store_some(out + i, load_some(x + i, width - i) * scale * load_some(weight + i, width - i), width - i);
+}
+
+struct RmsNorm {
+    Activations out, x;
+    Reals weight;
+    double eps;
+    Count count;
+};
+
+inline void rms_norm(const RmsNorm& args, const Context& context) {
+    context.pool.for_rows(args.count, args.x.columns, [&](int64_t row) {
+        normalise(args.out[row].data, args.x[row].data, args.weight.data, args.x.columns, float(args.eps));
+    });
+}
+
+struct Gather {
+    Activations out, x;
+    Ints index;
+    Count count;
+};
+
+// On one thread and in order, so rising indices can compact a buffer in place.
+inline void gather(const Gather& args, const Context&) {
+    for (int64_t row = 0; row < args.count; ++row) {
+        const int64_t source = args.index.data != nullptr ? args.index[row] : row;
+        std::memmove(args.out[row].data, args.x[source].data, args.x.columns * sizeof(float));
+    }
+}
+
+struct Spread {
+    Activations out, x;
+    Ints columns;
+    Count count;
+};
+
+inline void spread(const Spread& args, const Context& context) {
+    context.pool.for_rows(args.count, args.x.columns, [&](int64_t row) {
+        const Reals out = args.out[row], x = args.x[row];
+        for (int64_t i = 0; i < x.size; ++i) out[args.columns[i]] = x.data[i];
+    });
+}
+
+struct Hidden {
+    Activations vectors;
+    Table<Bf16> slots;
+    Batch batch;
+
+    Bf16* slot(int64_t token, int64_t position) const {
+        const int64_t page = batch.page_of(batch.token_rows[token], position);
+        return slots[page].data + position % batch.page_size * vectors.columns;
+    }
+};
+
+inline void store_hidden(const Hidden& args, const Context& context) {
+    const int64_t width = args.vectors.columns;
+    context.pool.for_rows(args.batch.token_count, width, [&](int64_t token) {
+        const float* x = args.vectors[token].data;
+        Bf16* slot = args.slot(token, args.batch.positions[token]);
+        for (int64_t i = 0; i < width; i += kLanes) store_some(slot + i, narrow(load_some(x + i, width - i)), width - i);
+    });
+}
+
+inline void load_previous_hidden(const Hidden& args, const Context& context) {
+    const int64_t width = args.vectors.columns;
+    context.pool.for_rows(args.batch.token_count, width, [&](int64_t token) {
+        float* out = args.vectors[token].data;
+        const int64_t position = args.batch.positions[token];
+        if (position == 0) return void(std::fill_n(out, width, 0.f));
+        const Bf16* slot = args.slot(token, position - 1);
+        for (int64_t i = 0; i < width; ++i) out[i] = widen(slot[i]);
+    });
+}
+
+}  // namespace baton::BATON_TIER

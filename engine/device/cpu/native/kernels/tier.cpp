@@ -1,0 +1,25 @@
+// The floating-point kernels. This file is compiled once per tier, with BATON_TIER as its namespace.
+#include "attention.h"
+#include "linear.h"
+#include "rotate.h"
+#include "rows.h"
+#include "sample.h"
+#include "tables.h"
+
+namespace baton::BATON_TIER {
+
+constexpr Kernel kKernels[] = {
+    kernel<Embed, embed>("embed"),
+    kernel<RmsNorm, rms_norm>("rms_norm"),
+    kernel<Linear, linear>("linear"),
+    kernel<RotateAndStore, rotate_and_store>("rotate_and_store"),
+    kernel<Attend, attend>("attend"),
+    kernel<Gather, gather>("gather"),
+    kernel<Spread, spread>("spread"),
+    kernel<Hidden, store_hidden>("store_hidden"),
+    kernel<Hidden, load_previous_hidden>("load_previous_hidden"),
+    kernel<Sample, sample>("sample"),
+    {},
+};
+
+}  // namespace baton::BATON_TIER

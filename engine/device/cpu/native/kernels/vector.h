@@ -1,0 +1,126 @@
+// One vector register of the tier being compiled, and arithmetic on it.
+#pragma once
+
+#include <algorithm>
+#include <limits>
+
+#include "buffers.h"
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#endif
+
+#define INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+namespace baton::BATON_TIER {
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8;
+#else
+constexpr int kLanes = 4;
+#endif
+
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+
+using Floats = float __attribute__((vector_size(kLanes * 4)));
+using Integers = int32_t __attribute__((vector_size(kLanes * 4)));
+using Words = uint32_t __attribute__((vector_size(kLanes * 4)));
+using Halves = Bf16 __attribute__((vector_size(kLanes * 2)));
+
+// `lanes_at_least` has a bit for each lane where a >= b.
+#if defined(__AVX512F__)
+INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE Floats max(Floats a, Floats b) { return _mm512_maskz_max_ps(0xFFFF, a, b); }
+INLINE uint32_t lanes_at_least(Floats a, Floats b) { return _mm512_cmp_ps_mask(a, b, _CMP_GE_OQ); }
+#elif defined(__AVX2__)
+INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+INLINE uint32_t lanes_at_least(Floats a, Floats b) { return _mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_GE_OQ)); }
+#else
+// Never fused, even on a CPU that could: the tier has one name, so it must give the same bits everywhere.
+INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
+INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
+INLINE uint32_t lanes_at_least(Floats a, Floats b) {
+    const Integers bits = (a >= b) & Integers{1, 2, 4, 8};
+    return bits[0] | bits[1] | bits[2] | bits[3];
+}
+#endif
+
+INLINE Floats splat(float value) { return value - Floats{}; }
+
+template <class Vector = Floats>
+INLINE Vector load(const void* from) {
+    Vector vector;
+    std::memcpy(&vector, from, sizeof vector);
+    return vector;
+}
+
+template <class Vector>
+INLINE void store(void* to, Vector vector) {
+    std::memcpy(to, &vector, sizeof vector);
+}
+
+// A loop's tail runs the same vector code as its body, on padding. `count` may exceed the lanes or be negative.
+INLINE Floats load_some(const float* from, int64_t count, float padding = 0) {
+    if (__builtin_expect(count >= kLanes, 1)) return load(from);
+    float lanes[kLanes];
+    for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane < count ? from[lane] : padding;
+    return load(lanes);
+}
+
+template <class Element, class Vector>
+INLINE void store_some(Element* to, Vector vector, int64_t count) {
+    if (__builtin_expect(count >= kLanes, 1)) return store(to, vector);
+    Element lanes[kLanes];
+    store(lanes, vector);
+    for (int lane = 0; lane < count; ++lane) to[lane] = lanes[lane];
+}
+
+INLINE Integers lane_numbers() {
+    static constexpr int32_t kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return load<Integers>(kNumbers);
+}
+
+// Each lane swapped with the one `distance` away, which is a power of two.
+INLINE Floats exchanged(Floats vector, int distance) {
+#if defined(__clang__)
+    Floats result;
+    UNROLL for (int lane = 0; lane < kLanes; ++lane) result[lane] = vector[lane ^ distance];
+    return result;
+#else
+    return __builtin_shuffle(vector, lane_numbers() ^ distance);
+#endif
+}
+
+INLINE float sum_of_lanes(Floats vector) {
+    UNROLL for (int distance = kLanes / 2; distance > 0; distance /= 2) vector += exchanged(vector, distance);
+    return vector[0];
+}
+
+INLINE float max_of_lanes(Floats vector) {
+    UNROLL for (int distance = kLanes / 2; distance > 0; distance /= 2) vector = max(vector, exchanged(vector, distance));
+    return vector[0];
+}
+
+// Rounds to the nearest bf16, and ties to even.
+INLINE Halves narrow(Floats vector) {
+    const Words bits = (Words)vector;
+    const Words rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+    return __builtin_convertvector(vector == vector ? rounded : Words{} + 0x7FC0, Halves);
+}
+
+// The only exponential. For x <= 88; gives 0 below -87 and keeps NaN.
+INLINE Floats exp(Floats x) {
+    constexpr float kRounder = 0x1.8p23f + 127;  // adding it leaves a whole, biased exponent in the low bits
+    const Floats biased = fma(x, splat(1.44269504f), splat(kRounder));
+    const Floats twos = biased - kRounder;
+    const Floats rest = fma(twos, splat(2.12194440e-4f), fma(twos, splat(-0.693359375f), x));  // ln 2 in two parts
+    Floats series = splat(1.f / 720);
+    for (float term : {1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1.f, 1.f}) series = fma(series, rest, splat(term));
+    return x < -87.f ? Floats{} : series * (Floats)((Words)biased << 23);
+}
+
+}  // namespace baton::BATON_TIER

@@ -1,0 +1,29 @@
+// The busy flags through which the workers of a host divide its cores.
+#pragma once
+
+#include "signal.h"
+
+namespace baton {
+
+// A flag is the time at which it expires, so a worker that is killed needs no cleaning up after.
+// Nobody owns a slot: a worker that turns busy takes any that is down.
+class Board {
+public:
+    using Flag = std::atomic<Nanoseconds>;
+
+    Board(Flag* flags, int slots, int cores) : flags_(flags), slots_(slots), cores_(cores) {}
+
+    // Keep this worker's flag up, and say how many cores are its to use.
+    int claim_share();
+    void release();
+
+private:
+    void raise_flag(Nanoseconds time);
+
+    Flag* const flags_;
+    const int slots_, cores_;
+    int slot_ = -1, share_ = 1;
+    Nanoseconds expiry_ = 0, next_count_ = 0;
+};
+
+}  // namespace baton

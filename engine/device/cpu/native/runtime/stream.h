@@ -1,0 +1,56 @@
+// A thread that runs graphs in order.
+#pragma once
+
+#include <deque>
+#include <string>
+
+#include "kernel.h"
+#include "pool.h"
+
+namespace baton {
+
+// When a stream reached an event; 0 until then.
+using EventTime = std::atomic<Nanoseconds>;
+
+// The host owns every graph and event, and keeps them until `finished` has passed them.
+class Stream {
+public:
+    Stream(Pool& pool, bool leads_pool) : pool_(pool), leads_pool_(leads_pool) {}
+    ~Stream() { close(); }
+
+    void start();
+    void close();
+    void submit(const Call* begin, const Call* end);
+
+    void reach(EventTime& event);
+    void hold_until(const EventTime& event, Stream& source);
+    bool wait_from_host(const EventTime& event, Nanoseconds timeout);
+
+    int64_t finished_graphs() const { return finished_graphs_; }
+    int64_t finished_kernels() const { return finished_kernels_; }
+    const char* failure() const { return failed_ ? failure_.c_str() : nullptr; }
+
+private:
+    struct Graph {
+        const Call *begin, *end;
+    };
+
+    void serve();
+    void run(Graph graph);
+    template <class Condition>
+    void idle(Signal& signal, Condition until);
+
+    Pool& pool_;
+    const bool leads_pool_;
+    std::thread thread_;
+    std::mutex queue_mutex_;
+    std::deque<Graph> queue_;
+    std::atomic<int64_t> submitted_graphs_{0}, finished_graphs_{0}, finished_kernels_{0};
+    std::atomic<bool> closing_{false}, failed_{false};
+    std::string failure_;
+    Signal submitted_, reached_;
+};
+
+extern const Kernel kStreamKernels[];
+
+}  // namespace baton

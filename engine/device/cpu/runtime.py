@@ -1,0 +1,142 @@
+"""The native threads, and the streams and events through which Python gives them work.
+
+Native code owns no memory that outlives a kernel. A call is bytes, a graph is calls joined, and an event is an integer.
+"""
+
+import atexit
+import ctypes
+import math
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable
+from pathlib import Path
+from typing import Self
+
+from torch import Tensor
+
+from engine.device.cpu import arguments
+from engine.device.cpu.arguments import Fields
+from engine.device.cpu.cores import BOARD_SLOTS, open_board
+from engine.device.cpu.library import load_library
+from engine.device.interface import Event, Stream
+from engine.errors import LaunchError
+
+_LONGEST_SLEEP = 0.2  # seconds; Python handles signals only between native calls
+
+
+class Runtime:
+    def __init__(self, tier: str, threads: int, cores: int, board: Path) -> None:
+        self.library = load_library()
+        self.closed = False
+        self.host_failure: BaseException | None = None
+        self._tier = tier.encode()
+        self._kernels: dict[str, Fields] = {}
+        self._flags = (ctypes.c_int64 * BOARD_SLOTS).from_buffer(open_board(board))
+        self.handle: int = self.library.open(threads, cores, self._flags, BOARD_SLOTS)
+        if not self.handle:
+            raise LaunchError(f"cannot start {threads} compute threads: lower --threads")
+        weakref.finalize(self, self.library.free, self.handle).atexit = False
+        self.streams = tuple(NativeStream(self, self.library.stream(self.handle, index)) for index in range(3))
+        atexit.register(self.close)  # queued work must not outlive the tensors that it points into
+
+    def encode(self, name: str, *fields: Fields) -> Fields:
+        """One call of a kernel."""
+        packed = arguments.join(*fields)
+        if name not in self._kernels:
+            kernel = self.library.find_kernel(self._tier, name.encode(), len(packed.data))
+            if not kernel:
+                raise LookupError(f"no kernel named {name} takes {len(packed.data)} bytes of arguments")
+            self._kernels[name] = arguments.integers(kernel)
+        return Fields(self._kernels[name].data + packed.data, packed.owners)
+
+    def raise_failure(self) -> None:
+        if self.host_failure is not None:
+            raise RuntimeError("work on a stream failed") from self.host_failure
+        if problem := self.library.failure(self.handle):
+            raise RuntimeError(f"work on a stream failed: {problem.decode()}")
+
+    def close(self) -> None:
+        if self.closed:
+            return
+        self.closed = True
+        self.library.close(self.handle)
+        atexit.unregister(self.close)
+        for stream in self.streams:
+            stream.in_flight.clear()
+
+
+class NativeEvent(Event):
+    def __init__(self, stream: "NativeStream") -> None:
+        self.stream = stream
+        self.nanoseconds = ctypes.c_int64(0)  # the stream writes the time here
+        self.address = ctypes.addressof(self.nanoseconds)
+
+    def wait(self, timeout: float | None = None) -> bool:
+        runtime = self.stream.runtime
+        left = math.inf if timeout is None else timeout
+        deadline = time.monotonic() + left
+        while not self.nanoseconds.value and left > 0:
+            runtime.library.wait(self.stream.handle, self.address, min(left, _LONGEST_SLEEP))
+            left = deadline - time.monotonic()
+        reached = bool(self.nanoseconds.value)
+        runtime.raise_failure()
+        return reached
+
+    def seconds_since(self, earlier: Self) -> float:
+        return (self.nanoseconds.value - earlier.nanoseconds.value) / 1e9
+
+
+class NativeStream(Stream):
+    def __init__(self, runtime: Runtime, handle: int) -> None:
+        self.runtime = runtime
+        self.handle = handle
+        self.in_flight: deque[Fields] = deque()  # kept alive until a later submission finds them finished
+        self._released = 0
+        self._lock = threading.Lock()
+
+    def submit(self, graph: Fields) -> None:
+        with self._lock:
+            if self.runtime.closed:
+                raise RuntimeError("the device is closed")
+            self.in_flight.append(graph)
+            finished = self.runtime.library.submit(self.handle, graph.data, len(graph.data))
+            while self._released < finished:
+                self._released += 1
+                self.in_flight.popleft()
+
+    def record(self) -> Event:
+        event = NativeEvent(self)
+        self._submit_call("record", event.address, owner=event)
+        return event
+
+    def wait(self, event: Event) -> None:
+        assert isinstance(event, NativeEvent)
+        if not event.nanoseconds.value:
+            self._submit_call("wait", event.address, event.stream.handle, owner=event)
+
+    def copy(self, target: Tensor, source: Tensor) -> None:
+        alike = target.dtype == source.dtype and target.numel() == source.numel()
+        if not (alike and target.is_contiguous() and source.is_contiguous()):
+            raise ValueError("a copy needs contiguous tensors of one dtype and size")
+        self._submit_call("copy", target.data_ptr(), source.data_ptr(), target.nbytes, owner=(target, source))
+
+    def call(self, function: Callable[[], object]) -> None:
+        work = self.runtime, function
+        self._submit_call("call_host", _RUN_HOST_FUNCTION, id(work), owner=work)
+
+    def _submit_call(self, name: str, *values: int, owner: object) -> None:
+        self.submit(self.runtime.encode(name, arguments.integers(*values, owner=owner)))
+
+
+@ctypes.CFUNCTYPE(None, ctypes.py_object)
+def _run_host_function(work: tuple[Runtime, Callable[[], object]]) -> None:
+    runtime, function = work
+    try:
+        function()
+    except BaseException as error:  # raised by the next wait; later events must still be reached
+        runtime.host_failure = runtime.host_failure or error
+
+
+_RUN_HOST_FUNCTION = ctypes.cast(_run_host_function, ctypes.c_void_p).value or 0

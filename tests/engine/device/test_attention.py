@@ -1,0 +1,136 @@
+"""Rotation, pages and attention. Every page starts as NaN, so a slot that leaks into a result shows."""
+
+import math
+import random
+from dataclasses import dataclass, replace
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from engine.device.buffers import Attention
+from tests.engine.device.support import batch_of, column_slice, finish, same_bits, scattered_rows
+
+
+@dataclass(frozen=True)
+class Case:
+    heads: int
+    kv_heads: int
+    head_dim: int
+    length: int
+    page_size: int = 16
+    window: int = 0
+    first: int = 0
+    norms: bool = False
+
+    def inputs(self, rows):
+        return torch.randn(rows, self.length, (self.heads + 2 * self.kv_heads) * self.head_dim)
+
+
+CASES = [  # a segment is 256 positions
+    Case(9, 3, 64, length=290),
+    Case(2, 2, 128, length=70, page_size=32, norms=True),
+    Case(2, 1, 48, length=560, window=270),
+    Case(3, 3, 16, length=280, window=3, first=1),
+    Case(14, 1, 2, length=45, page_size=1, first=7),
+    Case(4, 2, 22, length=275, page_size=7, window=40, norms=True),
+    Case(1, 1, 80, length=270, page_size=48, first=259),
+]
+
+
+class Layer:
+    """One attention layer on one device, with its own pages."""
+
+    def __init__(self, device, case, qkv):
+        self.device, self.qkv = device, qkv
+        self.rows = scattered_rows(len(qkv), case.length, case.page_size)
+        random_numbers = torch.Generator().manual_seed(2)
+        angles = torch.arange(case.length)[:, None] * torch.rand(case.head_dim // 2, generator=random_numbers)
+        q_norm, k_norm = torch.rand(2, case.head_dim, generator=random_numbers) + 0.5 if case.norms else (None, None)
+        page_width = case.kv_heads * 2 * case.page_size * case.head_dim
+        self.pages = torch.full((self.rows.pages.numel(), page_width + 6), math.nan, dtype=torch.bfloat16)
+        rotation, kv = torch.cat([angles.cos(), angles.sin()], dim=1), self.pages[:, 2:-4]
+        shape = case.heads, case.kv_heads, case.head_dim
+        self.layer = Attention(*shape, rotation, kv, case.window, case.first, q_norm, k_norm, eps=1e-6)
+
+    def step(self, tokens, outputs=None):
+        """Returns the rotated queries and the attention's result."""
+        batch, width = batch_of(self.rows, tokens, outputs), self.layer.heads * self.layer.head_dim
+        qkv = column_slice(self.qkv[tuple(zip(*tokens, strict=True))])
+        out = column_slice(torch.full((len(outputs or tokens) + 1, width), 7.0))
+        self.device.rotate_and_store(qkv, self.layer, batch)
+        self.device.attend(out, qkv, self.layer, batch, outputs_only=outputs is not None)
+        finish(self.device)
+        assert (out[-1] == 7).all() and out._base[:, -4:].isnan().all() and self.pages[:, -4:].isnan().all()
+        return qkv[:, :width], out[:-1]
+
+    def prefill(self, outputs=None):
+        return self.step([(row, at) for row in range(len(self.qkv)) for at in range(self.qkv.shape[1])], outputs)
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_attention_matches_the_reference(cpu, reference, case):
+    qkv = case.inputs(rows=1)
+    (queries, got), (expected_queries, expected) = (Layer(device, case, qkv).prefill() for device in (cpu, reference))
+    assert_close(queries, expected_queries, atol=2e-6, rtol=2e-6)
+    if cpu.name.endswith("bf16"):  # queries and weights are rounded to 8 bits
+        assert_close(got, expected, atol=2**-6, rtol=0)
+        assert (got - expected).norm() < 2**-8 * expected.norm()
+    else:  # a norm's last bit can round a key the other way
+        assert_close(got, expected, atol=2**-8 if case.norms else 1e-5, rtol=0)
+        assert (got - expected).abs().median() < 2e-7
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_a_token_sees_exactly_its_window(cpu, case):
+    """With equal scores, the result is the plain mean of the values seen, which no tier rounds."""
+    qkv = case.inputs(rows=1).bfloat16().float()
+    qkv[..., : case.heads * case.head_dim] = 0
+    position = torch.arange(case.length)
+    age = position[:, None] - position
+    seen = ((age >= 0) & (age < (case.window or case.length)) & (position >= case.first)).float()
+    means = seen @ qkv[0, :, -case.head_dim :] / seen.sum(dim=1, keepdim=True).clamp(min=1)
+    assert_close(Layer(cpu, case, qkv).prefill()[1][:, -case.head_dim :], means, atol=1e-6, rtol=0)
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_bits_do_not_depend_on_chunks_neighbours_or_threads(open_kind, tier, case):
+    qkv, choices = case.inputs(rows=3), random.Random(0)
+    whole = Layer(open_kind(tier, threads=1), case, qkv)
+    expected = whole.prefill()[1].unflatten(0, (3, -1))
+    assert expected.isfinite().all()
+    for threads, sizes in [(2, [1]), (3, [0, 1, 2, 3, 5, 8]), (5, [1, 17, 100])]:
+        layer, done = Layer(open_kind(tier, threads), case, qkv), [0, 0, 0]
+        while min(done) < case.length:
+            tokens = []
+            for row in choices.sample(range(3), 3):
+                begin, done[row] = done[row], min(case.length, done[row] + choices.choice(sizes))
+                tokens += [(row, at) for at in range(begin, done[row])]
+            if tokens:
+                assert same_bits(layer.step(tokens)[1], expected[tuple(zip(*tokens, strict=True))])
+        assert same_bits(layer.pages, whole.pages)
+
+
+@pytest.mark.parametrize("page_size", [1, 24, 64])
+def test_bits_do_not_depend_on_the_page_size(cpu, page_size):
+    case = Case(4, 2, 32, length=300, window=100)
+    qkv = case.inputs(rows=1)
+    other = replace(case, page_size=page_size)
+    assert same_bits(Layer(cpu, case, qkv).prefill()[1], Layer(cpu, other, qkv).prefill()[1])
+
+
+def test_outputs_only_gives_the_outputs_rows(open_kind, kind):
+    device, case, outputs = open_kind(kind), Case(4, 2, 32, length=300, window=20), [0, 5, 6, 299, 300, 598, 599]
+    qkv = case.inputs(rows=2)
+    assert same_bits(Layer(device, case, qkv).prefill(outputs)[1], Layer(device, case, qkv).prefill()[1][outputs])
+
+
+@pytest.mark.parametrize("poisoned", [20, 21])
+def test_a_token_that_is_not_finite_reaches_only_those_that_see_it(cpu, poisoned):
+    case = Case(2, 1, 32, length=50, window=9)
+    qkv = case.inputs(rows=1)
+    clean = Layer(cpu, case, qkv).prefill()[1]
+    qkv[0, poisoned] = math.inf
+    got, sees = Layer(cpu, case, qkv).prefill()[1], torch.zeros(50, dtype=torch.bool)
+    sees[poisoned : poisoned + 9] = True
+    assert got[sees].isnan().all() and same_bits(got[~sees], clean[~sees])
