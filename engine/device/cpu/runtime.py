@@ -124,13 +124,12 @@ class NativeStream(Stream):
 
     def call(self, function: Callable[[], object]) -> None:
         work = self.runtime, function
-        self._submit_call("call_host", _RUN_HOST_FUNCTION, id(work), owner=work)
+        self._submit_call("call_host", _CALLBACK_ADDRESS, id(work), owner=work)
 
     def _submit_call(self, name: str, *values: int, owner: object) -> None:
         self.submit(self.runtime.encode(name, arguments.integers(*values, owner=owner)))
 
 
-@ctypes.CFUNCTYPE(None, ctypes.py_object)
 def _run_host_function(work: tuple[Runtime, Callable[[], object]]) -> None:
     runtime, function = work
     try:
@@ -139,4 +138,5 @@ def _run_host_function(work: tuple[Runtime, Callable[[], object]]) -> None:
         runtime.host_failure = runtime.host_failure or error
 
 
-_RUN_HOST_FUNCTION = ctypes.cast(_run_host_function, ctypes.c_void_p).value or 0
+_CALLBACK = ctypes.CFUNCTYPE(None, ctypes.py_object)(_run_host_function)
+_CALLBACK_ADDRESS = ctypes.cast(_CALLBACK, ctypes.c_void_p).value or 0
