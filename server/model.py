@@ -32,7 +32,9 @@ class ServedModel:
         eos_ids = {*self.config.eos_token_ids, self.tokenizer.named_id("eos_token")}
         self.eos_ids = tuple(sorted(id for id in eos_ids if id is not None and 0 <= id < self.config.vocab_size))
         suggested = read_optional_json(folder / "generation_config.json")
-        self.chat_defaults = {name: suggested[name] for name in _CHAT_DEFAULTS if suggested.get(name) is not None}
+        self.chat_defaults = {
+            name: suggested[name] for name in _CHAT_DEFAULTS if isinstance(suggested.get(name), int | float)
+        }
         self._threads = ThreadPoolExecutor(2, "text")
 
     async def offload(self, size: int, work: Callable[[], T]) -> T:
@@ -49,8 +51,11 @@ class ServedModel:
             raise RequestError("prompt", f"has {len(text)} characters, too many for the context length of {limit}")
         return self.tokenizer.encode(text, add_special_tokens)
 
-    async def encode_prompts(self, prompts: list[str | list[int]], context_length: int | None) -> list[list[int]]:
-        return await self.offload(
-            sum(len(each) for each in prompts if isinstance(each, str)),
-            lambda: [self.encode_prompt(each, context_length) if isinstance(each, str) else each for each in prompts],
-        )
+    async def encode_prompts(
+        self, prompts: list[str | list[int]], context_length: int | None, add_special_tokens: bool = True
+    ) -> list[list[int]]:
+        def encode(prompt: str | list[int]) -> list[int]:
+            return self.encode_prompt(prompt, context_length, add_special_tokens) if isinstance(prompt, str) else prompt
+
+        size = sum(len(each) for each in prompts if isinstance(each, str))
+        return await self.offload(size, lambda: list(map(encode, prompts)))

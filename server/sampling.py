@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from pydantic import Field
 
 from engine.errors import RequestError
-from engine.request import SamplingParams
+from engine.request import MAX_LOGIT_BIAS, MAX_STOP_TOKENS, SamplingParams
 from server.body import Body, Integer, Items
 from server.limits import MAX_N, MAX_STOP_CHARACTERS, MAX_STOP_STRINGS
 from server.model import ServedModel
@@ -44,10 +44,10 @@ class SamplingFields(Body):
     repetition_penalty: float | None = None
     frequency_penalty: float | None = None
     presence_penalty: float | None = None
-    logit_bias: dict[str, float] | None = None
+    logit_bias: Annotated[dict[str, float], Field(max_length=MAX_LOGIT_BIAS)] | None = None
     n: Annotated[Integer, Field(ge=1, le=MAX_N)] | None = None
     stop: str | Items[str] | None = None
-    stop_token_ids: Items[int] | None = None
+    stop_token_ids: Annotated[Items[int], Field(max_length=MAX_STOP_TOKENS)] | None = None
     ignore_eos: bool | None = None
     no_stop_trim: bool | None = None
     skip_special_tokens: bool | None = None

@@ -95,22 +95,13 @@ async def _prompt(service: Service, body: ChatRequest) -> list[int]:
     messages = [message.for_template(f"messages[{index}]") for index, message in enumerate(body.messages)]
 
     def render_and_encode() -> list[int]:
-        new_turn = body.add_generation_prompt is not False and not body.continue_final_message
-        text = template.render(messages, new_turn, body.chat_template_kwargs or {})
         if body.continue_final_message:
-            text = _cut_after(text, messages[-1]["content"])
+            text = template.render_unfinished(messages, body.chat_template_kwargs or {})
+        else:
+            text = template.render(messages, body.add_generation_prompt is not False, body.chat_template_kwargs or {})
         return model.encode_prompt(text, context_length, add_special_tokens=False)  # the template writes its own
 
     return await model.offload(sum(len(message["content"]) + 32 for message in messages), render_and_encode)
-
-
-def _cut_after(text: str, content: str) -> str:
-    """Drop the end-of-turn markup that follows the last message, which the template may have trimmed."""
-    core = content.strip()
-    start = text.rfind(core)
-    if not core or start < 0:
-        raise RequestError("continue_final_message", "needs a last message whose text the chat template writes out")
-    return text[:start] + (content.lstrip() if text.startswith(content.lstrip(), start) else core)
 
 
 class ChatFormat(OpenAIFormat):

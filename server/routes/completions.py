@@ -22,6 +22,7 @@ _DEFAULT_MAX_TOKENS = 16
 class CompletionRequest(OpenAIRequest):
     prompt: str | Items[int] | Items[str] | Items[Items[int]]
     max_completion_tokens: Integer | None = None
+    add_special_tokens: bool | None = None
     echo: bool | None = None
     logprobs: Integer | bool | None = None  # how many alternatives to list
 
@@ -37,8 +38,10 @@ async def completions(request: Request) -> Response:
     prompts, _ = as_batch(body.prompt)
     service.check_choice_count(len(prompts) * (body.n or 1), "prompt")
     format = CompletionFormat(service.model, body, prompts)
+    context_length = service.router.context_length
+    encoded = await service.model.encode_prompts(prompts, context_length, body.add_special_tokens is not False)
     jobs: list[Job] = []
-    for index, prompt in enumerate(await service.model.encode_prompts(prompts, service.router.context_length)):
+    for index, prompt in enumerate(encoded):
         jobs += body.jobs(
             service.model,
             format.id if len(prompts) == 1 else f"{format.id}_{index}",

@@ -15,6 +15,8 @@ from engine.errors import LaunchError, RequestError
 from server.files import read_optional_json, read_text
 from server.text.tokenizer import Tokenizer
 
+_END_MARK = "BatonEndOfFinalMessage"
+
 
 class ChatTemplate:
     def __init__(self, source: str, origin: str, named_tokens: dict[str, str]) -> None:
@@ -41,6 +43,14 @@ class ChatTemplate:
             )
         except Exception as error:  # a template is a program, and can fail in any way on a conversation it dislikes
             raise RequestError("messages", f"were refused by the chat template: {error}") from None
+
+    def render_unfinished(self, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:
+        """The conversation up to the end of its last message's text, for the model to go on from there."""
+        marked = messages[-1] | {"content": messages[-1]["content"] + _END_MARK}
+        text, found, _ = self.render([*messages[:-1], marked], False, variables).rpartition(_END_MARK)
+        if not found:
+            raise RequestError("continue_final_message", "needs a last message that the chat template writes out")
+        return text
 
 
 def load_template(folder: Path, tokenizer: Tokenizer, override: str | None) -> ChatTemplate | None:

@@ -1,0 +1,123 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from engine.errors import LaunchError
+from engine.settings import Settings
+from server.cli import COMMANDS, main
+from server.cli.network import local_endpoint
+from server.cli.options import from_environment, parse_settings, to_environment
+from server.cli.reference import with_current_table
+
+ROOT = Path(__file__).parents[2]
+
+
+def parse(*flags: object, **environment: str) -> Settings:
+    return parse_settings("serve", "", list(map(str, flags)), environment)
+
+
+def test_flag_beats_variable_beats_file(tmp_path: Path) -> None:
+    (config := tmp_path / "c.yaml").write_text("port: 1\nthreads: 1\npage_size: 1\ndisable_graph: yes\n")
+    settings = parse("--config", config, "--port", 3, "--disable-cuda-graph=false", BATON_PORT="2", BATON_THREADS="2")
+    assert settings == Settings(port=3, threads=2, page_size=1)
+    assert parse(BATON_CONFIG=str(config)).disable_graph
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        b"model_path: 007\nhost_memory: 2\n",
+        b"\xef\xbb\xbfmodel-path: '007'\r\n\r\nhost-memory: 2.0 # GiB\r\n",
+        "---\nmodel: 007\nhost_memory: 2e0\nthreads:\ndisaggregation_mode: null".encode("utf-16"),
+        b'{"model_path": "007", "host_memory": 2, "context_length": null}',
+    ],
+)
+def test_a_file_reads_the_same_however_it_was_saved(tmp_path: Path, content: bytes) -> None:
+    (tmp_path / "c.yaml").write_bytes(content)
+    assert parse("--config", tmp_path / "c.yaml") == Settings(model_path="007", host_memory=2.0)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("port: 1\nmodle_path: x", "line 2: unknown key 'modle_path'; did you mean model_path"),
+        ("port: many", "line 1: port must be a whole number, got 'many'"),
+        ("model: a\nmodel-path: b", "line 2: model_path is set twice"),
+        ("server:\n  port: 1", "line 1: a setting has one plain value"),
+        ("port: 1\nhost: 'a", "not valid YAML"),
+        ("port=1", "must hold one `key: value`"),
+    ],
+)
+def test_a_bad_file_is_refused_with_its_line(tmp_path: Path, content: str, message: str) -> None:
+    (tmp_path / "c.yaml").write_text(content)
+    with pytest.raises(LaunchError, match=message):
+        parse("--config", tmp_path / "c.yaml")
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("serve --max-total-token 5", "did you mean --max-total-tokens?"),
+        ("serve --device tpu", "--device must be one of auto"),
+        ("serve --host-memory nan", "--host-memory must be a number"),
+        ("serve --port 70000", "--port must be between"),
+        ("serve --port", "--port: expected one argument"),
+        ("serve my/model", "--model-path"),
+        ("serve --config /no/such.yaml", "cannot read /no/such.yaml"),
+        ("serve --disaggregation-mode decode", "is for `baton worker`"),
+        ("router --model-path m", "--worker-endpoint must be given"),
+        ("worker --model-path m", "--router must be given"),
+        ("srve", "unknown command srve"),
+    ],
+)
+def test_a_bad_command_line_gets_one_line(flags: str, message: str) -> None:
+    result = subprocess.run([sys.executable, "-m", "server.cli", *flags.split()], capture_output=True, timeout=60)
+    (line,) = result.stderr.decode().splitlines()
+    assert result.returncode == 1 and message in line
+
+
+def test_only_a_near_miss_among_variables_gets_a_warning(capsys: pytest.CaptureFixture[str]) -> None:
+    assert parse(BATON_CPU_TIER="avx2", BATON_MODEL_PTH="m", BATON_PORT="") == Settings()
+    assert capsys.readouterr().err == "baton: ignoring BATON_MODEL_PTH; did you mean BATON_MODEL_PATH?\n"
+
+
+def test_a_child_gets_exactly_its_settings(monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setenv("BATON_THREADS", "7")
+    settings = Settings(model_path="a b", host_memory=1 / 3, disable_graph=True, disaggregation_mode="decode")
+    assert Settings(**from_environment(to_environment(settings))) == settings
+
+
+def test_worker_links_stay_on_this_host() -> None:
+    assert local_endpoint("tcp://localhost:5", "--router") == "tcp://127.0.0.1:5"
+    assert local_endpoint("ipc:///a/b", "--router") == "ipc:///a/b"
+    for endpoint in ("tcp://0.0.0.0:5", "tcp://*:5", "tcp://192.0.2.1:5", "tcp://127.0.0.1", "127.0.0.1:5", "ipc://"):
+        with pytest.raises(LaunchError, match="--router"):
+            local_endpoint(endpoint, "--router")
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_help_has_an_example(command: str) -> None:
+    output = subprocess.check_output([sys.executable, "-m", "server.cli", command, "--help"], text=True, timeout=60)
+    assert f"baton {command} --" in output
+
+
+def test_version(capsys: pytest.CaptureFixture[str]) -> None:
+    assert main(["--version"]) == 0
+    assert capsys.readouterr().out.removeprefix("baton ")[0].isdigit()
+
+
+def test_the_front_end_never_imports_torch() -> None:
+    check = "import sys, server.cli.serve, server.cli.frontend; print({'torch', 'transformers'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", check], text=True, timeout=60) == "set()\n"
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda path: path.name)
+def test_example_configs_load(path: Path) -> None:
+    assert parse("--config", path).model_path.startswith("HuggingFaceTB/")
+
+
+def test_the_table_of_settings_is_current() -> None:
+    page = (ROOT / "docs/configuration.md").read_text()
+    assert page == with_current_table(page), "run: python -m server.cli.reference docs/configuration.md"

@@ -1,0 +1,175 @@
+"""Text from tokens: right against the tokenizers library, and the same for any split into bursts."""
+
+import asyncio
+import random
+from pathlib import Path
+
+import pytest
+import tokenizers
+from tokenizers import decoders, models, normalizers, processors
+
+from engine.model.files import model_folder
+from engine.request import Finish, SamplingParams, Token
+from server.choice import Choice
+from server.metrics import Latencies
+from server.sampling import Job
+from server.text.detokenizer import Detokenizer, TextOptions
+from server.text.tokenizer import Tokenizer
+from tests.fleet import SMALL_MODEL
+
+WORDS = ["the", "then", "he", "a", "ab", "aab", " ", " ", "  ", "\n", "é", "日本語", "🦜", "👩‍👩‍👧", "�", "END"]
+
+
+def write_sentencepiece(folder: Path, decoder: decoders.Decoder) -> Path:
+    """A tokenizer shaped like Llama 2's: a BOS token, ▁ for a space, and bytes for whatever has no piece."""
+    merges = [("t", "h"), ("th", "e"), ("▁", "the"), ("▁", "a"), ("a", "b"), ("▁", "▁")]
+    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *"▁thenabé", *map("".join, merges)]
+    backend = tokenizers.Tokenizer(
+        models.BPE({piece: id for id, piece in enumerate(pieces)}, merges, byte_fallback=True)
+    )
+    backend.add_special_tokens(pieces[:3])
+    backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    backend.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
+    backend.decoder = decoder
+    backend.save(str(folder / "tokenizer.json"))
+    return folder
+
+
+@pytest.fixture(scope="module", params=["byte-level", "strip", "metaspace"])
+def folder(request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory) -> Path:
+    if request.param == "byte-level":
+        return model_folder(SMALL_MODEL, weights=False)
+    steps = [decoders.Metaspace(), decoders.ByteFallback(), decoders.Fuse()]
+    if request.param == "strip":
+        steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    return write_sentencepiece(tmp_path_factory.mktemp("tokenizer"), decoders.Sequence(steps))
+
+
+@pytest.fixture(scope="module")
+def tokenizer(folder: Path) -> Tokenizer:
+    return Tokenizer(folder)
+
+
+@pytest.fixture(scope="module")
+def oracle(folder: Path) -> tokenizers.Tokenizer:
+    return tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+
+
+def some_text(rng: random.Random, most_words: int) -> str:
+    return "".join(rng.choices(WORDS, k=rng.randint(1, most_words)))
+
+
+class ScriptedStream:
+    """Stands in for the router's record, and grows by one burst for each wait."""
+
+    def __init__(self, bursts: list[list[int]], finish: Finish) -> None:
+        self.tokens: list[Token] = []
+        self.finish: Finish | None = None
+        self.closed = False
+        self._bursts, self._finish = list(bursts), finish
+
+    async def wait(self, seen: int) -> None:
+        self.tokens += [Token(id, -1.0) for id in self._bursts.pop(0)]
+        self.finish = None if self._bursts else self._finish
+
+    def close(self) -> None:
+        self.closed = True
+
+
+def follow(
+    tokenizer: Tokenizer, prompt: list[int], bursts: list[list[int]], options: TextOptions, reason: str = "length"
+) -> tuple[str, list[int], str, str | int | None]:
+    """What a streaming client sees: the text, the ids, why it ended, and on what."""
+    stream = ScriptedStream(bursts, Finish(reason))
+    choice = Choice(0, Job("id", prompt, SamplingParams(), options), stream, tokenizer, Latencies(), 0.0)
+
+    async def read() -> list:
+        spans = []
+        while choice.finish is None:
+            spans.append(await choice.advance())
+        return spans
+
+    spans = asyncio.run(read())
+    text, ids = "".join(span.text for span in spans), [token.id for span in spans for token in span.tokens]
+    assert stream.closed
+    assert (text, ids) == (choice.text, [token.id for token in choice.tokens])
+    return text, ids, choice.finish.reason, choice.matched
+
+
+def split(rng: random.Random, ids: list[int]) -> list[list[int]]:
+    cuts = sorted(rng.sample(range(1, len(ids)), rng.randrange(len(ids))))
+    return [ids[start:end] for start, end in zip([0, *cuts], [*cuts, len(ids)], strict=True)]
+
+
+def test_decoding_matches_the_library(tokenizer: Tokenizer, oracle: tokenizers.Tokenizer) -> None:
+    rng = random.Random(0)
+    for _ in range(300):
+        ids = tokenizer.encode("a" + some_text(rng, 12))
+        ids.insert(rng.choice([0, len(ids)]), 2)  # a special token in all three
+        for skip in (False, True):
+            assert tokenizer.decode(ids, skip) == oracle.decode(ids, skip)
+
+
+def test_any_byte_level_tokens_decode_as_in_the_library() -> None:
+    folder = model_folder(SMALL_MODEL, weights=False)
+    tokenizer, oracle = Tokenizer(folder), tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    every = list(range(tokenizer.size + 5))  # ids past the vocabulary have no text
+    assert tokenizer.decode(every) == oracle.decode(every, False)
+    rng = random.Random(1)
+    for _ in range(500):
+        ids = rng.choices(range(17, 270), k=8)  # mostly single bytes, and so mostly broken UTF-8
+        assert follow(tokenizer, [100], split(rng, ids), TextOptions())[0] == oracle.decode(ids)
+
+
+def test_a_reply_keeps_its_leading_space_unless_it_begins_the_text(
+    tokenizer: Tokenizer, oracle: tokenizers.Tokenizer
+) -> None:
+    *prompt, last = tokenizer.encode("a the")
+    assert Detokenizer(tokenizer, TextOptions(), prompt).push(last) == " the"
+    assert Detokenizer(tokenizer, TextOptions(), [1]).push(last) == oracle.decode([1, last])
+
+
+def test_any_split_into_bursts_gives_the_unstreamed_reply(tokenizer: Tokenizer, oracle: tokenizers.Tokenizer) -> None:
+    rng, prompt, stopped = random.Random(2), tokenizer.encode("the"), 0
+    for _ in range(400):
+        ids = tokenizer.encode("a" + some_text(rng, 20), add_special_tokens=False)
+        full = oracle.decode(prompt + ids).removeprefix("the")
+        start = rng.randrange(len(full))
+        stops = (full[start : start + rng.randint(1, 6)] + rng.choice(["", "", "?"]), some_text(rng, 3))
+        options = TextOptions(stops, keep_stop=rng.random() < 0.3, min_tokens=rng.choice([0, 0, 5]))
+        whole = follow(tokenizer, prompt, [ids], options)
+        assert follow(tokenizer, prompt, split(rng, ids), options) == whole
+        assert follow(tokenizer, prompt, [[id] for id in ids], options) == whole
+
+        text, kept, reason, matched = whole
+        if reason == "length":
+            assert (text, kept) == (full, ids)
+            assert options.min_tokens or not any(stop in full for stop in stops)
+            continue
+        stopped += 1
+        through_stop = text if options.keep_stop else text + matched
+        assert full.startswith(through_stop) and through_stop.endswith(matched) and matched in stops
+        assert kept == ids[: len(kept)] and len(kept) > options.min_tokens
+        # The last token kept is the one that completed the stop string.
+        spelled = [b"".join(map(tokenizer.token_bytes, each)) for each in (kept[:-1], kept)]
+        assert len(spelled[0]) < len(through_stop.encode()) <= len(spelled[1])
+        assert options.min_tokens or not any(stop in through_stop.removesuffix(matched) for stop in stops)
+    assert 100 < stopped < 390
+
+
+def test_text_is_held_only_while_it_may_begin_a_stop_string() -> None:
+    tokenizer = Tokenizer(model_folder(SMALL_MODEL, weights=False))
+    detokenizer = Detokenizer(tokenizer, TextOptions(stop=("e two four",)))
+    released = [detokenizer.push(id) for id in tokenizer.encode("one two three")]
+    assert [*released, detokenizer.flush()] == ["on", "", "e two thre", "e"]
+
+
+@pytest.mark.parametrize(("keep_stop", "expected"), [(False, ""), (True, " the")])
+def test_a_stop_token_is_counted_and_its_text_trimmed(tokenizer: Tokenizer, keep_stop: bool, expected: str) -> None:
+    *prompt, stop = tokenizer.encode("a the")
+    assert follow(tokenizer, prompt, [[stop]], TextOptions(keep_stop=keep_stop), "stop") == (
+        expected,
+        [stop],
+        "stop",
+        stop,
+    )
