@@ -37,11 +37,15 @@ class Engine:
     loop: Loop
 
 
-def assemble(settings: Settings, progress: Callable[[float], object] = lambda fraction: None) -> Engine:
-    """Raises LaunchError, and does so before reading weights wherever it can."""
+def assemble(
+    settings: Settings,
+    progress: Callable[[float], object] = lambda fraction: None,
+    source: DrafterSource | None = None,
+) -> Engine:
+    """Raises LaunchError, before reading weights wherever it can. `source` replaces the settings' drafter."""
     folder = model_folder(settings.model_path)
     config, checkpoint = load_config(folder), Checkpoint(folder)
-    source = choose_drafter(settings, config, folder)
+    source = source or choose_drafter(settings, config, folder)
     device = open_device(settings)
     try:
         page_width = config.layers * config.kv_width + source.page_width
