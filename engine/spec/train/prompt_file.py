@@ -1,0 +1,69 @@
+"""Reads a user's prompts: one on each line, as plain text or as JSON."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from engine.errors import LaunchError
+
+Messages = list[dict[str, Any]]
+
+_KEYS = ("messages", "conversations", "prompt", "text", "question", "instruction")
+_ROLES = {"human": "user", "gpt": "assistant"}  # as ShareGPT files name them
+
+
+def parse_prompts(path: Path, text: str) -> Iterator[tuple[int, Messages]]:
+    """Each prompt's line number, and its conversation up to the last message of the user."""
+    lines = [(number, line.strip().lstrip("\ufeff")) for number, line in enumerate(text.split("\n"), start=1)]
+    lines = [(number, line) for number, line in lines if line]
+    if not lines:
+        raise LaunchError(f"{path} holds no prompts")
+    is_json = path.suffix.lower() in (".jsonl", ".ndjson", ".json") or _is_object(lines[0][1])
+    for number, line in lines:
+        try:
+            yield number, _conversation(json.loads(line) if is_json else line)
+        except json.JSONDecodeError as error:
+            problem = f"not valid JSON ({error.msg}, column {error.colno}); each line must be one whole JSON value"
+            raise LaunchError(f"{path}, line {number}: {problem}") from None
+        except (ValueError, RecursionError) as error:
+            raise LaunchError(f"{path}, line {number}: {error}") from None
+
+
+def _is_object(line: str) -> bool:
+    try:
+        return isinstance(json.loads(line), dict)
+    except (ValueError, RecursionError):
+        return False
+
+
+def _conversation(value: Any) -> Messages:
+    if isinstance(value, dict):
+        key = next((key for key in _KEYS if value.get(key) is not None), None)
+        if key is None:
+            raise ValueError(f"the object needs one of the keys {', '.join(_KEYS)}")
+        extra, value = value.get("input") if key == "instruction" else None, value[key]
+        if extra and isinstance(extra, str) and isinstance(value, str):
+            value += f"\n\n{extra}"
+    if isinstance(value, str):
+        value = [{"role": "user", "content": value}]
+    if not isinstance(value, list):
+        raise ValueError("a prompt must be a string or a list of messages")
+    messages = [_message(each) for each in value]
+    while messages and messages[-1]["role"] == "assistant":  # the head learns from the model's own replies
+        messages.pop()
+    if not any(each["role"] == "user" and each["content"].strip() for each in messages):
+        raise ValueError("the prompt has no text from the user")
+    return messages
+
+
+def _message(raw: Any) -> dict[str, Any]:
+    if not isinstance(raw, dict) or not isinstance(role := raw.get("role", raw.get("from")), str):
+        raise ValueError("a message must be an object with a role and content")
+    content = raw.get("content", raw.get("value")) or ""
+    if isinstance(content, list) and all(isinstance(each, dict) and "text" in each for each in content):
+        content = "".join(str(each["text"]) for each in content)
+    if not isinstance(content, str):
+        raise ValueError("a message's content must be text")
+    content.encode()  # JSON can spell half of a surrogate pair, which no tokenizer takes
+    return raw | {"role": _ROLES.get(role, role), "content": content}
