@@ -20,7 +20,7 @@ _WEIGHT_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 class Checkpoint:
     """Hands each tensor out with its shape checked, and knows which were never asked for."""
 
-    def __init__(self, folder: Path, rename: Callable[[str], str] = lambda name: name) -> None:
+    def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.on_read: Callable[[int], object] = lambda numbers: None
         self.shapes: dict[str, tuple[int, ...]] = {}
@@ -29,7 +29,7 @@ class Checkpoint:
         for path in _weight_files(folder):
             try:
                 for name, shape, reader in _list_torch(path) if path.suffix == ".bin" else _list_safetensors(path):
-                    self.shapes[rename(name)], self._readers[rename(name)] = shape, reader
+                    self.shapes[name], self._readers[name] = shape, reader
             except (OSError, SafetensorError, RuntimeError, UnpicklingError) as error:
                 raise LaunchError(f"cannot read {path}: {str(error).splitlines()[0]}") from None
 

@@ -1,4 +1,4 @@
-"""Reads the published layouts of draft heads into one description and one set of tensor names."""
+"""Reads the published layouts of draft heads into one description."""
 
 import re
 from dataclasses import dataclass, replace
@@ -13,14 +13,7 @@ HeadKind = Literal["EAGLE", "EAGLE3", "multi-layer EAGLE"]
 
 FORMAT_VERSION = 1  # of what `baton train-draft` writes, under `baton_head_version` in config.json
 
-_RENAMES = (
-    (r"^model\.", ""),
-    (r"^mtp\.", ""),
-    (r"^(midlayer|transformer)\.", "layers.0."),
-    (r"^fusion_fc\.", "fc."),
-    (r"\.pre_mlp_layernorm\.", ".post_attention_layernorm."),
-    (r"\.final_layernorm\.", ".shared_head.norm."),
-)
+_BLOCK = re.compile(r"(midlayer|transformer|(?:model\.)?layers\.\d+)\.")
 
 
 @dataclass(frozen=True)
@@ -39,11 +32,12 @@ def read_head(folder: Path, target: ModelConfig) -> HeadLayout:
     outer = read_json(folder / "config.json")
     if outer.get("baton_head_version", FORMAT_VERSION) != FORMAT_VERSION:
         raise LaunchError(f"the head's format version is {outer['baton_head_version']}; we read {FORMAT_VERSION}")
-    checkpoint = Checkpoint(folder, _rename)
+    checkpoint = Checkpoint(folder)
+    if "model.embed_tokens.weight" in checkpoint and "model.norm.weight" in checkpoint:
+        raise LaunchError(f"{folder} holds a whole model, not a head: use --speculative-algorithm STANDALONE")
     kind = _kind(checkpoint)
-    marker = "eh_proj" if kind == "multi-layer EAGLE" else r"self_attn\.q_proj"
-    found = (re.fullmatch(rf"layers\.(\d+)\.{marker}\.weight", name) for name in checkpoint.shapes)
-    blocks = [f"layers.{index}." for index in sorted(int(match[1]) for match in found if match)] or ["layers.0."]
+    prefixes = {match[0] for name in checkpoint.shapes if (match := _BLOCK.match(name))}
+    blocks = sorted(prefixes, key=lambda prefix: (len(prefix), prefix)) or ["layers.0."]
     if kind == "EAGLE3" and len(blocks) > 1:
         raise LaunchError(f"the EAGLE3 head has {len(blocks)} layers; only one is supported")
     if (stated := outer.get("num_nextn_predict_layers") or len(blocks)) != len(blocks):
@@ -69,16 +63,10 @@ def default_taps(layers: int) -> tuple[int, ...]:
     return 2, layers // 2, layers - 3
 
 
-def _rename(name: str) -> str:
-    for pattern, replacement in _RENAMES:
-        name = re.sub(pattern, replacement, name)
-    return name
-
-
 def _kind(checkpoint: Checkpoint) -> HeadKind:
     if any(name.endswith((".eh_proj.weight", ".enorm.weight")) for name in checkpoint.shapes):
         return "multi-layer EAGLE"
-    if "layers.0.hidden_norm.weight" in checkpoint or ("norm.weight" in checkpoint and "d2t" in checkpoint):
+    if any(name == "norm.weight" or name.endswith(".hidden_norm.weight") for name in checkpoint.shapes):
         return "EAGLE3"
     return "EAGLE"
 

@@ -116,7 +116,8 @@ class Eagle(Head):
     def __init__(self, layout: HeadLayout, target: Decoder) -> None:
         super().__init__(layout, target)
         load, checkpoint = self.loader, layout.checkpoint
-        self._fc, self._fc_bias = load.matrix("fc.weight", self.width, 2 * self.width), self.optional("fc.bias")
+        fc = "fusion_fc" if layout.blocks == ["transformer."] else "fc"
+        self._fc, self._fc_bias = load.matrix(f"{fc}.weight", self.width, 2 * self.width), self.optional(f"{fc}.bias")
         weights = [
             load.block(prefix, input_norm=index > 0 or f"{prefix}input_layernorm.weight" in checkpoint)
             for index, prefix in enumerate(layout.blocks)

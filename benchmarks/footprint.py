@@ -1,0 +1,39 @@
+"""How long the default fleet takes to be ready, and what it costs while idle.
+
+python -m benchmarks.footprint
+"""
+
+import argparse
+import time
+
+import httpx
+import psutil
+
+from benchmarks.servers import baton, serving
+
+IDLE_SECONDS = 20
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--model-path", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    options, flags = parser.parse_known_args()
+    for _ in range(3):
+        with serving(baton(options.model_path, *flags)) as server:
+            print(f"ready in {server.seconds_to_ready:.1f} s")
+    with serving(baton(options.model_path, *flags)) as server:
+        httpx.post(f"{server.url}/generate", json={"input_ids": [9] * 200}, timeout=600).raise_for_status()
+        launcher = psutil.Process(server.pid)
+        processes = [launcher, *launcher.children(recursive=True)]
+
+        def cpu_seconds() -> float:
+            return sum(sum(process.cpu_times()[:2]) for process in processes)
+
+        before = cpu_seconds()
+        time.sleep(IDLE_SECONDS)
+        print(f"idle: {(cpu_seconds() - before) / IDLE_SECONDS:.2%} of a core in {len(processes)} processes")
+        print(f"memory: {sum(process.memory_full_info().pss for process in processes) / 2**30:.2f} GiB")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,59 @@
+"""Tiny random checkpoints, written by transformers."""
+
+import json
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+VOCAB = 259
+EOS = 256
+SHAPE = {
+    "vocab_size": VOCAB,
+    "hidden_size": 48,
+    "intermediate_size": 88,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "max_position_embeddings": 512,
+    "eos_token_id": EOS,
+    "bos_token_id": None,
+}
+
+
+def tiny_model(folder, family="Llama", seed=0, shard_size="1GB", **config):
+    """Weights are bf16 values, large enough for every part of the model to matter. Gives the folder."""
+    transformers.logging.disable_progress_bar()
+    torch.manual_seed(seed)
+    settings = getattr(transformers, f"{family}Config")(**{**SHAPE, **config})
+    model = getattr(transformers, f"{family}ForCausalLM")(settings)
+    for name, parameter in model.named_parameters():
+        parameter.data = random_weight(name, *parameter.shape)
+    model.save_pretrained(folder, max_shard_size=shard_size)
+    byte_tokenizer().save(str(folder / "tokenizer.json"))
+    template = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant: "
+    (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": "<eos>", "chat_template": template}))
+    return folder
+
+
+def random_weight(name, *shape):
+    if len(shape) == 2:
+        return (torch.randn(shape) * 1.3 * shape[1] ** -0.5).bfloat16()
+    return (torch.randn(shape) * 0.2 + ("norm" in name)).bfloat16()
+
+
+def byte_tokenizer():
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({character: id for id, character in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<eos>", "<a>", "<b>"])
+    return tokenizer
+
+
+def edit_config(folder, **changes):
+    """A value of ... removes the key."""
+    config = {**json.loads((folder / "config.json").read_text()), **changes}
+    (folder / "config.json").write_text(json.dumps({key: value for key, value in config.items() if value is not ...}))
+    return folder

@@ -1,0 +1,167 @@
+"""Real routers and workers, over real sockets."""
+
+import os
+import random
+import signal
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.checkpoints import tiny_model
+from tests.engines import mixed_jobs, replies_of
+from tests.fleet import SMALL_MODEL, Command, Fleet
+from tests.heads import DRAFTERS, drafter_settings, tiny_target
+
+ALL_REMOTE = ("--local-prefill-tokens", 0)
+
+
+def body(prompt, params):
+    sampling = {
+        name: getattr(params, name)
+        for name in params.__struct_fields__
+        if name not in ("seed", "choice", "top_logprobs", "score_from")
+    }
+    return {
+        "input_ids": prompt,
+        "sampling_params": {**sampling, "sampling_seed": params.seed, "ignore_eos": True, "top_k": params.top_k or -1},
+        "return_logprob": True,
+        "top_logprobs_num": params.top_logprobs,
+        "logprob_start_len": 0 if params.score_from else -1,
+    }
+
+
+def served(fleet, jobs, at_once=True):
+    with ThreadPoolExecutor(len(jobs) if at_once else 1) as pool:
+        return [reply["meta_info"] for reply in pool.map(lambda job: fleet.generate(**body(*job)), jobs)]
+
+
+def assert_same_bits(infos, replies):
+    for info, reply in zip(infos, replies, strict=True):
+        assert [row[:2] for row in info["output_token_logprobs"]] == [[each.logprob, each.id] for each in reply.tokens]
+        assert [row[:2] for row in info["input_token_logprobs"][1:]] == [
+            [each.logprob, each.id] for each in reply.scores
+        ]
+
+
+def assert_all_pages_come_back(fleet):
+    fleet.wait_until(lambda: not any(worker["pages_in_use"] for worker in fleet.workers()))
+
+
+def as_flags(settings):
+    for name, value in settings.items():
+        yield f"--{name.replace('_', '-')}"
+        if value is not True:
+            yield value
+
+
+@pytest.fixture(scope="module")
+def target(tmp_path_factory):
+    return tiny_target(tmp_path_factory.mktemp("target"))
+
+
+def test_a_real_model_answers_the_same_through_a_prefill_worker_and_a_tiny_pool():
+    jobs = mixed_jobs(vocab=49152, new_tokens=34)
+    colocated = replies_of(SMALL_MODEL, jobs)
+    with Fleet(SMALL_MODEL, *ALL_REMOTE, "--max-total-tokens", 320, "--chunked-prefill-size", 32) as fleet:
+        infos = served(fleet, jobs)
+        assert_same_bits(infos, colocated)
+        assert fleet.metric("baton_rebootstraps_total") == sum(info["num_retractions"] for info in infos) > 0
+        assert fleet.metric("baton_remote_prefill_tokens_total") > 0
+        page_bytes = 16 * 30 * 2 * 3 * 64 * 2
+        assert fleet.metric("baton_kv_transfer_bytes_total") % page_bytes == 0
+        assert fleet.metric("baton_kv_transfer_bytes_total") > 0
+        assert_all_pages_come_back(fleet)
+
+
+def test_the_reference_device_answers_the_same_disaggregated(tmp_path):
+    model, jobs = tiny_model(tmp_path), mixed_jobs(count=8, longest=60, new_tokens=12)
+    with Fleet(model, *ALL_REMOTE, "--device", "reference") as fleet:
+        assert_same_bits(served(fleet, jobs), replies_of(model, jobs, device="reference"))
+        assert fleet.metric("baton_kv_transfer_bytes_total") > 0
+
+
+@pytest.mark.parametrize("name", [*DRAFTERS, "multi-layer, per step"])
+def test_a_drafter_accepts_the_same_drafts_from_pages_that_travelled(target, tmp_path, name):
+    settings = {**drafter_settings(name.split(",")[0], tmp_path), "speculative_num_steps": 3}
+    settings["speculative_draft_graph"] = "per-step" if "," in name else "single"
+    jobs = mixed_jobs(longest=150, new_tokens=40)
+    colocated = replies_of(target, jobs, **settings, max_running_requests=1, disable_radix_cache=True)
+    with Fleet(target, *ALL_REMOTE, "--max-total-tokens", 320, *as_flags(settings)) as fleet:
+        alone = served(fleet, jobs, at_once=False)
+        assert fleet.metric("baton_spec_accepted_tokens_total") == sum(each.tally.accepted_tokens for each in colocated)
+        assert fleet.metric("baton_spec_draft_tokens_total") == sum(each.tally.drafted_tokens for each in colocated)
+        together = served(fleet, jobs)
+        assert_same_bits(alone + together, replies_of(target, jobs) * 2)
+        assert [info["spec_verify_ct"] for info in alone] == [each.tally.verify_steps for each in colocated]
+        for counter in ("kv_transfer_bytes", "rebootstraps", "spec_accepted_tokens"):
+            assert fleet.metric(f"baton_{counter}_total") > 0
+        assert fleet.metric("baton_war_barrier_total", kind="event") > 0
+        assert fleet.metric("baton_war_barrier_total", kind="fence") == 0
+        assert_all_pages_come_back(fleet)
+
+
+def test_text_and_usage_are_cut_inside_a_burst_as_they_are_without_a_drafter():
+    """The model drafts for itself, so every burst has five tokens and most of these ends fall inside one."""
+    chat = {"messages": [{"role": "user", "content": "What is the capital of France?"}], "temperature": 0}
+    counting = {"prompt": "one, two, three,", "temperature": 0, "max_tokens": 20, "logprobs": 1}
+    requests = [("/v1/chat/completions", {**chat, "logprobs": True})]
+    requests += [("/v1/completions", {**counting, "stop": stop}) for stop in ("five", "x, se", " seven,", "eight")]
+    requests += [("/v1/completions", {**counting, "prompt": [5] * length}) for length in range(55, 59)]
+    drafter = ("--speculative-algorithm", "STANDALONE", "--speculative-draft-model-path", SMALL_MODEL)
+    answers = []
+    for flags in ((), (*drafter, "--speculative-num-steps", 4)):
+        with Fleet(SMALL_MODEL, "--context-length", 64, *ALL_REMOTE, *flags) as fleet:
+            replies = [fleet.post(path, request).json() for path, request in requests]
+            assert (fleet.metric("baton_spec_accepted_tokens_total") > 20) == bool(flags)
+        answers.append([(reply["choices"], reply["usage"]) for reply in replies])
+    assert answers[0] == answers[1]
+    assert [choices[0]["finish_reason"] for choices, _ in answers[1]] == ["stop"] * 5 + ["length"] * 4
+
+
+def test_streams_outlive_workers_of_both_kinds(tmp_path):
+    model = tiny_model(tmp_path, max_position_embeddings=8192)
+    jobs = [
+        (random.Random(seed).choices(range(256), k=99), job[1])
+        for seed, job in enumerate(mixed_jobs(4, new_tokens=6000))
+    ]
+    flags = ("--prefill-workers", 2, "--decode-workers", 2, "--worker-timeout", 2, *ALL_REMOTE)
+    with Fleet(model, *flags) as fleet, ThreadPoolExecutor(1) as pool:
+        pids = {
+            role: [each["pid"] for each in fleet.workers() if each["role"] == role] for role in ("prefill", "decode")
+        }
+        others = pool.submit(served, fleet, jobs)
+        fleet.wait_until(lambda: all(each["running"] for each in fleet.workers() if each["role"] == "decode"))
+        os.kill(pids["decode"][0], signal.SIGSTOP)
+        os.kill(pids["decode"][1], signal.SIGKILL)
+        os.kill(pids["prefill"][0], signal.SIGKILL)
+        fleet.wait_until(lambda: pids["decode"][0] not in [each["pid"] for each in fleet.workers()])
+        os.kill(pids["decode"][0], signal.SIGCONT)
+        infos = others.result(120)
+        assert_same_bits(infos, replies_of(model, jobs, max_total_tokens=32768))
+        assert fleet.metric("baton_failovers_total") == sum(info["num_failovers"] for info in infos) >= 2
+        fleet.wait_until(lambda: pids["decode"][0] in [each["pid"] for each in fleet.workers()])
+        assert_all_pages_come_back(fleet)
+
+
+def test_separate_workers_join_a_router_and_one_that_differs_is_refused(tmp_path):
+    model, other_weights = tiny_model(tmp_path / "a"), tiny_model(tmp_path / "b", seed=1)
+    jobs = mixed_jobs(count=3)
+    with tempfile.TemporaryDirectory() as sockets:
+        endpoint = f"ipc://{sockets}/router"
+
+        def worker(role, *flags, model=model):
+            return Command("worker", "--model-path", model, "--router", endpoint, "--disaggregation-mode", role, *flags)
+
+        with (
+            worker("decode", *ALL_REMOTE),
+            worker("prefill"),
+            Fleet(model, "--worker-endpoint", endpoint, command="router") as fleet,
+        ):
+            fleet.wait_until(lambda: [each["state"] for each in fleet.workers()] == ["ready"] * 2, 120)
+            with worker("null", "--page-size", 32) as paged, worker("null", model=other_weights) as retrained:
+                assert (paged.process.wait(120), retrained.process.wait(120)) == (1, 1)
+                assert "page size is 32, but the fleet's is 16" in paged.log()
+                assert "its model is" in retrained.log()
+            assert_same_bits(served(fleet, jobs), replies_of(model, jobs))
+            assert fleet.metric("baton_kv_transfer_bytes_total") > 0

@@ -1,0 +1,203 @@
+"""Schedulers, fetchers and suppliers together, on a network that delays, loses and repeats messages."""
+
+import random
+from collections import Counter, deque
+
+import pytest
+
+from disagg import fetcher, supplier, wire
+from disagg.fetcher import Fetcher
+from disagg.supplier import Supplier
+from engine.limits import Limits
+from engine.request import Request, SamplingParams
+from tests.engines import Reply
+from tests.simulated import VOCAB, SimulatedEngine, expected_reply
+
+CONTEXT, TIMEOUT, TICK = 60, 3.0, 0.05
+
+
+class Site:
+    """One decode worker and its prefill workers, advanced by hand."""
+
+    def __init__(self, limits, prefills=1, threshold=0, seed=0, loss=0.0, overlap=True):
+        self.rng, self.loss, self.now = random.Random(seed), loss, 0.0
+        self.decode = SimulatedEngine(limits, seed, overlap)
+        self.fetcher = Fetcher(self.decode.scheduler.cache, self.decode, self._to_prefill, threshold, TIMEOUT)
+        self.prefills = {f"p{index}": SimulatedEngine(limits, seed, overlap) for index in range(prefills)}
+        self.suppliers = {
+            name: Supplier(engine.scheduler, engine, self._to_decode(name), VOCAB, TIMEOUT)
+            for name, engine in self.prefills.items()
+        }
+        self.outward, self.inward = deque(), deque()
+        self.frozen, self.sent, self.replies = set(), [], {}
+        self.fetcher.set_endpoints(list(self.prefills), self.now)
+
+    def submit(self, id, prompt, params, salt=""):
+        self.replies[id] = Reply()
+        self.decode.scheduler.add(Request(id, prompt, len(prompt), params, len(self.replies), cache_salt=salt))
+
+    def tick(self):
+        self.now += TICK
+        self._deliver_pages()
+        self.decode.loop.step(self._deliver_pages)
+        self.fetcher.check(self.now)
+        self.fetcher.begin(self.now)
+        for burst in self.decode.scheduler.take_bursts():
+            self.replies[burst.id].take(burst)
+        while self.outward and self.rng.random() < 0.9:
+            name, frame = self.outward.popleft()
+            self.suppliers[name].receive("d", wire.decode(frame, wire.to_prefill), self.now)
+        for name in sorted(self.prefills.keys() - self.frozen):
+            self.prefills[name].loop.step()
+            self.suppliers[name].supply(self.now)
+
+    def run_until(self, done):
+        for _ in range(20_000):
+            if done():
+                return
+            self.tick()
+        raise AssertionError("no progress")
+
+    def drain(self):
+        engines = [self.decode, *self.prefills.values()]
+        self.run_until(lambda: not any(engine.scheduler.jobs for engine in engines))
+        assert [engine.scheduler.cache.pool.in_use for engine in engines] == [0] * len(engines)
+        assert not self.decode.scheduler.cache.fills
+
+    def _copies(self):
+        return self.rng.choice((0, 2)) if self.rng.random() < self.loss else 1
+
+    def _to_prefill(self, name, message):
+        self.sent.append(message)
+        self.outward += [(name, wire.encode(message))] * (0 if name in self.frozen else self._copies())
+
+    def _to_decode(self, name):
+        def send(peer, message, payload):
+            self.sent.append(message)
+            self.inward += [(name, wire.encode(message), payload or memoryview(b""))] * self._copies()
+            return True
+
+        return send
+
+    def _deliver_pages(self):
+        while self.inward and self.rng.random() < 0.8:
+            name, frame, payload = self.inward.popleft()
+            self.fetcher.receive(name, wire.decode(frame, wire.to_decode), payload, self.now)
+
+
+@pytest.fixture(autouse=True)
+def small_windows(monkeypatch):
+    monkeypatch.setattr(fetcher, "CREDIT_BYTES", 96)
+    monkeypatch.setattr(supplier, "MESSAGE_BYTES", 64)
+
+
+def random_run(seed):
+    rng = random.Random(seed)
+    page_size, drafts = rng.choice((1, 2, 4, 8)), rng.choice((0, 0, 1, 3))
+    least = Limits(CONTEXT, 0, page_size, 1, 1, drafts)
+    pages = least.pages_for(least.row_length) + rng.choice((0, 0, 3, 40))
+    limits = Limits(CONTEXT, pages, page_size, rng.choice((1, 3, 16)), rng.choice((1, 5, 64)), drafts)
+    site = Site(limits, rng.choice((0, 1, 2)), rng.choice((0, 10)), seed, rng.choice((0, 0.05)), rng.random() < 0.8)
+    stems = [rng.choices(range(VOCAB), k=40) for _ in range(2)]
+    expected = {}
+    for index in range(12):
+        prompt = rng.choice(stems)[: rng.randint(0, 40)] + rng.choices(range(VOCAB), k=rng.choice((1, 1, 12)))
+        params = SamplingParams(
+            max_new_tokens=rng.choice((0, 1, 5, 25, None)),
+            stop_token_ids=rng.choice(((), (), (3,))),
+            score_from=rng.randint(1, len(prompt)) if rng.random() < 0.2 else None,
+            seed=rng.randrange(3),
+        )
+        site.submit(str(index), prompt, params)
+        expected[str(index)] = expected_reply(prompt, params, CONTEXT)
+        for _ in range(rng.choice((0, 0, 1, 6))):
+            site.tick()
+        if rng.random() < 0.25:
+            victim = rng.choice(sorted(expected))
+            site.decode.scheduler.abort(victim)
+            del expected[victim]
+    site.drain()
+    assert {id: site.replies[id] for id in expected} == expected, f"seed {seed}"
+    return site.decode.scheduler.counters + site.fetcher.counters
+
+
+def test_no_load_loses_a_request_changes_a_reply_or_leaks_a_page():
+    totals = sum(map(random_run, range(400)), Counter())
+    assert min(totals[name] for name in ("rebootstraps", "remote_prefill_tokens", "spec_accepted_tokens")) > 100
+
+
+LIMITS = Limits(CONTEXT, pages=60, page_size=4, rows=8, step_tokens=8)
+PROMPT = random.Random(1).choices(range(VOCAB), k=43)
+PARAMS = SamplingParams(max_new_tokens=4)
+EXPECTED = expected_reply(PROMPT, PARAMS, CONTEXT)
+
+
+def fetches(site):
+    return [message for message in site.sent if isinstance(message, wire.Fetch)]
+
+
+def test_pages_arrive_while_the_prefill_is_still_running_and_the_tail_is_local():
+    site = Site(LIMITS)
+    site.submit("a", PROMPT, PARAMS)
+    site.run_until(lambda: site.fetcher.counters["kv_transfer_bytes"])
+    assert site.prefills["p0"].scheduler.counters["prefill_tokens"] < 40
+    site.drain()
+    assert site.replies["a"] == EXPECTED
+    assert (site.fetcher.counters["remote_prefill_tokens"], site.decode.scheduler.counters["prefill_tokens"]) == (40, 3)
+
+
+def test_decoding_goes_on_while_a_fill_is_awaited():
+    site = Site(LIMITS)
+    site.frozen.add("p0")
+    site.submit("long", PROMPT, PARAMS)
+    site.submit("short", [1], SamplingParams(max_new_tokens=20))
+    site.run_until(lambda: site.replies["short"].finish)
+    assert site.decode.scheduler.cache.fills and not site.replies["long"].tokens
+
+
+def test_requests_share_a_fill_and_it_outlives_the_first_of_them():
+    site = Site(LIMITS)
+    site.submit("a", PROMPT, PARAMS)
+    site.submit("b", PROMPT, PARAMS)
+    site.tick()
+    site.decode.scheduler.abort("a")
+    site.drain()
+    assert site.replies["b"] == EXPECTED
+    assert len(fetches(site)) == 1
+
+
+def test_only_missing_pages_cross_and_a_salt_keeps_tenants_apart():
+    site = Site(LIMITS)
+    for id, prompt, salt in (("a", PROMPT[:21], ""), ("b", PROMPT, ""), ("c", PROMPT, "other")):
+        site.submit(id, prompt, PARAMS, salt)
+        site.drain()
+    assert [fetch.first for fetch in fetches(site)] == [0, 5, 0]
+    assert [reply.tally.cached_tokens for reply in site.replies.values()] == [0, 20, 0]
+    assert site.fetcher.counters["kv_transfer_bytes"] == (5 + 5 + 10) * site.decode.page_bytes
+
+
+def test_a_supplier_sends_no_more_than_its_credit():
+    site = Site(LIMITS)
+    site._deliver_pages = lambda: None
+    site.submit("a", PROMPT, PARAMS)
+    site.run_until(lambda: site.now > TIMEOUT / 2)
+    assert site.prefills["p0"].scheduler.counters["prefill_tokens"] == 40
+    assert sum(message.count for message in site.sent if isinstance(message, wire.Pages)) == 3
+
+
+def test_too_little_is_not_worth_the_trip():
+    site = Site(LIMITS, threshold=44)
+    site.submit("a", PROMPT, PARAMS)
+    site.drain()
+    assert (site.replies["a"], fetches(site)) == (EXPECTED, [])
+
+
+@pytest.mark.parametrize("prefills", [1, 2])
+def test_a_silent_prefill_worker_is_replaced_by_another_or_by_the_decode_worker(prefills):
+    site = Site(LIMITS, prefills)
+    site.frozen.add("p0")
+    site.submit("a", PROMPT, PARAMS)
+    site.drain()
+    assert site.replies["a"] == EXPECTED
+    assert site.now > TIMEOUT
+    assert site.decode.scheduler.counters["prefill_tokens"] == (43 if prefills == 1 else 3)

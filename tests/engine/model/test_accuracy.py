@@ -1,0 +1,34 @@
+"""A real model on real text: Python's own reference manual."""
+
+from pydoc_data.topics import topics
+
+import torch
+from tokenizers import Tokenizer
+from transformers import AutoModelForCausalLM
+
+from engine.model.files import model_folder
+from engine.request import SamplingParams
+from tests.engines import replies_of
+from tests.fleet import SMALL_MODEL
+
+
+def test_logprobs_are_no_further_from_float32_than_transformers_in_bfloat16_is():
+    folder = model_folder(SMALL_MODEL)
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    texts = [tokenizer.encode(topics[name]).ids[:size] for name, size in (("types", 1500), ("execmodel", 600))]
+    replies = replies_of(folder, [(text, SamplingParams(max_new_tokens=0, score_from=1)) for text in texts])
+    ours = torch.tensor([score.logprob for reply in replies for score in reply.scores])
+    assert len(ours) >= 2000
+
+    @torch.no_grad()
+    def theirs(dtype):
+        model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+        logprobs = [model(torch.tensor([text])).logits[0].float().log_softmax(-1) for text in texts]
+        return torch.cat([each[range(len(text) - 1), text[1:]] for each, text in zip(logprobs, texts, strict=True)])
+
+    truth = theirs(torch.float32)
+    our_error, their_error = (ours - truth).abs(), (theirs(torch.bfloat16) - truth).abs()
+    for name, error in (("baton", our_error), ("transformers in bfloat16", their_error)):
+        print(f"{name}: {len(error)} tokens, mean error {error.mean():.4f}, largest {error.max():.4f}")
+    assert our_error.mean() <= their_error.mean()
+    assert our_error.max() <= their_error.max()

@@ -1,0 +1,83 @@
+"""What we don't implement is refused by name, never run wrongly."""
+
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from engine.errors import LaunchError
+from tests.checkpoints import edit_config
+from tests.engines import running
+
+
+@pytest.fixture
+def folder(tiny, tmp_path):
+    return shutil.copytree(tiny, tmp_path / "model")
+
+
+def refusal(folder, **settings):
+    with pytest.raises(LaunchError) as error, running(folder, **settings):
+        pass
+    assert "\n" not in str(error.value)
+    return str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"architectures": ["Gemma2ForCausalLM"]}, "Gemma2ForCausalLM"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
+        ({"architectures": ..., "model_type": "gpt2"}, "Gpt2"),
+        ({"hidden_act": "gelu"}, "hidden_act"),
+        ({"mlp_bias": True}, "mlp_bias"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"rope_parameters": {"rope_type": "default", "partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic"),
+        ({"rope_parameters": {"rope_type": "longrope"}}, "longrope"),
+        ({"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "low_freq_factor"),
+        ({"layer_types": ["full_attention", "linear_attention"]}, "linear_attention"),
+        ({"sliding_window": 16}, "sliding_window"),
+        ({"num_key_value_heads": 4}, "num_key_value_heads"),
+        ({"hidden_size": "48"}, "hidden_size"),
+        ({"vocab_size": ...}, "vocab_size"),
+        ({"intermediate_size": 80}, "gate_proj.weight"),
+        ({"num_hidden_layers": 3}, "lacks the tensor model.layers.2."),
+        ({"num_hidden_layers": 1}, "not supported, such as model.layers.1."),
+    ],
+)
+def test_a_config_that_we_cannot_follow(folder, change, named):
+    assert named in refusal(edit_config(folder, **change))
+
+
+def test_integer_weights(folder):
+    tensors = load_file(folder / "model.safetensors")
+    tensors["model.layers.0.mlp.up_proj.weight"] = tensors["model.layers.0.mlp.up_proj.weight"].to(torch.int8)
+    save_file(tensors, folder / "model.safetensors")
+    assert "torch.int8" in refusal(folder)
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "config.json"])
+def test_a_file_cut_short(folder, name):
+    (folder / name).write_bytes((folder / name).read_bytes()[:-20])
+    assert name in refusal(folder)
+
+
+def test_no_weights(folder):
+    (folder / "model.safetensors").unlink()
+    assert "no .safetensors" in refusal(folder)
+
+
+def test_the_identity_follows_weights_and_arithmetic_but_not_the_folder(tiny, folder):
+    def identity(model):
+        with running(model) as engine:
+            return engine.identity
+
+    original = identity(tiny)
+    assert identity(folder) == original
+    other_eps = identity(edit_config(folder, rms_norm_eps=1e-3))
+    tensors = load_file(folder / "model.safetensors")
+    tensors["model.norm.weight"][3] += 1
+    save_file(tensors, folder / "model.safetensors")
+    assert len({original, other_eps, identity(folder)}) == 3

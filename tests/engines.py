@@ -1,0 +1,90 @@
+"""Runs an engine inside the test's process, and the requests that exactness is checked on."""
+
+import random
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from engine.assemble import assemble
+from engine.request import Finish, Request, SamplingParams, Tally
+from engine.settings import Settings
+
+MOST_STEPS = 20_000
+
+
+@dataclass
+class Reply:
+    """Two replies are equal if their tokens, logprob bits and endings are."""
+
+    tokens: list = field(default_factory=list)
+    scores: list = field(default_factory=list)
+    finish: Finish | None = None
+    tally: Tally = field(default_factory=Tally, compare=False)
+    bursts: list = field(default_factory=list, compare=False, repr=False)
+
+    @property
+    def ids(self):
+        return [token.id for token in self.tokens]
+
+    def take(self, burst):
+        assert self.finish is None, "a burst came after the end"
+        self.tokens += burst.tokens
+        self.scores += burst.scores
+        self.finish = burst.finish
+        self.tally.add(burst.tally or Tally())
+        self.bursts.append(burst)
+
+
+@contextmanager
+def running(model, **settings):
+    engine = assemble(Settings(model_path=str(model), **{"device": "cpu", "max_total_tokens": 8192, **settings}))
+    try:
+        yield engine
+    finally:
+        engine.device.close()
+
+
+def generate(engine, jobs):
+    """Run (prompt, params) pairs together. Every page must be free afterwards."""
+    replies = [Reply() for _ in jobs]
+    for index, (prompt, params) in enumerate(jobs):
+        engine.scheduler.add(Request(str(index), prompt, len(prompt), params, arrival=index))
+    for _ in range(MOST_STEPS):
+        busy = engine.loop.step()
+        for burst in engine.scheduler.take_bursts():
+            replies[int(burst.id)].take(burst)
+        if not busy:
+            break
+    assert all(reply.finish for reply in replies), "the engine stopped, or went on for ever, with requests open"
+    assert engine.scheduler.cache.pool.in_use == 0
+    return replies
+
+
+def replies_of(model, jobs, **settings):
+    with running(model, **settings) as engine:
+        return generate(engine, jobs)
+
+
+SAMPLINGS = [
+    {"temperature": 0},
+    {"temperature": 1},
+    {"temperature": 0.7, "top_p": 0.9, "top_logprobs": 3},
+    {"temperature": 1.3, "top_k": 20, "min_p": 0.02},
+    {"temperature": 0, "repetition_penalty": 1.3, "frequency_penalty": 0.4, "presence_penalty": 0.2},
+    {"temperature": 0.9, "repetition_penalty": 1.1, "frequency_penalty": -0.2, "score_from": 1},
+    # With few tokens to choose from, even a random drafter is sometimes right.
+    {"temperature": 0, "logit_bias": {5: 50, 6: 50}},
+    {"temperature": 0.8, "logit_bias": {7: 30, 8: 30, 9: 29}, "stop_token_ids": (9,), "min_new_tokens": 11},
+]
+
+
+def mixed_jobs(count=17, vocab=256, longest=90, new_tokens=24, seed=0):
+    """Every kind of sampling, on prompts of many lengths, some with a prefix in common."""
+    rng = random.Random(seed)
+    common = [rng.randrange(vocab) for _ in range(longest // 2)]
+    jobs = []
+    for index in range(count):
+        prompt = [rng.randrange(vocab) for _ in range(rng.randint(1, longest // 2))]
+        sampling = SAMPLINGS[index % len(SAMPLINGS)]
+        params = SamplingParams(max_new_tokens=new_tokens + index % 5, seed=index, **sampling)
+        jobs.append((common + prompt if index % 3 else prompt, params))
+    return jobs
