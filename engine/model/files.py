@@ -1,11 +1,14 @@
 """Turns a model path, a folder or a Hugging Face name, into a local folder."""
 
 import json
+import logging
 import os
 import re
 from pathlib import Path
 
 from engine.errors import LaunchError
+
+log = logging.getLogger(__name__)
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _INDEX = "model.safetensors.index.json"
@@ -64,6 +67,7 @@ def _download(name: str, weights: bool) -> Path:
         raise LaunchError(f"model {name} has no config.json")
     if weights:
         names = _weight_names(folder)
+        log.info("fetching the weights of %s from the Hugging Face hub", name)  # its bars show only on a terminal
         folder = _fetch(name, names)
         if missing := [file for file in names if not (folder / file).is_file()]:
             raise LaunchError(f"model {name} has no {missing[0]}; only safetensors weights are supported")

@@ -10,8 +10,9 @@ def read_config(path: Path) -> list[tuple[int, str, str | None]]:
     """Each entry's line number, key and value. A null or missing value is None."""
     import yaml  # most launches have no file
 
+    text = read_text(path).replace("\N{NO-BREAK SPACE}", " ")  # as pasted from a web page
     try:
-        root = yaml.compose(read_text(path), yaml.SafeLoader)
+        root = yaml.compose(text, yaml.SafeLoader)
     except yaml.YAMLError as error:
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None)
         place = f"{path}, line {mark.line + 1}" if mark else path

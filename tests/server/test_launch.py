@@ -77,12 +77,13 @@ def test_health_waits_for_every_worker_and_a_death_ends_the_launch(temp: Path) -
     port = free_port()
     with serve("--port", port, temp=temp) as command:
         workers = both_workers(command)
-        command.wait_until(lambda: "server.cli.child" in workers[1].cmdline())
-        workers[1].suspend()
+        (prefill,) = command.wait_until(lambda: [each for each in workers if "prefill" in each.cmdline()])
+        prefill.suspend()
         with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=60, trust_env=False) as http:
-            assert [http.get(path).status_code for path in ("/health", "/metrics")] == [503, 200]
-        workers[1].kill()
-        assert "worker could not start: it was killed" in failure(command)
+            command.wait_until(lambda: http.get("/ready").status_code == 200, LAUNCH_SECONDS)
+            assert http.get("/health").status_code == 503
+        prefill.kill()
+        assert "prefill worker could not start: it was killed" in failure(command)
     assert not any(map(alive, workers)) and not list(temp.glob("baton-*"))
 
 

@@ -28,7 +28,7 @@ def test_flag_beats_variable_beats_file(tmp_path: Path) -> None:
 @pytest.mark.parametrize(
     "content",
     [
-        b"model_path: 007\nhost_memory: 2\n",
+        b"model_path: 007\nhost_memory:\xc2\xa02\n",
         b"\xef\xbb\xbfmodel-path: '007'\r\n\r\nhost-memory: 2.0 # GiB\r\n",
         "---\nmodel: 007\nhost_memory: 2e0\nthreads:\ndisaggregation_mode: null".encode("utf-16"),
         b'{"model_path": "007", "host_memory": 2, "context_length": null}',
