@@ -63,6 +63,7 @@ def main() -> None:
     batches = {kind: [[prompt] for prompt in prompts[: options.prompts]] for kind, prompts in PROMPTS.items()}
     if options.streams > 1:
         batches = {"mixed": [(everything * options.streams)[: options.streams]] * options.prompts}
+    rounds = [(kind, batch) for kind in batches for batch in batches[kind]]
     with ExitStack() as stack:
         common = baton(options.model_path, "--max-total-tokens", "16384", "--disable-radix-cache", *flags)
         servers = {"none": stack.enter_context(serving(common))}
@@ -70,7 +71,7 @@ def main() -> None:
         print("| Drafter | Temperature | Prompts | Tokens/s | Ratio | Accepted length |\n|---|---|---|---|---|---|")
         for temperature in options.temperature or [0]:
             totals = {(name, kind): [0.0, 0.0, 0.0] for name in servers for kind in (*batches, "all")}
-            for kind, batch in ((kind, batch) for kind in batches for batch in batches[kind]):
+            for kind, batch in rounds:
                 fixed = {"temperature": temperature, "max_tokens": 256}
                 bodies = [
                     {"messages": [{"role": "user", "content": prompt}], "seed": seed, **fixed}
@@ -86,7 +87,8 @@ def main() -> None:
                         total[:] = total[0] + tokens, total[1] + seconds, total[2] + accepted
                 assert len(replies) == 1, "a drafter changed a reply"
             for (name, kind), (count, elapsed, accepted) in totals.items():
-                figures = f"{count / elapsed:.1f} | {totals['none', kind][1] / elapsed:.2f}× | {count / (count - accepted):.2f}"
+                ratio, length = totals["none", kind][1] / elapsed, count / (count - accepted)
+                figures = f"{count / elapsed:.1f} | {ratio:.2f}× | {length:.2f}"
                 print(f"| {name} | {temperature:g} | {kind} | {figures} |", flush=True)
 
 

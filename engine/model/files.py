@@ -12,6 +12,8 @@ log = logging.getLogger(__name__)
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _INDEX = "model.safetensors.index.json"
+_SINGLE = "model.safetensors"
+_PICKLED = "pytorch_model.bin"  # as the first EAGLE heads were published
 _SMALL_FILES = [
     "config.json",
     "generation_config.json",
@@ -38,24 +40,45 @@ def model_folder(model_path: str, weights: bool = True) -> Path:
     return _cached(model_path, weights) or _download(model_path, weights)
 
 
+def draft_folder(path: str) -> Path:
+    """Like `model_folder`, but a draft head has no tokenizer, and its weights may be in torch's own format."""
+    if os.path.exists(os.path.expanduser(path)) or not _HUB_NAME.fullmatch(path):
+        return model_folder(path)
+    folder = _snapshot(path)
+    if folder and (folder / "config.json").is_file() and _has_weights(folder):
+        return folder
+    folder = _fetch(path, _weight_names(_download(path, weights=False)))
+    return folder if _has_weights(folder) else _fetch(path, [_PICKLED])
+
+
+def _has_weights(folder: Path) -> bool:
+    return (folder / _PICKLED).is_file() or all((folder / file).is_file() for file in _weight_names(folder))
+
+
 def _weight_names(folder: Path) -> list[str]:
     # Going by the index leaves out the second copy of the weights that some repositories hold.
     if not (folder / _INDEX).is_file():
-        return ["model.safetensors"]
+        return [_SINGLE]
     try:
         return sorted(set(json.loads((folder / _INDEX).read_bytes())["weight_map"].values()))
     except (ValueError, KeyError, TypeError, AttributeError):
         raise LaunchError(f"{folder / _INDEX} is not a safetensors index") from None
 
 
-def _cached(name: str, weights: bool) -> Path | None:
-    """The cached snapshot if it is complete. It is read by hand because the hub client is slow to import."""
+def _snapshot(name: str) -> Path | None:
+    """The cache is read by hand because the hub client is slow to import."""
     from huggingface_hub import constants
 
     repository = Path(constants.HF_HUB_CACHE) / f"models--{name.replace('/', '--')}"
     try:
-        folder = repository / "snapshots" / (repository / "refs" / "main").read_text().strip()
+        return repository / "snapshots" / (repository / "refs" / "main").read_text().strip()
     except OSError:
+        return None
+
+
+def _cached(name: str, weights: bool) -> Path | None:
+    """The cached snapshot, if it is complete."""
+    if not (folder := _snapshot(name)):
         return None
     needed = ["config.json", "tokenizer.json", "tokenizer_config.json", *(_weight_names(folder) if weights else [])]
     return folder if all((folder / file).is_file() for file in needed) else None

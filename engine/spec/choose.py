@@ -4,7 +4,7 @@ from pathlib import Path
 
 from engine.errors import LaunchError
 from engine.model.config import ModelConfig
-from engine.model.files import model_folder
+from engine.model.files import draft_folder
 from engine.settings import Settings
 from engine.spec.drafter import DrafterSource
 from engine.spec.head_layout import read_head
@@ -19,7 +19,7 @@ def choose_drafter(settings: Settings, target: ModelConfig, target_folder: Path)
         return DrafterSource()
     if algorithm == "NGRAM":
         return NgramSource(steps)
-    folder = model_folder(settings.speculative_draft_model_path or "")
+    folder = draft_folder(settings.speculative_draft_model_path or "")
     if algorithm == "STANDALONE":
         return StandaloneSource(steps, folder, target, target_folder)
     layout = read_head(folder, target)

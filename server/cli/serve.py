@@ -8,7 +8,7 @@ from dataclasses import replace
 from engine.errors import LaunchError
 from engine.memory import available_memory
 from engine.model.config import load_config
-from engine.model.files import model_folder
+from engine.model.files import draft_folder, model_folder
 from engine.settings import Role, Settings
 from server.cli.console import start_logging
 from server.cli.network import listen, local_endpoint
@@ -31,7 +31,7 @@ def run(arguments: list[str]) -> None:
     settings = replace(settings, port=listener.getsockname()[1])
     load_config(model_folder(settings.model_path, weights=False))  # refuse a model before downloading its weights
     folder = model_folder(settings.model_path)
-    draft = settings.speculative_draft_model_path and str(model_folder(settings.speculative_draft_model_path))
+    draft = settings.speculative_draft_model_path and str(draft_folder(settings.speculative_draft_model_path))
 
     stop.defer()
     with ExitStack() as cleanup:
