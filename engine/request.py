@@ -11,6 +11,14 @@ MAX_STOP_TOKENS = 256
 MAX_TOP_LOGPROBS = 128
 
 
+class Grammar(Struct, frozen=True):
+    """What a reply's text must match."""
+
+    kind: Literal["json_schema", "regex", "ebnf", "structural_tag"]
+    source: str
+    end_token_ids: tuple[int, ...]  # allowed once the text is complete; they are stop tokens too
+
+
 class SamplingParams(Struct, frozen=True, omit_defaults=True):
     max_new_tokens: int | None = None  # None runs to the context limit; 0 only computes the prompt
     min_new_tokens: int = 0
@@ -27,6 +35,7 @@ class SamplingParams(Struct, frozen=True, omit_defaults=True):
     choice: int = 0  # which of a prompt's n samples this is
     top_logprobs: int = 0
     score_from: int | None = None  # the first prompt position that gets a logprob, 1 or more
+    grammar: Grammar | None = None
 
 
 class Request(Struct, frozen=True):
@@ -48,7 +57,7 @@ class Token(Struct, frozen=True, array_like=True):
 
 
 class Finish(Struct, frozen=True):
-    reason: Literal["stop", "length", "abort", "error"]
+    reason: Literal["stop", "length", "abort", "error", "refused"]  # refused: its grammar did not compile
     message: str = ""
 
 

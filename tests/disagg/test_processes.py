@@ -20,7 +20,7 @@ def body(prompt, params):
     sampling = {
         name: getattr(params, name)
         for name in params.__struct_fields__
-        if name not in ("seed", "choice", "top_logprobs", "score_from")
+        if name not in ("seed", "choice", "top_logprobs", "score_from", "grammar")
     }
     return {
         "input_ids": prompt,
