@@ -1,0 +1,101 @@
+"""The compile processes. One reads the vocabulary, and then forks a child for each socket that the worker hands it.
+
+So a compile starts in milliseconds, runs beside the others, and takes nothing with it when it dies. Each process ends
+when its socket closes: that is how the worker cancels one, and why none outlives the worker.
+"""
+
+import os
+import resource
+import select
+import signal
+import socket
+import sys
+import threading
+from typing import Any
+
+import psutil
+import tokenizers
+
+from engine.grammar.errors import GrammarError
+from engine.grammar.link import Answer, receive, send
+from engine.grammar.native import complaint, library
+from engine.grammar.sources import parse
+from engine.grammar.spelling import Spelling
+from engine.request import Grammar
+
+MEMORY_BYTES = 1 << 30  # that one compile may add to its process
+SERIALIZED_BYTES = 64 << 20
+QUICK_SECONDS = 0.25  # then a compile gives way to the forward pass; any sooner, and a busy host would starve them all
+SLOW_NICENESS = 10
+_RAW_VOCABULARY = 0
+
+
+def main(descriptor: str, tokenizer_file: str, vocab_size: str, *end_token_ids: str) -> None:
+    sys.modules["torch"] = None  # type: ignore[assignment]  # xgrammar's binding imports it if it can
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group, and the worker decides
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # no zombies
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    control = socket.socket(fileno=int(descriptor))
+    try:
+        vocabulary, silent_ids = _vocabulary(tokenizer_file, int(vocab_size), list(map(int, end_token_ids)))
+    except Exception as error:  # the libraries raise nothing narrower
+        send(control, Answer(refusal=f"the model's tokenizer.json cannot be used for grammars: {complaint(error)}"))
+        return
+    send(control, Answer(str(vocabulary.serialize_json()), silent_ids))
+    while descriptors := socket.recv_fds(control, 1, 1)[1]:
+        with socket.socket(fileno=descriptors[0]) as link:
+            if os.fork() == 0:
+                try:
+                    control.close()
+                    _serve(link, vocabulary)
+                finally:
+                    os._exit(0)
+
+
+def _vocabulary(tokenizer_file: str, size: int, end_token_ids: list[int]) -> tuple[Any, list[int]]:
+    """xgrammar never allows a token without text, so control tokens are given none."""
+    spelling = Spelling(tokenizers.Tokenizer.from_file(tokenizer_file))
+    control_ids = {*spelling.special_ids, *end_token_ids}
+    pieces = [b"" if id in control_ids else spelling.bytes_of(id) for id in range(size)]
+    silent_ids = [id for id, piece in enumerate(pieces) if not piece and id not in end_token_ids]
+    return library().TokenizerInfo(pieces, _RAW_VOCABULARY, size, end_token_ids, False), silent_ids
+
+
+def _serve(link: socket.socket, vocabulary: Any) -> None:
+    grammar = receive(link, Grammar)
+    threading.Thread(target=_watch, args=(link,), daemon=True).start()
+    limit = psutil.Process().memory_info().vms + MEMORY_BYTES
+    resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+    try:
+        answer = Answer(_compile(grammar, vocabulary))
+    except GrammarError as error:
+        answer = Answer(refusal=str(error))
+    except RecursionError:
+        answer = Answer(refusal="it is nested too deeply")
+    except Exception as error:
+        exhausted = isinstance(error, MemoryError) or "bad_alloc" in str(error)
+        answer = Answer(refusal=f"it needs over {MEMORY_BYTES >> 20} MiB to compile" if exhausted else complaint(error))
+    send(link, answer)
+
+
+def _watch(link: socket.socket) -> None:
+    """The worker writes nothing more, so the socket turns readable only by closing. xgrammar releases the GIL."""
+    watcher = select.poll()
+    watcher.register(link, select.POLLIN)
+    if not watcher.poll(QUICK_SECONDS * 1000):
+        niceness = max(SLOW_NICENESS, os.getpriority(os.PRIO_PROCESS, 0))
+        os.setpriority(os.PRIO_PROCESS, os.getpid(), niceness)
+        watcher.poll()
+    os._exit(0)
+
+
+def _compile(grammar: Grammar, vocabulary: Any) -> str:
+    compiler = library().GrammarCompiler(vocabulary, 1, False, -1, False)  # one thread, no cache of its own
+    serialized = str(compiler.compile_grammar_ebnf(parse(grammar)).serialize_json())
+    if len(serialized) > SERIALIZED_BYTES:
+        raise GrammarError(f"it compiles to more than the limit of {SERIALIZED_BYTES >> 20} MiB")
+    return serialized
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

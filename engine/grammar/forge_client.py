@@ -1,0 +1,120 @@
+"""The worker's end of the compile processes. Its methods block, with the GIL released for all that is slow."""
+
+import os
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from engine.grammar.errors import GrammarError
+from engine.grammar.link import Answer, receive, send
+from engine.grammar.matcher import Matcher
+from engine.grammar.native import library
+from engine.request import Grammar
+
+START_SECONDS = 60
+_POLL_SECONDS = 0.05
+
+
+@dataclass(frozen=True)
+class Compiled:
+    native: Any
+    end_token_ids: tuple[int, ...]
+    silent_ids: frozenset[int]
+    size: int  # in bytes, its source included
+
+    def matcher(self) -> Matcher:
+        return Matcher(self.native, self.end_token_ids, self.silent_ids)
+
+
+class ForgeClient:
+    """Compiles for one vocabulary and one set of end tokens. The process starts on first use, and again if it died."""
+
+    def __init__(self, tokenizer_file: Path, vocab_size: int, end_token_ids: tuple[int, ...]) -> None:
+        self._arguments = [str(each) for each in (tokenizer_file, vocab_size, *end_token_ids)]
+        self._lock = threading.Lock()
+        self._running: tuple[subprocess.Popen[bytes], socket.socket] | None = None
+        self._closed = False
+        self._vocabulary: Any = None
+        self._silent_ids: frozenset[int] = frozenset()
+
+    def compile(self, grammar: Grammar, seconds: float, wanted: Callable[[], bool]) -> Compiled:
+        try:
+            with self._new_child() as link:
+                check = _deadline(seconds, wanted, f"it did not compile within the limit of {seconds:g} s")
+                link.settimeout(seconds)
+                send(link, grammar)
+                link.settimeout(_POLL_SECONDS)
+                answer = receive(link, Answer, check)
+        except (EOFError, OSError):
+            raise GrammarError("the process that was compiling it crashed") from None
+        if answer.refusal:
+            raise GrammarError(answer.refusal)
+        native = library().CompiledGrammar.deserialize_json(answer.serialized, self._vocabulary)
+        size = native.memory_size_bytes() + len(grammar.source)
+        return Compiled(native, grammar.end_token_ids, self._silent_ids, size)
+
+    def close(self) -> None:
+        self._closed = True
+        with self._lock:
+            self._stop()
+
+    def _new_child(self) -> socket.socket:
+        with self._lock:
+            if self._closed:
+                raise GrammarError("the worker is shutting down")
+            if self._running is None or self._running[0].poll() is not None:
+                self._start()
+            assert self._running
+            ours, theirs = socket.socketpair()
+            with theirs:
+                socket.send_fds(self._running[1], [b"\0"], [theirs.fileno()])
+            return ours
+
+    def _start(self) -> None:
+        self._stop()
+        control, theirs = socket.socketpair()
+        with theirs:
+            process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "engine.grammar.forge", str(theirs.fileno()), *self._arguments],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},  # it forks, so it must have no threads
+            )
+        self._running = process, control
+        try:
+            control.settimeout(_POLL_SECONDS)
+            late = f"the grammar compiler did not start within {START_SECONDS} s"
+            answer = receive(control, Answer, _deadline(START_SECONDS, lambda: not self._closed, late))
+            if answer.refusal:
+                raise GrammarError(answer.refusal)
+            if self._vocabulary is None:
+                self._vocabulary = library().TokenizerInfo.deserialize_json(answer.serialized)
+                self._silent_ids = frozenset(answer.silent_ids)
+        except BaseException:
+            self._stop()
+            raise
+
+    def _stop(self) -> None:
+        if self._running:
+            (process, control), self._running = self._running, None
+            process.kill()
+            process.wait()
+            control.close()
+
+
+def _deadline(seconds: float, wanted: Callable[[], bool], complaint: str) -> Callable[[], None]:
+    deadline = time.monotonic() + seconds
+
+    def check() -> None:
+        if not wanted():
+            raise GrammarError("its compile was cancelled")
+        if time.monotonic() > deadline:
+            raise GrammarError(complaint)
+
+    return check

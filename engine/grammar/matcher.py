@@ -1,0 +1,40 @@
+"""One request's place in its grammar."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from engine.grammar.errors import GrammarError
+from engine.grammar.native import library
+
+
+class Matcher:
+    def __init__(self, compiled: Any, end_token_ids: Sequence[int], silent_ids: frozenset[int]) -> None:
+        self._native = library().GrammarMatcher(compiled, None, False, -1, None)
+        self._end_token_ids = frozenset(end_token_ids)
+        self._silent_ids = silent_ids  # have no text, and xgrammar would log each one that it is offered
+
+    def advance(self, tokens: Sequence[int]) -> None:
+        """Consume committed output tokens, each once."""
+        for token in tokens:
+            if not self._accept(token):
+                raise GrammarError(f"the grammar does not allow token {token} here")
+
+    def fill(self, masks: np.ndarray, drafts: Sequence[int]) -> None:
+        """Set row i of `masks` to the tokens allowed after the first i drafts, a bit for each.
+
+        Verification stops at a draft that is not allowed or that ends the reply, so later rows are left as they are.
+        """
+        self._native.fill_next_token_bitmask(masks, 0, False)
+        walked = 0
+        for draft in drafts:
+            if draft in self._end_token_ids or not self._accept(draft):
+                break
+            walked += 1
+            self._native.fill_next_token_bitmask(masks, walked, False)
+        if walked:
+            self._native.rollback(walked)
+
+    def _accept(self, token: int) -> bool:
+        return token not in self._silent_ids and self._native.accept_token(int(token), False)
