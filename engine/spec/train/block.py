@@ -41,7 +41,7 @@ class Block(nn.Module):
         self.self_attn = nn.ModuleDict({f"{name}_proj": linear(inputs, attention) for name in "qkv"})
         self.self_attn["o_proj"] = linear(attention, width)
         self.mlp = nn.ModuleDict({f"{name}_proj": linear(width, inner) for name in ("gate", "up")})
-        self.mlp["down_proj"] = linear(inner, width, gain=0.5)
+        self.mlp["down_proj"] = linear(inner, width, gain=0.05)
         self.input_layernorm, self.post_attention_layernorm = Norm(config), Norm(config)
         self._heads = config.heads
         self._rotation = rotation_table(config.rope, config.head_dim, config.max_positions)
@@ -85,6 +85,6 @@ def attend(
             visible = (positions <= newest) & (positions >= newest.clamp(max=first))  # no query may see nothing
             mask = torch.cat([visible, *[torch.eye(len(query), dtype=torch.bool)] * len(links)], dim=1)
             keys, values = (torch.cat([seen, *links]) if links else seen).unbind(1)
-            by_head = (each.transpose(0, 1)[None] for each in (query, keys, values))
-            outputs.append(functional.scaled_dot_product_attention(*by_head, mask)[0].transpose(0, 1))
+            q, k, v = (each.transpose(0, 1)[None] for each in (query, keys, values))
+            outputs.append(functional.scaled_dot_product_attention(q, k, v, mask)[0].transpose(0, 1))
     return torch.cat(outputs).flatten(1)

@@ -256,6 +256,8 @@ class _Job:
                 if now > next_save:
                     save()
                     next_save = now + max(_SAVE_SECONDS, 50 * (self._now() - now))  # a large head saves less often
+            if not trainer.steps:
+                raise LaunchError("the time ran out before training began; raise --minutes")
             state.trained = state.generated
         finally:
             save()

@@ -26,10 +26,10 @@ class Student(nn.Module, ABC):
     kind: str
     draft_steps: int  # at which its accepted length is reported
 
-    def __init__(self, teacher: Teacher, layers: int) -> None:
+    def __init__(self, teacher: Teacher) -> None:
         super().__init__()
         self.teacher, target = teacher, teacher.config
-        self.config = replace(target, kv_heads=target.heads, windows=(0,) * layers, rope=Rope(theta=target.rope.theta))
+        self.config = replace(target, kv_heads=target.heads, rope=Rope(theta=target.rope.theta))
 
     @staticmethod
     @abstractmethod
@@ -57,29 +57,35 @@ class Eagle3Student(Student):
     input_scale: Tensor
 
     def __init__(self, teacher: Teacher) -> None:
-        super().__init__(teacher, layers=1)
+        super().__init__(teacher)
         config, width = self.config, self.config.hidden_size
-        self.fc = linear(3 * width, width)
+        self.fc = linear(3 * width, width, gain=0.3)
         self.register_buffer("input_scale", torch.ones(3 * width))
         self.midlayer, self.hidden_norm, self.norm = Block(config, 2 * width), Norm(config), Norm(config)
-        # The newest token enters through attention alone. A head whose keys equal its queries attends to that token.
-        rows = (config.heads + 1) // 2 * config.head_dim
-        queries, keys = (self.midlayer.get_parameter(f"self_attn.{name}_proj.weight").data for name in "qk")
-        keys[:rows] = queries[:rows]
 
     @staticmethod
     def recorded_layers(target: ModelConfig) -> tuple[int, ...]:
-        layers = target.layers
-        return *(min(max(tap, 1), layers) for tap in (2, layers // 2, layers - 3)), layers
+        # With so little data these do better than the usual 2, L/2 and L-3, and the last gives the soft targets too.
+        return max(target.layers // 3, 1), max(3 * target.layers // 4, 1), target.layers
 
     def calibrate(self, samples: Sequence[Sample]) -> None:
-        self.input_scale.copy_(_inverse_sizes(_reply_states(samples))[: len(self.input_scale)])
+        self.input_scale.copy_(_inverse_sizes(_reply_states(samples)))
+        # The newest token enters through attention alone, so half the heads start out attending to it: their keys
+        # equal their queries, and read mostly what sets one token's embedding apart from another's.
+        width, rows = self.config.hidden_size, (self.config.heads + 1) // 2 * self.config.head_dim
+        queries, keys, values = (self.midlayer.get_parameter(f"self_attn.{name}_proj.weight").data for name in "qkv")
+        embedded = normalised(self.teacher.embedding[self.teacher.vocabulary], self.config.eps)
+        common = functional.normalize(embedded.mean(dim=0), dim=0)
+        for weight in queries, values:
+            of_token, of_hidden = weight.split(width, dim=1)
+            of_token -= torch.outer(of_token @ common, common)
+            of_token /= (embedded @ of_token.T).std()
+            of_hidden *= 0.3
+        keys[:rows] = queries[:rows]
 
     def forward(self, batch: Batch, judge: Judge) -> None:
         block, rows, slots = self.midlayer, torch.arange(len(batch.scored)), batch.scored
-        hidden = functional.linear(
-            batch.previous[:, : len(self.input_scale)], self.fc.weight * self.input_scale
-        ).float()
+        hidden = functional.linear(batch.previous, self.fc.weight * self.input_scale).float()
         pair = self._pair(batch.tokens, hidden)
         memory = block.memory(pair, batch.positions)
         hidden = block(hidden[slots], attend(block.queries(pair[slots], batch.positions[slots]), slots, memory, batch))
@@ -105,7 +111,7 @@ class Eagle3Student(Student):
         tensors["midlayer.hidden_norm.weight"] = tensors.pop("hidden_norm.weight")
         tensors["lm_head.weight"] = self.teacher.output_layer
         tensors["t2d"] = self.teacher.draft_index >= 0
-        outputs_of = [layer - 1 for layer in self.recorded_layers(self.teacher.config)[:3]]
+        outputs_of = [layer - 1 for layer in self.recorded_layers(self.teacher.config)]
         return tensors, {
             "architectures": ["LlamaForCausalLMEagle3"],
             "num_hidden_layers": 1,
@@ -129,7 +135,7 @@ class MultiLayerStudent(Student):
     kind, draft_steps = "multi-layer EAGLE", 3
 
     def __init__(self, teacher: Teacher) -> None:
-        super().__init__(teacher, layers=self.draft_steps)
+        super().__init__(teacher)
         self._stack = [_PredictionLayer(self.config) for _ in range(self.draft_steps)]
         self.layers = nn.ModuleList(self._stack)
 

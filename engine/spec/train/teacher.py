@@ -65,16 +65,17 @@ class Distillation:
         self._following = teacher.draft_index[batch.following]
         self._outputs: list[Tensor] = []
         self._gradients: list[Tensor] = []
-        self.agreement: list[float] = []  # for each step, how often its best token is the target's, on a sample
+        self.agreement = 0.0  # how often the first step's best token is the target's, in the first chunk
 
     def judge(self, hidden: Tensor, rows: Tensor) -> Tensor:
-        layer, gradients, chances = self._output_layer, [], []
+        layer, chances = self._output_layer, []
+        gradients: list[Tensor] = []
         for part, which in zip(hidden.detach().to(layer.dtype).split(_CHUNK), rows.split(_CHUNK), strict=True):
             drafted, wanted = (part @ layer.T).softmax(dim=1), self._wanted.index_select(0, which)
             following = self._following[which]
             chances.append(drafted[torch.arange(len(which)), following].float() * (following >= 0))
             if not gradients and not self._outputs:
-                self.agreement.append(float((drafted.argmax(dim=1) == wanted.argmax(dim=1)).float().mean()))
+                self.agreement = float((drafted.argmax(dim=1) == wanted.argmax(dim=1)).float().mean())
             gradients.append(drafted.sub_(wanted) @ layer)
         self._outputs.append(hidden)
         self._gradients.append(torch.cat(gradients).float() / len(self._wanted))

@@ -17,8 +17,9 @@ from engine.spec.train.muon import Muon
 from engine.spec.train.students import Student
 from engine.spec.train.teacher import Distillation, Teacher, choose_vocabulary
 
-_MATRIX_RATE, _NORM_RATE = 0.02, 0.01
+_MATRIX_RATE, _NORM_RATE = 0.04, 0.01
 _WARM_UP_STEPS = 8
+_FAST_STEPS = 100  # past these the rates ease off, so that one setting suits short jobs and long ones
 _DECAYING_SHARE = 0.8  # the rates fall in a line to zero over this last part of the training
 
 
@@ -65,8 +66,9 @@ class Trainer:
             self.student(batch, loss.judge)
         loss.backward()
         self.steps += 1
-        self.agreement += (loss.agreement[0] - self.agreement) / min(self.steps, 30)
-        scale = min(self.steps / _WARM_UP_STEPS, 1) * min(max(1 - progress, 0) / _DECAYING_SHARE, 1)
+        self.agreement += (loss.agreement - self.agreement) / min(self.steps, 30)
+        scale = min(self.steps / _WARM_UP_STEPS, 1, (_FAST_STEPS / self.steps) ** 0.25)
+        scale *= min((1 - progress) / _DECAYING_SHARE, 1)
         if torch.nn.utils.clip_grad_norm_(self.student.parameters(), 1.0).isfinite():
             self._muon.step(scale * _MATRIX_RATE)
             self._adam.param_groups[0]["lr"] = scale * _NORM_RATE
