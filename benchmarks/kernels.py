@@ -6,8 +6,10 @@ python benchmarks/kernels.py --model 135M --threads 2 1x1@128 16x1@192 1x512@512
 import argparse
 import re
 import statistics
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 
@@ -142,7 +144,9 @@ def main() -> None:
     parser.add_argument("--parts", action="store_true", help="also time each kind of kernel alone")
     options = parser.parse_args()
     torch.set_num_threads(1)
-    device, loads = CpuDevice(options.threads, options.tier), [Load.parse(text) for text in options.loads]
+    with tempfile.TemporaryDirectory() as folder:  # a board of its own, so that no worker takes its threads
+        device = CpuDevice(options.threads, options.tier, Path(folder, "board"))
+    loads = [Load.parse(text) for text in options.loads]
     model, parts = Model(device, MODELS[options.model], loads), PARTS if options.parts else ()
     print(f"{device.name}, {options.model}, milliseconds a pass")
     print("".join(f"{title:>12}" for title in ("load", "best", "median", *parts)))

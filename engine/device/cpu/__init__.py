@@ -8,6 +8,7 @@ from torch import Tensor
 
 from engine.device.buffers import INT, REAL, Attention, Batch, Futures, Rows, Samples, Spans
 from engine.device.cpu import arguments as args
+from engine.device.cpu.arena import Arena
 from engine.device.cpu.arguments import Fields, array, integers, real, table
 from engine.device.cpu.cores import board_path, usable_cores
 from engine.device.cpu.library import choose_tier
@@ -25,6 +26,7 @@ class CpuDevice(Device):
         threads = threads or cores
         self.name = f"cpu/{tier}"
         self.dtype = torch.bfloat16
+        self._weights = Arena()
         self._runtime = Runtime(tier, threads, max(cores, threads), board or board_path())
         self.forward_stream, self.schedule_stream, self.copy_stream = self._runtime.streams
         self._submit: Callable[[Fields], None] = self._runtime.streams[0].submit
@@ -36,7 +38,7 @@ class CpuDevice(Device):
         library, (outputs, inputs), gated = self._runtime.library, weight.shape, up is not None
         if up is not None and up.shape != weight.shape:
             raise ValueError(f"a gate of shape {tuple(weight.shape)} cannot pair with {tuple(up.shape)}")
-        data = lazy_zeros((library.packed_size(outputs, inputs, gated),), self.dtype)
+        data = self._weights.zeros(library.packed_size(outputs, inputs, gated), self.dtype)
         for is_up, source in enumerate([weight] if up is None else [weight, up]):
             for first in range(0, outputs, _PACK_ROWS):
                 part = source[first : first + _PACK_ROWS].to(self.dtype).contiguous()

@@ -19,7 +19,7 @@ LIBRARY = Path(__file__).with_name("_native.so")
 _INSTALL_A_COMPILER = "install a C++ compiler (`apt install g++`, `dnf install gcc-c++` or `xcode-select --install`)"
 
 _AVX2 = ["-mavx2", "-mfma"]
-_AVX512 = [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
+_AVX512 = [*_AVX2, "-mprfchw", "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
 # Slowest first. The linker keeps the first copy of a shared inline function, so no tier gets a later tier's code.
 TIERS = {"portable": [], "avx2": _AVX2, "avx512": _AVX512, "avx512_bf16": [*_AVX512, "-mavx512bf16"]}
 
@@ -94,7 +94,7 @@ def _find_compiler() -> list[str]:
 def _run(command: list[str]) -> str:
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     if result.returncode != 0:
-        raise BuildError(f"{shlex.join(command)}\n{result.stderr}\nThe cpu device needs GCC 11 or Clang 14, or newer.")
+        raise BuildError(f"{shlex.join(command)}\n{result.stderr}\nGCC 12 and Clang 14 are known to work.")
     sys.stderr.write(result.stderr)
     return result.stdout
 

@@ -113,7 +113,8 @@ struct LookupDrafts {
 
 int64_t common_suffix(const Ints& tokens, int64_t early_end, int64_t end, int64_t longest) {
     int64_t length = 0;
-    while (length < std::min(longest, early_end) && tokens[early_end - 1 - length] == tokens[end - 1 - length]) ++length;
+    while (length < std::min(longest, early_end) && tokens[early_end - 1 - length] == tokens[end - 1 - length])
+        ++length;
     return length;
 }
 

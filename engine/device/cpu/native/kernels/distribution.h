@@ -49,7 +49,8 @@ inline Rank rank_reaching(Candidate* candidates, int64_t count, uint64_t goal) {
 // Each strip of tokens keeps its best score, which lets most searches skip most strips.
 class Distribution {
 public:
-    Distribution(const float* logits, int64_t vocab, float temperature) : vocab_(vocab), strips_(ceil_div(vocab, kStrip)) {
+    Distribution(const float* logits, int64_t vocab, float temperature)
+        : vocab_(vocab), strips_(ceil_div(vocab, kStrip)) {
         static thread_local Scratch<float> score_scratch;
         static thread_local Scratch<Candidate> candidate_scratch;
         scores_ = score_scratch.take(strips_ * (kStrip + 1));
@@ -187,7 +188,8 @@ private:
     Rank top_k_cut(int64_t k) {
         float floor = -kInfinity;
         if (k <= strips_) {
-            for (int64_t strip = 0; strip < strips_; ++strip) candidates_[strip] = {rank_of(strip_peaks_[strip], strip), 1};
+            for (int64_t strip = 0; strip < strips_; ++strip)
+                candidates_[strip] = {rank_of(strip_peaks_[strip], strip), 1};
             floor = score_at(rank_reaching(candidates_, strips_, k));
         }
         return rank_reaching(candidates_, collect(last_rank_with(floor)), k);

@@ -53,6 +53,15 @@ void multiply_block(float (*products)[kPanel], const Operand* block, const Pair*
 
 INLINE Floats silu(Floats x) { return x / (1.f + exp(-max(splat(-88.f), x))); }
 
+// The output's lines are often in another core's cache. They can travel while the block is multiplied.
+INLINE void prefetch_outputs(const Linear& args, int64_t first_row, int64_t rows, int64_t panel) {
+    const float* out = args.out.data + first_row * args.out.stride + panel * args.weight.panel_outputs();
+    for (int64_t row = 0; row < rows; ++row, out += args.out.stride) {
+        __builtin_prefetch(out, 1);
+        __builtin_prefetch(out + args.weight.panel_outputs() - 1, 1);
+    }
+}
+
 inline void finish_block(const Linear& args, const float (*products)[kPanel], int64_t first_row, int64_t rows,
                          int64_t panel) {
     const int64_t first = panel * args.weight.panel_outputs();
@@ -118,6 +127,7 @@ inline void linear(const Linear& args, const Context& context) {
         Lookahead lookahead = lookahead_from(tile, weight, following, split.groups, end - begin);
         for (int64_t block = begin; block < end; ++block) {
             alignas(64) float products[kBlockRows][kPanel];
+            prefetch_outputs(args, block * split.block_rows, split.rows_in(block), panel);
             with_constant_rows(split.rows_in(block), [&](auto rows) {
                 multiply_block<rows()>(products, operands + block * block_size, weight.panel(panel), weight.chunks(),
                                        lookahead);

@@ -21,7 +21,8 @@ inline double logarithm(double x) {
 class Noise {
 public:
     Noise(uint32_t low, uint32_t high, uint32_t position)
-        : first_(scramble(scramble(position ^ low) + high)), second_(scramble(scramble(position ^ high) + first_) ^ low) {}
+        : first_(scramble(scramble(position ^ low) + high)),
+          second_(scramble(scramble(position ^ high) + first_) ^ low) {}
 
     float of(uint32_t token) const {
         const float uniform = std::min((float(bits(token)) + 0.5f) * 0x1p-32f, 1 - 0x1p-24f);

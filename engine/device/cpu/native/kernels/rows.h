@@ -94,7 +94,8 @@ inline void store_hidden(const Hidden& args, const Context& context) {
     context.pool.for_rows(args.batch.token_count, width, [&](int64_t token) {
         const float* x = args.vectors[token].data;
         Bf16* slot = args.slot(token, args.batch.positions[token]);
-        for (int64_t i = 0; i < width; i += kLanes) store_some(slot + i, narrow(load_some(x + i, width - i)), width - i);
+        for (int64_t i = 0; i < width; i += kLanes)
+            store_some(slot + i, narrow(load_some(x + i, width - i)), width - i);
     });
 }
 

@@ -13,6 +13,7 @@ constexpr int kSegmentSlabs = kSegment / kSlab;
 struct Range {
     int64_t begin, end;
 
+    int64_t size() const { return end - begin; }
     bool empty() const { return begin >= end; }
 };
 
@@ -27,7 +28,7 @@ struct Segment {
     }
 };
 
-// Positions that a query does not see get a score too, from whatever their slots hold. `weigh` drops them.
+// Positions that a query does not see get a score too, from whatever their slots hold.
 template <int Rows>
 void score(float (*scores)[kSegment], const Operand* queries, const Segment& segment, Range range) {
     constexpr int kStep = 2 * kLanes;
@@ -53,27 +54,28 @@ void score(float (*scores)[kSegment], const Operand* queries, const Segment& seg
     }
 }
 
-struct Softmax {
-    float peak, total;
-};
-
-// Turns one query's scores into weights relative to their peak. Those beside `seen` in the same vector become 0.
-inline Softmax weigh(Operand* weights, float* scores, Range seen, float scale) {
+// Drops the scores that lie beside `seen` in its first and last vector, and returns the highest of the rest.
+inline float mask_and_find_peak(float* scores, Range seen) {
     const int64_t first = seen.begin / kLanes * kLanes, last = (seen.end - 1) / kLanes * kLanes;
     for (int64_t edge : {first, last}) {
         const Integers position = lane_numbers() + int32_t(edge);
         const Floats after_begin = position >= int32_t(seen.begin) ? load(scores + edge) : splat(-kInfinity);
         store(scores + edge, position < int32_t(seen.end) ? after_begin : splat(-kInfinity));
     }
-    Floats peaks = splat(-kInfinity), totals{};
+    Floats peaks = splat(-kInfinity);
     for (int64_t i = first; i <= last; i += kLanes) peaks = max(peaks, load(scores + i));
-    const float peak = max_of_lanes(peaks);
-    for (int64_t i = first; i <= last; i += kLanes) {
+    return max_of_lanes(peaks);
+}
+
+// Turns masked scores into weights relative to their peak, and returns their total.
+inline float weigh(Operand* weights, const float* scores, Range seen, float peak, float scale) {
+    Floats totals{};
+    for (int64_t i = seen.begin / kLanes * kLanes; i < seen.end; i += kLanes) {
         const Floats weight = exp((load(scores + i) - peak) * scale);
         totals += weight;
         store_operands(weights + i, weight);
     }
-    return {peak, sum_of_lanes(totals)};
+    return sum_of_lanes(totals);
 }
 
 // Adds weighted values to some columns of `mixed`, for `pairs` of positions. `keep` selects halves of each pair.

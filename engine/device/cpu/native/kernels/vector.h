@@ -101,7 +101,8 @@ INLINE float sum_of_lanes(Floats vector) {
 }
 
 INLINE float max_of_lanes(Floats vector) {
-    UNROLL for (int distance = kLanes / 2; distance > 0; distance /= 2) vector = max(vector, exchanged(vector, distance));
+    UNROLL for (int distance = kLanes / 2; distance > 0; distance /= 2)
+        vector = max(vector, exchanged(vector, distance));
     return vector[0];
 }
 
@@ -119,7 +120,8 @@ INLINE Floats exp(Floats x) {
     const Floats twos = biased - kRounder;
     const Floats rest = fma(twos, splat(2.12194440e-4f), fma(twos, splat(-0.693359375f), x));  // ln 2 in two parts
     Floats series = splat(1.f / 720);
-    for (float term : {1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1.f, 1.f}) series = fma(series, rest, splat(term));
+    constexpr float kTerms[] = {1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1, 1};
+    UNROLL for (int i = 0; i < 6; ++i) series = fma(series, rest, splat(kTerms[i]));
     return x < -87.f ? Floats{} : series * (Floats)((Words)biased << 23);
 }
 

@@ -38,10 +38,14 @@ void Pool::close() {
     helpers_.clear();
 }
 
+int Pool::share() {
+    const int threads = std::min(board_.claim_share(), int(lanes_.size()));
+    if (threads != share_) share_ = threads;
+    return threads;
+}
+
 void Pool::run(int64_t tiles, const void* work, Invoke invoke) {
-    const int share = std::min(board_.claim_share(), int(lanes_.size()));
-    if (share != share_) share_ = share;
-    const int lanes = int(std::min<int64_t>(share, tiles));
+    const int lanes = int(std::min<int64_t>(share(), tiles));
     if (lanes <= 1) {
         for (int64_t index = 0; index < tiles; ++index) invoke(work, {index, index + 1 == tiles, 0, 1});
         return;

@@ -30,6 +30,9 @@ public:
     void start();
     void close();
     void rest() { board_.release(); }
+
+    // How many threads a kernel may use now. For the forward stream's thread; others ask for the latest answer.
+    int share();
     int last_share() const { return share_; }
 
     // Calls work(Tile) for each tile and returns when all are done. The caller's thread takes part.

@@ -64,7 +64,8 @@ void Stream::serve() {
 // Work goes on after a failure, since later events must still be reached.
 void Stream::run(Graph graph) {
     for (const Call* call = graph.begin; call != graph.end; call = call->next()) {
-        const char* problem = problem_in([&] { call->kernel->run(call->arguments(), {*this, pool_, call, graph.end}); });
+        const Context context{*this, pool_, call, graph.end};
+        const char* problem = problem_in([&] { call->kernel->run(call->arguments(), context); });
         if (problem != nullptr && !failed_) {
             failure_ = std::string(call->kernel->name) + ": " + problem;
             failed_ = true;
