@@ -41,7 +41,9 @@ def run(arguments: list[str]) -> None:
     text = ModelText(settings)
     prompts = text.encode_file(Path(values["prompts"])) if values["prompts"] else None
 
-    from engine.spec.train.job import Order, train_draft  # imports torch
+    # Read as torch loads. By default its threads spin for so long that training on a busy machine is ten times slower.
+    os.environ.setdefault("GOMP_SPINCOUNT", "1000")
+    from engine.spec.train.job import Order, train_draft
 
     start_logging("warning", "train-draft")
     signal.signal(signal.SIGTERM, signal.default_int_handler)

@@ -116,7 +116,7 @@ class _Job:
     @property
     def _end(self) -> float:
         """Leaves time to delete the replies and exit."""
-        return 0.995 * self._order.seconds - 1.5
+        return 0.995 * self._order.seconds - 3
 
     def _seconds_left(self) -> tuple[float, float]:
         """For generation and for training, after what publishing and measuring will take."""
