@@ -42,7 +42,7 @@ def run(arguments: list[str]) -> None:
     prompts = text.encode_file(Path(values["prompts"])) if values["prompts"] else None
 
     # Read as torch loads. By default its threads spin for so long that training on a busy machine is ten times slower.
-    os.environ.setdefault("GOMP_SPINCOUNT", "1000")
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     from engine.spec.train.job import Order, train_draft
 
     start_logging("warning", "train-draft")

@@ -33,7 +33,7 @@ from engine.spec.train.students import Eagle3Student, MultiLayerStudent, Student
 from engine.spec.train.trainer import Trainer
 
 _CONTEXT_LENGTH = 2048
-_GENERATION_SHARE = 0.48  # of the time for generation and training
+_GENERATION_SHARE = 0.45  # of the time for generation and training
 _SAVE_SECONDS = 30.0
 _MOST_ROWS = 128
 _WEIGHTS_PER_SECOND = 2e11  # times tokens, roughly, on a small machine

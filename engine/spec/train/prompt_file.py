@@ -53,7 +53,7 @@ def _conversation(value: Any) -> Messages:
     while messages and messages[-1]["role"] == "assistant":  # the head learns from the model's own replies
         messages.pop()
     if not any(each["role"] == "user" and each["content"].strip() for each in messages):
-        raise ValueError("the prompt has no text from the user")
+        raise ValueError("the prompt has no text from the role 'user'")
     return messages
 
 
@@ -66,4 +66,5 @@ def _message(raw: Any) -> dict[str, Any]:
     if not isinstance(content, str):
         raise ValueError("a message's content must be text")
     content.encode()  # JSON can spell half of a surrogate pair, which no tokenizer takes
+    role = role.strip().lower()
     return raw | {"role": _ROLES.get(role, role), "content": content}

@@ -34,7 +34,7 @@ def test_text_may_look_like_the_start_of_json(tmp_path):
         {"instruction": "Héllo", "input": ""},
         {"messages": [*HELLO, {"role": "assistant", "content": "Hi"}]},
         {"messages": [{"role": "user", "content": [{"type": "text", "text": "Héllo"}]}]},
-        {"conversations": [{"from": "human", "value": "Héllo"}, {"from": "gpt", "value": "Hi"}]},
+        {"conversations": [{"from": "Human ", "value": "Héllo"}, {"from": "gpt", "value": "Hi"}]},
     ],
 )
 def test_shapes_of_json(tmp_path, value):
@@ -48,7 +48,7 @@ def test_shapes_of_json(tmp_path, value):
         (b'{"prompt": "a"', "not valid JSON"),
         (b'{"query": "a"}', "needs one of the keys"),
         (b'{"prompt": 3}', "a string or a list"),
-        (b'{"prompt": " "}', "no text from the user"),
+        (b'{"prompt": " "}', "no text from the role 'user'"),
         (b'{"prompt": "\\ud800"}', "surrogates"),
         (b'{"messages": ["a"]}', "a role and content"),
         (b'{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', "must be text"),
