@@ -20,6 +20,7 @@ class WorkerStatus(Struct):
     role: Role
     rank: int
     pid: int
+    worker_pid: int
     state: str
     running: int
     queued: int
@@ -33,9 +34,8 @@ class WorkerStatus(Struct):
 
 @dataclass(eq=False)
 class Member:
-    id: str
-    role: Role
-    pid: int
+    id: str  # the name of its socket
+    seat: wire.Seat
     last_advance: float
     loaded: float = 0.0
     registration: wire.Register | None = None
@@ -43,13 +43,14 @@ class Member:
     kernels_finished: int | None = None
     requests: set[str] = field(default_factory=set)
 
-    def status(self) -> WorkerStatus:
+    def status(self, follower: int) -> WorkerStatus:
         stats, registration = self.stats, self.registration
         return WorkerStatus(
-            id=self.id,
-            role=self.role,
-            rank=0,
-            pid=self.pid,
+            id=self.seat.worker,
+            role=self.seat.role,
+            rank=self.seat.rank + follower,
+            pid=self.seat.pids[follower],
+            worker_pid=self.seat.worker_pid,
             state="ready" if registration else "starting",
             running=stats.running,
             queued=stats.queued,
@@ -73,11 +74,15 @@ class Membership:
         self._timeout = timeout
 
     def ready(self, *roles: Role) -> list[Member]:
-        return [member for member in self.members.values() if member.registration and member.role in roles]
+        return [member for member in self.members.values() if member.registration and member.seat.role in roles]
+
+    def statuses(self) -> list[WorkerStatus]:
+        """One for each rank."""
+        return [member.status(index) for member in self.members.values() for index in range(len(member.seat.pids))]
 
     def loading(self, id: str, message: wire.Loading, now: float) -> None:
         if id not in self.members and len(self.members) < MOST_WORKERS:
-            self.members[id] = Member(id, message.role, message.pid, now)
+            self.members[id] = Member(id, message.seat, now)
         if (member := self.members.get(id)) and not member.registration:
             member.loaded, member.last_advance = message.progress, now
 
@@ -94,7 +99,7 @@ class Membership:
         self.profile, self.vocab_size = fleet, message.vocab_size
         self.context_length = min(self.context_length or message.context_length, message.context_length)
         # Its counters start from here: what it did in an earlier session was counted then.
-        self.members[id] = Member(id, message.role, message.pid, now, registration=message, stats=message.stats)
+        self.members[id] = Member(id, message.seat, now, registration=message, stats=message.stats)
         log.debug("worker %s registered", id)
 
     def report(self, id: str, message: wire.Report, now: float) -> Member | None:

@@ -24,6 +24,7 @@ COUNTER_HELP = {
     "baton_failovers_total": "Requests moved off a lost worker.",
     "baton_spec_draft_tokens_total": "Drafts verified.",
     "baton_spec_accepted_tokens_total": "Drafts accepted.",
+    "baton_guard_syncs_total": "Steps that waited for the previous one to be committed, for a grammar on any rank.",
     "baton_war_barrier_total": "Waits of the schedule stream for a step in flight: on its event, or on a fence.",
     "baton_device_idle_seconds_total": "Time that devices spent between steps while there was work.",
     "baton_dropped_messages_total": "Messages between processes that could not be read.",
@@ -101,7 +102,7 @@ class Router:
         return self._fleet.membership.context_length if self._fleet.membership.profile else None
 
     def workers(self) -> list[WorkerStatus]:
-        return [member.status() for member in self._fleet.membership.members.values()]
+        return self._fleet.membership.statuses()
 
     def counters(self) -> list[tuple[str, dict[str, str], float]]:
         totals, samples = self._fleet.counters, []
@@ -109,6 +110,10 @@ class Router:
             key = name.removeprefix("baton_").removesuffix("_total")
             if key == "war_barrier":
                 samples += [(name, {"kind": kind}, totals[f"{key}_{kind}"]) for kind in ("event", "fence")]
+            elif key == "guard_syncs":
+                for member in self._fleet.membership.ready("decode", "null"):
+                    labels = {"worker": member.seat.worker, "rank": str(member.seat.rank)}
+                    samples.append((name, labels, member.stats.counters.get(key, 0)))
             else:
                 samples.append((name, {}, totals[key]))
         return samples

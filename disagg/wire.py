@@ -30,9 +30,18 @@ class Profile(Struct, frozen=True):
     instruction_set: str
 
 
-class Loading(Message):
+class Seat(Struct, frozen=True):
+    """Who is speaking: one rank of a worker, for itself and for any tensor-parallel followers."""
+
+    worker: str
+    worker_pid: int
     role: Role
-    pid: int
+    rank: int
+    pids: tuple[int, ...]  # its own, then those of its followers, which are the next ranks
+
+
+class Loading(Message):
+    seat: Seat
     progress: float
 
 
@@ -47,8 +56,7 @@ class Stats(Struct):
 
 class Register(Message):
     session: int  # grows each time the worker starts afresh
-    role: Role
-    pid: int
+    seat: Seat
     profile: Profile
     vocab_size: int
     context_length: int  # the longest request that it can hold
@@ -133,6 +141,12 @@ class NoSuchFill(Message):
 
 ToDecode = Pages | NoSuchFill
 
+# From a data-parallel rank to the others
+
+
+class Ring(Message):
+    votes: int  # how many the team had held when this rank woke
+
 
 class Garbage(Exception):
     """A frame that is not one of the expected messages."""
@@ -151,6 +165,7 @@ T = TypeVar("T")
 to_router: msgspec.msgpack.Decoder[ToRouter] = msgspec.msgpack.Decoder(ToRouter)
 to_worker: msgspec.msgpack.Decoder[ToWorker] = msgspec.msgpack.Decoder(ToWorker)
 to_prefill: msgspec.msgpack.Decoder[ToPrefill] = msgspec.msgpack.Decoder(ToPrefill)
+to_rank = msgspec.msgpack.Decoder(Ring)
 to_decode: msgspec.msgpack.Decoder[ToDecode] = msgspec.msgpack.Decoder(ToDecode)
 
 

@@ -1,8 +1,9 @@
 """Builds an engine from settings: device, weights, pool, executor, scheduler and loop."""
 
 import logging
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import xxhash
 
@@ -16,8 +17,11 @@ from engine.model.checkpoint import Checkpoint
 from engine.model.config import ModelConfig, load_config
 from engine.model.decoder import Decoder
 from engine.model.files import model_folder
+from engine.model.sharding import WHOLE, Sharding, Split
 from engine.model.weights import Loader
 from engine.model.workspace import Workspace
+from engine.parallel.mirror import LeadingExecutor
+from engine.parallel.team import Team
 from engine.schedule.scheduler import Scheduler
 from engine.settings import Settings
 from engine.spec.choose import choose_drafter
@@ -41,43 +45,69 @@ def assemble(
     settings: Settings,
     progress: Callable[[float], object] = lambda fraction: None,
     source: DrafterSource | None = None,
+    team: Team | None = None,
 ) -> Engine:
     """Raises LaunchError, before reading weights wherever it can. `source` replaces the settings' drafter."""
     folder = model_folder(settings.model_path)
     config, checkpoint = load_config(folder), Checkpoint(folder)
+    sharding = _sharding(settings, team)
+    sharding.check(config)
     source = source or choose_drafter(settings, config, folder)
     device = open_device(settings)
     try:
-        page_width = config.layers * config.kv_width + source.page_width
+        page_width = config.layers * sharding.local(config).kv_width + source.page_width
         memory = int(settings.host_memory * GIB) if settings.host_memory else available_memory()
-        footprint = _footprint(config, checkpoint, source, page_width, device)
+        footprint = _footprint(config, checkpoint, sharding, source, page_width, device)
         limits = fit_limits(settings, config.max_positions, source.most_steps, footprint, memory)
         if not settings.context_length and limits.context_length < config.max_positions:
             log.warning("context length is %d, what the KV pool holds", limits.context_length)
+        if sharding.pools_tokens:
+            limits = replace(limits, pooled_rank=sharding.mlp.rank, pooled_ranks=sharding.mlp.ranks)
         _report_reads([checkpoint, *source.checkpoints], progress)
         space = Workspace(device, limits, page_width)
-        target = Decoder(space, Loader(device, checkpoint, config).decoder())
+        target = Decoder(space, Loader(device, checkpoint, config, sharding).decoder())
         digests = [config.arithmetic, checkpoint.finish()]
         drafter = source.load(target)
         identity = xxhash.xxh3_128_hexdigest(repr([*digests, drafter.identity]).encode())
-        executor = DeviceExecutor(target, drafter, settings)
+        leads = team and team.rank == 0 and not sharding.pools_tokens
+        executor = (
+            LeadingExecutor(target, drafter, settings, team)
+            if team and leads
+            else DeviceExecutor(target, drafter, settings)
+        )
     except BaseException:
         device.close()
         raise
     scheduler = Scheduler(limits, identity, source.draft_length(), reuse_pages=not settings.disable_radix_cache)
     loop = Loop(scheduler, executor, overlap=not settings.disable_overlap_schedule)
+    if team and sharding.pools_tokens:
+        loop.vote = team.vote
     return Engine(config, identity, limits, device, executor, scheduler, loop)
 
 
+def _sharding(settings: Settings, team: Team | None) -> Sharding:
+    if not team:
+        return WHOLE
+    split = Split(team.rank, team.size)
+    return Sharding(team, attention=Split() if settings.pools_tokens else split, mlp=split)
+
+
 def _footprint(
-    config: ModelConfig, checkpoint: Checkpoint, source: DrafterSource, page_width: int, device: Device
+    config: ModelConfig,
+    checkpoint: Checkpoint,
+    sharding: Sharding,
+    source: DrafterSource,
+    page_width: int,
+    device: Device,
 ) -> Footprint:
     models = 2 if source.checkpoints else 1  # a drafter's activations are taken to be as wide as its target's
-    activations = 3 * config.hidden_size + 2 * config.heads * config.head_dim + config.kv_width
+    attention = 2 * config.hidden_size + 2 * config.heads * config.head_dim + config.kv_width
+    mlp = config.intermediate_size + config.hidden_size * (2 + (config.experts.per_token if config.experts else 0))
+    numbers = sum(math.prod(shape) * sharding.share_of(name) for name, shape in checkpoint.shapes.items())
     return Footprint(
-        weights=sum(each.numbers for each in (checkpoint, *source.checkpoints)) * device.weight_bytes,
+        weights=int(numbers + sum(each.numbers for each in source.checkpoints)) * device.weight_bytes,
         per_page_token=page_width * device.dtype.itemsize,
-        per_step_token=4 * models * (activations + config.intermediate_size),
+        per_step_token=4 * models * (attention + mlp * (sharding.mlp.ranks if sharding.pools_tokens else 1)),
         per_output=4 * models * config.vocab_size,
     )
 

@@ -16,6 +16,8 @@ class Limits:
     rows: int
     step_tokens: int
     drafts: int = 0  # the most that a drafter proposes for a row; 0 without a drafter
+    pooled_ranks: int = 1  # how many ranks' tokens go through the MLP together
+    pooled_rank: int = 0
 
     @property
     def slack(self) -> int:

@@ -1,34 +1,68 @@
-"""The one loop. Every worker runs it, whatever its role, with or without overlap or a drafter."""
+"""The one loop. Every rank runs it, whatever its role, with or without overlap, a drafter or a grammar."""
 
+from collections import Counter
 from collections.abc import Callable
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
-from engine.schedule.plan import Plan, Result
-from engine.schedule.scheduler import Scheduler
+from engine.schedule.plan import Masks, Plan, Result
+from engine.schedule.scheduler import Planned, Scheduler
+
+Meanwhile = Callable[[], object]  # called every few milliseconds while the host waits for the device
 
 
 class Step(Protocol):
-    def result(self, meanwhile: Callable[[], object]) -> Result:
-        """Wait for the step's tokens, not for its drafts. Calls `meanwhile` every few milliseconds."""
+    def drafts(self, meanwhile: Meanwhile) -> list[list[int]]:
+        """What each row of the plan is verifying. Waits for the previous step's drafter, not for this forward pass."""
+
+    def sample(self, masks: Masks) -> None:
+        """Queue the rest of the step: sample, publish, draft and stash."""
+
+    def result(self, meanwhile: Meanwhile) -> Result:
+        """Wait for the step's tokens, not for its drafts."""
 
 
 class Executor(Protocol):
     def launch(self, plan: Plan, after_pause: bool) -> Step:
-        """Queue a step without waiting for the device. At most one earlier step is still uncommitted."""
+        """Queue a forward pass without waiting for the device. At most one earlier step is still uncommitted."""
+
+
+class Vote(NamedTuple):
+    tokens: int
+    guard: bool  # a grammar's masks need the previous step committed
+    busy: bool
 
 
 class Loop:
+    """Ranks that share collectives act on all their votes together, and never on what only one of them knows."""
+
     def __init__(self, scheduler: Scheduler, executor: Executor, overlap: bool) -> None:
         self.scheduler, self.executor, self.overlap = scheduler, executor, overlap
-        self._in_flight: Step | None = None
+        self.vote: Callable[[Vote], list[Vote]] = lambda mine: [mine]  # a team replaces it with its all-gather
+        self.counters: Counter[str] = Counter()
+        self._in_flight: tuple[Planned, Step] | None = None
         self._paused = True
 
-    def step(self, meanwhile: Callable[[], object] = lambda: None) -> bool:
-        """Launch step N, then commit step N-1. False if there was nothing to do, nor will be until input comes."""
-        plan = self.scheduler.plan()
-        launched = self.executor.launch(plan, self._paused) if plan else None
-        self._paused = plan is None
-        due, self._in_flight = (self._in_flight, launched) if self.overlap else (launched, None)
-        if due:
-            self.scheduler.commit(due.result(meanwhile))
-        return bool(due or launched or self.scheduler.has_bursts)
+    def step(self, meanwhile: Meanwhile = lambda: None) -> bool:
+        """Launch step N, then commit step N-1. False if no rank has anything to do until input comes."""
+        planned = self.scheduler.plan()
+        plan, busy = planned.plan, bool(self._in_flight or self.scheduler.has_bursts)
+        votes = self.vote(Vote(plan.tokens, guard=plan.masked and bool(self._in_flight), busy=busy))
+        plan.rank_tokens = [vote.tokens for vote in votes]
+        launched = None
+        if any(plan.rank_tokens):  # from here the plan is frozen: a row that ends still runs, and is dropped
+            step = self.executor.launch(plan, self._paused)
+            if any(vote.guard for vote in votes):
+                self.counters["guard_syncs"] += 1
+                self._commit(meanwhile)
+            step.sample(self.scheduler.masks(planned, step.drafts(meanwhile)) if plan.masked else {})
+            launched = planned, step
+        self._commit(meanwhile)
+        self._in_flight, self._paused = launched, not launched
+        if not self.overlap:
+            self._commit(meanwhile)
+        return bool(launched) or any(vote.busy for vote in votes)
+
+    def _commit(self, meanwhile: Meanwhile) -> None:
+        if self._in_flight:
+            (planned, step), self._in_flight = self._in_flight, None
+            self.scheduler.commit(planned, step.result(meanwhile))

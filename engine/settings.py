@@ -39,9 +39,25 @@ class Settings:
     local_prefill_tokens: int = setting(
         64, "A decode worker that lacks fewer tokens than this computes them itself.", low=0
     )
-    worker_timeout: float = setting(10.0, "Seconds without progress after which a worker is given up.", low=1)
+    worker_timeout: float = setting(
+        10.0, "Seconds without progress after which a worker, or a rank in a collective, is given up.", low=1
+    )
 
-    # Each worker
+    # A worker's ranks. With `serve` these size the decode workers.
+    dp_size: int = setting(
+        1,
+        "Data-parallel ranks in a worker, each with its own requests and KV.",
+        aliases=("data_parallel_size",),
+        low=1,
+        high=256,
+    )
+    enable_dp_attention: bool = setting(False, "Data-parallel ranks share one copy of the MLP or the experts.")
+    tp_size: int = setting(
+        1, "Tensor-parallel ranks that share each request.", aliases=("tensor_parallel_size",), low=1, high=256
+    )
+    prefill_tp_size: int = setting(1, "Tensor-parallel ranks in each prefill worker of `serve`.", low=1, high=256)
+
+    # Each rank
     device: Literal["auto", "cpu", "reference"] = setting("auto", "Where to compute.")
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = setting(
         "auto", "Number format of weights and KV. auto is bfloat16, the only one on the cpu device."
@@ -54,7 +70,7 @@ class Settings:
     host_memory: float | None = setting(
         None, "GiB for all workers on this host. Default: what the machine or container has free.", low=0.001
     )
-    workers_per_host: int = setting(1, "Workers that share this host's memory. `serve` sets it.", low=1)
+    workers_per_host: int = setting(1, "Ranks, of all workers, that share this host's memory. `serve` sets it.", low=1)
     page_size: int = setting(16, "Tokens in a KV page.", low=1, high=1024)
     max_running_requests: int = setting(256, "Most requests that a worker runs at once.", low=1, high=65536)
     chunked_prefill_size: int = setting(512, "Most tokens in one step.", low=1, high=65536)
@@ -91,7 +107,23 @@ class Settings:
             if value is not None and low is not None and not low <= value <= (high or float("inf")):
                 allowed = f"at least {low}" if high is None else f"between {low} and {high}"
                 raise LaunchError(f"--{each.name.replace('_', '-')} must be {allowed}, got {value}")
+        if self.pools_tokens and self.tp_size not in (1, self.dp_size):
+            raise LaunchError("with --enable-dp-attention, --tp-size must equal --dp-size or be left out")
         self._check_speculation()
+
+    @property
+    def pools_tokens(self) -> bool:
+        return self.enable_dp_attention and self.dp_size > 1
+
+    @property
+    def team_size(self) -> int:
+        """How many ranks meet in each collective."""
+        return self.dp_size if self.pools_tokens else self.tp_size
+
+    @property
+    def ranks(self) -> int:
+        """Processes in a worker."""
+        return self.dp_size if self.pools_tokens else self.dp_size * self.tp_size
 
     @property
     def draft_steps(self) -> int | None:

@@ -38,8 +38,8 @@ def tiny_model(folder, family="Llama", seed=0, shard_size="1GB", **config):
 
 
 def random_weight(name, *shape):
-    if len(shape) == 2:
-        return (torch.randn(shape) * 1.3 * shape[1] ** -0.5).bfloat16()
+    if len(shape) > 1:
+        return (torch.randn(shape) * 1.3 * shape[-1] ** -0.5).bfloat16()
     return (torch.randn(shape) * 0.2 + ("norm" in name)).bfloat16()
 
 

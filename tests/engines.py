@@ -1,14 +1,21 @@
 """Runs an engine inside the test's process, and the requests that exactness is checked on."""
 
+import atexit
 import random
+from concurrent.futures import wait
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cache
 
+from disagg.admission import Admission
 from engine.assemble import assemble
+from engine.grammar.compiler import GrammarCompiler
+from engine.model.files import model_folder
 from engine.request import Finish, Request, SamplingParams, Tally
 from engine.settings import Settings
 
 MOST_STEPS = 20_000
+_FOLDERS = {}  # of the running engines' models
 
 
 @dataclass
@@ -38,19 +45,31 @@ class Reply:
 def running(model, **settings):
     engine = assemble(Settings(model_path=str(model), **{"device": "cpu", "max_total_tokens": 8192, **settings}))
     try:
+        _FOLDERS[id(engine)] = model_folder(str(model))
         yield engine
     finally:
         engine.device.close()
 
 
+@cache
+def _compiler(folder, vocab_size):
+    """Shared by engines on one model, so that each grammar compiles once."""
+    atexit.register((compiler := GrammarCompiler(folder, vocab_size)).close)
+    return compiler
+
+
 def generate(engine, jobs):
     """Run (prompt, params) pairs together. Every page must be free afterwards."""
     replies = [Reply() for _ in jobs]
+    folder, vocab_size = _FOLDERS[id(engine)], engine.config.vocab_size
+    admission = Admission(engine.scheduler, lambda grammar: _compiler(folder, vocab_size).matcher(grammar), vocab_size)
     for index, (prompt, params) in enumerate(jobs):
-        engine.scheduler.add(Request(str(index), prompt, len(prompt), params, arrival=index))
+        admission.submit(Request(str(index), prompt, len(prompt), params, arrival=index))
+    assert not wait([future for _, future in admission.compiling.values()], timeout=200).not_done
+    admission.advance()
     for _ in range(MOST_STEPS):
         busy = engine.loop.step()
-        for burst in engine.scheduler.take_bursts():
+        for burst in admission.take_bursts():
             replies[int(burst.id)].take(burst)
         if not busy:
             break

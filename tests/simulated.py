@@ -8,6 +8,7 @@ import random
 import zlib
 from array import array
 from itertools import accumulate
+from types import SimpleNamespace
 
 from engine.loop import Loop
 from engine.request import Finish, Token
@@ -61,7 +62,7 @@ class SimulatedEngine:
     def launch(self, plan, after_pause):
         assert sum(work.length for work in plan.work) <= self.limits.step_tokens
         assert sum(work.outputs for work in plan.work) <= self.limits.outputs
-        return type("Step", (), {"result": lambda _, meanwhile: (meanwhile(), self._run(plan))[1]})()
+        return SimpleNamespace(sample=lambda masks: None, result=lambda meanwhile: (meanwhile(), self._run(plan))[1])
 
     def read_pages(self, pages):
         return memoryview(array("q", [slot for page in pages for slot in self.kv[page]]).tobytes())

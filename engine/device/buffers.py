@@ -107,6 +107,26 @@ class Samples:
         self.top_logprobs = new((outputs, MAX_TOP_LOGPROBS), REAL)
 
 
+class Routing:
+    """Which tokens go to which experts. Each pairing has a slot, and slots are numbered by expert, then by token."""
+
+    def __init__(self, new: Allocate, tokens: int, experts: int, per_token: int) -> None:
+        self.tokens = new((experts, tokens), INT)
+        self.slots = new((experts, tokens), INT)
+        self.counts = new((experts,), INT)
+        self.offsets = new((experts + 1,), INT)  # each expert's first slot
+        self.choices = new((tokens, per_token), INT)  # each token's slots, rising
+        self.weights = new((tokens, per_token), REAL)
+
+
+class TokenPool:
+    """Where each data-parallel rank's tokens lie among those of all. A rank has room for as many as it voted."""
+
+    def __init__(self, new: Allocate, ranks: int, tokens: int) -> None:
+        self.edges = new((ranks + 1,), INT)
+        self.own_rows = new((tokens,), INT)
+
+
 @dataclass(frozen=True)
 class Attention:
     """One attention layer: its shape, its position encoding, and its part of every page."""

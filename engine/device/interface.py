@@ -4,14 +4,14 @@ A kernel's result for a row never depends on the other rows, on how many there a
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Protocol, Self
 
 import torch
 from torch import Tensor
 
-from engine.device.buffers import Attention, Batch, Futures, Rows, Samples, Spans
+from engine.device.buffers import Attention, Batch, Futures, Routing, Rows, Samples, Spans
 
 
 class Event(ABC):
@@ -43,6 +43,11 @@ class Stream(ABC):
     @abstractmethod
     def call(self, function: Callable[[], object]) -> None:
         """Run a host function in stream order."""
+
+
+class Peers(Protocol):
+    def all_gather(self, parts: Sequence[Tensor]) -> None:
+        """Each rank has filled the part of its own number. Afterwards all have all."""
 
 
 @dataclass(frozen=True)
@@ -118,6 +123,10 @@ class Device(ABC):
         """out[i] = x[index[i]], or x[i] without an index."""
 
     @abstractmethod
+    def scatter(self, out: Tensor, x: Tensor, index: Tensor, count: Tensor) -> None:
+        """out[index[i]] = x[i]"""
+
+    @abstractmethod
     def spread(self, out: Tensor, x: Tensor, columns: Tensor, count: Tensor) -> None:
         """out[i, columns[j]] = x[i, j]. Other columns keep their values."""
 
@@ -129,7 +138,29 @@ class Device(ABC):
     def load_previous_hidden(self, out: Tensor, slots: Tensor, batch: Batch) -> None:
         """Read the vector of the position before each token; zeros for position 0."""
 
+    @abstractmethod
+    def route(self, routing: Routing, logits: Tensor, normalise: bool, count: Tensor) -> None:
+        """Choose each token's experts. Weights are a softmax over all, or over the chosen with `normalise`."""
+
+    @abstractmethod
+    def combine(self, x: Tensor, expert_outputs: Tensor, routing: Routing, count: Tensor) -> None:
+        """x += the weighted sum of each token's slots, taken in expert order."""
+
+    # Collectives. They run even when no row is live.
+
+    @abstractmethod
+    def all_gather_columns(self, peers: Peers, x: Tensor, edges: Sequence[int], count: Tensor) -> None:
+        """Rank r has the columns from edges[r] to edges[r + 1]. Afterwards all ranks have all."""
+
+    @abstractmethod
+    def all_gather_rows(self, peers: Peers, x: Tensor, edges: Tensor) -> None:
+        """The same for rows, with the edges in device memory."""
+
     # Sampling
+
+    @abstractmethod
+    def restrict(self, logits: Tensor, allowed: Tensor, outputs: Tensor, count: Tensor) -> None:
+        """Set logits[outputs[i], t] to -inf unless bit t % 32 of allowed[i, t // 32] is set."""
 
     @abstractmethod
     def sample(self, out: Samples, logits: Tensor, batch: Batch) -> None:

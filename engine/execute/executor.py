@@ -1,8 +1,8 @@
 """Runs plans on a device: forward, sample, publish, draft, stash. The host never waits inside a launch."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from itertools import cycle
 
 import torch
@@ -13,10 +13,12 @@ from engine.execute.barrier import Barrier
 from engine.execute.draft_runner import DraftRunner
 from engine.execute.future_map import FutureMap
 from engine.execute.graphs import replayable
+from engine.execute.masking import Layout, Masker
 from engine.execute.rows import row_writes
 from engine.execute.staging import Staging
+from engine.loop import Meanwhile
 from engine.model.decoder import Decoder
-from engine.schedule.plan import Plan, Result
+from engine.schedule.plan import Masks, Plan, Result
 from engine.settings import Settings
 from engine.spec.drafter import Drafter
 
@@ -28,16 +30,29 @@ class DeviceStep:
     executor: "DeviceExecutor"
     plan: Plan
     staging: Staging
-    writes: list[tuple[Tensor, Tensor]]  # alive until the device has copied them
+    copies: list[tuple[Tensor, Tensor]]  # alive until the device has made them
     after_pause: bool
+    layout: Layout | None
     started: Event
-    publish_ready: Event
-    done: Event
+    publish_ready: Event = field(init=False)
+    done: Event = field(init=False)
 
-    def result(self, meanwhile: Callable[[], object]) -> Result:
-        while not self.publish_ready.wait(POLL_SECONDS):
-            meanwhile()
+    def drafts(self, meanwhile: Meanwhile) -> list[list[int]]:
+        assert self.layout, "only a plan with masked rows asks"
+        _wait(self.layout.ready, meanwhile)
+        return self.layout.drafts()
+
+    def sample(self, masks: Masks) -> None:
+        self.executor.sample(self, masks)
+
+    def result(self, meanwhile: Meanwhile) -> Result:
+        _wait(self.publish_ready, meanwhile)
         return self.executor.collect(self)
+
+
+def _wait(event: Event, meanwhile: Meanwhile) -> None:
+    while not event.wait(POLL_SECONDS):
+        meanwhile()
 
 
 class DeviceExecutor:
@@ -52,10 +67,13 @@ class DeviceExecutor:
         self._stagings = cycle([Staging(space, self.futures), Staging(space, self.futures)])
         self._committed: DeviceStep | None = None
         logits = space.per_output(target.weights.config.vocab_size)
+        self._masker = Masker(space, logits)
 
-        def forward() -> None:
+        def lay_out() -> None:
             self.futures.resolve()
             device.layout(space.batch)
+
+        def forward() -> None:
             target.forward(drafter.tap)
             target.project(logits)
 
@@ -63,24 +81,34 @@ class DeviceExecutor:
             device.sample(space.samples, logits, space.batch)
             self.futures.publish()
 
-        self._forward = replayable(device, forward, not settings.disable_graph)
-        self._sample = replayable(device, sample, not settings.disable_graph)
+        self._lay_out, self._forward, self._sample = (
+            replayable(device, launch, not settings.disable_graph) for launch in (lay_out, forward, sample)
+        )
+
+    def keep_alive(self) -> None:
+        """Called at each heartbeat, for an executor that other ranks are waiting on."""
 
     def launch(self, plan: Plan, after_pause: bool) -> DeviceStep:
-        stream, staging = self.device.forward_stream, next(self._stagings)
-        writes = list(row_writes(plan, self.space.batch.rows))
+        staging, writes = next(self._stagings), list(row_writes(plan, self.space.batch.rows))
         if writes:
             self._write_rows(writes)
-        started = stream.record()
+        started = self.device.forward_stream.record()
         staging.upload(plan)
+        self._lay_out()
+        layout = Layout(self.space, plan) if plan.masked else None
         self._forward()
+        return DeviceStep(self, plan, staging, writes, after_pause, layout, started)
+
+    def sample(self, step: DeviceStep, masks: Masks) -> None:
+        stream = self.device.forward_stream
+        if step.layout and masks:
+            step.copies += self._masker.apply(step.layout, masks)
         self._sample()
-        staging.download(plan)
-        publish_ready = stream.record()
-        shared_read_done = self.draft_runner.run(plan.draft_steps)
+        step.staging.download(step.plan)
+        step.publish_ready = stream.record()
+        shared_read_done = self.draft_runner.run(step.plan.draft_steps)
         self.barrier.arm(shared_read_done)
-        done = shared_read_done or stream.record()
-        return DeviceStep(self, plan, staging, writes, after_pause, started, publish_ready, done)
+        step.done = shared_read_done or stream.record()
 
     def collect(self, step: DeviceStep) -> Result:
         seconds = step.publish_ready.seconds_since(step.started)
@@ -92,18 +120,27 @@ class DeviceExecutor:
         return Result(step.staging.outcomes(step.plan), seconds)
 
     @property
+    def page_width(self) -> int:
+        return self.space.pages.shape[1]
+
+    @property
     def page_bytes(self) -> int:
-        return self.space.pages.shape[1] * self.device.dtype.itemsize
+        return self.page_width * self.device.dtype.itemsize
 
     def read_pages(self, pages: Sequence[int]) -> memoryview:
         """The bytes of sealed pages."""
-        staged = torch.empty((len(pages), self.space.pages.shape[1]), dtype=self.device.dtype)
-        self._copy_pages([(staged[index], self.space.pages[page]) for index, page in enumerate(pages)])
-        return staged.view(-1).view(torch.uint8).numpy().data
+        return self.load_pages(pages).view(-1).view(torch.uint8).numpy().data
 
     def write_pages(self, pages: Sequence[int], data: memoryview) -> None:
         """Fill pages that no uncommitted step has used."""
-        staged = torch.frombuffer(data, dtype=self.device.dtype).view(-1, self.space.pages.shape[1])
+        self.store_pages(pages, torch.frombuffer(data, dtype=self.device.dtype).view(-1, self.page_width))
+
+    def load_pages(self, pages: Sequence[int]) -> Tensor:
+        staged = torch.empty((len(pages), self.space.pages.shape[1]), dtype=self.device.dtype)
+        self._copy_pages([(staged[index], self.space.pages[page]) for index, page in enumerate(pages)])
+        return staged
+
+    def store_pages(self, pages: Sequence[int], staged: Tensor) -> None:
         self._copy_pages([(self.space.pages[page], staged[index]) for index, page in enumerate(pages)])
 
     def _copy_pages(self, pairs: list[tuple[Tensor, Tensor]]) -> None:

@@ -1,8 +1,10 @@
 """One step's host buffers: its plan on the way in, its samples on the way out. Two sets take turns."""
 
+from itertools import accumulate
+
 import torch
 
-from engine.device.buffers import INT, Samples, Span
+from engine.device.buffers import INT, Samples, Span, TokenPool
 from engine.device.memory import lazy_zeros
 from engine.execute.future_map import FutureMap
 from engine.model.workspace import Workspace
@@ -19,6 +21,7 @@ class Staging:
         self._space, self._futures = space, futures
         self._span_count = torch.zeros(1, dtype=INT)
         self._spans = torch.zeros(space.limits.spans, len(Span), dtype=INT)
+        self._pool = TokenPool(lazy_zeros, space.limits.pooled_ranks, space.limits.step_tokens)
         self._counts = torch.zeros(space.limits.spans, 2, dtype=INT)
         self._missed = torch.zeros(1, dtype=INT)
         self._samples = Samples(lazy_zeros, space.limits.outputs)
@@ -26,12 +29,29 @@ class Staging:
     def upload(self, plan: Plan) -> None:
         spans, stream = self._space.batch.spans, self._space.device.forward_stream
         self._span_count.numpy()[0] = len(plan.work)
-        self._spans.numpy()[: len(plan.work), : Span.OFFSET] = [
-            (row, start or 0, (start or 0) + length, outputs, samples, start is None)
-            for row, start, length, outputs, samples, _ in plan.work
-        ]
+        table = self._spans.numpy()
+        for index, work in enumerate(plan.work):
+            start = work.start or 0
+            table[index, : Span.OFFSET] = (
+                work.row,
+                start,
+                start + work.length,
+                work.outputs,
+                work.samples,
+                work.start is None,
+            )
         stream.copy(spans.count, self._span_count)
         stream.copy(spans.table, self._spans)
+        if self._space.limits.pooled_ranks > 1:
+            self._upload_pool(list(accumulate(plan.rank_tokens, initial=0)))
+
+    def _upload_pool(self, edges: list[int]) -> None:
+        pool, stream = self._space.token_pool, self._space.device.forward_stream
+        first = edges[self._space.limits.pooled_rank]
+        self._pool.edges.numpy()[:] = edges
+        torch.arange(first, first + len(pool.own_rows), out=self._pool.own_rows)
+        stream.copy(pool.edges, self._pool.edges)
+        stream.copy(pool.own_rows, self._pool.own_rows)
 
     def download(self, plan: Plan) -> None:
         samples, stream = self._space.samples, self._space.device.forward_stream

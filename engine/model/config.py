@@ -7,7 +7,13 @@ from typing import Any
 
 from engine.errors import LaunchError
 
-ARCHITECTURES = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
+ARCHITECTURES = (
+    "LlamaForCausalLM",
+    "MistralForCausalLM",
+    "Qwen2ForCausalLM",
+    "Qwen3ForCausalLM",
+    "Qwen3MoeForCausalLM",
+)
 
 # Keys that change the computation, with the values that we compute.
 _FIXED: dict[str, tuple[object, ...]] = {
@@ -48,6 +54,15 @@ class Rope:
 
 
 @dataclass(frozen=True)
+class Experts:
+    count: int
+    per_token: int
+    size: int  # of each one's inner layer
+    normalise: bool  # a token's weights add up to 1
+    layers: tuple[int, ...]  # the others are dense
+
+
+@dataclass(frozen=True)
 class ModelConfig:
     architecture: str
     vocab_size: int
@@ -65,6 +80,7 @@ class ModelConfig:
     qk_norm: bool
     tied_embeddings: bool
     eos_token_ids: tuple[int, ...]
+    experts: Experts | None = None
 
     @property
     def layers(self) -> int:
@@ -73,7 +89,7 @@ class ModelConfig:
     @property
     def arithmetic(self) -> str:
         """What decides the results, beyond the weights and their shapes."""
-        return repr((self.heads, self.kv_heads, self.windows, self.eps, self.rope))
+        return repr((self.heads, self.kv_heads, self.windows, self.eps, self.rope, self.experts))
 
     @property
     def kv_width(self) -> int:
@@ -83,7 +99,7 @@ class ModelConfig:
 
 def load_config(folder: Path) -> ModelConfig:
     raw = read_json(folder / "config.json")
-    named = raw.get("architectures") or [f"{str(raw.get('model_type', '')).capitalize()}ForCausalLM"]
+    named = raw.get("architectures") or [f"{str(raw.get('model_type', '')).title().replace('_', '')}ForCausalLM"]
     if not isinstance(named, list) or named[0] not in ARCHITECTURES:
         raise LaunchError(f"the architecture {named} of {folder} is not supported; these are: {ARCHITECTURES}")
     generation = folder / "generation_config.json"
@@ -115,7 +131,7 @@ def parse_config(raw: dict[str, Any], architecture: str, generation: dict[str, A
         )
     positions = _size(raw, "max_position_embeddings")
     rope = _rope(raw, positions)
-    biased = family in ("Llama", "Qwen3") and bool(raw.get("attention_bias"))
+    biased = family in ("Llama", "Qwen3", "Qwen3Moe") and bool(raw.get("attention_bias"))
     return ModelConfig(
         architecture=architecture,
         vocab_size=_size(raw, "vocab_size"),
@@ -130,9 +146,10 @@ def parse_config(raw: dict[str, Any], architecture: str, generation: dict[str, A
         max_positions=max(positions, int(rope.original_positions * rope.factor)) if rope.kind == "yarn" else positions,
         qkv_bias=biased or family == "Qwen2",
         output_bias=biased,
-        qk_norm=family == "Qwen3",
+        qk_norm=family.startswith("Qwen3"),
         tied_embeddings=bool(raw.get("tie_word_embeddings")),
         eos_token_ids=tuple(dict.fromkeys(_eos_ids(raw) + _eos_ids(generation or {}))),
+        experts=_experts(raw) if family == "Qwen3Moe" else None,
     )
 
 
@@ -153,6 +170,15 @@ def _real(raw: dict[str, Any], key: str, default: float | None = None) -> float:
 def _eos_ids(raw: dict[str, Any]) -> list[int]:
     ids = raw.get("eos_token_id")
     return [each for each in (ids if isinstance(ids, list) else [ids]) if isinstance(each, int)]
+
+
+def _experts(raw: dict[str, Any]) -> Experts:
+    count, per_token = _size(raw, "num_experts", raw.get("num_local_experts")), _size(raw, "num_experts_per_tok")
+    if per_token > count:
+        raise LaunchError(f"config.json has num_experts_per_tok = {per_token}, but only {count} experts")
+    step, dense = _size(raw, "decoder_sparse_step", 1), raw.get("mlp_only_layers") or ()
+    layers = tuple(each for each in range(step - 1, _size(raw, "num_hidden_layers"), step) if each not in dense)
+    return Experts(count, per_token, _size(raw, "moe_intermediate_size"), bool(raw.get("norm_topk_prob")), layers)
 
 
 def _rope(raw: dict[str, Any], positions: int) -> Rope:
@@ -182,7 +208,7 @@ def _windows(raw: dict[str, Any], family: str) -> tuple[int, ...]:
         raise LaunchError("config.json has a sliding_window, which is not supported for Llama")
     enabled = family == "Mistral" or (family != "Llama" and raw.get("use_sliding_window"))
     window = _size(raw, "sliding_window", 4096) if enabled and raw.get("sliding_window", 4096) else 0
-    full_layers = 0 if family == "Mistral" else raw.get("max_window_layers", 28)
+    full_layers = 0 if family in ("Mistral", "Qwen3Moe") else raw.get("max_window_layers", 28)
     kinds = raw.get("layer_types") or ["full_attention"] * min(full_layers, layers) + ["sliding_attention"] * (
         layers - full_layers
     )

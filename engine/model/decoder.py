@@ -1,4 +1,4 @@
-"""The decoder's forward pass: Llama, Mistral, Qwen2 and Qwen3 differ only in their weights and windows."""
+"""The decoder's forward pass: the families differ only in their weights and windows."""
 
 from collections.abc import Callable
 
@@ -6,7 +6,9 @@ from torch import Tensor
 
 from engine.device.buffers import Attention
 from engine.model.config import ModelConfig
+from engine.model.mlp import Mlp, gather_columns
 from engine.model.rope import rotation_table
+from engine.model.sharding import WHOLE, Sharding
 from engine.model.weights import BlockWeights, DecoderWeights, upload
 from engine.model.workspace import Workspace
 
@@ -14,17 +16,25 @@ from engine.model.workspace import Workspace
 class Blocks:
     """A stack of transformer blocks, bound to their part of the pages and to their activations."""
 
-    def __init__(self, space: Workspace, config: ModelConfig, weights: list[BlockWeights], firsts: list[int]) -> None:
+    def __init__(
+        self,
+        space: Workspace,
+        config: ModelConfig,
+        weights: list[BlockWeights],
+        firsts: list[int],
+        sharding: Sharding = WHOLE,
+    ) -> None:
         """`firsts` holds each block's first visible position."""
         self.space, self.weights, self.eps = space, weights, config.eps
+        self._sharding, local = sharding, sharding.local(config)
         rotation = upload(space.device, rotation_table(config.rope, config.head_dim, space.limits.row_length))
         self.attention = [
             Attention(
-                heads=config.heads,
-                kv_heads=config.kv_heads,
+                heads=local.heads,
+                kv_heads=local.kv_heads,
                 head_dim=config.head_dim,
                 rotation=rotation,
-                kv=space.take_page_part(config.kv_width),
+                kv=space.take_page_part(local.kv_width),
                 window=window,
                 first=first,
                 q_norm=block.q_norm,
@@ -36,9 +46,9 @@ class Blocks:
         self.residual = space.per_token(config.hidden_size)
         self.picked = space.per_output(config.hidden_size)  # the residual of the outputs alone
         self._normed = space.per_token(config.hidden_size)
-        self._qkv = space.per_token(config.heads * config.head_dim + config.kv_width)
+        self._qkv = space.per_token(local.heads * config.head_dim + local.kv_width)
         self._mixed = space.per_token(config.heads * config.head_dim)
-        self._inner = space.per_token(config.intermediate_size)
+        self._mlp = Mlp(space, config, sharding)
 
     def run(self, index: int, attention_input: Tensor | None = None, outputs_only: bool = False) -> None:
         """Advance `residual` by one block. With `outputs_only` the result goes to `picked`, for the outputs alone."""
@@ -49,14 +59,15 @@ class Blocks:
             device.rms_norm(attention_input, x, block.input_norm, self.eps, count)
         device.linear(self._qkv, x if attention_input is None else attention_input, block.qkv, count, block.qkv_bias)
         device.rotate_and_store(self._qkv, self.attention[index], batch)
-        device.attend(self._mixed, self._qkv, self.attention[index], batch, outputs_only)
+        split, mixed = self._sharding.attention, self._mixed
+        device.attend(mixed[:, split.own(mixed.shape[1])], self._qkv, self.attention[index], batch, outputs_only)
         if outputs_only:
             self.pick()
             x, count = self.picked, batch.output_count
-        device.linear(x, self._mixed, block.output, count, block.output_bias, add=True)
-        device.rms_norm(self._normed, x, block.mlp_norm, self.eps, count)
-        device.linear(self._inner, self._normed, block.gate_up, count)
-        device.linear(x, self._inner, block.down, count, add=True)
+        gather_columns(self.space, self._sharding, split, mixed, count)
+        device.linear(x[:, split.own(x.shape[1])], mixed, block.output, count, block.output_bias, add=True)
+        gather_columns(self.space, self._sharding, split, x, count)
+        self._mlp.add_to(x, count, block.mlp_norm, block.mlp)
 
     def pick(self) -> None:
         batch = self.space.batch
@@ -74,7 +85,7 @@ Tap = Callable[[int, Tensor], None]
 class Decoder:
     def __init__(self, space: Workspace, weights: DecoderWeights) -> None:
         self.space, self.weights = space, weights
-        self._blocks = Blocks(space, weights.config, weights.blocks, firsts=[0] * weights.config.layers)
+        self._blocks = Blocks(space, weights.config, weights.blocks, [0] * weights.config.layers, weights.sharding)
 
     def forward(self, tap: Tap | None = None) -> None:
         """Compute the batch's KV, and the last hidden state of its outputs."""

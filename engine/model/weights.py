@@ -7,7 +7,21 @@ from torch import Tensor
 
 from engine.device.interface import Device, Matrix
 from engine.model.checkpoint import Checkpoint
-from engine.model.config import ModelConfig
+from engine.model.config import Experts, ModelConfig
+from engine.model.sharding import WHOLE, Sharding, Split
+
+
+@dataclass(frozen=True)
+class DenseWeights:
+    gate_up: Matrix
+    down: Matrix
+
+
+@dataclass(frozen=True)
+class ExpertWeights:
+    router: Matrix
+    normalise: bool
+    experts: dict[int, DenseWeights]  # this rank's
 
 
 @dataclass(frozen=True)
@@ -20,8 +34,7 @@ class BlockWeights:
     output: Matrix
     output_bias: Tensor | None
     mlp_norm: Tensor
-    gate_up: Matrix
-    down: Matrix
+    mlp: DenseWeights | ExpertWeights
 
 
 @dataclass(frozen=True)
@@ -31,13 +44,14 @@ class DecoderWeights:
     blocks: list[BlockWeights]
     norm: Tensor
     head: Matrix
+    sharding: Sharding  # of the blocks; every rank has the rest whole
 
 
 class Loader:
     """The one way from a checkpoint to a device."""
 
-    def __init__(self, device: Device, checkpoint: Checkpoint, config: ModelConfig) -> None:
-        self.device, self.checkpoint, self.config = device, checkpoint, config
+    def __init__(self, device: Device, checkpoint: Checkpoint, config: ModelConfig, sharding: Sharding = WHOLE) -> None:
+        self.device, self.checkpoint, self.config, self.sharding = device, checkpoint, config, sharding
 
     def decoder(self, vocab_size: int | None = None) -> DecoderWeights:
         """With `vocab_size`, the vocabulary is cut or padded to it: models that share a tokenizer pad differently."""
@@ -54,29 +68,33 @@ class Loader:
             stored = vocabulary("lm_head.weight")
             if not torch.equal(stored, table):  # some tied checkpoints hold the matrix twice
                 head = self.device.pack(stored)
-        blocks = [self.block(f"model.layers.{index}.") for index in range(config.layers)]
-        return DecoderWeights(config, embedding, blocks, self.vector("model.norm.weight"), head)
+        sparse = config.experts.layers if config.experts else ()
+        blocks = [self.block(f"model.layers.{index}.", sparse=index in sparse) for index in range(config.layers)]
+        return DecoderWeights(config, embedding, blocks, self.vector("model.norm.weight"), head, self.sharding)
 
-    def block(self, prefix: str, inputs: int | None = None, input_norm: bool = True) -> BlockWeights:
+    def block(
+        self, prefix: str, inputs: int | None = None, input_norm: bool = True, sparse: bool = False
+    ) -> BlockWeights:
         """`inputs` is the width that the attention reads, if it is not the hidden size."""
-        config, weight = self.config, self.checkpoint.weight
-        hidden, inner, attention = config.hidden_size, config.intermediate_size, f"{prefix}self_attn."
-        queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
+        config, split, attention = self.config, self.sharding.attention, f"{prefix}self_attn."
+        hidden, queries, keys = config.hidden_size, config.heads * config.head_dim, config.kv_heads * config.head_dim
         parts = {f"{attention}q_proj": queries, f"{attention}k_proj": keys, f"{attention}v_proj": keys}
-        qkv = torch.cat([weight(f"{name}.weight", size, inputs or hidden) for name, size in parts.items()])
-        biases = [weight(f"{name}.bias", size) for name, size in parts.items() if config.qkv_bias]
-        gate, up = (weight(f"{prefix}mlp.{name}_proj.weight", inner, hidden) for name in ("gate", "up"))
+        qkv = torch.cat([self._rows(f"{name}.weight", split, size, inputs or hidden) for name, size in parts.items()])
+        biases = [self._rows(f"{name}.bias", split, size) for name, size in parts.items() if config.qkv_bias]
         return BlockWeights(
             input_norm=self.vector(f"{prefix}input_layernorm.weight") if input_norm else None,
             qkv=self.device.pack(qkv),
             qkv_bias=upload(self.device, torch.cat(biases).float()) if biases else None,
             q_norm=self.vector(f"{attention}q_norm.weight", config.head_dim) if config.qk_norm else None,
             k_norm=self.vector(f"{attention}k_norm.weight", config.head_dim) if config.qk_norm else None,
-            output=self.matrix(f"{attention}o_proj.weight", hidden, queries),
-            output_bias=self.vector(f"{attention}o_proj.bias") if config.output_bias else None,
+            output=self.device.pack(self._rows(f"{attention}o_proj.weight", split, hidden, queries)),
+            output_bias=self.vector(f"{attention}o_proj.bias")[split.own(hidden)] if config.output_bias else None,
             mlp_norm=self.vector(f"{prefix}post_attention_layernorm.weight"),
-            gate_up=self.device.pack(gate, up),
-            down=self.matrix(f"{prefix}mlp.down_proj.weight", hidden, inner),
+            mlp=(
+                self._experts(f"{prefix}mlp.", config.experts)
+                if sparse and config.experts
+                else self._dense(f"{prefix}mlp.", config.intermediate_size, self.sharding.mlp)
+            ),
         )
 
     def matrix(self, name: str, outputs: int, inputs: int) -> Matrix:
@@ -84,6 +102,28 @@ class Loader:
 
     def vector(self, name: str, size: int | None = None) -> Tensor:
         return upload(self.device, self.checkpoint.weight(name, size or self.config.hidden_size).float())
+
+    def _dense(self, prefix: str, inner: int, split: Split) -> DenseWeights:
+        gate, up, down = self._dense_tensors(prefix, inner, split)
+        return DenseWeights(self.device.pack(gate, up), self.device.pack(down))
+
+    def _dense_tensors(self, prefix: str, inner: int, split: Split) -> tuple[Tensor, Tensor, Tensor]:
+        hidden = self.config.hidden_size
+        gate, up = (self._rows(f"{prefix}{name}_proj.weight", split, inner, hidden) for name in ("gate", "up"))
+        return gate, up, self._rows(f"{prefix}down_proj.weight", split, hidden, inner)
+
+    def _experts(self, prefix: str, experts: Experts) -> ExpertWeights:
+        own = {}
+        for index in range(experts.count):
+            if index in range(experts.count)[self.sharding.mlp.own(experts.count)]:
+                own[index] = self._dense(f"{prefix}experts.{index}.", experts.size, Split())
+            else:  # the checkpoint's digest must cover it all the same
+                self._dense_tensors(f"{prefix}experts.{index}.", experts.size, Split())
+        router = self.matrix(f"{prefix}gate.weight", experts.count, self.config.hidden_size)
+        return ExpertWeights(router, experts.normalise, own)
+
+    def _rows(self, name: str, split: Split, *shape: int) -> Tensor:
+        return self.checkpoint.weight(name, *shape)[split.own(shape[0])]
 
 
 def upload(device: Device, tensor: Tensor) -> Tensor:

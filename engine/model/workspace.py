@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from engine.device.buffers import REAL, Batch, Rows, Samples, Spans
+from engine.device.buffers import REAL, Batch, Rows, Samples, Spans, TokenPool
 from engine.device.interface import Device
 from engine.limits import Limits
 
@@ -14,6 +14,7 @@ class Workspace:
         rows = Rows(device.zeros, limits.rows, limits.row_length, limits.page_size)
         self.batch = Batch(device.zeros, rows, Spans(device.zeros, limits.spans), limits.pass_tokens, limits.outputs)
         self.samples = Samples(device.zeros, limits.outputs)
+        self.token_pool = TokenPool(device.zeros, limits.pooled_ranks, limits.step_tokens)
         # A page is contiguous, the drafter's part included, so it travels in one copy.
         self.pages = device.zeros((limits.pages, limits.page_size * page_width), device.dtype)
         self._taken = 0

@@ -107,7 +107,7 @@ class AdaptiveDraftLength(DraftLength):
         for rates, lengths in ((self._offered, offers), (self._accepted, accepts)):
             for depth in range(drafted):
                 rates[depth].add(sum(each > depth for each in lengths), sum(each >= depth for each in lengths))
-        if len(verified) == len(plan.work):
+        if verified and len(verified) == len(plan.work):
             self._cost(len(verified)).add(sum(each.drafted for _, each in verified) / len(verified), result.seconds)
 
     def _cost(self, rows: int) -> _Cost:

@@ -4,16 +4,25 @@ import math
 from dataclasses import dataclass, field
 
 from engine.request import Burst, Finish, Request, Tally, Token
+from engine.schedule.constraint import Constraint
 from engine.schedule.pages import chain_next
-from engine.schedule.plan import Outcome
+from engine.schedule.plan import Outcome, Work
 
 
 class Job:
-    def __init__(self, request: Request, context_length: int, chain_start: bytes, keeps_pages: bool) -> None:
+    def __init__(
+        self,
+        request: Request,
+        context_length: int,
+        chain_start: bytes,
+        keeps_pages: bool,
+        constraint: Constraint | None,
+    ) -> None:
         self.request = request
         self.params = request.params
         self.tokens = list(request.tokens)
         self.keeps_pages = keeps_pages  # it stays, with its pages, until it is aborted
+        self.constraint = constraint
         self.lease: Lease | None = None
         self.tokens_computed = 0  # of its own token list, on any worker
         self.tally = Tally()
@@ -91,3 +100,7 @@ class Lease:
     @property
     def live(self) -> bool:
         return self.job.lease is self
+
+    def work(self, start: int | None, length: int, outputs: int, samples: bool) -> Work:
+        masked = samples and self.job.constraint is not None
+        return Work(self.row, start, length, outputs, samples, self.job.params.top_logprobs, masked)

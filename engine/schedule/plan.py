@@ -32,6 +32,7 @@ class Work(NamedTuple):
     outputs: int  # how many of the last positions need logits
     samples: bool
     top_logprobs: int = 0
+    masked: bool = False  # a grammar decides what it may sample
 
 
 @dataclass
@@ -40,6 +41,19 @@ class Plan:
     bindings: list[Binding] = field(default_factory=list)
     mappings: list[Mapping] = field(default_factory=list)
     draft_steps: int = 0  # drafts to propose for the next step
+    rank_tokens: list[int] = field(default_factory=list)  # `tokens` of each rank that voted
+
+    @property
+    def tokens(self) -> int:
+        return sum(work.length for work in self.work)
+
+    @property
+    def masked(self) -> bool:
+        return any(work.masked for work in self.work)
+
+
+# By the index of a `Work`: for each token that it may sample, a bit for each allowed token id, in 32-bit words.
+Masks = dict[int, bytes]
 
 
 class Outcome(NamedTuple):

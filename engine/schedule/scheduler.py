@@ -1,16 +1,26 @@
 """Spends one token budget on the rows that lack KV, and commits what comes back. No torch, clock or socket."""
 
+import logging
 from bisect import insort
-from collections import Counter, deque
+from collections import Counter
 from itertools import count
+from typing import NamedTuple
 
 from engine.limits import Limits
-from engine.request import Burst, Request
+from engine.request import Burst, Finish, Request
 from engine.schedule.cache import PrefixCache
+from engine.schedule.constraint import Constraint
 from engine.schedule.draft_length import DraftLength
 from engine.schedule.job import Job, Lease
 from engine.schedule.pages import chain_start
-from engine.schedule.plan import Binding, Mapping, Outcome, Plan, Result, Work
+from engine.schedule.plan import Binding, Mapping, Masks, Outcome, Plan, Result, Work
+
+log = logging.getLogger(__name__)
+
+
+class Planned(NamedTuple):
+    plan: Plan
+    leases: list[Lease]  # one for each of its `work`
 
 
 class Scheduler:
@@ -26,14 +36,13 @@ class Scheduler:
         self._draft_length = draft_length
         self._private_salts = None if reuse_pages else count()
         self._free_rows = list(reversed(range(limits.rows)))
-        self._uncommitted: deque[tuple[Plan, list[Lease]]] = deque()
         self._bursts: list[Burst] = []
 
-    def add(self, request: Request, keep_pages: bool = False) -> Job:
+    def add(self, request: Request, keep_pages: bool = False, constraint: Constraint | None = None) -> Job:
         """Queue a request, in place of any earlier attempt. With `keep_pages` it stays until it is aborted."""
         self.abort(request.id)
         salt = request.cache_salt if self._private_salts is None else str(next(self._private_salts))
-        job = Job(request, self.limits.context_length, chain_start(self._identity, salt), keep_pages)
+        job = Job(request, self.limits.context_length, chain_start(self._identity, salt), keep_pages, constraint)
         self.jobs[request.id] = job
         insort(self.waiting, job, key=lambda each: each.priority)
         return job
@@ -53,8 +62,8 @@ class Scheduler:
         bursts, self._bursts = self._bursts, []
         return bursts
 
-    def plan(self) -> Plan | None:
-        """The next step, planned without the results of the one in flight. None if no row can advance."""
+    def plan(self) -> Planned:
+        """The next step, planned without the results of the one in flight. Empty if no row can advance."""
         self._admit()
         plan, leases = Plan(), []
         plan.draft_steps = self._draft_length.choose(len(self.running))
@@ -68,14 +77,25 @@ class Scheduler:
                 self._enter(plan, lease, work)
                 leases.append(lease)
                 tokens, outputs = tokens - work.length, outputs - work.outputs
-        if not leases:
-            return None
-        self._uncommitted.append((plan, leases))
-        return plan
+        return Planned(plan, leases)
 
-    def commit(self, result: Result) -> None:
-        """Take the results of the oldest uncommitted plan."""
-        plan, leases = self._uncommitted.popleft()
+    def masks(self, planned: Planned, drafts: list[list[int]]) -> Masks:
+        """Every earlier step must be committed. A matcher that fails ends its own request and no other."""
+        masks = {}
+        for index, (lease, work) in enumerate(zip(planned.leases, planned.plan.work, strict=True)):
+            job, request = lease.job, lease.job.request
+            if lease.live and work.masked and job.constraint:
+                try:
+                    masks[index] = job.constraint.masks(job.tokens, request.prompt_length, drafts[index])
+                except Exception as error:
+                    log.warning("the grammar of request %s failed: %s", request.id, error)
+                    finish = Finish("error", f"the grammar failed: {error}")
+                    self._bursts.append(Burst(request.id, request.attempt, len(job.tokens), finish=finish))
+                    self.abort(request.id)
+        return masks
+
+    def commit(self, planned: Planned, result: Result) -> None:
+        plan, leases = planned
         self._draft_length.observe(plan, result)
         self.counters["steps"] += 1
         for lease, work, outcome in zip(leases, plan.work, result.outcomes, strict=True):
@@ -111,7 +131,7 @@ class Scheduler:
         job = lease.job
         wanted = job.limit - len(job.tokens) - len(lease.in_flight)  # each step in flight adds at least one
         length = min(1 + lease.drafts, wanted, tokens, outputs)
-        return Work(lease.row, None, length, length, True, job.params.top_logprobs) if length > 0 else None
+        return lease.work(None, length, length, samples=True) if length > 0 else None
 
     def _bootstrap(self, lease: Lease, tokens: int, outputs: int) -> Work | None:
         job = lease.job
@@ -126,7 +146,7 @@ class Scheduler:
         if end <= start:
             return None
         samples = job.samples and end == job.bootstrap_end
-        return Work(lease.row, start, end - start, max(0, end - scored_from), samples, job.params.top_logprobs)
+        return lease.work(start, end - start, max(0, end - scored_from), samples)
 
     def _grow(self, lease: Lease, work: Work, draft_steps: int) -> bool:
         """Find pages for all that a decode may write, if need be from younger requests, none of them planned yet."""

@@ -20,7 +20,7 @@ def main(name: str, link_descriptor: str, folder: str) -> int:
     link.set_inheritable(False)
     threading.Thread(target=_end_with_launcher, args=(link, folder), daemon=True).start()
     try:
-        from disagg.worker import run_worker
+        from disagg.processes import run_worker
 
         settings = Settings(**from_environment(os.environ))
         start_logging(settings.log_level, f"{name}[{os.getpid()}]")

@@ -91,15 +91,15 @@ def _http_server(service: Service) -> _HttpServer:
 
 
 async def _wait_for_workers(service: Service, workers: Supervisor, stop: StopSignal) -> None:
-    progress, pids = Progress(service.model.name), workers.pids()
+    progress, pids, ranks = Progress(service.model.name), workers.pids(), workers.ranks()
     try:
         while not stop.received:
             workers.check_launch()
-            ours = [worker for worker in service.router.workers() if worker.pid in pids]
-            if sum(worker.state == "ready" for worker in ours) == len(pids):
+            ours = [worker for worker in service.router.workers() if worker.worker_pid in pids]
+            if sum(worker.state == "ready" for worker in ours) == ranks:
                 service.launched = True
                 return
-            progress.show(sum(worker.progress if worker.state == "starting" else 1 for worker in ours) / len(pids))
+            progress.show(sum(worker.progress if worker.state == "starting" else 1 for worker in ours) / ranks)
             await asyncio.sleep(_LAUNCH_POLL_SECONDS)
     finally:
         progress.clear()

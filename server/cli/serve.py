@@ -9,7 +9,7 @@ from engine.errors import LaunchError
 from engine.memory import available_memory
 from engine.model.config import load_config
 from engine.model.files import draft_folder, model_folder
-from engine.settings import Role, Settings
+from engine.settings import Settings
 from server.cli.console import start_logging
 from server.cli.network import listen, local_endpoint
 from server.cli.options import parse_settings
@@ -40,24 +40,23 @@ def run(arguments: list[str]) -> None:
         workers = Supervisor(sockets)
         cleanup.callback(workers.stop)
         endpoint = endpoint or f"ipc://{sockets}/router"
-        roles = _roles(settings)
         settings = replace(
             settings,
             host_memory=settings.host_memory or available_memory() / 2**30,  # measured before any worker takes some
-            workers_per_host=max(settings.workers_per_host, len(roles)),
+            workers_per_host=max(settings.workers_per_host, sum(each.ranks for each in _workers(settings))),
         )
         resolved = replace(settings, model_path=str(folder), speculative_draft_model_path=draft, router=endpoint)
-        for role in roles:
-            workers.start(resolved, role)
+        for each in _workers(resolved):
+            workers.start(each)
 
         from server.cli.frontend import run_frontend  # slow, so it waits until the workers are on their way
 
         run_frontend(settings, folder, listener, endpoint, stop, workers)
 
 
-def _roles(settings: Settings) -> list[Role]:
-    serving: Role = "decode" if settings.prefill_workers else "null"
-    prefill: Role = "prefill"
+def _workers(settings: Settings) -> list[Settings]:
+    serving = replace(settings, disaggregation_mode="decode" if settings.prefill_workers else "null")
+    prefill = replace(settings, disaggregation_mode="prefill", dp_size=1, tp_size=settings.prefill_tp_size)
     return [prefill] * settings.prefill_workers + [serving] * settings.decode_workers
 
 

@@ -7,10 +7,9 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
-from dataclasses import replace
 
 from engine.errors import LaunchError
-from engine.settings import Role, Settings
+from engine.settings import Settings
 from server.cli.options import to_environment
 
 log = logging.getLogger(__name__)
@@ -27,6 +26,7 @@ class _Child:
 
     def __init__(self, settings: Settings, folder: str) -> None:
         self.name = "colocated" if settings.disaggregation_mode == "null" else settings.disaggregation_mode
+        self.ranks = settings.ranks
         self.restart_at: float | None = None
         self.backoff = 0.0
         self._settings = settings
@@ -65,11 +65,14 @@ class Supervisor:
         self._folder = folder
         self._children: list[_Child] = []
 
-    def start(self, settings: Settings, role: Role) -> None:
-        self._children.append(_Child(replace(settings, disaggregation_mode=role), self._folder))
+    def start(self, settings: Settings) -> None:
+        self._children.append(_Child(settings, self._folder))
 
     def pids(self) -> list[int]:
         return [child.process.pid for child in self._children]
+
+    def ranks(self) -> int:
+        return sum(child.ranks for child in self._children)
 
     def check_launch(self) -> None:
         """A worker that cannot start once would fail again, so its death ends the launch."""

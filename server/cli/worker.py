@@ -3,7 +3,7 @@
 import os
 from dataclasses import replace
 
-from disagg.worker import run_worker
+from disagg.processes import run_worker
 from server.cli.console import start_logging
 from server.cli.network import local_endpoint
 from server.cli.options import parse_settings

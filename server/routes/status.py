@@ -14,7 +14,7 @@ routes = APIRouter()
 _VERSION = version("baton-serve")
 
 # RL trainers compare these SGLang settings with their own. A setting of the same name takes over.
-_SGLANG_SETTINGS = {"num_gpus": 1, "tp_size": 1, "dp_size": 1, "pp_size": 1, "enable_memory_saver": False}
+_SGLANG_SETTINGS = {"num_gpus": 1, "pp_size": 1, "enable_memory_saver": False}
 
 
 @routes.get("/health")

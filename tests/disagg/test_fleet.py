@@ -28,7 +28,12 @@ class Bench:
         self.fleet.receive(worker, wire.encode(message), self.now)
 
     def join(self, worker, role="decode", session=1, profile=PROFILE, context=100, stats=None, endpoint=None):
-        self.hear(worker, wire.Register(session, role, 1, profile, 50, context, stats or wire.Stats(), endpoint))
+        self.hear(
+            worker,
+            wire.Register(
+                session, wire.Seat(worker, 1, role, 0, (1,)), profile, 50, context, stats or wire.Stats(), endpoint
+            ),
+        )
 
     def report(self, worker, *bursts, session=1, progress=None, counters=None):
         self.hear(worker, wire.Report(session, wire.Stats(counters=counters or {}), progress, list(bursts)))

@@ -6,20 +6,21 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from engine.device.buffers import INT, REAL, Attention, Batch, Futures, Rows, Samples, Spans
+from engine.device.buffers import INT, REAL, Attention, Batch, Futures, Routing, Rows, Samples, Spans
 from engine.device.cpu import arguments as args
 from engine.device.cpu.arena import Arena
 from engine.device.cpu.arguments import Fields, array, integers, real, table
 from engine.device.cpu.cores import board_path, usable_cores
 from engine.device.cpu.library import choose_tier
 from engine.device.cpu.runtime import Runtime
-from engine.device.interface import Device, Matrix
+from engine.device.host import HostDevice
+from engine.device.interface import Matrix
 from engine.device.memory import lazy_zeros
 
 _PACK_ROWS = 1024  # converted to bf16 at a time, so that no second copy of a large matrix is made
 
 
-class CpuDevice(Device):
+class CpuDevice(HostDevice):
     def __init__(self, threads: int | None = None, tier: str | None = None, board: Path | None = None) -> None:
         """`threads` is the most that a kernel uses. Devices with the same `board` divide the cores between them."""
         tier, cores = choose_tier(tier), usable_cores()
@@ -31,8 +32,8 @@ class CpuDevice(Device):
         self.forward_stream, self.schedule_stream, self.copy_stream = self._runtime.streams
         self._submit: Callable[[Fields], None] = self._runtime.streams[0].submit
 
-    def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        return lazy_zeros(shape, dtype)
+    def call_among_kernels(self, function: Callable[[], object]) -> None:
+        self._submit(self._runtime.encode_host_call(function))
 
     def pack(self, weight: Tensor, up: Tensor | None = None) -> Matrix:
         library, (outputs, inputs), gated = self._runtime.library, weight.shape, up is not None
@@ -91,6 +92,9 @@ class CpuDevice(Device):
     def gather(self, out: Tensor, x: Tensor, index: Tensor | None, count: Tensor) -> None:
         self._launch("gather", table(out, REAL, x.shape[1]), table(x), array(index), array(count))
 
+    def scatter(self, out: Tensor, x: Tensor, index: Tensor, count: Tensor) -> None:
+        self._launch("scatter", table(out, REAL, x.shape[1]), table(x), array(index), array(count))
+
     def spread(self, out: Tensor, x: Tensor, columns: Tensor, count: Tensor) -> None:
         self._launch("spread", table(out), table(x), array(columns, INT, x.shape[1]), array(count))
 
@@ -101,6 +105,17 @@ class CpuDevice(Device):
     def load_previous_hidden(self, out: Tensor, slots: Tensor, batch: Batch) -> None:
         pages = table(slots, self.dtype, batch.rows.page_size * out.shape[1])
         self._launch("load_previous_hidden", table(out), pages, args.batch(batch))
+
+    def route(self, routing: Routing, logits: Tensor, normalise: bool, count: Tensor) -> None:
+        scores = table(logits, REAL, len(routing.counts))
+        self._launch("route", args.routing(routing), scores, integers(normalise), array(count))
+
+    def combine(self, x: Tensor, expert_outputs: Tensor, routing: Routing, count: Tensor) -> None:
+        self._launch("combine", table(x), table(expert_outputs, REAL, x.shape[1]), args.routing(routing), array(count))
+
+    def restrict(self, logits: Tensor, allowed: Tensor, outputs: Tensor, count: Tensor) -> None:
+        bits = table(allowed, INT, -(-logits.shape[1] // 32))
+        self._launch("restrict", table(logits), bits, array(outputs), array(count))
 
     def sample(self, out: Samples, logits: Tensor, batch: Batch) -> None:
         self._launch("sample", args.samples(out), table(logits), args.batch(batch), args.rows(batch.rows))

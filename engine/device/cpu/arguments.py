@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from engine.device.buffers import INT, REAL, Attention, Batch, Futures, Rows, Samples, Spans
+from engine.device.buffers import INT, REAL, Attention, Batch, Futures, Routing, Rows, Samples, Spans
 from engine.device.interface import Matrix
 
 
@@ -74,6 +74,11 @@ def batch(each: Batch) -> Fields:
 
 def samples(each: Samples) -> Fields:
     return join(array(each.ids), array(each.logprobs, REAL), table(each.top_ids, INT), table(each.top_logprobs))
+
+
+def routing(each: Routing) -> Fields:
+    by_expert = table(each.tokens, INT), table(each.slots, INT), array(each.counts), array(each.offsets)
+    return join(*by_expert, table(each.choices, INT), table(each.weights))
 
 
 def attention(layer: Attention, page_size: int) -> Fields:

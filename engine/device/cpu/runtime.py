@@ -51,6 +51,10 @@ class Runtime:
             self._kernels[name] = arguments.integers(kernel)
         return Fields(self._kernels[name].data + packed.data, packed.owners)
 
+    def encode_host_call(self, function: Callable[[], object]) -> Fields:
+        work = self, function
+        return self.encode("call_host", arguments.integers(_CALLBACK_ADDRESS, id(work), owner=work))
+
     def raise_failure(self) -> None:
         if self.host_failure is not None:
             raise RuntimeError("work on a stream failed") from self.host_failure
@@ -123,8 +127,7 @@ class NativeStream(Stream):
         self._submit_call("copy", target.data_ptr(), source.data_ptr(), target.nbytes, owner=(target, source))
 
     def call(self, function: Callable[[], object]) -> None:
-        work = self.runtime, function
-        self._submit_call("call_host", _CALLBACK_ADDRESS, id(work), owner=work)
+        self.submit(self.runtime.encode_host_call(function))
 
     def _submit_call(self, name: str, *values: int, owner: object) -> None:
         self.submit(self.runtime.encode(name, arguments.integers(*values, owner=owner)))

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from engine.device.interface import Device, Matrix
-from engine.device.memory import lazy_zeros
-from engine.device.reference import bookkeeping, layers, sampling
+from engine.device.host import HostDevice
+from engine.device.interface import Matrix
+from engine.device.reference import bookkeeping, experts, layers, sampling
 from engine.device.reference.stream import ThreadStream
 
 
@@ -20,7 +20,7 @@ def _queued(kernel: Callable[..., None]) -> Callable[..., None]:
     return launch
 
 
-class ReferenceDevice(Device):
+class ReferenceDevice(HostDevice):
     weight_bytes = 4
 
     def __init__(self, dtype: torch.dtype = torch.bfloat16) -> None:
@@ -30,8 +30,8 @@ class ReferenceDevice(Device):
         self.forward_stream, self.schedule_stream, self.copy_stream = self._streams
         self.launch: Callable[[Callable[[], object]], None] = self.forward_stream.call
 
-    def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        return lazy_zeros(shape, dtype)
+    def call_among_kernels(self, function: Callable[[], object]) -> None:
+        self.launch(function)
 
     def pack(self, weight: Tensor, up: Tensor | None = None) -> Matrix:
         data = torch.cat([weight] if up is None else [weight, up]).to(self.dtype).float()
@@ -64,9 +64,13 @@ class ReferenceDevice(Device):
     rotate_and_store = _queued(layers.rotate_and_store)
     attend = _queued(layers.attend)
     gather = _queued(layers.gather)
+    scatter = _queued(layers.scatter)
     spread = _queued(layers.spread)
     store_hidden = _queued(layers.store_hidden)
     load_previous_hidden = _queued(layers.load_previous_hidden)
+    route = _queued(experts.route)
+    combine = _queued(experts.combine)
+    restrict = _queued(sampling.restrict)
     sample = _queued(sampling.sample)
     resolve = _queued(bookkeeping.resolve)
     layout = _queued(bookkeeping.layout)

@@ -59,6 +59,10 @@ def gather(out: Tensor, x: Tensor, index: Tensor | None, count: Tensor) -> None:
     out[:live] = x[:live] if index is None else x[index[:live]]
 
 
+def scatter(out: Tensor, x: Tensor, index: Tensor, count: Tensor) -> None:
+    out[index[: int(count)]] = x[: int(count)]
+
+
 def spread(out: Tensor, x: Tensor, columns: Tensor, count: Tensor) -> None:
     out[: int(count), columns] = x[: int(count)]
 

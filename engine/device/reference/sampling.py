@@ -9,6 +9,12 @@ from torch import Tensor
 from engine.device.buffers import Batch, IntParam, RealParam, Rows, Samples
 
 
+def restrict(logits: Tensor, allowed: Tensor, outputs: Tensor, count: Tensor) -> None:
+    ids = torch.arange(logits.shape[1])
+    for i in range(int(count)):
+        logits[outputs[i], (allowed[i, ids // 32] >> ids % 32) & 1 == 0] = -math.inf
+
+
 def sample(out: Samples, logits: Tensor, batch: Batch) -> None:
     """An output with a NaN, +inf or no finite logit gets token 0 and a NaN logprob."""
     rows = batch.rows

@@ -30,7 +30,7 @@ def test_running_rows_come_first_and_a_prompt_gets_the_rest_of_the_budget():
     engine = engine_with([([1], 30)])
     engine.loop.step()
     add(engine, -1, [2] * 25, 1)
-    assert [(work.start, work.length) for work in engine.scheduler.plan().work] == [(None, 1), (0, 9)]
+    assert [(work.start, work.length) for work in engine.scheduler.plan().plan.work] == [(None, 1), (0, 9)]
 
 
 def test_no_step_is_spent_past_a_known_end():

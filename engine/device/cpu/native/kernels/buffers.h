@@ -122,6 +122,13 @@ struct Samples {
     Table<float> top_logprobs;
 };
 
+struct Routing {
+    Table<int32_t> tokens, slots;
+    Ints counts, offsets;
+    Table<int32_t> choices;
+    Table<float> weights;
+};
+
 struct Attention {
     int64_t heads, kv_heads, head_dim;
     Table<float> rotation;

@@ -65,6 +65,32 @@ inline void gather(const Gather& args, const Context&) {
     }
 }
 
+inline void scatter(const Gather& args, const Context&) {
+    for (int64_t row = 0; row < args.count; ++row)
+        std::memmove(args.out[args.index[row]].data, args.x[row].data, args.x.columns * sizeof(float));
+}
+
+struct Restrict {
+    Activations logits;
+    Table<int32_t> allowed;
+    Ints outputs;
+    Count count;
+};
+
+inline void restrict(const Restrict& args, const Context& context) {
+    Words lane_bits{};
+    for (int lane = 0; lane < kLanes; ++lane) lane_bits[lane] = 1u << lane;
+    context.pool.for_rows(args.count, args.logits.columns, [&](int64_t mask) {
+        const Reals logits = args.logits[args.outputs[mask]];
+        const int32_t* allowed = args.allowed[mask].data;
+        for (int64_t i = 0; i < logits.size; i += kLanes) {
+            const Words bits = lane_bits & (uint32_t(allowed[i / 32]) >> i % 32);
+            const Floats kept = bits != 0 ? load_some(logits.data + i, logits.size - i) : splat(-INFINITY);
+            store_some(logits.data + i, kept, logits.size - i);
+        }
+    });
+}
+
 struct Spread {
     Activations out, x;
     Ints columns;

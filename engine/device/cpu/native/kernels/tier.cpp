@@ -1,5 +1,6 @@
 // The floating-point kernels. This file is compiled once per tier, with BATON_TIER as its namespace.
 #include "attention.h"
+#include "experts.h"
 #include "linear.h"
 #include "rotate.h"
 #include "rows.h"
@@ -15,9 +16,13 @@ constexpr Kernel kKernels[] = {
     kernel<RotateAndStore, rotate_and_store>("rotate_and_store"),
     kernel<Attend, attend>("attend"),
     kernel<Gather, gather>("gather"),
+    kernel<Gather, scatter>("scatter"),
     kernel<Spread, spread>("spread"),
     kernel<Hidden, store_hidden>("store_hidden"),
     kernel<Hidden, load_previous_hidden>("load_previous_hidden"),
+    kernel<Route, route>("route"),
+    kernel<Combine, combine>("combine"),
+    kernel<Restrict, restrict>("restrict"),
     kernel<Sample, sample>("sample"),
     {},
 };

@@ -1,0 +1,51 @@
+"""Hands the router's requests to the scheduler, each as soon as its grammar is compiled."""
+
+from collections.abc import Callable
+from concurrent.futures import Future
+
+from engine.request import Burst, Finish, Grammar, Request
+from engine.schedule.constraint import Constraint, Matcher
+from engine.schedule.scheduler import Scheduler
+
+
+class Admission:
+    def __init__(self, scheduler: Scheduler, compile: Callable[[Grammar], Future[Matcher]], vocab_size: int) -> None:
+        self.compiling: dict[str, tuple[Request, Future[Matcher]]] = {}
+        self._scheduler, self._compile, self._vocab_size = scheduler, compile, vocab_size
+        self._answers: list[Burst] = []
+
+    def submit(self, request: Request) -> None:
+        self.abort(request.id)
+        if request.params.grammar:
+            self.compiling[request.id] = request, self._compile(request.params.grammar)
+        else:
+            self._accept(request, None)
+
+    def abort(self, id: str) -> None:
+        if id in self.compiling:
+            self.compiling.pop(id)[1].cancel()
+        self._scheduler.abort(id)
+
+    def abort_all(self) -> None:
+        """But not the fills that it computes for other workers."""
+        for id in [*self.compiling, *(id for id, job in self._scheduler.jobs.items() if not job.keeps_pages)]:
+            self.abort(id)
+
+    def advance(self) -> None:
+        for request, future in [entry for entry in self.compiling.values() if entry[1].done()]:
+            del self.compiling[request.id]
+            if error := future.exception():
+                self._answer(request, Finish("refused", str(error)))
+            else:
+                self._accept(request, Constraint(future.result(), self._vocab_size))
+
+    def take_bursts(self) -> list[Burst]:
+        answers, self._answers = self._answers, []
+        return answers + self._scheduler.take_bursts()
+
+    def _accept(self, request: Request, constraint: Constraint | None) -> None:
+        self._scheduler.add(request, constraint=constraint)
+        self._answer(request, None)
+
+    def _answer(self, request: Request, finish: Finish | None) -> None:
+        self._answers.append(Burst(request.id, request.attempt, len(request.tokens), finish=finish))

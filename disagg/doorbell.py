@@ -1,0 +1,42 @@
+"""Sleep for an idle rank. Ranks that vote together sleep together, so one that wakes must ring the others first."""
+
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import zmq
+
+from disagg import wire
+from disagg.transport import Dialer, Listener
+
+Sockets = list[zmq.Socket[bytes]]
+
+
+def sleep_alone(sockets: Sockets, seconds: float) -> None:
+    zmq.select(sockets, [], [], seconds)
+
+
+class Doorbell:
+    def __init__(
+        self, context: zmq.Context[Any], folder: Path, rank: int, ranks: int, votes: Callable[[], int]
+    ) -> None:
+        """`votes` counts the votes so far. It dates each ring, so that a late one wakes nobody."""
+        self._votes = votes
+        self._bell = Listener(context, f"ipc://{folder}/bell-{rank}")
+        others = (other for other in range(ranks) if other != rank)
+        self._others = [Dialer(context, f"ipc://{folder}/bell-{other}", str(rank)) for other in others]
+
+    def sleep(self, sockets: Sockets, seconds: float) -> None:
+        """Until one of the sockets has something, the time is up, or another rank wants to vote."""
+        deadline = time.monotonic() + seconds
+        while not self._has_rung():
+            readable, _, _ = zmq.select([*sockets, self._bell.socket], [], [], max(0, deadline - time.monotonic()))
+            if readable != [self._bell.socket]:
+                for other in self._others:
+                    other.send(wire.Ring(self._votes()))
+                return
+
+    def _has_rung(self) -> bool:
+        rings = [wire.decode(frame, wire.to_rank) for _, frame in self._bell.receive()]
+        return any(ring.votes == self._votes() for ring in rings)

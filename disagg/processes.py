@@ -1,0 +1,100 @@
+"""A worker as processes: itself if it is one rank, otherwise a parent whose ranks live and die together."""
+
+import contextlib
+import logging
+import os
+import secrets
+import select
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from dataclasses import replace
+
+import msgspec
+
+from disagg.rank import Place, run_rank
+from engine.errors import LaunchError
+from engine.limits import GIB
+from engine.memory import available_memory
+from engine.model.files import draft_folder, model_folder
+from engine.settings import Settings
+
+_REASON_BYTES = 4096
+
+
+def run_worker(settings: Settings) -> None:
+    """Serve until SIGTERM or SIGINT. Raises LaunchError."""
+    if not settings.router:
+        raise LaunchError("a worker needs --router, the router's worker endpoint")
+    place = Place(f"{settings.disaggregation_mode}-{secrets.token_hex(3)}", os.getpid())
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with contextlib.suppress(KeyboardInterrupt):
+        if settings.ranks == 1:
+            run_rank(settings, place)
+        else:
+            _run_ranks(_agreed(settings), place)
+
+
+def _agreed(settings: Settings) -> Settings:
+    """Settle once whatever the ranks could each see differently."""
+    draft = settings.speculative_draft_model_path
+    return replace(
+        settings,
+        model_path=str(model_folder(settings.model_path)),
+        speculative_draft_model_path=draft and str(draft_folder(draft)),
+        host_memory=settings.host_memory or available_memory() / GIB,
+        workers_per_host=max(settings.workers_per_host, settings.ranks),
+    )
+
+
+def _run_ranks(settings: Settings, place: Place) -> None:
+    with contextlib.ExitStack() as cleanup:
+        folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="baton-", dir="/tmp"))  # short, for sockets
+        links = []
+        for rank in range(settings.ranks):
+            ours, theirs = socket.socketpair()
+            with theirs:
+                command = [sys.executable, "-P", "-m", __name__, str(theirs.fileno())]
+                process = subprocess.Popen(command, pass_fds=[theirs.fileno()], process_group=0)
+            cleanup.callback(process.wait)
+            cleanup.callback(process.kill)  # a wedged or stopped rank would ignore anything less
+            links.append(cleanup.enter_context(ours))
+            ours.sendall(msgspec.json.encode([settings, replace(place, rank=rank, folder=folder)]) + b"\n")
+        ended = select.select(links, [], [])[0][0]
+        reason = b""
+        with contextlib.suppress(OSError):
+            reason = ended.recv(_REASON_BYTES)
+        raise LaunchError(f"rank {links.index(ended)}: {reason.decode(errors='replace') or 'its process has died'}")
+
+
+def _be_a_rank(link: socket.socket) -> None:
+    """The parent sends one line, and hears back only why this rank ended."""
+    settings, place = msgspec.json.decode(link.makefile("rb").readline(), type=tuple[Settings, Place])
+    layout = f"%(asctime)s %(levelname)s {place.worker}.{place.rank}: %(message)s"
+    logging.basicConfig(format=layout)
+    for package in ("engine", "disagg"):
+        logging.getLogger(package).setLevel(settings.log_level.upper())
+
+    def end_with_parent() -> None:
+        with contextlib.suppress(OSError):
+            link.recv(1)
+        shutil.rmtree(place.folder, ignore_errors=True)
+        os._exit(1)
+
+    threading.Thread(target=end_with_parent, daemon=True).start()
+    try:
+        run_rank(settings, place)
+    except Exception as error:
+        if not isinstance(error, LaunchError):
+            logging.getLogger("disagg").exception("the rank failed")
+        link.sendall(str(error).partition("\n")[0].encode()[:_REASON_BYTES])
+
+
+if __name__ == "__main__":
+    parent = socket.socket(fileno=int(sys.argv[1]))
+    parent.set_inheritable(False)
+    _be_a_rank(parent)

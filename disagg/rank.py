@@ -1,0 +1,93 @@
+"""Sets one rank up: its engine, its team and its sockets."""
+
+import contextlib
+import gc
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import zmq
+
+from disagg import wire
+from disagg.admission import Admission
+from disagg.doorbell import Doorbell, sleep_alone
+from disagg.links import DecodeLinks, KvLinks, PrefillLinks, kv_endpoint
+from disagg.supplier import Supplier
+from disagg.transport import Dialer, Listener
+from disagg.worker import Worker
+from engine.errors import LaunchError
+from engine.model.files import model_folder
+from engine.settings import Settings
+
+if TYPE_CHECKING:
+    from engine.assemble import Engine
+
+
+@dataclass(frozen=True)
+class Place:
+    """A rank's place in its worker."""
+
+    worker: str
+    worker_pid: int
+    rank: int = 0
+    folder: str = ""  # private to the worker's ranks, if there are several
+
+
+def run_rank(settings: Settings, place: Place) -> None:
+    """Serve until interrupted. Raises LaunchError."""
+    team_index, team_rank = divmod(place.rank, settings.team_size)
+    follows = team_rank > 0 and not settings.pools_tokens
+    name = f"{place.worker}.{place.rank}"
+    seat = wire.Seat(place.worker, place.worker_pid, settings.disaggregation_mode, place.rank, (os.getpid(),))
+    with contextlib.ExitStack() as cleanup:
+        context: zmq.Context[Any] = zmq.Context()
+        cleanup.callback(context.destroy)
+        router = None if follows else Dialer(context, settings.router or "", name)
+
+        def progress(fraction: float) -> None:
+            if router:
+                router.send(wire.Loading(seat, fraction))
+
+        progress(0.0)  # before torch, which takes seconds to import
+        from engine.assemble import assemble
+        from engine.grammar.compiler import GrammarCompiler
+        from engine.parallel.mirror import follow
+        from engine.parallel.team import Team
+
+        rendezvous = Path(place.folder) / f"team-{team_index}"
+        team = (
+            Team(team_rank, settings.team_size, rendezvous, settings.worker_timeout) if settings.team_size > 1 else None
+        )
+        engine = assemble(settings, progress, team=team)
+        cleanup.callback(engine.device.close)
+        gc.freeze()  # or each full collection walks all of torch, in the middle of a step
+        sleep = sleep_alone
+        try:
+            if team:
+                pids = team.connect()
+                if not router:
+                    follow(engine.executor, team)
+                elif settings.pools_tokens:
+                    sleep = Doorbell(context, Path(place.folder), team.rank, team.size, lambda: team.votes).sleep
+                else:
+                    seat = wire.Seat(place.worker, place.worker_pid, seat.role, place.rank, pids)
+            assert router
+            compiler = GrammarCompiler(model_folder(settings.model_path), engine.config.vocab_size)
+            cleanup.callback(compiler.close)
+            admission = Admission(engine.scheduler, compiler.matcher, engine.config.vocab_size)
+            Worker(seat, engine, admission, router, _links(settings, engine, context, name), sleep).run()
+        except Exception as error:
+            if reason := error if isinstance(error, wire.Refused) else team and team.failure:
+                raise LaunchError(str(reason)) from None
+            raise
+
+
+def _links(settings: Settings, engine: "Engine", context: zmq.Context[Any], name: str) -> KvLinks:
+    if settings.disaggregation_mode == "decode":
+        return DecodeLinks(context, name, settings, engine.scheduler, engine.executor)
+    if settings.disaggregation_mode == "prefill":
+        listener = Listener(context, kv_endpoint(settings.router or "", name))
+        timeout, vocab_size = settings.worker_timeout, engine.config.vocab_size
+        return PrefillLinks(listener, Supplier(engine.scheduler, engine.executor, listener.send, vocab_size, timeout))
+    return KvLinks()

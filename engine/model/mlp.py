@@ -1,0 +1,70 @@
+"""The second half of a block, dense or a mixture of experts, on one rank or shared out among several."""
+
+from torch import Tensor
+
+from engine.device.buffers import REAL, Routing
+from engine.model.config import ModelConfig
+from engine.model.sharding import Sharding, Split
+from engine.model.weights import DenseWeights, ExpertWeights
+from engine.model.workspace import Workspace
+
+
+def gather_columns(space: Workspace, sharding: Sharding, split: Split, x: Tensor, count: Tensor) -> None:
+    """Give every rank the columns of `x` that the others have computed."""
+    if sharding.peers and split.ranks > 1:
+        space.device.all_gather_columns(sharding.peers, x, split.edges(x.shape[1]), count)
+
+
+class Mlp:
+    """The activations that a stack's MLPs take turns with."""
+
+    def __init__(self, space: Workspace, config: ModelConfig, sharding: Sharding) -> None:
+        self._space, self._config, self._sharding = space, config, sharding
+        new, width = space.device.zeros, config.hidden_size
+        tokens = space.limits.pass_tokens * (sharding.mlp.ranks if sharding.pools_tokens else 1)
+        self._pooled, self._normed = new((tokens, width), REAL), new((tokens, width), REAL)
+        self._inner = new((tokens, config.intermediate_size), REAL)
+        if experts := config.experts:
+            self._routing = Routing(new, tokens, experts.count, experts.per_token)
+            self._router_logits = new((tokens, experts.count), REAL)
+            self._expert_rows, self._expert_inner = new((tokens, width), REAL), new((tokens, experts.size), REAL)
+            self._expert_outputs = new((tokens * experts.per_token, width), REAL)
+
+    def add_to(self, x: Tensor, count: Tensor, norm: Tensor, weights: DenseWeights | ExpertWeights) -> None:
+        """x += mlp(norm(x))"""
+        device, pool, peers = self._space.device, self._space.token_pool, self._sharding.peers
+        if not (peers and self._sharding.pools_tokens):
+            self._add(x, count, norm, weights)
+            return
+        device.scatter(self._pooled, x, pool.own_rows, count)
+        device.all_gather_rows(peers, self._pooled, pool.edges)
+        self._add(self._pooled, pool.edges[-1:], norm, weights)
+        device.gather(x, self._pooled, pool.own_rows, count)
+
+    def _add(self, x: Tensor, count: Tensor, norm: Tensor, weights: DenseWeights | ExpertWeights) -> None:
+        self._space.device.rms_norm(self._normed, x, norm, self._config.eps, count)
+        if isinstance(weights, DenseWeights):
+            self._add_dense(x, count, weights)
+        else:
+            self._add_experts(x, count, weights)
+
+    def _add_dense(self, x: Tensor, count: Tensor, weights: DenseWeights) -> None:
+        space, split, inner = self._space, self._sharding.mlp, self._inner
+        space.device.linear(inner[:, split.own(inner.shape[1])], self._normed, weights.gate_up, count)
+        gather_columns(space, self._sharding, split, inner, count)
+        space.device.linear(x[:, split.own(x.shape[1])], inner, weights.down, count, add=True)
+        gather_columns(space, self._sharding, split, x, count)
+
+    def _add_experts(self, x: Tensor, count: Tensor, weights: ExpertWeights) -> None:
+        device, routing, rows = self._space.device, self._routing, self._expert_rows
+        device.linear(self._router_logits, self._normed, weights.router, count)
+        device.route(routing, self._router_logits, weights.normalise, count)
+        for index, expert in weights.experts.items():
+            routed = routing.counts[index : index + 1]
+            device.gather(rows, self._normed, routing.tokens[index], routed)
+            device.linear(self._expert_inner, rows, expert.gate_up, routed)
+            device.linear(rows, self._expert_inner, expert.down, routed)
+            device.scatter(self._expert_outputs, rows, routing.slots[index], routed)
+        if self._sharding.peers and self._sharding.mlp.ranks > 1:  # slots go by expert, so each rank's are one run
+            device.all_gather_rows(self._sharding.peers, self._expert_outputs, routing.offsets[:: len(weights.experts)])
+        device.combine(x, self._expert_outputs, routing, count)

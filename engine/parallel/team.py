@@ -1,0 +1,99 @@
+"""The ranks that meet in collectives. Every collective carries tensors and has a deadline."""
+
+import logging
+import os
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from functools import partial
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from engine.loop import Vote
+
+log = logging.getLogger(__name__)
+
+_LOADING = timedelta(hours=1)  # for the slowest rank to read its weights; one that dies is seen by the parent
+
+
+class TeamFailure(Exception):
+    """Another rank is dead, or did not come in time. No rank of the team can go on."""
+
+
+class Team:
+    """The host's collectives run beside the previous step's, so each of the two has a process group of its own."""
+
+    def __init__(self, rank: int, size: int, rendezvous: Path, deadline: float) -> None:
+        self.rank, self.size = rank, size
+        self.votes = 0
+        self.failure: TeamFailure | None = None
+        self._rendezvous, self._deadline = rendezvous, timedelta(seconds=deadline)
+
+    def connect(self) -> tuple[int, ...]:
+        """Call it once the weights are loaded, and before any collective. Gives every rank's process id."""
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+        store = dist.FileStore(str(self._rendezvous), self.size)
+        store.set(f"loaded/{self.rank}", str(os.getpid()))
+        keys = [f"loaded/{rank}" for rank in range(self.size)]
+        store.wait(keys, _LOADING)
+        dist.init_process_group("gloo", store=store, rank=self.rank, world_size=self.size, timeout=self._deadline)
+        self._forward = dist.new_group(timeout=self._deadline)
+        return tuple(int(store.get(key)) for key in keys)
+
+    # On the forward stream
+
+    def all_gather(self, parts: Sequence[Tensor]) -> None:
+        """Each rank has filled the part of its own number. Afterwards all have all."""
+        most = max(part.numel() for part in parts)
+        if not most:
+            return
+        everyone, mine = torch.empty(self.size, most), parts[self.rank]
+        everyone[self.rank, : mine.numel()].view(mine.shape).copy_(mine)
+        gather = partial(dist.all_gather_into_tensor, everyone.view(-1), everyone[self.rank], self._forward)
+        self._collective("forward", "all_gather", most, gather)
+        for rank, part in enumerate(parts):
+            if rank != self.rank:
+                part.copy_(everyone[rank, : part.numel()].view(part.shape))
+
+    # On the host
+
+    def vote(self, mine: Vote) -> list[Vote]:
+        self.votes += 1
+        everyone = torch.empty(self.size, len(mine), dtype=torch.int64)
+        gather = partial(dist.all_gather_into_tensor, everyone.view(-1), torch.tensor(mine, dtype=torch.int64))
+        self._collective("host", "vote", len(mine), gather)
+        return [Vote(tokens, bool(guard), bool(busy)) for tokens, guard, busy in everyone.tolist()]
+
+    def broadcast(self, data: bytes = b"") -> bytes:
+        """Rank 0's `data`, on every rank."""
+        size = torch.tensor([len(data)])
+        self._collective("host", "broadcast", 1, partial(dist.broadcast, size, 0))
+        if not (length := int(size)):
+            return b""
+        body = torch.frombuffer(bytearray(data or length), dtype=torch.uint8)
+        self._collective("host", "broadcast", length, partial(dist.broadcast, body, 0))
+        return body.numpy().tobytes()
+
+    def gather(self, mine: Tensor) -> list[Tensor]:
+        """Every rank's tensor, on rank 0."""
+        everyone = [torch.empty_like(mine) for _ in range(self.size) if self.rank == 0]
+        self._collective("host", "gather", mine.numel(), partial(dist.gather, mine, everyone or None, 0))
+        return everyone
+
+    def scatter(self, mine: Tensor, everyone: list[Tensor] | None = None) -> None:
+        """Fill `mine` with this rank's entry of rank 0's list."""
+        self._collective("host", "scatter", mine.numel(), partial(dist.scatter, mine, everyone, 0))
+
+    def _collective(self, lane: str, name: str, size: int, run: Callable[[], object]) -> None:
+        if self.failure:  # or each collective still queued would wait out a deadline of its own
+            raise self.failure
+        log.debug("rank %d: %s %s of %d", self.rank, lane, name, size)
+        try:
+            run()
+        except RuntimeError as error:
+            late = "timed out" in str(error).lower()
+            why = f"missed the deadline of {self._deadline.total_seconds():g} s" if late else "has gone"
+            self.failure = self.failure or TeamFailure(f"another rank {why} in a {lane} {name}")
+            raise self.failure from error

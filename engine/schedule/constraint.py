@@ -1,0 +1,28 @@
+"""A job's grammar: a matcher that follows its committed tokens."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+
+
+class Matcher(Protocol):
+    def advance(self, tokens: Sequence[int]) -> None: ...
+
+    def fill(self, masks: np.ndarray, drafts: Sequence[int]) -> None: ...
+
+
+class Constraint:
+    def __init__(self, matcher: Matcher, vocab_size: int) -> None:
+        self._matcher = matcher
+        self._words = -(-vocab_size // 32)
+        self._consumed = 0
+
+    def masks(self, tokens: list[int], prompt_length: int, drafts: list[int]) -> bytes:
+        """A bit for each token that may come next, and again after each draft. A new matcher catches up here."""
+        fresh = tokens[prompt_length + self._consumed :]
+        self._consumed += len(fresh)
+        self._matcher.advance(fresh)
+        masks = np.zeros((1 + len(drafts), self._words), np.int32)
+        self._matcher.fill(masks, drafts)
+        return masks.tobytes()
