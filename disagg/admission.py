@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from concurrent.futures import Future
 
+from engine.grammar.matcher import Matcher
 from engine.request import Burst, Finish, Grammar, Request
-from engine.schedule.constraint import Constraint, Matcher
+from engine.schedule.constraint import Constraint
 from engine.schedule.scheduler import Scheduler
 
 

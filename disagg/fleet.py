@@ -48,9 +48,11 @@ class Record:
 
 
 class Fleet:
-    def __init__(self, settings: Settings, send: Callable[[str, wire.Message | wire.Refused], bool]) -> None:
+    def __init__(
+        self, settings: Settings, tokenizer: str, send: Callable[[str, wire.Message | wire.Refused], bool]
+    ) -> None:
         """`send` gives False if the worker's socket is closed."""
-        self.membership = Membership(settings.context_length, settings.worker_timeout)
+        self.membership = Membership(tokenizer, settings.context_length, settings.worker_timeout)
         self.counters = self.membership.counters
         self._send = send
         self._most_open = settings.max_queued_requests
@@ -188,7 +190,7 @@ class Fleet:
         self._place(record, now)
 
     def _lose(self, member: Member, why: str, now: float) -> None:
-        del self.membership.members[member.id]
+        self.membership.remove(member)
         if member.registration:
             log.warning("lost worker %s with %d requests: %s", member.id, len(member.requests), why)
         for record in sorted((self._records[id] for id in member.requests), key=lambda each: each.request.arrival):

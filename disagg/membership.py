@@ -64,14 +64,14 @@ class Member:
 
 
 class Membership:
-    def __init__(self, context_length: int | None, timeout: float) -> None:
+    def __init__(self, tokenizer: str, context_length: int | None, timeout: float) -> None:
         self.members: dict[str, Member] = {}
         self.profile: wire.Profile | None = None  # the first worker's
         self.vocab_size = 0
         self.context_length = context_length
         self.context_is_fixed = context_length is not None  # once a request has been admitted under it
         self.counters: dict[str, float] = defaultdict(float)  # summed over all workers, the dead too
-        self._timeout = timeout
+        self._tokenizer, self._timeout = tokenizer, timeout
 
     def ready(self, *roles: Role) -> list[Member]:
         return [member for member in self.members.values() if member.registration and member.seat.role in roles]
@@ -88,6 +88,8 @@ class Membership:
 
     def register(self, id: str, message: wire.Register, now: float) -> None:
         """Raises Refused. The caller has removed any earlier member of this id."""
+        if message.tokenizer != self._tokenizer:
+            raise wire.Refused(f"tokenizer.json is {message.tokenizer}, but the router's is {self._tokenizer}")
         fleet = self.profile or message.profile
         for name in reversed(fleet.__struct_fields__):
             if (theirs := getattr(message.profile, name)) != (ours := getattr(fleet, name)):
@@ -97,10 +99,14 @@ class Membership:
         if len(self.members) >= MOST_WORKERS:
             raise wire.Refused(f"the fleet already has {MOST_WORKERS} workers")
         self.profile, self.vocab_size = fleet, message.vocab_size
-        self.context_length = min(self.context_length or message.context_length, message.context_length)
         # Its counters start from here: what it did in an earlier session was counted then.
         self.members[id] = Member(id, message.seat, now, registration=message, stats=message.stats)
         log.debug("worker %s registered", id)
+        self._settle_context()
+
+    def remove(self, member: Member) -> None:
+        del self.members[member.id]
+        self._settle_context()
 
     def report(self, id: str, message: wire.Report, now: float) -> Member | None:
         """None if the report is from a session that we don't know."""
@@ -121,3 +127,10 @@ class Membership:
             for member in self.members.values()
             if now - member.last_advance > (self._timeout if member.registration else _LOADING_SILENCE)
         ]
+
+    def _settle_context(self) -> None:
+        lengths = {member.registration.context_length for member in self.members.values() if member.registration}
+        if lengths and not self.context_is_fixed:
+            if len(lengths) > 1:
+                log.warning("context length is %d, what the smallest worker's KV pool holds", min(lengths))
+            self.context_length = min(lengths)

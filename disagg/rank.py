@@ -17,7 +17,6 @@ from disagg.supplier import Supplier
 from disagg.transport import Dialer, Listener
 from disagg.worker import Worker
 from engine.errors import LaunchError
-from engine.model.files import model_folder
 from engine.settings import Settings
 
 if TYPE_CHECKING:
@@ -73,7 +72,7 @@ def run_rank(settings: Settings, place: Place) -> None:
                 else:
                     seat = wire.Seat(place.worker, place.worker_pid, seat.role, place.rank, pids)
             assert router
-            compiler = GrammarCompiler(model_folder(settings.model_path), engine.config.vocab_size)
+            compiler = GrammarCompiler(engine.folder, engine.config.vocab_size)
             cleanup.callback(compiler.close)
             admission = Admission(engine.scheduler, compiler.matcher, engine.config.vocab_size)
             Worker(seat, engine, admission, router, _links(settings, engine, context, name), sleep).run()

@@ -70,12 +70,13 @@ class Stream:
 
 
 class Router:
-    def __init__(self, settings: Settings, endpoint: str) -> None:
+    def __init__(self, settings: Settings, endpoint: str, tokenizer: str) -> None:
+        """`tokenizer` is the digest that workers must have."""
         self._context: zmq.Context[Any] = zmq.Context()
         self._listener = Listener(self._context, endpoint)
         self.endpoint = self._listener.endpoint
         self._clock = WatchClock()
-        self._fleet = Fleet(settings, self._send)
+        self._fleet = Fleet(settings, tokenizer, self._send)
         self._loop: asyncio.AbstractEventLoop | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._read_is_due = False

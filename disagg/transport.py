@@ -1,6 +1,8 @@
 """ZMQ sockets that never block and never drop a message silently."""
 
+import socket
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import zmq
@@ -50,6 +52,7 @@ class Listener(_Socket):
         self.socket.setsockopt(zmq.ROUTER_MANDATORY, 1)
         self.socket.setsockopt(zmq.ROUTER_HANDOVER, 1)
         try:
+            _refuse_if_taken(endpoint)
             self.socket.bind(endpoint)
         except zmq.ZMQError as error:
             self.close()
@@ -64,6 +67,14 @@ class Listener(_Socket):
         """False if the peer has gone, or has stopped reading."""
         frames = (peer.encode("latin-1"), wire.encode(message))
         return self._send(*frames) if payload is None else self._send(*frames, payload)
+
+
+def _refuse_if_taken(endpoint: str) -> None:
+    """ZMQ would replace the socket file of a listener that is still alive."""
+    if endpoint.startswith("ipc://"):
+        with socket.socket(socket.AF_UNIX) as probe, suppress(OSError):
+            probe.connect(endpoint.removeprefix("ipc://"))
+            raise zmq.ZMQError(zmq.EADDRINUSE)
 
 
 class Dialer(_Socket):

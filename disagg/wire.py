@@ -58,6 +58,7 @@ class Register(Message):
     session: int  # grows each time the worker starts afresh
     seat: Seat
     profile: Profile
+    tokenizer: str  # a digest of its file, which must be the router's
     vocab_size: int
     context_length: int  # the longest request that it can hold
     stats: Stats

@@ -9,6 +9,7 @@ from disagg.clock import WatchClock
 from disagg.doorbell import Sockets
 from disagg.links import KvLinks
 from disagg.transport import Dialer
+from engine.model.files import tokenizer_digest
 
 if TYPE_CHECKING:
     from engine.assemble import Engine
@@ -90,6 +91,7 @@ class Worker:
                 session=self._session,
                 seat=self._seat,
                 profile=wire.Profile(engine.identity, dtype, engine.limits.page_size, device.name),
+                tokenizer=tokenizer_digest(engine.folder),
                 vocab_size=engine.config.vocab_size,
                 context_length=engine.limits.context_length,
                 stats=self._stats(),

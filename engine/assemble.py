@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import xxhash
 
@@ -32,6 +33,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Engine:
+    folder: Path
     config: ModelConfig
     identity: str  # of everything that a page's bytes depend on, in the target and the drafter
     limits: Limits
@@ -82,7 +84,7 @@ def assemble(
     loop = Loop(scheduler, executor, overlap=not settings.disable_overlap_schedule)
     if team and sharding.pools_tokens:
         loop.vote = team.vote
-    return Engine(config, identity, limits, device, executor, scheduler, loop)
+    return Engine(folder, config, identity, limits, device, executor, scheduler, loop)
 
 
 def _sharding(settings: Settings, team: Team | None) -> Sharding:

@@ -10,12 +10,10 @@ from functools import cache
 from disagg.admission import Admission
 from engine.assemble import assemble
 from engine.grammar.compiler import GrammarCompiler
-from engine.model.files import model_folder
 from engine.request import Finish, Request, SamplingParams, Tally
 from engine.settings import Settings
 
 MOST_STEPS = 20_000
-_FOLDERS = {}  # of the running engines' models
 
 
 @dataclass
@@ -45,7 +43,6 @@ class Reply:
 def running(model, **settings):
     engine = assemble(Settings(model_path=str(model), **{"device": "cpu", "max_total_tokens": 8192, **settings}))
     try:
-        _FOLDERS[id(engine)] = model_folder(str(model))
         yield engine
     finally:
         engine.device.close()
@@ -61,7 +58,7 @@ def _compiler(folder, vocab_size):
 def generate(engine, jobs):
     """Run (prompt, params) pairs together. Every page must be free afterwards."""
     replies = [Reply() for _ in jobs]
-    folder, vocab_size = _FOLDERS[id(engine)], engine.config.vocab_size
+    folder, vocab_size = engine.folder, engine.config.vocab_size
     admission = Admission(engine.scheduler, lambda grammar: _compiler(folder, vocab_size).matcher(grammar), vocab_size)
     for index, (prompt, params) in enumerate(jobs):
         admission.submit(Request(str(index), prompt, len(prompt), params, arrival=index))

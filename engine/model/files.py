@@ -1,5 +1,6 @@
 """Turns a model path, a folder or a Hugging Face name, into a local folder."""
 
+import hashlib
 import json
 import logging
 import os
@@ -49,6 +50,11 @@ def draft_folder(path: str) -> Path:
         return folder
     folder = _fetch(path, _weight_names(_download(path, weights=False)))
     return folder if _has_weights(folder) else _fetch(path, [_PICKLED])
+
+
+def tokenizer_digest(folder: Path) -> str:
+    path = folder / "tokenizer.json"
+    return hashlib.blake2b(path.read_bytes(), digest_size=8).hexdigest() if path.is_file() else "missing"
 
 
 def _has_weights(folder: Path) -> bool:

@@ -34,7 +34,7 @@ class Team:
     def connect(self) -> tuple[int, ...]:
         """Call it once the weights are loaded, and before any collective. Gives every rank's process id."""
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-        store = dist.FileStore(str(self._rendezvous), self.size)
+        store = dist.FileStore(str(self._rendezvous), self.size)  # type: ignore[attr-defined]
         store.set(f"loaded/{self.rank}", str(os.getpid()))
         keys = [f"loaded/{rank}" for rank in range(self.size)]
         store.wait(keys, _LOADING)
@@ -51,7 +51,7 @@ class Team:
             return
         everyone, mine = torch.empty(self.size, most), parts[self.rank]
         everyone[self.rank, : mine.numel()].view(mine.shape).copy_(mine)
-        gather = partial(dist.all_gather_into_tensor, everyone.view(-1), everyone[self.rank], self._forward)
+        gather = partial(dist.all_gather, list(everyone), everyone[self.rank], self._forward)
         self._collective("forward", "all_gather", most, gather)
         for rank, part in enumerate(parts):
             if rank != self.rank:
@@ -62,7 +62,7 @@ class Team:
     def vote(self, mine: Vote) -> list[Vote]:
         self.votes += 1
         everyone = torch.empty(self.size, len(mine), dtype=torch.int64)
-        gather = partial(dist.all_gather_into_tensor, everyone.view(-1), torch.tensor(mine, dtype=torch.int64))
+        gather = partial(dist.all_gather, list(everyone), torch.tensor(mine, dtype=torch.int64))
         self._collective("host", "vote", len(mine), gather)
         return [Vote(tokens, bool(guard), bool(busy)) for tokens, guard, busy in everyone.tolist()]
 

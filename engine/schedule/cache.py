@@ -39,7 +39,7 @@ class PrefixCache:
         self.pool.hold(found)
         pages = found + self.pool.allocate(missing)
         for index in range(len(found), len(names)):
-            self.pool.promise(pages[index], names[index])
+            self.pool.promise(pages[index], names[index], after=pages[index - 1] if index else None)
         return Lease(job, row, pages, shared=len(names))
 
     def release(self, lease: Lease) -> None:
@@ -50,6 +50,7 @@ class PrefixCache:
         for fill in list(self.fills.values()):
             while fill.pages and not self.pool.is_held(fill.pages[-1]):
                 del self._writers[fill.pages.pop()]
+            assert not fill.pages or self.pool.is_held(fill.pages[0]), "a fill would write to a freed page"
             if not fill.pages:
                 del self.fills[fill.id]
 
@@ -68,8 +69,7 @@ class PrefixCache:
         """The lease's KV is final up to `positions`."""
         while (lease.sealed + 1) * self.page_size <= positions:
             page = lease.pages[lease.sealed]
-            self.pool.promise(page, *lease.job.page_names(lease.sealed, lease.sealed + 1, self.page_size))
-            self.pool.seal(page)
+            self.pool.seal(page, *lease.job.page_names(lease.sealed, lease.sealed + 1, self.page_size))
             self._writers.pop(page, None)
             lease.sealed += 1
 

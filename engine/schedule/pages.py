@@ -27,6 +27,7 @@ class PagePool:
         self._untouched = 0  # pages from here on have never been used, and cost no memory yet
         self._holders: dict[int, int] = {}
         self._sealed: set[int] = set()
+        self._parents: dict[int, int | None] = {}  # of each promised page: the one that it will be written after
         self._names: dict[int, bytes] = {}
         self._by_name: dict[bytes, int] = {}
         self._evictable: OrderedDict[int, None] = OrderedDict()  # sealed and not held, least recently used first
@@ -50,10 +51,15 @@ class PagePool:
         return page in self._sealed
 
     def find(self, names: Sequence[bytes]) -> list[int]:
-        """The pages, sealed or promised, for the longest prefix of `names`."""
-        pages = []
+        """The pages for the longest prefix of `names`: sealed ones, then promised ones.
+
+        Names move between equal pages, so a chain of names can cross between chains of pages. It is cut where that
+        meets a promise, because writers rely on this: whoever holds an unsealed page also holds the one before it.
+        """
+        pages: list[int] = []
         for name in names:
-            if (page := self._by_name.get(name)) is None:
+            page, previous = self._by_name.get(name), pages[-1] if pages else None
+            if page is None or (previous in self._parents if page in self._sealed else self._parents[page] != previous):
                 break
             pages.append(page)
         return pages
@@ -80,17 +86,26 @@ class PagePool:
             else:
                 self._recycle(page)
 
-    def promise(self, page: int, name: bytes) -> None:
-        """Say what a held page is going to contain. It replaces any other page of that name."""
+    def promise(self, page: int, name: bytes, after: int | None) -> None:
+        """Say what a held page is going to contain."""
+        self._name(page, name)
+        self._parents[page] = after
+
+    def seal(self, page: int, name: bytes | None = None) -> None:
+        """A held page is complete. Without `name`, it keeps the one that it was promised under, if it still has it."""
+        assert page in self._holders and page not in self._sealed
+        if name:
+            self._name(page, name)
+        self._parents.pop(page, None)
+        self._sealed.add(page)
+
+    def _name(self, page: int, name: bytes) -> None:
+        """It replaces any other page of that name."""
         other = self._by_name.get(name, page)
         if other in self._evictable:
             self._recycle(other)
         self._names.pop(other, None)
         self._names[page], self._by_name[name] = name, page
-
-    def seal(self, page: int) -> None:
-        assert page in self._holders and page not in self._sealed
-        self._sealed.add(page)
 
     def _take_blank(self) -> int:
         if not self._free and self._untouched < self.total:
@@ -103,6 +118,7 @@ class PagePool:
     def _recycle(self, page: int) -> None:
         self._evictable.pop(page, None)
         self._sealed.discard(page)
+        self._parents.pop(page, None)
         if (name := self._names.pop(page, None)) is not None:
             del self._by_name[name]
         self._free.append(page)

@@ -11,6 +11,7 @@ import uvicorn
 import uvloop
 
 from disagg.router import Router
+from engine.model.files import tokenizer_digest
 from engine.settings import Settings
 from server.app import create_app
 from server.cli.console import Progress, announce
@@ -40,19 +41,19 @@ def run_frontend(
     workers: Supervisor | None,
 ) -> None:
     model = ServedModel(settings, folder)
-    uvloop.run(_run(settings, model, listener, endpoint, stop, workers))
+    router = Router(settings, endpoint, tokenizer_digest(folder))
+    uvloop.run(_run(settings, model, listener, router, stop, workers))
 
 
 async def _run(
     settings: Settings,
     model: ServedModel,
     listener: socket.socket,
-    endpoint: str,
+    router: Router,
     stop: StopSignal,
     workers: Supervisor | None,
 ) -> None:
     url = url_of(listener)
-    router = Router(settings, endpoint)
     await router.start()
     service = Service(settings, model, router, Metrics(router), launched=workers is None)
     http = _http_server(service)
@@ -63,6 +64,8 @@ async def _run(
         if service.launched:
             gc.freeze()  # later collections skip the imported modules, and so never stall a stream for long
             announce(url, model.template is not None)
+        if workers is None:
+            print(f"Requests get a 503 until a worker joins at {router.endpoint}", flush=True)
         while not stop.received and not serving.done():
             if workers is not None:
                 workers.restart_dead()

@@ -16,7 +16,7 @@ PARAMS = SamplingParams(max_new_tokens=10)
 class Bench:
     def __init__(self, *workers, **settings):
         self.sent, self.closed, self.now = [], set(), 0.0
-        self.fleet = Fleet(Settings(**settings), self._send)
+        self.fleet = Fleet(Settings(**settings), "words", self._send)
         for worker in workers:
             self.join(worker)
 
@@ -27,11 +27,28 @@ class Bench:
     def hear(self, worker, message):
         self.fleet.receive(worker, wire.encode(message), self.now)
 
-    def join(self, worker, role="decode", session=1, profile=PROFILE, context=100, stats=None, endpoint=None):
+    def join(
+        self,
+        worker,
+        role="decode",
+        session=1,
+        profile=PROFILE,
+        context=100,
+        stats=None,
+        endpoint=None,
+        tokenizer="words",
+    ):
         self.hear(
             worker,
             wire.Register(
-                session, wire.Seat(worker, 1, role, 0, (1,)), profile, 50, context, stats or wire.Stats(), endpoint
+                session,
+                wire.Seat(worker, 1, role, 0, (1,)),
+                profile,
+                tokenizer,
+                50,
+                context,
+                stats or wire.Stats(),
+                endpoint,
             ),
         )
 
@@ -72,6 +89,12 @@ def test_a_worker_that_differs_is_refused_with_both_values(name, value):
     assert f"{name.replace('_', ' ')} is {value}, but the fleet's is {getattr(PROFILE, name)}" in str(refusal)
 
 
+def test_a_worker_must_have_the_routers_tokenizer():
+    bench = Bench()
+    bench.join("a", tokenizer="other")
+    assert "tokenizer.json is other, but the router's is words" in str(bench.last(wire.Refused)[1])
+
+
 def test_another_protocol_version_is_refused_in_a_form_that_any_version_reads():
     bench = Bench()
     bench.fleet.receive("b", bytes([7]) + b"whatever version 7 says", 0)
@@ -88,6 +111,9 @@ def test_garbage_is_dropped_and_counted():
 
 def test_the_length_limit_is_the_least_of_the_workers_until_a_request_is_admitted():
     bench = Bench("a")
+    bench.join("gone", context=4)
+    bench.closed.add("gone")
+    bench.tick()
     bench.join("b", context=8)
     assert bench.submit().request.params.max_new_tokens == 5
     bench.join("c", context=7)

@@ -11,53 +11,8 @@ import pytest
 from tests.checkpoints import tiny_model
 from tests.engines import mixed_jobs, replies_of
 from tests.fleet import SMALL_MODEL, Command, Fleet
-from tests.heads import DRAFTERS, drafter_settings, tiny_target
-
-ALL_REMOTE = ("--local-prefill-tokens", 0)
-
-
-def body(prompt, params):
-    sampling = {
-        name: getattr(params, name)
-        for name in params.__struct_fields__
-        if name not in ("seed", "choice", "top_logprobs", "score_from", "grammar")
-    }
-    return {
-        "input_ids": prompt,
-        "sampling_params": {**sampling, "sampling_seed": params.seed, "ignore_eos": True, "top_k": params.top_k or -1},
-        "return_logprob": True,
-        "top_logprobs_num": params.top_logprobs,
-        "logprob_start_len": 0 if params.score_from else -1,
-    }
-
-
-def served(fleet, jobs, at_once=True):
-    with ThreadPoolExecutor(len(jobs) if at_once else 1) as pool:
-        return [reply["meta_info"] for reply in pool.map(lambda job: fleet.generate(**body(*job)), jobs)]
-
-
-def assert_same_bits(infos, replies):
-    for info, reply in zip(infos, replies, strict=True):
-        assert [row[:2] for row in info["output_token_logprobs"]] == [[each.logprob, each.id] for each in reply.tokens]
-        assert [row[:2] for row in info["input_token_logprobs"][1:]] == [
-            [each.logprob, each.id] for each in reply.scores
-        ]
-
-
-def assert_all_pages_come_back(fleet):
-    fleet.wait_until(lambda: not any(worker["pages_in_use"] for worker in fleet.workers()))
-
-
-def as_flags(settings):
-    for name, value in settings.items():
-        yield f"--{name.replace('_', '-')}"
-        if value is not True:
-            yield value
-
-
-@pytest.fixture(scope="module")
-def target(tmp_path_factory):
-    return tiny_target(tmp_path_factory.mktemp("target"))
+from tests.heads import DRAFTERS, drafter_settings
+from tests.served import ALL_REMOTE, as_flags, assert_all_pages_come_back, assert_same_bits, served
 
 
 def test_a_real_model_answers_the_same_through_a_prefill_worker_and_a_tiny_pool():
@@ -163,5 +118,7 @@ def test_separate_workers_join_a_router_and_one_that_differs_is_refused(tmp_path
                 assert (paged.process.wait(120), retrained.process.wait(120)) == (1, 1)
                 assert "page size is 32, but the fleet's is 16" in paged.log()
                 assert "its model is" in retrained.log()
+            with Command("router", "--model-path", model, "--port", 0, "--worker-endpoint", endpoint) as second:
+                assert (second.process.wait(60), "already in use" in second.log()) == (1, True)
             assert_same_bits(served(fleet, jobs), replies_of(model, jobs))
             assert fleet.metric("baton_kv_transfer_bytes_total") > 0

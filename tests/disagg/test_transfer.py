@@ -19,7 +19,8 @@ CONTEXT, TIMEOUT, TICK = 60, 3.0, 0.05
 class Site:
     """One decode worker and its prefill workers, advanced by hand."""
 
-    def __init__(self, limits, prefills=1, threshold=0, seed=0, loss=0.0, overlap=True):
+    def __init__(self, limits, prefills=1, threshold=0, seed=0, loss=0.0, overlap=True, promptness=0.8):
+        self.promptness = promptness
         self.rng, self.loss, self.now = random.Random(seed), loss, 0.0
         self.decode = SimulatedEngine(limits, seed, overlap)
         self.fetcher = Fetcher(self.decode.scheduler.cache, self.decode, self._to_prefill, threshold, TIMEOUT)
@@ -80,7 +81,7 @@ class Site:
         return send
 
     def _deliver_pages(self):
-        while self.inward and self.rng.random() < 0.8:
+        while self.inward and self.rng.random() < self.promptness:
             name, frame, payload = self.inward.popleft()
             self.fetcher.receive(name, wire.decode(frame, wire.to_decode), payload, self.now)
 
@@ -124,6 +125,28 @@ def random_run(seed):
 def test_no_load_loses_a_request_changes_a_reply_or_leaks_a_page():
     totals = sum(map(random_run, range(400)), Counter())
     assert min(totals[name] for name in ("rebootstraps", "remote_prefill_tokens", "spec_accepted_tokens")) > 100
+
+
+@pytest.mark.parametrize("prefills", [0, 1])
+def test_names_that_move_between_equal_pages_never_mix_two_chains(prefills):
+    """A prompt that ends at a page's end, or is scored, computes pages that others still wait for."""
+    for seed in range(400):
+        rng = random.Random(seed)
+        limits = Limits(CONTEXT, rng.choice((15, 20, 40)), 4, 16, 64 if prefills else 6)
+        site = Site(limits, prefills, threshold=6, seed=seed, promptness=0.15)
+        stems, expected = [rng.choices(range(VOCAB), k=44) for _ in range(2)], {}
+        for id in map(str, range(25)):
+            prompt = rng.choice(stems)[: 4 * rng.randint(1, 11)]
+            params = SamplingParams(rng.choice((1, 5)), score_from=rng.choice((None, None, None, 1)))
+            site.submit(id, prompt, params)
+            expected[id] = expected_reply(prompt, params, CONTEXT)
+            for _ in range(rng.choice((0, 1, 3))):
+                site.tick()
+            if (running := site.decode.scheduler.running) and rng.random() < 0.3:
+                site.decode.scheduler.abort(victim := rng.choice(running).job.request.id)
+                del expected[victim]
+        site.drain()
+        assert {id: site.replies[id] for id in expected} == expected, f"seed {seed}"
 
 
 LIMITS = Limits(CONTEXT, pages=60, page_size=4, rows=8, step_tokens=8)

@@ -14,7 +14,7 @@ from tests.engines import replies_of
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 SCALED = {"rope_theta": 5000.0, "original_max_position_embeddings": 64}
 YARN = {"rope_type": "yarn", "factor": 8.0, **SCALED}
-EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 20}
+EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 24}
 CASES = {
     "qwen3 moe": ("Qwen3Moe", {**EXPERTS, "norm_topk_prob": True}),
     "qwen3 moe with a dense layer": ("Qwen3Moe", {**EXPERTS, "mlp_only_layers": [0], "tie_word_embeddings": True}),

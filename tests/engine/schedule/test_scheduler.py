@@ -64,8 +64,7 @@ def test_eviction_takes_the_least_recently_used_chain_from_its_end():
     for chain in ([b"a1", b"a2"], [b"b1", b"b2"]):
         pages = pool.allocate(2)
         for page, name in zip(pages, chain, strict=True):
-            pool.promise(page, name)
-            pool.seal(page)
+            pool.seal(page, name)
         pool.release(pages)
     pool.hold(used_again := pool.find([b"a1", b"a2"]))
     pool.release(used_again)

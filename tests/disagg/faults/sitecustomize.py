@@ -1,0 +1,42 @@
+"""Plants the faults named in TEST_FAULTS in every Python process that has this folder on its path."""
+
+import os
+
+from engine import loop
+from engine.schedule.constraint import Constraint
+
+FAULTS = os.environ.get("TEST_FAULTS", "").split()
+DOOMED = 250  # the matcher of a prompt that starts with this token fails after its fifth token
+failed_here = False
+
+if "matcher" in FAULTS:
+    masks = Constraint.masks
+
+    def failing_masks(self, tokens, prompt_length, drafts):
+        global failed_here
+        if tokens[0] == DOOMED and len(tokens) >= prompt_length + 5:
+            failed_here = True
+            raise RuntimeError("planted fault")
+        return masks(self, tokens, prompt_length, drafts)
+
+    Constraint.masks = failing_masks
+
+if "no-guard" in FAULTS or "skip-forward" in FAULTS:
+    step = loop.Loop.step
+
+    def faulty_step(self, meanwhile):
+        vote = self.vote
+
+        def tampered(mine):
+            votes = vote(mine)
+            if "no-guard" in FAULTS:
+                return [each._replace(guard=False) for each in votes]
+            return [each._replace(tokens=0) for each in votes] if failed_here and not mine.tokens else votes
+
+        self.vote = tampered
+        try:
+            return step(self, meanwhile)
+        finally:
+            self.vote = vote
+
+    loop.Loop.step = faulty_step
