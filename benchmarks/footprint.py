@@ -9,9 +9,22 @@ import time
 import httpx
 import psutil
 
-from benchmarks.servers import baton, serving
+from benchmarks.servers import Server, baton, serving
 
-IDLE_SECONDS = 20
+IDLE_SECONDS = 10
+
+
+def processes_of(server: Server) -> list[psutil.Process]:
+    launcher = psutil.Process(server.pid)
+    return [launcher, *launcher.children(recursive=True)]
+
+
+def idle_share(server: Server) -> float:
+    """Of one core, taken by the router and all its workers together."""
+    processes = processes_of(server)
+    before = sum(sum(process.cpu_times()[:2]) for process in processes)
+    time.sleep(IDLE_SECONDS)
+    return (sum(sum(process.cpu_times()[:2]) for process in processes) - before) / IDLE_SECONDS
 
 
 def main() -> None:
@@ -23,16 +36,8 @@ def main() -> None:
             print(f"ready in {server.seconds_to_ready:.1f} s")
     with serving(baton(options.model_path, *flags)) as server:
         httpx.post(f"{server.url}/generate", json={"input_ids": [9] * 200}, timeout=600).raise_for_status()
-        launcher = psutil.Process(server.pid)
-        processes = [launcher, *launcher.children(recursive=True)]
-
-        def cpu_seconds() -> float:
-            return sum(sum(process.cpu_times()[:2]) for process in processes)
-
-        before = cpu_seconds()
-        time.sleep(IDLE_SECONDS)
-        print(f"idle: {(cpu_seconds() - before) / IDLE_SECONDS:.2%} of a core in {len(processes)} processes")
-        print(f"memory: {sum(process.memory_full_info().pss for process in processes) / 2**30:.2f} GiB")
+        print(f"idle: {idle_share(server):.2%} of a core")
+        print(f"memory: {sum(process.memory_full_info().pss for process in processes_of(server)) / 2**30:.2f} GiB")
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ import xxhash
 
 from engine.device import open_device
 from engine.device.interface import Device
+from engine.errors import LaunchError
 from engine.execute.executor import DeviceExecutor
 from engine.limits import GIB, Footprint, Limits, fit_limits
 from engine.loop import Loop
@@ -57,6 +58,8 @@ def assemble(
     source = source or choose_drafter(settings, config, folder)
     device = open_device(settings)
     try:
+        if team and not device.splits_exactly:
+            raise LaunchError(f"the {device.name} device cannot share a model among ranks exactly; use --device cpu")
         page_width = config.layers * sharding.local(config).kv_width + source.page_width
         memory = int(settings.host_memory * GIB) if settings.host_memory else available_memory()
         footprint = _footprint(config, checkpoint, sharding, source, page_width, device)

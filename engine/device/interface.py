@@ -70,6 +70,7 @@ class Device(ABC):
     name: str  # device kind and instruction set: replies are the same wherever this is
     dtype: torch.dtype  # of weight matrices and pages
     weight_bytes = 2  # of memory for each number in a packed matrix
+    splits_exactly = True  # an output's bits do not depend on which other outputs its matrix has
     forward_stream: Stream
     schedule_stream: Stream
     copy_stream: Stream

@@ -63,10 +63,18 @@ def test_a_head_drafts_the_same_beside_a_divided_target(target, tmp_path):
     assert sum(each.tally.accepted_tokens for each in one_rank) > 0
 
 
-def test_an_odd_number_of_kv_heads_stops_the_launch():
-    with Command("serve", "--model-path", SMALL_MODEL, "--port", 0, "--tp-size", 2) as command:
+@pytest.mark.parametrize(
+    ("flags", "reason"),
+    [
+        (("--tp-size", 2), "3 KV heads cannot be divided among 2"),
+        (("--tp-size", 4, *DP_ATTENTION), "--tp-size must equal --dp-size"),
+        (("--device", "reference", *DP_ATTENTION), "cannot share a model among ranks exactly"),
+    ],
+)
+def test_a_division_that_cannot_work_stops_the_launch(flags, reason):
+    with Command("serve", "--model-path", SMALL_MODEL, "--port", 0, "--prefill-workers", 0, *flags) as command:
         assert command.process.wait(120) == 1
-        assert "3 KV heads cannot be divided among 2" in command.log()
+        assert reason in command.log()
         assert "Traceback" not in command.log()
 
 

@@ -22,6 +22,7 @@ def _queued(kernel: Callable[..., None]) -> Callable[..., None]:
 
 class ReferenceDevice(HostDevice):
     weight_bytes = 4
+    splits_exactly = False
 
     def __init__(self, dtype: torch.dtype = torch.bfloat16) -> None:
         self.name = f"reference/{torch.backends.cpu.get_cpu_capability().lower()}"

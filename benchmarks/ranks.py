@@ -1,0 +1,42 @@
+"""One model on one rank and on several: the same bits, the speed of one stream, and the cost of an idle fleet.
+
+python -m benchmarks.ranks --model-path HuggingFaceTB/SmolLM2-1.7B-Instruct
+"""
+
+import argparse
+import asyncio
+
+import httpx
+
+from benchmarks.compare import measure
+from benchmarks.footprint import idle_share
+from benchmarks.servers import baton, serving
+
+LAYOUTS = ["", "--dp-size 2", "--dp-size 2 --enable-dp-attention", "--tp-size 2", "--prefill-tp-size 2"]
+REQUESTS = {
+    "text": ["The quick brown fox jumps over the lazy dog. " * 9, "def fibonacci(n):", "Dear Sir or Madam, " * 20],
+    "sampling_params": [{"temperature": each, "sampling_seed": 1, "max_new_tokens": 24} for each in (0, 0.7, 1)],
+    "return_logprob": True,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--model-path", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
+    options = parser.parse_args()
+    expected = None
+    print("| Flags | Same bits | `decode`, tokens/s | Idle, share of a core |\n|---|---|---|---|")
+    for layout in LAYOUTS:
+        with serving(baton(options.model_path, "--max-total-tokens", "2048", *layout.split())) as server:
+            replies = httpx.post(f"{server.url}/generate", json=REQUESTS, timeout=600, trust_env=False).json()
+            bits = [reply["meta_info"]["output_token_logprobs"] for reply in replies]
+            expected = expected or bits
+            assert bits == expected and server.counter("baton_kv_transfer_bytes_total"), layout
+            speed = asyncio.run(measure(server, "decode", 0))
+            print(
+                f"| {f'`{layout}`' if layout else 'none'} | yes | {speed:.1f} | {idle_share(server):.1%} |", flush=True
+            )
+
+
+if __name__ == "__main__":
+    main()
