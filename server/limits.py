@@ -6,4 +6,5 @@ MAX_N = 128
 MAX_CHOICES = 2048  # prompts times n
 MAX_STOP_STRINGS = 64
 MAX_STOP_CHARACTERS = 1024
+MAX_GRAMMAR_CHARACTERS = 1 << 20
 MAX_NAME_CHARACTERS = 256  # of a request id or a cache salt

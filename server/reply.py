@@ -78,7 +78,7 @@ class Reply(Response):
     async def _send_events(self, send: Send) -> None:
         for choice in self._choices:
             await choice.stream.accepted()
-            _raise_if_failed(choice.stream.finish)
+            _raise_if_failed(choice.job, choice.stream.finish)
         await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
         try:
             await self._follow_all(send)
@@ -96,7 +96,7 @@ class Reply(Response):
     async def _follow(self, choice: Choice, send: Send | None) -> None:
         while choice.finish is None:
             span = await choice.advance()
-            _raise_if_failed(choice.finish)
+            _raise_if_failed(choice.job, choice.finish)
             if send is not None:
                 body = _frame(self._format.event(choice, span))
                 await send({"type": "http.response.body", "body": body, "more_body": True})
@@ -106,7 +106,9 @@ def _frame(event: Any) -> bytes:
     return b"data: %b\n\n" % encode_json(event)
 
 
-def _raise_if_failed(finish: Finish | None) -> None:
+def _raise_if_failed(job: Job, finish: Finish | None) -> None:
+    if finish is not None and finish.reason == "refused":
+        raise HttpError(400, f"{job.grammar_field} is refused: {finish.message}", job.grammar_field)
     if finish is not None and finish.reason == "error":
         raise HttpError(503, f"generation failed: {finish.message}", code="generation_failed")
 

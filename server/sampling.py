@@ -10,6 +10,7 @@ from pydantic import Field
 from engine.errors import RequestError
 from engine.request import MAX_LOGIT_BIAS, MAX_STOP_TOKENS, SamplingParams
 from server.body import Body, Integer, Items
+from server.constraints import Constraint
 from server.limits import MAX_N, MAX_STOP_CHARACTERS, MAX_STOP_STRINGS
 from server.model import ServedModel
 from server.text.detokenizer import TextOptions
@@ -34,6 +35,7 @@ class Job:
     params: SamplingParams
     text: TextOptions
     cache_salt: str = ""
+    grammar_field: str = ""  # to blame if a worker refuses the grammar
 
 
 class SamplingFields(Body):
@@ -51,6 +53,13 @@ class SamplingFields(Body):
     ignore_eos: bool | None = None
     no_stop_trim: bool | None = None
     skip_special_tokens: bool | None = None
+    regex: str | None = None
+    ebnf: str | None = None
+
+    def constraints(self) -> list[Constraint]:
+        """Those that were given. Each route adds its own fields."""
+        both = [Constraint("regex", "regex", self.regex or ""), Constraint("ebnf", "ebnf", self.ebnf or "")]
+        return [each for each in both if each.source]
 
     def jobs(
         self, model: ServedModel, id: str, prompt: list[int], cache_salt: str | None, **route_params: Any
@@ -65,15 +74,29 @@ class SamplingFields(Body):
             values["top_k"] = 0
         values.setdefault("seed", secrets.randbits(53))  # survives a client that holds numbers as doubles
         stop_ids = {*(self.stop_token_ids or ()), *(() if self.ignore_eos else model.eos_ids)}
+        constraint = self._only_constraint(values.get("min_new_tokens", 0))
+        if constraint:  # a finished text can only end, even under ignore_eos
+            values["grammar"] = constraint.grammar(model.eos_ids or tuple(sorted(stop_ids)))
+            stop_ids.update(model.eos_ids)
         params = SamplingParams(**values, logit_bias=self._bias_by_id(), stop_token_ids=tuple(sorted(stop_ids)))
         text = TextOptions(
             self._stop_strings(), bool(self.no_stop_trim), self.skip_special_tokens is not False, params.min_new_tokens
         )
-        n = self.n or 1
+        ids = [id] if (self.n or 1) == 1 else [f"{id}_{choice}" for choice in range(self.n or 1)]
+        field = constraint.field if constraint else ""
         return [
-            Job(id if n == 1 else f"{id}_{choice}", prompt, replace(params, choice=choice), text, cache_salt or "")
-            for choice in range(n)
+            Job(each, prompt, replace(params, choice=choice), text, cache_salt or "", field)
+            for choice, each in enumerate(ids)
         ]
+
+    def _only_constraint(self, min_new_tokens: int) -> Constraint | None:
+        if not (given := self.constraints()):
+            return None
+        if len(given) > 1:
+            raise RequestError(given[0].field, f"and {given[1].field} cannot both be given")
+        if min_new_tokens:
+            raise RequestError(given[0].field, "cannot go with a minimum number of tokens: its text may end sooner")
+        return given[0]
 
     def _bias_by_id(self) -> dict[int, float]:
         try:

@@ -58,7 +58,7 @@ class GrammarCompiler:
             forges = list(self._forges.values())
         for forge in forges:
             forge.close()
-        self._threads.shutdown()
+        self._threads.shutdown(wait=False)
 
     def _serve(self, grammar: Grammar, waiters: list[Future[Matcher]]) -> None:
         compiled, refusal = None, ""

@@ -11,6 +11,7 @@ import signal
 import socket
 import sys
 import threading
+import time
 from typing import Any
 
 import psutil
@@ -18,15 +19,14 @@ import tokenizers
 
 from engine.grammar.errors import GrammarError
 from engine.grammar.link import Answer, receive, send
-from engine.grammar.native import complaint, library
-from engine.grammar.sources import parse
+from engine.grammar.native import compiled, complaint, library
+from engine.grammar.priority import QUICK_SECONDS, give_way
+from engine.grammar.sources import translate
 from engine.grammar.spelling import Spelling
 from engine.request import Grammar
 
 MEMORY_BYTES = 1 << 30  # that one compile may add to its process
-SERIALIZED_BYTES = 64 << 20
-QUICK_SECONDS = 0.25  # then a compile gives way to the forward pass; any sooner, and a busy host would starve them all
-SLOW_NICENESS = 10
+COMPILED_BYTES = 64 << 20
 _RAW_VOCABULARY = 0
 
 
@@ -41,7 +41,7 @@ def main(descriptor: str, tokenizer_file: str, vocab_size: str, *end_token_ids: 
     except Exception as error:  # the libraries raise nothing narrower
         send(control, Answer(refusal=f"the model's tokenizer.json cannot be used for grammars: {complaint(error)}"))
         return
-    send(control, Answer(str(vocabulary.serialize_json()), silent_ids))
+    send(control, Answer(str(vocabulary.serialize_json()), silent_ids=silent_ids))
     while descriptors := socket.recv_fds(control, 1, 1)[1]:
         with socket.socket(fileno=descriptors[0]) as link:
             if os.fork() == 0:
@@ -67,7 +67,7 @@ def _serve(link: socket.socket, vocabulary: Any) -> None:
     limit = psutil.Process().memory_info().vms + MEMORY_BYTES
     resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
     try:
-        answer = Answer(_compile(grammar, vocabulary))
+        answer = _try(grammar, vocabulary)
     except GrammarError as error:
         answer = Answer(refusal=str(error))
     except RecursionError:
@@ -83,18 +83,17 @@ def _watch(link: socket.socket) -> None:
     watcher = select.poll()
     watcher.register(link, select.POLLIN)
     if not watcher.poll(QUICK_SECONDS * 1000):
-        niceness = max(SLOW_NICENESS, os.getpriority(os.PRIO_PROCESS, 0))
-        os.setpriority(os.PRIO_PROCESS, os.getpid(), niceness)
+        give_way(os.getpid())
         watcher.poll()
     os._exit(0)
 
 
-def _compile(grammar: Grammar, vocabulary: Any) -> str:
-    compiler = library().GrammarCompiler(vocabulary, 1, False, -1, False)  # one thread, no cache of its own
-    serialized = str(compiler.compile_grammar_ebnf(parse(grammar)).serialize_json())
-    if len(serialized) > SERIALIZED_BYTES:
-        raise GrammarError(f"it compiles to more than the limit of {SERIALIZED_BYTES >> 20} MiB")
-    return serialized
+def _try(grammar: Grammar, vocabulary: Any) -> Answer:
+    text = translate(grammar)
+    started = time.process_time()
+    if compiled(text, grammar.kind == "structural_tag", vocabulary).memory_size_bytes() > COMPILED_BYTES:
+        raise GrammarError(f"it compiles to more than the limit of {COMPILED_BYTES >> 20} MiB")
+    return Answer(text, time.process_time() - started)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,8 @@
-"""The worker's end of the compile processes. Its methods block, with the GIL released for all that is slow."""
+"""The worker's end of the compile processes. Its methods block, with the GIL released for all that is slow.
+
+A compile process translates a grammar and proves that it compiles within the limits. The worker then compiles the same
+text on a thread, since xgrammar's serialized form grows with the square of a grammar and loads slower than it compiles.
+"""
 
 import os
 import socket
@@ -7,14 +11,16 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from engine.grammar.errors import GrammarError
 from engine.grammar.link import Answer, receive, send
-from engine.grammar.matcher import Matcher
-from engine.grammar.native import library
+from engine.grammar.matcher import Matcher, Vocabulary
+from engine.grammar.native import compiled, library
+from engine.grammar.priority import QUICK_SECONDS, give_way
 from engine.request import Grammar
 
 START_SECONDS = 60
@@ -24,12 +30,11 @@ _POLL_SECONDS = 0.05
 @dataclass(frozen=True)
 class Compiled:
     native: Any
-    end_token_ids: tuple[int, ...]
-    silent_ids: frozenset[int]
+    vocabulary: Vocabulary
     size: int  # in bytes, its source included
 
     def matcher(self) -> Matcher:
-        return Matcher(self.native, self.end_token_ids, self.silent_ids)
+        return Matcher(self.native, self.vocabulary)
 
 
 class ForgeClient:
@@ -40,8 +45,9 @@ class ForgeClient:
         self._lock = threading.Lock()
         self._running: tuple[subprocess.Popen[bytes], socket.socket] | None = None
         self._closed = False
-        self._vocabulary: Any = None
-        self._silent_ids: frozenset[int] = frozenset()
+        self._vocab_size = vocab_size
+        self._end_ids = frozenset(end_token_ids)
+        self._vocabulary: Vocabulary | None = None
 
     def compile(self, grammar: Grammar, seconds: float, wanted: Callable[[], bool]) -> Compiled:
         try:
@@ -55,9 +61,11 @@ class ForgeClient:
             raise GrammarError("the process that was compiling it crashed") from None
         if answer.refusal:
             raise GrammarError(answer.refusal)
-        native = library().CompiledGrammar.deserialize_json(answer.serialized, self._vocabulary)
+        assert self._vocabulary
+        with ThreadPoolExecutor(1, "grammar-compile") as disposable:  # its priority may not come back
+            native = disposable.submit(_repeat, answer, grammar.kind == "structural_tag", self._vocabulary).result()
         size = native.memory_size_bytes() + len(grammar.source)
-        return Compiled(native, grammar.end_token_ids, self._silent_ids, size)
+        return Compiled(native, self._vocabulary, size)
 
     def close(self) -> None:
         self._closed = True
@@ -94,8 +102,8 @@ class ForgeClient:
             if answer.refusal:
                 raise GrammarError(answer.refusal)
             if self._vocabulary is None:
-                self._vocabulary = library().TokenizerInfo.deserialize_json(answer.serialized)
-                self._silent_ids = frozenset(answer.silent_ids)
+                native = library().TokenizerInfo.deserialize_json(answer.text)
+                self._vocabulary = Vocabulary(native, self._vocab_size, self._end_ids, frozenset(answer.silent_ids))
         except BaseException:
             self._stop()
             raise
@@ -106,6 +114,12 @@ class ForgeClient:
             process.kill()
             process.wait()
             control.close()
+
+
+def _repeat(trial: Answer, is_structural_tag: bool, vocabulary: Vocabulary) -> Any:
+    if trial.cpu_seconds > QUICK_SECONDS:
+        give_way(threading.get_native_id())
+    return compiled(trial.text, is_structural_tag, vocabulary.native)
 
 
 def _deadline(seconds: float, wanted: Callable[[], bool], complaint: str) -> Callable[[], None]:

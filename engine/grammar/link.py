@@ -11,7 +11,8 @@ T = TypeVar("T")
 
 
 class Answer(Struct):
-    serialized: str = ""  # a compiled grammar, or in the first answer the vocabulary
+    text: str = ""  # a grammar as xgrammar reads it, or in the first answer the serialized vocabulary
+    cpu_seconds: float = 0.0  # that the grammar's compile took
     silent_ids: list[int] = []  # with the vocabulary: the tokens that no grammar allows
     refusal: str = ""
 

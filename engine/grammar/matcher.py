@@ -1,6 +1,7 @@
 """One request's place in its grammar."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -9,11 +10,18 @@ from engine.grammar.errors import GrammarError
 from engine.grammar.native import library
 
 
+@dataclass(frozen=True)
+class Vocabulary:
+    native: Any
+    size: int
+    end_ids: frozenset[int]
+    silent_ids: frozenset[int]  # have no text, and xgrammar would log each one that it is offered
+
+
 class Matcher:
-    def __init__(self, compiled: Any, end_token_ids: Sequence[int], silent_ids: frozenset[int]) -> None:
+    def __init__(self, compiled: Any, vocabulary: Vocabulary) -> None:
         self._native = library().GrammarMatcher(compiled, None, False, -1, None)
-        self._end_token_ids = frozenset(end_token_ids)
-        self._silent_ids = silent_ids  # have no text, and xgrammar would log each one that it is offered
+        self._vocabulary = vocabulary
 
     def advance(self, tokens: Sequence[int]) -> None:
         """Consume committed output tokens, each once."""
@@ -29,12 +37,14 @@ class Matcher:
         self._native.fill_next_token_bitmask(masks, 0, False)
         walked = 0
         for draft in drafts:
-            if draft in self._end_token_ids or not self._accept(draft):
+            if draft in self._vocabulary.end_ids or not self._accept(draft):
                 break
             walked += 1
             self._native.fill_next_token_bitmask(masks, walked, False)
         if walked:
             self._native.rollback(walked)
+        if used := self._vocabulary.size % 32:  # xgrammar may set the last word's spare bits
+            masks[:, -1] &= (1 << used) - 1
 
     def _accept(self, token: int) -> bool:
-        return token not in self._silent_ids and self._native.accept_token(int(token), False)
+        return token not in self._vocabulary.silent_ids and self._native.accept_token(int(token), False)

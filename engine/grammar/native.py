@@ -9,6 +9,7 @@ import re
 import threading
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 _lock = threading.Lock()
 _loaded: list[ModuleType] = []
@@ -36,6 +37,14 @@ def _load() -> ModuleType:
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
+
+
+def compiled(text: str, is_structural_tag: bool, vocabulary: Any) -> Any:
+    """Runs with the GIL released."""
+    compiler = library().GrammarCompiler(vocabulary, 1, False, -1, False)  # one thread, no cache of its own
+    if is_structural_tag:
+        return compiler.compile_structural_tag(text)
+    return compiler.compile_grammar_from_strings(text, "root")
 
 
 def complaint(error: Exception) -> str:

@@ -1,17 +1,33 @@
-"""Each kind of grammar source, as an xgrammar grammar."""
+"""Each kind of grammar source, as text that xgrammar reads faithfully. Only the compile process runs this."""
 
+import json
 from typing import Any
 
-from engine.grammar.native import library
+import msgspec
+
+from engine.grammar.errors import GrammarError
+from engine.grammar.regex_rules import regex_to_ebnf
+from engine.grammar.schema.translate import schema_to_ebnf
+from engine.grammar.tags import vetted_tag
 from engine.request import Grammar
 
 
-def parse(grammar: Grammar) -> Any:
-    native = library().Grammar
-    if grammar.kind == "json_schema":
-        return native.from_json_schema(grammar.source, True, None, None, True, 8, False, False)
-    if grammar.kind == "regex":
-        return native.from_regex(grammar.source, False)
-    if grammar.kind == "ebnf":
-        return native.from_ebnf(grammar.source, "root")
-    return native.from_structural_tag(grammar.source)
+def translate(grammar: Grammar) -> str:
+    """EBNF, or for a structural tag its JSON."""
+    match grammar.kind:
+        case "json_schema":
+            return schema_to_ebnf(_decoded(grammar.source))
+        case "regex":
+            return regex_to_ebnf(grammar.source)
+        case "structural_tag":
+            return json.dumps(vetted_tag(_decoded(grammar.source)), ensure_ascii=False)
+    if "\0" in grammar.source:  # xgrammar would stop reading there
+        raise GrammarError("it has a NUL character; write \\0 to match one")
+    return grammar.source
+
+
+def _decoded(source: str) -> Any:
+    try:
+        return msgspec.json.decode(source)  # unlike json, it refuses NaN and lone surrogates
+    except msgspec.DecodeError as error:
+        raise GrammarError(f"it is not valid JSON: {error}") from None

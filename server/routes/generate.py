@@ -9,6 +9,7 @@ from fastapi import APIRouter, Request, Response
 from engine.errors import RequestError
 from server.body import Body, Integer, Items, Name, read_body
 from server.choice import Choice, Span
+from server.constraints import Constraint
 from server.reply import Format, Reply
 from server.responses import spelled
 from server.routes.meta_info import input_logprobs, meta_info, output_logprobs
@@ -20,11 +21,20 @@ routes = APIRouter()
 
 class NativeSampling(SamplingFields):
     harmless = frozenset({"spaces_between_special_tokens"})  # tokenizer.json never adds any
-    lacking = {"json_schema": (), "regex": (), "ebnf": (), "structural_tag": (), "stop_regex": (), "custom_params": ()}
+    lacking = {"stop_regex": (), "custom_params": ()}
 
     max_new_tokens: Integer | None = 128
     min_new_tokens: Integer | None = None
     sampling_seed: Integer | None = None
+    json_schema: str | None = None
+    structural_tag: str | None = None
+
+    def constraints(self) -> list[Constraint]:
+        own = [
+            Constraint("json_schema", "json_schema", self.json_schema or ""),
+            Constraint("structural_tag", "structural_tag", self.structural_tag or ""),
+        ]
+        return [each for each in own if each.source] + super().constraints()
 
 
 class GenerateRequest(Body):

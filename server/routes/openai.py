@@ -7,6 +7,7 @@ from typing import Any
 
 from server.body import Body, Integer, Name
 from server.choice import Choice, Span
+from server.constraints import Constraint, ResponseFormat
 from server.model import ServedModel
 from server.reply import Format
 from server.sampling import SamplingFields
@@ -36,7 +37,6 @@ class OpenAIRequest(SamplingFields):
     )
     lacking = {
         "best_of": (1,),
-        "response_format": ({"type": "text"},),
         "tools": (),
         "tool_choice": ("none", "auto"),
         "functions": (),
@@ -45,8 +45,6 @@ class OpenAIRequest(SamplingFields):
         "reasoning_effort": ("none",),
         "store": (),
         "suffix": (),
-        "regex": (),
-        "ebnf": (),
         "json_schema": (),
         "lora_path": (),
     }
@@ -59,6 +57,11 @@ class OpenAIRequest(SamplingFields):
     stream_options: StreamOptions | None = None
     cache_salt: Name | None = None
     return_token_ids: bool | None = None
+    response_format: ResponseFormat | None = None
+
+    def constraints(self) -> list[Constraint]:
+        own = self.response_format.constraint() if self.response_format else None
+        return [own, *super().constraints()] if own else super().constraints()
 
 
 class OpenAIFormat(Format):

@@ -1,8 +1,6 @@
 """The model's tokenizer.json, and the bytes that each of its tokens stands for."""
 
-import json
 import os
-import re
 from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
@@ -11,15 +9,8 @@ from typing import Any
 import tokenizers
 
 from engine.errors import LaunchError
+from engine.grammar.spelling import Spelling
 from server.files import read_optional_json
-
-_FALLBACK_BYTE = re.compile(r"<0x([89A-F][0-9A-F])>")  # an ASCII byte is a whole character, and needs no care
-
-# Byte-level vocabularies spell a printable byte as itself, and the others, in order, from U+0100 on.
-_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_BYTE_OF_LETTER = {chr(byte): byte for byte in _PRINTABLE} | {
-    chr(0x100 + rank): byte for rank, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
-}
 
 
 class Tokenizer:
@@ -34,15 +25,11 @@ class Tokenizer:
             raise LaunchError(f"cannot load {path}: {error}") from None
         self._backend.no_truncation()
         self._backend.no_padding()
-        self._decoder = self._backend.decoder
-        steps = _step_types(json.loads(self._decoder.__getstate__())) if self._decoder else set()
-        self._byte_level = "ByteLevel" in steps
-        self._byte_fallback = "ByteFallback" in steps
-        self._added = self._backend.get_added_tokens_decoder()
+        self._spelling = Spelling(self._backend)
         self._bytes: dict[int, bytes] = {}
 
         self.size: int = self._backend.get_vocab_size()
-        self.special_ids = frozenset(id for id, token in self._added.items() if token.special)
+        self.special_ids = self._spelling.special_ids
         self.config = read_optional_json(folder / "tokenizer_config.json")
         self.named_tokens = _named_tokens(read_optional_json(folder / "special_tokens_map.json"))
         self.named_tokens |= _named_tokens(self.config)
@@ -68,12 +55,12 @@ class Tokenizer:
         """What the token adds to a text that has begun. It may be a part of a character."""
         piece = self._bytes.get(id)
         if piece is None:
-            piece = self._bytes[id] = self._spell(id, after=["a"])
+            piece = self._bytes[id] = self._spelling.bytes_of(id)
         return piece
 
     def opening_bytes(self, id: int) -> bytes:
         """The same for a text's first token, whose leading space SentencePiece drops."""
-        return self._spell(id, after=[])
+        return self._spelling.bytes_of(id, opening=True)
 
     def token_text(self, id: int) -> str:
         """A label for a logprob row. A part of a character is spelled out, so that no two tokens share a label."""
@@ -82,23 +69,6 @@ class Tokenizer:
             return piece.decode()
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
-
-    def _spell(self, id: int, after: list[str]) -> bytes:
-        token = self._backend.id_to_token(id)
-        if token is None:  # models pad their vocabulary past the tokenizer's
-            return b""
-        if self._byte_level:
-            if id in self._added or not all(letter in _BYTE_OF_LETTER for letter in token):
-                return token.encode()
-            return bytes(_BYTE_OF_LETTER[letter] for letter in token)
-        if self._byte_fallback and (byte := _FALLBACK_BYTE.fullmatch(token)):
-            return bytes.fromhex(byte[1])
-        join = self._decoder.decode if self._decoder else " ".join
-        return join([*after, token])[len(after) :].encode()
-
-
-def _step_types(decoder: dict[str, Any]) -> set[str]:
-    return {decoder["type"]}.union(*map(_step_types, decoder.get("decoders", [])))
 
 
 def _named_tokens(config: dict[str, Any]) -> dict[str, str]:

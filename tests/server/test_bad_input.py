@@ -76,10 +76,10 @@ REFUSED: list[tuple[str, dict[str, Any], str, str]] = [
     (CHAT, user(None), "messages[0].content", "required"),
     (CHAT, user([{"type": "image_url", "image_url": {"url": "a"}}]), "messages[0].content[0].image_url", "supported"),
     (CHAT, {"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools", "not supported"),
-    (CHAT, {"response_format": {"type": "json_object"}}, "response_format", "not supported"),
+    (CHAT, {"response_format": {"type": "yaml"}}, "response_format.type", "json_object"),
     (TEXT, {"best_of": 2}, "best_of", "not supported"),
     (TEXT, {"temprature": 1}, "temprature", "did you mean temperature?"),
-    (NATIVE, {"sampling_params": [{"regex": "a+"}]}, "sampling_params[0].regex", "not supported"),
+    (NATIVE, {"sampling_params": [{"stop_regex": "a+"}]}, "sampling_params[0].stop_regex", "not supported"),
     (NATIVE, {"return_sampling_mask": True}, "return_sampling_mask", "not supported"),
     (NATIVE, {"resume_ids": [5]}, "resume_ids", "not supported"),
 ]

@@ -1,0 +1,49 @@
+"""Writes a regular expression that the whole reply must match as EBNF."""
+
+from contextlib import suppress
+
+from engine.grammar.automaton import Search, intersection
+from engine.grammar.ebnf import Rules, one_of
+from engine.grammar.errors import GrammarError
+from engine.grammar.regex import Anchor, Character, Either, Lookahead, Node, Repeat, Sequence, read
+
+# An automaton's masks take microseconds where nested repeats take milliseconds, but each state adds to the compile.
+_MOST_STATES = 128
+
+
+def regex_to_ebnf(pattern: str) -> str:
+    rules = Rules()
+    try:
+        tree = read(pattern)
+        root = rules.add([[_rule(rules, tree, True, True)]])
+    except GrammarError as error:
+        raise GrammarError(f"the pattern {error}") from None
+    with suppress(GrammarError):
+        automaton = intersection([Search(Sequence((Anchor(True), tree, Anchor(False))))], most_states=_MOST_STATES)
+        rules = Rules()
+        root = automaton.write(rules, lambda ranges: [one_of(ranges)], [])
+    if text := rules.text(root):
+        return text
+    raise GrammarError("the pattern matches nothing")
+
+
+def _rule(rules: Rules, node: Node, first: bool, last: bool) -> str:
+    match node:
+        case Character(ranges):
+            return one_of(ranges) if ranges else rules.add()
+        case Sequence((only,)):
+            return _rule(rules, only, first, last)
+        case Sequence(parts):
+            end = len(parts) - 1
+            return rules.add(
+                [[_rule(rules, each, first and at == 0, last and at == end) for at, each in enumerate(parts)]]
+            )
+        case Either(parts):
+            return rules.add([[_rule(rules, each, first, last)] for each in parts])
+        case Repeat(Sequence((Character(ranges),)), 0 | 1 as least, None) if ranges:
+            return f"{one_of(ranges) * least} {one_of(ranges)}*"  # as a loop within one rule, masks are precomputed
+        case Repeat(part, least, most):
+            return rules.repeat([_rule(rules, part, False, False)], least, most)
+        case Anchor(at_start) if first if at_start else last:
+            return '""'
+    raise GrammarError("has a lookahead" if isinstance(node, Lookahead) else "has an anchor that is not at its edge")

@@ -1,0 +1,107 @@
+"""Masks, drafts, and the grammars that are not schemas."""
+
+import random
+import re
+
+import pytest
+from tokenizers import Tokenizer, decoders, models
+
+from engine.grammar.compiler import GrammarCompiler, GrammarError
+from engine.request import Grammar
+from tests.checkpoints import EOS, byte_tokenizer
+from tests.engine.grammar.support import WAIT_SECONDS, allowed, ids_of, matcher, matches, wander
+
+CALL = {"type": "object", "properties": {"n": {"type": "integer", "maximum": 5}}, "required": ["n"]}
+STRUCTURES = {"structures": [{"begin": "<call>", "schema": CALL, "end": "</call>"}], "triggers": ["<call"]}
+TAG = {"begin": "<call>", "content": {"type": "json_schema", "json_schema": CALL, "style": "json"}, "end": "</call>"}
+FORMAT = {"type": "structural_tag", "format": {"type": "triggered_tags", "triggers": ["<call"], "tags": [TAG]}}
+
+
+def test_each_draft_has_a_mask_and_is_rolled_back(compiler):
+    a, b, c = ids_of("abc")
+    abc = matcher(compiler, "abc?", "regex")
+    assert allowed(abc, [a, b, c]) == [[a], [b], [c, EOS], [EOS]]
+    for unusable in (c, EOS, EOS + 1):
+        assert allowed(abc, [a, unusable, b])[:2] == [[a], [b]]
+    abc.advance([a, b])
+    assert allowed(abc, [EOS, c])[0] == allowed(abc)[0] == [c, EOS]
+    with pytest.raises(GrammarError):
+        abc.advance([a])
+
+
+@pytest.mark.parametrize(
+    "pattern", [r"([a-c]+ )+,\w", r"^\d{2,3}(-[^\W\d])?$", r"a.\S|é+?|", r"[^a-y]{150,160}", r"(x{70}|[yz]+ ){3}\d*"]
+)
+def test_random_texts_match_their_regex(compiler, pattern):
+    rng = random.Random(0)
+    texts = [text for _ in range(12) if (text := wander(matcher(compiler, pattern, "regex"), rng, 2000)) is not None]
+    assert texts
+    assert [text for text in texts if not re.fullmatch(pattern, text)] == []
+
+
+def test_ebnf(compiler):
+    nested = 'root ::= "(" root ")" | "x"'
+    assert [matches(compiler, nested, text, "ebnf") for text in ("((x))", "((x)")] == [True, False]
+
+
+@pytest.mark.parametrize("tag", [STRUCTURES, FORMAT])
+def test_a_structural_tag_constrains_only_what_follows_a_trigger(compiler, tag):
+    texts = ["free text", 'so <call>{"n": 5}</call> done', '<call>{"n": 6}</call>', "<call>oops"]
+    assert [matches(compiler, tag, text, "structural_tag") for text in texts] == [True, True, False, False]
+
+
+@pytest.mark.parametrize(
+    ("kind", "source", "message"),
+    [
+        ("regex", "a\0b", "NUL"),
+        ("regex", "a^b", "anchor"),
+        ("regex", "(?=a)b", "lookahead"),
+        ("regex", "(?i)a", "flag"),
+        ("regex", r"[^\s\S]", "matches nothing"),
+        ("ebnf", 'root ::= "a"\0 "b"', "NUL"),
+        ("ebnf", "root ::= missing", '"missing" is not defined'),
+        ("structural_tag", {"structures": [{"schema": {"not": {}}}]}, "not at #/structures/0/schema"),
+        (
+            "structural_tag",
+            {"format": {"type": "or", "elements": [{"type": "json_schema", "json_schema": {"contains": {}}}]}},
+            "contains at #/format/elements/0/json_schema",
+        ),
+        ("structural_tag", {"format": TAG["content"] | {"style": "qwen_xml"}}, "'style' at #/format"),
+        ("structural_tag", {"format": {"type": "token", "token": 257}}, "type at #/format"),
+        ("structural_tag", STRUCTURES | {"triggers": ["<other"]}, "trigger"),
+        ("structural_tag", {}, "format"),
+    ],
+)
+def test_refusals(compiler, kind, source, message):
+    with pytest.raises(GrammarError, match=message):
+        matcher(compiler, source, kind)
+
+
+def test_control_and_padding_tokens_are_never_allowed_but_added_words_are(tmp_path):
+    tokenizer = byte_tokenizer()
+    tokenizer.add_tokens(["<call>"])
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    word, vocab = tokenizer.token_to_id("<call>"), 300
+    compiler = GrammarCompiler(tmp_path, vocab)
+    try:
+        for schema in ({"type": "string"}, {"type": "string", "maxLength": 20}):
+            inside = allowed(matcher(compiler, schema), ids_of('"'), vocab)[1]
+            assert [id for id in inside if id >= EOS] == [word]
+        free, after = allowed(matcher(compiler, STRUCTURES, "structural_tag"), [word], vocab)
+        assert ([id for id in free if id >= EOS], after) == ([EOS, word], ids_of("{"))
+    finally:
+        compiler.close()
+
+
+def test_a_sentencepiece_vocabulary_with_an_ordinary_end_token(tmp_path):
+    pieces = ["▁a", "a", "<0xC3>", "<0xA9>", "<0x20>", "end"]
+    tokenizer = Tokenizer(models.BPE({piece: id for id, piece in enumerate(pieces)}, [], byte_fallback=True))
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)]
+    tokenizer.decoder = decoders.Sequence(steps)
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    compiler = GrammarCompiler(tmp_path, len(pieces))
+    try:
+        words = compiler.matcher(Grammar("regex", "(end| a)é", (5,))).result(WAIT_SECONDS)
+        assert allowed(words, [0, 2, 3], len(pieces)) == [[0, 4], [2], [3], [5]]
+    finally:
+        compiler.close()

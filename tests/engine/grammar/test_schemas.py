@@ -1,0 +1,190 @@
+"""A schema is enforced or refused."""
+
+import datetime
+import enum
+import json
+import random
+import uuid
+from typing import Annotated, Literal
+
+import pydantic
+import pytest
+from pydantic import BaseModel, Field
+
+from engine.grammar.errors import GrammarError
+from tests.engine.grammar.schemas import FORMATS, generated_schemas
+from tests.engine.grammar.support import assert_valid, matcher, matches, wander
+
+STRING, INTEGER = {"type": "string"}, {"type": "integer"}
+
+
+def assert_random_texts_are_valid(compiler, schema, count):
+    rng = random.Random(0)
+    texts = [text for _ in range(count) if (text := wander(matcher(compiler, schema), rng))]
+    assert texts
+    for text in texts:
+        assert_valid(schema, text)
+    return texts
+
+
+def test_random_texts_of_generated_schemas_are_valid(compiler):
+    for schema in generated_schemas(100, seed=1):
+        assert_random_texts_are_valid(compiler, schema, 6)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_formats(compiler, format):
+    assert_random_texts_are_valid(compiler, STRING | {"format": format}, 30)
+
+
+class Colour(enum.Enum):
+    RED = "red"
+    BLUE = "blue"
+
+
+class Cat(BaseModel):
+    kind: Literal["cat"] = "cat"
+    lives: int = Field(9, ge=0, le=9)
+
+
+class Dog(BaseModel):
+    kind: Literal["dog"] = "dog"
+    weight: float = Field(1, gt=0, lt=100)
+
+
+class Household(BaseModel):
+    name: str = Field(min_length=1, max_length=8, pattern="^[A-Z][a-z]*$", description="A surname")
+    pet: Annotated[Cat | Dog, Field(discriminator="kind")]
+    colour: Colour | None
+    place: tuple[int, bool]
+    counts: dict[Colour, int]
+    since: datetime.date
+    id: uuid.UUID
+    site: pydantic.HttpUrl
+    neighbours: list["Household"] = Field([], max_length=1)
+
+
+def test_what_pydantic_emits(compiler):
+    for text in assert_random_texts_are_valid(compiler, Household.model_json_schema(), 20):
+        Household.model_validate_json(text)
+
+
+def test_what_zod_emits(compiler):
+    email = r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$"
+    properties = {
+        "email": STRING | {"format": "email", "pattern": email, "maxLength": 255},
+        "age": INTEGER | {"minimum": -(2**53 - 1), "maximum": 2**53 - 1},
+        "pair": {"type": "array", "items": [STRING, {"$ref": "#/definitions/User/properties/age"}], "maxItems": 2},
+        "nick": {"type": ["string", "null"], "default": None},
+        "record": {"type": "object", "propertyNames": STRING, "additionalProperties": {}},
+        "friend": {"$ref": "#"},
+    }
+    user = {"type": "object", "properties": properties, "required": [*properties][:-1], "additionalProperties": False}
+    schema = {"$schema": "http://json-schema.org/draft-07/schema#", "$ref": "#/definitions/User"}
+    assert_random_texts_are_valid(compiler, schema | {"definitions": {"User": user}}, 20)
+
+
+CASES = [  # a schema, texts that it must allow, and texts that it must not
+    (STRING, ['"a\\n\\u00e9\\ud83d\\ude00é😀"'], ['"\\ud83d"', '"\\ude00"', '"\t"', b'"\xed\xa0\x80"', b'"\xc3"']),
+    (STRING | {"maxLength": 2}, ['""', '"é😀"', '"\ue000中"'], ['"abc"', '"\t"', '"\x01"', b'"\xed\xa0\x80"']),
+    (STRING | {"minLength": 2}, ['"\\n\\""', '"abc"'], ['"\\n"', '"\\ud83d\\ude00"', '"é"']),
+    (STRING | {"minLength": 200, "maxLength": 300}, [f'"{"é" * n}"' for n in (200, 300)], [f'"{"a" * n}"' for n in (199, 301)]),
+    (STRING | {"pattern": "b+"}, ['"abc"', '"\\nb"'], ['"ac"']),
+    (STRING | {"pattern": "^a|b$"}, ['"ax"', '"xb"'], ['"xa"', '"bx"']),
+    (STRING | {"pattern": "^.+$", "maxLength": 3}, ['"\\"\\\\\\u0001"'], ['"""', '"\\"', '"\\n"', '"abcd"']),
+    (STRING | {"pattern": r"^(?!\s)(?<word>[^\d])$"}, ['"é"'], ['"\u00a0"', '"٣"']),
+    (STRING | {"format": "date"}, ['"2024-02-29"', '"2000-02-29"'], ['"2023-02-29"', '"1900-02-29"', '"2024-04-31"']),
+    ({"type": "number", "exclusiveMinimum": 0, "exclusiveMaximum": 1}, ["0.5", "0.001"], ["0", "1", "0." + "9" * 18]),
+    ({"type": "number"}, ["-1.5e-7", "0", "12E+3"], ["01", "1.", "1e999", "1" * 21]),
+    (INTEGER | {"format": "int32"}, ["-2147483648"], ["2147483648"]),
+    ({"type": "string", "enum": ["a", 1, "bcd"], "maxLength": 2}, ['"a"'], ["1", '"bcd"']),
+    ({"enum": [1, True], "const": 1.0}, ["1"], ["true"]),
+    ({"$ref": "#/$defs/n", "maximum": 5, "$defs": {"n": INTEGER}}, ["5"], ["6"]),
+    ({"allOf": [INTEGER, {"minimum": 2}, {"maximum": 3}]}, ["2", "3"], ["1", "4", '"a"']),
+    ({"type": "object", "required": ["a"]}, ['{"a": [1], "b": 2}'], ["{}", '{"b": 2}']),
+    (
+        {"properties": {"a": INTEGER}, "additionalProperties": STRING},
+        ['{"a": 1, "ab": "x"}', '{"": "x"}'],
+        ['{"a": 1, "a": "x"}', '{"a": "x"}', '{"\\u0061": "x"}'],
+    ),
+    ({"properties": {"a": False, "not": INTEGER}}, ["{}", '{"not": 1}'], ['{"a": 1}']),
+    ({"type": "array", "items": INTEGER, "minItems": 150, "maxItems": 200}, [str([1] * 200)], [str([1] * 149), str([1] * 201)]),
+    (
+        {"type": "object"},
+        [json.dumps({"a": [{"b": None}, 1]}, **style) for style in ({}, {"indent": 4}, {"separators": ",:"})],
+        ["{" + " " * 3 + '"a": 1}', '{\n\n"a": 1}', "{\n" + " " * 33 + '"a": 1}', "{} ", "[]"],
+    ),
+]  # fmt: skip
+
+
+@pytest.mark.parametrize(("schema", "good", "bad"), CASES, ids=[json.dumps(case[0]) for case in CASES])
+def test_edges(compiler, schema, good, bad):
+    assert [text for text in good + bad if matches(compiler, schema, text)] == good
+
+
+@pytest.mark.parametrize(("low", "high"), [(-12, 105), (7, 7), (0.25, 0.5), (-10.5, -0.05), (99, 101), (-1, 0)])
+@pytest.mark.parametrize("kind", ["integer", "number"])
+def test_a_range_allows_exactly_its_numbers(compiler, kind, low, high):
+    schema = {"type": [kind, "null"], "minimum": low, "maximum": high}
+    near = {round(bound + step / 100, 2) for bound in (low, high, 0) for step in range(-11, 12)}
+    for number in [*range(-120, 120), *near]:
+        expected = low <= number <= high and (kind == "number" or isinstance(number, int))
+        assert matches(compiler, schema, str(number + 0)) == expected, number
+
+
+REFUSED = [
+    ("uniqueItems", {"type": "array", "uniqueItems": True}),
+    ("not", {"not": STRING}),
+    ("contains", {"type": "array", "contains": STRING}),
+    ("multipleOf", INTEGER | {"multipleOf": 3}),
+    ("if", {"if": STRING, "then": {"minLength": 1}}),
+    ("dependentRequired", {"dependentRequired": {"a": ["b"]}}),
+    ("dependentSchemas", {"dependentSchemas": {"a": STRING}}),
+    ("patternProperties", {"patternProperties": {"^a": STRING}}),
+    ("unevaluatedProperties", {"unevaluatedProperties": False}),
+    ("minProperties", {"type": "object", "minProperties": 2}),
+    ("maxProperties", {"properties": {"a": {}, "b": {}}, "maxProperties": 1}),
+    ("format", STRING | {"format": "colour"}),
+    ("pattern", STRING | {"pattern": r"(a)\1"}),
+    ("pattern", STRING | {"pattern": r"a(?=b)"}),
+    ("pattern", STRING | {"pattern": r"\bword"}),
+    ("pattern", STRING | {"pattern": "a\0b"}),
+    ("pattern", STRING | {"pattern": "("}),
+    ("pattern with maxLength", STRING | {"pattern": "^a+$", "maxLength": 9000}),
+    ("oneOf", {"oneOf": [INTEGER, {"type": "number"}]}),
+    ("oneOf", {"type": "object", "oneOf": [{"required": ["a"]}, {"required": ["b"]}]}),
+    ("oneOf", {"oneOf": [{"const": index} for index in range(5000)]}),
+    ("required", {"enum": [{}], "required": ["a"]}),
+    ("$ref", {"$ref": "other.json#/a"}),
+    ("$ref", {"$ref": "#/$defs/missing"}),
+    ("$ref", {"$ref": "#/properties/x"}),
+    ("$id", {"$id": "inner", "items": {"$ref": "#"}}),
+    ("type", {"type": "text"}),
+    ("maxLength", STRING | {"maxLength": -1}),
+    ("exclusiveMinimum", INTEGER | {"minimum": 0, "exclusiveMinimum": True}),
+    ("type with enum", INTEGER | {"enum": ["a"]}),
+    ("type with minimum with maximum", INTEGER | {"minimum": 0.2, "maximum": 0.8}),
+    ("type with items with minItems", {"type": "array", "items": {"$ref": "#"}, "minItems": 1}),
+]
+
+
+@pytest.mark.parametrize(("keyword", "schema"), REFUSED, ids=[keyword for keyword, _ in REFUSED])
+def test_a_refusal_names_the_keyword_and_its_place(compiler, keyword, schema):
+    with pytest.raises(GrammarError) as refusal:
+        matcher(compiler, {"type": "object", "properties": {"x": schema}, "required": ["x"]})
+    assert str(refusal.value).startswith(f"{keyword} at #/properties/x ")
+
+
+@pytest.mark.parametrize(
+    "source",
+    ["{", "[]", "false", '{"const": "\\ud800"}', '{"const": NaN}', "[" * 100_000],
+    ids=lambda source: source[:20],
+)
+def test_what_is_no_schema_is_refused(compiler, source):
+    with pytest.raises(GrammarError, match=r"JSON|no value|nested"):
+        matcher(compiler, source)
+
+
+def test_annotations_and_keywords_that_ask_for_nothing_are_accepted(compiler):
+    notes = {"title": "t", "description": "d", "examples": [{"not": 1}], "deprecated": True, "x-order": 1}
+    assert matches(compiler, {"type": "array", "uniqueItems": False, **notes}, "[1, 1]")

@@ -1,0 +1,106 @@
+"""Structured output through a real fleet."""
+
+import json
+import re
+from typing import Literal
+
+import jsonschema
+import pytest
+from pydantic import BaseModel, Field
+
+from tests.fleet import SMALL_MODEL
+from tests.server.streams import all_events
+
+CHAT, COMPLETIONS, NATIVE = "/v1/chat/completions", "/v1/completions", "/generate"
+MESSAGES = [{"role": "user", "content": "Describe Ann, who is 31 and has a cat, in JSON."}]
+COUNT = {"type": "object", "properties": {"n": {"type": "integer", "minimum": 3, "maximum": 9}}, "required": ["n"]}
+UNIQUE = {"type": "array", "uniqueItems": True}
+
+
+class Pet(BaseModel):
+    species: Literal["cat", "dog"]
+
+
+class Person(BaseModel):
+    name: str = Field(max_length=12)
+    age: int = Field(ge=0, le=120)
+    pet: Pet | None
+
+
+def schema_format(schema):
+    return {"type": "json_schema", "json_schema": {"name": "reply", "strict": True, "schema": schema}}
+
+
+def test_parse_gives_the_model_streamed_or_not(client):
+    request = {"model": SMALL_MODEL, "messages": MESSAGES, "response_format": Person, "seed": 1, "max_tokens": 100}
+    whole = client.chat.completions.parse(**request, n=2)
+    assert [type(choice.message.parsed) for choice in whole.choices] == [Person, Person]
+    with client.chat.completions.stream(**request) as stream:
+        assert stream.get_final_completion().choices[0].message.parsed == whole.choices[0].message.parsed
+
+
+def test_json_object(client):
+    reply = client.chat.completions.create(
+        model=SMALL_MODEL, messages=MESSAGES, response_format={"type": "json_object"}, temperature=0, max_tokens=200
+    )
+    assert reply.choices[0].finish_reason == "stop"
+    assert isinstance(json.loads(reply.choices[0].message.content), dict)
+
+
+@pytest.mark.parametrize("constraint", [{"regex": r"\d{3}-é"}, {"ebnf": 'root ::= [0-9]{3} "-é"'}])
+def test_a_finished_text_ends_even_under_ignore_eos(client, constraint):
+    reply = client.completions.create(model=SMALL_MODEL, prompt="Hi", extra_body=constraint | {"ignore_eos": True})
+    assert reply.choices[0].finish_reason == "stop"
+    assert re.fullmatch(r"\d{3}-é", reply.choices[0].text)
+
+
+def test_structural_tags_in_both_forms_and_a_batch_of_different_grammars(fleet):
+    tag = {"type": "tag", "begin": "<n>", "content": {"type": "json_schema", "json_schema": COUNT}, "end": "</n>"}
+    older = {"structures": [{"begin": "<n>", "schema": COUNT, "end": "</n>"}], "triggers": ["<n"], "at_least_one": True}
+    samplings = [{"json_schema": json.dumps(COUNT)}, {"structural_tag": json.dumps({"format": tag})}]
+    bare, tagged = fleet.generate(text=["Count:"] * 2, sampling_params=samplings)
+    body = {"messages": MESSAGES, "stop": "</n>", "no_stop_trim": True}
+    chat = fleet.post(CHAT, body | {"response_format": {"type": "structural_tag", **older}}).json()
+    jsonschema.validate(json.loads(bare["text"]), COUNT)
+    for text in (tagged["text"], chat["choices"][0]["message"]["content"]):
+        jsonschema.validate(json.loads(re.fullmatch("<n>(.*)</n>", text, re.DOTALL)[1]), COUNT)
+
+
+def test_the_bias_cannot_force_a_control_token_into_a_string(fleet):
+    schema = json.dumps({"type": "string", "minLength": 20})
+    sampling = {"json_schema": schema, "logit_bias": {"0": 100, "1": 100, "2": 100}, "max_new_tokens": 4}
+    ids = all_events(fleet, NATIVE, text="Say", sampling_params=sampling)[-1]["output_ids"]
+    assert min(ids[:2]) > 2
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("path", "fields", "param", "words"),
+    [
+        (CHAT, {"response_format": schema_format(UNIQUE), "n": 2}, "response_format", "uniqueItems at #"),
+        (CHAT, {"response_format": {"type": "json_schema"}}, "response_format.json_schema.schema", "required"),
+        (CHAT, {"response_format": {"json_schema": {"schema": COUNT}}}, "response_format.json_schema", "type"),
+        (CHAT, {"response_format": {"type": "structural_tag"}}, "response_format", "format"),
+        (CHAT, {"response_format": {"type": "json_object"}, "regex": "a"}, "response_format", "regex cannot both"),
+        (COMPLETIONS, {"regex": "a\0"}, "regex", "NUL"),
+        (COMPLETIONS, {"regex": "a", "min_tokens": 2}, "regex", "minimum"),
+        (COMPLETIONS, {"ebnf": "root ::="}, "ebnf", "EBNF"),
+        (COMPLETIONS, {"ebnf": "a" * (2**20 + 1)}, "ebnf", "limit"),
+        (NATIVE, {"sampling_params": {"json_schema": "{"}}, "json_schema", "not valid JSON"),
+        (NATIVE, {"sampling_params": {"structural_tag": "[]"}}, "structural_tag", "object"),
+        (
+            NATIVE,
+            {"text": ["a", "b"], "sampling_params": [{"ebnf": 'root ::= "a"'}, {"regex": "("}]},
+            "regex",
+            "missing",
+        ),
+    ],
+)
+def test_a_refusal_is_a_400_that_names_the_field(fleet, path, fields, param, words, stream):
+    prompt = {CHAT: {"messages": MESSAGES}, COMPLETIONS: {"prompt": "Hi"}, NATIVE: {"text": "Hi"}}[path]
+    response = fleet.post(path, prompt | fields | {"stream": stream})
+    assert response.status_code == 400, response.text
+    error = response.json()["error"]
+    assert error["param"] == param
+    assert words in error["message"]
+    fleet.wait_until(lambda: not any(each["running"] or each["queued"] for each in fleet.workers()))
