@@ -98,7 +98,12 @@ def engine_draft_logits(model, head, kind, prompt, monkeypatch, forced):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(
     ("family", "config"),
-    [("Llama", {"tie_word_embeddings": True}), ("Qwen3", {"num_hidden_layers": 6}), ("Mistral", {"sliding_window": 8})],
+    [
+        ("Llama", {"tie_word_embeddings": True}),
+        ("Qwen3", {"num_hidden_layers": 6}),
+        ("Mistral", {"sliding_window": 8}),
+        ("Qwen3Moe", {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}),
+    ],
 )
 def test_the_engine_drafts_with_the_logits_that_were_trained(kind, family, config, tmp_path, monkeypatch):
     model = tiny_model(tmp_path / "model", family, **config)
