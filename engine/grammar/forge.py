@@ -12,6 +12,7 @@ import socket
 import sys
 import threading
 import time
+from contextlib import suppress
 from typing import Any
 
 import psutil
@@ -63,9 +64,20 @@ def _vocabulary(tokenizer_file: str, size: int, end_token_ids: list[int]) -> tup
 
 def _serve(link: socket.socket, vocabulary: Any) -> None:
     grammar = receive(link, Grammar)
-    threading.Thread(target=_watch, args=(link,), daemon=True).start()
     limit = psutil.Process().memory_info().vms + MEMORY_BYTES
     resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+    # On a thread, as in the worker: a grammar that would overflow that stack must overflow this one.
+    trial = threading.Thread(target=_answer, args=(link, grammar, vocabulary))
+    trial.start()
+    # The worker writes nothing more, so the socket turns readable only by closing. xgrammar releases the GIL.
+    watcher = select.poll()
+    watcher.register(link, select.POLLIN)
+    if not watcher.poll(QUICK_SECONDS * 1000):
+        give_way(trial.native_id or 0)
+        watcher.poll()
+
+
+def _answer(link: socket.socket, grammar: Grammar, vocabulary: Any) -> None:
     try:
         answer = _try(grammar, vocabulary)
     except GrammarError as error:
@@ -75,17 +87,8 @@ def _serve(link: socket.socket, vocabulary: Any) -> None:
     except Exception as error:
         exhausted = isinstance(error, MemoryError) or "bad_alloc" in str(error)
         answer = Answer(refusal=f"it needs over {MEMORY_BYTES >> 20} MiB to compile" if exhausted else complaint(error))
-    send(link, answer)
-
-
-def _watch(link: socket.socket) -> None:
-    """The worker writes nothing more, so the socket turns readable only by closing. xgrammar releases the GIL."""
-    watcher = select.poll()
-    watcher.register(link, select.POLLIN)
-    if not watcher.poll(QUICK_SECONDS * 1000):
-        give_way(os.getpid())
-        watcher.poll()
-    os._exit(0)
+    with suppress(OSError):
+        send(link, answer)
 
 
 def _try(grammar: Grammar, vocabulary: Any) -> Answer:

@@ -1,5 +1,6 @@
 """One request's place in its grammar."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +9,9 @@ import numpy as np
 
 from engine.grammar.errors import GrammarError
 from engine.grammar.native import library
+
+# CPU time. Most masks take microseconds, but an ambiguous grammar's grow with the reply, and stall the batch.
+MASK_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
@@ -34,17 +38,23 @@ class Matcher:
 
         Verification stops at a draft that is not allowed or that ends the reply, so later rows are left as they are.
         """
-        self._native.fill_next_token_bitmask(masks, 0, False)
+        self._fill_row(masks, 0)
         walked = 0
         for draft in drafts:
             if draft in self._vocabulary.end_ids or not self._accept(draft):
                 break
             walked += 1
-            self._native.fill_next_token_bitmask(masks, walked, False)
+            self._fill_row(masks, walked)
         if walked:
             self._native.rollback(walked)
         if used := self._vocabulary.size % 32:  # xgrammar may set the last word's spare bits
             masks[:, -1] &= (1 << used) - 1
+
+    def _fill_row(self, masks: np.ndarray, row: int) -> None:
+        started = time.thread_time()
+        self._native.fill_next_token_bitmask(masks, row, False)
+        if time.thread_time() - started > MASK_SECONDS:
+            raise GrammarError(f"the grammar is too ambiguous: one token's mask took over {MASK_SECONDS:g} s")
 
     def _accept(self, token: int) -> bool:
         return token not in self._vocabulary.silent_ids and self._native.accept_token(int(token), False)

@@ -65,7 +65,7 @@ def matches(compiler, source, text, kind="json_schema"):
 
 def wander(matcher, rng, longest=600):
     """A random text of the grammar, or None if it did not end in time."""
-    closers, ids = {EOS, *ids_of('"]},')}, []
+    closers, ids = {EOS, *ids_of('"]},@.')}, []
     haste = rng.choice([0.05, 0.3, 0.6])
     while len(ids) < longest:
         (choices,) = allowed(matcher)

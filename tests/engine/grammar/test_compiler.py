@@ -1,5 +1,6 @@
 """A bad or slow grammar costs only its own request."""
 
+import os
 import subprocess
 import sys
 import time
@@ -59,7 +60,7 @@ def test_a_slow_compile_gives_way_and_ends_with_its_last_request(started):
     first, second = compiler.matcher(SLOW), compiler.matcher(SLOW)
     (child,) = wait_until(forge.children)
     first.cancel()
-    wait_until(lambda: child.nice() >= 10)
+    wait_until(lambda: any(os.getpriority(os.PRIO_PROCESS, thread.id) >= 10 for thread in child.threads()))
     assert matches(compiler, "quick", "quick", "regex")
     assert not second.done() and not gone(child)
     second.cancel()

@@ -44,6 +44,12 @@ def test_ebnf(compiler):
     assert [matches(compiler, nested, text, "ebnf") for text in ("((x))", "((x)")] == [True, False]
 
 
+def test_a_mask_that_is_over_its_budget_fails_the_matcher(compiler, monkeypatch):
+    monkeypatch.setattr("engine.grammar.matcher.MASK_SECONDS", -1)
+    with pytest.raises(GrammarError, match="too ambiguous"):
+        allowed(matcher(compiler, "a", "regex"))
+
+
 @pytest.mark.parametrize("tag", [STRUCTURES, FORMAT])
 def test_a_structural_tag_constrains_only_what_follows_a_trigger(compiler, tag):
     texts = ["free text", 'so <call>{"n": 5}</call> done', '<call>{"n": 6}</call>', "<call>oops"]

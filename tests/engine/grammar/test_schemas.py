@@ -21,7 +21,7 @@ STRING, INTEGER = {"type": "string"}, {"type": "integer"}
 def assert_random_texts_are_valid(compiler, schema, count):
     rng = random.Random(0)
     texts = [text for _ in range(count) if (text := wander(matcher(compiler, schema), rng))]
-    assert texts
+    assert texts, schema
     for text in texts:
         assert_valid(schema, text)
     return texts
@@ -88,7 +88,11 @@ CASES = [  # a schema, texts that it must allow, and texts that it must not
     (STRING, ['"a\\n\\u00e9\\ud83d\\ude00é😀"'], ['"\\ud83d"', '"\\ude00"', '"\t"', b'"\xed\xa0\x80"', b'"\xc3"']),
     (STRING | {"maxLength": 2}, ['""', '"é😀"', '"\ue000中"'], ['"abc"', '"\t"', '"\x01"', b'"\xed\xa0\x80"']),
     (STRING | {"minLength": 2}, ['"\\n\\""', '"abc"'], ['"\\n"', '"\\ud83d\\ude00"', '"é"']),
-    (STRING | {"minLength": 200, "maxLength": 300}, [f'"{"é" * n}"' for n in (200, 300)], [f'"{"a" * n}"' for n in (199, 301)]),
+    (
+        STRING | {"minLength": 200, "maxLength": 300},
+        [f'"{"é" * n}"' for n in (200, 300)],
+        [f'"{"a" * n}"' for n in (199, 301)],
+    ),
     (STRING | {"pattern": "b+"}, ['"abc"', '"\\nb"'], ['"ac"']),
     (STRING | {"pattern": "^a|b$"}, ['"ax"', '"xb"'], ['"xa"', '"bx"']),
     (STRING | {"pattern": "^.+$", "maxLength": 3}, ['"\\"\\\\\\u0001"'], ['"""', '"\\"', '"\\n"', '"abcd"']),
@@ -108,13 +112,17 @@ CASES = [  # a schema, texts that it must allow, and texts that it must not
         ['{"a": 1, "a": "x"}', '{"a": "x"}', '{"\\u0061": "x"}'],
     ),
     ({"properties": {"a": False, "not": INTEGER}}, ["{}", '{"not": 1}'], ['{"a": 1}']),
-    ({"type": "array", "items": INTEGER, "minItems": 150, "maxItems": 200}, [str([1] * 200)], [str([1] * 149), str([1] * 201)]),
+    (
+        {"type": "array", "items": INTEGER, "minItems": 150, "maxItems": 200},
+        [str([1] * 200)],
+        [str([1] * 149), str([1] * 201)],
+    ),
     (
         {"type": "object"},
         [json.dumps({"a": [{"b": None}, 1]}, **style) for style in ({}, {"indent": 4}, {"separators": ",:"})],
         ["{" + " " * 3 + '"a": 1}', '{\n\n"a": 1}', "{\n" + " " * 33 + '"a": 1}', "{} ", "[]"],
     ),
-]  # fmt: skip
+]
 
 
 @pytest.mark.parametrize(("schema", "good", "bad"), CASES, ids=[json.dumps(case[0]) for case in CASES])
