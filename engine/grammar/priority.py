@@ -4,10 +4,10 @@ import os
 import sys
 
 QUICK_SECONDS = 0.25
-_NICENESS = 10
+NICENESS = 5  # a quarter of a busy core; with less, a grammar that needs a second would near the time limit
 
 
 def give_way(thread_id: int) -> None:
     """For good: only a privileged process may raise a priority again."""
     if sys.platform == "linux":  # elsewhere a thread has no niceness of its own
-        os.setpriority(os.PRIO_PROCESS, thread_id, max(_NICENESS, os.getpriority(os.PRIO_PROCESS, thread_id)))
+        os.setpriority(os.PRIO_PROCESS, thread_id, max(NICENESS, os.getpriority(os.PRIO_PROCESS, thread_id)))

@@ -8,7 +8,8 @@ import jsonschema
 import pytest
 from pydantic import BaseModel, Field
 
-from tests.fleet import SMALL_MODEL
+from tests.checkpoints import EOS, edit_config, tiny_model
+from tests.fleet import SMALL_MODEL, Fleet
 from tests.server.streams import all_events
 
 CHAT, COMPLETIONS, NATIVE = "/v1/chat/completions", "/v1/completions", "/generate"
@@ -48,10 +49,10 @@ def test_json_object(client):
 
 
 @pytest.mark.parametrize("constraint", [{"regex": r"\d{3}-é"}, {"ebnf": 'root ::= [0-9]{3} "-é"'}])
-def test_a_finished_text_ends_even_under_ignore_eos(client, constraint):
-    reply = client.completions.create(model=SMALL_MODEL, prompt="Hi", extra_body=constraint | {"ignore_eos": True})
-    assert reply.choices[0].finish_reason == "stop"
-    assert re.fullmatch(r"\d{3}-é", reply.choices[0].text)
+def test_a_finished_text_ends_even_under_ignore_eos(fleet, constraint):
+    (choice,) = fleet.post(COMPLETIONS, {"prompt": "Hi", "ignore_eos": True, **constraint}).json()["choices"]
+    assert choice["finish_reason"] == "stop"
+    assert re.fullmatch(r"\d{3}-é", choice["text"])
 
 
 def test_structural_tags_in_both_forms_and_a_batch_of_different_grammars(fleet):
@@ -71,6 +72,17 @@ def test_the_bias_cannot_force_a_control_token_into_a_string(fleet):
     sampling = {"json_schema": schema, "logit_bias": {"0": 100, "1": 100, "2": 100}, "max_new_tokens": 4}
     ids = all_events(fleet, NATIVE, text="Say", sampling_params=sampling)[-1]["output_ids"]
     assert min(ids[:2]) > 2
+
+
+def test_a_model_without_eos_ends_on_the_requests_stop_tokens(tmp_path):
+    model = edit_config(tiny_model(tmp_path), eos_token_id=None)
+    (model / "generation_config.json").unlink()
+    (model / "tokenizer_config.json").write_text("{}")
+    with Fleet(model, "--prefill-workers", 0, "--max-total-tokens", 1024) as fleet:
+        refused = fleet.post(NATIVE, {"text": "a", "sampling_params": {"regex": "yes"}})
+        reply = fleet.generate(text="a", sampling_params={"regex": "yes", "stop_token_ids": [EOS]})
+    assert (refused.status_code, refused.json()["error"]["param"]) == (400, "regex")
+    assert (reply["text"], reply["meta_info"]["finish_reason"]["matched"]) == ("yes", EOS)
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -4,8 +4,18 @@ import random
 
 NAMES = ["a", "b", "id", "né", 'q"', "x/y", ""]
 VALUES = [None, True, 0, -3, 2.5, "", "a", 'say "hi"\n', "é😀", [1, "x"], {"k": None}]
-PATTERNS = [r"^[a-c]{2,4}$", r"^\d+-\w$", r"ab", r'^["\\\t]+$', r"^(x|yz)*$", r"^\S\D\W", r"^.[^a-z]$", r"^(?!a)[ab]+$"]
+PATTERNS = [
+    r"^[a-c]{2,4}$",
+    r"^\d+-\w$",
+    r"[a-z]",
+    r'^["\\\t]+$',
+    r"^(x|yz)*$",
+    r"^\S\D\W",
+    r"^.[^a-z]$",
+    r"^(?!a)[ab]+$",
+]
 FORMATS = ["date", "time", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"]
+FORMATS += ["uuid4", "uri-reference", "json-pointer"]
 
 
 def generated_schemas(count, seed=0):

@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 from engine.grammar.compiler import GrammarCompiler, GrammarError
+from engine.grammar.priority import NICENESS
 from engine.request import Grammar
 from tests.checkpoints import EOS, VOCAB
 from tests.engine.grammar.support import WAIT_SECONDS, allowed, grammar, ids_of, matcher, matches
@@ -60,7 +61,7 @@ def test_a_slow_compile_gives_way_and_ends_with_its_last_request(started):
     first, second = compiler.matcher(SLOW), compiler.matcher(SLOW)
     (child,) = wait_until(forge.children)
     first.cancel()
-    wait_until(lambda: any(os.getpriority(os.PRIO_PROCESS, thread.id) >= 10 for thread in child.threads()))
+    wait_until(lambda: any(os.getpriority(os.PRIO_PROCESS, thread.id) >= NICENESS for thread in child.threads()))
     assert matches(compiler, "quick", "quick", "regex")
     assert not second.done() and not gone(child)
     second.cancel()

@@ -56,6 +56,26 @@ def test_a_structural_tag_constrains_only_what_follows_a_trigger(compiler, tag):
     assert [matches(compiler, tag, text, "structural_tag") for text in texts] == [True, True, False, False]
 
 
+def test_every_format_of_a_structural_tag(compiler):
+    letter = {"type": "regex", "pattern": "[a-z]"}
+    thought = {"begin": "<", "content": {"type": "any_text"}, "end": ">"}
+    elements = [
+        {"type": "tags_with_separator", "tags": [thought], "separator": ",", "at_least_one": True},
+        {
+            "type": "or",
+            "elements": [{"type": "const_string", "value": "é"}, {"type": "grammar", "grammar": 'root ::= "1"'}],
+        },
+        {"type": "repeat", "min": 2, "max": 3, "content": letter},
+        *(
+            {"type": kind, "content": {"type": "const_string", "value": mark}}
+            for kind, mark in (("optional", "?"), ("star", "*"), ("plus", "+"))
+        ),
+    ]
+    tag = {"format": {"type": "sequence", "elements": elements}}
+    good, bad = ["<hm>,<>éab?**++", "<>1abc+"], ["éab+", "<>éa+", "<>éabcd+", "<>1ab??+", "<>1ab"]
+    assert [text for text in good + bad if matches(compiler, tag, text, "structural_tag")] == good
+
+
 @pytest.mark.parametrize(
     ("kind", "source", "message"),
     [
