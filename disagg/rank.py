@@ -64,7 +64,7 @@ def run_rank(settings: Settings, place: Place) -> None:
         sleep = sleep_alone
         try:
             if team:
-                pids = team.connect()
+                pids = team.connect(engine.progress)
                 if not router:
                     follow(engine.executor, team)
                 elif settings.pools_tokens:
@@ -75,7 +75,10 @@ def run_rank(settings: Settings, place: Place) -> None:
             compiler = GrammarCompiler(engine.folder, engine.config.vocab_size)
             cleanup.callback(compiler.close)
             admission = Admission(engine.scheduler, compiler.matcher, engine.config.vocab_size)
-            Worker(seat, engine, admission, router, _links(settings, engine, context, name), sleep).run()
+            worker = Worker(seat, engine, admission, router, _links(settings, engine, context, name), sleep)
+            if team:
+                worker.progress, team.while_host_waits = team.progress, worker.report_waiting
+            worker.run()
         except Exception as error:
             if reason := error if isinstance(error, wire.Refused) else team and team.failure:
                 raise LaunchError(str(reason)) from None

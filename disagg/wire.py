@@ -68,7 +68,7 @@ class Register(Message):
 class Report(Message):
     session: int
     stats: Stats
-    progress: int | None  # kernels finished, if a step is in flight
+    progress: int | None  # kernels and masks finished, if a step is in flight
     bursts: list[Burst] = []
 
 

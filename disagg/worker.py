@@ -14,7 +14,7 @@ from engine.model.files import tokenizer_digest
 if TYPE_CHECKING:
     from engine.assemble import Engine
 
-_COMPILE_POLL_SECONDS = 0.005
+_POLL_SECONDS = 0.005
 
 
 class Worker:
@@ -33,27 +33,36 @@ class Worker:
         self._clock = WatchClock()
         self._session = 0
         self._reported = (0.0, wire.Stats())
-        self._kept_alive = 0.0
+        self._kept_alive = self._exchanged = 0.0
+        self.progress: Callable[[], int] = engine.progress  # in a team, that of all its ranks
 
     def run(self) -> None:
         self._register()
         loop = self._engine.loop
         while True:
             self._exchange(between_steps=True)
-            if not loop.step(meanwhile=lambda: self._exchange(between_steps=False)):
+            if not loop.step(self._meanwhile):
                 self._sleep()
+
+    def report_waiting(self) -> None:
+        """Tell the router that this rank is alive, while it waits for another."""
+        self._report(self._clock(), between_steps=False)
+
+    def _meanwhile(self) -> None:
+        if self._clock() - self._exchanged >= _POLL_SECONDS:
+            self._exchange(between_steps=False)
 
     def _sleep(self) -> None:
         """Ask for the fills just planned, then wait until a socket has something or a heartbeat is due."""
         now = self._clock()
         self._links.advance(now, between_steps=True)
         self._report(now, between_steps=True)
-        seconds = _COMPILE_POLL_SECONDS if self._admission.compiling else wire.HEARTBEAT_SECONDS
+        seconds = _POLL_SECONDS if self._admission.compiling else wire.HEARTBEAT_SECONDS
         self._sleep_on([self._router.socket, *self._links.sockets()], seconds)
 
     def _exchange(self, between_steps: bool) -> None:
         """Serve every socket without blocking."""
-        now = self._clock()
+        now = self._exchanged = self._clock()
         if self._scheduler.has_bursts:  # a client is waiting for these
             self._report(now, between_steps)
         for frame, _ in self._router.receive():
@@ -105,7 +114,7 @@ class Worker:
         if not bursts and stats == last_stats and now - last_time < wire.HEARTBEAT_SECONDS:
             return
         self._reported = now, stats
-        progress = None if between_steps else self._engine.device.progress()
+        progress = None if between_steps else self.progress()
         if not self._router.send(wire.Report(self._session, stats, progress, bursts)) and bursts:
             self._register()  # tokens were lost, perhaps a request's last
 

@@ -43,6 +43,10 @@ class Engine:
     scheduler: Scheduler
     loop: Loop
 
+    def progress(self) -> int:
+        """Grows with each kernel and each grammar mask."""
+        return self.device.progress() + self.scheduler.masks_built
+
 
 def assemble(
     settings: Settings,

@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 from engine.schedule.plan import Masks, Plan, Result
 from engine.schedule.scheduler import Planned, Scheduler
 
-Meanwhile = Callable[[], object]  # called every few milliseconds while the host waits for the device
+Meanwhile = Callable[[], object]  # called at least every few milliseconds while a step keeps the host
 
 
 class Step(Protocol):
@@ -54,7 +54,7 @@ class Loop:
             if any(vote.guard for vote in votes):
                 self.counters["guard_syncs"] += 1
                 self._commit(meanwhile)
-            step.sample(self.scheduler.masks(planned, step.drafts(meanwhile)) if plan.masked else {})
+            step.sample(self.scheduler.masks(planned, step.drafts(meanwhile), meanwhile) if plan.masked else {})
             launched = planned, step
         self._commit(meanwhile)
         self._in_flight, self._paused = launched, not launched

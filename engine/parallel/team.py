@@ -1,4 +1,4 @@
-"""The ranks that meet in collectives. Every collective carries tensors and has a deadline."""
+"""The ranks that meet in collectives. Every collective carries tensors, and fails once no rank makes progress."""
 
 import logging
 import os
@@ -6,16 +6,18 @@ from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from engine.loop import Vote
+from engine.parallel.progress import POLL_SECONDS, TeamProgress
 
 log = logging.getLogger(__name__)
 
-_LOADING = timedelta(hours=1)  # for the slowest rank to read its weights; one that dies is seen by the parent
+_FOR_EVER = timedelta(days=7)  # torch's timeouts count elapsed time, which a slow but healthy rank may need
 
 
 class TeamFailure(Exception):
@@ -29,17 +31,19 @@ class Team:
         self.rank, self.size = rank, size
         self.votes = 0
         self.failure: TeamFailure | None = None
-        self._rendezvous, self._deadline = rendezvous, timedelta(seconds=deadline)
+        self.while_host_waits: Callable[[], object] = lambda: None
+        self._rendezvous, self._deadline = rendezvous, deadline
 
-    def connect(self) -> tuple[int, ...]:
+    def connect(self, own_progress: Callable[[], int]) -> tuple[int, ...]:
         """Call it once the weights are loaded, and before any collective. Gives every rank's process id."""
+        self.progress = TeamProgress(self._rendezvous.with_suffix(".progress"), self.rank, self.size, own_progress)
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
         store = dist.FileStore(str(self._rendezvous), self.size)  # type: ignore[attr-defined]
         store.set(f"loaded/{self.rank}", str(os.getpid()))
         keys = [f"loaded/{rank}" for rank in range(self.size)]
-        store.wait(keys, _LOADING)
-        dist.init_process_group("gloo", store=store, rank=self.rank, world_size=self.size, timeout=self._deadline)
-        self._forward = dist.new_group(timeout=self._deadline)
+        store.wait(keys, _FOR_EVER)  # a rank that dies while loading is seen by the parent
+        dist.init_process_group("gloo", store=store, rank=self.rank, world_size=self.size, timeout=_FOR_EVER)
+        self._forward = dist.new_group(timeout=_FOR_EVER)
         return tuple(int(store.get(key)) for key in keys)
 
     # On the forward stream
@@ -86,14 +90,29 @@ class Team:
         """Fill `mine` with this rank's entry of rank 0's list."""
         self._collective("host", "scatter", mine.numel(), partial(dist.scatter, mine, everyone, 0))
 
-    def _collective(self, lane: str, name: str, size: int, run: Callable[[], object]) -> None:
+    def _collective(self, lane: str, name: str, size: int, start: Callable[..., Any]) -> None:
         if self.failure:  # or each collective still queued would wait out a deadline of its own
             raise self.failure
         log.debug("rank %d: %s %s of %d", self.rank, lane, name, size)
         try:
-            run()
-        except RuntimeError as error:
-            late = "timed out" in str(error).lower()
-            why = f"missed the deadline of {self._deadline.total_seconds():g} s" if late else "has gone"
-            self.failure = self.failure or TeamFailure(f"another rank {why} in a {lane} {name}")
-            raise self.failure from error
+            if self._completes(start(async_op=True), self.while_host_waits if lane == "host" else lambda: None):
+                return
+            why = f"missed the deadline of {self._deadline:g} s"
+        except RuntimeError:
+            why = "has gone"
+        self.failure = self.failure or TeamFailure(f"another rank {why} in a {lane} {name}")
+        raise self.failure
+
+    def _completes(self, work: Any, meanwhile: Callable[[], object]) -> bool:
+        """Polls are counted, not seconds, so that this rank's own stall is not blamed on another."""
+        progress, fruitless_polls = None, 0
+        while fruitless_polls * POLL_SECONDS <= self._deadline and not self.failure:
+            try:
+                return work.wait(timedelta(seconds=POLL_SECONDS))
+            except RuntimeError:  # the poll timed out, or the collective failed
+                if work.is_completed():
+                    return work.wait()
+            meanwhile()
+            latest = self.progress()
+            progress, fruitless_polls = latest, fruitless_polls + 1 if latest == progress else 0
+        return False

@@ -3,6 +3,7 @@
 import logging
 from bisect import insort
 from collections import Counter
+from collections.abc import Callable
 from itertools import count
 from typing import NamedTuple
 
@@ -32,6 +33,7 @@ class Scheduler:
         self.waiting: list[Job] = []  # oldest first
         self.running: list[Lease] = []  # oldest first
         self.counters: Counter[str] = Counter()
+        self.masks_built = 0
         self._identity = identity
         self._draft_length = draft_length
         self._private_salts = None if reuse_pages else count()
@@ -79,7 +81,7 @@ class Scheduler:
                 tokens, outputs = tokens - work.length, outputs - work.outputs
         return Planned(plan, leases)
 
-    def masks(self, planned: Planned, drafts: list[list[int]]) -> Masks:
+    def masks(self, planned: Planned, drafts: list[list[int]], meanwhile: Callable[[], object]) -> Masks:
         """Every earlier step must be committed. A matcher that fails ends its own request and no other."""
         masks = {}
         for index, (lease, work) in enumerate(zip(planned.leases, planned.plan.work, strict=True)):
@@ -92,6 +94,8 @@ class Scheduler:
                     finish = Finish("error", f"the grammar failed: {error}")
                     self._bursts.append(Burst(request.id, request.attempt, len(job.tokens), finish=finish))
                     self.abort(request.id)
+                self.masks_built += 1
+                meanwhile()  # a batch of slow grammars must not look like a dead worker
         return masks
 
     def commit(self, planned: Planned, result: Result) -> None:

@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 from engine.request import Grammar, SamplingParams
 from tests.checkpoints import EOS
@@ -81,9 +82,10 @@ def test_every_rank_runs_the_same_collectives_whatever_happens_to_requests(targe
         assert_exact(run(constrained(1)), [constrained(1)])  # the other rank is idle
         syncs = assert_guard_rose_equally(0)
 
-        jobs = [plain(2), constrained(3)]  # a grammar on one rank only, and both at work
+        jobs = [(plain(2)[0], SamplingParams(450)), constrained(3)]  # a grammar on one rank only, and both at work
         with Streams(fleet, jobs) as streams:
-            fleet.wait_until(lambda: all(each["running"] for each in fleet.workers() if each["role"] == "decode"))
+            next(streams.events[1])
+            assert max(each["running"] for each in fleet.workers()) == 1
             assert_exact(streams.last_events(), jobs)
         assert_guard_rose_equally(syncs)
 
@@ -134,3 +136,13 @@ def test_a_rank_that_skips_its_forward_trips_the_deadline(target, tmp_path):
         with Streams(fleet, [constrained(1, DOOMED), long]):
             fleet.wait_until(lambda: "missed the deadline of 2 s" in fleet.log(), 60)
             assert fleet.get("/health").status_code == 200
+
+
+def test_a_rank_that_is_slow_but_advances_is_waited_for(target, tmp_path):
+    """Requests go to the ranks in turn, so one builds masks for twice the timeout while the other waits for it."""
+    prompt, params = constrained(1)
+    slow, bystander = body(prompt, replace(params, max_new_tokens=1)), body(prompt, SamplingParams(200))
+    batch = {"input_ids": [prompt] * 12, "sampling_params": [slow["sampling_params"], bystander["sampling_params"]] * 6}
+    with production(target, tmp_path, "slow-masks", "--worker-timeout", 1) as fleet:
+        assert [reply["meta_info"]["completion_tokens"] for reply in fleet.generate(**batch)] == [1, 200] * 6
+        assert fleet.metric("baton_failovers_total") == 0

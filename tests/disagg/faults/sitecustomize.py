@@ -1,6 +1,7 @@
 """Plants the faults named in TEST_FAULTS in every Python process that has this folder on its path."""
 
 import os
+import time
 
 from engine import loop
 from engine.schedule.constraint import Constraint
@@ -20,6 +21,15 @@ if "matcher" in FAULTS:
         return masks(self, tokens, prompt_length, drafts)
 
     Constraint.masks = failing_masks
+
+if "slow-masks" in FAULTS:
+    quick_masks = Constraint.masks
+
+    def slow_masks(self, tokens, prompt_length, drafts):
+        time.sleep(0.4)
+        return quick_masks(self, tokens, prompt_length, drafts)
+
+    Constraint.masks = slow_masks
 
 if "no-guard" in FAULTS or "skip-forward" in FAULTS:
     step = loop.Loop.step
