@@ -67,6 +67,7 @@ class Search:
     def __init__(self, pattern: Node, wanted: bool = True) -> None:
         self.wanted = wanted
         self._edges: list[list[tuple[Character | Anchor | None, int]]] = [[(Character(ANY), 0)]]
+        self._roles: dict[int, list[tuple[int, int]]] = defaultdict(list)  # a place's repeats, and its offset in each
         entry = self._build(pattern, 0)
         if not (isinstance(pattern, Sequence) and pattern.parts[:1] == (Anchor(True),)):
             entry = self._place([(None, entry), (Character(ANY), len(self._edges))])
@@ -95,7 +96,21 @@ class Search:
                     pending.append(to)
         if 0 in reached:
             return self._FOUND
-        return frozenset(place for place in reached if any(on for on, _ in self._edges[place]))
+        return self._strongest(place for place in reached if any(on for on, _ in self._edges[place]))
+
+    def _strongest(self, places: Iterable[int]) -> frozenset[int]:
+        """Of one place in several optional rounds of a repeat, that with the most rounds left matches all the rest do.
+
+        Without this, the states of `(a+ ?){1,100}` would grow with the square of its count.
+        """
+        kept = []
+        taken: set[tuple[int, int]] = set()
+        for place in sorted(places, reverse=True):  # the last rounds were built first
+            roles = self._roles.get(place, ())
+            if taken.isdisjoint(roles):
+                kept.append(place)
+            taken.update(roles)
+        return frozenset(kept)
 
     def _place(self, edges: list[tuple[Character | Anchor | None, int]]) -> int:
         if len(self._edges) > 8 * MOST_STATES:
@@ -115,11 +130,14 @@ class Search:
             case Either(parts):
                 return self._place([(None, self._build(part, then)) for part in parts])
             case Repeat(part, least, most):
-                entry = self._place([(None, then)])
+                entry = last = self._place([(None, then)])
                 if most is None:
                     self._edges[entry].append((None, self._build(part, entry)))
                 for _ in range((most or least) - least):
+                    first = len(self._edges)
                     entry = self._place([(None, then), (None, self._build(part, entry))])
+                    for place in range(first, entry):
+                        self._roles[place].append((last, place - first))
                 for _ in range(least):
                     entry = self._build(part, entry)
                 return entry

@@ -1,9 +1,12 @@
 """Turns grammars into matchers without blocking its caller: a bounded cache in front of the compile processes."""
 
 import threading
-from collections import OrderedDict
+from collections import Counter, OrderedDict
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
+from time import monotonic
 
 from engine.grammar.errors import GrammarError
 from engine.grammar.forge_client import Compiled, ForgeClient
@@ -16,6 +19,7 @@ __all__ = ["GrammarCompiler", "GrammarError"]
 COMPILE_SECONDS = 20.0
 CACHE_BYTES = 256 << 20
 CONCURRENT_COMPILES = 8
+MOST_FORGES = 4  # for a model without an EOS, each request chooses the end tokens
 
 
 class GrammarCompiler:
@@ -30,7 +34,8 @@ class GrammarCompiler:
         self._cache_bytes = cache_bytes
         self._threads = ThreadPoolExecutor(CONCURRENT_COMPILES, "grammar")
         self._lock = threading.Lock()
-        self._forges: dict[tuple[int, ...], ForgeClient] = {}  # by end tokens, which a fleet never varies
+        self._forges: OrderedDict[tuple[int, ...], ForgeClient] = OrderedDict()  # by end tokens, stalest first
+        self._compiling: Counter[tuple[int, ...]] = Counter()
         self._waiting: dict[Grammar, list[Future[Matcher]]] = {}
         self._cache: OrderedDict[Grammar, Compiled] = OrderedDict()  # least recently used first
         self.cached_bytes = 0
@@ -41,13 +46,18 @@ class GrammarCompiler:
         future: Future[Matcher] = Future()
         with self._lock:
             if compiled := self._cache.get(grammar):
-                self._cache.move_to_end(grammar)
-                future.set_result(compiled.matcher())
+                try:
+                    compiled.budget.check()
+                except GrammarError as error:
+                    future.set_exception(error)
+                else:
+                    self._cache.move_to_end(grammar)
+                    future.set_result(compiled.matcher())
             elif grammar in self._waiting:
                 self._waiting[grammar].append(future)
             else:
                 waiters = self._waiting[grammar] = [future]
-                self._threads.submit(self._serve, grammar, waiters)
+                self._threads.submit(self._serve, grammar, waiters, monotonic())
         return future
 
     def close(self) -> None:
@@ -60,16 +70,16 @@ class GrammarCompiler:
             forge.close()
         self._threads.shutdown(wait=False)
 
-    def _serve(self, grammar: Grammar, waiters: list[Future[Matcher]]) -> None:
+    def _serve(self, grammar: Grammar, waiters: list[Future[Matcher]], asked_at: float) -> None:
         compiled, refusal = None, ""
         try:
-            compiled = self._compile(grammar, waiters)
+            compiled = self._compile(grammar, waiters, monotonic() - asked_at)
         except Exception as error:  # whatever went wrong, the requests must not wait for ever
             refusal = str(error) if isinstance(error, GrammarError) else complaint(error)
         with self._lock:
             if self._waiting.get(grammar) is waiters:
                 del self._waiting[grammar]
-            evicted = self._remember(grammar, compiled) if compiled else []
+            evicted = self._remember(grammar, compiled) if compiled and grammar.end_token_ids in self._forges else []
         del evicted  # freed outside the lock
         for future in waiters:
             if not future.set_running_or_notify_cancel():
@@ -79,7 +89,7 @@ class GrammarCompiler:
             else:
                 future.set_exception(GrammarError(refusal))
 
-    def _compile(self, grammar: Grammar, waiters: list[Future[Matcher]]) -> Compiled | None:
+    def _compile(self, grammar: Grammar, waiters: list[Future[Matcher]], queued: float) -> Compiled | None:
         def wanted() -> bool:
             with self._lock:
                 if all(future.cancelled() for future in waiters):
@@ -92,10 +102,34 @@ class GrammarCompiler:
         ends = grammar.end_token_ids
         if not ends:
             raise GrammarError("the model has no end-of-sequence token to finish a constrained reply with")
+        with self._forge(ends) as forge:
+            return forge.compile(grammar, self._seconds, queued, wanted) if wanted() else None
+
+    @contextmanager
+    def _forge(self, ends: tuple[int, ...]) -> Iterator[ForgeClient]:
         with self._lock:
             forge = self._forges.setdefault(ends, ForgeClient(self._tokenizer_file, self._vocab_size, ends))
+            self._compiling[ends] += 1
             self.compiles += 1
-        return forge.compile(grammar, self._seconds, wanted) if wanted() else None
+        try:
+            yield forge
+        finally:
+            with self._lock:
+                self._compiling -= Counter([ends])
+                self._forges.move_to_end(ends)
+            self._retire_forges()
+
+    def _retire_forges(self) -> None:
+        """Their cached grammars go too, since each holds on to its forge's copy of the vocabulary."""
+        with self._lock:
+            idle = [ends for ends in self._forges if ends not in self._compiling]
+            retired = {ends: self._forges.pop(ends) for ends in idle[: max(len(self._forges) - MOST_FORGES, 0)]}
+            if not retired:
+                return
+            evicted = [self._cache.pop(each) for each in list(self._cache) if each.end_token_ids in retired]
+            self.cached_bytes -= sum(each.size for each in evicted)
+        for forge in retired.values():
+            forge.close()
 
     def _remember(self, grammar: Grammar, compiled: Compiled) -> list[Compiled]:
         """Gives what no longer fits. A live matcher keeps its own grammar."""

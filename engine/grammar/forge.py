@@ -13,13 +13,15 @@ import sys
 import threading
 import time
 from contextlib import suppress
-from typing import Any
 
+import numpy as np
 import psutil
 import tokenizers
 
+from engine.grammar.budget import Budget
 from engine.grammar.errors import GrammarError
 from engine.grammar.link import Answer, receive, send
+from engine.grammar.matcher import Matcher, Vocabulary
 from engine.grammar.native import compiled, complaint, library
 from engine.grammar.priority import QUICK_SECONDS, give_way
 from engine.grammar.sources import translate
@@ -38,11 +40,11 @@ def main(descriptor: str, tokenizer_file: str, vocab_size: str, *end_token_ids: 
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     control = socket.socket(fileno=int(descriptor))
     try:
-        vocabulary, silent_ids = _vocabulary(tokenizer_file, int(vocab_size), list(map(int, end_token_ids)))
+        vocabulary = _vocabulary(tokenizer_file, int(vocab_size), list(map(int, end_token_ids)))
     except Exception as error:  # the libraries raise nothing narrower
         send(control, Answer(refusal=f"the model's tokenizer.json cannot be used for grammars: {complaint(error)}"))
         return
-    send(control, Answer(str(vocabulary.serialize_json()), silent_ids=silent_ids))
+    send(control, Answer(str(vocabulary.native.serialize_json()), silent_ids=list(vocabulary.silent_ids)))
     while descriptors := socket.recv_fds(control, 1, 1)[1]:
         with socket.socket(fileno=descriptors[0]) as link:
             if os.fork() == 0:
@@ -53,16 +55,17 @@ def main(descriptor: str, tokenizer_file: str, vocab_size: str, *end_token_ids: 
                     os._exit(0)
 
 
-def _vocabulary(tokenizer_file: str, size: int, end_token_ids: list[int]) -> tuple[Any, list[int]]:
+def _vocabulary(tokenizer_file: str, size: int, end_token_ids: list[int]) -> Vocabulary:
     """xgrammar never allows a token without text, so control tokens are given none."""
     spelling = Spelling(tokenizers.Tokenizer.from_file(tokenizer_file))
     control_ids = {*spelling.special_ids, *end_token_ids}
     pieces = [b"" if id in control_ids else spelling.bytes_of(id) for id in range(size)]
     silent_ids = [id for id, piece in enumerate(pieces) if not piece and id not in end_token_ids]
-    return library().TokenizerInfo(pieces, _RAW_VOCABULARY, size, end_token_ids, False), silent_ids
+    native = library().TokenizerInfo(pieces, _RAW_VOCABULARY, size, end_token_ids, False)
+    return Vocabulary(native, size, frozenset(end_token_ids), frozenset(silent_ids))
 
 
-def _serve(link: socket.socket, vocabulary: Any) -> None:
+def _serve(link: socket.socket, vocabulary: Vocabulary) -> None:
     grammar = receive(link, Grammar)
     limit = psutil.Process().memory_info().vms + MEMORY_BYTES
     resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
@@ -77,7 +80,7 @@ def _serve(link: socket.socket, vocabulary: Any) -> None:
         watcher.poll()
 
 
-def _answer(link: socket.socket, grammar: Grammar, vocabulary: Any) -> None:
+def _answer(link: socket.socket, grammar: Grammar, vocabulary: Vocabulary) -> None:
     try:
         answer = _try(grammar, vocabulary)
     except GrammarError as error:
@@ -91,11 +94,14 @@ def _answer(link: socket.socket, grammar: Grammar, vocabulary: Any) -> None:
         send(link, answer)
 
 
-def _try(grammar: Grammar, vocabulary: Any) -> Answer:
+def _try(grammar: Grammar, vocabulary: Vocabulary) -> Answer:
     text = translate(grammar)
     started = time.process_time()
-    if compiled(text, grammar.kind == "structural_tag", vocabulary).memory_size_bytes() > COMPILED_BYTES:
+    native = compiled(text, grammar.kind == "structural_tag", vocabulary.native)
+    if native.memory_size_bytes() > COMPILED_BYTES:
         raise GrammarError(f"it compiles to more than the limit of {COMPILED_BYTES >> 20} MiB")
+    # A grammar that matches nothing, or whose first mask is too slow, fails here and is refused.
+    Matcher(native, vocabulary, Budget()).fill(np.zeros((1, -(-vocabulary.size // 32)), np.int32), ())
     return Answer(text, time.process_time() - started)
 
 

@@ -12,10 +12,11 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from engine.grammar.budget import Budget
 from engine.grammar.errors import GrammarError
 from engine.grammar.link import Answer, receive, send
 from engine.grammar.matcher import Matcher, Vocabulary
@@ -32,9 +33,10 @@ class Compiled:
     native: Any
     vocabulary: Vocabulary
     size: int  # in bytes, its source included
+    budget: Budget = field(default_factory=Budget)
 
     def matcher(self) -> Matcher:
-        return Matcher(self.native, self.vocabulary)
+        return Matcher(self.native, self.vocabulary, self.budget)
 
 
 class ForgeClient:
@@ -49,10 +51,16 @@ class ForgeClient:
         self._end_ids = frozenset(end_token_ids)
         self._vocabulary: Vocabulary | None = None
 
-    def compile(self, grammar: Grammar, seconds: float, wanted: Callable[[], bool]) -> Compiled:
+    def compile(self, grammar: Grammar, seconds: float, queued: float, wanted: Callable[[], bool]) -> Compiled:
+        """It has already spent `queued` of its `seconds` waiting for a turn."""
+        late = f"it did not compile within the limit of {seconds:g} s"
+        if queued >= 1:
+            late += f", of which it waited {queued:.0f} s behind other grammars"
+        if queued >= seconds:
+            raise GrammarError(late)
         try:
             with self._new_child() as link:
-                check = _deadline(seconds, wanted, f"it did not compile within the limit of {seconds:g} s")
+                check = _deadline(seconds - queued, wanted, late)
                 link.settimeout(seconds)
                 send(link, grammar)
                 link.settimeout(_POLL_SECONDS)

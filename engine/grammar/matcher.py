@@ -1,17 +1,14 @@
 """One request's place in its grammar."""
 
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from engine.grammar.budget import MASK_SECONDS, TOKEN_SECONDS, Budget
 from engine.grammar.errors import GrammarError
 from engine.grammar.native import library
-
-# CPU time. Most masks take microseconds, but an ambiguous grammar's grow with the reply, and stall the batch.
-MASK_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
@@ -23,9 +20,10 @@ class Vocabulary:
 
 
 class Matcher:
-    def __init__(self, compiled: Any, vocabulary: Vocabulary) -> None:
+    def __init__(self, compiled: Any, vocabulary: Vocabulary, budget: Budget) -> None:
         self._native = library().GrammarMatcher(compiled, None, False, -1, None)
         self._vocabulary = vocabulary
+        self._budget = budget
 
     def advance(self, tokens: Sequence[int]) -> None:
         """Consume committed output tokens, each once."""
@@ -49,12 +47,13 @@ class Matcher:
             self._native.rollback(walked)
         if used := self._vocabulary.size % 32:  # xgrammar may set the last word's spare bits
             masks[:, -1] &= (1 << used) - 1
+        if not masks[0].any():  # a later row may be empty, since its drafts may never be sampled
+            raise GrammarError("the grammar has a dead end, where it allows no token")
 
     def _fill_row(self, masks: np.ndarray, row: int) -> None:
-        started = time.thread_time()
-        self._native.fill_next_token_bitmask(masks, row, False)
-        if time.thread_time() - started > MASK_SECONDS:
-            raise GrammarError(f"the grammar is too ambiguous: one token's mask took over {MASK_SECONDS:g} s")
+        self._budget.run(MASK_SECONDS, self._native.fill_next_token_bitmask, masks, row, False)
 
     def _accept(self, token: int) -> bool:
-        return token not in self._vocabulary.silent_ids and self._native.accept_token(int(token), False)
+        if token in self._vocabulary.silent_ids:
+            return False
+        return self._budget.run(TOKEN_SECONDS, self._native.accept_token, int(token), False)

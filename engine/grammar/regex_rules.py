@@ -1,13 +1,12 @@
 """Writes a regular expression that the whole reply must match as EBNF."""
 
-from contextlib import suppress
-
-from engine.grammar.automaton import Search, intersection
+from engine.grammar.automaton import MOST_STATES, Search, intersection
 from engine.grammar.ebnf import Rules, one_of
 from engine.grammar.errors import GrammarError
 from engine.grammar.regex import Anchor, Character, Either, Lookahead, Node, Repeat, Sequence, read
 
-# An automaton's masks take microseconds where nested repeats take milliseconds, but each state adds to the compile.
+# Each state adds to the compile, so a larger pattern keeps its counts. Not so with nested repeats: as rules they can be
+# ambiguous, and take a good part of a second for a mask that takes the automaton microseconds.
 _MOST_STATES = 128
 
 
@@ -18,13 +17,28 @@ def regex_to_ebnf(pattern: str) -> str:
         root = rules.add([[_rule(rules, tree, True, True)]])
     except GrammarError as error:
         raise GrammarError(f"the pattern {error}") from None
-    with suppress(GrammarError):
-        automaton = intersection([Search(Sequence((Anchor(True), tree, Anchor(False))))], most_states=_MOST_STATES)
+    nested = _nests_repeats(tree, False)
+    try:
+        whole = Search(Sequence((Anchor(True), tree, Anchor(False))))
+        automaton = intersection([whole], most_states=MOST_STATES if nested else _MOST_STATES)
+    except GrammarError as error:
+        if nested:
+            raise GrammarError(f"the pattern has a repeat inside a repeat, and {error}") from None
+    else:
         rules = Rules()
         root = automaton.write(rules, lambda ranges: [one_of(ranges)], [])
     if text := rules.text(root):
         return text
     raise GrammarError("the pattern matches nothing")
+
+
+def _nests_repeats(node: Node, repeated: bool) -> bool:
+    match node:
+        case Sequence(parts) | Either(parts):
+            return any(_nests_repeats(part, repeated) for part in parts)
+        case Repeat(part, least, most):
+            return (repeated and least != most) or _nests_repeats(part, repeated or most is None or most > 1)
+    return False
 
 
 def _rule(rules: Rules, node: Node, first: bool, last: bool) -> str:

@@ -124,7 +124,9 @@ def _check(schema: Schema, given: dict[str, Any]) -> None:
             raise schema.refusal(keyword, f"must be {ENFORCED[keyword][0]}")
         if keyword in ("minLength", "minItems") and value > MOST_COUNT:
             raise schema.refusal(keyword, f"is above the limit of {MOST_COUNT}")
-    if "format" in given and not any(given["format"] in known for known in (FORMATS, HINTS, INTEGER_BITS)):
+    # Beside a pattern, an unknown format is only that pattern's name, as zod writes it.
+    known = (FORMATS, HINTS, INTEGER_BITS)
+    if "format" in given and "pattern" not in given and not any(given["format"] in names for names in known):
         raise schema.refusal("format", f"is {given['format'][:64]!r}, which cannot be enforced")
     if "$id" in given and schema.path and '"$ref"' in json.dumps(given):
         raise schema.refusal("$id", "changes what the references inside it mean, which is not supported")

@@ -36,7 +36,7 @@ FORMATS = {
     "ipv4": rf"{_OCTET}(\.{_OCTET}){{3}}",
     "ipv6": f"({_GROUP}:){{7}}{_GROUP}|{_SHORTENED}",
     "uuid": f"{_HEX}{{8}}(-{_HEX}{{4}}){{3}}-{_HEX}{{12}}",
-    "uuid4": f"{_HEX}{{8}}-{_HEX}{{4}}-4{_HEX}{{3}}-[89abAB]{_HEX}{{3}}-{_HEX}{{12}}",
+    **{f"uuid{n}": f"{_HEX}{{8}}-{_HEX}{{4}}-{n}{_HEX}{{3}}-[89abAB]{_HEX}{{3}}-{_HEX}{{12}}" for n in "1345678"},
     "uri": _URI,
     "uri-reference": rf"{_URI}|(/{_URI_CHARACTER}+)*/?{_QUERY}",
     "json-pointer": "(/([^/~]|~[01])*)*",

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 from contextlib import closing, suppress
+from itertools import count
 
 import psutil
 import pytest
@@ -135,3 +136,19 @@ def test_models_that_cannot_be_constrained(tiny, tmp_path):
     assert "no tokenizer.json" in refusal(tmp_path, (EOS,))
     (tmp_path / "tokenizer.json").write_text("{}")
     assert "cannot be used" in refusal(tmp_path, (EOS,))
+
+
+def test_time_in_the_queue_counts_towards_the_limit(compiler, monkeypatch):
+    monkeypatch.setattr("engine.grammar.compiler.monotonic", count(0, 25).__next__)
+    with pytest.raises(GrammarError, match="waited 25 s behind other grammars"):
+        matcher(compiler, "queued", "regex")
+
+
+def test_new_end_tokens_retire_the_oldest_process_and_its_grammars(started, monkeypatch):
+    monkeypatch.setattr("engine.grammar.compiler.MOST_FORGES", 1)
+    compiler, forge = started
+    live, one_grammar = matcher(compiler, "a", "regex"), compiler.cached_bytes
+    compiler.matcher(Grammar("regex", "a", (EOS + 1,))).result(WAIT_SECONDS)
+    assert gone(forge) and compiler.cached_bytes == one_grammar
+    assert allowed(live) == [ids_of("a")]
+    assert matches(compiler, "a", "a", "regex")

@@ -2,11 +2,15 @@
 
 import random
 import re
+from itertools import product
 
 import pytest
 from tokenizers import Tokenizer, decoders, models
 
+from engine.grammar.automaton import intersection, searches
 from engine.grammar.compiler import GrammarCompiler, GrammarError
+from engine.grammar.regex import read
+from engine.grammar.regex_rules import regex_to_ebnf
 from engine.request import Grammar
 from tests.checkpoints import EOS, byte_tokenizer
 from tests.engine.grammar.support import WAIT_SECONDS, allowed, ids_of, matcher, matches, wander
@@ -44,10 +48,28 @@ def test_ebnf(compiler):
     assert [matches(compiler, nested, text, "ebnf") for text in ("((x))", "((x)")] == [True, False]
 
 
-def test_a_mask_that_is_over_its_budget_fails_the_matcher(compiler, monkeypatch):
-    monkeypatch.setattr("engine.grammar.matcher.MASK_SECONDS", -1)
-    with pytest.raises(GrammarError, match="too ambiguous"):
-        allowed(matcher(compiler, "a", "regex"))
+def test_a_later_dead_end_is_named(compiler):
+    stuck = matcher(compiler, 'root ::= "a" loop | "b"\nloop ::= loop', "ebnf")
+    assert allowed(stuck, ids_of("a"))[1] == []
+    stuck.advance(ids_of("a"))
+    with pytest.raises(GrammarError, match="dead end"):
+        allowed(stuck)
+
+
+@pytest.mark.parametrize("pattern", [r"(\w+ ?){1,100}\.", r"(\w+\s*){1,70}"])
+def test_nested_repeats_become_a_small_automaton(pattern):
+    rules = regex_to_ebnf(pattern)
+    assert "{" not in rules and rules.count("\n") < 250
+
+
+@pytest.mark.parametrize(
+    "pattern", ["(a+b?){1,3}", "((ab?){0,2}b){0,3}a", "(a|ab|b{1,2}){2,4}", "(a?b?){0,3}$", "a.{0,3}b", "^(a|b$){0,3}"]
+)
+def test_an_automaton_agrees_with_re_on_counted_repeats(pattern):
+    texts = ["".join(letters) for length in range(10) for letters in product("ab", repeat=length)]
+    for source in (pattern, f"^({pattern})$"):
+        automaton = intersection(searches(read(source)))
+        assert [text for text in texts if automaton.accepts(text) != bool(re.search(source, text))] == []
 
 
 @pytest.mark.parametrize("tag", [STRUCTURES, FORMAT])
@@ -85,6 +107,9 @@ def test_every_format_of_a_structural_tag(compiler):
         ("regex", "(?i)a", "flag"),
         ("regex", r"[^\s\S]", "matches nothing"),
         ("ebnf", 'root ::= "a"\0 "b"', "NUL"),
+        ("regex", "(a+ ?){1,3000}", "a repeat inside a repeat"),
+        ("ebnf", "root ::= root", "dead end"),
+        ("ebnf", "root ::= []", "dead end"),
         ("ebnf", "root ::= missing", '"missing" is not defined'),
         ("structural_tag", {"structures": [{"schema": {"not": {}}}]}, "not at #/structures/0/schema"),
         (

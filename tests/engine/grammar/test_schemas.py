@@ -97,6 +97,13 @@ CASES = [  # a schema, texts that it must allow, and texts that it must not
     (STRING | {"pattern": "^a|b$"}, ['"ax"', '"xb"'], ['"xa"', '"bx"']),
     (STRING | {"pattern": "^.+$", "maxLength": 3}, ['"\\"\\\\\\u0001"'], ['"""', '"\\"', '"\\n"', '"abcd"']),
     (STRING | {"pattern": r"^(?!\s)(?<word>[^\d])$"}, ['"é"'], ['"\u00a0"', '"٣"']),
+    (STRING | {"format": "starts_with", "pattern": "^ab.*"}, ['"abc"'], ['"cab"']),
+    (STRING | {"format": "ipv4", "pattern": "^1"}, ['"1.2.3.4"'], ['"1"', '"2.2.3.4"']),
+    (
+        STRING | {"format": "uuid7"},
+        ['"01890a5d-ac96-774b-bcce-b302099a8057"'],
+        ['"01890a5d-ac96-474b-bcce-b302099a8057"'],
+    ),
     (STRING | {"format": "date"}, ['"2024-02-29"', '"2000-02-29"'], ['"2023-02-29"', '"1900-02-29"', '"2024-04-31"']),
     ({"type": "number", "exclusiveMinimum": 0, "exclusiveMaximum": 1}, ["0.5", "0.001"], ["0", "1", "0." + "9" * 18]),
     ({"type": "number"}, ["-1.5e-7", "0", "12E+3"], ["01", "1.", "1e999", "1" * 21]),
