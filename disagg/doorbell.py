@@ -1,6 +1,5 @@
 """Sleep for an idle rank. Ranks that vote together sleep together, so one that wakes must ring the others first."""
 
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -13,11 +12,19 @@ from disagg.transport import Dialer, Listener
 Sockets = list[zmq.Socket[bytes]]
 
 
-def sleep_alone(sockets: Sockets, seconds: float) -> None:
-    zmq.select(sockets, [], [], seconds)
+class Sleeper:
+    """A rank that votes with no other."""
+
+    def sleep(self, sockets: Sockets, seconds: float) -> bool:
+        """Until one of the sockets has something or the time is up. True if instead another rank wants to vote."""
+        zmq.select(sockets, [], [], seconds)
+        return False
+
+    def ring(self) -> None:
+        pass
 
 
-class Doorbell:
+class Doorbell(Sleeper):
     def __init__(
         self, context: zmq.Context[Any], folder: Path, rank: int, ranks: int, votes: Callable[[], int]
     ) -> None:
@@ -27,16 +34,11 @@ class Doorbell:
         others = (other for other in range(ranks) if other != rank)
         self._others = [Dialer(context, f"ipc://{folder}/bell-{other}", str(rank)) for other in others]
 
-    def sleep(self, sockets: Sockets, seconds: float) -> None:
-        """Until one of the sockets has something, the time is up, or another rank wants to vote."""
-        deadline = time.monotonic() + seconds
-        while not self._has_rung():
-            readable, _, _ = zmq.select([*sockets, self._bell.socket], [], [], max(0, deadline - time.monotonic()))
-            if readable != [self._bell.socket]:
-                for other in self._others:
-                    other.send(wire.Ring(self._votes()))
-                return
-
-    def _has_rung(self) -> bool:
+    def sleep(self, sockets: Sockets, seconds: float) -> bool:
+        zmq.select([*sockets, self._bell.socket], [], [], seconds)
         rings = [wire.decode(frame, wire.to_rank) for _, frame in self._bell.receive()]
         return any(ring.votes == self._votes() for ring in rings)
+
+    def ring(self) -> None:
+        for other in self._others:
+            other.send(wire.Ring(self._votes()))

@@ -11,7 +11,7 @@ import zmq
 
 from disagg import wire
 from disagg.admission import Admission
-from disagg.doorbell import Doorbell, sleep_alone
+from disagg.doorbell import Doorbell, Sleeper
 from disagg.links import DecodeLinks, KvLinks, PrefillLinks, kv_endpoint
 from disagg.supplier import Supplier
 from disagg.transport import Dialer, Listener
@@ -61,21 +61,21 @@ def run_rank(settings: Settings, place: Place) -> None:
         engine = assemble(settings, progress, team=team)
         cleanup.callback(engine.device.close)
         gc.freeze()  # or each full collection walks all of torch, in the middle of a step
-        sleep = sleep_alone
+        sleeper = Sleeper()
         try:
             if team:
                 pids = team.connect(engine.progress)
                 if not router:
                     follow(engine.executor, team)
                 elif settings.pools_tokens:
-                    sleep = Doorbell(context, Path(place.folder), team.rank, team.size, lambda: team.votes).sleep
+                    sleeper = Doorbell(context, Path(place.folder), team.rank, team.size, lambda: team.votes)
                 else:
                     seat = wire.Seat(place.worker, place.worker_pid, seat.role, place.rank, pids)
             assert router
             compiler = GrammarCompiler(engine.folder, engine.config.vocab_size)
             cleanup.callback(compiler.close)
             admission = Admission(engine.scheduler, compiler.matcher, engine.config.vocab_size)
-            worker = Worker(seat, engine, admission, router, _links(settings, engine, context, name), sleep)
+            worker = Worker(seat, engine, admission, router, _links(settings, engine, context, name), sleeper)
             if team:
                 worker.progress, team.while_host_waits = team.progress, worker.report_waiting
             worker.run()

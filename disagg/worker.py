@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from disagg import wire
 from disagg.admission import Admission
 from disagg.clock import WatchClock
-from disagg.doorbell import Sockets
+from disagg.doorbell import Sleeper
 from disagg.links import KvLinks
 from disagg.transport import Dialer
 from engine.model.files import tokenizer_digest
@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from engine.assemble import Engine
 
 _POLL_SECONDS = 0.005
+_SLEEP_SECONDS = 1.5 * wire.HEARTBEAT_SECONDS  # the router's heartbeat ends a sleep before this does
+_IDLE_VOTE_SECONDS = 1.0  # so that a wedged rank is found without waiting for a request
 
 
 class Worker:
@@ -25,10 +27,10 @@ class Worker:
         admission: Admission,
         router: Dialer,
         links: KvLinks,
-        sleep: Callable[[Sockets, float], None],
+        sleeper: Sleeper,
     ) -> None:
         self._seat, self._engine, self._admission, self._router, self._links = seat, engine, admission, router, links
-        self._sleep_on = sleep
+        self._sleeper = sleeper
         self._scheduler = engine.scheduler
         self._clock = WatchClock()
         self._session = 0
@@ -53,12 +55,18 @@ class Worker:
             self._exchange(between_steps=False)
 
     def _sleep(self) -> None:
-        """Ask for the fills just planned, then wait until a socket has something or a heartbeat is due."""
-        now = self._clock()
+        """Ask for the fills just planned, then serve the sockets until this rank or another has work to plan."""
+        asleep_since = now = self._clock()
         self._links.advance(now, between_steps=True)
         self._report(now, between_steps=True)
-        seconds = _POLL_SECONDS if self._admission.compiling else wire.HEARTBEAT_SECONDS
-        self._sleep_on([self._router.socket, *self._links.sockets()], seconds)
+        while True:
+            seconds = _POLL_SECONDS if self._admission.compiling else _SLEEP_SECONDS
+            if self._sleeper.sleep([self._router.socket, *self._links.sockets()], seconds):
+                return
+            self._exchange(between_steps=True)
+            if self._scheduler.jobs or self._exchanged - asleep_since > _IDLE_VOTE_SECONDS:
+                self._sleeper.ring()
+                return
 
     def _exchange(self, between_steps: bool) -> None:
         """Serve every socket without blocking."""

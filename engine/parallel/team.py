@@ -9,14 +9,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import FileStore, PrefixStore, ProcessGroupGloo
 
 from engine.loop import Vote
 from engine.parallel.progress import POLL_SECONDS, TeamProgress
 
 log = logging.getLogger(__name__)
 
+_Gloo: Any = ProcessGroupGloo  # its stubs lack the collectives
 _FOR_EVER = timedelta(days=7)  # torch's timeouts count elapsed time, which a slow but healthy rank may need
 
 
@@ -37,13 +38,16 @@ class Team:
     def connect(self, own_progress: Callable[[], int]) -> tuple[int, ...]:
         """Call it once the weights are loaded, and before any collective. Gives every rank's process id."""
         self.progress = TeamProgress(self._rendezvous.with_suffix(".progress"), self.rank, self.size, own_progress)
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-        store = dist.FileStore(str(self._rendezvous), self.size)  # type: ignore[attr-defined]
+        store = FileStore(str(self._rendezvous), self.size)
         store.set(f"loaded/{self.rank}", str(os.getpid()))
         keys = [f"loaded/{rank}" for rank in range(self.size)]
         store.wait(keys, _FOR_EVER)  # a rank that dies while loading is seen by the parent
-        dist.init_process_group("gloo", store=store, rank=self.rank, world_size=self.size, timeout=_FOR_EVER)
-        self._forward = dist.new_group(timeout=_FOR_EVER)
+        # One device for both groups: each has a thread that wakes a hundred times a second, even when idle.
+        options = _Gloo._Options()
+        options._devices, options._timeout = [_Gloo.create_device(hostname="127.0.0.1")], _FOR_EVER
+        self._host, self._forward = (
+            _Gloo(PrefixStore(lane, store), self.rank, self.size, options) for lane in ("host", "forward")
+        )
         return tuple(int(store.get(key)) for key in keys)
 
     # On the forward stream
@@ -55,7 +59,7 @@ class Team:
             return
         everyone, mine = torch.empty(self.size, most), parts[self.rank]
         everyone[self.rank, : mine.numel()].view(mine.shape).copy_(mine)
-        gather = partial(dist.all_gather, list(everyone), everyone[self.rank], self._forward)
+        gather = partial(self._forward.allgather, list(everyone), everyone[self.rank])
         self._collective("forward", "all_gather", most, gather)
         for rank, part in enumerate(parts):
             if rank != self.rank:
@@ -66,36 +70,36 @@ class Team:
     def vote(self, mine: Vote) -> list[Vote]:
         self.votes += 1
         everyone = torch.empty(self.size, len(mine), dtype=torch.int64)
-        gather = partial(dist.all_gather, list(everyone), torch.tensor(mine, dtype=torch.int64))
+        gather = partial(self._host.allgather, list(everyone), torch.tensor(mine, dtype=torch.int64))
         self._collective("host", "vote", len(mine), gather)
         return [Vote(tokens, bool(guard), bool(busy)) for tokens, guard, busy in everyone.tolist()]
 
     def broadcast(self, data: bytes = b"") -> bytes:
         """Rank 0's `data`, on every rank."""
         size = torch.tensor([len(data)])
-        self._collective("host", "broadcast", 1, partial(dist.broadcast, size, 0))
+        self._collective("host", "broadcast", 1, partial(self._host.broadcast, size, 0))
         if not (length := int(size)):
             return b""
         body = torch.frombuffer(bytearray(data or length), dtype=torch.uint8)
-        self._collective("host", "broadcast", length, partial(dist.broadcast, body, 0))
+        self._collective("host", "broadcast", length, partial(self._host.broadcast, body, 0))
         return body.numpy().tobytes()
 
     def gather(self, mine: Tensor) -> list[Tensor]:
         """Every rank's tensor, on rank 0."""
         everyone = [torch.empty_like(mine) for _ in range(self.size) if self.rank == 0]
-        self._collective("host", "gather", mine.numel(), partial(dist.gather, mine, everyone or None, 0))
+        self._collective("host", "gather", mine.numel(), partial(self._host.gather, everyone, mine, 0))
         return everyone
 
     def scatter(self, mine: Tensor, everyone: list[Tensor] | None = None) -> None:
         """Fill `mine` with this rank's entry of rank 0's list."""
-        self._collective("host", "scatter", mine.numel(), partial(dist.scatter, mine, everyone, 0))
+        self._collective("host", "scatter", mine.numel(), partial(self._host.scatter, mine, everyone or [], 0))
 
-    def _collective(self, lane: str, name: str, size: int, start: Callable[..., Any]) -> None:
+    def _collective(self, lane: str, name: str, size: int, start: Callable[[], Any]) -> None:
         if self.failure:  # or each collective still queued would wait out a deadline of its own
             raise self.failure
         log.debug("rank %d: %s %s of %d", self.rank, lane, name, size)
         try:
-            if self._completes(start(async_op=True), self.while_host_waits if lane == "host" else lambda: None):
+            if self._completes(start(), self.while_host_waits if lane == "host" else lambda: None):
                 return
             why = f"missed the deadline of {self._deadline:g} s"
         except RuntimeError:
