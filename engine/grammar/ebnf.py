@@ -16,6 +16,10 @@ def one_of(ranges: Ranges) -> str:
     return "[" + "".join(_escaped(low) + (f"-{_escaped(high)}" if high > low else "") for low, high in ranges) + "]"
 
 
+def none_of(ranges: Ranges) -> str:
+    return "[^" + one_of(ranges)[1:]
+
+
 def counts(least: int, most: int | None) -> str:
     return f"{{{least},{'' if most is None else most}}}"
 

@@ -8,6 +8,9 @@ from engine.grammar.regex import Anchor, Character, Either, Lookahead, Node, Rep
 # Each state adds to the compile, so a larger pattern keeps its counts. Not so with nested repeats: as rules they can be
 # ambiguous, and take a good part of a second for a mask that takes the automaton microseconds.
 _MOST_STATES = 128
+# xgrammar unrolls counts up to this. Above it a wide class takes 10 ms a mask, which a longer compile avoids.
+_LONGEST_UNROLLED = 128
+_MOST_STATES_FOR_LONG_COUNTS = 512
 
 
 def regex_to_ebnf(pattern: str) -> str:
@@ -18,9 +21,10 @@ def regex_to_ebnf(pattern: str) -> str:
     except GrammarError as error:
         raise GrammarError(f"the pattern {error}") from None
     nested = _nests_repeats(tree, False)
+    most_states = _MOST_STATES_FOR_LONG_COUNTS if _longest_count(tree) > _LONGEST_UNROLLED else _MOST_STATES
     try:
         whole = Search(Sequence((Anchor(True), tree, Anchor(False))))
-        automaton = intersection([whole], most_states=MOST_STATES if nested else _MOST_STATES)
+        automaton = intersection([whole], most_states=MOST_STATES if nested else most_states)
     except GrammarError as error:
         if nested:
             raise GrammarError(f"the pattern has a repeat inside a repeat, and {error}") from None
@@ -39,6 +43,15 @@ def _nests_repeats(node: Node, repeated: bool) -> bool:
         case Repeat(part, least, most):
             return (repeated and least != most) or _nests_repeats(part, repeated or most is None or most > 1)
     return False
+
+
+def _longest_count(node: Node) -> int:
+    match node:
+        case Sequence(parts) | Either(parts):
+            return max(map(_longest_count, parts), default=0)
+        case Repeat(part, least, most):
+            return max(most or least, _longest_count(part))
+    return 0
 
 
 def _rule(rules: Rules, node: Node, first: bool, last: bool) -> str:

@@ -4,8 +4,10 @@ import json
 from fractions import Fraction
 
 from engine.grammar.automaton import Automaton
-from engine.grammar.characters import ANY, Ranges, holds, spelled, union, without
-from engine.grammar.ebnf import Alternative, Rules, counts, literal, one_of
+from engine.grammar.characters import ANY, Ranges, complement, holds, spelled, union, without
+from engine.grammar.ebnf import Alternative, Rules, counts, literal, none_of, one_of
+from engine.grammar.errors import GrammarError
+from engine.grammar.regex import Anchor, Character, Repeat, Sequence, read
 from engine.grammar.schema.numbers import DIGITS, magnitudes
 from engine.grammar.schema.shape import Shape
 
@@ -20,6 +22,7 @@ _ESCAPE = (  # half of a surrogate pair never comes alone
 # xgrammar counts a run of one negated class cheaply. With escapes among it, each mask would take tens of milliseconds.
 _COUNTABLE = r'[^\0-\x1f"\\\ud800-\udfff]'
 _LONGEST_SPELLED_OUT = 16  # up to this minLength, a rule for each character is cheap, and allows escapes
+_LONGEST_PATTERN_SPELLED_OUT = 32
 
 
 def written(value: object) -> str:
@@ -36,7 +39,7 @@ class Scalars:
     def string(self, shape: Shape) -> str:
         key = shape.patterns, shape.limits("Length")
         if key not in self._known:
-            self._known[key] = self.quoted(shape.strings()) if shape.patterns else self._any_string(*key[1])
+            self._known[key] = self._patterned(shape) if shape.patterns else self._any_string(*key[1])
         return self._known[key]
 
     def quoted(self, strings: Automaton) -> str:
@@ -47,6 +50,18 @@ class Scalars:
         if key not in self._known:
             self._known[key] = self._rules.add(self._numerals(*key[1], whole))
         return self._known[key]
+
+    def _patterned(self, shape: Shape) -> str:
+        """An automaton has a state for each length, and each takes tens of milliseconds to compile."""
+        if run := _one_run(shape):
+            ranges, least, most = run
+            plain = without(ranges, _NEED_ESCAPING)
+            if most is not None and least > most:
+                return self._rules.add()
+            if plain and (most or least) > _LONGEST_PATTERN_SPELLED_OUT:
+                counted = none_of(union([*complement(plain), (0xD800, 0xDFFF)])) + counts(least, most)
+                return self._rules.add([[_QUOTE, self._rules.add([[counted, _QUOTE]])]])
+        return self.quoted(shape.strings())
 
     def _any_string(self, least: int, most: int | None) -> str:
         rules = self._rules
@@ -75,6 +90,20 @@ class Scalars:
 
     def _follow(self, automaton: Automaton, ending: Alternative) -> str:
         return automaton.write(self._rules, _in_json, ending)
+
+
+def _one_run(shape: Shape) -> tuple[Ranges, int, int | None] | None:
+    """The class and the lengths, if the only pattern is one repeated class, as `^[a-z]+$` is."""
+    try:
+        trees = [read(pattern).parts for pattern in shape.patterns]
+    except GrammarError:
+        return None  # the automaton's refusal names the place
+    match trees:
+        case [(Anchor(True), Repeat(Sequence((Character(ranges),)), least, most), Anchor(False))]:
+            shortest, longest = shape.limits("Length")
+            limits = [each for each in (most, longest) if each is not None]
+            return ranges, max(least, shortest), min(limits, default=None)
+    return None
 
 
 def _in_json(ranges: Ranges) -> list[str]:

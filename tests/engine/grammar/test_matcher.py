@@ -34,7 +34,15 @@ def test_each_draft_has_a_mask_and_is_rolled_back(compiler):
 
 
 @pytest.mark.parametrize(
-    "pattern", [r"([a-c]+ )+,\w", r"^\d{2,3}(-[^\W\d])?$", r"a.\S|é+?|", r"[^a-y]{150,160}", r"(x{70}|[yz]+ ){3}\d*"]
+    "pattern",
+    [
+        r"([a-c]+ )+,\w",
+        r"^\d{2,3}(-[^\W\d])?$",
+        r"a.\S|é+?|",
+        r"[^a-y]{150,160}",
+        r"\d{520,530}x*",
+        r"(x{70}|[yz]+ ){3}\d*",
+    ],
 )
 def test_random_texts_match_their_regex(compiler, pattern):
     rng = random.Random(0)
@@ -56,8 +64,8 @@ def test_a_later_dead_end_is_named(compiler):
         allowed(stuck)
 
 
-@pytest.mark.parametrize("pattern", [r"(\w+ ?){1,100}\.", r"(\w+\s*){1,70}"])
-def test_nested_repeats_become_a_small_automaton(pattern):
+@pytest.mark.parametrize("pattern", [r"(\w+ ?){1,100}\.", r"(\w+\s*){1,70}", ".{1,200}"])
+def test_nested_repeats_and_long_counts_become_a_small_automaton(pattern):
     rules = regex_to_ebnf(pattern)
     assert "{" not in rules and rules.count("\n") < 250
 

@@ -4,6 +4,7 @@ import datetime
 import enum
 import json
 import random
+import re
 import uuid
 from typing import Annotated, Literal
 
@@ -165,7 +166,7 @@ REFUSED = [
     ("pattern", STRING | {"pattern": r"\bword"}),
     ("pattern", STRING | {"pattern": "a\0b"}),
     ("pattern", STRING | {"pattern": "("}),
-    ("pattern with maxLength", STRING | {"pattern": "^a+$", "maxLength": 9000}),
+    ("pattern with maxLength", STRING | {"pattern": "^a+b$", "maxLength": 9000}),
     ("oneOf", {"oneOf": [INTEGER, {"type": "number"}]}),
     ("oneOf", {"type": "object", "oneOf": [{"required": ["a"]}, {"required": ["b"]}]}),
     ("oneOf", {"oneOf": [{"const": index} for index in range(5000)]}),
@@ -203,3 +204,12 @@ def test_what_is_no_schema_is_refused(compiler, source):
 def test_annotations_and_keywords_that_ask_for_nothing_are_accepted(compiler):
     notes = {"title": "t", "description": "d", "examples": [{"not": 1}], "deprecated": True, "x-order": 1}
     assert matches(compiler, {"type": "array", "uniqueItems": False, **notes}, "[1, 1]")
+
+
+@pytest.mark.parametrize("pattern", ["^[A-Za-z ]+$", "^.+$", "^[a-cé-ü中]{2,}$", r"^\S*$"])
+def test_one_repeated_class_is_counted(compiler, pattern):
+    schema = STRING | {"pattern": pattern, "minLength": 2, "maxLength": 5000}
+    for text in ["a", "ab", "a" * 5000, "a" * 5001, "a b", "a1", "aé", "aè", "a中", "a丮", "a😀", "a\u2028"]:
+        valid = 2 <= len(text) <= 5000 and re.search(pattern, text) and "\u2028" not in text
+        assert matches(compiler, schema, f'"{text}"') == bool(valid), text[:9]
+    assert_random_texts_are_valid(compiler, schema | {"maxLength": 40}, 30)
