@@ -125,7 +125,7 @@ class Device(ABC):
 
     @abstractmethod
     def scatter(self, out: Tensor, x: Tensor, index: Tensor, count: Tensor) -> None:
-        """out[index[i]] = x[i]"""
+        """out[index[i]] = x[i], in order: of equal indices, the last wins."""
 
     @abstractmethod
     def spread(self, out: Tensor, x: Tensor, columns: Tensor, count: Tensor) -> None:

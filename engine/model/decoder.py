@@ -50,8 +50,8 @@ class Blocks:
         self._mixed = space.per_token(config.heads * config.head_dim)
         self._mlp = Mlp(space, config, sharding)
 
-    def run(self, index: int, attention_input: Tensor | None = None, outputs_only: bool = False) -> None:
-        """Advance `residual` by one block. With `outputs_only` the result goes to `picked`, for the outputs alone."""
+    def write_kv(self, index: int, attention_input: Tensor | None = None) -> None:
+        """The start of a block: all that is needed of it if nothing reads its output."""
         device, batch, block = self.space.device, self.space.batch, self.weights[index]
         x, count = self.residual, batch.token_count
         if attention_input is None and block.input_norm is not None:
@@ -59,6 +59,15 @@ class Blocks:
             device.rms_norm(attention_input, x, block.input_norm, self.eps, count)
         device.linear(self._qkv, x if attention_input is None else attention_input, block.qkv, count, block.qkv_bias)
         device.rotate_and_store(self._qkv, self.attention[index], batch)
+
+    def run(self, index: int, outputs_only: bool = False) -> None:
+        """Advance `residual` by one block. With `outputs_only` the result goes to `picked`, for the outputs alone."""
+        self.write_kv(index)
+        self.finish(index, outputs_only)
+
+    def finish(self, index: int, outputs_only: bool) -> None:
+        device, batch, block = self.space.device, self.space.batch, self.weights[index]
+        x, count = self.residual, batch.token_count
         split, mixed = self._sharding.attention, self._mixed
         device.attend(mixed[:, split.own(mixed.shape[1])], self._qkv, self.attention[index], batch, outputs_only)
         if outputs_only:

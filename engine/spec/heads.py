@@ -1,7 +1,8 @@
 """EAGLE, EAGLE-3 and multi-layer EAGLE heads.
 
-A head's slot p reads token p and a hidden vector of position p-1, so a page depends only on its own prefix. Hidden
-vectors are kept in the pages beside the KV: whoever has a page can go on from it.
+A head's slot p reads token p and a hidden vector of position p-1, so a page depends only on its own prefix. Those
+vectors are kept in the pages beside the KV: whoever has a page can go on from it. A head's last block writes KV for
+every token, and goes further only for a draft.
 """
 
 from functools import partial
@@ -9,6 +10,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from engine.device.buffers import REAL
 from engine.device.interface import Matrix
 from engine.errors import LaunchError
 from engine.model.decoder import Blocks, Decoder
@@ -26,7 +28,7 @@ class HeadSource(DrafterSource):
         super().__init__(steps, most=config.layers if multi_layer else MOST_ADAPTIVE_STEPS)
         self._layout = layout
         self.checkpoints = [layout.checkpoint]
-        hidden_vectors = config.layers if multi_layer else 2
+        hidden_vectors = config.layers if multi_layer else 1
         self.page_width = config.layers * config.kv_width + hidden_vectors * config.hidden_size
 
     def load(self, target: Decoder) -> Drafter:
@@ -58,6 +60,7 @@ class Head:
         self.pair = self.space.per_token(2 * width)
         self.embedded, self.previous = self.pair[:, :width], self.pair[:, width:]
         self.scratch = self.space.per_token(width)
+        self._carried = self.device.zeros((self.space.limits.rows, width), REAL)  # from one draft to the next
         self._logits = self._draft_logits = self.space.per_output(self.config.vocab_size)
         self._draft_ids: Tensor | None = None
         if "d2t" in layout.checkpoint or layout.draft_vocab_size != self.config.vocab_size:
@@ -70,14 +73,28 @@ class Head:
             self.device.rms_norm(self.scratch, residual, weights.norm, weights.config.eps, self.batch.token_count)
             self.device.store_hidden(self.from_target, self.scratch, self.batch)
 
-    def read_pair(self, slots: Tensor, token_norm: Tensor | None, hidden_norm: Tensor | None, raw: Tensor) -> None:
-        """Fill `pair` with each token's embedding and the vector before it. `raw` keeps that vector unnormalised."""
+    def read_pair(
+        self, slots: Tensor | None, token_norm: Tensor | None, hidden_norm: Tensor | None, raw: Tensor
+    ) -> None:
+        """Fill `pair` with each token's embedding and the vector before it. `raw` keeps that vector unnormalised.
+
+        Without `slots`, the vector is the one that `carry` has just kept.
+        """
         self.device.embed(self.embedded if token_norm is None else raw, self.embedding, self.batch)
         if token_norm is not None:
             self.norm(self.embedded, raw, token_norm)
-        self.device.load_previous_hidden(self.previous if hidden_norm is None else raw, slots, self.batch)
+        hidden = self.previous if hidden_norm is None else raw
+        if slots is None:
+            self.device.gather(hidden, self._carried, self.batch.token_rows, self.batch.token_count)
+        else:
+            self.device.load_previous_hidden(hidden, slots, self.batch)
         if hidden_norm is not None:
             self.norm(self.previous, raw, hidden_norm)
+
+    def carry(self, outputs: Tensor) -> None:
+        """Keep each row's output, which belongs to its last token."""
+        self.device.scatter(self.scratch, outputs, self.batch.output_index, self.batch.output_count)
+        self.device.scatter(self._carried, self.scratch, self.batch.token_rows, self.batch.token_count)
 
     def norm(self, out: Tensor, x: Tensor, weight: Tensor) -> None:
         self.device.rms_norm(out, x, weight, self.config.eps, self.batch.token_count)
@@ -91,10 +108,8 @@ class Head:
             return self.loader.matrix(name, *shape)
         return fallback
 
-    def logits(self, blocks: Blocks, norm: Tensor | None, output_layer: Matrix) -> Tensor:
+    def logits(self, hidden: Tensor, output_layer: Matrix) -> Tensor:
         count = self.batch.output_count
-        blocks.pick()
-        hidden = blocks.picked if norm is None else blocks.normed_outputs(norm)
         self.device.linear(self._draft_logits, hidden, output_layer, count)
         if self._draft_ids is not None:
             self.device.spread(self._logits, self._draft_logits, self._draft_ids, count)
@@ -125,21 +140,22 @@ class Eagle(Head):
         self._blocks = Blocks(self.space, self.config, weights, firsts=[1] * len(weights))
         self._token_norm = self.optional("embedding_layernorm.weight")
         self._final_norm = self.optional("pre_lm_head_layernorm.weight")
-        self._own = self.space.take_page_part(self.width)
-        logits = partial(self.logits, self._blocks, None, self.output_layer("lm_head.weight", target.weights.head))
-        self.stages = [Stage(partial(self._forward, self.from_target), logits)]
-        self.repeat = Stage(partial(self._forward, self._own), logits)
+        self._output_layer = self.output_layer("lm_head.weight", target.weights.head)
+        self.stages = [Stage(partial(self._forward, self.from_target), self._draft)]
+        self.repeat = Stage(partial(self._forward, None), self._draft)
 
-    def _forward(self, slots: Tensor) -> None:
-        residual, count = self._blocks.residual, self.batch.token_count
+    def _forward(self, slots: Tensor | None) -> None:
         self.read_pair(slots, self._token_norm, None, self.scratch)
-        self.device.linear(residual, self.pair, self._fc, count, self._fc_bias)
-        for index in range(self.config.layers):
+        self.device.linear(self._blocks.residual, self.pair, self._fc, self.batch.token_count, self._fc_bias)
+        for index in range(self.config.layers - 1):
             self._blocks.run(index)
-        if self._final_norm is not None:
-            self.norm(self.scratch, residual, self._final_norm)
-            self.device.gather(residual, self.scratch, None, count)
-        self.device.store_hidden(self._own, residual, self.batch)
+        self._blocks.write_kv(self.config.layers - 1)
+
+    def _draft(self) -> Tensor:
+        self._blocks.finish(self.config.layers - 1, outputs_only=True)
+        hidden = self._blocks.picked if self._final_norm is None else self._blocks.normed_outputs(self._final_norm)
+        self.carry(hidden)
+        return self.logits(hidden, self._output_layer)
 
 
 class Eagle3(Head):
@@ -153,11 +169,10 @@ class Eagle3(Head):
         self._block = load.block(prefix, inputs=2 * self.width)
         self._blocks = Blocks(self.space, self.config, [self._block], firsts=[1])
         self._hidden_norm = load.vector(f"{prefix}hidden_norm.weight")
-        self._own = self.space.take_page_part(self.width)
-        output_layer = self.output_layer("lm_head.weight", target.weights.head)
-        logits = partial(self.logits, self._blocks, load.vector("norm.weight"), output_layer)
-        self.stages = [Stage(partial(self._forward, self.from_target), logits)]
-        self.repeat = Stage(partial(self._forward, self._own), logits)
+        self._final_norm = load.vector("norm.weight")
+        self._output_layer = self.output_layer("lm_head.weight", target.weights.head)
+        self.stages = [Stage(partial(self._forward, self.from_target), self._draft)]
+        self.repeat = Stage(partial(self._forward, None), self._draft)
 
     def tap(self, layer: int, residual: Tensor) -> None:
         taps, count = self.layout.taps, self.batch.token_count
@@ -168,13 +183,17 @@ class Eagle3(Head):
             self.device.linear(self.scratch, self._tapped, self._fc, count)
             self.device.store_hidden(self.from_target, self.scratch, self.batch)
 
-    def _forward(self, slots: Tensor) -> None:
+    def _forward(self, slots: Tensor | None) -> None:
         residual = self._blocks.residual
         self.read_pair(slots, self._block.input_norm, self._hidden_norm, raw=residual)
         if self.layout.norm_before_residual:
             self.device.gather(residual, self.previous, None, self.batch.token_count)
-        self._blocks.run(0, attention_input=self.pair)
-        self.device.store_hidden(self._own, residual, self.batch)
+        self._blocks.write_kv(0, attention_input=self.pair)
+
+    def _draft(self) -> Tensor:
+        self._blocks.finish(0, outputs_only=True)
+        self.carry(self._blocks.picked)
+        return self.logits(self._blocks.normed_outputs(self._final_norm), self._output_layer)
 
 
 class MultiLayerEagle(Head):
@@ -192,13 +211,21 @@ class MultiLayerEagle(Head):
             norms = load.vector(f"{prefix}enorm.weight"), load.vector(f"{prefix}hnorm.weight")
             projection = load.matrix(f"{prefix}eh_proj.weight", self.width, 2 * self.width)
             output_layer = self.output_layer(f"{prefix}shared_head.head.weight", output_layer)
-            logits = partial(self.logits, self._blocks, load.vector(f"{prefix}shared_head.norm.weight"), output_layer)
+            logits = partial(self._draft, index, load.vector(f"{prefix}shared_head.norm.weight"), output_layer)
             self.stages.append(Stage(partial(self._forward, index, *norms, projection), logits))
 
     def _forward(self, index: int, token_norm: Tensor, hidden_norm: Tensor, projection: Matrix) -> None:
         residual = self._blocks.residual
         self.read_pair(self._slots[index], token_norm, hidden_norm, self.scratch)
         self.device.linear(residual, self.pair, projection, self.batch.token_count)
-        self._blocks.run(index)
+        self._blocks.write_kv(index)
         if index + 1 < len(self._slots):
+            self._blocks.finish(index, outputs_only=False)
             self.device.store_hidden(self._slots[index + 1], residual, self.batch)
+
+    def _draft(self, index: int, norm: Tensor, output_layer: Matrix) -> Tensor:
+        if index + 1 < len(self._slots):
+            self._blocks.pick()
+        else:
+            self._blocks.finish(index, outputs_only=True)
+        return self.logits(self._blocks.normed_outputs(norm), output_layer)

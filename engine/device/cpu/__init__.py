@@ -15,7 +15,6 @@ from engine.device.cpu.library import choose_tier
 from engine.device.cpu.runtime import Runtime
 from engine.device.host import HostDevice
 from engine.device.interface import Matrix
-from engine.device.memory import lazy_zeros
 
 _PACK_ROWS = 1024  # converted to bf16 at a time, so that no second copy of a large matrix is made
 

@@ -60,7 +60,8 @@ def gather(out: Tensor, x: Tensor, index: Tensor | None, count: Tensor) -> None:
 
 
 def scatter(out: Tensor, x: Tensor, index: Tensor, count: Tensor) -> None:
-    out[index[: int(count)]] = x[: int(count)]
+    for i in range(int(count)):
+        out[index[i]] = x[i]
 
 
 def spread(out: Tensor, x: Tensor, columns: Tensor, count: Tensor) -> None:
