@@ -1,15 +1,18 @@
 """How many drafts to propose: a fixed number, or whatever is measured to give the most tokens a second."""
 
 import math
+from collections import deque
 from dataclasses import dataclass
 from itertools import accumulate
 from operator import mul
+from statistics import median
 
 from engine.schedule.plan import Plan, Result
 
-_MEMORY = 64  # observations that an estimate mostly rests on
-_PROBE_EVERY = 16  # steps between tries of a neighbouring length; twice that while drafting is off
-_WARM_UP = 8  # observations of a batch size during which every other step is a probe
+_MEMORY = 64  # trials that a rate mostly rests on
+_COST_SAMPLES = 15
+_PROBE_EVERY = 16  # steps between tries of a neighbouring length
+_LEAST_GAIN = 1.05  # drafting must promise this much: estimates are noisy, and a batch waits for its slowest row
 
 
 class DraftLength:
@@ -36,39 +39,44 @@ class _Rate:
             self.weight = min(self.weight + trials, _MEMORY)
 
 
-@dataclass
-class _Cost:
-    """A step's seconds at one batch size, as a line in the drafts per row: least squares over recent steps."""
+class _DraftCost:
+    """What one more draft for each row costs, as a share of a step with none, by batch size.
 
-    assumed_ratio: float  # what a draft is taken to cost, as a share of a plain step, until steps have differed
-    observations: int = 0
-    mean_drafts: float = 0.0
-    mean_seconds: float = 0.0
-    variance: float = 0.0
-    covariance: float = 0.0
+    Only consecutive steps are compared, since a step's time drifts with the contexts' lengths and the machine's load.
+    """
 
-    def add(self, drafts: float, seconds: float) -> None:
-        if self.observations >= _WARM_UP:  # a step that was descheduled says little
-            expected = self.mean_seconds * (1 + self.ratio * drafts) / (1 + self.ratio * self.mean_drafts)
-            seconds = min(seconds, 2 * expected)
-        self.observations += 1
-        share = 1 / min(self.observations, _MEMORY)
-        more_drafts, more_seconds = drafts - self.mean_drafts, seconds - self.mean_seconds
-        self.mean_drafts += share * more_drafts
-        self.mean_seconds += share * more_seconds
-        self.variance = (1 - share) * (self.variance + share * more_drafts**2)
-        self.covariance = (1 - share) * (self.covariance + share * more_drafts * more_seconds)
+    def __init__(self) -> None:
+        self._samples: dict[int, deque[float]] = {}  # by the logarithm of the rows
+        self._previous = 0, 0.0, 0.0
 
-    @property
-    def ratio(self) -> float:
-        """What one more draft for each row costs, as a share of a step with none."""
-        if self.mean_seconds <= 0:
-            return self.assumed_ratio
-        doubt = 0.5 / min(self.observations, _MEMORY)
-        assumed_slope = self.mean_seconds * self.assumed_ratio / (1 + self.assumed_ratio * self.mean_drafts)
-        slope = (self.covariance + doubt * assumed_slope) / (self.variance + doubt)
-        plain = max(self.mean_seconds - slope * self.mean_drafts, self.mean_seconds / (1 + 2 * self.mean_drafts))
-        return max(slope / plain, 0.01)
+    def ratio(self, rows: int) -> float:
+        size = self._size(rows)
+        samples = self._samples.get(size, ())
+        return median([*samples, *[self._guess(size)] * (2 - len(samples) // 3)])
+
+    def is_new(self, rows: int) -> bool:
+        return len(self._samples.get(self._size(rows), ())) < 4
+
+    def add(self, rows: int, drafts: float, seconds: float) -> None:
+        """With no rows, it is a step that cannot be compared."""
+        (last_rows, last_drafts, last_seconds), self._previous = self._previous, (rows, drafts, seconds)
+        if not rows or rows != last_rows or abs(drafts - last_drafts) < 0.25:
+            return
+        (few, few_seconds), (many, many_seconds) = sorted([(drafts, seconds), (last_drafts, last_seconds)])
+        slope = (many_seconds - few_seconds) / (many - few)
+        plain = few_seconds - slope * few
+        ratio = max(slope / plain, 0.01) if plain > max(slope / 2, 0) else 2.0
+        self._samples.setdefault(self._size(rows), deque(maxlen=_COST_SAMPLES)).append(ratio)
+
+    def _guess(self, size: int) -> float:
+        """From the nearest size measured. Drafts get dearer with more rows, as compute takes over from memory."""
+        nearest = min(self._samples.keys() - {size}, key=lambda other: abs(other - size), default=None)
+        ratio = 0.1 if nearest is None else median(self._samples[nearest])
+        return min(1.0, ratio * 1.25 ** max(0, size - (nearest or 0)))
+
+    @staticmethod
+    def _size(rows: int) -> int:
+        return round(math.log(max(rows, 1), 1.5))
 
 
 class AdaptiveDraftLength(DraftLength):
@@ -78,23 +86,23 @@ class AdaptiveDraftLength(DraftLength):
         self._most = most
         self._offered = [_Rate(1.0) for _ in range(most)]  # given that the draft before was offered
         self._accepted = [_Rate(0.6) for _ in range(most)]  # given that the draft before was accepted
-        self._costs: dict[int, _Cost] = {}
-        self._ratio = 0.1
+        self._cost = _DraftCost()
         self._drafted = 0  # the length asked of the step before the one to be observed
-        self._choices = 0
+        self._since_probe = self._probes = 0
 
     def choose(self, rows: int) -> int:
-        cost = self._cost(rows)
-        self._ratio = cost.ratio
+        ratio = self._cost.ratio(rows)
         tokens = accumulate(accumulate((rate.value for rate in self._accepted), mul), initial=1.0)
         drafts = accumulate(accumulate((rate.value for rate in self._offered), mul), initial=0.0)
-        speeds = [gain / (1 + self._ratio * offered) for gain, offered in zip(tokens, drafts, strict=True)]
-        best = speeds.index(max(speeds))
-        self._choices += 1
-        probes, wait = divmod(self._choices, 2 if cost.observations < _WARM_UP else _PROBE_EVERY * (1 if best else 2))
-        if wait:
+        speeds = [gain / (1 + ratio * offered) for gain, offered in zip(tokens, drafts, strict=True)]
+        best = speeds.index(max(speeds)) if max(speeds) > _LEAST_GAIN else 0
+        self._since_probe += 1
+        # While drafting is off, probes are all that it costs, so the dearer they are the rarer.
+        interval = 4 if self._cost.is_new(rows) else _PROBE_EVERY * (1 if best else 2 + 4 * ratio)
+        if self._since_probe < interval:
             return best
-        return best + 1 if best == 0 or (probes % 2 and best < self._most) else best - 1
+        self._since_probe, self._probes = 0, self._probes + 1
+        return best + 1 if best == 0 or (self._probes % 2 and best < self._most) else best - 1
 
     def observe(self, plan: Plan, result: Result) -> None:
         drafted, self._drafted = self._drafted, plan.draft_steps
@@ -107,9 +115,5 @@ class AdaptiveDraftLength(DraftLength):
         for rates, lengths in ((self._offered, offers), (self._accepted, accepts)):
             for depth in range(drafted):
                 rates[depth].add(sum(each > depth for each in lengths), sum(each >= depth for each in lengths))
-        if verified and len(verified) == len(plan.work):
-            self._cost(len(verified)).add(sum(each.drafted for _, each in verified) / len(verified), result.seconds)
-
-    def _cost(self, rows: int) -> _Cost:
-        similar_sizes = round(math.log(max(rows, 1), 1.25))
-        return self._costs.setdefault(similar_sizes, _Cost(self._ratio))
+        rows = len(verified) if len(verified) == len(plan.work) else 0
+        self._cost.add(rows, sum(each.drafted for _, each in verified) / max(rows, 1), result.seconds)
