@@ -9,22 +9,25 @@ import time
 import httpx
 import psutil
 
-from benchmarks.servers import Server, baton, serving
+from benchmarks.servers import baton, serving
 
 IDLE_SECONDS = 10
 
 
-def processes_of(server: Server) -> list[psutil.Process]:
-    launcher = psutil.Process(server.pid)
-    return [launcher, *launcher.children(recursive=True)]
+def processes_of(pid: int) -> list[psutil.Process]:
+    parent = psutil.Process(pid)
+    return [parent, *parent.children(recursive=True)]
 
 
-def idle_share(server: Server) -> float:
-    """Of one core, taken by the router and all its workers together."""
-    processes = processes_of(server)
-    before = sum(sum(process.cpu_times()[:2]) for process in processes)
+def idle_shares(*pids: int) -> list[float]:
+    """Of one core, for each process together with its descendants."""
+
+    def cpu_seconds() -> list[float]:
+        return [sum(sum(process.cpu_times()[:2]) for process in processes_of(pid)) for pid in pids]
+
+    before = cpu_seconds()
     time.sleep(IDLE_SECONDS)
-    return (sum(sum(process.cpu_times()[:2]) for process in processes) - before) / IDLE_SECONDS
+    return [(end - start) / IDLE_SECONDS for start, end in zip(before, cpu_seconds(), strict=True)]
 
 
 def main() -> None:
@@ -36,8 +39,8 @@ def main() -> None:
             print(f"ready in {server.seconds_to_ready:.1f} s")
     with serving(baton(options.model_path, *flags)) as server:
         httpx.post(f"{server.url}/generate", json={"input_ids": [9] * 200}, timeout=600).raise_for_status()
-        print(f"idle: {idle_share(server):.2%} of a core")
-        print(f"memory: {sum(process.memory_full_info().pss for process in processes_of(server)) / 2**30:.2f} GiB")
+        print(f"idle: {idle_shares(server.pid)[0]:.2%} of a core")
+        print(f"memory: {sum(process.memory_full_info().pss for process in processes_of(server.pid)) / 2**30:.2f} GiB")
 
 
 if __name__ == "__main__":

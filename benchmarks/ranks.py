@@ -9,7 +9,7 @@ import asyncio
 import httpx
 
 from benchmarks.compare import measure
-from benchmarks.footprint import idle_share
+from benchmarks.footprint import idle_shares
 from benchmarks.servers import baton, serving
 
 LAYOUTS = ["", "--dp-size 2", "--dp-size 2 --enable-dp-attention", "--tp-size 2", "--prefill-tp-size 2"]
@@ -25,7 +25,7 @@ def main() -> None:
     parser.add_argument("--model-path", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     options = parser.parse_args()
     expected = None
-    print("| Flags | Same bits | `decode`, tokens/s | Idle, share of a core |\n|---|---|---|---|")
+    print("| Flags | Same bits | `decode`, tokens/s | Idle decode worker | Idle fleet |\n|---|---|---|---|---|")
     for layout in LAYOUTS:
         with serving(baton(options.model_path, "--max-total-tokens", "2048", *layout.split())) as server:
             replies = httpx.post(f"{server.url}/generate", json=REQUESTS, timeout=600, trust_env=False).json()
@@ -33,9 +33,10 @@ def main() -> None:
             expected = expected or bits
             assert bits == expected and server.counter("baton_kv_transfer_bytes_total"), layout
             speed = asyncio.run(measure(server, "decode", 0))
-            print(
-                f"| {f'`{layout}`' if layout else 'none'} | yes | {speed:.1f} | {idle_share(server):.1%} |", flush=True
-            )
+            ranks = httpx.get(f"{server.url}/server_info", trust_env=False).json()["workers"]
+            decode = next(rank["worker_pid"] for rank in ranks if rank["role"] == "decode")
+            idle = " | ".join(f"{share:.1%}" for share in idle_shares(decode, server.pid))
+            print(f"| `{layout or '--dp-size 1'}` | yes | {speed:.1f} | {idle} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -190,5 +190,9 @@ class Device(ABC):
         """
 
     @abstractmethod
+    def trim(self, spans: Spans) -> None:
+        """Take the token just stashed out of each span again, and its output with it. It stays in its row."""
+
+    @abstractmethod
     def lookup_drafts(self, rows: Rows, spans: Spans, futures: Futures, most: int, shortest: int, longest: int) -> None:
         """Draft what followed the longest, then latest, earlier occurrence of each row's last tokens."""

@@ -38,7 +38,11 @@ class ChainDrafter(Drafter):
 
     def passes(self, futures: FutureMap, steps: int) -> list[Pass]:
         stages = self._stages + ([self._repeat] * (steps - len(self._stages)) if self._repeat else [])
-        return [partial(self._run, futures, stage, index, drafts=index < steps) for index, stage in enumerate(stages)]
+        # With nothing to draft from it, the sampled token can wait for the next step, which covers it anyway.
+        trim: list[Pass] = [] if steps else [partial(self._space.device.trim, self._space.batch.spans)]
+        return trim + [
+            partial(self._run, futures, stage, index, drafts=index < steps) for index, stage in enumerate(stages)
+        ]
 
     def _run(self, futures: FutureMap, stage: Stage, index: int, drafts: bool) -> None:
         space = self._space

@@ -133,6 +133,9 @@ class CpuDevice(HostDevice):
         state = args.spans(batch.spans), table(batch.rows.tokens, INT), args.futures(futures)
         self._launch("stash", args.samples(samples), *state, integers(narrow, floor is not None), real(floor or 0))
 
+    def trim(self, spans: Spans) -> None:
+        self._launch("trim", args.spans(spans))
+
     def lookup_drafts(self, rows: Rows, spans: Spans, futures: Futures, most: int, shortest: int, longest: int) -> None:
         state = table(rows.tokens, INT), args.spans(spans), args.futures(futures)
         self._launch("lookup_drafts", *state, integers(most, shortest, longest))

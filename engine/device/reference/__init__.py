@@ -77,4 +77,5 @@ class ReferenceDevice(HostDevice):
     layout = _queued(bookkeeping.layout)
     publish = _queued(bookkeeping.publish)
     stash = _queued(bookkeeping.stash)
+    trim = _queued(bookkeeping.trim)
     lookup_drafts = _queued(bookkeeping.lookup_drafts)

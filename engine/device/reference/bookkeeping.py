@@ -66,6 +66,12 @@ def stash(samples: Samples, batch: Batch, futures: Futures, narrow: bool, floor:
             span[BEGIN] = span[END] - span[SAMPLES]
 
 
+def trim(spans: Spans) -> None:
+    for _, span in _live(spans):
+        span[END] -= span[SAMPLES]
+        span[OUTPUTS] = span[SAMPLES] = 0
+
+
 def lookup_drafts(rows: Rows, spans: Spans, futures: Futures, most: int, shortest: int, longest: int) -> None:
     for _, span in _live(spans):
         if not span[SAMPLES]:

@@ -71,12 +71,13 @@ def test_the_same_drafts_are_accepted_chunked_or_cached(target, drafter):
     assert counts == [counts[0]] * 4
 
 
-def test_draft_kv_is_kept_up_while_the_length_is_zero(target, drafter):
+@pytest.mark.parametrize("device", ["cpu", "reference"])
+def test_draft_kv_is_kept_up_while_the_length_is_zero(target, drafter, device):
     """A row's pages hold the same bytes, the drafter's part included, however much was drafted."""
     prompt, params = JOBS[7][0], replace(JOBS[6][1], max_new_tokens=70)
 
     def pages_after(lengths):
-        with running(target, **drafter, speculative_num_steps=3) as engine:
+        with running(target, **drafter, speculative_num_steps=3, device=device) as engine:
             engine.scheduler._draft_length.choose = lambda rows: lengths[
                 engine.scheduler.counters["steps"] % len(lengths)
             ]

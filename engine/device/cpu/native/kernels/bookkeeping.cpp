@@ -104,6 +104,14 @@ void stash(const Stash& args, const Context&) {
     }
 }
 
+void trim(const Spans& spans, const Context&) {
+    for (int64_t i = 0; i < spans.count; ++i) {
+        Span& span = spans.table[i];
+        span.end -= span.samples;
+        span.outputs = span.samples = 0;
+    }
+}
+
 struct LookupDrafts {
     Table<int32_t> row_tokens;
     Spans spans;
@@ -141,6 +149,7 @@ constexpr Kernel kBookkeepingKernels[] = {
     kernel<Layout, layout>("layout"),
     kernel<Publish, publish>("publish"),
     kernel<Stash, stash>("stash"),
+    kernel<Spans, trim>("trim"),
     kernel<LookupDrafts, lookup_drafts>("lookup_drafts"),
     {},
 };
