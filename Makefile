@@ -1,10 +1,11 @@
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 PYTHON ?= python3
+GPU_PYTHON ?= 3.12
 BIN := .venv/bin
 KERNELS := $(shell find engine/device/cpu/native -type f) engine/device/cpu/build.py
 INSTALL := $(BIN)/pip install --disable-pip-version-check --constraint constraints.txt --editable
 
-.PHONY: serve test test-gpu test-install lint
+.PHONY: serve test test-gpu test-install lint gpu-kit gpu-rehearsal
 
 serve: .venv/installed
 	exec $(BIN)/baton serve --model-path $(MODEL) $(FLAGS)
@@ -16,10 +17,17 @@ test: .venv/installed-dev
 
 test-gpu: .venv/installed-dev
 	@if $(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then \
-		$(BIN)/pytest tests/engine/device/cuda --timeout 1800 $(FLAGS) && $(BIN)/python -m benchmarks.gpu; \
+		$(BIN)/python -m benchmarks.gpu_run --out build/gpu-run --seconds 1800; \
 	else \
 		echo "skipped: torch sees no CUDA GPU. 'make test' runs the cuda kernels under Triton's interpreter."; \
 	fi
+
+# For a GPU machine with no network. docs/cuda.md says how to use it.
+gpu-kit: .venv/installed-dev
+	$(BIN)/python -m benchmarks.gpu_run.kit --python $(GPU_PYTHON)
+
+gpu-rehearsal: .venv/installed-dev
+	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m tests.bare_machine
 
 # FLAGS go to pip. With none, each environment gets the newest releases, as a user's would.
 test-install:

@@ -1,6 +1,7 @@
-"""Checkpoints of random weights, written with torch alone: a bare GPU machine has no safetensors."""
+"""Checkpoints of random weights, in the shapes of published models."""
 
 import json
+import math
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,8 @@ import torch
 from torch import Tensor
 
 from engine.model.config import ModelConfig, load_config
+
+Shapes = dict[str, tuple[int, ...]]
 
 LLAMA_8B = {
     "architectures": ["LlamaForCausalLM"],
@@ -17,49 +20,81 @@ LLAMA_8B = {
     "num_hidden_layers": 32,
     "num_attention_heads": 32,
     "num_key_value_heads": 8,
-    "max_position_embeddings": 8192,
+    "max_position_embeddings": 131072,
+    "rope_theta": 500000,
 }
+QWEN3_30B_A3B = {
+    "architectures": ["Qwen3MoeForCausalLM"],
+    "vocab_size": 151936,
+    "hidden_size": 2048,
+    "intermediate_size": 6144,
+    "num_hidden_layers": 48,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+    "norm_topk_prob": True,
+    "max_position_embeddings": 40960,
+    "rope_theta": 1000000,
+}
+_SHIFT = 72  # between overlapping tensors
+_PERIOD = 8_388_617  # a prime, so that no two rows are equal. Drawing every number would take longer than a stage.
 
 
-def write_random_model(folder: Path, config: dict[str, Any], alike: bool = False) -> Path:
-    """With `alike`, tensors of one shape are stored once, which keeps the file small. A device still copies each."""
+def write_random_model(folder: Path, config: dict[str, Any], shapes: Shapes | None = None, seed: int = 0) -> Path:
+    """`shapes` replace those of a whole model.
+
+    Tensors with as many inputs overlap in one run of numbers, each from its own start. So no two are equal, and yet an
+    8B model takes 1 GB of disk.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
-    torch.save(random_weights(load_config(folder), alike), folder / "pytorch_model.bin")
+    shapes, numbers, tensors = shapes or tensor_shapes(load_config(folder)), torch.Generator().manual_seed(seed), {}
+    for inputs in sorted({shape[1:] for shape in shapes.values()}):
+        alike = {name: shape for name, shape in shapes.items() if shape[1:] == inputs}
+        length = max(map(math.prod, alike.values())) + _SHIFT * len(alike)
+        run = _random((min(length, _PERIOD),), inputs, numbers).repeat(-(-length // _PERIOD))
+        for index, (name, shape) in enumerate(alike.items()):
+            tensors[name] = run[index * _SHIFT :][: math.prod(shape)].view(shape)
+    torch.save(tensors, folder / "pytorch_model.bin")
     return folder
 
 
-def random_weights(config: ModelConfig, alike: bool = False) -> dict[str, Tensor]:
-    numbers, made, tensors = torch.Generator().manual_seed(0), {}, {}
-    for name, shape in _shapes(config).items():
-        key = shape if alike else name
-        if key not in made:
-            made[key] = _random(shape, numbers)
-        tensors[f"{name}.weight"] = made[key]
-    return tensors
+def random_weights(config: ModelConfig) -> dict[str, Tensor]:
+    numbers = torch.Generator().manual_seed(0)
+    return {name: _random(shape, shape[1:], numbers) for name, shape in tensor_shapes(config).items()}
 
 
-def _random(shape: tuple[int, ...], numbers: torch.Generator) -> Tensor:
-    centre, spread = (1, 0.2) if len(shape) == 1 else (0, 1.3 * shape[1] ** -0.5)
+def _random(shape: tuple[int, ...], inputs: tuple[int, ...], numbers: torch.Generator) -> Tensor:
+    centre, spread = (0, 1.3 * inputs[0] ** -0.5) if inputs else (1, 0.2)
     return torch.empty(shape, dtype=torch.bfloat16).normal_(centre, spread, generator=numbers)
 
 
-def _shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
-    hidden, queries, keys = config.hidden_size, config.heads * config.head_dim, config.kv_heads * config.head_dim
-    vocabulary = config.vocab_size, hidden
-    shapes = {"model.embed_tokens": vocabulary, "lm_head": vocabulary, "model.norm": (hidden,)}
+def tensor_shapes(config: ModelConfig) -> Shapes:
+    vocabulary = config.vocab_size, config.hidden_size
+    shapes: Shapes = {"model.embed_tokens.weight": vocabulary, "lm_head.weight": vocabulary}
+    shapes["model.norm.weight"] = (config.hidden_size,)
     for layer in range(config.layers):
-        block: dict[str, tuple[int, ...]] = {"input_layernorm": (hidden,), "post_attention_layernorm": (hidden,)}
-        attention = {"q": (queries, hidden), "k": (keys, hidden), "v": (keys, hidden), "o": (hidden, queries)}
-        block |= {f"self_attn.{name}_proj": shape for name, shape in attention.items()}
-        if config.qk_norm:
-            block |= {"self_attn.q_norm": (config.head_dim,), "self_attn.k_norm": (config.head_dim,)}
-        mlps = {"mlp": config.intermediate_size}
-        if config.experts and layer in config.experts.layers:
-            block["mlp.gate"] = config.experts.count, hidden
-            mlps = {f"mlp.experts.{index}": config.experts.size for index in range(config.experts.count)}
-        for mlp, inner in mlps.items():
-            block |= {f"{mlp}.{name}_proj": (inner, hidden) for name in ("gate", "up")}
-            block[f"{mlp}.down_proj"] = hidden, inner
-        shapes |= {f"model.layers.{layer}.{name}": shape for name, shape in block.items()}
+        sparse = bool(config.experts and layer in config.experts.layers)
+        shapes |= block_shapes(config, f"model.layers.{layer}.", config.hidden_size, sparse)
     return shapes
+
+
+def block_shapes(config: ModelConfig, prefix: str, inputs: int, sparse: bool = False) -> Shapes:
+    """`inputs` is the width that the attention reads."""
+    hidden, queries, keys = config.hidden_size, config.heads * config.head_dim, config.kv_heads * config.head_dim
+    block: Shapes = {"input_layernorm": (hidden,), "post_attention_layernorm": (hidden,)}
+    attention = {"q": (queries, inputs), "k": (keys, inputs), "v": (keys, inputs), "o": (hidden, queries)}
+    block |= {f"self_attn.{name}_proj": shape for name, shape in attention.items()}
+    if config.qk_norm:
+        block |= {"self_attn.q_norm": (config.head_dim,), "self_attn.k_norm": (config.head_dim,)}
+    mlps = {"mlp": config.intermediate_size}
+    if config.experts and sparse:
+        block["mlp.gate"] = config.experts.count, hidden
+        mlps = {f"mlp.experts.{index}": config.experts.size for index in range(config.experts.count)}
+    for mlp, inner in mlps.items():
+        block |= {f"{mlp}.{name}_proj": (inner, hidden) for name in ("gate", "up")}
+        block[f"{mlp}.down_proj"] = hidden, inner
+    return {f"{prefix}{name}.weight": shape for name, shape in block.items()}

@@ -10,8 +10,12 @@ from engine.model.config import ModelConfig
 from engine.settings import Settings
 
 GIB = 1 << 30
+GPU_DEFAULTS = {"mem_fraction_static": 0.9, "chunked_prefill_size": 2048}
+SHORTEST_GPU_CONTEXT = 4096  # a shorter one must be asked for
 _REAL_BYTES = 4
 _CUDA_SAMPLER_ROWS = 3  # gaps, ids, and `Details`, which a GPU cannot allocate lazily
+_CUDA_OUTPUT_BYTES = 128 << 10  # a hidden state, the sampler's lanes, probes and top logprobs
+_ROTATION_WIDTH = 128
 
 
 @dataclass(frozen=True)
@@ -60,23 +64,47 @@ class Footprint:
     per_page_token: int
     per_step_token: int  # `step_token_bytes`
     per_output: int  # `output_bytes`
+    on_gpu: bool = False
+
+    def without_pages(self, limits: Limits, settings: Settings) -> int:
+        steps = limits.pass_tokens * self.per_step_token + limits.outputs * self.per_output
+        return self.weights + steps + self.on_gpu * _table_bytes(limits, settings)
+
+
+def dense_size(config: ModelConfig) -> int:
+    """Of a dense MLP's inner layer; 0 if every layer has experts."""
+    return 0 if config.experts and len(config.experts.layers) == config.layers else config.intermediate_size
 
 
 def step_token_bytes(config: ModelConfig, settings: Settings, on_cuda: bool) -> int:
     """Of activations, for each token that a step may hold."""
-    outputs = config.hidden_size * (config.experts.per_token if config.experts else 0)
-    attention = 2 * config.hidden_size + 2 * config.heads * config.head_dim + config.kv_width
-    mlp = config.intermediate_size + 2 * config.hidden_size + outputs
-    ranks = settings.team_size
-    pooled = ranks if settings.pools_tokens else 1
+    real, rounded = _REAL_BYTES, 2 if on_cuda and settings.dtype != "float32" else _REAL_BYTES
+    hidden, queries, ranks = config.hidden_size, config.heads * config.head_dim, settings.team_size
+    pooled, heads_split = (ranks, 1) if settings.pools_tokens else (1, ranks)
+    attention = real * (hidden + (queries + config.kv_width) // heads_split) + rounded * (hidden + queries)
+    mlp = rounded * (hidden + dense_size(config)) + real * hidden * settings.pools_tokens
     # A GPU's collectives give each rank a share with room for every row.
-    shares = max(ranks * (outputs or config.hidden_size), config.intermediate_size) if on_cuda and ranks > 1 else 0
-    return _REAL_BYTES * (_models(settings) * (attention + mlp * pooled) + shares * pooled)
+    shares = real * hidden * pooled + rounded * (queries + dense_size(config))
+    if experts := config.experts:
+        results = real * experts.per_token * hidden
+        routing = real * 3 * (experts.count + experts.per_token)
+        mlp += results + routing + real * (hidden + experts.size) + on_cuda * rounded * experts.per_token * experts.size
+        shares += ranks * results
+    # A head also holds three of the target's hidden states and a pair of its own, each again rounded.
+    head = (real * 6 + rounded * 5) * hidden if settings.speculative_draft_model_path else 0
+    return _models(settings) * (attention + mlp * pooled) + head + (shares * pooled if on_cuda and ranks > 1 else 0)
 
 
 def output_bytes(vocab_size: int, settings: Settings, on_cuda: bool) -> int:
     """Of logits and the sampler's scratch, for each output that a step may have."""
-    return _REAL_BYTES * (_models(settings) + (_CUDA_SAMPLER_ROWS if on_cuda else 0)) * vocab_size
+    sampler = _REAL_BYTES * _CUDA_SAMPLER_ROWS * vocab_size + vocab_size // 4 + _CUDA_OUTPUT_BYTES
+    return _REAL_BYTES * _models(settings) * vocab_size + on_cuda * sampler
+
+
+def _table_bytes(limits: Limits, settings: Settings) -> int:
+    """Of the rows' tokens and pages, and of rotations. A host backs only the part of a row that is used."""
+    per_row = limits.row_length + limits.pages_for(limits.row_length)
+    return _REAL_BYTES * (limits.rows * per_row + _models(settings) * limits.row_length * _ROTATION_WIDTH)
 
 
 def _models(settings: Settings) -> int:
@@ -109,7 +137,7 @@ def fit_limits(
         drafts=drafts,
     )
     share = memory // sharers
-    fixed = footprint.weights + wanted.pass_tokens * footprint.per_step_token + wanted.outputs * footprint.per_output
+    fixed = footprint.without_pages(wanted, settings)
     page_bytes = footprint.per_page_token * wanted.page_size
     if settings.max_total_tokens:
         pages, allowed = settings.max_total_tokens // wanted.page_size, share
@@ -124,9 +152,10 @@ def fit_limits(
             f" {sharers} worker(s); see --mem-fraction-static, --max-total-tokens, --prefill-workers"
         )
     held = pages * wanted.page_size - wanted.slack
-    if held < (settings.context_length or 2):
+    least = min(model_positions, SHORTEST_GPU_CONTEXT) if footprint.on_gpu and not settings.max_total_tokens else 2
+    if held < (needed := settings.context_length or least):
         raise LaunchError(
             f"the KV pool has {pages * wanted.page_size} tokens, but one request needs"
-            f" {(settings.context_length or 2) + wanted.slack}; see --max-total-tokens and --context-length"
+            f" {needed + wanted.slack}; see --max-total-tokens and --context-length"
         )
     return replace(wanted, pages=pages, context_length=min(wanted.context_length, held))

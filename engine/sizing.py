@@ -2,16 +2,34 @@
 
 import json
 import logging
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
+from itertools import product
+from typing import Any
 
-from engine.limits import Footprint, Limits, fit_limits, host_memory, output_bytes, step_token_bytes, weight_sharers
+from engine.errors import LaunchError
+from engine.limits import (
+    GPU_DEFAULTS,
+    Footprint,
+    Limits,
+    fit_limits,
+    host_memory,
+    output_bytes,
+    step_token_bytes,
+    weight_sharers,
+)
 from engine.machine.memory import available_memory
+from engine.model.sharding import Sharding, Split
 from engine.model.weights import Loader
 from engine.parallel.team import Team
 from engine.settings import Settings
 from engine.spec.drafter import DrafterSource
 
 log = logging.getLogger(__name__)
+
+_FEW_REQUESTS = 32
+_MOST_GPUS = 16
 
 
 def size_rank(settings: Settings, loader: Loader, source: DrafterSource, page_width: int, team: Team | None) -> Limits:
@@ -21,14 +39,16 @@ def size_rank(settings: Settings, loader: Loader, source: DrafterSource, page_wi
         shares = list(map(json.loads, team.rendezvous.exchange("memory", json.dumps([memory, sharers, weights]))))
         memory, sharers, _ = min(shares, key=lambda share: share[0] / share[1])
         weights = max(share[2] for share in shares)
-    on_cuda = device.name.startswith("cuda")
-    footprint = Footprint(
-        weights=weights,
-        per_page_token=page_width * device.dtype.itemsize,
-        per_step_token=step_token_bytes(config, settings, on_cuda),
-        per_output=output_bytes(config.vocab_size, settings, on_cuda),
+    footprint = _footprint(settings, loader, weights, page_width)
+    try:
+        limits = fit_limits(settings, config.max_positions, source.most_steps, footprint, memory, sharers)
+    except LaunchError as error:
+        if footprint.on_gpu and (advice := next(_set_ups_that_fit(settings, loader, source, memory, sharers), None)):
+            raise LaunchError(f"{error}. This fits: {advice}") from None
+        raise
+    device.reserve(
+        footprint.without_pages(limits, settings) + limits.pages * limits.page_size * footprint.per_page_token
     )
-    limits = fit_limits(settings, config.max_positions, source.most_steps, footprint, memory, sharers)
     if not settings.context_length and limits.context_length < config.max_positions:
         log.warning("context length is %d, what the KV pool holds", limits.context_length)
     if sharding.pools_tokens:
@@ -36,13 +56,52 @@ def size_rank(settings: Settings, loader: Loader, source: DrafterSource, page_wi
     return limits
 
 
+def _footprint(settings: Settings, loader: Loader, weights: int, page_width: int) -> Footprint:
+    device, config, on_cuda = loader.device, loader.config, loader.device.name.startswith("cuda")
+    return Footprint(
+        weights=weights,
+        per_page_token=page_width * device.dtype.itemsize,
+        per_step_token=step_token_bytes(config, settings, on_cuda),
+        per_output=output_bytes(config.vocab_size, settings, on_cuda),
+        on_gpu=device.own_memory is not None,
+    )
+
+
+def _weight_bytes(loader: Loader, source: DrafterSource, sharding: Sharding) -> int:
+    return int(
+        (loader.numbers(sharding) + sum(each.numbers for each in source.checkpoints)) * loader.device.weight_bytes
+    )
+
+
 def _own_share(settings: Settings, loader: Loader, source: DrafterSource) -> tuple[int, int, int]:
     """Bytes, how many ranks share them, and how many bytes of weights this rank answers for."""
-    device = loader.device
-    weights = int((loader.numbers + sum(each.numbers for each in source.checkpoints)) * device.weight_bytes)
+    device, weights = loader.device, _weight_bytes(loader, source, loader.sharding)
     # What another worker has loaded is missing from the free memory, and must not be paid for twice.
-    loaded = int(loader.numbers * device.weight_bytes) if loader.is_loaded_on_host() else 0
+    loaded = int(loader.numbers(loader.sharding) * device.weight_bytes) if loader.is_loaded_on_host() else 0
     if device.room_to_share() >= (weights - loaded) * settings.team_size:
         weights //= weight_sharers(settings)
     memory, sharers = device.own_memory or host_memory(settings, available_memory() + loaded)
     return memory, sharers, weights
+
+
+def _set_ups_that_fit(
+    settings: Settings, loader: Loader, source: DrafterSource, memory: int, sharers: int
+) -> Iterator[str]:
+    """As flags, for a GPU to each rank. Those with the fewest GPUs come first."""
+    config, alone = loader.config, {"prefill_workers": 0, "decode_workers": 1} if sharers > 1 else {}
+    fraction = max(settings.mem_fraction_static, GPU_DEFAULTS["mem_fraction_static"])
+    requests = settings.max_running_requests, min(settings.max_running_requests, _FEW_REQUESTS)
+    for ranks, rows in product(range(settings.team_size, _MOST_GPUS + 1), requests):
+        wanted: dict[str, Any] = {"mem_fraction_static": fraction, "max_running_requests": rows, "tp_size": ranks}
+        wanted |= {"dp_size": 1} if settings.pools_tokens else {}
+        wanted |= {"prefill_tp_size": ranks} if settings.disaggregation_mode == "prefill" else {}
+        sharding = Sharding(None, attention=Split(0, ranks), mlp=Split(0, ranks))
+        with suppress(LaunchError):
+            sharding.check(config)
+            changed, page_width = replace(settings, **wanted), sharding.local(config).page_width + source.page_width
+            footprint = _footprint(changed, loader, _weight_bytes(loader, source, sharding), page_width)
+            limits = fit_limits(changed, config.max_positions, source.most_steps, footprint, memory, 1)
+            changes = alone | {name: value for name, value in wanted.items() if value != getattr(settings, name)}
+            flags = " ".join(f"--{name.replace('_', '-')} {value}" for name, value in changes.items())
+            gpus = f"{ranks} such GPUs" if ranks > 1 else "one GPU"
+            yield f"{flags}, with {gpus} for each worker and a context of {limits.context_length} tokens"

@@ -122,11 +122,12 @@ class Fetcher:
             self.counters["kv_transfer_bytes"] += len(payload)
             if wanted := fill.pages[: message.count]:
                 self._store.write_pages(wanted, payload[: len(wanted) * page_bytes])
+                credit = self._credit(fetch)
                 self._cache.filled(fill, len(wanted))
-                if fill.pages:
-                    self._grant(fetch, now)
-                else:
+                if not fill.pages:
                     self.observations.append(("transfer_seconds", now - fetch.began))
+                elif self._credit(fetch) > credit:
+                    self._grant(fetch, now)
 
     def _lend(self, fetch: _Fetch, borrow: wire.Borrow) -> None:
         lease, end = fetch.fill.job.lease, borrow.first + min(borrow.count, self._window)
@@ -143,7 +144,9 @@ class Fetcher:
         self._send(fetch.endpoint, wire.Credit(fetch.fill.id, self._credit(fetch)))
 
     def _credit(self, fetch: _Fetch) -> int:
-        return fetch.fill.first + (self._window if fetch.has_credit else 0)
+        """It grows by half a window at a time, so that the prefill worker reads many pages in one copy."""
+        end, stride = fetch.fill.first + self._window, max(1, self._window // 2)
+        return end - end % stride if fetch.has_credit else fetch.fill.first
 
     def _give_up(self, fetch: _Fetch, why: str, now: float) -> None:
         log.warning("avoiding the prefill worker at %s for %g s: %s", fetch.endpoint, self._timeout, why)

@@ -14,7 +14,8 @@ from engine.schedule.scheduler import Scheduler
 
 log = logging.getLogger(__name__)
 
-MESSAGE_BYTES = 2 << 20  # small enough that the sender's copy, the socket's and the receiver's overlap
+READ_BYTES = 32 << 20  # taken from the device at a time, since the host waits for each copy
+MESSAGE_BYTES = 2 << 20  # small enough that the socket's copy and the receiver's overlap
 LOAN_BYTES = 16 << 20  # asked for at a time
 MOST_FILLS = 1 << 16
 _NO_SAMPLING = SamplingParams(max_new_tokens=0)
@@ -59,6 +60,7 @@ class Supplier:
     def fit(self, page_bytes: int) -> None:
         """Fill messages with pages of this size."""
         self._batch, self._loan_batch = max(1, MESSAGE_BYTES // page_bytes), max(1, LOAN_BYTES // page_bytes)
+        self._read_batch = max(1, READ_BYTES // page_bytes)
 
     def receive(self, peer: str, message: wire.ToPrefill, now: float) -> None:
         self._drop_outdated()
@@ -105,12 +107,17 @@ class Supplier:
             if now - order.last_heard > self._timeout:
                 self._drop(order)
             while (lease := order.job.lease) and order.sent < min(lease.sealed, order.credit):
-                pages = lease.pages[order.sent : min(lease.sealed, order.credit, order.sent + self._batch)]
-                computed = order.job.tokens_computed - order.tokens_reported
-                self._tell(
-                    order, wire.Pages(order.fill, order.sent, len(pages), computed), self._store.read_pages(pages)
-                )
-                order.sent, order.tokens_reported = order.sent + len(pages), order.job.tokens_computed
+                end = min(lease.sealed, order.credit, order.sent + self._read_batch)
+                self._send_pages(order, lease.pages[order.sent : end])
+
+    def _send_pages(self, order: _Order, pages: list[int]) -> None:
+        data, size = self._store.read_pages(pages), self._store.page_bytes
+        for start in range(0, len(pages), self._batch):
+            count, computed = min(self._batch, len(pages) - start), order.job.tokens_computed - order.tokens_reported
+            payload = data[start * size : (start + count) * size]
+            if not self._tell(order, wire.Pages(order.fill, order.sent, count, computed), payload):
+                return
+            order.sent, order.tokens_reported = order.sent + count, order.job.tokens_computed
 
     def _ask(self, loan: _Loan, now: float) -> None:
         loan.asked, fill = now, loan.fill
@@ -151,9 +158,10 @@ class Supplier:
             return False
         return fetch.identity == self._identity and fetch.first >= 0 and len(self._orders) < MOST_FILLS
 
-    def _tell(self, order: _Order, message: wire.Message, payload: memoryview | None = None) -> None:
-        if not self._send(order.peer, message, payload):
+    def _tell(self, order: _Order, message: wire.Message, payload: memoryview | None = None) -> bool:
+        if not (sent := self._send(order.peer, message, payload)):
             self._drop(order)
+        return sent
 
     def _drop(self, order: _Order) -> None:
         del self._orders[order.peer, order.fill]

@@ -53,6 +53,17 @@ class Stream(ABC):
 
         return queue
 
+    def download_rows(self, matrix: Tensor, rows: Sequence[int]) -> Tensor:
+        """Some rows of a device matrix, on the host. They are there once a later event has happened."""
+        target = torch.empty((len(rows), matrix.shape[1]), dtype=matrix.dtype)
+        for index, row in enumerate(rows):
+            self.copy(target[index], matrix[row])
+        return target
+
+    def upload_rows(self, matrix: Tensor, rows: Sequence[int], source: Tensor) -> None:
+        for index, row in enumerate(rows):
+            self.copy(matrix[row], source[index])
+
     @abstractmethod
     def call(self, function: Callable[[], object]) -> None:
         """Run a host function in stream order."""
@@ -88,12 +99,14 @@ class Matrix:
 class Device(ABC):
     """Kernels go to the forward stream, or into the graph being captured.
 
-    Activations are float32 matrices, and may be column slices of a wider one. `count` is a one-element tensor that
-    says how many of their rows are live; a kernel leaves the others alone, and with none it does nothing.
+    Activations are matrices of float32 or `input_dtype`, and may be column slices of a wider one. `count` is a
+    one-element tensor that says how many of their rows are live; a kernel leaves the others alone, and with none it
+    does nothing.
     """
 
     name: str  # device kind and instruction set: replies are the same wherever this is
     dtype: torch.dtype  # of weight matrices and pages
+    input_dtype = torch.float32  # of activations that only matrices read; the device would round them to it anyway
     quantized = False  # it packs matrices in int8
     weight_bytes: float = 2  # of memory for each number in a packed matrix
     splits_exactly = True  # an output's bits do not depend on which other outputs its matrix has
@@ -107,6 +120,9 @@ class Device(ABC):
         return str(self.dtype).removeprefix("torch.") + (" with int8 weights" if self.quantized else "")
 
     # Runtime
+
+    def reserve(self, size: int) -> None:  # noqa: B027
+        """About this many bytes will be asked for. Raises LaunchError if it knows that they are not there."""
 
     @abstractmethod
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -129,10 +145,16 @@ class Device(ABC):
 
     @abstractmethod
     def capture(self, launch: Callable[[], object]) -> Callable[[], None]:
-        """Record the kernels that `launch` issues, without running them. The result replays them."""
+        """Record the kernels that `launch` issues, without running them. The result replays them.
+
+        It must have been through `prepare`, or another that issues the same kernels.
+        """
 
     def prepare(self, launch: Callable[[], object]) -> None:  # noqa: B027
         """Compile the kernels that `launch` issues, if they need it, so that no step has to. None of them runs."""
+
+    def limit_rows(self, most: int) -> None:  # noqa: B027
+        """No kernel will meet more tokens or spans than this. Call it before `prepare` and `capture`."""
 
     def expect(self, rows: int) -> None:  # noqa: B027
         """Until the next call, kernels meet at most this many tokens or spans. Peers in a collective must agree."""

@@ -1,6 +1,6 @@
 """Runs a drafter's passes after a step's publish. It is the step's last reader, so it owns the WAR barrier."""
 
-from functools import cache, partial
+from functools import partial
 
 from engine.device.interface import Device, Event
 from engine.execute.future_map import FutureMap
@@ -12,15 +12,16 @@ from engine.spec.drafter import Drafter
 class DraftRunner:
     def __init__(self, device: Device, drafter: Drafter, futures: FutureMap, settings: Settings) -> None:
         self._device, self._drafter, self._futures, self._settings = device, drafter, futures, settings
-        self._graphs_for = cache(self._capture)
+        self._graphs: list[list[Launch]] = []  # for each number of drafts
 
     def prepare(self, most_steps: int) -> None:
-        """Lengths in between use no other kernels."""
-        self._device.prepare(lambda: _launch_all(self._passes(0) + self._passes(most_steps)))
+        # Lengths in between use no other kernels.
+        self._device.prepare(lambda: _launch_all(self._passes(most_steps) + self._passes(0)))
+        self._graphs = [self._capture(steps) for steps in range(most_steps + 1)]
 
     def run(self, steps: int) -> Event | None:
         """Stash the sampled tokens and up to `steps` drafts for each row. Gives the step's `shared_read_done`."""
-        for replay in self._graphs_for(steps):
+        for replay in self._graphs[steps]:
             replay()
         return self._device.forward_stream.record()
 

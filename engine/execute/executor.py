@@ -1,6 +1,6 @@
 """Runs plans on a device: forward, sample, publish, draft, stash. The host never waits inside a launch."""
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -67,6 +67,7 @@ class DeviceExecutor:
         self.draft_runner = DraftRunner(device, drafter, self.futures, settings)
         self._stagings = cycle([Staging(space, self.futures), Staging(space, self.futures)])
         self._committed: DeviceStep | None = None
+        self._uploads: deque[tuple[Event, Tensor]] = deque()  # pages, alive until the device has copied them
         logits = space.per_output(target.weights.config.vocab_size)
         self._masker = Masker(space, logits)
         self._reader = DetailReader(space, logits.shape[1])
@@ -83,8 +84,8 @@ class DeviceExecutor:
             device.sample(space.samples, logits, space.batch, self._reader.details)
             self.futures.publish()
 
-        for launch in (lay_out, forward, self._masker.restrict, sample):
-            device.prepare(launch)
+        device.limit_rows(space.limits.pass_tokens * space.limits.pooled_ranks)
+        device.prepare(lambda: [launch() for launch in (lay_out, forward, self._masker.restrict, sample)])
         self.draft_runner.prepare(space.limits.drafts)
         self._lay_out, self._forward, self._sample = (
             replayable(device, launch, not settings.disable_graph) for launch in (lay_out, forward, sample)
@@ -113,6 +114,7 @@ class DeviceExecutor:
         if writes:
             self._write_rows(writes)
         staging.upload(plan)
+        self._release_uploads()
         self.device.expect(max(plan.tokens, sum(plan.rank_tokens)))
         self._lay_out()
         layout = Layout(self.space, plan) if plan.masked else None
@@ -155,23 +157,31 @@ class DeviceExecutor:
         return self.load_pages(pages).view(-1).view(torch.uint8).numpy().data
 
     def write_pages(self, pages: Sequence[int], data: memoryview) -> None:
-        """Fill pages that no uncommitted step has used."""
+        """Fill pages that no uncommitted step has used. The host does not wait, and must leave `data` as it is."""
         self.store_pages(pages, torch.frombuffer(data, dtype=self.device.dtype).view(-1, self.page_width))
 
     def load_pages(self, pages: Sequence[int]) -> Tensor:
-        staged = torch.empty((len(pages), self.space.pages.shape[1]), dtype=self.device.dtype)
-        self._copy_pages([(staged[index], self.space.pages[page]) for index, page in enumerate(pages)])
+        stream = self._page_stream()
+        staged = stream.download_rows(self.space.pages, pages)
+        self.wait(stream.record())
         return staged
 
     def store_pages(self, pages: Sequence[int], staged: Tensor) -> None:
-        self._copy_pages([(self.space.pages[page], staged[index]) for index, page in enumerate(pages)])
+        self._release_uploads()
+        stream = self._page_stream()
+        stream.upload_rows(self.space.pages, pages, staged)
+        self._uploads.append((copied := stream.record(), staged))
+        self.device.forward_stream.wait(copied)
 
-    def _copy_pages(self, pairs: list[tuple[Tensor, Tensor]]) -> None:
+    def _page_stream(self) -> Stream:
         stream = self.device.copy_stream
         if self._committed:  # its drafter may still be at work; the step in flight runs on undisturbed
             stream.wait(self._committed.done)
-        self._queue_copies(stream, pairs)
-        self.wait(stream.record())
+        return stream
+
+    def _release_uploads(self) -> None:
+        while self._uploads and self._uploads[0][0].wait(0):
+            self._uploads.popleft()
 
     def _write_rows(self, writes: list[tuple[Tensor, Tensor]]) -> None:
         stream = self.device.schedule_stream

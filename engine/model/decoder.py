@@ -45,9 +45,9 @@ class Blocks:
         ]
         self.residual = space.per_token(config.hidden_size)
         self.picked = space.per_output(config.hidden_size)  # the residual of the outputs alone
-        self._normed = space.per_token(config.hidden_size)
+        self._normed = space.matrix_input(config.hidden_size)
         self._qkv = space.per_token(local.heads * config.head_dim + local.kv_width)
-        self._mixed = space.per_token(config.heads * config.head_dim)
+        self._mixed = space.matrix_input(config.heads * config.head_dim)
         self._mlp = Mlp(space, config, sharding)
 
     def write_kv(self, index: int, attention_input: Tensor | None = None) -> None:

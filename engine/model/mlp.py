@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from engine.device.buffers import REAL, Routing
+from engine.limits import dense_size
 from engine.model.config import ModelConfig
 from engine.model.sharding import Sharding, Split
 from engine.model.weights import DenseWeights, ExpertWeights
@@ -21,9 +22,10 @@ class Mlp:
     def __init__(self, space: Workspace, config: ModelConfig, sharding: Sharding) -> None:
         self._space, self._config, self._sharding = space, config, sharding
         new, width = space.device.zeros, config.hidden_size
-        tokens = space.limits.pass_tokens * (sharding.mlp.ranks if sharding.pools_tokens else 1)
-        self._pooled, self._normed = new((tokens, width), REAL), new((tokens, width), REAL)
-        self._inner = new((tokens, config.intermediate_size), REAL)
+        ranks = sharding.mlp.ranks if sharding.pools_tokens else 1
+        tokens = space.limits.pass_tokens * ranks
+        self._pooled = new((tokens * sharding.pools_tokens, width), REAL)
+        self._normed, self._inner = space.matrix_input(width, ranks), space.matrix_input(dense_size(config), ranks)
         if experts := config.experts:
             self._routing = Routing(new, tokens, experts.count, experts.per_token)
             self._router_logits = new((tokens, experts.count), REAL)

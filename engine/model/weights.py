@@ -68,10 +68,9 @@ class Loader:
         """The first checkpoint decides."""
         return not self.config.tied_embeddings or self.heads_differ(self.checkpoint)
 
-    @property
-    def numbers(self) -> float:
-        """How many of the checkpoint's this rank holds."""
-        return sum(math.prod(shape) * self.sharding.share_of(name) for name, shape in self.checkpoint.shapes.items())
+    def numbers(self, sharding: Sharding) -> float:
+        """How many of the checkpoint's a rank holds."""
+        return sum(math.prod(shape) * sharding.share_of(name) for name, shape in self.checkpoint.shapes.items())
 
     def is_loaded_on_host(self) -> bool:
         """Whether another worker holds these weights already, going by one of the last matrices to be loaded."""

@@ -27,6 +27,9 @@ def trace_engine(engine: Engine, settings: Settings, rank: str) -> Iterator[Trac
     def count_pages(pages: Sequence[int], *_: object) -> Arguments:
         return {"pages": len(pages)}
 
+    def copied_pages(pool: object, pages: Sequence[int], *_: object) -> tuple[Stream, Arguments]:
+        return engine.device.copy_stream, {"count": len(pages)}
+
     tracer.time_calls(loop, "step", "step")
     tracer.time_calls(scheduler, "plan", "plan")
     tracer.time_calls(loop, "vote", "vote")
@@ -43,6 +46,8 @@ def trace_engine(engine: Engine, settings: Settings, rank: str) -> Iterator[Trac
     tracer.time_queued_work(executor, "_sample", "sample and publish", part_of_step)
     tracer.time_queued_work(executor.draft_runner, "run", "draft and stash", part_of_step)
     tracer.time_queued_work(executor, "_queue_copies", "copies", lambda stream, pairs: (stream, {"count": len(pairs)}))
+    for method in ("download_rows", "upload_rows"):
+        tracer.time_queued_work(engine.device.copy_stream, method, "copies", copied_pages)
     try:
         yield tracer
     finally:

@@ -10,6 +10,7 @@ from engine.settings import Settings, check_ranges, setting
 from server.bench.report import columns, figure
 from server.cli.console import Progress, start_logging
 from server.cli.options import Given, parse_options
+from server.cli.options.gpus import settings_for_this_host
 from server.cli.options.option import options_of
 from server.cli.options.scenario import OTHER_SETTINGS, SERVE_OPTIONS, Gpu
 from server.files import check_outputs, write_text
@@ -29,7 +30,8 @@ class Profiling:
 def parse(arguments: list[str]) -> tuple[Given, Profiling, Gpu, Settings]:
     options = [*options_of(Profiling), *options_of(Gpu), *SERVE_OPTIONS]
     given = parse_options("profile", arguments, options, unlisted=OTHER_SETTINGS)
-    profiling, gpu, settings = given.build(Profiling), given.build(Gpu), given.build(Settings)
+    profiling, gpu = given.build(Profiling), given.build(Gpu)
+    settings = given.build(Settings) if gpu.gpu else settings_for_this_host(given)
     with given.blaming():
         check_outputs({"--output": Path(profiling.output)}, filter(None, [given.config]))
     return given, profiling, gpu, settings

@@ -13,6 +13,7 @@ from disagg.sim.planning.predict import Prediction
 from disagg.sim.planning.recommend import LEAST_GAIN, Candidate, Search
 from disagg.sim.planning.scenario import Scenario
 from engine.errors import LaunchError
+from engine.limits import GPU_DEFAULTS
 from engine.settings import Settings, check_ranges, setting
 from server.bench.plot import check_plot_path, draw
 from server.bench.report import figure
@@ -124,7 +125,7 @@ def _verdict(search: Search, best: Candidate, scenario: Scenario) -> list[str]:
 
 
 def _serve_config(settings: Settings, comments: list[str]) -> str:
-    chosen = (*_SEARCHED, "chunked_prefill_size")
+    chosen = (*_SEARCHED, *GPU_DEFAULTS)  # their defaults depend on the host
     values = {each.name: getattr(settings, each.name) for each in SERVE_OPTIONS}
     values = {name: value for name, value in values.items() if name in chosen or value != getattr(Settings, name)}
     text = yaml.safe_dump({"version": FORMAT_VERSION} | values, sort_keys=False, width=sys.maxsize, allow_unicode=True)

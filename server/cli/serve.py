@@ -20,11 +20,12 @@ from server.cli.launch.placeholder import Placeholder
 from server.cli.launch.signals import StopSignal
 from server.cli.launch.supervisor import Supervisor
 from server.cli.options import parse_options
+from server.cli.options.gpus import settings_for_this_host
 from server.cli.options.option import SETTINGS
 
 
 def parse(arguments: list[str], environment: Mapping[str, str] = os.environ) -> Settings:
-    settings = parse_options("serve", arguments, SETTINGS, environment).build(Settings)
+    settings = settings_for_this_host(parse_options("serve", arguments, SETTINGS, environment))
     if settings.disaggregation_mode != "null":
         raise LaunchError("--disaggregation-mode is for `baton worker`; `serve` takes --prefill-workers")
     if settings.nnodes > 1:

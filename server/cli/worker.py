@@ -10,6 +10,7 @@ from engine.trace.file import prepare_trace
 from server.cli.console import start_logging
 from server.cli.launch.network import checked_endpoint
 from server.cli.options import parse_options
+from server.cli.options.gpus import settings_for_this_host
 from server.cli.options.option import HTTP_KEYS, SETTINGS
 
 # A shared config may name key files that only the router has.
@@ -17,7 +18,7 @@ _ROUTER_KEYS = [each for each in SETTINGS if each.name.removesuffix("_file") in 
 
 
 def parse(arguments: list[str], environment: Mapping[str, str] = os.environ) -> Settings:
-    return parse_options("worker", arguments, SETTINGS, environment, unused=_ROUTER_KEYS).build(Settings)
+    return settings_for_this_host(parse_options("worker", arguments, SETTINGS, environment, unused=_ROUTER_KEYS))
 
 
 def run(arguments: list[str]) -> None:

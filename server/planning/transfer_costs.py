@@ -22,7 +22,12 @@ _PATIENCE_MILLISECONDS = 30_000
 def time_transfer(engine: Engine) -> Transfer:
     executor = engine.executor
     pages = range(min(engine.limits.pages, max(1, MESSAGE_BYTES // executor.page_bytes)))
-    out_and_in = _best_seconds(lambda: executor.write_pages(pages, executor.read_pages(pages)))
+
+    def copy_out_and_in() -> None:
+        executor.write_pages(pages, executor.read_pages(pages))
+        executor.wait_until_idle()
+
+    out_and_in = _best_seconds(copy_out_and_in)
     with socket_folder() as folder:
         local, latency = _time_link(f"ipc://{folder}/kv")
     encrypted, _ = _time_link("tcp://127.0.0.1:*")

@@ -106,6 +106,7 @@ def _limits(costs: CostModel, settings: Settings) -> Limits:
         per_page_token=max(1, sum(each.kv_bytes_per_token for each in networks)),
         per_step_token=costs.activation_bytes_per_token,
         per_output=output_bytes(costs.vocab_size, settings, on_cuda=device == "cuda"),
+        on_gpu=device == "cuda",
     )
     drafts = (settings.draft_steps or costs.most_drafts) if settings.speculative_algorithm else 0
     try:

@@ -1,8 +1,8 @@
 """The cuda device: Triton kernels, on a GPU or under Triton's interpreter. docs/cuda.md describes it."""
 
 from collections.abc import Callable
-from functools import cache
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,22 +10,25 @@ from torch import Tensor
 from engine.device.cuda.gpu import Gpu
 from engine.device.cuda.interpreter import Interpreter
 from engine.device.cuda.kernels import attention, bookkeeping, exchange, experts, linear, rotation, rows, sampling
-from engine.device.cuda.launcher import Launch, Launcher, Scratch
+from engine.device.cuda.launcher import Launch, Launcher, Scratch, power_of_two
 from engine.device.cuda.runtime import Runtime
 from engine.device.interface import Device, Matrix
 from engine.errors import LaunchError
 from engine.settings import Settings
 
-Operation = Callable[[Launcher], None]
+_COLLECTIVES = exchange.all_gather_columns, exchange.all_gather_rows
 
-# Bounds on a step's rows. Each gets graphs of its own, and past them the buffers' sizes are the only bound.
-BUCKETS = (*(1 << power for power in range(13)), 1 << 30)
+
+class Operation(NamedTuple):
+    """A call of the device, which `function` turns into launches."""
+
+    function: Callable[..., None]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
 
 
 def open_cuda(settings: Settings, dtype: torch.dtype, interpreted: bool) -> "CudaDevice":
     if interpreted:
-        if dtype == torch.bfloat16:
-            raise LaunchError("Triton's interpreter is wrong in bfloat16: use --dtype float16 or float32")
         return CudaDevice(Interpreter(), dtype)
     index, sharers = seat(settings, torch.cuda.device_count())
     device = CudaDevice(gpu := Gpu(index), dtype)
@@ -46,21 +49,28 @@ def seat(settings: Settings, gpus: int) -> tuple[int, int]:
     return settings.base_gpu_id, 1
 
 
-def _queued(operation: Callable[..., None]) -> Callable[..., None]:
+def _queued(function: Callable[..., None]) -> Callable[..., None]:
     def submit(device: "CudaDevice", *args: Any, **kwargs: Any) -> None:
-        operations = [lambda launcher: operation(launcher, *args, **kwargs)]
+        operations = [Operation(function, args, kwargs)]
         device.submit(operations, lambda: device.runtime.run(device.launches(operations, device.bucket)))
 
     return submit
 
 
 class CudaDevice(Device):
+    """A graph fixes its grids, so there is one for each bucket: a power of two that bounds a step's rows."""
+
     def __init__(self, runtime: Runtime, dtype: torch.dtype) -> None:
         self.name, self.dtype, self.weight_bytes = f"cuda/{runtime.name}", dtype, dtype.itemsize
-        self.runtime, self.bucket = runtime, BUCKETS[-1]
+        self.runtime, self.input_dtype = runtime, dtype
         self.forward_stream, self.schedule_stream, self.copy_stream = runtime.streams
-        self._scratch = Scratch(runtime)
+        self.scratch = Scratch(runtime)
         self._recording: list[Operation] | None = None
+        self._after_connect: list[Callable[[], None]] | None = []
+        self.limit_rows(1 << 16)
+
+    def reserve(self, size: int) -> None:
+        self.runtime.reserve(size)
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return self.runtime.zeros(shape, dtype)
@@ -76,21 +86,36 @@ class CudaDevice(Device):
             self.runtime.fill(part[:outputs, :inputs], source)
         return Matrix(data, outputs, inputs, gated)
 
+    def limit_rows(self, most: int) -> None:
+        self.bucket = power_of_two(most)
+        # Largest first, so that scratch memory is seldom outgrown.
+        self._buckets = [self.bucket >> shift for shift in range(self.bucket.bit_length())]
+
     def expect(self, rows: int) -> None:
-        self.bucket = next(bucket for bucket in BUCKETS if bucket >= rows)
+        self.bucket = min(power_of_two(rows), self._buckets[0])
 
     def prepare(self, launch: Callable[[], object]) -> None:
-        operations = self._record(launch)
-        for bucket in reversed(BUCKETS):  # largest first, so that scratch memory is seldom outgrown
-            self.runtime.load(self.launches(operations, bucket))
+        operations = self.record(launch)
+        self.runtime.load([each for bucket in self._buckets for each in self.launches(operations, bucket)])
 
     def capture(self, launch: Callable[[], object]) -> Callable[[], None]:
-        operations = self._record(launch)
-        graph_for = cache(lambda bucket: self.runtime.graph(self.launches(operations, bucket)))
-        return lambda: self.submit(operations, lambda: graph_for(self.bucket)())
+        """Graphs are made now, so that no step waits for one. Those with collectives are made by `connect`."""
+        operations, graphs = self.record(launch), dict[int, Callable[[], None]]()
+        if self._after_connect is not None and any(each.function in _COLLECTIVES for each in operations):
+            self._after_connect.append(partial(self._make_graphs, operations, graphs))
+        else:
+            self._make_graphs(operations, graphs)
+        return lambda: self.submit(operations, lambda: graphs[self.bucket]())
+
+    def _make_graphs(self, operations: list[Operation], graphs: dict[int, Callable[[], None]]) -> None:
+        for bucket in self._buckets:
+            graphs[bucket] = self.runtime.graph(self.launches(operations, bucket))
 
     def connect(self, store: Any, rank: int, ranks: int) -> None:
         self.runtime.connect(store, rank, ranks)
+        waiting, self._after_connect = self._after_connect or [], None
+        for make_graphs in waiting:
+            make_graphs()
 
     def progress(self) -> int:
         return self.runtime.progress()
@@ -105,12 +130,12 @@ class CudaDevice(Device):
             self._recording += operations
 
     def launches(self, operations: list[Operation], bucket: int) -> list[Launch]:
-        launcher = Launcher(self.runtime, self._scratch, bucket)
-        for operation in operations:
-            operation(launcher)
+        launcher = Launcher(self.runtime, self.scratch, bucket)
+        for function, args, kwargs in operations:
+            function(launcher, *args, **kwargs)
         return launcher.launches
 
-    def _record(self, launch: Callable[[], object]) -> list[Operation]:
+    def record(self, launch: Callable[[], object]) -> list[Operation]:
         outer, self._recording = self._recording, []
         try:
             launch()

@@ -3,7 +3,8 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, Self
 
@@ -12,7 +13,7 @@ import torch.distributed
 import triton
 from torch import Tensor
 
-from engine.device.cuda.launcher import KernelLaunch, Launch
+from engine.device.cuda.launcher import Launch, compile_all
 from engine.device.cuda.runtime import Runtime
 from engine.device.interface import Event, Peers, Stream
 from engine.errors import LaunchError
@@ -77,6 +78,20 @@ class GpuStream(Stream):
         with torch.cuda.stream(self.native):
             target.copy_(source, non_blocking=True)
 
+    def download_rows(self, matrix: Tensor, rows: Sequence[int]) -> Tensor:
+        """The result is the pinned memory itself, so the host copies nothing."""
+        with torch.cuda.stream(self.native):
+            gathered = matrix.index_select(0, self._sent(torch.tensor(rows)))
+            return self.gpu.pinned_like(gathered).copy_(gathered, non_blocking=True)
+
+    def upload_rows(self, matrix: Tensor, rows: Sequence[int], source: Tensor) -> None:
+        with torch.cuda.stream(self.native):
+            matrix.index_copy_(0, self._sent(torch.tensor(rows)), self._sent(source))
+
+    def _sent(self, source: Tensor) -> Tensor:
+        target = torch.empty(source.shape, dtype=source.dtype, device=self.gpu.place)
+        return target.copy_(self.gpu.pinned_like(source).copy_(source), non_blocking=True)
+
     def call(self, function: Callable[[], object]) -> None:
         """It blocks the host until the stream is empty. No step uses it."""
         self.record().wait()
@@ -101,7 +116,8 @@ class Gpu(Runtime):
         if properties.major < 8:
             raise LaunchError(f"{properties.name} is below compute capability 8.0, which cuda needs: use --device cpu")
         torch.cuda.set_device(index)
-        self.name = f"sm{properties.major}{properties.minor}/triton-{triton.__version__}"
+        self.capability = 10 * properties.major + properties.minor
+        self.name = f"sm{self.capability}/triton-{triton.__version__}"
         self.memory, self.processors = properties.total_memory, properties.multi_processor_count
         limits = triton.runtime.driver.active.utils.get_device_properties(index)
         self.shared_memory = limits["max_shared_mem"] - _RESERVED_SHARED_MEMORY
@@ -109,21 +125,31 @@ class Gpu(Runtime):
         self._forward, self._copies = self._streams[0].native, self._streams[2].native
         self._recording = torch.cuda.Stream(self.place)
         self._nccl: Any = None
+        self.kernels = {}
 
     def pinned_like(self, tensor: Tensor) -> Tensor:
         return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
 
+    def reserve(self, size: int) -> None:
+        """torch keeps the freed block and cuts later tensors from it. Its own blocks would lose a tenth to experts."""
+        with self._allocating():
+            torch.empty((size,), dtype=torch.uint8, device=self.place)
+
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        with self._allocating():
+            return torch.zeros(shape, dtype=dtype, device=self.place)
+
+    @contextmanager
+    def _allocating(self) -> Iterator[None]:
         try:
             with torch.cuda.stream(self._copies):
-                tensor = torch.zeros(shape, dtype=dtype, device=self.place)
+                yield
         except torch.OutOfMemoryError:
             raise LaunchError(
                 f"GPU {self.place.index} is out of memory: lower --mem-fraction-static, or if workers that were started"
                 " apart share it, give each --workers-per-host"
             ) from None
         self._copies.synchronize()
-        return tensor
 
     def fill(self, target: Tensor, source: Tensor) -> None:
         with torch.cuda.stream(self._copies):
@@ -131,12 +157,12 @@ class Gpu(Runtime):
         self._copies.synchronize()
 
     def load(self, launches: Sequence[Launch]) -> None:
-        for launch in launches:
-            if isinstance(launch, KernelLaunch):
-                try:
-                    launch.compile()[launch.grid]  # indexing loads the binary, and gives a launcher that we don't call
-                except triton.OutOfResources as error:
-                    raise LaunchError(f"this model's kernels do not fit the GPU: {error}") from None
+        for kernel in compile_all(launches):
+            try:
+                kernel[1, 1, 1]  # indexing loads the binary, and gives a launcher that we don't call
+            except triton.OutOfResources as error:
+                raise LaunchError(f"this model's kernels do not fit the GPU: {error}") from None
+            self.kernels[kernel.hash] = kernel
 
     def run(self, launches: Sequence[Launch]) -> None:
         with torch.cuda.stream(self._forward):
@@ -146,7 +172,6 @@ class Gpu(Runtime):
     def graph(self, launches: Sequence[Launch]) -> Callable[[], None]:
         if not launches:
             return lambda: None
-        self.load(launches)
         graph = torch.cuda.CUDAGraph()
         # Not `torch.cuda.graph`, which waits for the whole device. Relaxed, as events are still queried and freed.
         with torch.cuda.stream(self._recording):

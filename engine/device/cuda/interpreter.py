@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import triton.language as tl
 from torch import Tensor
 from triton.runtime import interpreter
 
@@ -18,17 +19,23 @@ from engine.device.interface import Peers
 from engine.device.memory import lazy_zeros
 from engine.device.reference.stream import ThreadStream
 
+_ITS_CAST, _ITS_BINARY = interpreter.interpreter_builder.cast_impl, interpreter.interpreter_builder.binary_op
+_ITS_TENSOR_PATCH = interpreter._patch_lang_tensor
+
 
 class Interpreter(Runtime):
     name = "interpreter"
+    capability = 90
     processors = 4  # so that small matrices get the tiles of large ones
     shared_memory = 96 << 10
     _turn = threading.Lock()  # the interpreter keeps its state in globals
 
     def __init__(self) -> None:
         builder = interpreter.interpreter_builder
-        builder.create_dot = _ordered_dot
+        builder.create_dot, builder.cast_impl, builder.binary_op = _ordered_dot, _cast, _binary
+        interpreter._patch_lang_tensor = _patch_tensor
         builder.options = replace(builder.options, sanitize_overflow=False)  # slow, and only debug mode reports it
+        self.kernels = {}
         self.streams = self._threads = ThreadStream(), ThreadStream(), ThreadStream()
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -65,12 +72,40 @@ class Interpreter(Runtime):
             launch()
 
 
+def _widened(handle: Any) -> np.ndarray:
+    """As float32. The interpreter holds a bfloat16 as the integer with its bits."""
+    if handle.dtype.scalar == tl.bfloat16:
+        return (handle.data.astype(np.uint32, order="C") << 16).view(np.float32)
+    return handle.data.astype(np.float32, order="C")
+
+
+def _cast(source: Any, target: Any) -> Any:
+    """A GPU rounds to the nearest bfloat16. The interpreter's own conversion cuts bits off."""
+    if target.scalar == tl.bfloat16:
+        rounded = torch.from_numpy(_widened(source)).bfloat16()
+        return interpreter.TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
+    if source.dtype.scalar == tl.bfloat16:
+        source = interpreter.TensorHandle(_widened(source), tl.float32)
+    return _ITS_CAST(source, target)
+
+
+def _binary(left: Any, right: Any, operation: Any) -> Any:
+    assert left.dtype.scalar != tl.bfloat16, "the interpreter would compute with the bits as integers"
+    return _ITS_BINARY(left, right, operation)
+
+
+def _patch_tensor(tensor: Any, scope: Any) -> None:
+    """Triton 3.6 turns a loop's bound into an int in a way that numpy 2.4 refuses."""
+    _ITS_TENSOR_PATCH(tensor, scope)
+    scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+
 def _ordered_dot(a: Any, b: Any, total: Any, *precision: object) -> Any:
     """Like a tensor core, it adds 16 products at a time, in order, and treats all rows and columns alike.
 
     The interpreter's own calls BLAS, which gives a row other bits in another place.
     """
-    left, right, result = a.data.astype(np.float32, order="C"), b.data.astype(np.float32, order="C"), total.data
+    left, right, result = _widened(a), _widened(b), total.data
     for start in range(0, len(right), 16):
         result = result + np.einsum("ik,kj->ij", left[:, start : start + 16], right[start : start + 16])
     return interpreter.TensorHandle(result, total.dtype.scalar)

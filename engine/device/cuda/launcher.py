@@ -1,13 +1,16 @@
 """Turns the device's operations into launches, for one bound on the number of live rows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import torch
+import triton
 from torch import Tensor
 
 from engine.device.interface import Peers
+from engine.machine.cores import usable_cores
 
 if TYPE_CHECKING:
     from engine.device.cuda.runtime import Runtime
@@ -28,6 +31,15 @@ class KernelLaunch:
 
 
 Launch = KernelLaunch | Callable[[], object]
+
+
+def compile_all(launches: Iterable[Launch]) -> list[Any]:
+    """The distinct kernels that they run, compiled side by side."""
+    kernels = [launch for launch in launches if isinstance(launch, KernelLaunch)]
+    with ThreadPoolExecutor(usable_cores()) as pool, triton.AsyncCompileMode(pool):
+        for kernel in kernels:
+            kernel.compile()
+    return list({id(each): each for each in map(KernelLaunch.compile, kernels)}.values())
 
 
 class Scratch:
@@ -60,6 +72,7 @@ class Launcher:
     scratch: Scratch
     bound: int
     launches: list[Launch] = field(default_factory=list)
+    planned: set[str] = field(default_factory=set)  # what has been worked out from the batch since its last layout
 
     def rows(self, *buffers: Tensor) -> int:
         """The most rows that can be live in all of `buffers`."""
@@ -71,10 +84,6 @@ class Launcher:
 
     def all_gather(self, peers: Peers, shares: Tensor) -> None:
         self.launches.append(lambda: self.runtime.all_gather(peers, shares))
-
-    def stages(self, stage_bytes: int, most: int) -> int:
-        """How many of a loop's tiles to have on their way to shared memory at once."""
-        return max(1, min(most, self.runtime.shared_memory // stage_bytes))
 
 
 def strided(matrix: Tensor) -> tuple[Tensor, int]:

@@ -13,9 +13,14 @@ from engine.device.interface import Peers, Stream
 
 class Runtime(ABC):
     name: str
+    capability: int  # 90 for sm90
     processors: int
     shared_memory: int  # bytes that a program may take for its tiles
     streams: Sequence[Stream]  # forward, schedule and copy
+    kernels: dict[str, Any]  # those that are loaded, by their hash
+
+    def reserve(self, size: int) -> None:  # noqa: B027
+        """Set aside so many bytes for `zeros`."""
 
     @abstractmethod
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor: ...
@@ -34,7 +39,7 @@ class Runtime(ABC):
 
     @abstractmethod
     def graph(self, launches: Sequence[Launch]) -> Callable[[], None]:
-        """The result does what `run` would."""
+        """The result does what `run` would. They must be loaded."""
 
     @abstractmethod
     def connect(self, store: Any, rank: int, ranks: int) -> None: ...

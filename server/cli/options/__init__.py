@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -32,6 +32,9 @@ class Given:
     def build(self, group: type[T]) -> T:
         with self.blaming():
             return group(**{each.name: self.values[each.name] for each in fields(group) if each.name in self.values})
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "Given":
+        return replace(self, values={**defaults, **self.values})
 
     def path(self, name: str) -> Path:
         """A file to read. A config file names its neighbours from its own folder."""

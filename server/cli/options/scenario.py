@@ -9,6 +9,7 @@ from disagg.sim.planning.cost import CostModel
 from disagg.sim.planning.roofline import CARDS, Card, costed_settings, estimate
 from disagg.sim.planning.scenario import DRAFTER_SETTINGS, Scenario
 from engine.errors import LaunchError
+from engine.limits import GPU_DEFAULTS
 from engine.settings import SECRETS, Settings, check_ranges, setting
 from server.cli.options import Given
 from server.cli.options.load import LOAD_OPTIONS, build_load, build_targets
@@ -82,7 +83,9 @@ def build_scenario(given: Given) -> Scenario:
         if bool(gpu.gpu) == bool(simulation.cost_model):
             raise LaunchError("give either --cost-model, a file from `baton profile`, or --gpu and --model-path")
         from_file = read_costs(given.path("cost_model")) if simulation.cost_model else None
-    settings = (_with_settings_of(from_file, given) if from_file else given).build(Settings)
+    on_gpus = not from_file or from_file.settings.get("device") == "cuda"
+    completed = _with_settings_of(from_file, given) if from_file else given
+    settings = completed.with_defaults(GPU_DEFAULTS if on_gpus else {}).build(Settings)
     with given.blaming():
         if settings.disaggregation_mode != "null":
             raise LaunchError("--disaggregation-mode is for `baton worker`; a fleet takes --prefill-workers")

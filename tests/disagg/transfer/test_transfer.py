@@ -320,3 +320,16 @@ def test_only_complete_pages_are_lent(first, count, lent):
     site.run_until(lambda: len(fetches(site)) == 2)
     site.fetcher.receive("p0", wire.Borrow(fetches(site)[1].fill, 7, first, count), memoryview(b""), site.now)
     assert (site.sent[-1].loan, len(site.sent[-1].data)) == (7, lent * site.decode.page_bytes)
+
+
+def test_a_long_prompt_leaves_the_device_in_few_copies(monkeypatch):
+    """In the proportions of an 8B model, whose page fills a message."""
+    for module, name, pages in ((fetcher, "CREDIT", 32), (supplier, "READ", 16), (supplier, "MESSAGE", 1)):
+        monkeypatch.setattr(module, f"{name}_BYTES", 8 * pages)
+    site, reads = Site(Limits(300, 300, 1, 1, 128), promptness=0.7), []
+    read_pages = site.prefills["p0"].read_pages
+    site.prefills["p0"].read_pages = lambda pages: reads.append(len(pages)) or read_pages(pages)
+    site.submit("a", prompt := [1] * 257, params := SamplingParams(2))
+    site.drain()
+    assert site.replies["a"] == expected_reply(prompt, params, 300) and reads == [16] * 16
+    assert sum(isinstance(each, wire.Pages) and each.count == 1 for each in site.sent) == 256

@@ -12,77 +12,84 @@ import triton.language as tl
 from torch import Tensor
 
 from engine.device.buffers import REAL, Attention, Batch
+from engine.device.cuda.kernels.attention_plan import FOLD, ITEM, SEGMENT, entries, plan_attention, token_of
 from engine.device.cuda.launcher import Launcher, power_of_two, strided, tiles
 
-KEYS = tl.constexpr(64)
-SEGMENT = tl.constexpr(256)
 _QUERIES = 64  # in a tile: the heads that share a KV head, for each of several tokens of one row
 _NOTHING = tl.constexpr(-1e30)  # the highest score before any is seen. It is finite, so it can be subtracted.
-_FAR = tl.constexpr(1 << 30)
-_MOST_SPLIT_ROWS = 64
-_MOST_PART_BYTES = 512 << 20
+_EXTRA = tl.constexpr(4)  # numbers after a part's sums: its top, its mass, and padding for wide loads
+_LOG2_E = 1.4426950408889634
+_PART_BYTES = 64 << 20
+# For each generation of tensor cores, the KEYS and warps that fit its registers. Both decide bits.
+_BLOCKS, _OTHERS = {9: (64, 4), 10: (64, 8), 11: (64, 8)}, (32, 4)
 
 
-def attend(on: Launcher, out: Tensor, qkv: Tensor, layer: Attention, batch: Batch, outputs_only: bool = False) -> None:
-    index, count = batch.output_index, batch.output_count if outputs_only else batch.token_count
-    rows = on.rows(out, index if outputs_only else batch.positions)
+def attend(
+    on: Launcher,
+    out: Tensor,
+    qkv: Tensor,
+    layer: Attention,
+    batch: Batch,
+    outputs_only: bool = False,
+    stages: int = 3,
+    spread: int = 8,
+) -> None:
+    """`stages` of loads are in flight. A lone token is split if it is over 1 / `spread` of a program's fair share.
+
+    Neither changes a bit.
+    """
+    rows = on.rows(out, batch.output_index if outputs_only else batch.positions)
     group, dims = layer.heads // layer.kv_heads, max(power_of_two(layer.head_dim), 16)
-    segments = tiles(batch.rows.pages.shape[1] * batch.rows.page_size, SEGMENT.value)
-    # Few tokens cannot fill the GPU, so their segments run side by side. A part is a segment's sums, top and mass.
-    width = layer.heads * segments * (dims + 2)
-    splits = 1
-    if rows <= _MOST_SPLIT_ROWS and rows * width * REAL.itemsize <= _MOST_PART_BYTES:
-        splits = min(segments, max(4, 2 * on.runtime.processors // (rows * layer.kv_heads)))
-    parts = on.scratch.take("attention", *((rows, width) if splits > 1 else (1, 1)), REAL)
-    entries = batch.positions, index, len(index) if outputs_only else 0, count
-    shared = *strided(out), parts, segments, *entries, layer.window or _FAR.value, layer.first
-    shape = {"GROUP": group, "DIM": layer.head_dim, "DIMS": dims}
-    pages = *strided(layer.kv), *strided(batch.rows.pages), batch.token_rows, batch.rows.page_size
-    queries, scale = max(_QUERIES, power_of_two(group)), math.log2(math.e) / math.sqrt(layer.head_dim)
-    # A page number is loaded ahead of its keys, so each further tile in flight takes two stages.
-    stages = 2 * on.stages((2 * KEYS.value + queries) * dims * layer.kv.itemsize, 3) - 1
-    grid = rows, layer.kv_heads, splits
-    on.launch(_attend, grid, *shared, *strided(qkv), scale, *pages, queries, **shape, num_stages=stages)
-    if splits > 1:
-        on.launch(_fold_parts, grid[:2], *shared, power_of_two(group), **shape)
+    queries, scale = max(_QUERIES, power_of_two(group)), _LOG2_E / math.sqrt(layer.head_dim)
+    segments, width = tiles(batch.rows.pages.shape[1] * batch.rows.page_size, SEGMENT.value), dims + _EXTRA.value
+    room = min(rows * segments, _PART_BYTES // (layer.heads * width * REAL.itemsize)) if segments > 1 else 0
+    parts = on.scratch.take("attention parts", max(room, 1), layer.heads * width, REAL)
+    at_once = tiles(2 * on.runtime.processors, layer.kv_heads)  # items; two programs fit a processor
+    plan = plan_attention(on, batch, layer, outputs_only, rows, queries // group, room, spread * at_once)
+    programs = min(rows * segments, max(at_once, min(rows, rows * group // queries + len(batch.spans.table))))
+    pages = *strided(layer.kv), *strided(batch.rows.pages), batch.rows.page_size
+    results, shape = (*strided(out), parts, len(parts)), {"GROUP": group, "DIM": layer.head_dim, "DIMS": dims}
+    operands = *results, plan.item_count, plan.items, *entries(batch, layer, outputs_only), *strided(qkv), scale, *pages
+    keys, warps = _BLOCKS.get(on.runtime.capability // 10, _OTHERS)
+    # A page number is loaded ahead of its keys, so each further block in flight takes two stages.
+    blocks = (on.runtime.shared_memory // (dims * layer.kv.itemsize) - queries) // (2 * keys)
+    options = {"num_stages": max(1, min(stages, 2 * blocks - 1)), "num_warps": warps}
+    on.launch(_attend, (layer.kv_heads, programs), *operands, keys, queries, **shape, **options)
+    if room:
+        count = batch.output_count if outputs_only else batch.token_count
+        on.launch(_fold_parts, (rows, layer.kv_heads), *results, plan.folds, count, power_of_two(group), **shape)
 
 
-@triton.jit(do_not_specialize=["segments", "indexed", "window", "first"])
+@triton.jit(do_not_specialize=["room", "indexed", "window", "first"])
 def _attend(
-    out, out_stride, parts, segments, positions, index, indexed, count, window, first, qkv, qkv_stride, scale,
-    kv, page_stride, tables, table_stride, token_rows, PAGE: tl.constexpr,
+    out, out_stride, parts, room, item_count, items, positions, index, indexed, window, first, qkv, qkv_stride, scale,
+    kv, page_stride, tables, table_stride, PAGE: tl.constexpr, KEYS: tl.constexpr,
     QUERIES: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, DIMS: tl.constexpr,
 ):  # fmt: skip
-    """There is a program for each entry. The first of a tile's entries does the tile's work, and the others leave."""
-    TOKENS: tl.constexpr = QUERIES // GROUP
-    leader, kv_head, live = tl.program_id(0), tl.program_id(1), tl.load(count)
-    if leader >= live:
-        return
-    row = tl.load(token_rows + _token(index, indexed, leader))
-    if (leader % TOKENS != 0) & (tl.load(token_rows + _token(index, indexed, tl.maximum(leader - 1, 0))) == row):
-        return
-    lane, dim = tl.arange(0, QUERIES), tl.arange(0, DIMS)[None, :]
-    entry, head = (leader + lane // GROUP).to(tl.int64), kv_head * GROUP + lane % GROUP
-    token = _token(index, indexed, tl.minimum(entry, live - 1)).to(tl.int64)
-    ours = (entry < tl.minimum(live, (leader // TOKENS + 1) * TOKENS)) & (tl.load(token_rows + token) == row)
-    newest = tl.load(positions + token, ours, -1)
-    oldest = tl.maximum(newest + 1 - window, first)
-    begin, end = tl.min(tl.where(ours, oldest, _FAR)), tl.max(newest) + 1
-    inside = ours[:, None] & (dim < DIM)
-    q = tl.load(qkv + (token * qkv_stride + head * DIM)[:, None] + dim, inside, 0.0).to(kv.dtype.element_ty)
-    table, keys = tables + row.to(tl.int64) * table_stride, kv + kv_head * 2 * PAGE * DIM
+    count, keys, dim = tl.load(item_count), kv + tl.program_id(0) * 2 * PAGE * DIM, tl.arange(0, DIMS)[None, :]
+    for turn in tl.range(tl.program_id(1), count, tl.num_programs(1), disable_licm=True):
+        item = items + (count - 1 - turn) * ITEM  # a prompt's last tiles take longest
+        entry, head, ours = _lanes(item, QUERIES, GROUP)
+        token, table = token_of(index, indexed, entry), tables + tl.load(item + 2).to(tl.int64) * table_stride
+        begin, end = tl.load(item + 3), tl.load(item + 4)
+        newest = tl.load(positions + token, ours, -1)
+        oldest = tl.maximum(newest + 1 - window, first)
+        q = tl.load(qkv + (token.to(tl.int64) * qkv_stride + head * DIM)[:, None] + dim, dim < DIM, 0.0)
+        q = q.to(kv.dtype.element_ty)
 
-    all_top, all_mass, all_sums = _nothing(QUERIES, DIMS)
-    for segment in range(begin // SEGMENT + tl.program_id(2), (end + SEGMENT - 1) // SEGMENT, tl.num_programs(2)):
+        all_top, all_mass, all_sums = _nothing(QUERIES, DIMS)
         top, mass, sums = _nothing(QUERIES, DIMS)
-        low, high = tl.maximum(segment * SEGMENT, begin // KEYS * KEYS), tl.minimum((segment + 1) * SEGMENT, end)
-        for start in range(low, high, KEYS):
+        for start in range(begin // KEYS * KEYS, end, KEYS):
             position = start + tl.arange(0, KEYS)
             written = (position >= begin) & (position < end)
             page = tl.load(table + position // PAGE, written, 0).to(tl.int64)
             key = keys + (page * page_stride + position % PAGE * DIM)[:, None] + dim
             loaded = written[:, None] & (dim < DIM)
             scores = tl.dot(q, tl.trans(tl.load(key, loaded, 0.0)), input_precision="ieee") * scale
+            # Here, the last block's product has finished. A loop for each segment would empty the pipeline of loads.
+            if start % SEGMENT.value == 0:
+                all_top, all_mass, all_sums = _fold(all_top, all_mass, all_sums, top, mass, sums)
+                top, mass, sums = _nothing(QUERIES, DIMS)
             seen = (position[None, :] >= oldest[:, None]) & (position[None, :] <= newest[:, None])
             scores = tl.where(seen, scores, -float("inf"))
             higher = tl.maximum(top, tl.max(scores, 1))
@@ -90,45 +97,58 @@ def _attend(
             top, mass = higher, mass * fade + tl.sum(weights, 1)
             values = tl.load(key + PAGE * DIM, loaded, 0.0)
             sums = tl.dot(weights.to(values.dtype), values, sums * fade[:, None], input_precision="ieee")
-        if tl.num_programs(2) > 1:
-            part = _part(parts, entry, head, segment, segments, GROUP, DIMS)
+        top, mass, sums = _fold(all_top, all_mass, all_sums, top, mass, sums)
+
+        entry, head, ours = _lanes(item, QUERIES, GROUP)
+        first_part = tl.load(item + 5)
+        if first_part < 0:
+            target = out + (entry.to(tl.int64) * out_stride + head * DIM)[:, None] + dim
+            tl.store(target, _mean(mass, sums), ours[:, None] & (dim < DIM))
+        else:
+            part = _part(parts, room, tl.program_id(0), first_part, tl.arange(0, QUERIES), GROUP, DIMS)
             tl.store(part[:, None] + dim, sums, ours[:, None])
             tl.store(part + DIMS, top, ours)
             tl.store(part + DIMS + 1, mass, ours)
-        else:
-            all_top, all_mass, all_sums = _fold(all_top, all_mass, all_sums, top, mass, sums)
-    if tl.num_programs(2) == 1:
-        tl.store(out + (entry * out_stride + head * DIM)[:, None] + dim, _mean(all_mass, all_sums), inside)
 
 
-@triton.jit(do_not_specialize=["segments", "indexed", "window", "first"])
+@triton.jit(do_not_specialize=["room"])
 def _fold_parts(
-    out, out_stride, parts, segments, positions, index, indexed, count, window, first,
+    out, out_stride, parts, room, folds, count,
     HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, DIMS: tl.constexpr,
 ):  # fmt: skip
-    entry = tl.program_id(0).to(tl.int64)
+    entry = tl.program_id(0)
     if entry >= tl.load(count):
         return
+    fold = folds + entry * FOLD
+    first_part, step, number = tl.load(fold), tl.load(fold + 1), tl.load(fold + 2)
+    if number == 0:
+        return
     lane, dim = tl.arange(0, HEADS), tl.arange(0, DIMS)[None, :]
-    head, ours = tl.program_id(1) * GROUP + lane, lane < GROUP
-    newest = tl.load(positions + _token(index, indexed, entry))
     top, mass, sums = _nothing(HEADS, DIMS)
-    for segment in tl.range(tl.maximum(newest + 1 - window, first) // SEGMENT, newest // SEGMENT + 1, num_stages=4):
-        part = _part(parts, entry, head, segment, segments, GROUP, DIMS)
-        part_top, part_mass = tl.load(part + DIMS, ours, 0.0), tl.load(part + DIMS + 1, ours, 0.0)
-        top, mass, sums = _fold(top, mass, sums, part_top, part_mass, tl.load(part[:, None] + dim, ours[:, None], 0.0))
-    tl.store(out + (entry * out_stride + head * DIM)[:, None] + dim, _mean(mass, sums), ours[:, None] & (dim < DIM))
+    for turn in tl.range(number, loop_unroll_factor=8):  # so that the loads overlap
+        part = _part(parts, room, tl.program_id(1), first_part + turn * step, tl.minimum(lane, GROUP - 1), GROUP, DIMS)
+        its_top, its_mass, its_sums = tl.load(part + DIMS), tl.load(part + DIMS + 1), tl.load(part[:, None] + dim)
+        top, mass, sums = _fold(top, mass, sums, its_top, its_mass, its_sums)
+    target = out + (entry.to(tl.int64) * out_stride + (tl.program_id(1) * GROUP + lane) * DIM)[:, None] + dim
+    tl.store(target, _mean(mass, sums), (lane < GROUP)[:, None] & (dim < DIM))
 
 
 @triton.jit
-def _token(index, indexed, entry):
-    """Entries are tokens, or outputs if any are `indexed`. One compiled kernel serves both, so their bits agree."""
-    return tl.load(index + entry, entry < indexed, entry.to(tl.int32))
+def _lanes(item, QUERIES: tl.constexpr, GROUP: tl.constexpr):
+    """Each lane's entry and head, and whether it is in use.
+
+    All come from volatile loads. Otherwise the compiler would hold them in registers through the loop over keys.
+    """
+    lane = tl.arange(0, QUERIES)
+    ours = lane < tl.load(item + 1, volatile=True) * GROUP
+    query = (tl.load(item, volatile=True) * GROUP + tl.where(ours, lane, 0)).to(tl.uint32)
+    return (query // GROUP).to(tl.int32), tl.program_id(0) * GROUP + (query % GROUP).to(tl.int32), ours
 
 
 @triton.jit
-def _part(parts, entry, head, segment, segments, GROUP: tl.constexpr, DIMS: tl.constexpr):
-    return parts + ((entry * tl.num_programs(1) * GROUP + head) * segments + segment) * (DIMS + 2)
+def _part(parts, room, kv_head, number, lane, GROUP: tl.constexpr, DIMS: tl.constexpr):
+    """A tile's lanes lie side by side, so that one register addresses them all."""
+    return parts + (kv_head * room + number).to(tl.int64) * GROUP * (DIMS + _EXTRA) + lane * (DIMS + _EXTRA)
 
 
 @triton.jit

@@ -43,6 +43,7 @@ def _resolve(table, count, confidence, lengths, ends, missed):
 
 
 def layout(on: Launcher, batch: Batch) -> None:
+    on.planned.clear()
     tokens = batch.token_count, batch.token_ids, batch.token_rows, batch.positions
     outputs = batch.output_count, batch.output_index
     _each_span(on, _layout, batch.spans, *strided(batch.rows.tokens), *tokens, *outputs, num_warps=4)

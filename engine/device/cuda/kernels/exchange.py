@@ -7,7 +7,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from engine.device.buffers import REAL
 from engine.device.cuda.kernels.rows import row_tiles
 from engine.device.cuda.launcher import Launcher, strided
 from engine.device.interface import Peers
@@ -26,7 +25,7 @@ def _all_gather(
     on: Launcher, peers: Peers, x: Tensor, edges: Tensor, count: Tensor | None, rows: int, width: int
 ) -> None:
     ranks, (grid, shape) = len(edges) - 1, row_tiles(rows, width)
-    shares = on.scratch.take("shares", ranks, rows * width, REAL)
+    shares = on.scratch.take("shares", ranks, rows * width, x.dtype)
     operands = *strided(x), *strided(shares), width, edges, edges.stride(0), count, peers.rank
     on.launch(_move_shares, (*grid, 1), *operands, SENDS=True, **shape)
     on.all_gather(peers, shares)

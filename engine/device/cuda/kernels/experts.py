@@ -77,36 +77,49 @@ def run_experts(
     rows, gate_ups, downs = on.rows(x), *zip(*experts.values(), strict=True)
     slots, room = rows * routing.weights.shape[1], routing.tokens.shape[1]
     inner = on.scratch.take("expert inner", slots, downs[0].inputs, downs[0].data.dtype)
-    # The tile suits twice an even share of the tokens. An expert that gets more loops over them.
-    expected = min(rows, tiles(2 * slots, len(routing.counts)))
+    expected = min(rows, tiles(2 * slots, len(routing.counts)))  # the tile suits twice an even share of the tokens
+    busy, numbers = min(len(experts), slots), on.scratch.table(*experts)
     passes = (inner, rounded(on, x, gate_ups[0], rows, count), routing.tokens, gate_ups), (out, inner, None, downs)
     for target, source, index, matrices in passes:
         first = matrices[0]
         distances = ((each.data.data_ptr() - first.data.data_ptr()) // first.data.itemsize for each in matrices)
-        table = on.scratch.table(*experts, *distances)
-        tile = choose_tile(on, expected, source, first, len(experts))
-        operands = *strided(target), *strided(source), *packed(first), table, index, room, routing.offsets
-        on.launch(_experts, (tiles(first.outputs, tile["COLUMNS"]), len(experts)), *operands, first.gated, **tile)
+        tile = choose_tile(on, expected, first, busy)
+        # Each busy expert has one tile of rows at most that is not full.
+        grid = (
+            tiles(first.outputs, tile.columns),
+            min(busy + (slots - busy) // tile.rows, busy * tiles(rows, tile.rows)),
+        )
+        operands = *strided(target), *strided(source), *packed(first), on.scratch.table(*distances), index, room
+        owners = numbers, len(experts), routing.offsets, power_of_two(len(experts))
+        on.launch(_experts, grid, *operands, *owners, first.gated, **tile.options())
 
 
 @triton.jit
 def _experts(
-    out, out_stride, x, x_stride, weights, up_offset, stride, outputs, inputs, table, index, room, offsets,
+    out, out_stride, x, x_stride, weights, up_offset, stride, outputs, inputs, distances, index, room,
+    numbers, experts, offsets, EXPERTS: tl.constexpr,
     GATED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
-    """`table` has the experts' numbers, then how far each one's matrix is from `weights`. `out` goes by slot."""
-    expert = tl.load(table + tl.program_id(1))
-    own_weights = weights + tl.multiple_of(tl.load(table + tl.num_programs(1) + tl.program_id(1)), 16)
-    first, end = tl.load(offsets + expert), tl.load(offsets + expert + 1)
+    """Programs take the experts' tiles of rows in order. `distances` lead from `weights` to each one's matrix."""
+    lane = tl.arange(0, EXPERTS)
+    number = tl.load(numbers + lane, lane < experts, 0)
+    sizes = tl.load(offsets + number + 1, lane < experts, 0) - tl.load(offsets + number, lane < experts, 0)
+    their_tiles = (sizes + ROWS - 1) // ROWS
+    earlier = tl.cumsum(their_tiles, 0) <= tl.program_id(1)
+    place = tl.sum(earlier.to(tl.int32))
+    if place >= experts:
+        return
+    expert, start = tl.load(numbers + place), (tl.program_id(1) - tl.sum(tl.where(earlier, their_tiles, 0))) * ROWS
+    at = start + tl.arange(0, ROWS)
+    slot = tl.load(offsets + expert) + at
+    row, live = slot, slot < tl.load(offsets + expert + 1)
+    if index is not None:
+        row = tl.load(index + expert * room + at, live, 0)
     column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
-    for start in range(first, end, ROWS):
-        slot = (start + tl.arange(0, ROWS)).to(tl.int64)
-        row = slot
-        if index is not None:
-            row = tl.load(index + expert * room + slot - first, slot < end, 0).to(tl.int64)
-        y = product(x + row * x_stride, slot < end, own_weights + column * stride, up_offset, inputs, GATED, DEPTH)
-        inside = (slot < end)[None, :] & (column < outputs)[:, None]
-        tl.store(out + slot[None, :] * out_stride + column[:, None], y, inside)
+    weight_rows = weights + tl.multiple_of(tl.load(distances + place), 16) + column * stride
+    y = product(x + row.to(tl.int64) * x_stride, live, weight_rows, up_offset, 0, inputs, 0, GATED, DEPTH)
+    inside = live[None, :] & (column < outputs)[:, None]
+    tl.store(out + slot.to(tl.int64)[None, :] * out_stride + column[:, None], y, inside)
 
 
 def combine(on: Launcher, x: Tensor, expert_outputs: Tensor, routing: Routing, count: Tensor) -> None:

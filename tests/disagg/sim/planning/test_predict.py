@@ -83,14 +83,19 @@ def test_a_reply_that_the_context_cuts_short_is_not_served():
 
 
 @pytest.mark.parametrize(
-    ("device", "memory", "weights", "rows_per_output"),
-    [("cuda", 1 << 26, 1 << 23, 4), ("cpu", 1 << 28, 1 << 21, 1), ("reference", 1 << 28, 1 << 23, 1)],
+    ("device", "memory", "fixed", "per_output"),
+    [
+        ("cuda", 1 << 27, (1 << 23) + 4 * (256 * (1024 + 64) + 1024 * 128), 16_250 + (128 << 10)),  # with its tables
+        ("cpu", 1 << 28, 1 << 21, 4000),
+        ("reference", 1 << 28, 1 << 23, 4000),
+    ],
 )
-def test_memory_is_divided_as_on_the_device(device, memory, weights, rows_per_output):
+def test_memory_is_divided_as_on_the_device(device, memory, fixed, per_output):
     costs = replace(COSTS, settings={"device": device}, target=replace(COSTS.target, weight_bytes=1 << 23))
+    costs = replace(costs, memory_bytes=1 << 27)
     flags = {"host_memory": 1, "workers_per_host": 4, "mem_fraction_static": 0.5}
     limits = scenario({}, costs, **flags).layout().workers[0].limits
-    assert limits.pages == (memory // 2 - weights - limits.outputs * rows_per_output * 4 * 1000) // 16_000
+    assert limits.pages == (memory // 2 - fixed - limits.outputs * per_output) // 16_000
 
 
 def test_accepted_drafts_come_in_bursts():

@@ -1,12 +1,16 @@
-"""Compiles each kernel in bf16 at an 8B model's shape, for a GPU that need not be there. Prints a JSON line for each.
+"""Compiles kernels for a GPU that need not be there, and prints a JSON line for each.
 
 python -m tests.engine.device.cuda.compile_kernels 90 [SETTINGS]
 
-With an engine's settings as JSON, it compiles what that engine does instead.
+They are what an 8B model and a 30B mixture of experts launch in bfloat16, and the kernels that only draft heads and
+ranks use. With an engine's settings as JSON, it compiles what that engine does instead.
 """
 
 import json
+import re
+import subprocess
 import sys
+import tempfile
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -14,24 +18,21 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from benchmarks.random_model import LLAMA_8B, QWEN3_30B_A3B
 from engine.assemble import assemble
-from engine.device.buffers import INT, REAL, Attention, Batch, Details, Futures, Routing, Rows, Samples, Spans
+from engine.device.buffers import INT, Attention
 from engine.device.cuda import CudaDevice
-from engine.device.cuda.interpreter import Interpreter
-from engine.device.cuda.launcher import KernelLaunch
+from engine.device.cuda.launcher import compile_all
 from engine.settings import Settings
+from engine.spec.ngram import NgramSource
+from tests.engine.device.cuda.hollow import Hollow, hollow_executor
 
-GPUS = {80: (108, 163 << 10), 86: (84, 99 << 10), 90: (132, 227 << 10)}  # processors, and shared memory for a program
-TOKENS, HIDDEN, INNER, VOCAB = 512, 4096, 14336, 128256
+OTHER_HEADS = [(28, 4, 128), (40, 8, 128), (15, 5, 64)]  # of Qwen2.5-7B, Qwen3-14B and SmolLM2-360M
 
 
-class Compiler(Interpreter):
-    """Its buffers are never touched, so they take no memory."""
-
+class Compiler(Hollow):
     def __init__(self, capability):
-        super().__init__()
-        self.processors, self.shared_memory = GPUS[capability]
-        self.compiled = {}
+        super().__init__(capability)
         driver = SimpleNamespace(
             get_current_device=lambda: 0,
             get_current_stream=lambda device: 0,
@@ -39,70 +40,56 @@ class Compiler(Interpreter):
         )
         triton.runtime.driver.set_active(driver)
 
-    def fill(self, target, source):
-        pass
-
     def load(self, launches):
-        for launch in launches:
-            if isinstance(launch, KernelLaunch):
-                kernel = launch.compile()
-                self.compiled[kernel.hash] = kernel
-
-    def run(self, launches):
-        self.load(launches)
+        self.kernels |= {kernel.hash: kernel for kernel in compile_all(launches)}
 
 
-def launch_everything(device):
-    new = device.zeros
-    rows, spans, futures = Rows(new, 64, 8192, 16), Spans(new, 64), Futures(new, 64)
-    batch, samples, routing = Batch(new, rows, spans, TOKENS, TOKENS), Samples(new, TOKENS), Routing(new, TOKENS, 16, 2)
-    x, qkv, inner, logits = (new((TOKENS, width), REAL) for width in (HIDDEN, 6144, INNER, VOCAB))
-    count, norm, pages = batch.token_count, new((HIDDEN,), REAL), new((512, 16 * HIDDEN), device.dtype)
-    layer = Attention(32, 8, 128, new((8192, 128), REAL), pages, q_norm=norm, k_norm=norm)
-    gate_up, down = device.pack(*[new((INNER, HIDDEN), REAL)] * 2), device.pack(new((HIDDEN, INNER), REAL))
-    for tokens in (1, 64, TOKENS):
-        device.expect(tokens)
-        device.linear(x, inner, down, count, norm, add=True)
-    device.linear(inner, x, gate_up, count)
-    device.expect(1)
-    device.rms_norm(x, x, norm, 1e-5, count)
-    device.rotate_and_store(qkv, layer, batch)
-    device.attend(x, qkv, layer, batch)
-    device.scatter(x, x, batch.output_index, count)
-    device.spread(logits, x, new((HIDDEN,), INT), count)
-    device.store_hidden(pages, x, batch)
-    device.route(routing, new((TOKENS, 16), REAL), True, count)
-    device.run_experts(x, x, {0: (gate_up, down)}, routing, (x, inner), count)
-    device.combine(x, x, routing, count)
-    device.all_gather_columns(SimpleNamespace(rank=0), x, [0, 2048, 4096], count)
-    device.restrict(logits, new((TOKENS, VOCAB // 32), INT), batch.output_index, count)
-    device.sample(samples, logits, batch, Details(new, TOKENS, VOCAB))
-    device.resolve(spans, futures)
-    device.layout(batch)
-    device.publish(new((64, 2), INT), samples, batch, futures)
-    device.stash(samples, batch, futures, True, -2.0)
-    device.trim(spans)
-    device.lookup_drafts(rows, spans, futures, 4, 2, 8)
+def launch_everything(compiler):
+    hollow_executor(compiler, QWEN3_30B_A3B | {"num_hidden_layers": 2})
+    executor = hollow_executor(compiler, LLAMA_8B | {"num_hidden_layers": 2}, NgramSource(4))
+    device, space = executor.device, executor.space
+    batch, count, x = space.batch, space.batch.token_count, space.per_token(4096)
+
+    def the_rest():
+        device.scatter(x, x, batch.output_index, count)
+        device.spread(x, x, device.zeros((4096,), INT), count)
+        device.store_hidden(space.pages, x, batch)
+        device.all_gather_columns(SimpleNamespace(rank=0), x, [0, 2048, 4096], count)
+        device.stash(space.samples, batch, executor.futures.slots, True, -2.0)
+        device.trim(batch.spans)
+        for heads, kv_heads, dim in OTHER_HEADS:
+            layer, qkv = Attention(heads, kv_heads, dim, x, space.pages), space.per_token((heads + 2 * kv_heads) * dim)
+            device.attend(space.matrix_input(heads * dim), qkv, layer, batch)
+
+    device.prepare(the_rest)
 
 
 def assemble_engine(device, settings):
     with patch("engine.assemble.open_device", return_value=device):
         executor = assemble(settings).executor
-    at_start = set(device.runtime.compiled)
+    at_start = set(device.runtime.kernels)
     for rows in (1, 3, 16, 40, 100, 512, 9999):
         device.expect(rows)
         executor._forward()
         executor._sample()
         for steps in range(executor.space.limits.drafts + 1):
             executor.draft_runner.run(steps)
-    assert set(device.runtime.compiled) == at_start, "a step would have to compile"
+    assert set(device.runtime.kernels) == at_start, "a step would have to compile"
 
 
-def report(compiler):
-    for kernel in compiler.compiled.values():
-        tensor_cores = [name for name in ("wgmma.mma_async", "mma.sync") if name in kernel.asm["ptx"]]
-        fits = len(kernel.asm["cubin"]) > 0 and kernel.metadata.shared <= compiler.shared_memory
-        print(json.dumps({"name": kernel.name, "fits": fits, "tensor_cores": tensor_cores}))
+def describe(kernel, compiler):
+    with tempfile.NamedTemporaryFile() as binary:
+        binary.write(kernel.asm["cubin"])
+        binary.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", binary.name], text=True)
+    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
+    return {
+        "name": kernel.name,
+        "fits": kernel.metadata.shared <= compiler.most_shared_memory,
+        "tensor_cores": [name for name in ("tcgen05.mma", "wgmma.mma_async", "mma.sync") if name in kernel.asm["ptx"]],
+        "registers": registers,
+        "stack": stack,  # bytes; spills go there
+    }
 
 
 if __name__ == "__main__":
@@ -111,5 +98,6 @@ if __name__ == "__main__":
         settings = Settings(**json.loads(sys.argv[2]), max_total_tokens=1024)
         assemble_engine(CudaDevice(compiler, getattr(torch, settings.dtype)), settings)
     else:
-        launch_everything(CudaDevice(compiler, torch.bfloat16))
-    report(compiler)
+        launch_everything(compiler)
+    for each in compiler.kernels.values():
+        print(json.dumps(describe(each, compiler)))

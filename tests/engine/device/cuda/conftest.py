@@ -72,3 +72,9 @@ def twin(cuda):
     """The reference device, in the dtype of `cuda`."""
     with closing(ReferenceDevice(cuda.dtype)) as device:
         yield device
+
+
+@pytest.fixture
+def any_twin(any_cuda):
+    with closing(ReferenceDevice(any_cuda.dtype)) as device:
+        yield device

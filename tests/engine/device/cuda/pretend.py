@@ -7,7 +7,7 @@ memory is copied to or from it, and a capture runs nothing. It says nothing abou
 import time
 from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
-from unittest.mock import create_autospec
+from unittest.mock import MagicMock, create_autospec
 
 import torch
 import triton
@@ -18,12 +18,17 @@ from engine.device.cuda.launcher import KernelLaunch
 
 
 class Pinned(torch.Tensor):
-    pass
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        if OnGpu in types:
+            return OnGpu.__torch_function__(function, types, args, kwargs)
+        return super().__torch_function__(function, types, args, kwargs)
 
 
 class OnGpu(torch.Tensor):
     is_cpu = False
     reachable = False  # inside a stream
+    copies = 0
 
     @classmethod
     def __torch_function__(cls, function, types, args=(), kwargs=None):
@@ -32,13 +37,18 @@ class OnGpu(torch.Tensor):
         assert cls.reachable or not name.endswith(("copy_", "setitem__")), "the GPU was written outside a stream"
         if name == "copy_" and (kwargs or {}).get("non_blocking"):
             assert all(isinstance(each, OnGpu | Pinned) for each in args), "a copy would have blocked the host"
-        return super().__torch_function__(function, (cls,), args, kwargs)
+            cls.copies += 1
+        if name.startswith("index_"):
+            assert cls.reachable and all(isinstance(each, OnGpu) for each in args if torch.is_tensor(each))
+        result = super().__torch_function__(function, (cls,), args, kwargs)
+        return args[0] if name == "copy_" else result
 
 
 def pretend_gpu(monkeypatch, memory):
     """Gives the list of the graphs that get replayed."""
     interpreter, captures, replays = Interpreter(), [], []
     interpreter.close()
+    compiled = MagicMock()
     real = SimpleNamespace(**{name: getattr(torch.cuda, name) for name in ("Event", "Stream", "CUDAGraph")})
     launch_kernel, zeros, empty = KernelLaunch.__call__, torch.zeros, torch.empty
 
@@ -77,12 +87,14 @@ def pretend_gpu(monkeypatch, memory):
     cuda.get_device_properties, cuda.device = lambda index: properties, nullcontext
     pretend = SimpleNamespace(**{**vars(torch), "cuda": cuda})
     pretend.zeros = lambda shape, dtype, device: zeros(shape, dtype=dtype).as_subclass(OnGpu)
-    pretend.empty = lambda shape, dtype, pin_memory: empty(shape, dtype=dtype).as_subclass(Pinned)
+    pretend.empty = lambda shape, dtype, pin_memory=False, device=None: empty(shape, dtype=dtype).as_subclass(
+        Pinned if pin_memory else OnGpu
+    )
     utils = SimpleNamespace(get_device_properties=lambda index: {"max_shared_mem": 99 << 10})
     monkeypatch.setattr(gpu, "torch", pretend)
     monkeypatch.setattr(triton.runtime.driver, "_active", SimpleNamespace(utils=utils))
     monkeypatch.setattr(KernelLaunch, "__call__", launch)
-    monkeypatch.setattr(KernelLaunch, "compile", lambda kernel: {kernel.grid: None})
+    monkeypatch.setattr(KernelLaunch, "compile", lambda kernel: compiled)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.delenv("TRITON_INTERPRET")

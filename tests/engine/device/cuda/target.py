@@ -5,9 +5,9 @@ import sys
 
 import torch
 
-ON_GPU = torch.cuda.is_available()
+ON_GPU = torch.cuda.is_available() and os.environ.get("TRITON_INTERPRET") != "1"
 THOROUGH = ON_GPU or bool(os.environ.get("BATON_TEST_CUDA_THOROUGHLY"))  # minutes, under the interpreter
-DTYPES = ["bfloat16", "float16", "float32"] if ON_GPU else ["float16", "float32"]
+DTYPES = ["bfloat16", "float16", "float32"]
 
 if not ON_GPU and "TRITON_INTERPRET" not in os.environ:
     assert "triton" not in sys.modules, "triton reads TRITON_INTERPRET on import, so this module must come first"

@@ -8,8 +8,10 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from engine.device.cuda.kernels import attention
 from tests.engine.device import test_attention as shared
-from tests.engine.device.support import same_bits
+from tests.engine.device.cuda.target import ON_GPU
+from tests.engine.device.support import finish, same_bits
 from tests.engine.device.test_attention import Case
 
 CASES = [  # a segment is 256 positions
@@ -46,6 +48,8 @@ def test_attention_matches_the_reference_and_its_bits_do_not_depend_on_the_batch
 
 
 def test_bits_do_not_depend_on_chunks_neighbours_or_the_page_size(cuda):
+    if not ON_GPU and cuda.dtype == torch.float16:
+        cuda.device.runtime.capability = 80  # it takes fewer keys at a time
     case, choices = Case(4, 1, 16, length=280, window=100), random.Random(0)
     qkv = case.inputs(rows=2)
     expected = Layer(cuda, case, qkv).prefill()[1].unflatten(0, (2, -1))
@@ -57,6 +61,21 @@ def test_bits_do_not_depend_on_chunks_neighbours_or_the_page_size(cuda):
             tokens += [(row, at) for at in range(done[row], done[row] + sizes[row])]
             done[row] += sizes[row]
         assert same_bits(layer.step(tokens)[1], expected[tuple(zip(*tokens, strict=True))])
+
+
+@pytest.mark.parametrize("room, parts", [(1000, [4, 0, 3, 4]), (8, [4, 0, 3, 0]), (1, [0, 0, 0, 0])])
+def test_long_rows_are_split_beside_a_large_chunk_while_there_is_room(any_cuda, monkeypatch, room, parts):
+    case, plans, plan = Case(2, 1, 16, length=800), [], attention.plan_attention
+    layer = Layer(any_cuda, case, case.inputs(rows=1))
+    whole = layer.prefill()[1]
+    monkeypatch.setattr(attention, "_PART_BYTES", room * 2 * 20 * 4)
+    monkeypatch.setattr(attention, "plan_attention", lambda *given: plans.append(plan(*given)) or plans[-1])
+    layer.rows.pages, layer.rows.tokens = layer.rows.pages.repeat(4, 1), layer.rows.tokens.repeat(4, 1)
+    layer.qkv, tokens = layer.qkv.repeat(4, 1, 1), [(0, 799), *((1, at) for at in range(70)), (2, 600), (3, 770)]
+    assert same_bits(layer.step(tokens)[1], whole[[position for _, position in tokens]])
+    folds = any_cuda.forward_stream.download_rows(plans[0].folds, [0, 70, 71, 72])
+    finish(any_cuda)
+    assert folds[:, 2].tolist() == parts
 
 
 def test_outputs_only_gives_the_outputs_rows(cuda):

@@ -5,7 +5,6 @@ import os
 import re
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -16,6 +15,7 @@ from tests.heads import drafter_settings
 
 ROOT = Path(__file__).parents[4]
 MULTIPLY = {"_linear", "_experts", "_attend"}
+INSTRUCTIONS = {80: "mma.sync", 89: "mma.sync", 90: "wgmma.mma_async", 100: "tcgen05.mma"}
 
 
 def launched_kernels():
@@ -33,17 +33,19 @@ def compiled(capability, *settings):
     return kernels
 
 
-def test_every_kernel_compiles_for_sm80_and_sm90_and_all_tiles_use_one_tensor_core_instruction():
-    with ThreadPoolExecutor() as pool:
-        for kernels, instruction in zip(pool.map(compiled, (80, 90)), ("mma.sync", "wgmma.mma_async"), strict=True):
-            assert {each["name"] for each in kernels} == launched_kernels()
-            assert all(each["tensor_cores"] == [instruction] * (each["name"] in MULTIPLY) for each in kernels)
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("capability", INSTRUCTIONS)
+def test_every_kernel_compiles_without_spills_and_all_tiles_use_one_tensor_core_instruction(capability):
+    kernels = compiled(capability)
+    assert {each["name"] for each in kernels} == launched_kernels()
+    assert all(each["tensor_cores"] == [INSTRUCTIONS[capability]] * (each["name"] in MULTIPLY) for each in kernels)
+    assert [each for each in kernels if each["stack"]] == []
 
 
 @pytest.mark.skipif(not THOROUGH, reason="it compiles for minutes")
 @pytest.mark.timeout(1600)
 @pytest.mark.parametrize(
-    "capability, dtype, drafter", [(86, "bfloat16", "EAGLE3"), (90, "float16", "multi-layer"), (86, "float32", "NGRAM")]
+    "capability, dtype, drafter", [(89, "bfloat16", "EAGLE3"), (90, "float16", "multi-layer"), (89, "float32", "NGRAM")]
 )
 def test_an_engine_compiles_all_that_it_will_launch_before_its_first_step(capability, dtype, drafter, tmp_path):
     model = tiny_model(tmp_path / "model", "Qwen3Moe", num_experts=8, num_experts_per_tok=2, num_hidden_layers=7)

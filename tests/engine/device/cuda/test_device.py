@@ -8,7 +8,6 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from benchmarks import gpu
 from engine.device import open_device
 from engine.device.buffers import INT, REAL
 from engine.device.cuda import seat
@@ -17,10 +16,10 @@ from engine.model.weights import upload
 from engine.request import Grammar, SamplingParams
 from engine.settings import Settings
 from tests.checkpoints import EOS, tiny_model
-from tests.engine.device.cuda.pretend import pretend_gpu
+from tests.engine.device.cuda.pretend import OnGpu, pretend_gpu
 from tests.engine.device.cuda.target import DTYPES, ON_GPU, THOROUGH
 from tests.engine.device.cuda.test_compile import ROOT
-from tests.engine.device.cuda.test_engine import DRAFTER, JOBS
+from tests.engine.device.cuda.test_engine import JOBS
 from tests.engine.device.support import count_of, finish
 from tests.engines import generate, replies_of, running
 from tests.fleet import Fleet
@@ -45,8 +44,6 @@ def run_python(program, **environment):
 
 @without_gpu
 def test_what_cannot_run_says_why(monkeypatch):
-    with pytest.raises(LaunchError, match="interpreter is wrong in bfloat16"):
-        open_device(Settings(device="cuda"))
     monkeypatch.delenv("TRITON_INTERPRET")
     with pytest.raises(LaunchError, match="needs an NVIDIA GPU"):
         open_device(Settings(device="cuda"))
@@ -62,30 +59,26 @@ def test_each_rank_has_its_own_gpu_unless_there_is_only_one():
         seat(Settings(tp_size=2), gpus=1)
 
 
-def test_a_bare_machine_can_run_the_engine_and_the_cpu_device_needs_no_triton():
-    result = run_python("""
-import sys, tempfile, pathlib
-missing = "msgspec xxhash psutil safetensors tokenizers transformers pytest xgrammar tvm_ffi zmq huggingface_hub"
-sys.modules.update(dict.fromkeys(missing.split()))
-from tests.engine.device.cuda import bare
-bare.stand_in_for_missing_packages()
-import benchmarks.gpu
-from tests.engine.device.cuda.test_engine import *
-with tempfile.TemporaryDirectory() as folder:
-    replies = replies_of(write_random_model(pathlib.Path(folder), TINY), JOBS, device=cpu_or_reference())
-print({reply.finish.reason for reply in replies} <= {"length", "stop"}, "triton" in sys.modules)
+def test_the_cpu_device_needs_no_triton(tiny):
+    result = run_python(f"""
+import sys
+from tests.engines import mixed_jobs, replies_of
+replies = replies_of({str(tiny)!r}, mixed_jobs(count=3))
+print({{reply.finish.reason for reply in replies}} <= {{"length", "stop"}}, "triton" in sys.modules)
 """)
     assert result.stdout == "True False\n"
 
 
-def test_a_graph_is_captured_for_each_bucket_and_sees_new_counts_and_weights(any_cuda):
+def test_a_graph_is_captured_at_once_for_each_bucket_and_sees_new_counts_and_weights(any_cuda):
     device, stream = any_cuda.device, any_cuda.forward_stream
     x, out, count = upload(device, torch.ones(30, 4)), device.zeros((30, 2), REAL), device.zeros((1,), INT)
     weight, graphs, graph = device.pack(torch.ones(2, 4)), [], device.runtime.graph
     device.runtime.graph = lambda launches: graphs.append(launches) or graph(launches)
+    device.limit_rows(30)
+    device.prepare(lambda: device.linear(out, x, weight, count, add=True))
     inner = device.capture(lambda: device.linear(out, x, weight, count, add=True))
     replay, before = device.capture(lambda: (inner(), inner())), device.progress()
-    device.prepare(replay)
+    assert len(graphs) == 2 * 6
     for live in (30, 0, 3, 4):
         stream.copy(count, count_of(live))
         device.expect(live)
@@ -96,15 +89,16 @@ def test_a_graph_is_captured_for_each_bucket_and_sees_new_counts_and_weights(any
     stream.copy(result := torch.empty(30, 2), out)
     finish(device)
     assert result[:, 0].tolist() == [104] * 3 + [96] + [8] * 26
-    assert len(graphs) == 3 and device.progress() > before
+    assert len(graphs) == 2 * 6 and device.progress() > before
 
 
-@pytest.mark.parametrize("by_rows", [False, True])
-def test_every_rank_ends_with_every_share(any_cuda, by_rows):
+@pytest.mark.parametrize("by_rows, dtype", [(False, REAL), (False, torch.bfloat16), (True, REAL)])
+def test_every_rank_ends_with_every_share(any_cuda, by_rows, dtype):
     """Three ranks take turns on one device. In the second round each finds the shares that the others left."""
-    whole, edges, sent = torch.randn(12, 11), [0, 2, 2, 9] if by_rows else [0, 3, 7, 11], {}
+    whole, edges, sent = torch.randn(12, 11, dtype=dtype), [0, 2, 2, 9] if by_rows else [0, 3, 7, 11], {}
 
     def all_gather(peers, shares):
+        assert shares.dtype == dtype
         sent[peers.rank] = shares[peers.rank].clone()
         for rank, share in sent.items():
             shares[rank] = share
@@ -112,7 +106,7 @@ def test_every_rank_ends_with_every_share(any_cuda, by_rows):
     any_cuda.device.runtime.all_gather = all_gather
     any_cuda.expect(4 if by_rows else 9)
     for turn, rank in enumerate([0, 1, 2] * 2):
-        x, own, peers = torch.zeros(12, 11), slice(*edges[rank : rank + 2]), SimpleNamespace(rank=rank)
+        x, own, peers = torch.zeros_like(whole), slice(*edges[rank : rank + 2]), SimpleNamespace(rank=rank)
         if by_rows:
             x[own] = whole[own]
             any_cuda.all_gather_rows(peers, x, torch.tensor(edges, dtype=INT).repeat_interleave(2)[::2], per_token=2)
@@ -125,16 +119,19 @@ def test_every_rank_ends_with_every_share(any_cuda, by_rows):
 @without_gpu
 def test_the_gpus_runtime_and_the_engine_keep_a_gpus_rules(tmp_path, monkeypatch):
     model, jobs = tiny_model(tmp_path, num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1), [DIGITS]
-    small = {"dtype": "float16", "page_size": 2, "max_running_requests": 64, "chunked_prefill_size": 8}
+    small = {"page_size": 2, "max_running_requests": 64, "chunked_prefill_size": 8}
     with running(model, device="cuda", **small) as engine:
         expected, pages = generate(engine, jobs), bytes(engine.executor.read_pages([0, 1]))
-    replays = pretend_gpu(monkeypatch, memory=4 << 20)
+    replays = pretend_gpu(monkeypatch, memory=64 << 20)
     with running(
         model, device="auto", max_total_tokens=None, mem_fraction_static=0.5, workers_per_host=2, **small
     ) as engine:
-        assert engine.device.name.startswith("cuda/sm90/") and 0.8 < engine.executor.space.pages.nbytes / (1 << 20) < 1
+        assert engine.device.name.startswith("cuda/sm90/") and engine.executor.space.pages.nbytes == 64 * 512 * 64
         assert generate(engine, jobs) == expected and replays
         engine.executor.write_pages([7, 5], memoryview(bytearray(pages)))
+        copies = OnGpu.copies
+        engine.executor.read_pages(range(50))
+        assert OnGpu.copies - copies == 2  # their numbers in, and the pages out
         assert bytes(engine.executor.read_pages([7, 5])) == bytes(engine.executor.read_pages([0, 1])) == pages
         assert any(pages)
 
@@ -161,14 +158,3 @@ def test_a_fleet_gives_the_bits_of_one_engine(tmp_path, ranks):
     with Fleet(model, *ALL_REMOTE, *flags, *ranks) as fleet:
         assert_same_bits(served(fleet, jobs), replies_of(model, jobs, **CUDA))
         assert fleet.metric("baton_kv_transfer_bytes_total") > 0
-
-
-@thorough
-def test_the_benchmark_runs(monkeypatch, capsys):
-    if not ON_GPU:
-        monkeypatch.setattr(gpu, "bandwidth", lambda: 1.0)
-        monkeypatch.setattr(gpu, "cublas_seconds", lambda *shape: 1.0)
-        monkeypatch.setattr(gpu, "ROUNDS", 1)
-    gpu.run(DRAFTER, rows=[1], loads=[(2, 5)], new_tokens=3, dtype=DTYPES[0])
-    figures = [line for line in capsys.readouterr().out.splitlines() if line.endswith("%")]
-    assert len(figures) == 5 and "nan" not in "".join(figures)

@@ -1,4 +1,4 @@
-"""A tiny model on the cuda device, through the real loop. It needs neither pytest nor transformers: see bare.py."""
+"""A tiny model on the cuda device, through the real loop."""
 
 import tempfile
 import unittest

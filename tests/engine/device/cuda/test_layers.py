@@ -7,14 +7,18 @@ import torch
 from torch.testing import assert_close
 
 from engine.device.buffers import INT, Routing
-from engine.device.cuda.kernels.linear import choose_tile
+from engine.device.cuda import Operation
+from engine.device.cuda.kernels.linear import Tile, choose_tile, linear, sum_parts
 from engine.device.cuda.launcher import Launcher
 from engine.device.memory import lazy_zeros
+from engine.model.weights import upload
 from tests.engine.device.support import batch_of, column_slice, count_of, finish, same_bits, scattered_rows
 from tests.engine.device.test_layers import run_linear
 
 
-@pytest.mark.parametrize("outputs, inputs, live", [(1, 1, 1), (33, 31, 2), (70, 512, 13), (47, 301, 40), (300, 7, 130)])
+@pytest.mark.parametrize(
+    "outputs, inputs, live", [(1, 1, 1), (33, 31, 2), (70, 512, 13), (20, 2100, 3), (47, 301, 40), (300, 7, 130)]
+)
 @pytest.mark.parametrize("gated, extras", [(False, False), (False, True), (True, False)])
 def test_linear_matches_the_reference(cuda, twin, outputs, inputs, live, gated, extras):
     weights = [torch.randn(outputs, inputs) / math.sqrt(inputs) for _ in range(1 + gated)]
@@ -32,12 +36,36 @@ def test_a_linear_row_has_the_same_bits_in_any_batch_and_tile(cuda, gated):
     for live in (1, 5, 16, 17, 64, 140):
         chosen = torch.randperm(len(x))[:live]
         assert same_bits(run_linear(cuda, x[chosen], weights, live), whole[chosen])
-        tiles.add(choose_tile(Launcher(cuda.device.runtime, None, live), live, x, cuda.pack(*weights))["ROWS"])
+        tiles.add(choose_tile(Launcher(cuda.device.runtime, None, live), live, cuda.pack(*weights)).rows)
     assert tiles == {16, 64, 128} and (whole != 7).all()
 
 
+@pytest.mark.parametrize("inputs, parts", [(1024, 1), (2048, 2), (2300, 3)])
+def test_a_sum_has_the_same_bits_whether_one_program_takes_its_parts_or_several(cuda, inputs, parts):
+    device, weight = cuda.device, cuda.pack(torch.randn(70, inputs))
+    x, count, results = upload(device, torch.randn(21, inputs)), upload(device, count_of(20)), []
+    assert sum_parts(weight)[0] == parts and choose_tile(Launcher(device.runtime, None, 1), 1, weight, 1, 2).split
+    for tile in (Tile(128, 128, 64, 2), Tile(16, 64, 128, 2), Tile(16, 64, 64, 2, True), Tile(64, 64, 128, 2, True)):
+        out = upload(device, torch.ones(21, 70))
+        launches = device.launches([Operation(linear, (out, x, weight, count), {"add": True, "tile": tile})], 32)
+        assert launches[-1].grid[2] == (parts if tile.split else 1)
+        device.runtime.run(launches * 2)  # the second finds the counters cleared
+        results.append(device.forward_stream.download_rows(out, range(21)))
+        finish(device)
+    assert all(same_bits(each, results[0]) for each in results) and (results[0] != 1).sum() == 20 * 70
+
+
+def test_numbers_are_rounded_to_the_nearest_as_they_are_stored(cuda):
+    ties = [1 + 2**-8, 1 + 3 * 2**-8, 1 + 2**-11, 2 - 2**-20, 1e-40, -3.4e38, math.inf]
+    x = torch.cat([torch.tensor(ties), torch.randn(100)])[None]
+    out, back = torch.zeros_like(x, dtype=cuda.dtype), torch.zeros_like(x)
+    cuda.gather(out, x, None, count_of(1))
+    cuda.gather(back, out, None, count_of(1))
+    assert same_bits(out, x.to(cuda.dtype)) and same_bits(back, out.float())
+
+
 def test_an_output_has_the_same_bits_in_any_shard_of_its_matrix(cuda):
-    weight, x = torch.randn(200, 130), torch.randn(5, 130)
+    weight, x = torch.randn(200, 1130), torch.randn(5, 1130)
     shard = run_linear(cuda, x, [weight[67:133]], 5)
     assert same_bits(shard, run_linear(cuda, x, [weight], 5)[:, 67:133]) and (shard != 7).all()
 

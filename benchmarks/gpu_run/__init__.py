@@ -1,0 +1,1 @@
+"""Checks and measures Baton on a GPU. docs/cuda.md describes it."""

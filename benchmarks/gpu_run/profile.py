@@ -1,0 +1,83 @@
+"""Times each kind of operation in the step that an engine has just run, beside its limit and cuBLAS."""
+
+from collections import defaultdict
+from typing import Any
+
+from torch import Tensor
+
+from benchmarks.gpu_run.timing import Ceilings, Timer
+from engine.assemble import Engine
+from engine.device.cuda import Operation
+
+
+class Profile:
+    """The engine must be settled. Its batch is still on the device; its activations and last keys get spoiled."""
+
+    def __init__(self, engine: Engine, timer: Timer, ceilings: Ceilings) -> None:
+        self._timer, self._ceilings, batch = timer, ceilings, engine.executor.space.batch
+        self._tokens, self._outputs = (int(timer.fetch(each)) for each in (batch.token_count, batch.output_count))
+        self._rows, self._positions = (
+            timer.fetch(each)[: self._tokens] for each in (batch.token_rows, batch.positions)
+        )
+        self._output_index = timer.fetch(batch.output_index)[: self._outputs]
+        self._groups: dict[str, list[Operation]] = defaultdict(list)
+        for operation in timer.device.record(lambda: (engine.executor._forward(), engine.executor._sample())):
+            if operation.function.__name__ != "publish":  # it cannot be repeated
+                self._groups[self._name(operation, batch.output_count)].append(operation)
+        self._output_count = batch.output_count
+
+    def rows(self) -> list[dict[str, Any]]:
+        """The furthest from its limit comes first. A group runs over all the layers, so no cache holds its weights."""
+        device, rows = self._timer.device, []
+        device.expect(self._tokens)
+        costs = {name: self._cost(operations[0]) for name, operations in self._groups.items()}
+        for name, operations in self._groups.items():
+            seconds, limit = (
+                self._timer.seconds(device.launches(operations, device.bucket)),
+                self._ceilings.seconds(*costs[name]),
+            )
+            row = {"operation": name, "calls": len(operations), "us": 1e6 * seconds / len(operations)}
+            row |= {
+                "limit us": 1e6 * limit,
+                "cuBLAS us": None,
+                "lost in a step us": 1e6 * (seconds - limit * len(operations)),
+            }
+            if operations[0].function.__name__ == "linear":
+                weights = [each.args[2].data.flatten(0, 1) for each in operations]
+                row["cuBLAS us"] = (
+                    1e6 * self._timer.cublas_seconds(self._live(operations[0]), weights) / len(operations)
+                )
+            rows.append(row | {"bytes": costs[name][0], "flops": costs[name][1]})
+        return sorted(rows, key=lambda row: -row["lost in a step us"])
+
+    def _name(self, operation: Operation, output_count: Tensor) -> str:
+        name, args = operation.function.__name__, operation.args
+        of_outputs = name == "sample" or (name == "attend" and args[4]) or any(each is output_count for each in args)
+        shape = f" {args[2].inputs} to {len(args[2].data)}x{args[2].outputs}" if name == "linear" else ""
+        return name + shape + " (outputs)" * of_outputs
+
+    def _live(self, operation: Operation) -> int:
+        return self._outputs if self._name(operation, self._output_count).endswith("(outputs)") else self._tokens
+
+    def _cost(self, operation: Operation) -> tuple[float, float]:
+        """The fewest bytes that it can move, and its arithmetic on tensor cores."""
+        name, args, rows = operation.function.__name__, operation.args, self._live(operation)
+        moved = sum(
+            rows * each.shape[1] * each.itemsize for each in args if isinstance(each, Tensor) and each.dim() == 2
+        )
+        if name == "linear":
+            numbers = len(args[2].data) * args[2].outputs * args[2].inputs
+            return moved + numbers * args[2].data.itemsize, 2 * rows * numbers
+        if name == "run_experts":  # by the last layer's routing
+            counts, matrices = self._timer.fetch(args[3].counts), next(iter(args[2].values()))
+            numbers = sum(each.data.numel() for each in matrices)
+            return moved + int(counts.count_nonzero()) * numbers * matrices[0].data.itemsize, 2 * int(
+                counts.sum()
+            ) * numbers
+        if name == "attend":
+            layer, seen = args[2], self._positions.long() + 1
+            context = sum(int(seen[self._rows == row].max()) for row in self._rows.unique())
+            pairs = int((seen[self._output_index] if args[4] else seen).sum())
+            kv_bytes = 2 * layer.kv_heads * layer.head_dim * layer.kv.itemsize
+            return moved + context * kv_bytes, 4 * pairs * layer.heads * layer.head_dim
+        return moved, 0

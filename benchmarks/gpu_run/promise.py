@@ -1,0 +1,79 @@
+"""The promise, in every set-up that one engine can have: replies are `==` to those of a plain run.
+
+The models have their full width and vocabulary, and few layers, so that each set-up loads in seconds.
+"""
+
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from benchmarks.gpu_run.models import KINDS, eagle3_head, engine_of, model
+from benchmarks.gpu_run.stage import Stage
+from engine.request import Grammar, SamplingParams
+from tests.engines import Reply, generate, mixed_jobs
+
+Jobs = list[tuple[list[int], SamplingParams]]
+
+
+def run(stage: Stage) -> None:
+    for kind in KINDS:
+        with stage.check(f"{kind}: every set-up was tried"):
+            _check_model(stage, kind)
+
+
+def _check_model(stage: Stage, kind: str) -> None:
+    layers, jobs = 1 if stage.rehearses else 3, _jobs(stage)
+    folder = model(stage, kind, layers)
+    pool = {"max_total_tokens": 512 if stage.rehearses else 1 << 17, "page_size": 4 if stage.rehearses else 16}
+    expected, counters = _replies(folder, jobs, pool)
+    assert {reply.finish.reason for reply in expected} <= {"length", "stop"} and counters["guard_syncs"]
+    assert len({token.logprob for reply in expected for token in reply.tokens}) > len(jobs)
+    for name, settings, evidence in _set_ups(stage, kind, folder, jobs):
+        with stage.check(f"{kind}: {name}"):
+            replies, counters = _replies(folder, jobs, pool | settings)
+            _assert_equal(replies, expected)
+            assert not evidence or counters[evidence] > 0, f"the run had no {evidence}"
+    with (
+        stage.check(f"{kind}: weights replaced under the graphs"),
+        engine_of(model(stage, kind, layers, 1), **pool) as engine,
+    ):
+        assert generate(engine, jobs[:1]) != expected[:1]
+        weights = folder / "pytorch_model.bin"
+        engine.replace_weights(weights, engine.weights.examine(weights, lambda numbers: None), lambda: None)
+        _assert_equal(generate(engine, jobs), expected)
+
+
+def _jobs(stage: Stage) -> Jobs:
+    """The last two are long and repetitive enough for any drafter to be right at times."""
+    count, longest, new_tokens = (2, 16, 3) if stage.rehearses else (80, 3000, 40)
+    jobs = mixed_jobs(count, longest=longest, new_tokens=new_tokens)
+    digits = SamplingParams(3, seed=1, stop_token_ids=(0,), grammar=Grammar("regex", "[0-9]{40}", (0,)))
+    biased = SamplingParams(4 * new_tokens, seed=99, logit_bias={5: 50, 6: 50})
+    return [*jobs, (jobs[1][0], digits), ([5, 6, 6, 5], biased), ([6, 6, 5, 5, 6], biased)]
+
+
+def _set_ups(stage: Stage, kind: str, folder: Path, jobs: Jobs) -> Iterator[tuple[str, dict[str, Any], str | None]]:
+    """Each has a name, its settings, and a counter that shows its mechanism at work."""
+    yield "one request at a time, from the cache", {"max_running_requests": 1}, "cached_tokens"
+    small = {"chunked_prefill_size": 7 if stage.rehearses else 100, "page_size": 3 if stage.rehearses else 48}
+    yield "small chunks, other pages and no cache", small | {"disable_radix_cache": True}, None
+    yield "no graphs and no overlap", {"disable_graph": True, "disable_overlap_schedule": True}, None
+    tight = 6 + max(len(prompt) + params.max_new_tokens for prompt, params in jobs)
+    yield "retraction", {"max_total_tokens": tight, "page_size": 1 if stage.rehearses else 4}, "rebootstraps"
+    standalone = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": str(model(stage, kind, 1, 2))}
+    for drafter in ({"speculative_algorithm": "NGRAM"}, standalone, eagle3_head(folder)):
+        yield drafter["speculative_algorithm"], drafter | {"speculative_num_steps": 2}, "spec_accepted_tokens"
+
+
+def _replies(folder: Path, jobs: Jobs, settings: dict[str, Any]) -> tuple[list[Reply], Counter[str]]:
+    with engine_of(folder, **settings) as engine:
+        return generate(engine, jobs), engine.scheduler.counters + engine.loop.counters
+
+
+def _assert_equal(replies: list[Reply], expected: list[Reply]) -> None:
+    wrong = [index for index, (ours, theirs) in enumerate(zip(replies, expected, strict=True)) if ours != theirs]
+    if wrong:
+        ours, theirs = ([*each.scores, *each.tokens, each.finish] for each in (replies[wrong[0]], expected[wrong[0]]))
+        at, pair = next((at, pair) for at, pair in enumerate(zip(ours, theirs, strict=False)) if pair[0] != pair[1])
+        raise AssertionError(f"replies {wrong} differ. The first does at its entry {at}:\n{pair[0]}\n{pair[1]}")

@@ -1,0 +1,86 @@
+"""The GPU run's frame. `make gpu-rehearsal` runs its stages."""
+
+import json
+import os
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from benchmarks.gpu_run import __main__ as gpu_run
+from benchmarks.gpu_run.kit import ON_THE_MACHINE, ROOT, needed_by
+
+# Python imports it in each stage's process, and it puts stand-ins in the stages' places.
+STAGES = """
+import os, pathlib, subprocess, sys, time, types
+
+def kernels(stage):
+    with stage.check("wrong"):
+        assert 1 == 2, "one is not two"
+    with stage.check("right"):
+        stage.add("figures", {"a": 1.5})
+
+def promise(stage):
+    os.abort()
+
+def server(stage):
+    child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"], start_new_session=True)
+    stage.add("children", {"pid": child.pid})
+    time.sleep(600)
+
+def speed(stage):
+    with stage.check("the report is rewritten after each stage"):
+        assert '"timed out"' in pathlib.Path(os.environ["REPORT"]).read_text()
+
+def tiles(stage):
+    pass
+
+for run in (kernels, promise, server, speed, tiles):
+    sys.modules[f"benchmarks.gpu_run.{run.__name__}"] = types.SimpleNamespace(run=run)
+"""
+
+
+def run(monkeypatch, out, *flags, gpu="some GPU"):
+    monkeypatch.setattr(gpu_run, "describe_machine", lambda variables: {"gpu": gpu})
+    monkeypatch.setattr(gpu_run.signal, "signal", lambda *arguments: None)
+    monkeypatch.setattr(gpu_run, "_GRACE_SECONDS", 1)
+    monkeypatch.setattr(sys, "argv", ["gpu_run", "--out", str(out), "--kit", str(out), *flags])
+    with pytest.raises(SystemExit) as end:
+        gpu_run.main()
+    return end.value.code
+
+
+def test_a_stage_that_fails_crashes_or_hangs_stops_no_other(tmp_path, monkeypatch, capsys):
+    (tmp_path / "sitecustomize.py").write_text(STAGES)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setenv("REPORT", str(report := tmp_path / "report.json"))
+    assert run(monkeypatch, tmp_path, "--seconds", "5")
+    stages = json.loads(report.read_text())["stages"]
+    assert [each["status"] for each in stages.values()] == ["failed", "failed", "timed out", "passed", "failed"]
+    assert [bool(each["error"]) for each in stages["kernels"]["checks"]] == [True, False]
+    assert stages["kernels"]["tables"] == {"figures": [{"a": 1.5}]}
+    child = stages["server"]["tables"]["children"][0]["pid"]
+    assert not psutil.pid_exists(child) or psutil.Process(child).status() == psutil.STATUS_ZOMBIE
+    printed = capsys.readouterr().out
+    assert "one is not two" in printed and "Fatal Python error: Aborted" in printed
+
+    assert not run(monkeypatch, tmp_path, "--stages", "speed")
+    assert json.loads(report.read_text())["stages"]["kernels"] == stages["kernels"]
+    assert "another machine" in run(monkeypatch, tmp_path, gpu="another GPU")
+
+
+@pytest.mark.parametrize(
+    "flags, message", [(["--stages", "sped"], "takes some of kernels"), ([], "torch sees no CUDA GPU. --rehearse")]
+)
+def test_what_cannot_run_says_why(tmp_path, flags, message):
+    command = [sys.executable, "-m", "benchmarks.gpu_run", "--out", tmp_path / "out", *flags]
+    hidden = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    result = subprocess.run(command, cwd=ROOT, env=hidden, capture_output=True, text=True, timeout=120)
+    assert result.returncode and message in result.stderr and not (tmp_path / "out").exists()
+
+
+def test_the_kit_follows_extras_and_stops_at_what_the_machine_has():
+    needed = needed_by(["uvicorn[standard]", "xgrammar"], ON_THE_MACHINE)
+    assert {"httptools", "pydantic-core", "apache-tvm-ffi"} <= needed and not needed & {"torch", "sympy", "pyyaml"}
+    assert "httptools" not in needed_by(["uvicorn"])
