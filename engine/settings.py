@@ -42,6 +42,12 @@ class Settings:
     # The router
     host: str = setting("127.0.0.1", "Address to serve HTTP on.")
     port: int = setting(30000, "Port to serve HTTP on.", low=0, high=65535)
+    allowed_origins: list[str] | None = setting(
+        None, "Web pages that may call the server, by origin, or * for all. Default: only its own."
+    )
+    allowed_hosts: list[str] | None = setting(
+        None, "Further `Host` names that a server without an API key answers to, or * for all."
+    )
     max_queued_requests: int = setting(4096, "Most open requests; more get a 429.", low=1)
     max_queued_tokens: int = setting(1 << 26, "Most prompt tokens, times n, in open requests; more get a 429.", low=1)
     max_reply_logprobs: int = setting(1 << 22, "Most logprobs in one reply; it fails past that.", low=1)
