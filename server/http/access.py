@@ -10,6 +10,7 @@ from starlette.types import Scope
 
 from engine.settings import Settings
 from server.http.responses import HttpError
+from server.http.sites import Sites, host_name, is_from_a_page
 
 OPEN_PATHS = frozenset({"/health", "/ready", "/health_generate", "/metrics"})
 GENERATION_PATHS = frozenset({"/generate", "/v1/completions", "/v1/chat/completions"})
@@ -17,7 +18,7 @@ _CLIENT_PATHS = GENERATION_PATHS | {
     *("/tokenize", "/v1/tokenize", "/detokenize", "/v1/detokenize", "/tokenizer_info", "/v1/models", "/v1/loads"),
     *("/model_info", "/get_model_info", "/server_info", "/get_server_info", "/get_weight_version", "/openapi.json"),
 }
-_PROXY_HEADERS = ("forwarded", "x-forwarded-for", "x-real-ip")
+_PROXY_HEADERS = ("forwarded", "via", "x-forwarded-for", "x-forwarded-host", "x-forwarded-proto", "x-real-ip")
 
 
 def is_admin(path: str) -> bool:
@@ -32,7 +33,8 @@ def is_loopback(host: str) -> bool:
 
 
 class Access:
-    def __init__(self, settings: Settings, has_route: Callable[[Scope], bool]) -> None:
+    def __init__(self, settings: Settings, sites: Sites, has_route: Callable[[Scope], bool]) -> None:
+        self._sites = sites
         self._has_route = has_route
         self._client_key = _digest(settings.api_key)
         self._admin_key = _digest(settings.admin_api_key or settings.api_key)
@@ -52,26 +54,29 @@ class Access:
         if self._client_key and not has_client_key:
             raise _unauthorized("a valid API key")
         if not is_admin(scope["path"]) or not self._has_route(scope):  # a mistyped path gets its 404
+            if not has_client_key:
+                self._sites.check(headers)
             return
         if has_client_key:
             raise HttpError(403, "this route needs the admin key, not the API key", code="admin_key_required")
         if self._admin_key:
             raise _unauthorized("the admin key")
-        self._check_keyless_admin(headers)
+        self._check_keyless_admin(headers, scope["http_version"])
 
-    def _check_keyless_admin(self, headers: Headers) -> None:
-        # Any web page can make a browser call a local port, but none can hide these headers.
-        if "origin" in headers or "referer" in headers or headers.get("sec-fetch-site", "none") != "none":
+    def _check_keyless_admin(self, headers: Headers, http_version: str) -> None:
+        if is_from_a_page(headers):
             raise _admin_is_off("for web pages: start the server with --admin-api-key")
         # A proxy, or a name that was pointed at 127.0.0.1, brings callers from elsewhere.
-        host = headers.get("host", "localhost")
-        name = host if host.endswith("]") or ":" not in host else host.rpartition(":")[0]
-        is_local = self._on_loopback and is_loopback(name) and not any(each in headers for each in _PROXY_HEADERS)
+        name = host_name(headers.get("host", "localhost"))
+        # A bare `proxy_pass` in nginx adds no header, but speaks HTTP/1.0.
+        is_proxied = http_version == "1.0" or any(each in headers for each in _PROXY_HEADERS)
+        is_local = self._on_loopback and is_loopback(name) and not is_proxied
         if not is_local and not self._trusts_network:
             raise _admin_is_off(
                 "beyond loopback: start the server with --admin-api-key,"
                 " or on a trusted network with --allow-unauthenticated-admin"
             )
+        self._sites.check(headers)
 
 
 def _digest(key: str | None) -> bytes:

@@ -15,6 +15,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from server.http.access import GENERATION_PATHS, OPEN_PATHS, Access
 from server.http.responses import HttpError
+from server.http.sites import Sites
 from server.limits import MAX_BODY_BYTES, MAX_OPEN_BODY_BYTES, MAX_REQUEST_ID_CHARACTERS
 from server.service import Service
 
@@ -69,9 +70,14 @@ class Gate:
         self.body_bytes = 0  # of all open requests
         self._app = app
         self._service = service
-        self._access = Access(service.settings, self._has_route)
+        sites = Sites(service.settings)
+        self._access = Access(service.settings, sites, self._has_route)
+        self._outermost = sites.with_cors(self._serve)  # a preflight has no key, and a page must be able to read a 401
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._outermost(scope, receive, send)
+
+    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
         service, path, began, headers = self._service, scope["path"], time.monotonic(), dict(scope["headers"])
         given = headers.get(b"x-request-id", b"")
         exchange = Exchange(

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import httpx
 import pytest
 
+from engine.errors import LaunchError
 from engine.settings import Settings
 from server.app import create_app
 from server.http import gate
@@ -59,18 +60,120 @@ async def test_keys_and_addresses(settings, key, statuses):
         ({"Origin": "null"}, 403),
         ({"Sec-Fetch-Site": "cross-site"}, 403),  # an image whose source is the route
         ({"Referer": "http://page.invalid/"}, 403),
-        ({"Host": "rebound.invalid:30000"}, 200),
-        ({"Host": "127.0.0.1.invalid"}, 200),
+        ({"User-Agent": "Mozilla/5.0", "Accept-Language": "en"}, 403),  # the same, over plain HTTP with no referrer
+        ({"Host": "rebound.invalid:30000"}, 403),
+        ({"Host": "127.0.0.1.invalid"}, 403),
+        ({"Host": "baton:30000"}, 200),
         ({"X-Forwarded-For": "192.0.2.1"}, 200),
+        ({"X-Forwarded-Proto": "https"}, 200),
+        ({"Via": "1.1 proxy"}, 200),
     ],
     ids=str,
 )
 async def test_no_web_page_or_proxy_reaches_a_keyless_admin_route(headers, on_trusted_network):
     assert (await client_of().get(NEW, headers=headers)).status_code == 403
-    assert (await client_of().get(CLIENT, headers=headers)).status_code == 200
     trusting, keyed = client_of(allow_unauthenticated_admin=True), client_of(admin_api_key="admin")
     assert (await trusting.get(NEW, headers=headers)).status_code == on_trusted_network
     assert (await keyed.get(NEW, headers=headers | {"Authorization": "Bearer admin"})).status_code == 200
+
+
+PAGE = "https://page.invalid"
+PREFLIGHT = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization, x-stainless-os"}
+
+
+@pytest.mark.parametrize(
+    ("headers", "code"),
+    [
+        ({"Origin": PAGE}, "origin_not_allowed"),
+        ({"Origin": "null"}, "origin_not_allowed"),
+        ({"Origin": "http://127.0.0.1:8000", "Sec-Fetch-Site": "same-site"}, "origin_not_allowed"),
+        ({"Host": "rebound.invalid:30000"}, "host_not_allowed"),
+        ({"Host": "rebound.invalid", "Origin": "http://rebound.invalid"}, "host_not_allowed"),
+        ({"Host": "rebound.invalid", "X-Forwarded-For": "192.0.2.1"}, "host_not_allowed"),  # a page can send that too
+        ({"Host": "localhost.invalid"}, "host_not_allowed"),
+        ({"Host": "127.0.0.1.invalid."}, "host_not_allowed"),
+        ({"Host": "invalid."}, "host_not_allowed"),
+    ],
+    ids=str,
+)
+async def test_another_sites_page_needs_a_key_for_a_client_route(headers, code):
+    for settings in ({}, ANYWHERE, {"admin_api_key": "admin"}, {"allow_unauthenticated_admin": True}):
+        client = client_of(**settings)
+        for response in (await client.get(CLIENT, headers=headers), await client.post("/generate", headers=headers)):
+            assert (response.status_code, response.json()["error"]["code"]) == (403, code)
+        assert (await client.get(OPEN, headers=headers)).status_code == 200  # probes and Prometheus use any name
+    response = await client_of(api_key="user").get(CLIENT, headers=headers | {"Authorization": "Bearer user"})
+    assert response.status_code == 200 and "access-control-allow-origin" not in response.headers
+
+
+@pytest.mark.parametrize(
+    "headers",
+    [
+        *({"Host": host} for host in ("router:30000", "baton.ml.svc", "baton.ml.svc.cluster.local.:30000")),
+        *({"Host": host} for host in ("192.0.2.1:30000", "[::ffff:192.0.2.1]:1", "host.docker.internal", "localhost.")),
+        {"Origin": "http://127.0.0.1:30000"},
+        {"Origin": PAGE, "Sec-Fetch-Site": "same-origin", "X-Forwarded-For": "192.0.2.1"},  # one proxy serves both
+    ],
+    ids=str,
+)
+async def test_services_addresses_and_the_servers_own_pages_need_no_flag(headers):
+    assert (await client_of().get(CLIENT, headers=headers)).status_code == 200
+
+
+@pytest.mark.parametrize(
+    ("allowed", "statuses"),
+    [
+        ("LLM.site.invalid", [200, 403, 403]),
+        ("https://llm.site.invalid:8443/", [200, 403, 403]),
+        ("*.site.invalid", [200, 200, 403]),
+        ("*", [200, 200, 200]),
+    ],
+)
+async def test_allowed_hosts_open_client_routes_only(allowed, statuses):
+    client, hosts = client_of(allowed_hosts=[allowed]), ("llm.site.invalid:80", "a.site.invalid", "asite.invalid")
+    assert [(await client.get(CLIENT, headers={"Host": host})).status_code for host in hosts] == statuses
+    assert (await client.get(NEW, headers={"Host": hosts[0]})).status_code == 403
+
+
+@pytest.mark.parametrize(("allowed", "echoed"), [(PAGE, PAGE), ("HTTPS://Page.invalid:443/", PAGE), ("*", "*")])
+@pytest.mark.parametrize("key", [None, "user"])
+async def test_an_allowed_page_passes_its_preflight_and_reads_every_answer(allowed, echoed, key):
+    client, origin = client_of(allowed_origins=[allowed], api_key=key), {"Origin": PAGE}
+    preflight = await client.options("/v1/chat/completions", headers=origin | PREFLIGHT)
+    assert (preflight.status_code, preflight.headers["access-control-allow-origin"]) == (200, echoed)
+    assert preflight.headers["access-control-allow-headers"] == PREFLIGHT["Access-Control-Request-Headers"]
+    assert "POST" in preflight.headers["access-control-allow-methods"]
+    for path, status in ((CLIENT, 200), (NEW, 403), (MISSING, 404)):
+        response = await client.get(path, headers=origin)
+        assert (response.status_code, response.headers["access-control-allow-origin"]) == (
+            401 if key else status,
+            echoed,
+        )
+        assert "X-Request-Id" in response.headers["access-control-expose-headers"]
+
+
+@pytest.mark.parametrize("allowed", [None, ["http://page.invalid", f"{PAGE}:8443"]])
+async def test_any_other_page_fails_its_preflight(allowed):
+    client, origin = client_of(allowed_origins=allowed), {"Origin": PAGE}
+    for response in (
+        await client.options(CLIENT, headers=origin | PREFLIGHT),
+        await client.get(CLIENT, headers=origin),
+    ):
+        assert response.is_client_error and "access-control-allow-origin" not in response.headers
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("origins", "page.invalid"),
+        ("origins", f"{PAGE}/chat"),
+        ("origins", "https://*.invalid"),
+        ("hosts", "a*.invalid"),
+    ],
+)
+def test_a_value_that_could_never_match_stops_the_launch(name, value):
+    with pytest.raises(LaunchError, match=f"^--allowed-{name} takes"):
+        client_of(**{f"allowed_{name}": [value]})
 
 
 @pytest.mark.parametrize("host", ["localhost", "LOCALHOST:1", "[::1]", "[::1]:30000"])
