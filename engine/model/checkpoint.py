@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
-from pickle import UnpicklingError
 
 import torch
 import xxhash
@@ -12,7 +11,8 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from engine.errors import LaunchError
-from engine.model.files import weight_files
+from engine.model.files import weight_files, weight_map
+from engine.model.torch_file import TorchFileError, read_torch_file
 
 _WEIGHT_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
@@ -32,7 +32,7 @@ class Checkpoint:
         self._readers: dict[str, Callable[[], Tensor]] = {}
         self._digests: dict[str, str] = {}
         if isinstance(source, Path):
-            source = [entry for path in weight_files(source) for entry in list_file(path)]
+            source = _list_folder(source)
         for name, shape, reader in source:
             self.shapes[name], self._readers[name] = shape, reader
 
@@ -69,10 +69,24 @@ class Checkpoint:
         return xxhash.xxh3_128_hexdigest(repr(sorted(self._digests.items())).encode())
 
 
+def _list_folder(folder: Path) -> list[Entry]:
+    """A tensor that is in two files, as when shards are left from an earlier save, comes from where the index says."""
+    found: dict[str, tuple[Path, Entry]] = {}
+    paths = weight_files(folder)
+    indexed = weight_map(folder) if len(paths) > 1 else {}
+    for path in paths:
+        for entry in list_file(path):
+            if (name := entry[0]) in found and name not in indexed:
+                raise LaunchError(f"{name} is in both {found[name][0]} and {path}; remove the file that is out of date")
+            if name not in found or path == folder / indexed[name]:
+                found[name] = path, entry
+    return [entry for _, entry in found.values()]
+
+
 def list_file(path: Path) -> list[Entry]:
     try:
         return _list_torch(path) if path.suffix == ".bin" else _list_safetensors(path)
-    except (OSError, SafetensorError, RuntimeError, UnpicklingError) as error:
+    except (OSError, SafetensorError, RuntimeError, TorchFileError) as error:
         raise LaunchError(f"cannot read {path}: {str(error).splitlines()[0]}") from None
 
 
@@ -87,5 +101,7 @@ def _list_safetensors(path: Path) -> list[Entry]:
 
 
 def _list_torch(path: Path) -> list[Entry]:
-    tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=True)  # runs no code from the file
-    return [(name, tuple(tensor.shape), tensor.detach().contiguous) for name, tensor in tensors.items()]
+    tensors = read_torch_file(path)
+    if not all(isinstance(name, str) and isinstance(tensor, Tensor) for name, tensor in tensors.items()):
+        raise TorchFileError("it holds more than named tensors; save the model's state_dict() alone")
+    return [(name, tuple(tensor.shape), tensor.contiguous) for name, tensor in tensors.items()]

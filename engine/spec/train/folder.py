@@ -6,7 +6,6 @@ import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from pickle import UnpicklingError
 from typing import Any
 
 import msgspec
@@ -15,6 +14,7 @@ from msgspec import Struct
 
 from engine.errors import LaunchError
 from engine.model.config import read_json
+from engine.model.torch_file import TorchFileError, read_torch_file
 
 STATE_VERSION = 1
 _WORK = "baton-training"
@@ -48,7 +48,9 @@ class Folder:
     @contextmanager
     def claimed(self) -> Iterator[None]:
         """Refuses a folder that holds anything but an unfinished job, or that another job is using."""
-        if self.path.exists() and not self._work.is_dir() and (self.path.is_file() or any(self.path.iterdir())):
+        # Without a state, a work folder beside other files is what a job left that was killed as it cleaned up.
+        holds_more = self.path.is_file() or any(each != self._work for each in self.path.glob("*"))
+        if holds_more and not self._state.exists():
             raise LaunchError(f"--output {self.path} exists and holds no unfinished job; name a new or empty folder")
         self._work.mkdir(parents=True, exist_ok=True)
         lock = os.open(self._work, os.O_RDONLY)
@@ -101,6 +103,11 @@ def write_whole(path: Path, write: Callable[[Path], object]) -> None:
     with partial.open("rb") as file:
         os.fsync(file.fileno())
     partial.replace(path)
+    folder = os.open(path.parent, os.O_RDONLY)
+    try:
+        os.fsync(folder)  # or a power cut could undo the new name, and keep the deletions that follow it
+    finally:
+        os.close(folder)
 
 
 def write_tensors(path: Path, tensors: dict[str, Any]) -> None:
@@ -112,6 +119,6 @@ def write_tensors(path: Path, tensors: dict[str, Any]) -> None:
 
 def read_tensors(path: Path) -> dict[str, Any]:
     try:
-        return torch.load(path, weights_only=True, mmap=True)
-    except (OSError, RuntimeError, UnpicklingError):
+        return read_torch_file(path)
+    except (OSError, TorchFileError):
         raise LaunchError(f"{path} is missing or damaged; delete {path.parent} to start again") from None
