@@ -1,9 +1,7 @@
 """All that the front end knows about the model: its name, its text formats and its sampling defaults."""
 
-import asyncio
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
@@ -11,8 +9,9 @@ from engine.errors import RequestError
 from engine.model.config import load_config
 from engine.settings import Settings
 from server.files import read_optional_json
+from server.lanes import Lanes
 from server.limits import CHARACTERS_PER_TOKEN, MAX_REQUEST_TOKENS, MAX_SHORT_CONTEXT_CHARACTERS, MAX_TEXT_CHARACTERS
-from server.text.control import Escaper
+from server.text.control import ChatEncoder
 from server.text.template import load_template
 from server.text.tokenizer import Tokenizer
 from server.tools.dialect import Dialect
@@ -20,7 +19,6 @@ from server.tools.dialect import Dialect
 T = TypeVar("T")
 
 _INLINE_SIZE = 2048  # characters or tokens; below this, a thread costs more than it saves
-_HUGE_SIZE = 1 << 18  # from here on, work has a queue of its own, so ordinary prompts never wait behind it
 _CHAT_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
@@ -32,7 +30,7 @@ class ServedModel:
         self.tokenizer = Tokenizer(folder)
         self.template = load_template(folder, self.tokenizer, settings.chat_template)
         self.dialect = Dialect(self.template, settings)
-        self.escaper = Escaper(self.tokenizer.control_tokens(self.dialect.frame()))
+        self.chat_encoder = ChatEncoder(self.tokenizer, self.tokenizer.control_tokens(self.dialect.frame()))
         # Some chat models name their end-of-turn token only in the tokenizer's config.
         eos_ids = {*self.config.eos_token_ids, self.tokenizer.named_id("eos_token")}
         self.eos_ids = tuple(sorted(id for id in eos_ids if id is not None and 0 <= id < self.config.vocab_size))
@@ -40,15 +38,11 @@ class ServedModel:
         self.chat_defaults = {
             name: suggested[name] for name in _CHAT_DEFAULTS if isinstance(suggested.get(name), int | float)
         }
-        self._threads = ThreadPoolExecutor(2, "text")
-        self._thread_for_huge = ThreadPoolExecutor(1, "huge-text")
+        self._lanes = Lanes()
 
     async def offload(self, size: int, work: Callable[[], T]) -> T:
         """Do `work`, off the event loop if its `size` would stall other streams."""
-        if size < _INLINE_SIZE:
-            return work()
-        threads = self._threads if size < _HUGE_SIZE else self._thread_for_huge
-        return await asyncio.get_running_loop().run_in_executor(threads, work)
+        return work() if size < _INLINE_SIZE else await self._lanes.run(size, work)
 
     def text_limit(self, context_length: int | None) -> int:
         """The most characters in one text. The tokenizer needs up to 400 bytes for each."""
@@ -56,14 +50,15 @@ class ServedModel:
         return min(max(fitting, MAX_SHORT_CONTEXT_CHARACTERS), MAX_TEXT_CHARACTERS)
 
     def encode_prompt(
-        self, text: str, context_length: int | None, add_special_tokens: bool = True, escaped: bool = False
+        self, text: str, context_length: int | None, add_special_tokens: bool = True, templated: bool = False
     ) -> list[int]:
+        """`templated` is for what a chat template wrote, its own BOS included."""
         if not text:  # checked here, since a BOS token would hide it
             raise RequestError("prompt", "is empty")
         limit = context_length or self.config.max_positions
         if len(text) > limit and len(text) > min(limit * self.tokenizer.longest_token, self.text_limit(limit)):
             raise RequestError("prompt", f"has {len(text)} characters, too many for the context length of {limit}")
-        return self.tokenizer.encode_escaped(text) if escaped else self.tokenizer.encode(text, add_special_tokens)
+        return self.chat_encoder.encode(text) if templated else self.tokenizer.encode(text, add_special_tokens)
 
     async def encode_prompts(
         self, prompts: list[str | list[int]], context_length: int | None, add_special_tokens: bool = True

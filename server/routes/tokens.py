@@ -41,7 +41,8 @@ async def tokenize(request: Request) -> Response:
 
     def answer() -> Response:
         if body.prompt is None:
-            batch = list(map(tokenizer.encode_escaped, _within_limits([body.text(service.model)], "messages", longest)))
+            texts = _within_limits([body.text(service.model)], "messages", longest)
+            batch = list(map(service.model.chat_encoder.encode, texts))
         else:
             texts = _within_limits([body.prompt] if isinstance(body.prompt, str) else body.prompt, "prompt", longest)
             batch = [tokenizer.encode(text, body.add_special_tokens is not False) for text in texts]
@@ -53,8 +54,10 @@ async def tokenize(request: Request) -> Response:
 
 
 def _within_limits(texts: list[str], field: str, longest: int) -> list[str]:
-    if len(texts) > MAX_CHOICES or sum(map(len, texts)) > MAX_TEXT_CHARACTERS:
-        raise RequestError(field, f"is past the limit of {MAX_TEXT_CHARACTERS} characters in {MAX_CHOICES} texts")
+    if len(texts) > MAX_CHOICES:
+        raise RequestError(field, f"has {len(texts)} texts; the limit is {MAX_CHOICES}")
+    if (length := sum(map(len, texts))) > MAX_TEXT_CHARACTERS:
+        raise RequestError(field, f"has {length} characters in all; the limit is {MAX_TEXT_CHARACTERS}")
     if (length := max(map(len, texts), default=0)) > longest:
         raise RequestError(field, f"has a text of {length} characters; the limit is {longest}")
     return texts

@@ -1,56 +1,62 @@
-"""Keeps a client's text from spelling a control token.
+"""Tokenizes what a chat template rendered, so that only the template's own text becomes a control token."""
 
-A mark goes inside each spelling before the chat template sees it. The tokenizer looks for its added tokens first, and
-so finds only the template's own. Its normalizer then removes the marks, and what is left is tokenized as any text is.
-"""
+import secrets
+from collections.abc import Iterator
+from functools import cached_property
 
-import re
-from collections.abc import Iterable
-from itertools import groupby
-from typing import Any
+import tokenizers
 
-MARK = "9081726354018273"  # digits come through every template filter unchanged, and these cannot overlap themselves
-_WINDOW = 1 << 16  # a search holds the GIL, so a long text is searched in parts
+from server.text.authored import Spellings, is_own
+from server.text.tokenizer import Tokenizer
 
 
-class Escaper:
-    def __init__(self, spellings: Iterable[str]) -> None:
-        spellings = {each for each in spellings if len(each) > 1}
-        # A template could complete one of these, at the end of a text, with what it writes next.
-        self._beginnings = {each[:length] for each in spellings for length in range(1, len(each))}
-        spellings.add(MARK)  # so that a client's own copy of it survives
-        self._longest = max(map(len, spellings))
-        self._pattern = re.compile(_any_of(sorted(spellings)))
+class ChatEncoder:
+    def __init__(self, tokenizer: Tokenizer, control_tokens: set[str]) -> None:
+        self._tokenizer, self._backend = tokenizer, tokenizer.backend
+        self._spellings = Spellings(control_tokens)
+        self._aliases = {each: f"\uf8ff{secrets.token_hex(16)}" for each in control_tokens}  # no client can guess one
+        self._added = dict(sorted(self._backend.get_added_tokens_decoder().items()))
+        self._control_ids = frozenset(id for id, token in self._added.items() if token.content in control_tokens)
+        unknown = getattr(self._backend.model, "unk_token", None) or tokenizer.named_tokens.get("unk_token")
+        self._spelled_ids = {id for id in self._control_ids if self._added[id].content != unknown}
+        flags = [self._added[id].normalized or self._added[id].single_word for id in self._control_ids]
+        self._always_matched = not any(flags) and not self._backend.encode_special_tokens
 
-    def escaped(self, value: Any) -> Any:
-        """A JSON value with marks in all its strings."""
-        if isinstance(value, list):
-            return [self.escaped(each) for each in value]
-        if isinstance(value, dict):
-            return {self.escaped(key): self.escaped(each) for key, each in value.items()}
-        if not isinstance(value, str):
-            return value
-        cuts = [start + 1 for start in sorted(self._starts(value))]
-        return MARK.join(value[start:end] for start, end in zip([0, *cuts], [*cuts, len(value)], strict=True))
+    def encode(self, text: str) -> list[int]:
+        """The tokenizer's own ids, unless a client's characters are in a control token. Then they are plain text."""
+        ids = self._tokenizer.encode(text, add_special_tokens=False)
+        found = [self._added[id].content for id in filter(self._control_ids.__contains__, ids)]
+        # If each of the template's spellings is sure to be a token, it is enough that there are no more.
+        is_clean = found == self._spellings.all_own(text) if self._always_matched else self._lie_in_own_text(text)
+        return ids if is_clean else list(self._encode_with_aliases(text))
 
-    def _starts(self, text: str) -> set[int]:
-        end = len(text.rstrip())
-        starts = {at for at in range(max(0, end - self._longest), end) if text[at:end] in self._beginnings}
-        for window in range(0, len(text), _WINDOW):
-            at = window
-            while found := self._pattern.search(text, at, window + _WINDOW + self._longest):
-                starts.add(found.start())
-                at = found.start() + 1  # spellings may overlap
-        return starts
+    def _lie_in_own_text(self, text: str) -> bool:
+        """Whether all control tokens do, apart from white space that they swallow. Offsets make it slower."""
+        (encoding,) = self._backend.encode_batch([text], add_special_tokens=False)
+        places = (encoding.token_to_chars(at) for at, id in enumerate(encoding.ids) if id in self._control_ids)
+        spans = (text[start:end] for start, end in filter(None, places))
+        return all(is_own(span[len(span) - len(span.lstrip()) : len(span.rstrip())]) for span in spans)
 
+    def _encode_with_aliases(self, text: str) -> Iterator[int]:
+        backend, real_ids = self._aliased
+        text = self._spellings.with_own_renamed(self._aliases.__getitem__, text)
+        for id in backend.encode_batch_fast([text], add_special_tokens=False)[0].ids:
+            if id in real_ids:
+                yield real_ids[id]
+            elif id in self._spelled_ids:  # a Unigram model, say, has it as a piece too
+                yield from (piece.id for letter in self._added[id].content for piece in backend.model.tokenize(letter))
+            else:
+                yield id
 
-def unescaped(text: str) -> str:
-    return text.replace(MARK, "")
+    @cached_property
+    def _aliased(self) -> tuple[tokenizers.Tokenizer, dict[int | None, int]]:
+        """A tokenizer that knows control tokens only by their aliases, and the real id of each token added to it."""
+        backend = tokenizers.Tokenizer(self._backend.model)  # shared, not copied
+        backend.normalizer, backend.pre_tokenizer = self._backend.normalizer, self._backend.pre_tokenizer
+        tokens = {id: self._alias(each) if id in self._control_ids else each for id, each in self._added.items()}
+        backend.add_tokens(list(tokens.values()))
+        return backend, {backend.token_to_id(token.content): id for id, token in tokens.items()}
 
-
-def _any_of(spellings: list[str]) -> str:
-    """A pattern for sorted spellings, as a trie: there may be a thousand, and a flat list would try them all."""
-    if not spellings[0]:
-        return ""
-    groups = groupby(spellings, lambda each: each[0])
-    return "(?:" + "|".join(re.escape(first) + _any_of([each[1:] for each in group]) for first, group in groups) + ")"
+    def _alias(self, token: tokenizers.AddedToken) -> tokenizers.AddedToken:
+        name = self._aliases[token.content]
+        return tokenizers.AddedToken(name, lstrip=token.lstrip, rstrip=token.rstrip, normalized=False)

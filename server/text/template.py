@@ -1,6 +1,7 @@
 """Chat templates: Jinja in a sandbox, with the helpers that Hugging Face templates count on."""
 
 import json
+from collections.abc import Iterable
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
@@ -9,51 +10,79 @@ import jinja2
 from jinja2.ext import Extension, loopcontrols
 from jinja2.nodes import Node
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from engine.errors import LaunchError, RequestError
+from engine.model.files import TEMPLATE_FILES
 from server.files import read_optional_json, read_text
-from server.text.control import unescaped
+from server.text.authored import Spellings, joined, own
+from server.text.sandbox import Sandbox
 from server.text.tokenizer import Tokenizer
 
 _END_MARK = "BatonEndOfFinalMessage"
+# A client only picks one of these, and some templates build a token from it: '<|' + role + '|>'.
+_ROLES = {role: own(role) for role in ("system", "developer", "user", "assistant", "tool")}
 
 
 class ChatTemplate:
-    def __init__(self, source: str, origin: str, named_tokens: dict[str, str], for_tools: str | None = None) -> None:
+    """What it renders is marked with who wrote it: see `server.text.authored`."""
+
+    def __init__(
+        self,
+        source: str,
+        origin: str,
+        named_tokens: dict[str, str],
+        for_tools: str | None = None,
+        added_tokens: Iterable[str] = (),
+    ) -> None:
         """`for_tools` is a second source, which some models use whenever there are tools."""
         self.source = source
-        self._variables = {"tools": None, "documents": None, **named_tokens}
-        self._knows_developer = "'developer'" in source or '"developer"' in source
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
+        self._variables = {"tools": None, "documents": None} | {name: own(text) for name, text in named_tokens.items()}
+        self._sources = source, for_tools or source
+        environment = Sandbox(
+            Spellings(added_tokens),
+            {"tojson": _to_json},
+            trim_blocks=True,
+            lstrip_blocks=True,
+            extensions=[loopcontrols, _GenerationTag],
         )
-        environment.filters["tojson"] = _to_json
         environment.globals["raise_exception"] = _raise
         environment.globals["strftime_now"] = lambda format: datetime.now().strftime(format)
         try:
-            self._template = environment.from_string(source)
-            self._for_tools = environment.from_string(for_tools) if for_tools else self._template
+            self._templates = {each: environment.load(each) for each in dict.fromkeys(self._sources)}
         except jinja2.TemplateSyntaxError as error:
             raise LaunchError(f"chat template {origin}, line {error.lineno}: {error.message}") from None
 
     def render(self, messages: list[dict[str, Any]], add_generation_prompt: bool, variables: dict[str, Any]) -> str:
-        if not self._knows_developer:
-            messages = [each | {"role": "system"} if each["role"] == "developer" else each for each in messages]
+        source = self._sources[bool(variables.get("tools"))]
+        knows_developer = "'developer'" in source or '"developer"' in source
+        roles = _ROLES if knows_developer else _ROLES | {"developer": _ROLES["system"]}
+        messages = [_with_thinking(each) | {"role": roles.get(each["role"], each["role"])} for each in messages]
         try:
-            return (self._for_tools if variables.get("tools") else self._template).render(
+            return self._templates[source].render(
                 self._variables | {"add_generation_prompt": add_generation_prompt} | variables | {"messages": messages}
             )
         except Exception as error:  # a template is a program, and can fail in any way on a conversation it dislikes
-            raise RequestError("messages", f"were refused by the chat template: {unescaped(str(error))}") from None
+            raise RequestError("messages", f"were refused by the chat template: {error}") from None
 
     def render_unfinished(self, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:
         """The conversation up to the end of its last message's text, for the model to go on from there."""
-        marked = messages[-1] | {"content": messages[-1]["content"] + _END_MARK}
-        text, found, _ = self.render([*messages[:-1], marked], False, variables).rpartition(_END_MARK)
-        if not found:
+        marked = messages[-1] | {"content": _continued(messages[-1]["content"])}
+        text = self.render([*messages[:-1], marked], False, variables)
+        if (end := text.rfind(_END_MARK)) < 0:
             raise RequestError("continue_final_message", "needs a last message that the chat template writes out")
-        return text
+        is_trimmed = not text.startswith(" ", end + len(_END_MARK))  # then it would have trimmed the message's end too
+        return text[: len(text[:end].rstrip()) if is_trimmed else end]
+
+
+def _with_thinking(message: dict[str, Any]) -> dict[str, Any]:
+    """transformers gives templates the reasoning under both names."""
+    return {"thinking": message["reasoning_content"]} | message if "reasoning_content" in message else message
+
+
+def _continued(content: str | list[dict[str, Any]]) -> str | list[dict[str, Any]]:
+    if isinstance(content, str):
+        return joined((content, _END_MARK, " "))
+    return [*content[:-1], *(part | {"text": _continued(part["text"])} for part in content[-1:])]
 
 
 def load_template(folder: Path, tokenizer: Tokenizer, override: str | None) -> ChatTemplate | None:
@@ -62,15 +91,21 @@ def load_template(folder: Path, tokenizer: Tokenizer, override: str | None) -> C
         source = read_text(Path(override))
         if "messages" not in source or "{{" not in source:
             raise LaunchError(f"--chat-template {override} is not a Jinja template that uses `messages`")
-        return ChatTemplate(source, override, tokenizer.named_tokens)
-    if (path := folder / "chat_template.jinja").is_file():
-        return ChatTemplate(read_text(path), str(path), tokenizer.named_tokens)
+        return ChatTemplate(source, override, tokenizer.named_tokens, None, tokenizer.added_tokens)
+    files = {name: read_text(folder / file) for file, name in TEMPLATE_FILES.items() if (folder / file).is_file()}
+    named = files if "default" in files else _in_configs(folder, tokenizer) | files
+    if not (default := named.get("default") or named.get("tool_use")):
+        return None
+    return ChatTemplate(default, f"of {folder}", tokenizer.named_tokens, named.get("tool_use"), tokenizer.added_tokens)
+
+
+def _in_configs(folder: Path, tokenizer: Tokenizer) -> dict[str, str]:
+    """Templates by name, from where they were kept before they had files of their own."""
     found = tokenizer.config.get("chat_template")
     found = found or read_optional_json(folder / "chat_template.json").get("chat_template")
-    named = {each["name"]: each["template"] for each in found} if isinstance(found, list) else {"default": found}
-    if not (default := named.get("default")):
-        return None
-    return ChatTemplate(default, f"of {folder}", tokenizer.named_tokens, named.get("tool_use"))
+    if isinstance(found, list):
+        return {each["name"]: each["template"] for each in found}
+    return found if isinstance(found, dict) else {"default": found or ""}
 
 
 class _GenerationTag(Extension):

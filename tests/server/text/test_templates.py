@@ -2,6 +2,7 @@ import json
 from pathlib import Path
 
 import pytest
+from transformers import AutoTokenizer
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from engine.errors import LaunchError, RequestError
@@ -44,6 +45,31 @@ def test_rendering_matches_transformers(tokenizer: Tokenizer, source: str | None
 def test_an_unfinished_message_is_cut_at_its_own_end(tokenizer: Tokenizer) -> None:
     template = ChatTemplate(tokenizer.config["chat_template"], "", {})
     assert template.render_unfinished(MESSAGES, {}).endswith("<|im_start|>assistant\nend")
+
+
+@pytest.mark.parametrize("edit", ["", " | trim", ".rstrip()", ".lstrip()"])
+@pytest.mark.parametrize("text", ["The answer is", "The answer is ", " Steps:\n\n", " ", ""])
+def test_an_unfinished_message_keeps_the_white_space_that_transformers_keeps(edit: str, text: str) -> None:
+    source = "{% for m in messages %}{{ m.role }}: {{ m.content" + edit + " }} </s>{% endfor %}"
+    messages = [*MESSAGES[:2], {"role": "assistant", "content": text}]
+    (expected,), _ = render_jinja_template([messages], chat_template=source, continue_final_message=True)
+    assert ChatTemplate(source, "", {}).render_unfinished(messages, {}) == expected
+
+
+def test_reasoning_has_the_names_that_transformers_gives_it() -> None:
+    source, messages = "{{ messages | tojson }}", [{"role": "assistant", "content": "", "reasoning_content": "hm"}]
+    (expected,), _ = render_jinja_template([messages], chat_template=source)
+    assert ChatTemplate(source, "", {}).render(messages, True, {}) == expected
+
+
+def test_named_templates_are_found_where_transformers_saves_them(tmp_path: Path) -> None:
+    theirs = AutoTokenizer.from_pretrained(model_folder(SMALL_MODEL, weights=False))
+    theirs.chat_template = {"default": "{{ messages | length }}", "tool_use": "{{ tools | length }} tool", "rag": "no"}
+    theirs.save_pretrained(tmp_path)
+    template = load_template(tmp_path, Tokenizer(tmp_path), None)
+    for tools, expected in ((None, "3"), ([{"name": "f"}], "1 tool")):
+        assert theirs.apply_chat_template(MESSAGES, tools, tokenize=False) == expected
+        assert template.render(MESSAGES, True, {"tools": tools}) == expected
 
 
 def test_developer_is_system_unless_the_template_knows_it() -> None:
