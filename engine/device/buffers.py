@@ -29,6 +29,7 @@ class IntParam(IntEnum):
     NOISE_HIGH = 7
     MASK_MODE = 8
     PROBE_COUNT = 9
+    REPETITION_START = 10  # the first position that the repetition penalty counts; at most PROMPT_LENGTH
 
 
 class MaskMode(IntEnum):

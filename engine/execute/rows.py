@@ -55,6 +55,7 @@ def _ints(binding: Binding) -> list[int]:
         IntParam.NOISE_HIGH: noise_high,
         IntParam.MASK_MODE: MaskMode[(params.mask or "off").upper()],
         IntParam.PROBE_COUNT: len(params.probe_ids),
+        IntParam.REPETITION_START: 0 if params.repetition_counts_prompt else binding.prompt_length,
     }
     return [values[column] for column in IntParam]
 

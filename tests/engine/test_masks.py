@@ -18,6 +18,7 @@ DIGITS = [byte_tokenizer().token_to_id(digit) for digit in "0123456789"]
 ASKING = {"max_new_tokens": 12, "mask": "support", "probe_ids": tuple(range(VOCAB))}
 CONSTRAINED = {"grammar": Grammar("regex", "[0-9]{30}", (EOS,)), "stop_token_ids": (EOS,)}
 MORE = [{"top_k": 3}, {"top_k": 50, "top_p": 0.8}, {"min_p": 0.3}, CONSTRAINED, CONSTRAINED | {"top_p": 0.6}]
+MORE += [{"repetition_penalty": 1.4, "repetition_counts_prompt": False, "presence_penalty": 0.3}]
 JOBS = [(PROMPT, SamplingParams(seed=seed, **ASKING, **each)) for seed, each in enumerate(SAMPLINGS + MORE)]
 
 
@@ -29,7 +30,7 @@ def processed(logits, params, output):
     scores = logits.copy()
     if params.grammar:
         scores[np.setdiff1d(range(VOCAB), DIGITS)] = -np.inf
-    for id in {*PROMPT, *output}:
+    for id in {*PROMPT, *output} if params.repetition_counts_prompt else set(output):
         scores[id] *= params.repetition_penalty ** (-1 if scores[id] > 0 else 1)
     for id, times in Counter(output).items():
         scores[id] -= times * params.frequency_penalty + params.presence_penalty

@@ -75,7 +75,7 @@ def _processed(logits: Tensor, rows: Rows, row: int, position: int) -> Tensor:
     scores = logits.clone()
     # Earlier drafts are in the row already, so they are counted too.
     history = rows.tokens[row, :position].long()
-    seen, penalty = history.unique(), reals[RealParam.REPETITION_PENALTY]
+    seen, penalty = history[ints[IntParam.REPETITION_START] :].unique(), reals[RealParam.REPETITION_PENALTY]
     scores[seen] = torch.where(scores[seen] > 0, scores[seen] / penalty, scores[seen] * penalty)
     emitted, counts = history[ints[IntParam.PROMPT_LENGTH] :].unique(return_counts=True)
     scores[emitted] -= counts * reals[RealParam.FREQUENCY_PENALTY] + reals[RealParam.PRESENCE_PENALTY]

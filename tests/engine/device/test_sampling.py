@@ -52,6 +52,7 @@ def mixed_requests(count, vocab):
     for row in range(count):
         noise = {half: choices.randrange(-(2**31), 2**31) for half in ("noise_low", "noise_high")}
         set_params(rows, row, **noise, **{name: choices.choice(values) for name, values in options.items()})
+        rows.ints[row, IntParam.REPETITION_START] = rows.ints[row, IntParam.PROMPT_LENGTH] * (row % 2)
         few = torch.randperm(min(vocab, 25))[:3]
         rows.bias_ids[row, : len(few)], rows.stop_ids[row, : len(few)] = few, few.flip(0)
     rows.bias_values[:] = torch.randn(rows.bias_values.shape) * 4

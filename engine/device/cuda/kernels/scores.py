@@ -10,6 +10,7 @@ from engine.request import MAX_LOGIT_BIAS, MAX_STOP_TOKENS
 INTS, REALS = tl.constexpr(len(IntParam)), tl.constexpr(len(RealParam))
 PROMPT_LENGTH, TEMPERATURE = tl.constexpr(IntParam.PROMPT_LENGTH.value), tl.constexpr(RealParam.TEMPERATURE.value)
 _MIN_LENGTH = tl.constexpr(IntParam.MIN_LENGTH.value)
+_REPETITION_START = tl.constexpr(IntParam.REPETITION_START.value)
 _BIAS_COUNT, _STOP_COUNT = tl.constexpr(IntParam.BIAS_COUNT.value), tl.constexpr(IntParam.STOP_COUNT.value)
 _REPETITION = tl.constexpr(RealParam.REPETITION_PENALTY.value)
 _FREQUENCY, _PRESENCE = tl.constexpr(RealParam.FREQUENCY_PENALTY.value), tl.constexpr(RealParam.PRESENCE_PENALTY.value)
@@ -48,8 +49,8 @@ def process(
     if samples & ((repetition != 1) | (frequency != 0) | (presence != 0)):
         tl.store(counts + token, 0, token < vocab)
         tl.debug_barrier()
-        prompt_length = tl.load(ints + PROMPT_LENGTH)
-        for start in range(0, position, LANES):  # earlier drafts are in the row already, so they are counted too
+        prompt_length, first = tl.load(ints + PROMPT_LENGTH), tl.load(ints + _REPETITION_START)
+        for start in range(first, position, LANES):  # earlier drafts are in the row already, so they are counted too
             at = start + tl.arange(0, LANES)
             past = tl.load(tokens + row * token_stride + at, at < position, 0)
             ours = (at < position) & (past // LANES == run)

@@ -75,7 +75,7 @@ struct IntParams {
     int32_t prompt_length, min_length, top_k, top_logprobs, bias_count, stop_count;
     uint32_t noise_low, noise_high;
     MaskMode mask_mode;
-    int32_t probe_count;
+    int32_t probe_count, repetition_start;
 };
 
 struct RealParams {

@@ -15,18 +15,19 @@ struct Sample {
 };
 
 // Takes time in proportion to the history, not the vocabulary.
-inline void apply_penalties(const Reals& scores, const Ints& tokens, int64_t position, int64_t prompt_length,
+inline void apply_penalties(const Reals& scores, const Ints& tokens, int64_t position, const IntParams& ints,
                             const RealParams& reals) {
     static thread_local Scratch<int32_t> scratch;
     int32_t* tally = scratch.take(scores.size);  // 0 if unseen, else 1 + the times emitted; all zeros between calls
-    require(position <= tokens.size, "a position is out of range");
-    for (int64_t at = 0; at < position; ++at)
+    const int64_t start = ints.repetition_start;
+    require(start >= 0 && position <= tokens.size, "a position is out of range");
+    for (int64_t at = start; at < position; ++at)
         require(tokens.data[at] >= 0 && tokens.data[at] < scores.size, "a token id is out of range");
-    for (int64_t at = 0; at < position; ++at) {
+    for (int64_t at = start; at < position; ++at) {
         int32_t& count = tally[tokens.data[at]];
-        count = std::max(count, 1) + (at >= prompt_length);
+        count = std::max(count, 1) + (at >= ints.prompt_length);
     }
-    for (int64_t at = 0; at < position; ++at) {
+    for (int64_t at = start; at < position; ++at) {
         int32_t& count = tally[tokens.data[at]];
         if (count == 0) continue;
         float& score = scores.data[tokens.data[at]];
@@ -47,7 +48,7 @@ inline const float* processed(const Reals& logits, const Rows& rows, int64_t row
     static thread_local Scratch<float> scratch;
     const Reals scores{scratch.take(logits.size), logits.size};
     std::copy_n(logits.data, logits.size, scores.data);
-    if (penalised) apply_penalties(scores, rows.tokens[row], position, ints.prompt_length, reals);
+    if (penalised) apply_penalties(scores, rows.tokens[row], position, ints, reals);
     for (int64_t i = 0; i < ints.bias_count; ++i) scores[rows.bias_ids[row][i]] += rows.bias_values[row][i];
     for (int64_t i = 0; i < banned; ++i) scores[rows.stop_ids[row][i]] = -kInfinity;
     return scores.data;
