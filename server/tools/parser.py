@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import msgspec
 
 from server.tools.formats import ARGUMENTS_MARKER, ID_MARKER, NAME_CHARACTER, CallFormat, ReasoningFormat
-from server.tools.reader import SPACES, Reader, Waiting
+from server.tools.reader import SPACES, Reader, Sink, Waiting
 
 _NAME = re.compile(NAME_CHARACTER + "*")
 _NEWLINES = re.compile("\n*")
@@ -55,35 +55,56 @@ class ReplyParser:
         self.call_count = 0
         self.calls_are_whole = True
         self.reasoning_end: int | None = 0  # its place in the text; None while it goes on
+        self.answer_start: int | None = None  # past the newlines after the reasoning; None until it is known
         self._expected = expected
         self._reader = Reader()
-        self._delta = Delta()
+        self._is_cut = False
+        # The pieces of the next delta.
+        self._thought: list[str] = []
+        self._said: list[str] = []
+        self._calls: list[tuple[int, str | None, list[str]]] = []
         self._has_content = False
         self._joint = ""  # keeps apart the content on the two sides of a call
+        self._held_end = 0  # of the last arguments that were read ahead of their name
         self._steps = self._reply()
 
-    def feed(self, text: str, last: bool) -> Delta:
-        """What this text makes final. For a whole reply at once, that is the whole message."""
-        self._reader.text += text
-        self._reader.ended = last
+    def feed(self, text: str, last: bool, cut: bool = False) -> Delta:
+        """What this text makes final. For a whole reply at once, that is the whole message.
+
+        `cut` says of the last text that the model did not end the reply itself.
+        """
+        self._reader.add(text, last)
+        self._is_cut = cut
         next(self._steps, None)
-        delta, self._delta = self._delta, Delta()
+        calls = [Call(index, name, "".join(arguments)) for index, name, arguments in self._calls]
+        delta = Delta("".join(self._thought), "".join(self._said), calls)
+        self._thought, self._said, self._calls = [], [], []
         return delta
 
     def _reply(self) -> Waiting[None]:
         reader, format = self._reader, self._expected.calls
         if self._expected.reasoning:
             yield from self._reasoning(self._expected.reasoning)
+        self.answer_start = reader.at
         if format and format.bare and (yield from self._may_be_bare_call(format)):
             yield from self._section(format, marked=False)
         while format and self._expected.calls_lead and (yield from self._section(format)):
             pass
-        while format and not self._expected.calls_lead and (yield from reader.until(format.marker, self._say, SPACES)):
-            if not (yield from self._section(format)):
-                start = reader.at
-                yield from reader.take(format.marker)
-                self._say(reader.text[start : reader.at])
+        if format and not self._expected.calls_lead:
+            yield from self._text_and_calls(format)
         yield from reader.rest(self._say)
+
+    def _text_and_calls(self, format: CallFormat) -> Waiting[None]:
+        reader = self._reader
+        while True:
+            bare = ("{",) if format.bare and self.call_count else ()  # after one call, another needs no marker
+            if not (yield from reader.until(self._say, SPACES, format.marker, *bare)):
+                return
+            if not ((yield from self._section(format)) or (bare and (yield from self._section(format, marked=False)))):
+                start = reader.at
+                if not (yield from reader.take(format.marker)):
+                    yield from reader.take("{")
+                self._say(reader.since(start))
 
     def _reasoning(self, format: ReasoningFormat) -> Waiting[None]:
         reader, separate = self._reader, self._expected.separate
@@ -94,13 +115,40 @@ class ReplyParser:
             yield from reader.run(_NEWLINES)
         else:
             reader.at = 0
-        if (yield from reader.until(format.closer, self._think if separate else self._say, "\n" * separate)):
+        sink, gap = (self._think, "\n") if separate else (self._say, "")
+        if self._expected.calls and (yield from self._ends_in_calls(format, self._expected.calls, sink, gap)):
+            return
+        if (yield from reader.until(sink, gap, format.closer)):
             yield from reader.take(format.closer)
             self.reasoning_end = reader.at
-            if separate:
-                yield from reader.run(_NEWLINES)
-            else:
-                self._say(format.closer)
+            self._say("" if separate else format.closer)
+            newlines = yield from reader.run(_NEWLINES)
+            self._say("" if separate else newlines)
+
+    def _ends_in_calls(self, format: ReasoningFormat, calls: CallFormat, sink: Sink, gap: str) -> Waiting[bool]:
+        """Take the reasoning and the first calls, if the model ends its reply without having closed the reasoning.
+
+        Until then a call may be only a draft, so the text from there on is held.
+        """
+        reader, is_unclosed = self._reader, False
+        openings = ("{", "[", *(self._expected.names if calls.name == "mistral" else ()))
+        while (yield from reader.until(sink, gap, format.closer, calls.marker)):
+            start = reader.at
+            if not (yield from reader.take(calls.marker)):
+                return False
+            end = reader.at
+            yield from reader.run()
+            if (yield from reader.sees(*openings)):
+                reader.at = start
+                is_unclosed = is_unclosed or not ((yield from reader.comes(format.closer)) or self._is_cut)
+                if not is_unclosed:
+                    return False
+                if (yield from self._section(calls)):
+                    self.reasoning_end = end - len(calls.marker)
+                    return True
+            reader.at = end
+            sink(reader.since(start))
+        return False
 
     def _may_be_bare_call(self, format: CallFormat) -> Waiting[bool]:
         """Under a grammar a call has one spelling, so JSON that only resembles it is the constrained content."""
@@ -123,18 +171,22 @@ class ReplyParser:
         reader.at = end
         yield from reader.run(_SPARE_BRACES)
         closed = listed and (yield from reader.take("]"))
-        closed |= yield from reader.take(format.closer.strip("\n]"))
-        if not closed and reader.at < len(reader.text):  # the braces may belong to the text that follows
+        closed |= yield from reader.take(format.separator.strip() if format.bare else format.closer.strip("\n]"))
+        if not closed and reader.at < reader.length:  # the braces may belong to the text that follows
             reader.at = end
         yield from reader.run()
         self._joint = "\n" * self._has_content
         return True
 
     def _separator(self, format: CallFormat, listed: bool) -> Waiting[bool]:
-        """Whether another call may follow in this section. Inside Hermes's tags one needs no comma."""
-        yield from self._reader.run(_SPARE_BRACES)
-        found = yield from self._reader.take("," if listed or format.name == "hermes" else format.separator.strip())
-        return found or format.name == "hermes"
+        """Whether another call may follow in this section. Only Mistral's need a separator."""
+        reader = self._reader
+        yield from reader.run(_SPARE_BRACES)
+        if format.name == "mistral":
+            return (yield from reader.take("," if listed else format.separator.strip()))
+        if not (yield from reader.take(",")):
+            yield from reader.take(format.separator.strip())
+        return True
 
     def _named_call(self, format: CallFormat) -> Waiting[bool]:
         """name[ARGS]{...}"""
@@ -179,10 +231,15 @@ class ReplyParser:
 
     def _held_arguments(self, format: CallFormat) -> Waiting[str | None]:
         """Arguments that come before the name, or that were written as a string."""
-        if not (yield from self._reader.sees("{")):
+        reader = self._reader
+        if not (yield from reader.sees("{")):
             return (yield from self._string())
+        if reader.at < self._held_end:  # inside others that came to nothing: each such call would read them again
+            return None
         pieces: list[str] = []
-        return "".join(pieces) if (yield from self._reader.json(pieces.append, *_stops(format))) else None
+        is_closed = yield from reader.json(pieces.append, *_stops(format))
+        self._held_end = reader.at
+        return "".join(pieces) if is_closed else None
 
     def _close_object(self) -> Waiting[None]:
         """Whatever else follows the arguments is left to be content."""
@@ -208,22 +265,22 @@ class ReplyParser:
             return None
 
     def _think(self, text: str) -> None:
-        self._delta.reasoning += text
+        self._thought.append(text)
 
     def _say(self, text: str) -> None:
         if text:
-            self._delta.content += self._joint + text
+            self._said.append(self._joint + text)
             self._has_content, self._joint = True, ""
 
     def _announce(self, name: str | None) -> None:
-        self._delta.calls.append(Call(self.call_count, name))
+        self._calls.append((self.call_count, name, []))
         self.call_count += 1
 
     def _argue(self, text: str) -> None:
         if text:
-            if not self._delta.calls:
-                self._delta.calls.append(Call(self.call_count - 1))
-            self._delta.calls[-1].arguments += text
+            if not self._calls:
+                self._calls.append((self.call_count - 1, None, []))
+            self._calls[-1][2].append(text)
 
 
 def _stops(format: CallFormat) -> list[str]:

@@ -1,11 +1,14 @@
 """A cursor over text that is still arriving.
 
 Each method is a generator that yields while its answer depends on text to come. So a parser written with them reads
-like one that has the whole text, and cannot depend on how the text was split.
+like one that has the whole text, and cannot depend on how the text was split. None of them copies or searches again
+what it has passed, so their time is linear in the text.
 """
 
 import re
 from collections.abc import Callable, Generator
+from functools import cache
+from io import StringIO
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -16,19 +19,30 @@ SPACES = " \t\r\n"
 _SPACES = re.compile(f"[{SPACES}]*")
 _IN_STRING = re.compile(r'[^"\\]*')
 _OUTSIDE_STRING = re.compile(r'[^"{}\[\]<]*')  # markers begin with < or [
+_WINDOW = 256  # characters looked at in one go; more than any marker has
 
 
 class Reader:
     def __init__(self) -> None:
-        self.text = ""
         self.at = 0  # set it back to read again
+        self.length = 0
         self.ended = False
+        self._text = StringIO()  # adding to a string would copy it for each token
+
+    def add(self, text: str, last: bool) -> None:
+        self._text.seek(self.length)
+        self.length += self._text.write(text)
+        self.ended = last
+
+    def since(self, start: int) -> str:
+        return self._read(start, self.at - start)
 
     def sees(self, *options: str) -> Waiting[bool]:
         """Whether one of these comes next. An empty one never does."""
         options = tuple(filter(None, options))
-        while not self.text.startswith(options, self.at):
-            if self.ended or not any(each.startswith(self.text[self.at : self.at + len(each)]) for each in options):
+        longest = max(map(len, options), default=0)
+        while not (ahead := self._read(self.at, longest)).startswith(options):
+            if self.ended or not any(each.startswith(ahead) for each in options):
                 return False
             yield
         return True
@@ -44,28 +58,41 @@ class Reader:
     def run(self, repeated: re.Pattern[str] = _SPACES) -> Waiting[str]:
         """Take the longest run of a class of characters."""
         start = self.at
-        while self._pass(repeated) == len(self.text) and not self.ended:
+        while self._pass(repeated) == self.length and not self.ended:
             yield
-        return self.text[start : self.at]
+        return self.since(start)
 
     def rest(self, sink: Sink) -> Waiting[None]:
         while True:
-            self._give(sink, len(self.text))
+            self._give(sink, self.length)
             if self.ended:
                 return
             yield
 
-    def until(self, marker: str, sink: Sink, gap: str) -> Waiting[bool]:
-        """Give `sink` the text before `marker`, less any `gap` characters that lead to it. False if none came."""
-        while (found := self.text.find(marker, self.at)) < 0:
-            if self.ended:
-                self._give(sink, len(self.text))
+    def until(self, sink: Sink, gap: str, *markers: str) -> Waiting[bool]:
+        """Give `sink` the text before a marker, less any `gap` characters that lead to it. False if none came."""
+        pattern, searched = _marker_or_its_beginning(markers), self.at
+        while True:
+            window = self._read(searched, _WINDOW)
+            found, is_all = pattern.search(window), searched + len(window) == self.length
+            assert found
+            if kept := len(window[: found.start()].rstrip(gap)):
+                self._give(sink, searched + kept)
+            searched += found.start()
+            if found[1]:
+                return True
+            if is_all and self.ended:
+                self._give(sink, self.length)
                 return False
-            starts = range(max(self.at, len(self.text) - len(marker) + 1), len(self.text) + 1)
-            self._give(sink, next(start for start in starts if marker.startswith(self.text[start:])), gap)
-            yield
-        self._give(sink, found, gap)
-        return True
+            if is_all:
+                yield
+
+    def comes(self, marker: str) -> Waiting[bool]:
+        """Whether `marker` is anywhere ahead."""
+        start = self.at
+        found = yield from self.until(len, "", marker)
+        self.at = start
+        return found
 
     def json(self, sink: Sink, *stops: str) -> Waiting[bool]:
         """Give `sink` a string, array or object, judged by its quotes and brackets. False if it did not close."""
@@ -75,29 +102,41 @@ class Reader:
         while True:
             start = self.at
             self._pass(_IN_STRING if quoted else _OUTSIDE_STRING)
-            sink(self.text[start : self.at])
-            width = 2 if self.text.startswith("\\", self.at) else 1
-            if self.at + width > len(self.text):
+            sink(self.since(start))
+            character = self._read(self.at, 1)
+            width = 2 if character == "\\" else 1
+            if self.at + width > self.length:
                 if self.ended:
-                    self._give(sink, len(self.text))
+                    self._give(sink, self.length)
                     return False
                 yield
                 continue
             if not quoted and (yield from self.sees(*stops)):
                 return False
-            character = self.text[self.at]
             self._give(sink, self.at + width)
             quoted ^= character == '"'
             depth += (character in "[{") - (character in "]}")
             if not depth and not quoted:
                 return True
 
+    def _read(self, start: int, count: int) -> str:
+        self._text.seek(start)
+        return self._text.read(count)
+
     def _pass(self, repeated: re.Pattern[str]) -> int:
-        if found := repeated.match(self.text, self.at):
-            self.at = found.end()
+        while found := repeated.match(self._read(self.at, _WINDOW)):
+            self.at += found.end()
+            if found.end() < _WINDOW:
+                break
         return self.at
 
-    def _give(self, sink: Sink, end: int, kept_back: str = "") -> None:
-        piece = self.text[self.at : end].rstrip(kept_back)
-        self.at += len(piece)
-        sink(piece)
+    def _give(self, sink: Sink, end: int) -> None:
+        start, self.at = self.at, end
+        sink(self.since(start))
+
+
+@cache
+def _marker_or_its_beginning(markers: tuple[str, ...]) -> re.Pattern[str]:
+    """Group 1 is a marker. Failing that it matches at the end of the text, from where one may have begun."""
+    beginnings = (re.escape(marker[:length]) for marker in markers for length in range(len(marker)))
+    return re.compile(f"({'|'.join(map(re.escape, markers))})|(?:{'|'.join(beginnings)})\\Z")

@@ -9,6 +9,7 @@ import pytest
 
 from server.tools.formats import HERMES, LLAMA, MISTRAL, MISTRAL_NAMED, MISTRAL_SPACED, MISTRAL_THINK, THINK
 from server.tools.parser import Expected, ReplyParser
+from tests.server.work import bytes_taken, calls_made
 
 NAMES = frozenset({"f", "get.time"})
 FORMATS = [HERMES, LLAMA, MISTRAL, MISTRAL_SPACED, MISTRAL_NAMED]
@@ -139,6 +140,66 @@ def test_reasoning(text, opened, reasoning, content):
 def test_a_call_counts_only_after_the_reasoning():
     call = MISTRAL_NAMED.written("f", "{}")
     assert read(f"[THINK]{call}[/THINK]{call}", MISTRAL, reasoning=MISTRAL_THINK) == (call, "", [("f", "{}")], True)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_calls_count_in_reasoning_that_is_never_closed(format):
+    call, mention = format.written("f", ARGUMENTS), f"Use {format.marker} or {format.written('g', '{}')}."
+    calls = [("f", ARGUMENTS)] * 2
+    assert read(f"<think>{mention}\n{call}\n{call}", format, reasoning=THINK) == (mention, "", calls, True)
+    assert read(call * 2, format, reasoning=THINK, opened=True) == ("", "", calls, True)
+    assert read(f"<think>So\n{call * 2}", format, reasoning=THINK, separate=False) == ("", "<think>So\n", calls, True)
+    assert read(f"<think>{mention}", format, reasoning=THINK) == (mention, "", [], True)
+
+
+def test_reasoning_that_only_mentions_a_marker_is_not_held():
+    parser = ReplyParser(Expected(THINK, opened=True, calls=HERMES, names=NAMES))
+    assert parser.feed("In <tool_call> tags", False).reasoning == "In <tool_call> tags"
+
+
+@pytest.mark.parametrize("between", ["", " ", "\n", "\n\n", ",", ", ", ";\n", "; <|python_tag|>", "\n<|python_tag|>"])
+@pytest.mark.parametrize("end", ["", ";"])
+def test_llamas_calls_need_no_separator(between, end):
+    text = '{"name": "f", "parameters": {}}' + between + '{"name": "get.time", "parameters": {}}' + end
+    assert read(text, LLAMA) == ("", "", [("f", "{}"), ("get.time", "{}")], True)
+
+
+def test_after_one_llama_call_another_may_follow_text():
+    text = '{"name": "f", "parameters": {}}\nAnd {"a": 1} then: {"name": "get.time", "parameters": {}}'
+    assert read(text, LLAMA) == ("", 'And {"a": 1} then:', [("f", "{}"), ("get.time", "{}")], True)
+
+
+@pytest.mark.parametrize(
+    ("start", "piece"),
+    [("a", "a"), ("a", " "), ("<think>a", "\n"), ("<tool_call>", " "), ('<tool_call>{"name":"f","arguments":{"', "a")],
+)
+def test_a_token_does_not_copy_the_text_before_it(start, piece):
+    parser = ReplyParser(Expected(THINK, calls=HERMES, names=NAMES))
+    parser.feed(start + piece * 100_000, False)
+    assert min(bytes_taken(lambda: parser.feed(piece, False)) for _ in range(3)) < 10_000  # a buffer may have to grow
+
+
+@pytest.mark.parametrize(
+    ("format", "start", "piece"),
+    [
+        (HERMES, "", '<tool_call>{"arguments":{\\"'),
+        (HERMES, "<think>", "<tool_call>{ "),
+        (LLAMA, '{"name": "f"} a', '{"parameters":'),
+        (MISTRAL, "", '[TOOL_CALLS][{"'),
+    ],
+)
+def test_calls_that_come_to_nothing_take_linear_work(format, start, piece):
+    def work(count):
+        return calls_made(lambda: parse(Expected(THINK, calls=format, names=NAMES), [start + piece * count]))
+
+    assert work(200) < 2.2 * work(100)
+
+
+def test_long_runs_and_markers_at_any_distance():
+    call = HERMES.written("f", '{"a": "' + "b" * 600 + '"}')
+    for length in range(240, 270):
+        text = "<think>" + "a" * length + "\n" * 600 + "</think>" + "b" * length + " " * 600 + call
+        assert read(text, HERMES, reasoning=THINK) == ("a" * length, "b" * length, [("f", call[39:-14])], True)
 
 
 def test_text_and_arguments_are_given_as_they_come():
