@@ -14,6 +14,7 @@ from server.service import Service
 
 _TOKENS_PER_ROUND = 1 << 16  # about 10 ms of the event loop
 _TOKENS_PER_JOB = 256  # what a job costs apart from its prompt
+_CHARACTERS_PER_TOKEN = 64  # of a grammar, which is only copied
 
 
 async def admit(service: Service, exchange: Exchange, jobs: list[Job], arrived: float, choices: list[Choice]) -> None:
@@ -57,7 +58,9 @@ def _were_aborted(choices: list[Choice]) -> bool:
 def _batches(jobs: list[Job]) -> Iterator[list[Job]]:
     start = cost = 0
     for end, job in enumerate(jobs, 1):
-        cost += job.length + _TOKENS_PER_JOB
+        params = job.params
+        cost += job.length + _TOKENS_PER_JOB + len(params.logit_bias) + len(params.probe_ids)
+        cost += len(params.grammar.source) // _CHARACTERS_PER_TOKEN if params.grammar else 0
         if cost >= _TOKENS_PER_ROUND or end == len(jobs):
             yield jobs[start:end]
             start, cost = end, 0

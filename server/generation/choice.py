@@ -1,6 +1,7 @@
 """A reader's cursor over the router's record of one request: tokens go in, text and an ending come out."""
 
 import time
+from io import StringIO
 from typing import NamedTuple
 
 from disagg.routing.router import Stream
@@ -36,16 +37,18 @@ class Choice:
         self.stream = stream
         self.tokens: list[Token] = []  # unlike the stream's, these end at a stop string
         self.offsets: list[int] = []  # where each token begins in the text
-        self.text = ""
         self.finish: Finish | None = None
         self.matched: str | int | None = None  # the stop string or stop token
         self.elapsed = 0.0  # from the request's arrival to the latest span
-        self._detokenizer = Detokenizer(tokenizer, job.text, job.prompt)
-        for id in job.resumed:  # whoever has these tokens has the text that they made final
-            self._detokenizer.push(id)
+        self._detokenizer = job.detokenizer or Detokenizer(tokenizer, job.text, job.prompt)
+        self._text = StringIO()  # adding to a string would copy it for each token
         self._latencies = latencies
         self._arrived = arrived
         self._scorer = scorer
+
+    @property
+    def text(self) -> str:
+        return self._text.getvalue()
 
     @property
     def scores(self) -> list[Token]:
@@ -88,10 +91,12 @@ class Choice:
         if finish is not None:
             if finish.reason != "abort" and (self.tokens or tokens):  # else it belongs to another part of the reply
                 text += detokenizer.flush()
+                if detokenizer.matched:
+                    self.matched, finish = detokenizer.matched, Finish("stop")
             self.finish = finish
             self.stream.close()
         self.tokens += tokens
-        self.text += text
+        self._text.write(text)
         self._clock(start, len(tokens))
         return Span(start, tokens, text)
 

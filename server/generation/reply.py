@@ -22,10 +22,14 @@ _EVENT_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx would hold the events back
 ]
+_LARGE_EVENT_BYTES = 1 << 20
+_LARGE_EVENT_RATE = 64 << 20  # bytes a second, for all of a reply's choices
 
 
 class Format:
     """How a route words its reply. One is made when a request arrives, and serves that request alone."""
+
+    echoes = False  # a choice's text begins with its prompt's
 
     def __init__(self) -> None:
         self.arrived = time.monotonic()
@@ -59,6 +63,7 @@ class Reply(Response):
         self._streamed = streamed
         self._spelling = spelling
         self._choices: list[Choice] = []
+        self._rests_until = 0.0
         context_length = service.router.context_length or service.model.config.max_positions
         field = spelling.get("logprobs", "logprobs")
         self._budget = LogprobBudget(jobs, service.settings.max_reply_logprobs, context_length, field)
@@ -66,6 +71,7 @@ class Reply(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange: Exchange = scope["state"]["exchange"]
         try:
+            self._budget.report(self._service.open_logprobs)
             with spelled(self._spelling):
                 await admit(self._service, exchange, self._jobs, self._format.arrived, self._choices)
             if self._streamed:
@@ -75,6 +81,7 @@ class Reply(Response):
             await _run([answer, _disconnection(receive)], until=asyncio.FIRST_COMPLETED)
         finally:
             self._close()
+            self._budget.release(self._service.open_logprobs)
 
     def _close(self) -> None:
         for choice in self._choices:
@@ -82,7 +89,7 @@ class Reply(Response):
 
     async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
         await self._follow_all(None)
-        rows = sum(_rows(choice, choice.tokens) for choice in self._choices)
+        rows = sum(self._size(choice, choice.tokens) for choice in self._choices)
         response = await self._service.model.offload(rows, lambda: Json(self._format.whole(self._choices)))
         await response(scope, receive, send)
 
@@ -102,7 +109,8 @@ class Reply(Response):
         await send({"type": "http.response.body", "body": b"".join(map(_frame, last_events)) + b"data: [DONE]\n\n"})
 
     async def _follow_all(self, send: Send | None) -> None:
-        followers = [*(self._follow(choice, send) for choice in self._choices), *self._budget.watchers(self._choices)]
+        followers = [self._follow(choice, send) for choice in self._choices]
+        followers += self._budget.watchers(self._choices, self._service.open_logprobs)
         if len(followers) == 1:
             await followers[0]
         else:
@@ -118,15 +126,28 @@ class Reply(Response):
             if send is None:
                 self._format.note(choice, span)
             else:
-                await send({"type": "http.response.body", "body": await self._event(choice, span), "more_body": True})
+                event = await self._event(choice, span)
+                await send({"type": "http.response.body", "body": event, "more_body": True})
+                if len(event) > _LARGE_EVENT_BYTES and choice.finish is None:
+                    await self._rest_after(len(event))
+
+    async def _rest_after(self, size: int) -> None:
+        """A cumulative event repeats the whole reply. With one for each step, a long one would take the event loop.
+
+        The next event has all the tokens that came meanwhile.
+        """
+        now = time.monotonic()
+        self._rests_until = max(now, self._rests_until) + size / _LARGE_EVENT_RATE
+        await asyncio.sleep(self._rests_until - now)
 
     async def _event(self, choice: Choice, span: Span) -> bytes:
-        size = _rows(choice, span.tokens) if choice.scores and not span.start else 0  # only the prompt's rows are many
+        has_prompt = not span.start and (choice.scores or self._format.echoes)
+        size = self._size(choice, span.tokens) if has_prompt else 0  # only the prompt's rows are many
         return await self._service.model.offload(size, lambda: _frame(self._format.event(choice, span)))
 
-
-def _rows(choice: Choice, tokens: list[Token]) -> int:
-    return (len(tokens) + len(choice.scores)) * max(1, choice.job.logprobs_per_token)
+    def _size(self, choice: Choice, tokens: list[Token]) -> int:
+        rows = (len(tokens) + len(choice.scores)) * max(1, choice.job.logprobs_per_token)
+        return rows + len(choice.job.prompt) * self._format.echoes
 
 
 def _frame(event: Any) -> bytes:

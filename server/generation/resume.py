@@ -13,7 +13,10 @@ FIELD = "resume_ids"
 
 
 def resumed(job: Job, ids: list[int], model: ServedModel, context_length: int) -> Job:
-    """The job that goes on after `ids`. Raises RequestError unless `job` could have emitted them and no more."""
+    """The job that goes on after `ids`. Raises RequestError unless `job` could have emitted them and no more.
+
+    It reads every id, so it belongs off the event loop. Whoever has the ids has the text that they made final.
+    """
     if not ids:
         return job
     params, vocab_size = job.params, model.config.vocab_size
@@ -35,4 +38,4 @@ def resumed(job: Job, ids: list[int], model: ServedModel, context_length: int) -
             raise RequestError(FIELD, f"goes on past the stop {stop}, which ends the reply after {count} tokens")
     if detokenizer.matched:  # the router knows no stop strings
         params = structs.replace(params, max_new_tokens=len(ids))
-    return replace(job, params=params, resumed=tuple(ids))
+    return replace(job, params=params, resumed=tuple(ids), detokenizer=detokenizer)

@@ -13,7 +13,7 @@ from server.generation.constraints import Constraint
 from server.http.body import Body, Integer, Items
 from server.limits import MAX_N, MAX_STOP_CHARACTERS, MAX_STOP_STRINGS
 from server.model import ServedModel
-from server.text.detokenizer import TextOptions
+from server.text.detokenizer import Detokenizer, TextOptions
 
 _PASSED_THROUGH = (
     "temperature",
@@ -21,6 +21,7 @@ _PASSED_THROUGH = (
     "top_p",
     "min_p",
     "repetition_penalty",
+    "repetition_counts_prompt",
     "frequency_penalty",
     "presence_penalty",
 )
@@ -37,6 +38,7 @@ class Job:
     cache_salt: str = ""
     grammar_field: str = ""  # to blame if a worker refuses the grammar
     resumed: tuple[int, ...] = ()  # output tokens that an earlier request emitted
+    detokenizer: Detokenizer | None = None  # has read those, and is for one choice to go on with
     aliases: tuple[str, ...] = ()  # ids that it shares with other jobs, and can be aborted by
     with_logprobs: bool = False
 
@@ -49,12 +51,56 @@ class Job:
         return self.with_logprobs + self.params.top_logprobs + len(self.params.probe_ids)
 
 
+@dataclass(frozen=True)
+class Recipe:
+    """What a request's sampling fields ask for, whatever the prompt."""
+
+    given: dict[str, Any]  # fields of SamplingParams
+    text: TextOptions
+    grammar_field: str
+    n: int
+    vocab_size: int
+
+    def jobs(
+        self,
+        id: str,
+        prompt: list[int],
+        cache_salt: str | None,
+        batch_id: str = "",
+        with_logprobs: bool = False,
+        **route_params: Any,
+    ) -> list[Job]:
+        """The `n` jobs for a prompt.
+
+        `route_params` are the SamplingParams that each route spells in its own way, and its defaults for the others.
+        """
+        values = {name: value for name, value in route_params.items() if value is not None} | self.given
+        if not 0 < values.get("top_k", 0) < self.vocab_size:
+            values["top_k"] = 0
+        values.setdefault("seed", secrets.randbits(53))  # survives a client that holds numbers as doubles
+        params = SamplingParams(**values)
+        return [
+            Job(
+                id if self.n == 1 else f"{id}_{choice}",
+                prompt,
+                replace(params, choice=choice),
+                self.text,
+                cache_salt or "",
+                self.grammar_field,
+                aliases=(id, batch_id or id),
+                with_logprobs=with_logprobs,
+            )
+            for choice in range(self.n)
+        ]
+
+
 class SamplingFields(Body):
     temperature: float | None = None
     top_k: Annotated[Integer, Field(ge=-1)] | None = None
     top_p: float | None = None
     min_p: float | None = None
     repetition_penalty: float | None = None
+    repetition_counts_prompt: bool | None = None
     frequency_penalty: float | None = None
     presence_penalty: float | None = None
     logit_bias: Annotated[dict[str, float], Field(max_length=MAX_LOGIT_BIAS)] | None = None
@@ -72,49 +118,23 @@ class SamplingFields(Body):
         both = [Constraint("regex", "regex", self.regex or ""), Constraint("ebnf", "ebnf", self.ebnf or "")]
         return [each for each in both if each.source]
 
-    def jobs(
-        self,
-        model: ServedModel,
-        id: str,
-        prompt: list[int],
-        cache_salt: str | None,
-        batch_id: str = "",
-        with_logprobs: bool = False,
-        **route_params: Any,
-    ) -> list[Job]:
-        """The `n` jobs for a prompt.
-
-        `route_params` are the SamplingParams that each route spells in its own way, and its defaults for the others.
-        """
-        given = {name: getattr(self, name) for name in _PASSED_THROUGH}
-        values = {name: value for name, value in [*route_params.items(), *given.items()] if value is not None}
-        if not 0 < values.get("top_k", 0) < model.config.vocab_size:
-            values["top_k"] = 0
-        values.setdefault("seed", secrets.randbits(53))  # survives a client that holds numbers as doubles
+    def recipe(self, model: ServedModel, min_new_tokens: int | None) -> Recipe:
+        """Make one for all the prompts that share these fields: its grammar, bias and stop strings may be large."""
+        given = {name: value for name in _PASSED_THROUGH if (value := getattr(self, name)) is not None}
         stop_ids = {*(self.stop_token_ids or ()), *(() if self.ignore_eos else model.eos_ids)}
-        constraint = self._only_constraint(values.get("min_new_tokens", 0))
-        if constraint:  # a finished text can only end, even under ignore_eos
-            values["grammar"] = constraint.grammar(model.eos_ids or tuple(sorted(stop_ids)))
+        minimum = min_new_tokens or 0
+        if constraint := self._only_constraint(minimum):  # a finished text can only end, even under ignore_eos
+            given["grammar"] = constraint.grammar(model.eos_ids or tuple(sorted(stop_ids)))
             stop_ids.update(model.eos_ids)
-        params = SamplingParams(**values, logit_bias=self._bias_by_id(), stop_token_ids=tuple(sorted(stop_ids)))
+        given |= {
+            "min_new_tokens": minimum,
+            "logit_bias": self._bias_by_id(),
+            "stop_token_ids": tuple(sorted(stop_ids)),
+        }
         text = TextOptions(
-            self._stop_strings(), bool(self.no_stop_trim), self.skip_special_tokens is not False, params.min_new_tokens
+            self._stop_strings(), bool(self.no_stop_trim), self.skip_special_tokens is not False, minimum
         )
-        ids = [id] if (self.n or 1) == 1 else [f"{id}_{choice}" for choice in range(self.n or 1)]
-        field = constraint.field if constraint else ""
-        return [
-            Job(
-                each,
-                prompt,
-                replace(params, choice=choice),
-                text,
-                cache_salt or "",
-                field,
-                aliases=(id, batch_id or id),
-                with_logprobs=with_logprobs,
-            )
-            for choice, each in enumerate(ids)
-        ]
+        return Recipe(given, text, constraint.field if constraint else "", self.n or 1, model.config.vocab_size)
 
     def _only_constraint(self, min_new_tokens: int) -> Constraint | None:
         if not (given := self.constraints()):

@@ -3,6 +3,7 @@
 import hashlib
 from bisect import bisect_left
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
@@ -23,7 +24,9 @@ from server.routes.openai import SPELLING, OpenAIFormat, OpenAIRequest, finite
 from server.routes.token_rows import MaskLogprobs, TokenRows, Wanted
 from server.service import service_of
 from server.tools.grammar import reply_constraints
+from server.tools.history import text_of
 from server.tools.parser import Call, Expected, ReplyParser
+from server.tools.preamble import ReasoningPreamble
 
 routes = APIRouter()
 
@@ -66,20 +69,22 @@ class ChatRequest(OpenAIRequest, Conversation):
             expected = replace(expected, calls=model.dialect.calls, names=names, calls_lead=constrained)
         marker_ids = model.tokenizer.special_ids_of(expected.markers)
         self._for_whole_reply = reply_constraints(given, expected, offer, marker_ids)
-        jobs = self.jobs(
-            model,
+        recipe, preamble = self.recipe(model, self.min_tokens), None
+        if expected.reasoning:
+            preamble = partial(ReasoningPreamble, expected.reasoning, expected.opened, recipe.text.stop)
+        text = replace(recipe.text, marker_ids=frozenset(marker_ids), preamble=preamble)
+        jobs = replace(recipe, text=text).jobs(
             id,
             prompt,
             self.cache_salt,
             with_logprobs=bool(self.logprobs),
             max_new_tokens=getattr(self, self.limit_field),
-            min_new_tokens=self.min_tokens,
             seed=self.seed,
             top_logprobs=self.top_logprobs,
             mask=self.wanted.mask,
             **model.chat_defaults,
         )
-        return [replace(job, text=replace(job.text, marker_ids=frozenset(marker_ids))) for job in jobs], expected
+        return jobs, expected
 
     def _expected_reasoning(self, model: ServedModel, prompt: list[int]) -> Expected:
         """The prompt's end says whether the reply is inside its reasoning, past it, or free to begin it."""
@@ -87,7 +92,7 @@ class ChatRequest(OpenAIRequest, Conversation):
             return Expected()
         tail = model.tokenizer.decode(id for id in prompt[-_TAIL_TOKENS:] if 0 <= id < model.tokenizer.size).rstrip()
         continued = self.continue_final_message and not self.input_ids
-        begun = self.messages[-1].for_template("messages")["content"] if continued and self.messages else ""
+        begun = text_of(self.messages[-1].for_template("messages")) if continued and self.messages else ""
         opened = tail.endswith(format.opener) or begun.rfind(format.opener) > begun.rfind(format.closer)
         if not opened and (begun or tail.endswith(format.closer)):
             return Expected()
@@ -120,6 +125,8 @@ class ChatFormat(OpenAIFormat):
         super().__init__(model, request)
         self.expected = Expected()
         self._parsers: dict[int, ReplyParser] = {}  # by choice
+        self._id_hash: hashlib._Hash | None = None  # of the prompt, which may be long
+        self._eos_ids = model.eos_ids
         self._introduced = False
         self._wanted = request.wanted
         self._with_meta_info = request.return_meta_info
@@ -159,8 +166,11 @@ class ChatFormat(OpenAIFormat):
 
     @property
     def _no_content(self) -> str | None:
-        """A message of calls alone has null content, and its chunks must add up to that."""
-        return None if self.expected.calls else ""
+        """A message of calls alone has null content, and its chunks must add up to that.
+
+        SGLang's is empty instead. Trainers that ask for its `meta_info` count on that: miles refuses a null.
+        """
+        return None if self.expected.calls and not self._with_meta_info else ""
 
     def _parser(self, choice: Choice) -> ReplyParser:
         if choice.index not in self._parsers:
@@ -169,14 +179,25 @@ class ChatFormat(OpenAIFormat):
 
     def _parsed(self, choice: Choice, span: Span, streamed: bool) -> dict[str, Any]:
         parser, last = self._parser(choice), choice.finish is not None
-        delta = parser.feed(span.text, last)
+        delta = parser.feed(span.text, last, cut=choice.matched not in self._eos_ids)
         empty = "" if last and not parser.call_count else self._no_content
         message: dict[str, Any] = {"content": delta.content or empty}
         if delta.reasoning or (self.expected.reasoning and not streamed):
             message["reasoning_content"] = delta.reasoning or None
         if delta.calls:
-            message["tool_calls"] = [_call(choice, call, streamed) for call in delta.calls]
+            message["tool_calls"] = [self._call(choice.job, call, streamed) for call in delta.calls]
         return message
+
+    def _call(self, job: Job, call: Call, streamed: bool) -> dict[str, Any]:
+        entry: dict[str, Any] = {"index": call.index} if streamed else {}
+        if call.name is None:
+            return entry | {"function": {"arguments": call.arguments}}
+        # An id comes from the request, so that a seed replays it with the rest of the reply.
+        self._id_hash = self._id_hash or hashlib.sha256(b"[%b," % encode_json(job.prompt))
+        digest = self._id_hash.copy()
+        digest.update(b"%d,%d,%d]" % (job.params.seed, job.params.choice, call.index))
+        function = {"name": call.name, "arguments": call.arguments}
+        return entry | {"id": f"call_{digest.hexdigest()[:24]}", "type": "function", "function": function}
 
     def _logprobs(self, tokens: list[Token]) -> dict[str, Any] | None:
         if not self._wanted.logprobs:
@@ -190,13 +211,3 @@ class ChatFormat(OpenAIFormat):
     def _row(self, id: int, logprob: float) -> dict[str, Any]:
         tokenizer = self.tokenizer
         return {"token": tokenizer.token_text(id), "logprob": finite(logprob), "bytes": list(tokenizer.token_bytes(id))}
-
-
-def _call(choice: Choice, call: Call, streamed: bool) -> dict[str, Any]:
-    entry: dict[str, Any] = {"index": call.index} if streamed else {}
-    if call.name is None:
-        return entry | {"function": {"arguments": call.arguments}}
-    job = choice.job  # an id comes from the request, so that a seed replays it with the rest of the reply
-    digest = hashlib.sha256(encode_json([job.prompt, job.params.seed, job.params.choice, call.index])).hexdigest()
-    function = {"name": call.name, "arguments": call.arguments}
-    return entry | {"id": f"call_{digest[:24]}", "type": "function", "function": function}

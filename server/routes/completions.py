@@ -41,16 +41,15 @@ async def completions(request: Request) -> Response:
     context_length = service.router.context_length
     encoded = await service.model.encode_prompts(prompts, context_length, body.add_special_tokens is not False)
     jobs: list[Job] = []
+    recipe = body.recipe(service.model, body.min_tokens)
     for index, prompt in enumerate(encoded):
-        jobs += body.jobs(
-            service.model,
+        jobs += recipe.jobs(
             format.id if len(prompts) == 1 else f"{format.id}_{index}",
             prompt,
             body.cache_salt,
             format.id,
             with_logprobs=format.with_logprobs,
             max_new_tokens=body.token_limit(),
-            min_new_tokens=body.min_tokens,
             seed=body.seed,
             top_logprobs=int(body.logprobs or 0),
             score_from=1 if body.echo and format.with_logprobs and len(prompt) > 1 else None,
@@ -65,14 +64,14 @@ class CompletionFormat(OpenAIFormat):
     def __init__(self, model: ServedModel, request: CompletionRequest, prompts: list[str | list[int]]) -> None:
         super().__init__(model, request)
         self.with_logprobs = request.logprobs is not None and request.logprobs is not False
-        self._echo = request.echo
+        self.echoes = bool(request.echo)
         self._prompts = prompts
         self._n = request.n or 1
         self._echoed_length: dict[int, int] = {}
 
     def content(self, choice: Choice, span: Span, streamed: bool) -> dict[str, Any]:
         content: dict[str, Any] = {"text": span.text, "logprobs": None}
-        echoing = self._echo and span.start == 0
+        echoing = self.echoes and span.start == 0
         if echoing:
             echoed = self._prompt_text(choice)
             self._echoed_length[choice.index] = len(echoed)

@@ -1,6 +1,7 @@
 """The fields that describe a conversation, and the prompt that they make."""
 
 from collections.abc import Callable
+from functools import cached_property
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
@@ -12,14 +13,22 @@ from server.http.body import Body, Items, OrEmpty
 from server.model import ServedModel
 from server.service import service_of
 from server.tools.fields import Offer, Tool, ToolChoice, offer_of
+from server.tools.history import text_of
 
 T = TypeVar("T")
 
 MAX_MESSAGES = 16384
 
 
-class ContentPart(Body):
-    harmless = frozenset({"cache_control", "prompt_cache_breakpoint"})
+class HistoryItem(Body):
+    """Clients send their history back with whatever they keep in it, so only a feature that we lack is refused."""
+
+    @cached_property
+    def harmless(self) -> frozenset[str]:  # type: ignore[override]
+        return frozenset(self.model_extra or ()).difference(self.lacking)
+
+
+class ContentPart(HistoryItem):
     lacking = {"image_url": (), "video_url": (), "input_audio": (), "file": ()}
 
     type: str
@@ -34,9 +43,7 @@ class ContentPart(Body):
         return text
 
 
-class CalledFunction(Body):
-    harmless = frozenset({"parsed_arguments"})  # the openai package adds it to a reply, and sends it back
-
+class CalledFunction(HistoryItem):
     name: str
     arguments: str | dict[str, Any] | None = None
 
@@ -50,17 +57,15 @@ class CalledFunction(Body):
         return {"name": self.name, "arguments": arguments}
 
 
-class ToolCall(Body):
-    harmless = frozenset({"index"})
-
+class ToolCall(HistoryItem):
     id: str | None = None
     type: OrEmpty[Literal["function"]] = None
     function: CalledFunction
 
 
-class Message(Body):
-    harmless = frozenset({"parsed", "annotations", "cache_control"})
-    lacking = {"function_call": (), "audio": ()}
+class Message(HistoryItem):
+    # Ollama's `images`, and the names under which other APIs take `continue_final_message`
+    lacking = {"function_call": (), "audio": (), "images": (), "prefix": (), "partial": ()}
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | Items[ContentPart] | None = None
@@ -72,18 +77,25 @@ class Message(Body):
     reasoning: str | None = None  # vLLM's name for it
 
     def for_template(self, place: str) -> dict[str, Any]:
-        content = self.content
-        if content is None and self.role != "assistant":
+        content: Any = self.content
+        extra = self.model_extra or {}
+        is_bare = self.model_fields_set - extra.keys() <= {
+            "role",
+            "name",
+        }  # its words may be under a key that we ignore
+        if content is None and (self.role != "assistant" or (is_bare and any(extra.values()))):
             raise RequestError(f"{place}.content", "is required")
         if self.tool_calls and self.role != "assistant":
             raise RequestError(f"{place}.tool_calls", "can only be in an assistant's message")
         if isinstance(content, list):
-            content = "".join(part.words(f"{place}.content[{index}]") for index, part in enumerate(content))
+            texts = (part.words(f"{place}.content[{index}]") for index, part in enumerate(content))
+            content = [{"type": "text", "text": text} for text in texts if text]
         calls = [
             {"id": call.id or "", "type": "function", "function": call.function.for_template()}
             for call in self.tool_calls or ()
         ]
         message = {
+            **extra,  # the dialect drops those that the template has no use for
             "role": self.role,
             "content": content or self.refusal or "",
             "name": self.name,
@@ -117,6 +129,9 @@ class Conversation(Body):
         own = model.dialect.effort_variables(self.reasoning_effort) | (self.chat_template_kwargs or {})
         try:
             messages = [message.for_template(f"messages[{index}]") for index, message in enumerate(self.messages)]
+            messages = [model.dialect.readable(message) for message in messages]
+            if self.continue_final_message:
+                messages[-1]["content"] = text_of(messages[-1])
             messages, tools, own = model.escaper.escaped([messages, tools, own])
             messages, variables = model.dialect.adapted(messages, tools)
         except RecursionError:

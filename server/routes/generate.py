@@ -10,9 +10,10 @@ from server.generation.choice import Choice, Span
 from server.generation.constraints import Constraint
 from server.generation.reply import Format, Reply
 from server.generation.resume import resumed
-from server.generation.sampling import Job, SamplingFields, as_batch
+from server.generation.sampling import Job, Recipe, SamplingFields, as_batch
 from server.http.body import Body, Integer, Items, Name, read_body
 from server.http.responses import spelled
+from server.model import ServedModel
 from server.routes.meta_info import meta_info
 from server.routes.token_rows import MaskLogprobs, TokenRows, Wanted
 from server.service import Service, service_of
@@ -123,11 +124,13 @@ async def generate(request: Request) -> Response:
     with spelled(spelling):
         encoded = await service.model.encode_prompts(prompts, service.router.context_length)
 
+    recipes = await _recipes(service.model, samplings)
     jobs: list[Job] = []
     labels = service.model.tokenizer if body.return_text_in_logprobs else None
-    for prompt, sampling, rid, with_logprobs, start, top, probe_ids, masks in zip(
+    for prompt, sampling, recipe, rid, with_logprobs, start, top, probe_ids, masks in zip(
         encoded,
         samplings,
+        recipes,
         _request_ids(body, len(prompts), batched),
         body.per_prompt("return_logprob", len(prompts), False),
         body.per_prompt("logprob_start_len", len(prompts), -1),
@@ -139,15 +142,14 @@ async def generate(request: Request) -> Response:
         if with_logprobs and not -1 <= start <= len(prompt):
             raise RequestError("logprob_start_len", f"must be -1 or lie within the prompt's {len(prompt)} tokens")
         wanted = Wanted(with_logprobs, start, labels, masks, (sampling.custom_params or CustomParams()).flat_masks)
-        jobs += sampling.jobs(
-            service.model,
+        jobs += recipe.jobs(
             rid,
             prompt,
             body.cache_salt,
             body.rid if isinstance(body.rid, str) else "",
             with_logprobs=with_logprobs,
             max_new_tokens=sampling.max_new_tokens,
-            min_new_tokens=sampling.min_new_tokens,
+            repetition_counts_prompt=False,  # as in SGLang
             seed=sampling.sampling_seed,
             top_logprobs=top if with_logprobs else 0,
             score_from=start + 1 if with_logprobs and 0 <= start < len(prompt) - 1 else None,
@@ -160,6 +162,15 @@ async def generate(request: Request) -> Response:
     return Reply(service, jobs, format, bool(body.stream), spelling)
 
 
+async def _recipes(model: ServedModel, samplings: list[NativeSampling]) -> list[Recipe]:
+    distinct = {id(each): each for each in samplings}
+    recipes = await model.offload(
+        sum(len(each.logit_bias or ()) for each in distinct.values()),
+        lambda: {key: each.recipe(model, each.min_new_tokens) for key, each in distinct.items()},
+    )
+    return [recipes[id(each)] for each in samplings]
+
+
 def _request_ids(body: GenerateRequest, count: int, batched: bool) -> list[str]:
     if isinstance(body.rid, list):
         return [rid or uuid.uuid4().hex for rid in body.per_prompt("rid", count, None)]
@@ -170,7 +181,7 @@ def _request_ids(body: GenerateRequest, count: int, batched: bool) -> list[str]:
 async def _resume(service: Service, jobs: list[Job], resume_ids: list[list[int]]) -> list[Job]:
     model, length = service.model, service.router.context_length or service.model.config.max_positions
     return await model.offload(
-        sum(map(len, resume_ids)),
+        sum(len(ids) + sum(map(len, job.text.stop)) for job, ids in zip(jobs, resume_ids, strict=True) if ids),
         lambda: [resumed(job, ids, model, length) for job, ids in zip(jobs, resume_ids, strict=True)],
     )
 

@@ -86,21 +86,28 @@ async def loads(request: Request) -> Response:
 
 
 @routes.get("/server_info")
-@routes.get("/get_server_info")
 async def server_info(request: Request) -> Response:
-    service = service_of(request)
-    return Json(
-        {
-            **_SGLANG_SETTINGS,
-            **service.settings.public(),
-            "served_model_name": service.model.name,
-            "context_length": service.router.context_length,
-            "disaggregation_mode": "null",  # to a client, the fleet is one engine
-            "weight_version": service.router.weight_version,
-            "version": _VERSION,
-            "workers": service.router.workers(),
-        }
-    )
+    return Json(_server_info(service_of(request)))
+
+
+@routes.get("/get_server_info")
+async def server_info_for_trainers(request: Request) -> Response:
+    """miles demands the address that it dialed, and gives an engine `tp_size` ranks in its group."""
+    dialed = {"host": request.url.hostname, "port": request.url.port or 80}
+    return Json(_server_info(service_of(request)) | dialed | {"tp_size": 1, "dp_size": 1})
+
+
+def _server_info(service: Service) -> dict[str, Any]:
+    return {
+        **_SGLANG_SETTINGS,
+        **service.settings.public(),
+        "served_model_name": service.model.name,
+        "context_length": service.router.context_length,
+        "disaggregation_mode": "null",  # to a client, the fleet is one engine
+        "weight_version": service.router.weight_version,
+        "version": _VERSION,
+        "workers": service.router.workers(),
+    }
 
 
 def _model_card(service: Service) -> dict[str, Any]:

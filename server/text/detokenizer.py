@@ -1,15 +1,25 @@
-"""Turns a reply's tokens into text as they come, and finds stop strings in it.
+"""Turns a reply's tokens into text as they come, and ends it at a stop string.
 
 It works a token at a time on bytes, so the text cannot depend on how tokens were grouped into bursts.
 """
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Protocol
 
+from server.text.stops import StopStrings
 from server.text.tokenizer import Tokenizer
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
+
+
+class Preamble(Protocol):
+    """Follows one reply's text through what comes before its answer. Stop strings do not apply there."""
+
+    def split(self, text: str, last: bool) -> tuple[str, str]:
+        """What is now known to come before the answer, and what is known to be in it."""
 
 
 @dataclass(frozen=True)
@@ -19,6 +29,11 @@ class TextOptions:
     skip_special_tokens: bool = True
     min_tokens: int = 0  # a stop string that ends within this many tokens is ordinary text
     marker_ids: frozenset[int] = frozenset()  # special tokens that are never skipped, since a parser looks for them
+    preamble: Callable[[], Preamble] | None = None
+
+    @cached_property
+    def stop_strings(self) -> StopStrings:
+        return StopStrings(self.stop)
 
 
 class Detokenizer:
@@ -30,7 +45,9 @@ class Detokenizer:
         self._hidden_ids = tokenizer.special_ids - options.marker_ids if options.skip_special_tokens else frozenset()
         self._begun = any(id not in self._hidden_ids for id in prompt)
         self._utf8 = _Utf8Decoder(errors="replace")
+        self._preamble = options.preamble() if options.preamble and options.stop else None
         self._held = ""  # may yet turn out to begin a stop string; a kept one is never trimmed, so it is out already
+        self._state = 0  # of the search for stop strings
         self._tokens = 0
 
     def push(self, id: int) -> str:
@@ -45,25 +62,18 @@ class Detokenizer:
         return self._release(text) if self._options.stop else text
 
     def flush(self) -> str:
-        """Whatever was still held when the reply ended."""
+        """Whatever was still held when the reply ended. It may turn out to have a stop string."""
+        text = self._release("", last=True) if self._preamble and not self.matched else ""
         held = "" if self._options.keep_stop else self._held
-        return "" if self.matched else held + self._utf8.decode(b"", final=True)
+        return text if self.matched else text + held + self._utf8.decode(b"", final=True)
 
-    def _release(self, new: str) -> str:
-        text, stops, keep_stop = self._held + new, self._options.stop, self._options.keep_stop
-        if self._tokens > self._options.min_tokens:
-            starts = ((text.find(stop, max(0, len(self._held) - len(stop) + 1)), stop) for stop in stops)
-            if found := [each for each in starts if each[0] >= 0]:
-                start, self.matched = min(found)
-                return text[len(self._held) : start + len(self.matched)] if keep_stop else text[:start]
-        safe = min(_partial_match(text, stop) for stop in stops)
+    def _release(self, new: str, last: bool = False) -> str:
+        before, new = self._preamble.split(new, last) if self._preamble else ("", new)
+        text, stops, keep_stop = self._held + new, self._options.stop_strings, self._options.keep_stop
+        self._state, match = stops.scan(self._state, new)
+        if match and self._tokens > self._options.min_tokens:
+            start, self.matched = match
+            return before + (new[: start + len(self.matched)] if keep_stop else text[: len(self._held) + start])
+        safe = len(text) - stops.length(self._state)
         self._held = text[safe:]
-        return new if keep_stop else text[:safe]
-
-
-def _partial_match(text: str, stop: str) -> int:
-    """Where the longest tail of `text` that more text could complete to `stop` begins."""
-    start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
-    while start >= 0 and not stop.startswith(text[start:]):
-        start = text.find(stop[0], start + 1)
-    return len(text) if start < 0 else start
+        return before + (new if keep_stop else text[:safe])

@@ -8,7 +8,7 @@ from engine.errors import RequestError
 from engine.settings import Settings
 from server.text.template import ChatTemplate
 from server.tools import formats
-from server.tools.history import Message, as_plain_turns, with_short_ids, with_single_calls
+from server.tools.history import Message, as_plain_turns, text_of, with_short_ids, with_single_calls
 
 log = logging.getLogger(__name__)
 
@@ -17,6 +17,8 @@ _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "descr
 _TOOL = {"type": "function", "function": {"name": "probe", "description": "ProbeTool", "parameters": _PARAMETERS}}
 _CALL = {"id": "abcdefghi", "type": "function", "function": {"name": "probe", "arguments": {"key": "ProbeCall"}}}
 _RESULT = {"role": "tool", "tool_call_id": "abcdefghi", "content": "ProbeResult"}
+_PARTS = [{"type": "text", "text": "ProbeFirst"}, {"type": "text", "text": "ProbeSecond"}]
+_MESSAGE_KEYS = ("role", "content", "name", "tool_calls", "tool_call_id", "reasoning_content")
 _SIGNS = {  # of each format, in a template's own writing of that call
     formats.HERMES: r'<tool_call>\s*\{\s*"(name": ?"probe"|arguments": ?\{)',
     formats.MISTRAL: r"\[TOOL_CALLS\]\[",
@@ -41,6 +43,8 @@ class Dialect:
         self.calls = calls if calls and not self.built_in else formats.HERMES
         self._takes_parallel_calls = bool(self._with_calls(2))
         self._has_system_role = "ProbeSystem" in self._tried([{"role": "system", "content": "ProbeSystem"}, _ASK])
+        self._roles_with_parts = self._roles_that_take_parts()
+        self._keys = frozenset(_MESSAGE_KEYS).union(re.findall(r"""[.'"](\w+)""", template.source if template else ""))
         if self.built_in and calls not in (None, formats.HERMES):
             log.warning("the chat template has no place for tools, so they use the built-in Hermes format")
         elif not calls and "ProbeTool" in sample:
@@ -52,6 +56,11 @@ class Dialect:
         for format in filter(None, formats.REASONING_FORMATS.values()):
             text = text.replace(format.opener, "").replace(format.closer, "")
         return text
+
+    def readable(self, message: Message) -> Message:
+        """With only the keys that the template names, and with its text parts joined unless it reads them."""
+        message = {key: value for key, value in message.items() if key in self._keys}
+        return message if message["role"] in self._roles_with_parts else message | {"content": text_of(message)}
 
     def adapted(self, messages: list[Message], tools: list[dict[str, Any]]) -> tuple[list[Message], dict[str, Any]]:
         """The messages and variables to give the template."""
@@ -79,6 +88,18 @@ class Dialect:
         source = self._template.source if self._template else ""
         known = filter(None, formats.REASONING_FORMATS.values())
         return next((format for format in known if format.opener in source or format.closer in source), None)
+
+    def _roles_that_take_parts(self) -> set[str]:
+        """Other templates fail on a list, leave it out, or write it as Python or JSON would."""
+        calling = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
+        chats: dict[str, list[Message]] = {
+            **{role: [{"role": role, "content": _PARTS}, _ASK] for role in ("system", "developer")},
+            "user": [_ASK | {"content": _PARTS}],
+            "assistant": [_ASK, {"role": "assistant", "content": _PARTS}, _ASK],
+            "tool": [_ASK, calling, _RESULT | {"content": _PARTS}],
+        }
+        written = {role: re.search("(?s)ProbeFirst(.*?)ProbeSecond", self._tried(chat)) for role, chat in chats.items()}
+        return {role for role, found in written.items() if found and not re.search("""['"]text['"]""", found[1])}
 
     def _with_calls(self, count: int) -> str:
         calling = {"role": "assistant", "content": "", "tool_calls": [_CALL] * count}

@@ -23,27 +23,33 @@ _EXAMPLE = HERMES.written("function_name", '{"argument_name": "value"}')
 _MISTRAL_ID = re.compile("[A-Za-z0-9]{9}")
 
 
+def text_of(message: Message) -> str:
+    """Its content. Text parts get a line each, as in vLLM."""
+    content = message["content"]
+    return content if isinstance(content, str) else "\n".join(part["text"] for part in content)
+
+
 def as_plain_turns(messages: list[Message], tools: list[dict[str, Any]], has_system_role: bool) -> list[Message]:
     """The built-in template: all is said in Hermes's format, inside turns that any chat template can write."""
-    turns: list[Message] = []
+    groups: list[list[Message]] = []
     before = ""  # the role of the previous message
     for message in messages:
         role, turn = message["role"], _with_calls_as_text(message)
         if role == "tool":
-            turn = {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
-        if {before, role} in ({"tool"}, {"tool", "user"}):  # a template may demand that the roles alternate
-            earlier = turns.pop()
-            turn = earlier | turn | {"content": f"{earlier['content']}\n{turn['content']}"}
-        turns.append(turn)
+            turn = {"role": "user", "content": f"<tool_response>\n{text_of(message)}\n</tool_response>"}
+        if {before, role} not in ({"tool"}, {"tool", "user"}):  # a template may demand that the roles alternate
+            groups.append([])
+        groups[-1].append(turn)
         before = role
+    turns = list(map(_as_one_turn, groups))
     if not tools:
         return turns
     instructions, first = _INSTRUCTIONS.format(tools="\n".join(map(_json, tools)), example=_EXAMPLE), turns[0]
     if first["role"] in ("system", "developer"):
-        return [first | {"content": f"{first['content']}\n\n{instructions}"}, *turns[1:]]
+        return [first | {"content": f"{text_of(first)}\n\n{instructions}"}, *turns[1:]]
     if has_system_role:
         return [{"role": "system", "content": f"You are a helpful assistant. {instructions}"}, *turns]
-    return [first | {"content": f"{instructions}\n\n{first['content']}"}, *turns[1:]]
+    return [first | {"content": f"{instructions}\n\n{text_of(first)}"}, *turns[1:]]
 
 
 def with_single_calls(messages: list[Message]) -> list[Message]:
@@ -71,11 +77,17 @@ def with_short_ids(messages: list[Message]) -> list[Message]:
     return list(map(shortened, messages))
 
 
+def _as_one_turn(turns: list[Message]) -> Message:
+    if len(turns) == 1:
+        return turns[0]
+    return {key: value for turn in turns for key, value in turn.items()} | {"content": "\n".join(map(text_of, turns))}
+
+
 def _with_calls_as_text(message: Message) -> Message:
     if "tool_calls" not in message:
         return message
     functions = [call["function"] for call in message["tool_calls"]]
-    parts = [message["content"], *(HERMES.written(each["name"], _json(each["arguments"])) for each in functions)]
+    parts = [text_of(message), *(HERMES.written(each["name"], _json(each["arguments"])) for each in functions)]
     rest = {name: value for name, value in message.items() if name != "tool_calls"}
     return rest | {"content": "\n".join(filter(None, parts))}
 

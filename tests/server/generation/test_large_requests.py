@@ -1,6 +1,7 @@
 """Requests that multiply their prompts or their logprobs are bounded, and ordinary ones are never refused."""
 
 import asyncio
+from contextlib import ExitStack
 from types import SimpleNamespace
 
 import pytest
@@ -8,14 +9,19 @@ import pytest
 from engine.request import Finish, SamplingParams, Token
 from engine.settings import Settings
 from server.generation.admission import admit
+from server.generation.choice import Choice
 from server.generation.logprob_budget import LogprobBudget
+from server.generation.reply import Format, Reply
 from server.generation.sampling import Job
 from server.limits import MAX_REQUEST_TOKENS
+from server.monitoring.metrics import Latencies
+from server.routes.completions import CompletionRequest
 from server.routes.conversation import offloaded
 from server.text.detokenizer import TextOptions
 from tests.server.dialects import served_model
 from tests.server.mocked import HALTED, mocked_fleet
 from tests.server.streams import all_events, open_stream
+from tests.server.text.test_text import ScriptedStream
 
 CHAT, TEXT, NATIVE = "/v1/chat/completions", "/v1/completions", "/generate"
 TOKENS, LOGPROBS = MAX_REQUEST_TOKENS + 1000, 60
@@ -79,6 +85,28 @@ def test_a_reply_that_is_sure_to_have_too_many_logprobs_never_starts(router):
     for body in (asking(TEXT, 20, min_tokens=11), asking(TEXT, 0) | scoring):
         assert router.post(TEXT, body | {"stream": True}).status_code == 400
     assert router.post(TEXT, {"prompt": [5], "n": 2, "max_tokens": LOGPROBS}).status_code == 200
+
+
+def test_the_logprobs_of_all_open_replies_are_limited(router, mocked):
+    mocked[1].step_seconds = HALTED
+    scoring = {"prompt": [5] * LOGPROBS, "echo": True, "logprobs": 0, "max_tokens": 1}
+    with ExitStack() as stack:
+        for _ in range(8):
+            stack.enter_context(open_stream(router, TEXT, **scoring))
+        with router.http.stream("POST", router.url + TEXT, json=scoring | {"stream": True}) as response:
+            assert response.status_code == 503 and b"--max-reply-logprobs" in response.read()
+        stack.enter_context(open_stream(router, TEXT, prompt=[5], logprobs=0))  # it takes no more memory than without
+    router.wait_until(lambda: not router.metric("baton_open_requests"))
+    mocked[1].step_seconds = 0.001
+    assert [router.post(TEXT, asking(TEXT, 10)).status_code for _ in range(9)] == [200] * 9
+
+
+def test_prompts_share_what_their_sampling_fields_make(tmp_path):
+    body = CompletionRequest(prompt="", regex="a+", logit_bias={"5": 1.0}, stop="b")
+    recipe = body.recipe(served_model(tmp_path, "plain"), None)
+    (first,), (second,) = (recipe.jobs("id", [id], None) for id in (5, 6))
+    assert first.params.grammar is second.params.grammar and first.params.logit_bias is second.params.logit_bias
+    assert first.text.stop_strings is second.text.stop_strings and first.params.seed != second.params.seed
 
 
 def test_the_default_limit_leaves_room_for_ordinary_use():
@@ -162,6 +190,35 @@ def test_a_sample_ends_with_a_scorer_that_never_scored(tmp_path):
     scorer.stream.close()
     other.stream.tokens, other.stream.finish = [Token(5, -1.0)], Finish("length")
     assert (asyncio.run(other.advance()).tokens, other.finish.reason) == ([], "abort")
+
+
+def test_a_reply_rests_after_large_events_for_as_long_as_all_its_choices_sent(tmp_path, monkeypatch):
+    rests = []
+
+    async def rest(seconds):
+        rests.append(seconds)
+
+    async def ignore(*arguments):
+        pass
+
+    service = SimpleNamespace(
+        router=SimpleNamespace(context_length=9),
+        model=served_model(tmp_path, "plain"),
+        settings=Settings(),
+        turns=SimpleNamespace(take=ignore),
+        metrics=SimpleNamespace(generated_tokens=0),
+    )
+    format = Format()
+    format.event = lambda choice, span: "a" * (span.tokens[0].id << 20)
+    reply = Reply(service, [], format, True, {})
+    monkeypatch.setattr("server.generation.reply.time", SimpleNamespace(monotonic=lambda: 1.0))
+    monkeypatch.setattr(asyncio, "sleep", rest)
+    for megabytes in ([0, 2, 2], [4, 0]):
+        stream = ScriptedStream([burst for each in megabytes for burst in ([], [each])], Finish("length"))
+        stream.scores = []  # and it is waited on twice for each event
+        choice = Choice(0, samples(1, 1)[0], stream, service.model.tokenizer, Latencies(), 0.0)
+        asyncio.run(reply._follow(choice, ignore))
+    assert rests == pytest.approx([2 / 64, 6 / 64], rel=1e-3)
 
 
 def test_work_is_sized_by_the_bytes_that_were_read():

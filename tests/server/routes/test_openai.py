@@ -71,8 +71,8 @@ def test_parts_the_developer_role_and_input_ids_give_the_same_prompt(client: ope
         )
         return reply.choices[0].prompt_token_ids
 
-    plain = prompt([{"role": "system", "content": "Be brief."}, *QUESTION])
-    parts = [{"type": "text", "text": "Be "}, {"type": "text", "text": "brief."}]
+    plain = prompt([{"role": "system", "content": "Be\nbrief."}, *QUESTION])
+    parts = [{"type": "text", "text": "Be"}, {"type": "text", "text": "brief."}]
     assert prompt([{"role": "developer", "content": parts}, *QUESTION]) == plain != prompt(QUESTION)
     assert prompt(QUESTION, input_ids=plain) == plain
 

@@ -2,11 +2,12 @@
 
 import asyncio
 import random
-from dataclasses import replace
+from types import SimpleNamespace
 
 from engine.model.files import model_folder
 from engine.request import Finish, SamplingParams
 from server.generation.choice import Choice
+from server.generation.resume import resumed
 from server.generation.sampling import Job
 from server.monitoring.metrics import Latencies
 from server.text.detokenizer import TextOptions
@@ -24,9 +25,10 @@ async def ended(tokenizer, job, ids, reason):
 async def check_every_cut(tokenizer, job, ids):
     """Gives how many of the cuts fell inside a character or a possible stop string."""
     whole, held = await ended(tokenizer, job, ids, "length"), 0
+    model = SimpleNamespace(tokenizer=tokenizer, config=SimpleNamespace(vocab_size=tokenizer.size))
     for cut in range(len(whole.tokens)):
         first = await ended(tokenizer, job, ids[:cut], "abort")
-        rest = await ended(tokenizer, replace(job, resumed=tuple(ids[:cut])), ids[cut:], "length")
+        rest = await ended(tokenizer, resumed(job, ids[:cut], model, 4096), ids[cut:], "length")
         assert (first.text + rest.text, first.tokens + rest.tokens) == (whole.text, whole.tokens)
         assert (rest.finish, rest.matched) == (whole.finish, whole.matched)
         held += first.text != tokenizer.decode(ids[:cut])
