@@ -11,7 +11,8 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-_BOUNDS = (1 << 14, 1 << 17, 1 << 20)  # of the lanes' sizes: work cannot be interrupted, so each has its own thread
+# Of the lanes. Work cannot be interrupted, so each has a thread. The last takes all the rest, which bounds its memory.
+_BOUNDS = (1 << 14, 1 << 16, 1 << 18)
 
 
 class Lanes:

@@ -50,7 +50,7 @@ def test_an_unfinished_message_is_cut_at_its_own_end(tokenizer: Tokenizer) -> No
 @pytest.mark.parametrize("edit", ["", " | trim", ".rstrip()", ".lstrip()"])
 @pytest.mark.parametrize("text", ["The answer is", "The answer is ", " Steps:\n\n", " ", ""])
 def test_an_unfinished_message_keeps_the_white_space_that_transformers_keeps(edit: str, text: str) -> None:
-    source = "{% for m in messages %}{{ m.role }}: {{ m.content" + edit + " }} </s>{% endfor %}"
+    source = "{% for m in messages %}{{ m.role }}: {{ m.content" + edit + " }}</s>{% endfor %}"
     messages = [*MESSAGES[:2], {"role": "assistant", "content": text}]
     (expected,), _ = render_jinja_template([messages], chat_template=source, continue_final_message=True)
     assert ChatTemplate(source, "", {}).render_unfinished(messages, {}) == expected
