@@ -18,6 +18,8 @@ FROM slim AS base
 RUN useradd --uid 10001 --user-group --create-home baton && install -d -o baton -g baton /cache /weights
 VOLUME /cache
 ENV HF_HOME=/cache/huggingface BATON_WEIGHTS_DIR=/weights PYTHONUNBUFFERED=1
+# By default it goes by the host's name, which each new container changes.
+ENV BATON_STATE_STORE=file:///weights/state
 COPY constraints.txt /constraints.txt
 WORKDIR /home/baton
 EXPOSE 30000

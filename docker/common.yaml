@@ -2,7 +2,7 @@
 
 volumes:
   cache:  # models and compiled kernels
-  weights:  # one copy of an update for all containers
+  weights:  # one copy of an update for all containers, and the router's state
   shm:  # the CPU workers' one copy of the weights; it takes only the memory that they need
     driver_opts: {type: tmpfs, device: tmpfs, o: "size=50%,mode=1777"}
   prometheus:

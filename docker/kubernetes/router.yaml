@@ -53,7 +53,17 @@ spec:
         - name: keys
           secret: {secretName: baton-keys}
         - {name: cache, emptyDir: {}}
-        - {name: weights, emptyDir: {}}
+        - name: weights
+          persistentVolumeClaim: {claimName: baton-state}
+---
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: baton-state  # updated weights, a pause and drains must outlive the router's pod
+spec:
+  accessModes: [ReadWriteOnce]
+  resources:
+    requests: {storage: 40Gi}  # two copies of an 8B model
 ---
 apiVersion: v1
 kind: Service

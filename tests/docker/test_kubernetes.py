@@ -35,9 +35,18 @@ def test_every_object_fits_its_schema(version):
 
 
 def test_every_selector_finds_one_kind_of_pod():
-    for each in OBJECTS:
+    for each in (each for each in OBJECTS if each["kind"] != "PersistentVolumeClaim"):
         selector = each["spec"]["selector"].get("matchLabels", each["spec"]["selector"])
         assert sum(selector.items() <= pod["metadata"]["labels"].items() for pod in PODS.values()) == 1
+
+
+def test_the_routers_state_and_weights_outlive_its_pod():
+    pod = PODS["baton-router"]["spec"]
+    (claim,) = (each["metadata"]["name"] for each in OBJECTS if each["kind"] == "PersistentVolumeClaim")
+    (volume,) = (each["name"] for each in pod["volumes"] if each.get("persistentVolumeClaim") == {"claimName": claim})
+    (mount,) = (each["mountPath"] for each in pod["containers"][0]["volumeMounts"] if each["name"] == volume)
+    image = (DOCKER / "Dockerfile").read_text().split()
+    assert {f"BATON_WEIGHTS_DIR={mount}", f"BATON_STATE_STORE=file://{mount}/state"} <= set(image)
 
 
 def test_the_router_has_time_to_finish_its_streams(tmp_path):
