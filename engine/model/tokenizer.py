@@ -145,7 +145,7 @@ def _class_name(saved: Tokenizer, config: Config, model: Config) -> str:
         return {"qwen2": "Qwen2", "qwen3": "Qwen2", "qwen3_moe": "Qwen2", "gpt2": "GPT2"}.get(str(family), "")
     if config.get("auto_map"):
         return name
-    if family in ("qwen2", "mistral"):
+    if family in ("qwen2", "mistral", "gpt_bigcode"):
         return "Qwen2" if family == "qwen2" else ""
     return "" if name == "Llama" and "ByteLevel" in f"{saved.pre_tokenizer}{saved.decoder}" else name
 

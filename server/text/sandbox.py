@@ -28,6 +28,8 @@ class Sandbox(ImmutableSandboxedEnvironment):
         self._tokens = tokens
         every = self.filters | filters
         self.filters = {name: each if name in _SELECTING else self._traced(each) for name, each in every.items()}
+        safe = every["safe"]  # it gives a Markup, which has no marks
+        self.filters["safe"] = lambda value: value if isinstance(value, str) and tokens.has_own(value) else safe(value)
         self.filters["~"] = lambda parts: joined(own(str(each)) if type(each) is int else str(each) for each in parts)
 
     def load(self, source: str) -> Template:

@@ -123,6 +123,7 @@ EDITS = {  # each writes <a>, its messages and <b>; with these texts, the messag
     "percent": ("{{ '<%s>%s<b>' % ('a', a) }}", ["<eos>"]),
     "tojson": ("{{ (['<a>' + a + '<b>'] | tojson)[2:-2] }}", ["<eos>"]),
     "string": ("{{ ({'k': '<a>' + a + '<b>'} | string)[7:-2] }}", ["<eos>"]),
+    "safe": ("{{ '<a>' | safe }}{{ (a + '<b>') | safe }}", ["<eos>"]),
     "a macro": ("{% macro f(x) %}<a>{{ x }}<b>{% endmacro %}{{ f(a) | replace('-', '') }}", ["<e-os>"]),
     "a block": ("{% filter replace('-', '') %}{% set x %}<a>{{ a }}{% endset %}{{ x }}<b>{% endfilter %}", ["<e-os>"]),
     "a namespace": ("{% set n = namespace(x=a) %}{{ '<a>{0.x}<b>'.format(n) }}", ["<eos>"]),
