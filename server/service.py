@@ -7,6 +7,7 @@ from starlette.requests import Request
 from disagg.routing.router import Router
 from engine.errors import RequestError
 from engine.settings import Settings
+from server.generation.logprob_budget import OpenLogprobs
 from server.generation.turns import Turns
 from server.http.responses import HttpError
 from server.limits import MAX_CHOICES, MAX_REQUEST_TOKENS
@@ -21,6 +22,7 @@ class Service:
     router: Router
     metrics: Metrics
     turns: Turns = field(default_factory=Turns)
+    open_logprobs: OpenLogprobs = field(default_factory=OpenLogprobs)
     launched: bool = False  # every worker that was started with the router has been ready
     closing: bool = False  # a signal has come, and only open requests are served
     open_exchanges: int = 0  # HTTP requests being answered, other than for health and metrics
@@ -30,7 +32,7 @@ class Service:
         return min(MAX_REQUEST_TOKENS, self.settings.max_queued_tokens)
 
     def check_model_name(self, name: str | None) -> None:
-        if name and name != self.model.name:
+        if name and name not in (self.model.name, "default"):  # SGLang's clients send that when they have no name
             message = f"model {name[:200]!r} does not exist; this server has {self.model.name!r}"
             raise HttpError(404, message, "model", "model_not_found")
 

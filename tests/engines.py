@@ -86,7 +86,13 @@ SAMPLINGS = [
     {"temperature": 0.7, "top_p": 0.9, "top_logprobs": 3},
     {"temperature": 1.3, "top_k": 20, "min_p": 0.02},
     {"temperature": 0, "repetition_penalty": 1.3, "frequency_penalty": 0.4, "presence_penalty": 0.2},
-    {"temperature": 0.9, "repetition_penalty": 1.1, "frequency_penalty": -0.2, "score_from": 1},
+    {
+        "temperature": 0.9,
+        "repetition_penalty": 1.1,
+        "repetition_counts_prompt": False,
+        "frequency_penalty": -0.2,
+        "score_from": 1,
+    },
     # With few tokens to choose from, even a random drafter is sometimes right.
     {"temperature": 0, "logit_bias": {5: 50, 6: 50}},
     {"temperature": 0.8, "logit_bias": {7: 30, 8: 30, 9: 29}, "stop_token_ids": (9,), "min_new_tokens": 11},

@@ -35,7 +35,7 @@ _GRAMMARS = [  # few, so that the workers' caches of them stop growing early
 _SAMPLINGS: list[Json] = [
     {"temperature": 0},
     {"temperature": 0.8, "top_k": 20},
-    {"top_k": 40, "top_p": 0.8, "frequency_penalty": 0.3, "repetition_penalty": 1.1},
+    {"top_k": 40, "top_p": 0.8, "frequency_penalty": 0.3, "repetition_penalty": 1.1, "repetition_counts_prompt": True},
     {"top_k": 8, "min_p": 0.1, "presence_penalty": 0.5, "logit_bias": {"70": 2}},
 ]
 _EVERY_DEFAULT = {"temperature": 1, "top_p": 1, "min_p": 0, "top_k": -1, "repetition_penalty": 1}  # chat has its own

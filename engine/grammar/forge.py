@@ -14,10 +14,10 @@ import sys
 import threading
 import time
 from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 import psutil
-import tokenizers
 
 from engine.grammar.budget import Budget
 from engine.grammar.errors import GrammarError
@@ -27,6 +27,7 @@ from engine.grammar.native import compiled, complaint, library
 from engine.grammar.priority import QUICK_SECONDS, give_way
 from engine.grammar.sources import translate
 from engine.grammar.spelling import Spelling
+from engine.model.tokenizer import load_tokenizer
 from engine.request import Grammar
 
 MEMORY_BYTES = 1 << 30  # that one compile may add to its process
@@ -58,7 +59,7 @@ def main(descriptor: str, tokenizer_file: str, vocab_size: str, end_token_ids: s
 
 def _vocabulary(tokenizer_file: str, size: int, end_token_ids: list[int], marker_ids: list[int]) -> Vocabulary:
     """xgrammar never allows a token without text, so control tokens are given none, markers apart."""
-    spelling = Spelling(tokenizers.Tokenizer.from_file(tokenizer_file))
+    spelling = Spelling(load_tokenizer(Path(tokenizer_file).parent).backend)
     control_ids = {*spelling.special_ids.difference(marker_ids), *end_token_ids}
     pieces = [b"" if id in control_ids else spelling.bytes_of(id) for id in range(size)]
     silent_ids = [id for id, piece in enumerate(pieces) if not piece and id not in end_token_ids]

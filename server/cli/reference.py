@@ -6,7 +6,7 @@ from pathlib import Path
 from server.cli.options.option import SETTINGS, Option, flag_of
 
 _HEADER = "| Flag | Value | Default | Meaning |\n|---|---|---|---|\n"
-_KINDS = {bool: "switch", int: "integer", float: "number", str: "text"}
+_KINDS = {bool: "switch", int: "integer", float: "number", str: "text", list: "list"}
 
 
 def with_current_table(page: str) -> str:

@@ -61,7 +61,7 @@ class ChatRequest(OpenAIRequest, Conversation):
 
     def prepare(self, model: ServedModel, id: str, context_length: int | None) -> tuple[list[Job], Expected]:
         offer, given = self.offer(), super().constraints()
-        prompt = self.input_ids or model.encode_prompt(self.text(model), context_length, escaped=True)
+        prompt = self.input_ids or model.encode_prompt(self.text(model), context_length, templated=True)
         expected = self._expected_reasoning(model, prompt)
         if offer:
             names = frozenset(function.name for function in offer.functions.values())

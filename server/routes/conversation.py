@@ -120,7 +120,7 @@ class Conversation(Body):
         return offer_of(self.tools or [], self.tool_choice, self.parallel_tool_calls is not False)
 
     def text(self, model: ServedModel) -> str:
-        """The prompt, with marks wherever the client spelled a control token."""
+        """The prompt, which knows what the template wrote. Encode it as it is: any edit would lose that."""
         if not self.messages:
             raise RequestError("messages", "must hold at least one message")
         if model.template is None:
@@ -132,7 +132,6 @@ class Conversation(Body):
             messages = [model.dialect.readable(message) for message in messages]
             if self.continue_final_message:
                 messages[-1]["content"] = text_of(messages[-1])
-            messages, tools, own = model.escaper.escaped([messages, tools, own])
             messages, variables = model.dialect.adapted(messages, tools)
         except RecursionError:
             raise RequestError("messages", "hold a tool call whose arguments are nested too deeply") from None

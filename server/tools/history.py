@@ -5,6 +5,7 @@ import json
 import re
 from typing import Any
 
+from server.text.authored import joined, own
 from server.tools.formats import HERMES
 
 Message = dict[str, Any]
@@ -12,11 +13,11 @@ Message = dict[str, Any]
 # It must not name <tool_response>, or a small model writes its calls in that tag.
 _INSTRUCTIONS = """You have these functions:
 <tools>
-{tools}
+{}
 </tools>
 
 To call a function, reply with its name and arguments in this format:
-{example}
+{}
 
 When you are given a function's result, or need no function, answer the user in plain words."""
 _EXAMPLE = HERMES.written("function_name", '{"argument_name": "value"}')
@@ -36,7 +37,7 @@ def as_plain_turns(messages: list[Message], tools: list[dict[str, Any]], has_sys
     for message in messages:
         role, turn = message["role"], _with_calls_as_text(message)
         if role == "tool":
-            turn = {"role": "user", "content": f"<tool_response>\n{text_of(message)}\n</tool_response>"}
+            turn = {"role": "user", "content": _filled("<tool_response>\n{}\n</tool_response>", text_of(message))}
         if {before, role} not in ({"tool"}, {"tool", "user"}):  # a template may demand that the roles alternate
             groups.append([])
         groups[-1].append(turn)
@@ -44,12 +45,12 @@ def as_plain_turns(messages: list[Message], tools: list[dict[str, Any]], has_sys
     turns = list(map(_as_one_turn, groups))
     if not tools:
         return turns
-    instructions, first = _INSTRUCTIONS.format(tools="\n".join(map(_json, tools)), example=_EXAMPLE), turns[0]
+    instructions, first = _filled(_INSTRUCTIONS, "\n".join(map(_json, tools)), own(_EXAMPLE)), turns[0]
     if first["role"] in ("system", "developer"):
-        return [first | {"content": f"{text_of(first)}\n\n{instructions}"}, *turns[1:]]
+        return [first | {"content": _filled("{}\n\n{}", text_of(first), instructions)}, *turns[1:]]
     if has_system_role:
-        return [{"role": "system", "content": f"You are a helpful assistant. {instructions}"}, *turns]
-    return [first | {"content": f"{instructions}\n\n{text_of(first)}"}, *turns[1:]]
+        return [{"role": "system", "content": _filled("You are a helpful assistant. {}", instructions)}, *turns]
+    return [first | {"content": _filled("{}\n\n{}", instructions, text_of(first))}, *turns[1:]]
 
 
 def with_single_calls(messages: list[Message]) -> list[Message]:
@@ -80,16 +81,24 @@ def with_short_ids(messages: list[Message]) -> list[Message]:
 def _as_one_turn(turns: list[Message]) -> Message:
     if len(turns) == 1:
         return turns[0]
-    return {key: value for turn in turns for key, value in turn.items()} | {"content": "\n".join(map(text_of, turns))}
+    content = _filled("\n".join(["{}"] * len(turns)), *map(text_of, turns))
+    return {key: value for turn in turns for key, value in turn.items()} | {"content": content}
 
 
 def _with_calls_as_text(message: Message) -> Message:
     if "tool_calls" not in message:
         return message
     functions = [call["function"] for call in message["tool_calls"]]
-    parts = [text_of(message), *(HERMES.written(each["name"], _json(each["arguments"])) for each in functions)]
+    calls = [_filled(HERMES.written("{}", "{}"), each["name"], _json(each["arguments"])) for each in functions]
+    parts = list(filter(None, [text_of(message), *calls]))
     rest = {name: value for name, value in message.items() if name != "tool_calls"}
-    return rest | {"content": "\n".join(filter(None, parts))}
+    return rest | {"content": _filled("\n".join(["{}"] * len(parts)), *parts)}
+
+
+def _filled(frame: str, *texts: str) -> str:
+    """`frame` is the built-in template's own text, so its tags may be control tokens. Each {} takes a text."""
+    first, *rest = map(own, frame.split("{}"))
+    return joined([first, *(part for pair in zip(texts, rest, strict=True) for part in pair)])
 
 
 def _json(value: Any) -> str:

@@ -16,7 +16,8 @@ from tests.served import ALL_REMOTE, assert_all_pages_come_back, assert_same_bit
 
 PROMPT = random.Random(0).choices(range(256), k=56)  # three chunks for the prefill worker, and a tail
 DIGITS = Grammar("regex", "([0-9]{3}-){40}", (EOS,))
-SAMPLED = SamplingParams(11, top_k=9, top_p=0.9, repetition_penalty=1.2, seed=3, mask="support", top_logprobs=2)
+PENALTY = {"repetition_penalty": 1.2, "repetition_counts_prompt": False}  # a restart must not take output for prompt
+SAMPLED = SamplingParams(11, top_k=9, top_p=0.9, **PENALTY, seed=3, mask="support", top_logprobs=2)
 CONSTRAINED = SamplingParams(11, top_p=0.8, stop_token_ids=(EOS,), grammar=DIGITS, mask="selected")
 LONG = SamplingParams(60, top_k=9, frequency_penalty=0.2, seed=5, mask="support")
 ROWS = ("output_token_logprobs", "output_token_sampling_mask", "output_token_sampling_logprobs")

@@ -35,6 +35,8 @@ class Option:
         if self.name in SECRETS:
             return checked_key(text, source)
         items = re.findall(r"[^,\s]+", text)
+        if self.kind is list and (listed := re.fullmatch(r"""\s*\[\s*(["'].*["'])?\s*\]\s*""", text, re.DOTALL)):
+            return re.findall(r"""[^,\s"']+""", listed[1] or "")  # JSON, as vLLM takes it
         if not items and (self.name in KEY_FILES or self.kind is list):
             raise LaunchError(f"{source} is empty")
         if self.kind is list:

@@ -99,9 +99,10 @@ def drafting_for_itself(model):
 def test_a_model_drafting_for_itself_has_every_draft_accepted(target, real):
     model = SMALL_MODEL if real else target
     samplings = [{"temperature": 0}, {"top_p": 0.9}, {"top_k": 9, "frequency_penalty": 1, "repetition_penalty": 1.2}]
+    samplings += [{"top_k": 9, "repetition_penalty": 1.2, "repetition_counts_prompt": False}]
     jobs = [([3, 4, 5], SamplingParams(max_new_tokens=21, seed=8, **sampling)) for sampling in samplings]
     replies = replies_of(model, jobs, **drafting_for_itself(model), speculative_num_steps=4)
-    assert drafts(replies) == [(4, 16, 16)] * 3
+    assert drafts(replies) == [(4, 16, 16)] * 4
     assert replies == replies_of(model, jobs)
 
 

@@ -62,7 +62,7 @@ def test_no_field_of_a_conversation_can_spell_a_control_token(tmp_path, name):
             "id": "abcdefghi",
             "function": {"name": "f", "arguments": json.dumps({"k": text}).replace("<", "\\u003c")},
         }
-        parts = [{"type": "text", "text": text[:2]}, {"type": "text", "text": text[2:]}]
+        parts = [{"type": "text", "text": text}] * 2
         messages = [
             {"role": "system", "content": text, "name": text},
             {"role": "user", "content": parts},
