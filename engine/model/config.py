@@ -204,6 +204,10 @@ def _rope(raw: dict[str, Any], positions: int) -> Rope:
         if not known and (key, value) != ("partial_rotary_factor", 1):
             raise LaunchError(f"config.json has the RoPE parameter {key} = {json.dumps(value)}, which is not supported")
     numbers: dict[str, Any] = {key: _real(given, key) for key in (*needed, *(given.keys() & optional))}
+    if theta <= 1:
+        raise LaunchError(f"config.json needs rope_theta to be more than 1, got {theta:g}")
+    if zero := next((key for key in ("factor", "beta_fast", "beta_slow") if numbers.get(key) == 0), None):
+        raise LaunchError(f"config.json needs the RoPE parameter {zero} to be more than 0")
     return Rope(kind, theta, original, **numbers)
 
 
