@@ -5,10 +5,11 @@ from typing import TypeVar
 import msgspec
 from msgspec import Struct
 
+from engine.identity import Identity
 from engine.request import Burst, Request
 from engine.settings import Role
 
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
 _REFUSAL = 0  # in place of a version: the rest is text, which every release can read
 
 HEARTBEAT_SECONDS = 0.25
@@ -76,16 +77,6 @@ class WeightBytes(Message):
 # From a worker to the router
 
 
-class Profile(Struct, frozen=True):
-    """What every worker of a fleet must share, for pages and replies to be interchangeable."""
-
-    checkpoint: str  # a digest of the weights that it was launched with; it stops mattering at the first update
-    model: str  # a digest of the architecture, and of the drafter
-    dtype: str
-    page_size: int
-    instruction_set: str
-
-
 class Seat(Struct, frozen=True):
     """Who is speaking: one rank of a worker, for itself and for any tensor-parallel followers."""
 
@@ -114,7 +105,7 @@ class Stats(Struct):
 class Register(Message):
     session: int  # grows each time the worker starts afresh
     seat: Seat
-    profile: Profile
+    identity: Identity  # as it was launched; `standing` has any weights that it has taken since
     tokenizer: str  # a digest of its file, which must be the router's
     vocab_size: int
     context_length: int  # the longest request that it can hold
@@ -183,7 +174,7 @@ class Fetch(Message):
     arrival: int
     first: int
     credit: int  # pages below this may be sent
-    identity: str  # of the weights that the pages must come from
+    identity: str  # the digest of the one that must compute the pages
     request: str  # for the log
 
 

@@ -47,7 +47,7 @@ class Engine:
         self.executor.wait_until_idle(meanwhile)
         with self.executor.loading(path, digest) as tensors:
             self.weights.replace(tensors, digest, meanwhile)
-        self.scheduler.change_weights(self.weights.identity)
+        self.scheduler.change_weights(self.weights.identity.digest)
 
 
 def assemble(
@@ -72,7 +72,7 @@ def assemble(
         _report_reads([checkpoint, *source.checkpoints], progress)
         target = Decoder(Workspace(device, limits, page_width), loader.decoder())
         drafter = source.load(target)
-        weights = LiveWeights(loader, drafter.identity)
+        weights = LiveWeights(loader, drafter.identity, limits.page_size)
         if team and team.rank == 0 and not sharding.pools_tokens:
             executor: DeviceExecutor = LeadingExecutor(target, drafter, settings, team)
         else:
@@ -80,7 +80,7 @@ def assemble(
     except BaseException:
         device.close()
         raise
-    scheduler = Scheduler(limits, weights.identity, source.draft_length(), reuse_pages=not settings.disable_radix_cache)
+    scheduler = Scheduler(limits, weights.identity.digest, source.draft_length(), not settings.disable_radix_cache)
     scheduler.shares_cores = device.shares_cores
     loop = Loop(scheduler, executor, overlap=not settings.disable_overlap_schedule)
     if team:

@@ -5,8 +5,10 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from disagg import wire
+from engine.identity import Identity
 from engine.settings import Role
 
 log = logging.getLogger(__name__)
@@ -64,7 +66,7 @@ class Member:
             pages_cached=stats.pages_cached,
             pages_total=stats.pages_total,
             weight_version=self.standing.weights.version,
-            device=registration.profile.instruction_set if registration else "",
+            device=registration.identity.device if registration else "",
             progress=1.0 if registration else self.loaded,
             counters=stats.counters,
         )
@@ -73,7 +75,7 @@ class Member:
 class Membership:
     def __init__(self, tokenizer: str, context_length: int | None, timeout: float) -> None:
         self.members: dict[str, Member] = {}
-        self.profile: wire.Profile | None = None  # the first worker's
+        self.identity: Identity | None = None  # the first worker's
         self.vocab_size = 0
         self.tensor_shapes: dict[str, tuple[int, ...]] = {}
         self.draining: set[str] = set()  # workers, with all their ranks
@@ -131,16 +133,16 @@ class Membership:
         """Raises Refused. The caller has removed any earlier member of this id."""
         if message.tokenizer != self._tokenizer:
             raise wire.Refused(f"tokenizer.json is {message.tokenizer}, but the router's is {self._tokenizer}")
-        fleet = self.profile or message.profile
-        updated = weights.file or message.standing.weights.file
-        for name in reversed(fleet.__struct_fields__[1:] if updated else fleet.__struct_fields__):
-            if (theirs := getattr(message.profile, name)) != (ours := getattr(fleet, name)):
-                raise wire.Refused(f"{name.replace('_', ' ')} is {theirs}, but the fleet's is {ours}")
+        theirs, fleet = message.identity, self.identity or message.identity
+        if weights.file or message.standing.weights.file:  # it will serve an update, whatever it was launched with
+            theirs = replace(theirs, checkpoint=fleet.checkpoint)
+        if difference := theirs.difference(fleet):
+            raise wire.Refused("{} is {}, but the fleet's is {}".format(*difference))
         if self.context_is_fixed and message.context_length < (self.context_length or 0):
             raise wire.Refused(f"context length is {message.context_length}, but the fleet's is {self.context_length}")
         if len(self.members) >= MOST_WORKERS:
             raise wire.Refused(f"fleet already has {MOST_WORKERS} workers")
-        self.profile, self.vocab_size = fleet, message.vocab_size
+        self.identity, self.vocab_size = fleet, message.vocab_size
         self.tensor_shapes, message.tensor_shapes = message.tensor_shapes, {}
         # Its counters start from here: what it did in an earlier session was counted then.
         self.members[id] = Member(

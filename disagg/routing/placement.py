@@ -124,8 +124,8 @@ class Placement:
 
     @property
     def _page_size(self) -> int:
-        assert self._membership.profile
-        return self._membership.profile.page_size
+        assert self._membership.identity
+        return self._membership.identity.page_size
 
     def _page_names(self, record: Record) -> list[bytes]:
         """Empty while there is no choice of rank to make."""

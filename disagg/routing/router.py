@@ -150,7 +150,7 @@ class Router:
 
     @property
     def context_length(self) -> int | None:
-        return self._fleet.membership.context_length if self._fleet.membership.profile else None
+        return self._fleet.membership.context_length if self._fleet.membership.identity else None
 
     def workers(self) -> list[WorkerStatus]:
         return self._fleet.membership.statuses()

@@ -5,9 +5,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from random import Random
 
+from msgspec.structs import replace
+
 from disagg.sim.device import Host, Pass
 from disagg.sim.layout import Batch, Layout
 from disagg.sim.models import Model, Resolved, Violation
+from engine.identity import NUMERICS_VERSION, Identity
 from engine.limits import Limits
 from engine.loop import Loop, Meanwhile
 from engine.schedule.draft_length import AdaptiveDraftLength, DraftLength
@@ -74,7 +77,9 @@ class SimulatedEngine:
         draft_length = draft_length or (
             AdaptiveDraftLength(limits.drafts) if adapts else DraftLength(min(settings.draft_steps or 0, limits.drafts))
         )
-        self.scheduler = _ReportingScheduler(limits, "weights", draft_length, not settings.disable_radix_cache)
+        self.identity = Identity(NUMERICS_VERSION, "simulated", "int64", limits.page_size, "model", "none", "0")
+        reuses_pages = not settings.disable_radix_cache
+        self.scheduler = _ReportingScheduler(limits, self.identity.digest, draft_length, reuses_pages)
         self.loop = Loop(self.scheduler, self, overlap=not settings.disable_overlap_schedule)
         self.executor, self.model, self.host, self.limits = self, model, host, limits
         self.page_bytes = model.page_bytes
@@ -97,7 +102,8 @@ class SimulatedEngine:
             self.host.spend(_LOAD_SECONDS)
             meanwhile()
         self.model.weights = int(digest)
-        self.scheduler.change_weights(digest)
+        self.identity = replace(self.identity, checkpoint=digest)
+        self.scheduler.change_weights(self.identity.digest)
 
     def launch(self, plan: Plan, after_pause: bool) -> _Step:
         self.uncommitted += 1

@@ -45,9 +45,9 @@ class Rank:
         sockets = Sockets(network, self.name, self.host.process.nudge)
         self.node = network.nodes[self.name] = Node(clock, workers.link, sockets.deliver)
         links, limits, scheduler = self._links(layout, sockets), workers.limits, self.engine.scheduler
-        profile = wire.Profile("launch", "model", "int64", limits.page_size, "simulated")
+        identity = self.engine.identity
         hello = wire.Register(
-            0, seat, profile, TOKENIZER, layout.vocab_size, limits.context_length, wire.Stats(), links.endpoint
+            0, seat, identity, TOKENIZER, layout.vocab_size, limits.context_length, wire.Stats(), links.endpoint
         )
         watch = WatchClock(lambda: clock.now)
         admission = Admission(scheduler, self._compile, layout.vocab_size, watch)

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from disagg import wire
 from disagg.sockets.transport import Dialer, open_context
+from engine.identity import NUMERICS_VERSION, Identity
 from engine.model.config import load_config
 from engine.model.files import model_folder, tokenizer_digest
 from engine.request import Burst, Finish, Request, Token
@@ -34,7 +35,7 @@ class MockWorker:
         self._registration = wire.Register(
             session=1,
             seat=wire.Seat(self.name, os.getpid(), "null", 0, (os.getpid(),)),
-            profile=wire.Profile("mock", "mock", "bfloat16", settings.page_size, "mock"),
+            identity=Identity(NUMERICS_VERSION, "mock", "bfloat16", settings.page_size, "mock", "none", "mock"),
             tokenizer=tokenizer_digest(folder),
             vocab_size=load_config(folder).vocab_size,
             context_length=CONTEXT_LENGTH,

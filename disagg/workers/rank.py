@@ -8,6 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import zmq
+from msgspec.structs import asdict
 
 from disagg import wire
 from disagg.clock import WatchClock
@@ -115,8 +116,7 @@ def _join_team(settings: Settings, place: Place) -> "Team | None":
 def _traits(settings: Settings, engine: "Engine") -> dict[str, object]:
     """What the ranks of a team must have in common, and on several hosts may not."""
     return {
-        "weights": engine.weights.identity,
-        "device": f"{engine.device.name} in {engine.device.number_format}",
+        **{name.replace("_", " "): value for name, value in asdict(engine.weights.identity).items()},
         "limits": replace(engine.limits, pooled_rank=0),
         "flags": (settings.disaggregation_mode, settings.pools_tokens, settings.disable_overlap_schedule),
     }
@@ -133,7 +133,7 @@ def _worker(
 ) -> Worker:
     from engine.grammar.compiler import GrammarCompiler
 
-    vocab_size, weights, device = engine.config.vocab_size, engine.weights, engine.device
+    vocab_size, weights = engine.config.vocab_size, engine.weights
     clock, store = WatchClock(), WeightStore(settings.weights_dir)
     compiler = GrammarCompiler(engine.folder, vocab_size)
     cleanup.callback(compiler.close)
@@ -145,7 +145,7 @@ def _worker(
     registration = wire.Register(
         session=0,
         seat=seat,
-        profile=wire.Profile(weights.digest, weights.model, device.number_format, engine.limits.page_size, device.name),
+        identity=weights.identity,
         tokenizer=tokenizer_digest(engine.folder),
         vocab_size=vocab_size,
         context_length=engine.limits.context_length,

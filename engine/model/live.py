@@ -4,9 +4,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
-import xxhash
+from msgspec.structs import replace
 
 from engine.errors import LaunchError
+from engine.identity import NUMERICS_VERSION, Identity, digest_of
 from engine.model.checkpoint import Checkpoint, Entry, list_file
 from engine.model.weights import EMBEDDING, HEAD, Loader
 
@@ -14,20 +15,22 @@ from engine.model.weights import EMBEDDING, HEAD, Loader
 class LiveWeights:
     """New weights take the addresses of the old, a matrix at a time, so graphs and heads stay valid."""
 
-    def __init__(self, loader: Loader, drafter_identity: str) -> None:
+    def __init__(self, loader: Loader, drafter_identity: str, page_size: int) -> None:
         """`loader` has loaded the decoder."""
-        self.digest = loader.checkpoint.finish()
         self.shapes = {name: shape for name, shape in loader.checkpoint.shapes.items() if ".inv_freq" not in name}
         if loader.config.tied_embeddings:
             self.shapes.pop(HEAD, None)
-        self.model = _digest(loader.config.arithmetic, sorted(self.shapes.items()), drafter_identity)
+        self.identity = Identity(
+            numerics_version=NUMERICS_VERSION,
+            device=loader.device.name,
+            dtype=loader.device.number_format,
+            page_size=page_size,
+            model=digest_of(loader.config.arithmetic, sorted(self.shapes.items())),
+            drafter=digest_of(drafter_identity) if drafter_identity else "none",
+            checkpoint=loader.checkpoint.finish(),
+        )
         self.tensors_loaded = 0
-        self._loader, self._drafter_identity = loader, drafter_identity
-
-    @property
-    def identity(self) -> str:
-        """Of everything that a page's bytes depend on, in the target and the drafter."""
-        return _digest(self._loader.config.arithmetic, self.digest, self._drafter_identity)
+        self._loader = loader
 
     def examine(self, path: Path, on_read: Callable[[int], object]) -> str:
         """The digest of a checkpoint that `replace` can take. Raises LaunchError. Any thread may call it."""
@@ -52,8 +55,4 @@ class LiveWeights:
         checkpoint = Checkpoint(tensors)
         checkpoint.on_read, checkpoint.keeps_digests = on_read, False
         self._loader.reload(checkpoint)
-        self.digest = digest
-
-
-def _digest(*parts: object) -> str:
-    return xxhash.xxh3_128_hexdigest(repr(list(parts)).encode())
+        self.identity = replace(self.identity, checkpoint=digest)

@@ -6,8 +6,8 @@ from collections import OrderedDict
 from collections.abc import Sequence
 
 
-def chain_start(weights_identity: str, cache_salt: str) -> bytes:
-    return hashlib.blake2b(f"{weights_identity}/{cache_salt}".encode(), digest_size=16).digest()
+def chain_start(identity: str, cache_salt: str) -> bytes:
+    return hashlib.blake2b(f"{identity}/{cache_salt}".encode(), digest_size=16).digest()
 
 
 def chain_next(previous: bytes, tokens: Sequence[int]) -> bytes:

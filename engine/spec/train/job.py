@@ -16,6 +16,7 @@ import xxhash
 
 from engine.assemble import Engine, assemble
 from engine.errors import LaunchError
+from engine.identity import digest_of
 from engine.limits import GIB
 from engine.machine.cores import usable_cores
 from engine.model.checkpoint import Checkpoint
@@ -156,9 +157,11 @@ class _Job:
             self._settings, disable_overlap_schedule=True, disable_radix_cache=True, max_running_requests=rows
         )
         with self._engine(settings, recorder) as engine:
-            if state.model not in ("", engine.weights.identity):
+            # Not the whole identity: a job may go on with another device or release.
+            model = digest_of(engine.config.arithmetic, engine.weights.identity.checkpoint, "")
+            if state.model not in ("", model):
                 raise self._folder.mismatch("is for another model")
-            state.model = engine.weights.identity
+            state.model = model
             if not state.held_out:
                 self._hold_out(engine)
             if state.generating:

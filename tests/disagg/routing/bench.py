@@ -6,10 +6,11 @@ from disagg import wire
 from disagg.routing.control import Call
 from disagg.routing.fleet import Fleet
 from disagg.routing.record import Submission
+from engine.identity import Identity
 from engine.request import Burst, SamplingParams, Token
 from engine.settings import Settings
 
-PROFILE = wire.Profile("weights-a", "model", "bfloat16", 16, "cpu/avx2")
+IDENTITY = Identity(2, "cpu/avx2", "bfloat16", 16, "model", "none", "weights-a")
 PARAMS = SamplingParams(max_new_tokens=10)
 
 
@@ -29,14 +30,14 @@ class Bench:
         self.fleet.receive(id, wire.encode(message), self.now)
 
     def join(
-        self, id, role="decode", session=1, profile=PROFILE, context=100, endpoint=None, tokenizer="words", worker=None,
-        standing=None, voters=1,
+        self, id, role="decode", session=1, identity=IDENTITY, context=100, endpoint=None, tokenizer="words",
+        worker=None, standing=None, voters=1,
     ):  # fmt: skip
         """Without a `standing`, it is already in the fleet's state."""
         self.sessions[id], self.standings[id] = session, standing or self._matching()
         seat, stats = wire.Seat(worker or id, 1, role, 0, (1,), voters), wire.Stats(pages_total=100)
         self.hear(
-            id, wire.Register(session, seat, profile, tokenizer, 50, context, stats, endpoint, {}, self.standings[id])
+            id, wire.Register(session, seat, identity, tokenizer, 50, context, stats, endpoint, {}, self.standings[id])
         )
 
     def report(self, id, *bursts, progress=None, **stats):

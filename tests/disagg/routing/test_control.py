@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from disagg import wire
 from disagg.routing.fleet import HOLD_SECONDS
-from tests.disagg.routing.bench import PROFILE, Bench, burst, ids
+from tests.disagg.routing.bench import IDENTITY, Bench, burst, ids
 
 GOOD = wire.Prepared("file", "digest")
 
@@ -90,7 +90,9 @@ def test_an_update_waits_a_bounded_time_for_a_worker():
 def test_a_new_router_adopts_the_newest_weights_whoever_comes_first():
     newer, older = wire.Weights("v2", "b", "2", staged_at=20), wire.Weights("v1", "a", "1", 10, labelled_at=30)
     bench = Bench("fresh")
-    bench.join("newer", standing=wire.Standing(99, newer), profile=replace(PROFILE, checkpoint="launched with others"))
+    bench.join(
+        "newer", standing=wire.Standing(99, newer), identity=replace(IDENTITY, checkpoint="launched with others")
+    )
     bench.join("older", standing=wire.Standing(98, older))
     assert bench.last(wire.Heartbeat)[1].state.weights == newer
     assert bench.submit().worker is None

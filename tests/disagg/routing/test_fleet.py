@@ -8,7 +8,7 @@ from disagg.routing.fleet import HOLD_SECONDS, Overloaded, Unavailable
 from disagg.routing.record import Submission
 from engine.errors import RequestError
 from engine.request import Burst, Finish, SamplingParams, Token
-from tests.disagg.routing.bench import PARAMS, PROFILE, Bench, burst, ids
+from tests.disagg.routing.bench import PARAMS, IDENTITY, Bench, burst, ids
 
 MASKED = replace(PARAMS, mask="selected")
 
@@ -20,15 +20,17 @@ MASKED = replace(PARAMS, mask="selected")
         ("model", "other"),
         ("dtype", "float32"),
         ("page_size", 32),
-        ("instruction_set", "cpu/x"),
+        ("device", "cpu/x"),
+        ("drafter", "other"),
+        ("numerics_version", 3),
     ],
 )
 def test_a_worker_that_differs_is_refused_with_both_values(name, value):
     bench = Bench("a")
-    bench.join("b", profile=replace(PROFILE, **{name: value}))
+    bench.join("b", identity=replace(IDENTITY, **{name: value}))
     worker, refusal = bench.last(wire.Refused)
     assert (worker, bench.members) == ("b", ["a"])
-    assert f"{name.replace('_', ' ')} is {value}, but the fleet's is {getattr(PROFILE, name)}" in str(refusal)
+    assert f"{name.replace('_', ' ')} is {value}, but the fleet's is {getattr(IDENTITY, name)}" in str(refusal)
 
 
 def test_a_worker_must_have_the_routers_tokenizer():
@@ -37,16 +39,18 @@ def test_a_worker_must_have_the_routers_tokenizer():
     assert "tokenizer.json is other, but the router's is words" in str(bench.last(wire.Refused)[1])
 
 
-def test_another_protocol_version_is_refused_in_a_form_that_any_version_reads():
+@pytest.mark.parametrize("version", [1, 7])
+def test_another_protocol_version_is_refused_in_a_form_that_any_version_reads(version):
+    """Workers of protocol 1 have numerics version 1."""
     bench = Bench()
-    bench.fleet.receive("b", bytes([7]) + b"whatever version 7 says", 0)
-    with pytest.raises(wire.Refused, match="protocol version is 7, but the fleet's is 1"):
+    bench.fleet.receive("b", bytes([version]) + b"whatever that version says", 0)
+    with pytest.raises(wire.Refused, match=f"protocol version is {version}, but the fleet's is 2"):
         wire.decode(wire.encode(bench.last(wire.Refused)[1]), wire.to_worker)
 
 
 def test_garbage_is_dropped_and_counted():
     bench = Bench("a")
-    for frame in (b"", b"\x01", b"\x01\xc1", wire.encode(wire.Abort("x"))):
+    for frame in (b"", b"\x02", b"\x02\xc1", wire.encode(wire.Abort("x"))):
         bench.fleet.receive("a", frame, 0)
     assert (bench.fleet.counters["dropped_messages"], bench.members) == (4, ["a"])
 

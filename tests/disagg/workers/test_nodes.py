@@ -76,7 +76,7 @@ def test_ranks_whose_devices_wait_for_ever_end_by_themselves(fleet):
 
 
 @pytest.mark.parametrize(
-    ("change", "reason"), [({}, "differ in their weights"), ({"num_key_value_heads": 3}, "rank 1 could not start")]
+    ("change", "reason"), [({}, "differ in their checkpoint"), ({"num_key_value_heads": 3}, "rank 1 could not start")]
 )
 def test_nodes_that_differ_say_so(fleet, tmp_path, change, reason):
     team = (*fleet.worker_flags, "--tp-size", 2, "--nnodes", 2, "--dist-init-addr", free_address())

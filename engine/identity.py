@@ -1,0 +1,34 @@
+"""What computes a reply's bits and lays out its pages. Ranks with equal identities are interchangeable."""
+
+import xxhash
+from msgspec import Struct
+from msgspec.structs import astuple
+
+NUMERICS_VERSION = 2  # raise it in every release that changes a bit of any reply or page
+
+
+class Identity(Struct, frozen=True):
+    """Causes come before their effects, so that the first difference is the one to report."""
+
+    numerics_version: int
+    device: str  # its kind, and whatever else decides how it rounds
+    dtype: str  # with the weights' format
+    page_size: int
+    model: str  # a digest of its config and shapes
+    drafter: str  # a digest of what it keeps in pages
+    checkpoint: str  # a digest of the weights
+
+    @property
+    def digest(self) -> str:
+        return digest_of(*astuple(self))
+
+    def difference(self, other: "Identity") -> tuple[str, object, object] | None:
+        """The first part that differs, in words, with this one's value and the other's."""
+        for name, mine, theirs in zip(self.__struct_fields__, astuple(self), astuple(other), strict=True):
+            if mine != theirs:
+                return name.replace("_", " "), mine, theirs
+        return None
+
+
+def digest_of(*parts: object) -> str:
+    return xxhash.xxh3_128_hexdigest(repr(list(parts)).encode())
