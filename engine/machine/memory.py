@@ -6,22 +6,27 @@ import psutil
 
 from engine.machine.cgroups import cgroup_folders, read_if_there
 
-# Per cgroup version: the limit, the usage, and the statistics that count reclaimable files.
+# Per cgroup version: the limits, the usage, and the prefix of its statistics. Past memory.high a group is throttled.
 _NAMES = {
-    1: ("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_inactive_file", "total_active_file")),
-    2: ("memory.max", "memory.current", ("inactive_file", "active_file")),
+    1: (("memory.limit_in_bytes",), "memory.usage_in_bytes", "total_"),
+    2: (("memory.max", "memory.high"), "memory.current", ""),
 }
 
 
-def available_memory(root: Path = Path("/")) -> int:
-    """Bytes that can be taken without swapping, under the tightest limit of our cgroup and its ancestors."""
-    free = [psutil.virtual_memory().available]
+def available_memory(root: Path = Path("/"), shared: int = 0) -> int:
+    """Bytes that can be taken without swapping, under the tightest limit of our cgroup and its ancestors.
+
+    `shared` bytes of shared memory count as free wherever they are charged, which may be to another container.
+    """
+    free = [psutil.virtual_memory().available + shared]
     for version, folder in cgroup_folders("memory", root):
-        limit, usage, reclaimable = _NAMES[version]
-        try:
-            room = int(read_if_there(folder / limit)) - int(read_if_there(folder / usage))
-        except ValueError:  # not mounted here, or "max"
+        limit_names, usage_name, prefix = _NAMES[version]
+        limits = [int(text) for name in limit_names if (text := read_if_there(folder / name).strip()).isdigit()]
+        if not (limits and (usage := read_if_there(folder / usage_name))):  # not mounted here, or "max"
             continue
-        statistics = map(str.split, read_if_there(folder / "memory.stat").splitlines())
-        free.append(room + sum(int(value) for name, value in statistics if name in reclaimable))
+        statistics = dict(map(str.split, read_if_there(folder / "memory.stat").splitlines()))
+        inactive, active, charged = (
+            int(statistics.get(prefix + name, 0)) for name in ("inactive_file", "active_file", "shmem")
+        )
+        free.append(min(limits) - int(usage) + inactive + active + min(shared, charged))
     return max(0, min(free))
