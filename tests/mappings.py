@@ -1,5 +1,6 @@
 """What a process has mapped."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,5 +25,15 @@ def mapping_at(tensor):
 
 
 def packed_files(pid):
-    """The path and inode of each shared matrix."""
-    return {(Path(each.path), each.inode) for each in mappings(pid) if Path(each.path).parent == SharedFiles().folder}
+    """The inode of each shared matrix."""
+    return {each.inode for each in mappings(pid) if Path(each.path).parent == SharedFiles().folder}
+
+
+def open_files(folder, pid="self"):
+    """The status of each file in the folder that the process has open, by inode. They need no name."""
+    found = {}
+    for link in Path(f"/proc/{pid}/fd").iterdir():
+        with suppress(FileNotFoundError):
+            if link.readlink().parent == folder:
+                found[link.stat().st_ino] = link.stat()
+    return found

@@ -38,30 +38,26 @@ class Resources:
     def __init__(self, fleet: Fleet, weights_folder: Path) -> None:
         self.series: dict[tuple[str, str], list[float]] = defaultdict(list)  # by owner and quantity
         self._fleet, self._weights_folder = fleet, weights_folder
-        self._shared_files: set[Path] = set()  # that the fleet has had mapped; other servers use the folder too
 
     def sample(self) -> None:
         names = {rank["worker_pid"]: rank["id"] for rank in self._fleet.ranks()} | {self._fleet.server.pid: "router"}
         names |= {rank["pid"]: f"{rank['id']} rank {rank['rank']}" for rank in self._fleet.ranks()}
-        mapped: set[Path] = set()
         for process in self._fleet.server.processes():
             with suppress(psutil.NoSuchProcess):
                 name = names.get(process.pid) or f"child {process.pid} of {names.get(process.ppid())}"
-                for quantity, value in self._of_process(process, mapped).items():
+                for quantity, value in self._of_process(process).items():
                     self.series[name, quantity].append(value)
-        self._shared_files |= mapped
-        # Two checkpoints have only two sets of files, so their number would stay flat even if none were ever deleted.
-        if unused := [path for path in self._shared_files - mapped if path.exists()]:
-            raise Fault(f"{len(unused)} files of earlier weights are left, such as {unused[0]}")
         self.series["weights folder", "files"].append(len(list(self._weights_folder.glob("*"))))
 
     def trends(self) -> list[Trend]:
         return [Trend.of(*key, values) for key, values in self.series.items() if len(values) >= FEWEST_SAMPLES]
 
-    def _of_process(self, process: psutil.Process, mapped: set[Path]) -> dict[str, float]:
+    def _of_process(self, process: psutil.Process) -> dict[str, float]:
         memory = process.memory_info()
         shared = [each for each in process.memory_maps() if each.path.startswith("/dev/shm/")]
-        mapped |= {Path(each.path) for each in shared}
+        # Two checkpoints have only two sets of files, so their number would stay flat even if none were ever closed.
+        if unused := _open_in_shared_memory(process) - {each.path for each in shared}:
+            raise Fault(f"{len(unused)} files of earlier weights are left, such as {min(unused)}")
         return {
             "private MiB": (memory.rss - memory.shared) / _MIB,
             "mapped shared MiB": sum(each.size for each in shared) / _MIB,
@@ -69,6 +65,15 @@ class Resources:
             "threads": process.num_threads(),
             "processes": len(process.children()),
         }
+
+
+def _open_in_shared_memory(process: psutil.Process) -> set[str]:
+    """psutil leaves out files that have no name."""
+    paths = set()
+    for link in Path(f"/proc/{process.pid}/fd").glob("*"):
+        with suppress(OSError):
+            paths.add(str(link.readlink()).removesuffix(" (deleted)"))
+    return {path for path in paths if path.startswith("/dev/shm/")}
 
 
 def check_flat(trends: list[Trend]) -> None:

@@ -20,7 +20,6 @@ from disagg.workers.rank import run_rank
 from engine.errors import LaunchError
 from engine.limits import GIB
 from engine.machine.memory import available_memory
-from engine.machine.shared_files import SharedFiles, sweep_and_exit
 from engine.model.files import draft_folder, model_folder
 from engine.settings import Settings
 
@@ -38,8 +37,6 @@ def run_worker(settings: Settings, launcher: Mapping[str, str] | None = None) ->
         elif settings.ranks == 1:
             run_rank(settings, Place(new_worker_id(settings), os.getpid()))
         else:
-            SharedFiles().sweep()  # before memory is measured
-            cleanup.callback(SharedFiles().sweep)
             _run_ranks(_agreed(settings), places_on_this_node(settings, cleanup))
 
 
@@ -115,4 +112,4 @@ def _be_a_rank(parent: Parent) -> None:
 
 
 if __name__ == "__main__":
-    _be_a_rank(Parent(sys.argv[1], sweep_and_exit))
+    _be_a_rank(Parent(sys.argv[1]))

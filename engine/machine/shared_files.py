@@ -1,44 +1,71 @@
 """Immutable files in shared memory, for all of one user's workers on a host.
 
-A file gets its name only when it is complete, and nobody waits long for a lock, so a process that dies or freezes harms
-no other. Whoever uses a file holds a shared lock on it, and a file that nobody holds may be deleted.
+A file has no entry in any folder, so the kernel frees it with its last holder, however that one ends. Holders lend it
+to each other once it is complete, and nobody waits long for another, so a process that dies or freezes harms no other.
 """
 
 import errno
 import fcntl
 import os
+import resource
 import shutil
-import sys
+import threading
 import time
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from engine.machine.descriptors import Borrower, Lender
 from engine.machine.locks import try_lock
 
 _SPARE_BYTES = 16 << 20  # left for whatever else needs shared memory
+_SPARE_DESCRIPTORS = 1024  # the low numbers, left for sockets; a model with experts has thousands of matrices
 _PATIENCE_SECONDS = 1.0
 
 
 class SharedFiles:
-    """A lock lasts for as long as its file is open or mapped."""
-
     def __init__(self, parent: Path = Path("/dev/shm")) -> None:
         self.folder = parent / f"baton-packed-{os.getuid()}"
+        self._held: dict[str, int] = {}
+        self._holds: Counter[str] = Counter()
+        self._lock = threading.Lock()  # against the lender's thread
+        self._lender: Lender | None = None
+        self._borrower = Borrower(_PATIENCE_SECONDS)
 
-    @contextmanager
-    def open(self, name: str, lock: int = fcntl.LOCK_SH) -> Iterator[int | None]:
-        """A descriptor to read from, or None if there is no such file or it cannot be locked. Raises OSError."""
-        with self._own_folder() as folder:
-            try:
-                descriptor = os.open(name, os.O_RDONLY, dir_fd=folder)
-            except FileNotFoundError:
-                descriptor = None
-        if descriptor is None:
-            yield None
-            return
-        with _closing(descriptor):
-            yield descriptor if try_lock(descriptor, self.folder / name, lock) else None
+    def hold(self, name: str) -> int | None:
+        """A descriptor to read from until `release`, or None if no worker has the file. Raises OSError."""
+        if name not in self._held:
+            with self._own_folder() as folder:
+                if (borrowed := self._borrower.borrow(folder, name)) is None:
+                    return None
+            with _closing(borrowed):
+                self._keep(name, borrowed)
+        self._holds[name] += 1
+        return self._held[name]
+
+    def publish(self, name: str, descriptor: int) -> int:
+        """Like `hold`, for a file from `create` that is complete. If another worker was faster, it gives that one's."""
+        with self.turn(f"{name}.publish"):
+            if (held := self.hold(name)) is not None:
+                return held
+            self._keep(name, descriptor)
+            self._holds[name] += 1
+            return self._held[name]
+
+    def release(self, name: str) -> None:
+        self._holds[name] -= 1
+        if not self._holds[name]:
+            with self._lock:
+                descriptor = self._held.pop(name)
+            del self._holds[name]
+            os.close(descriptor)
+        if not self._held and self._lender:
+            with suppress(OSError):
+                (self.folder / self._lender.name).unlink()
+            self._lender.close()
+            self._borrower.close()
+            self._lender = None
 
     @contextmanager
     def turn(self, name: str) -> Iterator[None]:
@@ -56,40 +83,52 @@ class SharedFiles:
                 (self.folder / f"{name}.turn").unlink(missing_ok=True)
 
     @contextmanager
-    def create(self, name: str, size: int) -> Iterator[int]:
-        """A sparse file to fill. It is named afterwards, unless another process was faster. Raises OSError."""
+    def create(self, size: int) -> Iterator[int]:
+        """A sparse file to fill and publish. Raises OSError."""
         with self._own_folder() as folder:
             if size > self.room():
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-            with _closing(os.open(".", os.O_TMPFILE | os.O_RDWR, 0o400, dir_fd=folder)) as descriptor:
-                fcntl.flock(descriptor, fcntl.LOCK_SH)
+            with _closing(os.open(".", os.O_TMPFILE | os.O_EXCL | os.O_RDWR, 0o400, dir_fd=folder)) as descriptor:
                 os.ftruncate(descriptor, size)
                 yield descriptor
-                with suppress(FileExistsError):
-                    os.link(f"/proc/self/fd/{descriptor}", name, dst_dir_fd=folder)
 
     def has(self, name: str) -> bool:
-        with suppress(OSError), self.open(name) as descriptor:
-            return descriptor is not None
+        with suppress(OSError):
+            if self.hold(name) is not None:
+                self.release(name)
+                return True
         return False
 
-    def discard(self, name: str) -> None:
-        """Delete a file, unless it is held."""
-        with suppress(OSError), self.open(name, fcntl.LOCK_EX) as descriptor:
-            if descriptor is not None:
-                (self.folder / name).unlink()
-
     def sweep(self) -> None:
-        """Delete whatever processes that have ended left behind."""
-        with suppress(OSError):
-            for name in os.listdir(self.folder):
-                self.discard(name)
+        """Delete the empty locks that killed processes left behind."""
+        with suppress(OSError), self._own_folder() as folder:
+            for name in os.listdir(folder):
+                with suppress(OSError), _closing(os.open(name, os.O_RDONLY, dir_fd=folder)) as descriptor:
+                    if try_lock(descriptor, self.folder / name, fcntl.LOCK_EX):
+                        os.unlink(name, dir_fd=folder)
 
     def room(self) -> int:
         """Bytes that new files may take."""
         with suppress(OSError), self._own_folder():
             return max(0, shutil.disk_usage(self.folder).free - _SPARE_BYTES)
         return 0
+
+    def _keep(self, name: str, descriptor: int) -> None:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most := resource.getrlimit(resource.RLIMIT_NOFILE)[1], most))
+        with _closing(os.open(f"/proc/self/fd/{descriptor}", os.O_RDONLY)) as read_only:
+            kept = fcntl.fcntl(read_only, fcntl.F_DUPFD_CLOEXEC, min(_SPARE_DESCRIPTORS, most // 2))
+        try:
+            with self._own_folder() as folder:
+                self._lender = self._lender or Lender(folder, self._lend)
+        except OSError:
+            os.close(kept)
+            raise
+        self._held[name] = kept
+
+    @contextmanager
+    def _lend(self, name: str) -> Iterator[int | None]:
+        with self._lock:
+            yield self._held.get(name)
 
     @contextmanager
     def _own_folder(self) -> Iterator[int]:
@@ -102,19 +141,9 @@ class SharedFiles:
             yield folder
 
 
-def sweep_and_exit() -> None:
-    """For a process that must end at once, from any thread: exec drops its own locks along with its threads."""
-    with suppress(OSError):
-        os.execv(sys.executable, [sys.executable, "-P", "-m", __name__])
-
-
 @contextmanager
 def _closing(descriptor: int) -> Iterator[int]:
     try:
         yield descriptor
     finally:
         os.close(descriptor)
-
-
-if __name__ == "__main__":
-    SharedFiles().sweep()

@@ -3,6 +3,7 @@
 import os
 import sys
 import tempfile
+from contextlib import nullcontext
 from dataclasses import replace
 from select import select
 from subprocess import PIPE
@@ -110,24 +111,21 @@ def test_growth_after_the_caches_have_filled_is_a_fault():
 
 
 @pytest.mark.skipif(not os.path.isdir("/dev/shm"), reason="no /dev/shm")
-def test_a_shared_file_that_outlives_its_last_reader_is_a_fault(tmp_path):
-    readers = []
-    server = SimpleNamespace(pid=None, processes=lambda: readers)
-    resources = Resources(SimpleNamespace(ranks=list, server=server), tmp_path)
-    with tempfile.NamedTemporaryFile(dir="/dev/shm") as file:
+@pytest.mark.parametrize("is_mapped", [True, False])
+def test_a_shared_file_that_is_held_but_not_read_is_a_fault(tmp_path, is_mapped):
+    with tempfile.TemporaryFile(dir="/dev/shm") as file:
         file.truncate(4096)
         # Another process, since this one may still map files of earlier tests.
-        code = "import mmap, signal; held = mmap.mmap(0, 0); print(flush=True); signal.pause()"
-        readers.append(reader := psutil.Popen([sys.executable, "-c", code], stdin=file, stdout=PIPE))
-        try:
-            assert select([reader.stdout], [], [], 30)[0]
-            resources.sample()
-        finally:
-            reader.kill()
-            reader.communicate(timeout=30)
-        with pytest.raises(Fault, match=file.name):
-            resources.sample()
-    resources.sample()
+        code = f"import mmap, signal; held = {is_mapped} and mmap.mmap(0, 0); print(flush=True); signal.pause()"
+        reader = psutil.Popen([sys.executable, "-c", code], stdin=file, stdout=PIPE)
+    try:
+        assert select([reader.stdout], [], [], 30)[0]
+        server = SimpleNamespace(pid=None, processes=lambda: [reader])
+        with nullcontext() if is_mapped else pytest.raises(Fault, match="files of earlier weights"):
+            Resources(SimpleNamespace(ranks=list, server=server), tmp_path).sample()
+    finally:
+        reader.kill()
+        reader.communicate(timeout=30)
 
 
 @pytest.mark.parametrize("line", ["worker (pid 6) ended with code 1", "Traceback (most recent call last):"])

@@ -57,24 +57,21 @@ class Arena:
     def close(self) -> None:
         for place, _ in list(self._shared.values()):
             self._release(place)
-        if self.files:
-            self.files.sweep()
 
     def _share(self, files: SharedFiles, place: Tensor, digest: Callable[[], str], writers: Tasks) -> None:
         name = digest()
-        self._shared[place.data_ptr()] = place, name
         with files.turn(name):
-            if _map_if_there(files, place, name):
-                return
-            with files.create(name, len(place)) as descriptor:
-                _map(place, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, descriptor)
-                stretches = range(0, len(place), _STRETCH)
-                self._run(place, [partial(_allocate, place, descriptor, start) for start in stretches])
-                self._run(place, writers)
-                if digest() != name:
-                    raise OSError("the checkpoint changed while it was read")
-                _map(place, mmap.PROT_READ, mmap.MAP_SHARED, descriptor)
-            _map_if_there(files, place, name)  # of workers that packed it at once, all take the first one's
+            if (descriptor := files.hold(name)) is None:
+                with files.create(len(place)) as blank:
+                    _map(place, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, blank)
+                    stretches = range(0, len(place), _STRETCH)
+                    self._run(place, [partial(_allocate, place, blank, start) for start in stretches])
+                    self._run(place, writers)
+                    if digest() != name:
+                        raise OSError("the checkpoint changed while it was read")
+                    descriptor = files.publish(name, blank)
+            self._shared[place.data_ptr()] = place, name
+        _map(place, mmap.PROT_READ, mmap.MAP_SHARED | mmap.MAP_POPULATE, descriptor)
 
     def _release(self, place: Tensor) -> None:
         """Leave private zeros there."""
@@ -82,7 +79,7 @@ class Arena:
         with suppress(AttributeError):  # not every system has them
             _libc.madvise(place.data_ptr(), len(place), mmap.MADV_HUGEPAGE)
         if self.files and (shared := self._shared.pop(place.data_ptr(), None)):
-            self.files.discard(shared[1])
+            self.files.release(shared[1])
 
     def _run(self, place: Tensor, tasks: Tasks) -> None:
         with ThreadPoolExecutor(self._threads) as pool:
@@ -100,13 +97,6 @@ def _map(place: Tensor, protection: int, flags: int, descriptor: int = -1) -> No
     address = place.data_ptr()
     if _libc.mmap(address, len(place), protection, flags | _MAP_FIXED, descriptor, 0) != address:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-
-
-def _map_if_there(files: SharedFiles, place: Tensor, name: str) -> bool:
-    with files.open(name) as descriptor:
-        if descriptor is not None:
-            _map(place, mmap.PROT_READ, mmap.MAP_SHARED | mmap.MAP_POPULATE, descriptor)
-        return descriptor is not None
 
 
 def _allocate(place: Tensor, descriptor: int, start: int) -> None:

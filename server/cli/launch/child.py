@@ -7,18 +7,13 @@ import traceback
 
 from disagg.lifeline import LAST_WORDS_BYTES, Parent
 from engine.errors import LaunchError
-from engine.machine.shared_files import sweep_and_exit
 from engine.settings import Settings
 from server.cli.console import start_logging
 from server.cli.options.variables import from_environment
 
 
 def main(name: str, link_descriptor: str, folder: str) -> int:
-    def clean_up() -> None:
-        shutil.rmtree(folder, ignore_errors=True)
-        sweep_and_exit()
-
-    launcher = Parent(link_descriptor, clean_up)
+    launcher = Parent(link_descriptor, lambda: shutil.rmtree(folder, ignore_errors=True))
     try:
         from disagg.workers.processes import run_worker
 

@@ -4,13 +4,17 @@ import os
 import secrets
 import signal
 
+import psutil
+
+from engine.machine.shared_files import SharedFiles
 from tests.checkpoints import tiny_model
 from tests.engines import mixed_jobs, replies_of
 from tests.fleet import LAUNCH_SECONDS, Fleet
-from tests.mappings import packed_files
+from tests.mappings import open_files, packed_files
 from tests.served import ALL_REMOTE, as_flags, assert_same_bits, served
 
 JOBS = mixed_jobs(count=4, new_tokens=8)
+FOLDER = SharedFiles().folder
 MATRICES = 2 + 2 * 4  # in a tiny model
 
 
@@ -25,8 +29,9 @@ def pids(fleet):
 
 def the_one_copy(fleet):
     first, second = map(packed_files, pids(fleet))
-    assert first == second and all(path.stat().st_ino == inode for path, inode in first)
-    return {path for path, _ in first}
+    assert first == second
+    assert all(open_files(FOLDER, pid).keys() == first for pid in pids(fleet))  # so no earlier file is held
+    return first
 
 
 def test_workers_share_the_target_and_the_drafter_for_as_long_as_they_live(tmp_path):
@@ -41,13 +46,16 @@ def test_workers_share_the_target_and_the_drafter_for_as_long_as_they_live(tmp_p
         assert fleet.post("/update_weights_from_disk", {"model_path": str(new)}).status_code == 200
         updated = the_one_copy(fleet)
         assert len(updated - launched) == len(launched - updated) == MATRICES
-        assert not any(path.exists() for path in launched - updated)
         assert_same_bits(served(fleet, JOBS), after)
 
         os.kill(victim := min(pids(fleet)), signal.SIGKILL)
         fleet.wait_until(lambda: len(pids(fleet) - {victim}) == 2, LAUNCH_SECONDS)
-        assert the_one_copy(fleet) == updated and not any(path.exists() for path in launched - updated)
+        assert the_one_copy(fleet) == updated
         assert_same_bits(served(fleet, JOBS), after)
 
-        fleet.process.kill()
-        fleet.wait_until(lambda: not any(path.exists() for path in updated))
+        parent = psutil.Process(fleet.process.pid)
+        family = [parent, *parent.children(recursive=True)]
+        for number in (signal.SIGSTOP, signal.SIGKILL):  # so that none cleans up after another
+            for process in family:
+                process.send_signal(number)
+        assert not updated & {entry.inode() for entry in os.scandir(FOLDER)}

@@ -2,8 +2,10 @@
 
 import errno
 import os
+import resource
 import select
 import signal
+import socket
 import stat
 import subprocess
 import sys
@@ -14,7 +16,7 @@ import torch
 
 from engine.device.cpu import CpuDevice, arena
 from engine.machine.shared_files import SharedFiles
-from tests.mappings import mapping_at
+from tests.mappings import mapping_at, open_files
 
 WEIGHT = (torch.arange(1100 * 2048).view(1100, 2048) % 251).bfloat16()  # two huge pages and a bit
 
@@ -53,20 +55,27 @@ def new_device(files, tmp_path):
 
 
 def inodes(files):
-    return {path.stat().st_ino for path in files.folder.iterdir()}
+    return set(open_files(files.folder))
 
 
 @pytest.mark.parametrize("quantized", [False, True])
-def test_devices_map_one_read_only_file_until_the_last_is_closed(new_device, files, quantized):
-    first, second = new_device(quantized=quantized), new_device(quantized=quantized)
+def test_devices_map_one_read_only_file_that_outlives_its_packer(new_device, files, quantized):
+    first, second = (new_device(quantized=quantized, files=SharedFiles(files.folder.parent)) for _ in range(2))
     ours, theirs = first.pack(WEIGHT).data, second.pack(WEIGHT.float()).data
     private = new_device(quantized=quantized, files=None).pack(WEIGHT).data
     assert {mapping_at(ours).inode} == {mapping_at(theirs).inode} == inodes(files)
     assert mapping_at(ours).access == mapping_at(theirs).access == "r--s" and mapping_at(private).access == "rw-p"
     first.close()
     assert torch.equal(theirs, private) and len(inodes(files)) == 1
-    second.close()
-    assert not inodes(files)
+    assert mapping_at(new_device(quantized=quantized).pack(WEIGHT).data).inode == mapping_at(theirs).inode
+
+
+def test_the_last_device_to_close_leaves_nothing(new_device, files):
+    devices = new_device(), new_device(), new_device(files=SharedFiles(files.folder.parent))
+    assert len({mapping_at(device.pack(WEIGHT).data).inode for device in devices}) == 1
+    for device in devices:
+        device.close()
+    assert not inodes(files) and not list(files.folder.iterdir())
 
 
 def test_other_bytes_shapes_and_layouts_get_other_files(new_device, files):
@@ -113,9 +122,39 @@ def test_a_packer_that_stops_half_way_harms_nobody_and_leaves_nothing(files, fat
             assert select.select([packer.stdout], [], [], 60)[0]
             assert packer.stdout.readline().split() == [str(mapping_at(place).inode), "True"]
         ours.close()
-    assert len(inodes(files)) == (fate == "thawed")  # it was killed while it held the file
+    assert not inodes(files) and not any(path.stat().st_size for path in files.folder.iterdir())
     arena.Arena(files, 1)
-    assert not inodes(files)
+    assert not files.has("sevens") and not list(files.folder.iterdir())
+
+
+@pytest.mark.timeout(120)
+def test_a_frozen_holder_is_waited_for_once_and_lends_again_when_it_wakes(files, monkeypatch):
+    with frozen_packer(files, 100) as holder:
+        holder.send_signal(signal.SIGCONT)
+        assert select.select([holder.stdout], [], [], 60)[0]
+        holder.send_signal(signal.SIGSTOP)
+        assert os.WIFSTOPPED(os.waitpid(holder.pid, os.WUNTRACED)[1])
+        questions, send = [], socket.send_fds
+        monkeypatch.setattr(socket, "send_fds", lambda *arguments: questions.append(send(*arguments)))
+        assert [files.has("sevens") for _ in range(5)] == [False] * 5 and len(questions) == 1
+        holder.send_signal(signal.SIGCONT)
+        while not files.has("sevens"):
+            assert holder.poll() is None
+
+
+def test_more_matrices_than_the_usual_limit_on_open_files_are_shared(files):
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (1024, hard))
+    ours = arena.Arena(files, 1)
+    try:
+        for index in range(1100):
+            ours.put(arena.reserve(100), str(index).__str__, [])
+        assert len(inodes(files)) == 1100
+        with socket.socket() as later:
+            assert later.fileno() < 1024  # `select` takes no higher
+    finally:
+        ours.close()
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
 
 
 def test_a_source_that_changes_while_it_is_packed_is_not_shared(files):
@@ -153,4 +192,5 @@ def test_without_a_usable_folder_the_copy_is_private(new_device, files, tmp_path
 
 def test_only_this_user_can_read_the_files(new_device, files):
     new_device().pack(WEIGHT)
-    assert [stat.S_IMODE(path.stat().st_mode) for path in (files.folder, *files.folder.iterdir())] == [0o700, 0o400]
+    statuses = files.folder.stat(), *open_files(files.folder).values()
+    assert [stat.S_IMODE(each.st_mode) for each in statuses] == [0o700, 0o400]
