@@ -90,8 +90,11 @@ def launched(
                 time.sleep(0.05)
         return Server(url, process.pid, time.monotonic() - started)
 
-    with log_file.open("w+", errors="replace") if log_file else tempfile.TemporaryFile("w+", errors="replace") as log:
-        variables = {**os.environ, **(environment or {})}
+    with (
+        log_file.open("w+", errors="replace") if log_file else tempfile.TemporaryFile("w+", errors="replace") as log,
+        tempfile.TemporaryDirectory() as state,  # so that no run goes on from another, or from the user's server
+    ):
+        variables = {**os.environ, "BATON_STATE_STORE": Path(state).as_uri(), **(environment or {})}
         process = subprocess.Popen([*command, "--port", str(port)], stdout=log, stderr=log, env=variables)
         try:
             yield ready

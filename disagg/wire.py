@@ -13,6 +13,7 @@ PROTOCOL_VERSION = 2
 _REFUSAL = 0  # in place of a version: the rest is text, which every release can read
 
 HEARTBEAT_SECONDS = 0.25
+HOW_TO_START_AFRESH = "to discard the saved state and serve --model-path, launch the router with --fresh"
 
 
 class Message(Struct, tag=True, omit_defaults=True):

@@ -90,9 +90,22 @@ class Settings:
         None, "Folder in which a worker shows `baton health` that it advances. With it, a wedged worker exits."
     )
     weights_dir: str | None = setting(
-        None, "Folder for this host's copy of updated weights. Default: one in the temporary folder."
+        None,
+        "Folder for this host's copy of updated weights. Default: one in the router's `--state-store` if that is given,"
+        " or else in the temporary folder.",
     )
-    trainer_timeout: float = setting(300.0, "Seconds to wait for a trainer to join, or to send one tensor.", low=1)
+    state_store: str | None = setting(
+        None,
+        "Where the router keeps the served weights' version, a pause and drains (file:///DIR)."
+        " Default: a folder for this host, port and model in ~/.local/state/baton.",
+    )
+    fresh: bool = setting(False, "Discard the saved state and any updated weights, and serve the model path.")
+    trainer_timeout: float = setting(
+        300.0, "Seconds that a trainer may be silent: while it joins, in an update, or in a pause.", low=1
+    )
+    bucket_timeout: float = setting(
+        5.0, "Seconds of silence that end a step whose buckets come without a pause and leave tensors out.", low=0.1
+    )
 
     # A worker's ranks. With `serve` these size the decode workers.
     dp_size: int = setting(

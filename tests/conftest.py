@@ -4,6 +4,14 @@ from tests.checkpoints import tiny_model
 from tests.heads import tiny_target
 
 
+@pytest.fixture(scope="session", autouse=True)
+def state_away_from_home(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        patch.delenv("BATON_STATE_STORE", raising=False)
+        yield
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     return tiny_model(tmp_path_factory.mktemp("tiny"))

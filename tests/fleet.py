@@ -23,19 +23,21 @@ T = TypeVar("T")
 
 
 class Command:
-    """One `baton` command in a process group of its own, with its output kept."""
+    """One `baton` command in a process group of its own, with its output kept. Its saved state ends with it."""
 
     stop_signal = signal.SIGTERM
 
     def __init__(self, *arguments: object, env: dict[str, str] | None = None) -> None:
         self._log = tempfile.NamedTemporaryFile(prefix="baton-test-", suffix=".log")  # noqa: SIM115
+        self._folder = tempfile.TemporaryDirectory(prefix="baton-test-")
+        own = {"XDG_STATE_HOME": self._folder.name, "BATON_WEIGHTS_DIR": f"{self._folder.name}/weights"}
         with open(self._log.name, "ab") as output:
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "server.cli", *map(str, arguments)],
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
-                env={**os.environ, **(env or {})},
+                env={**os.environ, **own, **(env or {})},
                 start_new_session=True,
             )
 
@@ -46,6 +48,7 @@ class Command:
         self.stop()
         print(self.log())  # pytest shows it if the test failed
         self._log.close()
+        self._folder.cleanup()
 
     def log(self) -> str:
         return Path(self._log.name).read_text(errors="replace")

@@ -1,17 +1,20 @@
 """The one state that the router wants its ranks in, and the calls that change it, one at a time. No I/O and no clock.
 
 A call is a generator that yields what it waits for. It waits only for ranks in service, so a lost rank never holds it.
+What must outlive the router is saved before any rank hears of it, and a call that cannot save it changes nothing.
 """
 
 import logging
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
 from msgspec.structs import replace
 
 from disagg import wire
+from disagg.routing.desired import MOST_DRAINS, Origin, StateStore
 from disagg.routing.membership import Member, Membership
 
 log = logging.getLogger(__name__)
@@ -21,7 +24,7 @@ _Steps = Iterator[Callable[[], bool]]
 
 
 class UpdateFailed(Exception):
-    """No rank has changed its weights."""
+    """The call has changed nothing: every rank has the weights that it had."""
 
 
 class Requests(Protocol):
@@ -40,14 +43,15 @@ class Call:
 
 
 class Control:
-    def __init__(self, membership: Membership, requests: Requests, stamp: Callable[[], int]) -> None:
+    def __init__(self, membership: Membership, requests: Requests, store: StateStore, stamp: Callable[[], int]) -> None:
         """`stamp` gives a number that has grown since any earlier router's, such as the time of day."""
-        self.state = wire.State(serial=stamp())
+        self.state = wire.State(stamp(), store.desired.weights, store.desired.paused)
         self.calls: deque[Call] = deque()
         self.expects_workers = True  # so an update waits for one that is being restarted
-        self._membership, self._requests, self._stamp = membership, requests, stamp
+        self._membership, self._requests, self._store, self._stamp = membership, requests, store, stamp
         self._is_swapping = False
         self._newest = self.state.weights  # that any rank has registered with
+        membership.draining.update(store.desired.drained)
 
     @property
     def holds_requests(self) -> bool:
@@ -62,8 +66,22 @@ class Control:
             for rank in team:
                 self._membership.put_in_service(rank)
 
+    def vet(self, message: wire.Register) -> None:
+        """Raises Refused if serving with this rank would undo what an operator asked for."""
+        theirs, has, wanted = message.identity, message.standing.weights, self.state.weights
+        if self._store.is_fresh and has.is_newer_than(wanted):
+            raise wire.Refused(f"weights {has.version!r} are from before the router's --fresh launch; start it again")
+        if (origin := self._store.desired.origin) and not self._membership.identity:
+            # A trainer may save each step over the launch checkpoint.
+            is_known = has.file or theirs.checkpoint in (origin.checkpoint, wanted.digest)
+            if theirs.model != origin.model or not is_known:
+                raise wire.Refused(
+                    f"model is not the one that the saved weights {wanted.version!r} were an update of."
+                    f" Launch that one; or, {wire.HOW_TO_START_AFRESH}"
+                )
+
     def welcome(self, member: Member) -> None:
-        """A restarted router adopts the newest weights that its workers have."""
+        """A router that has lost its saved state adopts the newest weights that its workers have."""
         if member.standing.weights.is_newer_than(self._newest):
             self._newest = member.standing.weights
         if self._is_behind():
@@ -77,7 +95,30 @@ class Control:
             except (StopIteration, UpdateFailed) as end:
                 self.calls.popleft().on_done(end if isinstance(end, UpdateFailed) else None)
 
+    def drain(self, worker: str) -> None:
+        """Raises UpdateFailed."""
+        if worker not in (drained := self._store.desired.drained):
+            self._save(drained=(*drained, worker)[-MOST_DRAINS:])
+            self._membership.draining.difference_update(drained[: 1 - MOST_DRAINS])
+
+    def is_drained(self, worker: str) -> bool:
+        return worker in self._store.desired.drained
+
+    def forget_drain(self, worker: str) -> None:
+        """The worker is ending, so its id will not be seen again."""
+        with suppress(UpdateFailed):
+            self._save(drained=tuple(each for each in self._store.desired.drained if each != worker))
+
+    @property
+    def has_buckets(self) -> bool:
+        return self._store.desired.has_buckets
+
+    def note_buckets(self, has_buckets: bool) -> None:
+        with suppress(UpdateFailed):  # their commit could not be saved either, and will say so
+            self._save(has_buckets=has_buckets)
+
     def pause(self, mode: PauseMode) -> _Steps:
+        self._save(paused=True)
         if mode == "abort":
             self._requests.abort_running()
         elif mode == "retract":
@@ -85,6 +126,7 @@ class Control:
         yield self._change(paused=True)
 
     def resume(self) -> _Steps:
+        self._save(paused=False)
         yield self._change(paused=False)
 
     def flush(self) -> _Steps:
@@ -92,8 +134,9 @@ class Control:
         yield self._change(flushes=self.state.flushes + 1)
 
     def relabel(self, version: str) -> _Steps:
-        weights = self.state.weights
-        yield self._change(weights=replace(weights, version=version, labelled_at=self._after(weights.labelled_at)))
+        weights = replace(self.state.weights, version=version, labelled_at=self._after(self.state.weights.labelled_at))
+        self._save_weights(weights)
+        yield self._change(weights=weights)
 
     def update(self, file: str, version: str | None, abort_running: bool = False) -> _Steps:
         """Every rank fetches and examines the file while it goes on serving. Only then does any load it."""
@@ -105,19 +148,28 @@ class Control:
             return
         verdict, old = self._verdict(file), self.state.weights
         assert verdict
-        if verdict.error:
+        label = old.version if version is None else version
+        weights = wire.Weights(label, file, verdict.digest, staged_at=self._after(old.staged_at))
+        try:
+            if verdict.error:
+                raise UpdateFailed(verdict.error)
+            self._save_weights(weights, has_buckets=False)
+        except UpdateFailed:
             self._change(staging=None)
-            raise UpdateFailed(verdict.error)
+            raise
         if abort_running:
             self._requests.abort_running()
-        label = old.version if version is None else version
-        yield from self._swap(wire.Weights(label, file, verdict.digest, staged_at=self._after(old.staged_at)))
+        yield from self._swap(weights)
 
     def _is_behind(self) -> bool:
         return self._newest.is_newer_than(self.state.weights)
 
     def _adopt(self) -> _Steps:
         if self._is_behind():
+            try:
+                self._save_weights(self._newest)
+            except UpdateFailed as error:  # the ranks that have them can go back to no others
+                log.error("%s", error)
             yield from self._swap(self._newest)
 
     def _swap(self, weights: wire.Weights) -> _Steps:
@@ -142,6 +194,18 @@ class Control:
         if len(distinct := set(answers.values())) == 1:
             return distinct.pop()
         return wire.Prepared(file, error="the workers read different bytes" if ranks else "no worker is ready")
+
+    def _save_weights(self, weights: wire.Weights, **changes: Any) -> None:
+        identity = self._membership.identity
+        origin = Origin(identity.model, identity.checkpoint) if identity else self._store.desired.origin
+        self._save(weights=weights, origin=origin, **changes)
+
+    def _save(self, **changes: Any) -> None:
+        if (desired := replace(self._store.desired, **changes)) != self._store.desired:
+            try:
+                self._store.save(desired)
+            except OSError as error:
+                raise UpdateFailed(str(error)) from None
 
     def _change(self, **changes: Any) -> Callable[[], bool]:
         """Gives the test that every rank has followed."""

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from disagg import wire
 from disagg.routing.control import Call, Control
+from disagg.routing.desired import StateStore
 from disagg.routing.mask_budget import MaskBudget
 from disagg.routing.membership import Member, Membership
 from disagg.routing.placement import Placement
@@ -39,11 +40,12 @@ class Fleet:
         settings: Settings,
         tokenizer: str,
         send: Callable[[str, wire.Message | wire.Refused], bool],
+        store: StateStore,
         stamp: Callable[[], int],
     ) -> None:
-        """`send` gives False if the worker's socket is closed. `stamp` is for `Control`."""
+        """`send` gives False if the worker's socket is closed. `store` and `stamp` are for `Control`."""
         self.membership = Membership(tokenizer, settings.context_length, settings.worker_timeout)
-        self.control = Control(self.membership, self, stamp)
+        self.control = Control(self.membership, self, store, stamp)
         self.counters = self.membership.counters
         self.records: dict[str, Record] = {}  # by the id on the wire, which is never reused; oldest first
         self.is_admitting = True
@@ -140,12 +142,10 @@ class Fleet:
         self._settle()
 
     def drain(self, worker: str) -> bool:
-        """Take a worker out of service for good. False if there is none of that id."""
+        """Take a worker out of service for good. False if there is none of that id. Raises UpdateFailed."""
         if ranks := self.membership.ranks_of(worker):
-            log.info("draining worker %s", worker)
-            self.membership.drain(worker)
-            for member in ranks:
-                self._move_away(member, crashed=False)
+            self.control.drain(worker)
+            self._take_out(worker)
             self._settle()
         return bool(ranks)
 
@@ -159,7 +159,8 @@ class Fleet:
                 case wire.Loading():
                     self.membership.loading(sender, message, now)
                 case wire.Leaving() if member := self.membership.members.get(sender):
-                    self.drain(member.seat.worker)
+                    self._take_out(member.seat.worker)
+                    self.control.forget_drain(member.seat.worker)
                 case wire.ReadWeights() | wire.WeightBytes():
                     self.relay.receive(sender, message)
         except wire.Refused as reason:
@@ -201,12 +202,18 @@ class Fleet:
             if not self._unreachable:
                 return
 
+    def _take_out(self, worker: str) -> None:
+        log.info("draining worker %s", worker)
+        self.membership.drain(worker)
+        for member in self.membership.ranks_of(worker):
+            self._move_away(member, crashed=False)
+
     def _bury(self, id: str) -> None:
         if member := self.membership.members.get(id):
             self._lose(member, "its socket is closed")
             for rank in (others := self.membership.ranks_of(member.seat.worker)):
                 self._tell(rank, self._heartbeat)  # ranks die together, and only a send finds a closed socket
-            if not others:
+            if not others and not self.control.is_drained(member.seat.worker):  # its connection may mend
                 self.membership.draining.discard(member.seat.worker)
         self._unreachable.remove(id)
 
@@ -219,6 +226,7 @@ class Fleet:
     def _register(self, sender: str, message: wire.Register, now: float) -> None:
         if earlier := self.membership.members.get(sender):
             self._lose(earlier, "it started afresh")
+        self.control.vet(message)
         member = self.membership.register(sender, message, self.control.state.weights, now)
         self.control.welcome(member)
         self._tell(member, self._heartbeat)

@@ -1,23 +1,27 @@
 """The router's side of the fleet, on asyncio: the socket, the clock, and streams to await."""
 
 import asyncio
+import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
 
 from disagg import wire
 from disagg.clock import WatchClock
 from disagg.routing.control import Call, PauseMode, UpdateFailed
+from disagg.routing.file_store import FileStore
 from disagg.routing.fleet import ABORTED, Fleet, Overloaded, Unavailable
 from disagg.routing.membership import WorkerStatus
 from disagg.routing.record import Record, Submission
 from disagg.sockets.transport import Listener, open_context
 from disagg.weights.download import read_chunk
 from disagg.weights.served_copy import ServedCopy
-from disagg.weights.store import Staged, WeightStore
+from disagg.weights.store import Staged
 from engine.request import Finish, SamplingParams, Tally, Token
 from engine.settings import Settings
 
 __all__ = ["COUNTER_HELP", "Overloaded", "PauseMode", "Router", "Stream", "Unavailable", "UpdateFailed", "WorkerStatus"]
+
+log = logging.getLogger(__name__)
 
 COUNTER_HELP = {
     "baton_steps_total": "Forward passes committed.",
@@ -85,14 +89,15 @@ class Stream:
 
 
 class Router:
-    def __init__(self, settings: Settings, endpoint: str, tokenizer: str) -> None:
+    def __init__(self, settings: Settings, endpoint: str, tokenizer: str, state: FileStore) -> None:
         """`tokenizer` is the digest that workers must have."""
         self._context = open_context(settings)
         self._listener = Listener(self._context, endpoint)
         self.endpoint = self._listener.endpoint
         self._clock = WatchClock()
-        self._fleet = Fleet(settings, tokenizer, self._send, time.time_ns)
-        self.store = WeightStore(settings.weights_dir)
+        state.begin()
+        self._fleet = Fleet(settings, tokenizer, self._send, state, time.time_ns)
+        self.store = state.weights
         self._copy = ServedCopy(self.store, self._fleet.relay.ask, settings.worker_timeout)
         self._fleet.relay.take_own = lambda chunk: self._copy.receive(chunk, self._clock())
         self.on_observation: Callable[[str, float], object] = lambda name, value: None
@@ -115,6 +120,8 @@ class Router:
         self._loop = None
         while self._fleet.control.calls:
             self._fleet.control.calls.popleft().on_done(UpdateFailed("the server is shutting down"))
+        if staged := self.staged:
+            log.info("%s stays for the next launch (%d MB); --fresh deletes it", staged.path, staged.size // 10**6)
         self._keep_served_file()
         self._context.destroy()
 
@@ -137,8 +144,18 @@ class Router:
         return self._copy.staged
 
     @property
-    def has_launch_weights(self) -> bool:
-        return self._fleet.control.state.weights.file is None
+    def launch_checkpoint(self) -> str | None:
+        """The digest of the weights that the workers were launched with, while they serve those."""
+        identity = self._fleet.membership.identity
+        return identity.checkpoint if identity and not self._fleet.control.state.weights.file else None
+
+    @property
+    def has_buckets(self) -> bool:
+        """As last noted, by this router or by the one before it."""
+        return self._fleet.control.has_buckets
+
+    def note_buckets(self, has_buckets: bool) -> None:
+        self._fleet.control.note_buckets(has_buckets)
 
     @property
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
@@ -190,9 +207,11 @@ class Router:
         self._fleet.is_admitting = False
 
     def drain(self, worker: str) -> bool:
+        """Raises UpdateFailed."""
         return self._fleet.drain(worker)
 
     # Control calls take turns, go on if their caller is cancelled, and return once every rank in service has followed.
+    # One that raises UpdateFailed has changed nothing.
 
     async def pause(self, mode: PauseMode) -> None:
         await self._call(self._fleet.control.pause(mode))
@@ -207,11 +226,10 @@ class Router:
         await self._call(self._fleet.control.relabel(version))
 
     async def commit(self, staged: Staged, version: str | None, abort_running: bool = False) -> None:
-        """Serve a complete checkpoint, or raise UpdateFailed. It releases `staged` either way."""
-        if error := await self._call(self._fleet.control.update(staged.id, version, abort_running), staged):
-            raise error
+        """Serve a complete checkpoint. It releases `staged`, even if it fails."""
+        await self._call(self._fleet.control.update(staged.id, version, abort_running), staged)
 
-    async def _call(self, steps: Iterator[Callable[[], bool]], staged: Staged | None = None) -> UpdateFailed | None:
+    async def _call(self, steps: Iterator[Callable[[], bool]], staged: Staged | None = None) -> None:
         done: asyncio.Future[UpdateFailed | None] = asyncio.get_running_loop().create_future()
 
         def on_done(error: UpdateFailed | None) -> None:
@@ -225,7 +243,8 @@ class Router:
             self._fleet.call(Call(steps, on_done))
         else:
             on_done(UpdateFailed("the server is shutting down"))
-        return await done
+        if error := await done:
+            raise error
 
     def _keep_served_file(self) -> None:
         self._copy.keep(self._fleet.control.state.weights.file if self._loop else None, self._clock())

@@ -6,6 +6,7 @@ from itertools import count
 from typing import NamedTuple, Self
 
 from disagg import wire
+from disagg.routing.desired import MemoryStore
 from disagg.routing.fleet import Fleet
 from disagg.sim.clock import Clock, Resource
 from disagg.sim.device import Team
@@ -55,6 +56,7 @@ class Cluster:
         self._on_step: Callable[[StepReport], object] | None = None
         self._page_scale = layout.page_bytes / self._model(layout.workers[0]).page_bytes
         self.network = Network(self.clock, self._page_scale)
+        self.store = MemoryStore()
         self._start_router()
         for workers in layout.workers:
             for _ in range(workers.count):
@@ -131,7 +133,7 @@ class Cluster:
             rank.host.process.kill()
 
     def _start_router(self) -> None:
-        self.router = SimulatedRouter(self.clock, self.network, self.layout)
+        self.router = SimulatedRouter(self.clock, self.network, self.layout, self.store)
         self.submit = self.router.submit
 
     def _model(self, workers: Workers) -> Model:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 from disagg import wire
+from disagg.routing.desired import StateStore
 from disagg.routing.fleet import Fleet, Overloaded, Unavailable
 from disagg.routing.record import Record, Submission
 from disagg.sim.clock import Action, Clock, Resource
@@ -14,12 +15,12 @@ from engine.errors import RequestError
 
 
 class SimulatedRouter:
-    def __init__(self, clock: Clock, network: Network, layout: Layout) -> None:
+    def __init__(self, clock: Clock, network: Network, layout: Layout, store: StateStore) -> None:
         self.thread = Resource(clock)
         self.is_up = True
         self._clock, self._network, self._costs = clock, network, layout.router
         self._started = clock.now
-        self.fleet = Fleet(layout.settings, TOKENIZER, self._send, lambda: 1 + int(clock.now * 1e9))
+        self.fleet = Fleet(layout.settings, TOKENIZER, self._send, store, lambda: 1 + int(clock.now * 1e9))
         network.nodes[ROUTER] = Node(clock, Link(), self.deliver)
         self._tick()
 

@@ -1,7 +1,7 @@
 """A host's staged copies of updated weights: one immutable safetensors file each, shared by all its processes.
 
 Whoever needs a file holds a shared lock on it, and a file that nobody holds is deleted. So a crash leaks nothing for
-long, and fleets can share the folder.
+long, and fleets can share the folder. A router marks the file that it will need after a restart, with ID.OWNER.kept.
 """
 
 import fcntl
@@ -40,11 +40,11 @@ class Staged:
         self.path = self.path.rename(self.path.with_suffix(".safetensors"))
 
     def release(self) -> None:
-        """Delete it, unless others hold it. Harmless to repeat."""
+        """Delete it, unless others hold it or it is kept. Harmless to repeat."""
         descriptor, self._descriptor = self._descriptor, None
         if descriptor is None:
             return
-        if try_lock(descriptor, self.path, fcntl.LOCK_EX):
+        if try_lock(descriptor, self.path, fcntl.LOCK_EX) and not any(self.path.parent.glob(f"{self.id}.*.kept")):
             self.path.unlink(missing_ok=True)
             threading.Thread(target=os.close, args=(descriptor,), daemon=True).start()  # freeing gigabytes is slow
         else:
@@ -73,6 +73,22 @@ class WeightStore:
         except FileNotFoundError:
             return None
 
+    def has(self, id: str) -> bool:
+        return os.path.isfile(self.folder / f"{id}.safetensors")
+
+    def keep(self, id: str, owner: str) -> None:
+        """It stays while nobody holds it."""
+        self._make_folder()
+        self._path(id, "safetensors").with_name(f"{id}.{owner}.kept").touch(0o600)
+
+    def keep_only(self, id: str | None, owner: str) -> None:
+        """Take back the owner's other marks, and delete what nobody needs."""
+        self._check_owner()
+        for mark in self.folder.glob(f"*.{owner}.kept"):
+            if mark.name != f"{id}.{owner}.kept":
+                mark.unlink(missing_ok=True)
+        self._sweep()
+
     def begin_download(self, id: str) -> Staged | None:
         """An empty file to fill and publish. None if another process on this host is at it."""
         self._prepare()
@@ -87,8 +103,14 @@ class WeightStore:
         return 0
 
     def _prepare(self) -> None:
+        self._make_folder()
+        self._sweep()
+
+    def _make_folder(self) -> None:
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         self._check_owner()
+
+    def _sweep(self) -> None:
         for name in filter(_FILE_NAME.fullmatch, os.listdir(self.folder)):
             id, _, kind = name.partition(".")
             with suppress(FileNotFoundError):
@@ -99,10 +121,13 @@ class WeightStore:
         if self._is_default and self.folder.lstat().st_uid != os.getuid():
             raise PermissionError(f"{self.folder} belongs to another user; choose a --weights-dir")
 
-    def _open(self, id: str, kind: str, flags: int, lock: int) -> Staged | None:
+    def _path(self, id: str, kind: str) -> Path:
         if not _FILE_NAME.fullmatch(name := f"{id}.{kind}"):
             raise OSError(f"{id[:40]!r} is not the id of staged weights")
-        path = self.folder / name
+        return self.folder / name
+
+    def _open(self, id: str, kind: str, flags: int, lock: int) -> Staged | None:
+        path = self._path(id, kind)
         descriptor = os.open(path, os.O_RDWR | flags, 0o600)
         if try_lock(descriptor, path, lock):
             return Staged(id, path, descriptor)

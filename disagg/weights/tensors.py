@@ -9,6 +9,7 @@ from itertools import groupby
 from pathlib import Path
 
 import msgspec
+import xxhash
 
 from disagg.routing.router import UpdateFailed
 
@@ -20,6 +21,7 @@ _LENGTH = struct.Struct("<Q")
 _MAX_HEADER_BYTES = 100_000_000  # the format's limit
 _ENTRY_BYTES = 160  # more than a header's entry needs beside its name
 _ALIGNMENT = 4096
+_CHUNK_BYTES = 4 << 20
 
 
 class Entry(msgspec.Struct, frozen=True):
@@ -54,10 +56,26 @@ def list_tensors(paths: Iterable[Path]) -> dict[str, Stored]:
         if not path.is_file():
             raise UpdateFailed(f"{path} is missing")
         try:
-            found |= _read_header(path)
+            listed = _read_header(path)
         except (msgspec.DecodeError, struct.error, ValueError) as error:
             raise UpdateFailed(f"{path} is not a whole safetensors file: {error}") from None
+        if twice := min(found.keys() & listed.keys(), default=None):
+            raise UpdateFailed(f"{twice} is in both {found[twice].path} and {path}; remove the one that is out of date")
+        found |= listed
     return found
+
+
+def checkpoint_digest(tensors: Mapping[str, Stored]) -> str:
+    """What a worker's `Checkpoint` makes of the same tensors."""
+    digests, torch_names = {}, {stored: name for name, stored in DTYPES.items()}
+    for name, stored in tensors.items():
+        digest = xxhash.xxh3_128()
+        with stored.path.open("rb") as file:
+            file.seek(stored.start)
+            for start in range(0, stored.entry.size, _CHUNK_BYTES):
+                digest.update(file.read(min(_CHUNK_BYTES, stored.entry.size - start)))
+        digests[name] = f"torch.{torch_names.get(stored.entry.dtype)}{digest.hexdigest()}"
+    return xxhash.xxh3_128_hexdigest(repr(sorted(digests.items())).encode())
 
 
 def _read_header(path: Path) -> dict[str, Stored]:

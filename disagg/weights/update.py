@@ -5,14 +5,14 @@ one that was cut short, so it counts only if nothing in it failed and its traine
 """
 
 import asyncio
-import time
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from disagg.routing.router import UpdateFailed
 from disagg.weights.group import Group
 from disagg.weights.orders import Incoming, Receive
 from disagg.weights.schema import Schema, is_ignored
+from disagg.weights.steps import Step
 from disagg.weights.store import Staged, WeightStore
 from disagg.weights.tensors import DTYPES, Writer
 
@@ -25,6 +25,10 @@ class Bucket:
     version: str | None = None
     abort_requests: bool = False
     refusal: str = ""  # it asks for something that we lack, but must still be received
+
+    @property
+    def names(self) -> list[str]:
+        return [tensor.name for tensor in self.tensors]
 
 
 @dataclass(frozen=True)
@@ -42,12 +46,12 @@ class Draft:
 
 
 class Update:
-    def __init__(self, store: WeightStore, schema: Schema, timeout: float) -> None:
-        self.schema = schema
+    def __init__(self, store: WeightStore, schema: Schema) -> None:
+        self.schema, self.step = schema, Step(schema.required)
         self.version: str | None = None
         self.failure = ""
         self.is_superseded = False  # by weights from disk or by its own refusal, with no bucket since
-        self._store, self._timeout = store, timeout
+        self._store = store
         self._draft: Draft | None = None
         self._covered: set[str] = set()
         self._senders: set[Group] = set()
@@ -55,7 +59,6 @@ class Update:
         self._receiving = 0
         self._idle = asyncio.Event()
         self._idle.set()
-        self._heard = time.monotonic()
 
     @property
     def is_whole(self) -> bool:
@@ -80,11 +83,20 @@ class Update:
         if self._draft:
             self._draft.discard()
         self.failure, self.is_superseded = self.failure or reason, False
+        self.step.has_failed = True
         self._draft, self._covered, self._senders, self.version = None, set(), set(), None
 
-    async def receive(self, group: Group, bucket: Bucket) -> None:
-        if gone := [each for each in self._senders if each.left]:  # what comes now is another trainer's
+    def notice_lost_senders(self) -> None:
+        if gone := [each for each in self._senders if each.left]:
             self.fail(f"group {gone[0].spec.name}: {gone[0].left}")
+
+    async def receive(self, group: Group, bucket: Bucket, is_held: bool) -> None:
+        """Unless a pause or a `begin` holds it open, an update that has failed refuses the rest of its step."""
+        self.notice_lost_senders()  # what comes now is another trainer's
+        if self.failure and not is_held:
+            refusal = f"this step was discarded: {self.failure}; send it again from its start"
+            bucket = replace(bucket, refusal=bucket.refusal or refusal)
+        self.step.add(bucket.names, bucket.version)
         self.is_superseded = False
         self._receiving += 1
         self._idle.clear()
@@ -94,26 +106,25 @@ class Update:
             self.fail(str(error))
             raise
         finally:
-            self._receiving, self._heard = self._receiving - 1, time.monotonic()
+            self._receiving -= 1
             if not self._receiving:
                 self._idle.set()
 
-    async def drop_if_abandoned(self) -> None:
-        """Leaves the groups too, or a trainer that wakes would send the rest as updates of their own."""
-        if not self._draft or self._receiving or self.is_whole:
-            return
-        if time.monotonic() - self._heard > self._timeout:
-            groups = self._senders | self._stages
-            self.fail(reason := f"the trainer was silent for {self._timeout:g} s")
-            await asyncio.gather(*(group.leave(reason) for group in groups))
-        elif gone := [group for group in self._senders if group.left]:
-            self.fail(f"group {gone[0].spec.name}: {gone[0].left}")
+    def drop_if_abandoned(self) -> None:
+        if not (self._receiving or self.is_whole):
+            self.notice_lost_senders()
+
+    async def give_up(self, reason: str) -> None:
+        """Leaves the groups too, or a trainer that wakes would send the rest as a step of its own."""
+        groups = self._senders | self._stages
+        self.fail(reason)
+        await asyncio.gather(*(group.leave(reason) for group in groups))
 
     async def end(self, cut_short: bool) -> Draft | None:
         """Hands over what has come, if anything has. Raises UpdateFailed if it must not be committed."""
         await self._idle.wait()
         if not self.is_whole:
-            await self.drop_if_abandoned()
+            self.drop_if_abandoned()
             if cut_short and self._draft:
                 self.fail(f"it has {self.extent}, and /end_weight_update was never called")
             groups = self._senders | self._stages if self._draft and not self.failure else set()

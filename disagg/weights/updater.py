@@ -5,14 +5,15 @@ import functools
 import logging
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, Concatenate, Literal, ParamSpec, TypeVar
 
+from disagg.clock import WatchClock
 from disagg.routing.router import Router, UpdateFailed
 from disagg.weights.group import Group
 from disagg.weights.orders import Join
-from disagg.weights.schema import Schema
-from disagg.weights.tensors import Stored, list_tensors, stamp_of
+from disagg.weights.schema import Schema, is_ignored
+from disagg.weights.steps import Silence
+from disagg.weights.tensors import Stored, checkpoint_digest, list_tensors
 from disagg.weights.update import Bucket, Draft, Update
 from engine.errors import LaunchError
 from engine.model.config import ModelConfig, load_config
@@ -22,6 +23,7 @@ from engine.settings import Settings
 log = logging.getLogger(__name__)
 
 MAX_GROUPS = 64
+_WATCH_SECONDS = 0.1
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -35,6 +37,7 @@ def _to_the_end(method: _Call[P, T]) -> _Call[P, T]:
     async def shielded(self: "Updater", /, *arguments: P.args, **options: P.kwargs) -> T:
         task = asyncio.create_task(method(self, *arguments, **options))
         self._calls.add(task)
+        self._silence.call_begins()
         task.add_done_callback(self._forget)
         return await asyncio.shield(task)
 
@@ -47,22 +50,33 @@ class Updater:
     def __init__(self, router: Router, settings: Settings, config: ModelConfig) -> None:
         self._router, self._settings, self._config = router, settings, config
         self._groups: dict[str, Group] = {}
-        self._update: Update | None = None  # the one that a pause or a `begin` holds open
+        self._update: Update | None = None
         self._begun = False
+        # Why buckets were dropped while their trainer was not asking. It is told when it ends or labels the update.
+        self._untold = "the router restarted" if router.has_buckets else ""
+        self._clock = WatchClock()
+        self._silence = Silence(settings.bucket_timeout, settings.trainer_timeout, self._clock())
+        self._watcher: asyncio.Task[None] | None = None
         self._turn = asyncio.Lock()  # not held while a bucket arrives: groups may send in any order
         self._calls: set[asyncio.Task[Any]] = set()
-        self._launch_stamps: dict[Path, tuple[int, int]] = {}
-        with suppress(LaunchError, OSError):  # a router may run without the weights on its host
-            folder = model_folder(settings.model_path, weights=False)
-            self._launch_stamps = {path: stamp_of(path) for path in weight_files(folder)}
+
+    def start(self) -> None:
+        self._watcher = asyncio.create_task(self._watch())
 
     async def close(self) -> None:
+        if self._watcher:
+            self._watcher.cancel()
         await asyncio.gather(*(group.leave("the server is shutting down") for group in self._groups.values()))
         for call in self._calls:
             call.cancel()
         await asyncio.gather(*self._calls, return_exceptions=True)
         if self._update:
             self._update.fail("the server is shutting down")
+
+    @property
+    def _is_held(self) -> bool:
+        """Whether the trainer will say when its update ends."""
+        return self._begun or self._router.paused
 
     # Pauses and versions
 
@@ -76,7 +90,7 @@ class Updater:
         """Ends the open update, and then the pause even if that failed."""
         async with self._turn:
             try:
-                await self._end_open_update(cut_short=self._begun)
+                await self._end_for_trainer(cut_short=self._begun)
             finally:
                 self._update = None
                 await self._router.resume()
@@ -85,8 +99,12 @@ class Updater:
     async def relabel(self, version: str) -> None:
         """Inside an update the label is that update's, so that old weights never carry it."""
         async with self._turn:
-            if self._update and not self._update.is_superseded:
-                self._update.version = version
+            update = self._update if self._update and not self._update.is_superseded else None
+            if lost := self._untold or (update and not self._is_held and update.failure):
+                why = f"the last update was discarded: {lost}"
+                raise UpdateFailed(f"{why}. Send it again, or call /end_weight_update and then label the old weights")
+            if update:
+                update.version = version
             else:
                 await self._router.relabel(version)
 
@@ -108,6 +126,7 @@ class Updater:
                 raise UpdateFailed(f"cannot stage the weights: {error}") from None
             await self._complete(draft, schema, checkpoint)
             await self._router.commit(draft.staged, version, abort_requests)
+            self._untold = ""
             if self._update:
                 self._update.fail("weights from disk replaced its first buckets")
                 self._update.is_superseded = True
@@ -128,59 +147,92 @@ class Updater:
         except OSError as error:
             raise UpdateFailed(f"cannot start a process to join the group: {error}") from None
         await asyncio.gather(group.join(), *([old.leave("another trainer took the group's name")] if old else []))
+        async with self._turn:
+            if self._update and not self._is_held:  # a trainer that has started over begins with a new step
+                self._update.drop_if_abandoned()
+                if self._update.failure and self._update.is_empty:
+                    await self._end_step()
 
     @_to_the_end
     async def leave(self, name: str) -> None:
         if group := self._groups.get(name):
             await group.leave("it was destroyed")
+            if (update := self._update) and not self._is_held and not update.failure:
+                update.drop_if_abandoned()
+                if update.failure:
+                    raise UpdateFailed(f"the fleet has left group {name}, and discarded the step that it had not ended")
 
     @_to_the_end
     async def begin(self) -> None:
         async with self._turn:
-            self._begun = True
+            self._begun, self._untold = True, ""
             if self._update:
-                await self._update.drop_if_abandoned()
+                self._update.drop_if_abandoned()
                 if self._update.failure and self._update.is_empty:
                     self._update = None
 
     @_to_the_end
     async def end(self) -> None:
         async with self._turn:
-            await self._end_open_update(cut_short=False)
+            await self._end_for_trainer(cut_short=False)
 
     @_to_the_end
     async def receive(self, bucket: Bucket) -> bool:
-        """Whether the bucket was an update by itself, and so is committed."""
+        """Whether the bucket made its step whole, which is then committed."""
         async with self._turn:
+            if self._update and not self._is_held and self._update.step.ends_before(bucket.names, bucket.version):
+                await self._end_step()
             update = await self._open_update()
-        alone = update is not self._update
         if not (group := self._groups.get(bucket.group)):
             update.fail(reason := f"there is no group {bucket.group}; call /init_weights_update_group first")
             raise UpdateFailed(reason)
-        await update.receive(group, bucket)
+        await update.receive(group, bucket, self._is_held)
         if bucket.abort_requests:
             self._router.abort_running()
-        if alone:
-            async with self._turn:
-                await self._commit(update)
-        return alone
+        if self._is_held:
+            return False
+        async with self._turn:
+            if update is not self._update or self._is_held:
+                return False
+            if update.step.is_blank and update.version in (None, self._router.weight_version):
+                update.fail("it changes nothing")
+                self._update = None
+            elif update.is_whole:
+                await self._end_open_update(cut_short=False)
+                return True
+        return False
 
     @_to_the_end
     async def miss_bucket(self, reason: str) -> None:
         """A call could not even be read, so the open update lacks its tensors."""
         async with self._turn:
-            if self._begun or self._router.paused:
-                (await self._open_update()).fail(reason)
+            (await self._open_update()).fail(reason)
 
     async def _open_update(self) -> Update:
         if self._update:
-            await self._update.drop_if_abandoned()
+            self._update.drop_if_abandoned()
             return self._update
-        update = Update(self._router.store, self._schema(), self._settings.trainer_timeout)
-        if self._begun or self._router.paused:
-            self._update = update
-            await update.expect(self._groups.values())
+        update = self._update = Update(self._router.store, self._schema())
+        if self._untold and self._is_held:  # this may be the rest of it
+            update.fail(self._untold)
+        self._untold = ""
+        await update.expect(self._groups.values())
         return update
+
+    async def _end_for_trainer(self, cut_short: bool) -> None:
+        untold, self._untold = self._untold, ""
+        await self._end_open_update(cut_short)
+        if untold:
+            raise UpdateFailed(f"the update was discarded: {untold}")
+
+    async def _end_step(self) -> None:
+        """No call is waiting to hear how it went. A step that had failed already has refused its buckets."""
+        had_failed = bool(self._update and self._update.failure)
+        try:
+            await self._end_open_update(cut_short=False)
+        except UpdateFailed as error:
+            log.warning("a weight update failed: %s", error)
+            self._untold = "" if had_failed else str(error).removeprefix("the update was discarded: ")
 
     async def _end_open_update(self, cut_short: bool) -> None:
         try:
@@ -197,6 +249,40 @@ class Updater:
             has_all = update.schema.required <= draft.writer.entries.keys()
             await self._complete(draft, update.schema, dict if has_all else self._served_checkpoint)
             await self._router.commit(draft.staged, update.version)
+
+    # Deadlines
+
+    async def _watch(self) -> None:
+        while True:
+            await asyncio.sleep(_WATCH_SECONDS)
+            now = self._clock()
+            with suppress(UpdateFailed):  # it is logged, and tried again after another silence
+                if self._is_held and self._silence.ends_hold(now):
+                    await self._give_up()
+                elif self._update and not self._is_held and self._silence.ends_step(now):
+                    await self._end_silent_step()
+
+    @_to_the_end
+    async def _end_silent_step(self) -> None:
+        async with self._turn:
+            if not self._is_held:
+                await self._end_step()
+
+    @_to_the_end
+    async def _give_up(self) -> None:
+        """Generation goes on with the last weights that were committed, under their own label."""
+        async with self._turn:
+            reason = f"the trainer was silent for {self._settings.trainer_timeout:g} s"
+            log.warning("ending the %s: %s", "pause" if self._router.paused else "update", reason)
+            update, self._update, self._begun = self._update, None, False
+            if update and not update.is_superseded:
+                self._untold = update.failure or reason
+                await update.give_up(reason)
+            await self._router.resume()
+
+    def _note_buckets(self) -> None:
+        """So that a router that restarts does not pass for one that has them."""
+        self._router.note_buckets(bool(self._untold or (self._update and not self._update.is_superseded)))
 
     # Staging
 
@@ -216,14 +302,17 @@ class Updater:
     def _served_checkpoint(self) -> dict[str, Stored]:
         if staged := self._router.staged:
             return list_tensors([staged.path])
-        if not self._router.has_launch_weights:
+        if not self._router.launch_checkpoint:
             raise UpdateFailed("the router's host has no copy of the served weights, so an update needs every tensor")
         tensors = list_tensors(weight_files(model_folder(self._settings.model_path)))
-        if self._launch_stamps and any(self._launch_stamps.get(each.path) != each.stamp for each in tensors.values()):
-            raise UpdateFailed("the launch checkpoint has been overwritten, so an update needs every tensor")
+        weights = {name: stored for name, stored in tensors.items() if not is_ignored(name)}
+        if checkpoint_digest(weights) != self._router.launch_checkpoint:
+            raise UpdateFailed("the router's launch checkpoint is not the workers', so an update needs every tensor")
         return tensors
 
     def _forget(self, call: asyncio.Task[Any]) -> None:
         self._calls.discard(call)
+        self._silence.call_ends(self._clock())
+        self._note_buckets()
         if not call.cancelled() and isinstance(error := call.exception(), UpdateFailed):
             log.warning("a weight update failed: %s", error)  # a trainer that is stuck in a broadcast reads no reply

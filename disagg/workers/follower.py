@@ -67,7 +67,8 @@ class Follower:
         if self._next:
             self._next.advance(now)
             if is_behind and self._next.file == file and (result := self._next.result) and result != _passed(weights):
-                raise LaunchError(f"cannot get the weights {weights.version!r}: {result.error or 'their bytes differ'}")
+                why = result.error or "their bytes differ"
+                raise LaunchError(f"cannot get the weights {weights.version!r}: {why}; {wire.HOW_TO_START_AFRESH}")
 
     def enter(self, state: wire.State, replace_weights: Callable[[Path, str], object]) -> None:
         """`state` was offered at the last step, and no step is in flight."""

@@ -24,7 +24,7 @@ class Place:
 
 
 def new_worker_id(settings: Settings) -> str:
-    return f"{settings.disaggregation_mode}-{secrets.token_hex(3)}"
+    return f"{settings.disaggregation_mode}-{secrets.token_hex(4)}"
 
 
 def places_on_this_node(settings: Settings, cleanup: ExitStack) -> list[Place]:

@@ -33,7 +33,7 @@ def rope_frequencies(rope: Rope, head_dim: int) -> tuple[Floats, float]:
     """Radians per position for each pair of dimensions, and the factor on queries and keys."""
     pairs, theta = np.arange(head_dim // 2, dtype=np.float32), float(np.float32(rope.theta))
     periods = np.array([power(theta, exponent) for exponent in (2 * pairs / head_dim).tolist()], np.float32)
-    plain = 1 / periods
+    plain = np.float32(1) / periods
     if rope.kind == "llama3":
         turns = 1 / (1 / plain * (2 * math.pi)) * rope.original_positions
         kept = ((turns - rope.low_freq_factor) / max(rope.high_freq_factor - rope.low_freq_factor, 1e-9)).clip(0, 1)
@@ -47,8 +47,9 @@ def rope_frequencies(rope: Rope, head_dim: int) -> tuple[Floats, float]:
             low, high = math.floor(low), math.ceil(high)
         low, high = max(low, 0), min(high, head_dim - 1)
         kept = 1 - ((pairs - low) / (high - low or 1e-3)).clip(0, 1)
-        return 1 / (rope.factor * periods) * (1 - kept) + plain * kept, _yarn_scale(rope)
-    return plain / rope.factor, 1.0
+        blend = 1 / (rope.factor * periods) * (1 - kept) + plain * kept
+        return blend.astype(np.float32), _yarn_scale(rope)
+    return plain / np.float32(rope.factor), 1.0
 
 
 def _yarn_scale(rope: Rope) -> float:

@@ -3,8 +3,10 @@
 import logging
 import os
 from collections.abc import Mapping
+from contextlib import closing
 from dataclasses import replace
 
+from disagg.routing.file_store import open_store
 from engine.model.files import model_folder
 from engine.settings import Settings
 from server.cli.console import start_logging
@@ -35,4 +37,8 @@ def run(arguments: list[str]) -> None:
     from server.cli.launch.frontend import run_frontend  # slow, so --help and mistakes do not wait for it
 
     stop.defer()
-    run_frontend(replace(settings, port=listener.getsockname()[1]), folder, placeholder, endpoint, stop, None)
+    with closing(open_store(settings)) as state:
+        if state.lost_weights:
+            log.warning("serving nothing until a worker joins that has the weights: %s", state.lost_weights)
+        settings = replace(settings, port=listener.getsockname()[1])
+        run_frontend(settings, folder, placeholder, endpoint, state, stop, None)

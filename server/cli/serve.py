@@ -2,14 +2,14 @@
 
 import os
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import replace
 
+from disagg.routing.file_store import open_store
 from disagg.sockets.folder import socket_folder
 from disagg.workers.lineup import workers_on_one_host
 from engine.errors import LaunchError
 from engine.machine.memory import available_memory
-from engine.machine.shared_files import SharedFiles
 from engine.model.config import load_config
 from engine.model.files import draft_folder, model_folder
 from engine.settings import Settings
@@ -39,7 +39,6 @@ def run(arguments: list[str]) -> None:
     endpoint = settings.worker_endpoint and checked_endpoint(settings, "worker_endpoint")
     start_logging(settings.log_level, "router")
     listener = listen(settings.host, settings.port)
-    settings = replace(settings, port=listener.getsockname()[1])
     placeholder = Placeholder(listener)
     if settings.profile:
         prepare_trace(settings.profile, afresh=False)
@@ -47,18 +46,21 @@ def run(arguments: list[str]) -> None:
     folder = model_folder(settings.model_path)
     draft = settings.speculative_draft_model_path and str(draft_folder(settings.speculative_draft_model_path))
 
-    if settings.profile:  # only now, so that a launch that is refused leaves the last trace alone
-        prepare_trace(settings.profile, afresh=True)
     stop.defer()
     with ExitStack() as cleanup:
+        state = cleanup.enter_context(closing(open_store(settings)))
+        if not endpoint:  # no worker of an earlier launch can join
+            state.forget_workers()
+        if settings.profile:  # only now, so that a launch that is refused leaves the last trace alone
+            prepare_trace(settings.profile, afresh=True)
         sockets = cleanup.enter_context(socket_folder())
-        SharedFiles().sweep()  # what a killed fleet left would count as memory in use
-        cleanup.callback(SharedFiles().sweep)
         workers = Supervisor(sockets)
         cleanup.callback(workers.stop)
         endpoint = endpoint or f"ipc://{sockets}/router"
         settings = replace(
             settings,
+            port=listener.getsockname()[1],
+            weights_dir=state.weights_dir,
             host_memory=settings.host_memory or available_memory() / 2**30,  # measured before any worker takes some
             workers_per_host=max(settings.workers_per_host, sum(each.ranks for each in workers_on_one_host(settings))),
         )
@@ -68,4 +70,4 @@ def run(arguments: list[str]) -> None:
 
         from server.cli.launch.frontend import run_frontend  # slow, so it waits until the workers are on their way
 
-        run_frontend(settings, folder, placeholder, endpoint, stop, workers)
+        run_frontend(settings, folder, placeholder, endpoint, state, stop, workers)

@@ -76,7 +76,8 @@ async def continue_generation(request: Request) -> dict[str, Any]:
     try:
         await updater_of(request).resume()
     except UpdateFailed as error:
-        raise UpdateFailed(f"{error}; generation continues") from None
+        state = "is still paused" if service_of(request).router.paused else "continues"
+        raise UpdateFailed(f"{error}; generation {state}") from None
     return {"message": "generation continues", "status": "ok"}
 
 

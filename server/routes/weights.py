@@ -153,7 +153,8 @@ async def update_weights_from_distributed(request: Request) -> dict[str, Any]:
         await updater_of(request).miss_bucket(str(error) or "a bucket's request was cut short")
         raise
     committed = await updater_of(request).receive(body.bucket())
-    return {"message": "the weights are updated" if committed else "the bucket is staged until the update ends"}
+    held = "the bucket is held until its step is whole or is ended, as /end_weight_update does"
+    return {"message": "the weights are updated" if committed else held}
 
 
 @routes.post("/begin_weight_update")

@@ -1,7 +1,10 @@
 """Workers that die, freeze, slow down or are drained, and a router that restarts."""
 
+from contextlib import suppress
 from functools import partial
 
+from disagg.routing.control import UpdateFailed
+from disagg.routing.desired import Desired
 from disagg.sim.faults.clients import Clients
 from disagg.sim.faults.stage import PATIENCE, POISON, TIMEOUT, Stage
 from disagg.sim.rank import Rank
@@ -30,8 +33,10 @@ class Processes:
             self._replace(rank.seat.worker, "killed")
 
     def drain(self) -> None:
-        if (rank := self._stage.victim()) and self._cluster.fleet.drain(rank.seat.worker):
-            self._stage.later(self._rng.choice((0.0, 0.2)), partial(self._replace, rank.seat.worker, "drained"))
+        with suppress(UpdateFailed):
+            if (rank := self._stage.victim()) and self._cluster.fleet.drain(worker := rank.seat.worker):
+                self._stage.rules.drained.add(worker)
+                self._stage.later(self._rng.choice((0.0, 0.2, TIMEOUT)), partial(self._replace, worker, "drained"))
 
     def freeze(self) -> None:
         if (victim := self._stage.victim()) and not victim.host.process.is_frozen:
@@ -58,9 +63,25 @@ class Processes:
         self._stage.note("the router restarts", "router restart")
         self._stage.blows, downtime = self._stage.blows + 1, self._rng.choice((0.0, 0.3))
         self._stage.aborting_calls.clear()
+        self._stage.rules.before_restart()
         self._cluster.restart_router(downtime)
         self._clients.resend_after(downtime)
-        self._stage.later(downtime, lambda: None)
+        self._stage.later(downtime, self._stage.rules.after_restart)
+
+    def restart_everything(self) -> None:
+        if not self._cluster.router.is_up:
+            return
+        if self._cluster.fleet.control.state.weights.file:
+            self._stage.seen["update outlived every process"] += 1
+        self.restart_router()
+        for worker in sorted({rank.seat.worker for rank in self._cluster.ranks.values()}):
+            self._replace(worker, "killed")
+
+    def move_router(self) -> None:
+        """To a host without its state, so that only the workers know of an update."""
+        self.restart_router()
+        self._cluster.store.desired = Desired()
+        self._stage.rules.forget_state()
 
     def _replace(self, worker: str, why: str) -> None:
         if ranks := self._cluster.ranks_of(worker):

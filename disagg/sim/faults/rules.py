@@ -75,6 +75,9 @@ class Rules:
         self._contents: dict[bytes, list[int]] = {}  # of each page name, on any rank
         self._last_running: dict[str, tuple[str, list[Lease]]] = {}
         self._credit: dict[tuple[str, str, int], int] = {}
+        self.drained: set[str] = set()  # workers whose drain was acknowledged
+        self._left: wire.State | None = None  # by the last router
+        self._has_lost_state = False
 
     def watch(self, rank: Rank) -> None:
         scheduler, loop = rank.engine.scheduler, rank.engine.loop
@@ -110,11 +113,26 @@ class Rules:
             credit = self._credit[receiver, sender, message.fill]
             require(message.first + message.count <= credit, f"{sender} sent pages without credit")
 
+    def before_restart(self) -> None:
+        self._left = self._cluster.fleet.control.state
+
+    def forget_state(self) -> None:
+        self._has_lost_state = True
+        self.drained.clear()
+
+    def after_restart(self) -> None:
+        left, fleet = self._left, self._cluster.fleet
+        if left and self._cluster.router.is_up and not self._has_lost_state:
+            state = fleet.control.state
+            require((state.weights, state.paused) == (left.weights, left.paused), "a restart forgot the fleet's state")
+            require(self.drained <= fleet.membership.draining, "a restart forgot a drain")
+
     def after_call(self) -> None:
         """A control call has returned without an error."""
         fleet = self._cluster.fleet
         wanted = fleet.control.state.paused, weights_number(fleet.control.state.weights.version)
         for member in fleet.membership.ready():
+            require(member.seat.worker not in self.drained, f"{member.id} serves though it was drained")
             if rank := self._cluster.ranks.get(member.id):
                 actual = rank.engine.scheduler.paused, rank.engine.model.weights
                 require(actual == wanted, f"a control call returned before {rank.name} had followed it")

@@ -12,6 +12,7 @@ from disagg.sim.faults.messages import Messages, Noise
 from disagg.sim.faults.processes import Processes
 from disagg.sim.faults.rules import require
 from disagg.sim.faults.stage import PATIENCE, Stage
+from disagg.sim.faults.trainers import Trainers
 from disagg.sim.layout import Batch
 from disagg.sim.rank import Rank
 
@@ -26,6 +27,7 @@ class Trial:
         self.cluster, self.seen, self._clock = stage.cluster, stage.seen, stage.cluster.clock
         self.clients, self.calls = Clients(stage), Calls(stage)
         self._processes, self._messages = Processes(stage, self.clients), Messages(stage)
+        self._trainers = Trainers(stage, self.calls)
         self._pace = self.cluster.layout.workers[0].costs.forward(Batch([0], [8], 0, 1, 0, 8))
         self.cluster.on_step, self.cluster.on_start = self._on_step, self._watch
         for rank in self.cluster.ranks.values():
@@ -63,6 +65,11 @@ class Trial:
             "drain": self._processes.drain,
             "partition": self._messages.partition,
             "restart the router": self._processes.restart_router,
+            "restart everything": self._update_and_restart,
+            "move the router": self._processes.move_router,
+            "fill the disk": self.calls.fill_disk,
+            "buckets": self._trainers.send_steps,
+            "pause and die": self._trainers.pause_and_die,
         }
 
     def let_run(self, steps: float) -> None:
@@ -77,6 +84,11 @@ class Trial:
         may_move = self._stage.blows or self._stage.poisonings
         require(may_move or not self.cluster.fleet.counters["failovers"], "a healthy worker was given up")
         self.seen.update({name: 1 for name, value in self.cluster.counters().items() if value})
+
+    def _update_and_restart(self) -> None:
+        """The restart may come in any phase of the update, or after it."""
+        self.calls.update()
+        self._stage.later(self._stage.rng.uniform(0, 0.6), self._processes.restart_everything)
 
     def _wait(self, done: Callable[[], bool]) -> None:
         deadline = self._clock.now + PATIENCE

@@ -14,6 +14,7 @@ import uvicorn
 import uvloop
 from starlette.types import ASGIApp
 
+from disagg.routing.file_store import FileStore
 from disagg.routing.router import Router
 from disagg.weights.updater import Updater
 from engine.model.files import tokenizer_digest
@@ -52,11 +53,12 @@ def run_frontend(
     folder: Path,
     placeholder: Placeholder,
     endpoint: str,
+    state: FileStore,
     stop: StopSignal,
     workers: Supervisor | None,
 ) -> None:
     model = ServedModel(settings, folder)
-    router = Router(settings, endpoint, tokenizer_digest(folder))
+    router = Router(settings, endpoint, tokenizer_digest(folder), state)
     raise_file_limit()
     if not settings.api_key and not is_loopback(settings.host):
         log.warning("anyone who can reach %s can use this server; --api-key prevents that", settings.host)
@@ -80,6 +82,7 @@ async def _run(
     listeners = [listener] + [listener.dup() for _ in range(_ACCEPTS_PER_ROUND - 1)]
     serving = asyncio.create_task(http.serve(listeners))
     status = asyncio.create_task(log_status(service))
+    updater.start()
     try:
         if workers is not None:
             await _wait_for_workers(service, workers, stop)

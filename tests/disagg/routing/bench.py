@@ -4,6 +4,7 @@ from itertools import count
 
 from disagg import wire
 from disagg.routing.control import Call
+from disagg.routing.desired import MemoryStore
 from disagg.routing.fleet import Fleet
 from disagg.routing.record import Submission
 from engine.identity import Identity
@@ -15,10 +16,11 @@ PARAMS = SamplingParams(max_new_tokens=10)
 
 
 class Bench:
-    def __init__(self, *workers, **settings):
+    def __init__(self, *workers, store=None, **settings):
         self.sent, self.closed, self.now = [], set(), 0.0
         self.sessions, self.standings = {}, {}
-        self.fleet = Fleet(Settings(**settings), "words", self._send, count(1).__next__)
+        self.store = store or MemoryStore()
+        self.fleet = Fleet(Settings(**settings), "words", self._send, self.store, count(1).__next__)
         for worker in workers:
             self.join(worker)
 

@@ -87,6 +87,18 @@ def test_an_update_waits_a_bounded_time_for_a_worker():
     assert str(outcome[0]) == "no worker is ready"
 
 
+def test_a_drain_outlasts_a_broken_connection_and_ends_with_its_worker():
+    bench = Bench("a")
+    bench.fleet.drain("a")
+    bench.closed.add("a")
+    bench.tick()
+    bench.closed.clear()
+    bench.join("a", session=2)
+    assert [each.state for each in bench.fleet.membership.statuses()] == ["draining"]
+    bench.hear("a", wire.Leaving())
+    assert bench.store.desired.drained == ()
+
+
 def test_a_new_router_adopts_the_newest_weights_whoever_comes_first():
     newer, older = wire.Weights("v2", "b", "2", staged_at=20), wire.Weights("v1", "a", "1", 10, labelled_at=30)
     bench = Bench("fresh")

@@ -8,7 +8,7 @@ from disagg.routing.fleet import HOLD_SECONDS, Overloaded, Unavailable
 from disagg.routing.record import Submission
 from engine.errors import RequestError
 from engine.request import Burst, Finish, SamplingParams, Token
-from tests.disagg.routing.bench import PARAMS, IDENTITY, Bench, burst, ids
+from tests.disagg.routing.bench import IDENTITY, PARAMS, Bench, burst, ids
 
 MASKED = replace(PARAMS, mask="selected")
 

@@ -20,7 +20,7 @@ def store(tmp_path_factory):
 @pytest.fixture(scope="package")
 def launched(tmp_path_factory, store):
     folder = tiny_model(tmp_path_factory.mktemp("old"), **LONG)
-    with Fleet(folder, *POOL, *ALL_REMOTE, "--weights-dir", store) as fleet:
+    with Fleet(folder, *POOL, *ALL_REMOTE, "--weights-dir", store, "--bucket-timeout", 300) as fleet:
         yield fleet, Weights(folder, rows(fleet))
 
 
@@ -33,7 +33,7 @@ def old(launched):
 def second(tmp_path_factory):
     """A colocated fleet with little patience for trainers."""
     folder = tiny_model(tmp_path_factory.mktemp("new"), seed=1, shard_size="40KB", **LONG)
-    with Fleet(folder, *POOL, "--prefill-workers", 0, "--trainer-timeout", 2) as fleet:
+    with Fleet(folder, *POOL, "--prefill-workers", 0, "--trainer-timeout", 2, "--bucket-timeout", 1) as fleet:
         yield fleet, Weights(folder, rows(fleet))
 
 

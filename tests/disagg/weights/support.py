@@ -61,3 +61,7 @@ def announcement(folder, names, group="trainer"):
 def receivers(fleet):
     children = psutil.Process(fleet.process.pid).children()
     return [child for child in children if "disagg.weights.receiver" in child.cmdline()]
+
+
+def holds_one_copy(store):
+    return [path.suffix for path in sorted(store.iterdir())] == [".kept", ".safetensors"]

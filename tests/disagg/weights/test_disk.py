@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.checkpoints import edit_config
-from tests.disagg.weights.support import POOL, assert_serves, load, ok, refused
+from tests.disagg.weights.support import POOL, assert_serves, holds_one_copy, load, ok, refused
 from tests.disagg.weights.trainer import PROMPT, weights_of
 from tests.fleet import Fleet
 
@@ -19,7 +19,7 @@ def test_a_sharded_checkpoint_is_copied_and_equals_a_fresh_server(fleet, new, st
     assert load(fleet, saved, 1)["weight_version"] == "1"
     shutil.rmtree(saved)
     assert_serves(fleet, new, "1")
-    fleet.wait_until(lambda: len(os.listdir(store)) == 1)
+    fleet.wait_until(lambda: holds_one_copy(store))
     staged = weights_of(store)
     assert staged.keys() == set(new.names)
     assert all(torch.equal(staged[name], value) for name, value in weights_of(new.folder).items())
@@ -60,7 +60,7 @@ def test_a_bad_checkpoint_changes_nothing(fleet, old, new, edited, store, tensor
     response = fleet.post("/update_weights_from_disk", {"model_path": str(folder), "weight_version": "1"})
     refused(response, reason, "0")
     assert_serves(fleet, old, "0")
-    fleet.wait_until(lambda: len(os.listdir(store)) == 1)
+    fleet.wait_until(lambda: holds_one_copy(store))
 
 
 def test_a_missing_shard_is_named(fleet, new, tmp_path):
@@ -101,3 +101,11 @@ def test_a_sample_that_starts_after_an_update_says_which_weights_scored_its_prom
     assert (second["input_weight_version"], second["weight_versions"][0]["version"]) == ("default", "1")
     assert second["input_token_logprobs"] == before["input_token_logprobs"] != after["input_token_logprobs"]
     assert after["input_weight_version"] == "1"
+
+
+def test_a_shard_left_from_an_earlier_save_is_never_taken_for_the_update(fleet, old, new, edited):
+    folder = edited(new.folder)
+    (folder / "model.safetensors").rename(folder / "model-1-of-1.safetensors")
+    shutil.copy(old.folder / "model.safetensors", folder / "model-2-of-2.safetensors")
+    refused(fleet.post("/update_weights_from_disk", {"model_path": str(folder)}), "is in both", "0")
+    assert_serves(fleet, old, "0")

@@ -123,8 +123,8 @@ def test_workers_on_other_hosts_get_the_weights_however_late_they_come(tiny, tmp
         fleet = router("d")  # now only the prefill worker has the weights
         serve(fleet, "v1", "v1")
         assert_same_bits(served(fleet, JOBS), expected)
-        fleet.wait_until(lambda: sorted(path.parent.name for path in tmp_path.glob("?/*.safetensors")) == [*"bcd"])
-    assert not [*tmp_path.glob("?/*")]
+        fleet.wait_until(lambda: sorted(path.parent.name for path in tmp_path.glob("?/*.safetensors")) == [*"bcdr"])
+    assert sorted(path.parent.name for path in tmp_path.glob("?/*.safetensors")) == [*"dr"]  # for the routers' restarts
 
 
 def test_a_staged_file_lasts_while_anyone_holds_it_and_leftovers_are_swept(tmp_path):

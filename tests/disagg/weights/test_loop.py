@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import psutil
@@ -10,9 +11,9 @@ import torch
 from safetensors.torch import save_file
 
 from tests.checkpoints import tiny_model
-from tests.disagg.weights.support import Weights, assert_serves, load, receivers, refused, rows
+from tests.disagg.weights.support import Weights, assert_serves, load, ok, receivers, refused, rows
 from tests.disagg.weights.trainer import Remote, weights_of
-from tests.fleet import Fleet
+from tests.fleet import LAUNCH_SECONDS, Command, Fleet
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 FLAGS = ("--prefill-workers", 0, "--threads", 1, "--max-total-tokens", 4096)
@@ -29,13 +30,16 @@ def test_a_partial_update_of_tied_launch_weights(tmp_path, edited):
 
         kept = file.rename(tmp_path / "kept")
         save_file({name: torch.zeros_like(value) for name, value in weights.items()}, file)
-        refused(trainer.send(folder, [EMBEDDING]), "launch checkpoint has been overwritten", "default")
+        trainer.send(folder, [EMBEDDING])
+        refused(fleet.post("/end_weight_update"), "launch checkpoint is not the workers'", "default")
         kept.rename(file)
 
         assert trainer.send(folder, [EMBEDDING], weight_version="1")[0] == 200
+        ok(fleet, "/end_weight_update")
         updated = Weights(folder, rows(fleet))
         assert updated.rows != before
-        refused(trainer.send(launch, [HEAD]), HEAD, "1")
+        ok(fleet, "/begin_weight_update"), trainer.send(launch, [HEAD])
+        refused(fleet.post("/end_weight_update"), HEAD, "1")
         load(fleet, folder, "2")
         assert_serves(fleet, updated, "2")
 
@@ -54,3 +58,18 @@ def test_the_documented_loop_learns(impatient, old, tmp_path):
     assert [version for version, _, _ in steps] == [str(step) for step in range(8)]
     assert float(steps[-1][1]) > float(steps[0][1])
     assert max(float(gap) for _, _, gap in steps) < 0.05  # the fleet sampled from the trainer's newest weights
+
+
+def test_a_partial_update_takes_nothing_from_a_routers_checkpoint_that_is_not_its_workers(old, new):
+    with tempfile.TemporaryDirectory() as sockets:
+        endpoint = f"ipc://{sockets}/router"
+        with (
+            Command("worker", "--model-path", old.folder, "--router", endpoint, *FLAGS[2:]),
+            Fleet(new.folder, "--worker-endpoint", endpoint, command="router") as fleet,
+            Remote(fleet.url) as trainer,
+        ):
+            fleet.wait_until(lambda: fleet.get("/ready").status_code == 200, LAUNCH_SECONDS)
+            trainer.join()
+            ok(fleet, "/pause_generation"), trainer.send(old.folder, [EMBEDDING])
+            refused(fleet.post("/continue_generation"), "launch checkpoint is not the workers'", "default")
+            assert_serves(fleet, old, "default")

@@ -1,13 +1,12 @@
 """A trainer that dies or freezes never leaves half of its weights behind."""
 
 import socket
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
-from tests.disagg.weights.support import announcement, assert_serves, ok, receivers, refused
+from tests.disagg.weights.support import announcement, assert_serves, holds_one_copy, ok, receivers, refused
 from tests.disagg.weights.trainer import Remote, split
 
 
@@ -30,7 +29,7 @@ def test_killed_inside_a_bucket_and_then_between_buckets(fleet, old, new, store)
         assert trainer.send(new.folder, first, weight_version="1")[0] == 200
     refused(fleet.post("/continue_generation"), "was lost", "0")
     assert_serves(fleet, old, "0")
-    fleet.wait_until(lambda: len(list(store.iterdir())) == 1)
+    fleet.wait_until(lambda: holds_one_copy(store))
 
 
 def test_a_restarted_trainer_must_start_over_and_its_whole_update_outlives_it(fleet, old, new):
@@ -64,7 +63,7 @@ def test_a_silent_trainer_is_given_up(impatient, old, new):
             elif silence == "frozen":
                 trainer.freeze()
             else:
-                time.sleep(2.1)
+                impatient.wait_until(lambda: impatient.get("/ready").status_code == 200)
             refused(impatient.post("/continue_generation"), "silent for 2 s", "0")
             assert not receivers(impatient)
             trainer.thaw()

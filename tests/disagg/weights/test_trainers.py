@@ -59,7 +59,7 @@ def test_old_weights_serve_under_their_own_label_until_the_update_ends(fleet, tr
 
 
 @pytest.mark.parametrize("options", [{}, {"dtype": "float32"}, {"load_format": "flattened_bucket"}])
-def test_a_call_outside_a_pause_is_an_update_by_itself(fleet, trainer, new, options):
+def test_a_call_with_every_tensor_is_an_update_by_itself(fleet, trainer, new, options):
     status, reply = trainer.send(new.folder, new.names, weight_version="1", **options)
     assert (status, reply["weight_version"]) == (200, "1")
     assert_serves(fleet, new, "1")
@@ -78,6 +78,7 @@ def test_tensors_that_are_left_out_keep_their_values(fleet, trainer, old, new, e
     ok(fleet, "/continue_generation")
     assert_serves(fleet, mixed, "1")
     trainer.send(new.folder, rest, weight_version="2")
+    ok(fleet, "/end_weight_update")
     assert_serves(fleet, new, "2")
 
 
@@ -163,7 +164,7 @@ def test_groups_send_at_once_and_one_may_hold_several_fleets(fleet, impatient, t
         trainer.send_unannounced(new.folder, first[1:])
         assert held.result()["success"] and ending.result()["weight_version"] == "2"
     assert_serves(fleet, new, "2")
-    ok(impatient, "/destroy_weights_update_group", {"group_name": "both"})
+    ok(impatient, "/end_weight_update"), ok(impatient, "/destroy_weights_update_group", {"group_name": "both"})
 
 
 def test_a_partial_update_needs_every_stage_alive(fleet, trainer, old, new):

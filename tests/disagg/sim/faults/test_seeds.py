@@ -14,6 +14,7 @@ from disagg.sim.faults.seeds import main, run_seeds
 from disagg.sim.faults.trial import Trial
 from disagg.transfer.fetcher import Fetcher
 from disagg.transfer.supplier import Supplier
+from disagg.weights.steps import Silence, Step
 from disagg.workers.worker import Worker
 from engine.loop import Loop
 from engine.schedule.cache import PrefixCache
@@ -22,12 +23,13 @@ from engine.schedule.scheduler import Scheduler
 SEEDS = 300
 FAULTS = (
     *("lost", "late", "repeated", "partitioned", "killed", "frozen", "drained", "poisoned", "router restart"),
-    *("slow step", "wedged"),
+    *("slow step", "wedged", "unsaved call", "abandoned pause"),
     *("pause: abort", "pause: retract", "pause: in_place", "flush", "update", "refused update", "abort"),
 )
 MECHANISMS = (
     *("rebootstraps", "failovers", "cached_tokens", "kv_transfer_bytes", "kv_lent_bytes", "spec_accepted_tokens"),
     *("guard_syncs", "idle rank in a lockstep", "kept in place", "crossed an update", "resumed"),
+    *("update outlived every process", "whole step", "step ended by the next", "step ended by silence"),
     *("overloaded", "unavailable", "ended: stop", "ended: length", "ended: abort", "ended: error"),
 )
 
@@ -64,6 +66,18 @@ BUGS = {
     "a control call returns when one rank has followed": (
         *(Control._change, "lambda: all(", "lambda: any("),
         "returned before",
+    ),
+    "an update is not saved": (
+        *(Control.update, "self._save_weights(weights, has_buckets=False)", "pass"),
+        "a restart forgot the fleet's state",
+    ),
+    "a repeated tensor does not end a step": (
+        *(Step.ends_before, "else self._names)", "else set())"),
+        "a mix of two steps",
+    ),
+    "a pause has no deadline": (
+        *(Silence.ends_hold, "self._trainer_timeout", "1e9"),
+        "never came to rest",
     ),
 }
 

@@ -1,0 +1,229 @@
+"""The desired state in a folder that one router holds. Updated weights stay in the weights folder, marked as kept."""
+
+import errno
+import fcntl
+import logging
+import os
+import re
+import socket
+from contextlib import suppress
+from itertools import count
+from pathlib import Path
+from urllib.parse import unquote
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from disagg.routing.desired import Desired
+from disagg.weights.store import WeightStore
+from disagg.wire import HOW_TO_START_AFRESH
+from engine.errors import LaunchError
+from engine.identity import digest_of
+from engine.machine.locks import try_lock
+from engine.settings import Settings
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+_STATE, _LOCK = "state.json", "state.lock"
+
+
+class _Header(Struct):
+    version: int
+
+
+class _Contents(_Header):
+    model_path: str  # for whoever finds the file
+    weights_dir: str
+    desired: Desired
+
+
+class InUse(LaunchError):
+    pass
+
+
+class FileStore:
+    def __init__(self, folder: Path, settings: Settings) -> None:
+        """Raises LaunchError. It changes nothing that is saved until `begin`."""
+        self.folder, self.is_fresh, self._model_path = folder, settings.fresh, settings.model_path
+        self.weights_dir = settings.weights_dir or (str(folder / "weights") if settings.state_store else None)
+        self.weights = WeightStore(self.weights_dir)
+        self._owner, self._earlier_weights = digest_of(os.path.realpath(folder))[:16], self.weights
+        self._is_named = bool(settings.state_store)
+        self._lock: int | OSError = self._take_lock()
+        if isinstance(self._lock, OSError) and self._is_named:
+            raise LaunchError(f"cannot use --state-store {settings.state_store}: {self._lock.strerror}")
+        self.desired = Desired()
+        try:
+            saved = self._read()
+        except LaunchError:
+            if not self.is_fresh:
+                self.close()
+                raise
+            saved = None
+        if saved:
+            self._earlier_weights = WeightStore(saved.weights_dir)
+            self.desired = self.desired if self.is_fresh else saved.desired
+
+    @property
+    def lost_weights(self) -> str:
+        """What to tell the user if this host lacks the weights that are to be served."""
+        weights, earlier = self.desired.weights, self._earlier_weights
+        if not weights.file or self.weights.has(weights.file):
+            return ""
+        lost = f"the updated weights {weights.version!r} that {self.folder} names are not in {self.weights.folder}"
+        hint = f". To serve them, pass --weights-dir {earlier.folder}" if earlier.has(weights.file) else ""
+        return f"{lost}{hint}; {HOW_TO_START_AFRESH}"
+
+    def forget_workers(self) -> None:
+        """None is left of those that the state was saved for. Raises LaunchError if they alone had its weights."""
+        if self.lost_weights:
+            raise LaunchError(self.lost_weights)
+        if self.desired.drained:
+            with suppress(OSError):
+                self.save(replace(self.desired, drained=()))
+
+    def begin(self) -> None:
+        """The launch has got far enough to discard what --fresh asks to. Raises LaunchError."""
+        if self.is_fresh and os.path.exists(self.folder / _STATE):
+            try:
+                self.save(self.desired)
+            except OSError as error:
+                raise LaunchError(str(error)) from None
+        if isinstance(self._lock, int):
+            self._let_go_of_other_weights()  # a crash may have left some
+        if self.desired != Desired():
+            log.warning("going on from %s, with %s; --fresh would discard that", self.folder, _in_words(self.desired))
+
+    def save(self, desired: Desired) -> None:
+        try:
+            if isinstance(self._lock, OSError):
+                raise self._lock
+            if file := desired.weights.file:
+                self.weights.keep(file, self._owner)
+            self._write(desired)
+            self.desired = desired
+        except OSError as error:
+            why = f"{error.strerror or error}; free some room, or launch with a --state-store that can be written"
+            raise OSError(f"cannot save the fleet's state in {self.folder}: {why}") from None
+        finally:
+            if isinstance(self._lock, int):
+                self._let_go_of_other_weights()
+
+    def close(self) -> None:
+        """Harmless to repeat. A default store with nothing in it leaves no folder."""
+        lock, self._lock = self._lock, OSError(errno.EBADF, "the router has stopped")
+        if isinstance(lock, int):
+            with suppress(OSError):
+                (self.folder / _LOCK).unlink()
+                if not self._is_named:
+                    self.folder.rmdir()
+            os.close(lock)
+
+    def _take_lock(self) -> int | OSError:
+        """A server that cannot write its state can still serve, and refuses only the calls that would change it."""
+        try:
+            if not self.folder.is_absolute():
+                raise OSError(errno.ENOENT, "this user has no home folder")
+            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            descriptor = os.open(self.folder / _LOCK, os.O_RDWR | os.O_CREAT, 0o600)
+            if try_lock(descriptor, self.folder / _LOCK, fcntl.LOCK_EX):
+                return descriptor
+        except OSError as error:
+            return error
+        os.close(descriptor)
+        raise InUse(f"another router keeps its state in {self.folder}; stop it, or give this one its own --state-store")
+
+    def _read(self) -> _Contents | None:
+        if not os.path.exists(path := self.folder / _STATE):
+            return None
+        try:
+            text = path.read_bytes().removeprefix(b"\xef\xbb\xbf")
+            if (version := msgspec.json.decode(text, type=_Header).version) != FORMAT_VERSION:
+                raise ValueError(f"it has version {version}, and this release reads version {FORMAT_VERSION}")
+            return msgspec.json.decode(text, type=_Contents)
+        except (OSError, ValueError, msgspec.MsgspecError, RecursionError) as error:
+            raise LaunchError(f"cannot read {path}: {error}; {HOW_TO_START_AFRESH}") from None
+
+    def _write(self, desired: Desired) -> None:
+        path, draft = self.folder / _STATE, self.folder / f"{_STATE}.new"
+        try:
+            if desired == Desired():
+                path.unlink(missing_ok=True)
+            else:
+                contents = _Contents(FORMAT_VERSION, self._model_path, str(self.weights.folder), desired)
+                with draft.open("wb") as file:
+                    file.write(msgspec.json.format(msgspec.json.encode(contents)) + b"\n")
+                    file.flush()
+                    os.fsync(file.fileno())
+                draft.replace(path)
+        finally:
+            with suppress(OSError):
+                draft.unlink()
+        with suppress(OSError):  # some file systems cannot sync a folder, and the change has been made
+            descriptor = os.open(self.folder, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+
+    def _let_go_of_other_weights(self) -> None:
+        for weights in {each.folder: each for each in (self._earlier_weights, self.weights)}.values():
+            with suppress(OSError):
+                weights.keep_only(self.desired.weights.file, self._owner)
+
+
+def open_store(settings: Settings) -> FileStore:
+    """`settings.port` is the one that was asked for. Raises LaunchError."""
+    if settings.state_store:
+        return FileStore(_folder_of(settings.state_store), settings)
+    folder = _default_folder(settings)
+    return FileStore(folder, settings) if settings.port else _for_any_port(folder, settings)
+
+
+def _folder_of(url: str) -> Path:
+    folder = Path(os.path.expanduser(unquote(url.removeprefix("file://"))))
+    if not url.startswith("file://") or not folder.is_absolute() or "\0" in str(folder):
+        raise LaunchError("--state-store must be file:///DIR, with the folder's whole path")
+    return Path(os.path.realpath(folder))
+
+
+def _default_folder(settings: Settings) -> Path:
+    """One for each host, port and model: hosts may share a home."""
+    home = os.environ.get("XDG_STATE_HOME", "")
+    home = home if os.path.isabs(home) else os.path.expanduser("~/.local/state")
+    model = settings.model_path
+    model = os.path.realpath(path) if os.path.exists(path := os.path.expanduser(model)) else model
+    name = re.sub(r"[^\w.-]", "_", f"{socket.gethostname()}-{settings.port}-{Path(model).name[:40]}", flags=re.ASCII)
+    return Path(home, "baton", f"{name}-{digest_of(model)[:8]}")
+
+
+def _for_any_port(stem: Path, settings: Settings) -> FileStore:
+    """Several servers of one model may run with --port 0, so their folders are numbered."""
+    stopped = [path.parent for path in sorted(stem.parent.glob(f"{stem.name}-*/{_STATE}")) if not _is_held(path.parent)]
+    if len(stopped) > 1 and not settings.fresh:
+        raise LaunchError(
+            f"{len(stopped)} servers of this model with --port 0 have left their state: {', '.join(map(str, stopped))}."
+            f" Choose one with --state-store file://FOLDER; {HOW_TO_START_AFRESH}"
+        )
+    for number in count(1):
+        with suppress(InUse):
+            return FileStore(stopped.pop() if stopped else stem.with_name(f"{stem.name}-{number}"), settings)
+    raise AssertionError
+
+
+def _is_held(folder: Path) -> bool:
+    with suppress(OSError), (folder / _LOCK).open("rb") as lock:
+        return not try_lock(lock.fileno(), folder / _LOCK, fcntl.LOCK_SH)
+    return False
+
+
+def _in_words(desired: Desired) -> str:
+    parts = {
+        f"the {'updated' if desired.weights.file else 'launch'} weights {desired.weights.version!r}": True,
+        "generation paused": desired.paused,
+        f"{len(desired.drained)} drained workers": desired.drained,
+        "an unfinished update lost": desired.has_buckets,
+    }
+    return ", ".join(part for part, applies in parts.items() if applies)
