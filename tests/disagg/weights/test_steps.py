@@ -21,10 +21,17 @@ def trainer(launched):
 
 
 @pytest.fixture(scope="module")
-def hasty(second):
-    """The impatient fleet's trainer."""
+def second_trainer(second):
     with Remote(second[0].url) as trainer:
         yield trainer
+
+
+@pytest.fixture
+def hasty(second_trainer, impatient):
+    """The impatient fleet's trainer, in a new group."""
+    second_trainer.join()
+    yield second_trainer
+    second_trainer.vanish("trainer")
 
 
 @pytest.fixture
@@ -63,7 +70,6 @@ def test_a_step_that_leaves_tensors_out_is_served_when_it_is_over(fleet, trainer
 
 def test_a_silence_ends_a_step_only_if_its_trainer_is_alive(impatient, hasty, old, new, half_new):
     half, rest = split(new.names, 2)
-    hasty.join()
     assert hasty.send(new.folder, half, weight_version="1")[1]["weight_version"] == "0"
     impatient.wait_until(lambda: {each["weight_version"] for each in impatient.workers()} == {"1"})
     assert_serves(impatient, half_new, "1")
@@ -110,7 +116,6 @@ def test_a_tied_head_that_trails_one_step_does_not_spoil_the_next(tmp_path):
 
 @pytest.mark.parametrize("sent", ["nothing", "half", "all"])
 def test_a_pause_whose_trainer_has_gone_ends_on_the_old_weights(impatient, hasty, old, new, sent):
-    hasty.join()
     ok(impatient, "/pause_generation"), ok(impatient, "/begin_weight_update")
     if sent != "nothing":
         assert hasty.send(new.folder, split(new.names, 1 + (sent == "half"))[0], weight_version="1")[0] == 200
@@ -130,13 +135,11 @@ def test_a_pause_whose_trainer_has_gone_ends_on_the_old_weights(impatient, hasty
 
 
 def test_an_update_that_was_begun_and_left_holds_back_no_later_one(impatient, hasty, new):
-    hasty.join()
     earlier = len(impatient.log())
     ok(impatient, "/begin_weight_update")
     impatient.wait_until(lambda: "ending the update" in impatient.log()[earlier:])
     assert hasty.send(new.folder, new.names, weight_version="1")[1]["weight_version"] == "1"
     assert_serves(impatient, new, "1")
-    hasty.vanish("trainer")
 
 
 def test_only_silence_counts_towards_a_deadline():
