@@ -80,7 +80,7 @@ def _own_share(settings: Settings, loader: Loader, source: DrafterSource) -> tup
     loaded = int(loader.numbers(loader.sharding) * device.weight_bytes) if loader.is_loaded_on_host() else 0
     if device.room_to_share() >= (weights - loaded) * settings.team_size:
         weights //= weight_sharers(settings)
-    memory, sharers = device.own_memory or host_memory(settings, available_memory() + loaded)
+    memory, sharers = device.own_memory or host_memory(settings, available_memory(shared=loaded))
     return memory, sharers, weights
 
 

@@ -93,9 +93,15 @@ async def _send(url: str, load: Load) -> Run:
 @contextmanager
 def _mocked_router(folder: Path) -> Iterator[tuple[str, psutil.Process, MockWorker]]:
     with ExitStack() as cleanup:
-        endpoint = f"ipc://{cleanup.enter_context(socket_folder())}/router"
+        sockets = cleanup.enter_context(socket_folder())
+        endpoint, state = f"ipc://{sockets}/router", Path(sockets).as_uri()  # not the user's saved state
         settings = Settings(
-            model_path=str(folder), port=0, worker_endpoint=endpoint, router=endpoint, log_level="error"
+            model_path=str(folder),
+            port=0,
+            worker_endpoint=endpoint,
+            router=endpoint,
+            state_store=state,
+            log_level="error",
         )
         command = [sys.executable, "-P", "-m", "server.cli", "router"]
         router = subprocess.Popen(command, env=to_environment(settings), stdout=subprocess.PIPE, text=True)

@@ -33,7 +33,7 @@ def test_each_sharer_answers_for_its_part_of_the_weights(tiny, monkeypatch):
 
 def test_weights_that_another_worker_has_loaded_are_not_counted_again(tmp_path, monkeypatch):
     model, other = (tiny_model(tmp_path / name, seed=secrets.randbits(62)) for name in "ab")
-    monkeypatch.setattr(sizing, "available_memory", lambda: MEMORY)
+    monkeypatch.setattr(sizing, "available_memory", lambda shared: MEMORY + shared)
     alone = pool_bytes(model)
     with running(model):
         assert pool_bytes(model) - alone == pytest.approx(2 * Checkpoint(model).numbers, abs=PAGE_BYTES)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,6 +13,7 @@ from engine.device.interface import Matrix
 from engine.device.reference import bookkeeping, experts, layers, sampling
 from engine.device.reference.quantization import quantized_weights
 from engine.device.reference.stream import ThreadStream
+from engine.machine.processor import processor_model
 
 
 def _queued(kernel: Callable[..., None]) -> Callable[..., None]:
@@ -26,7 +28,9 @@ class ReferenceDevice(HostDevice):
     splits_exactly = False
 
     def __init__(self, dtype: torch.dtype = torch.bfloat16, quantized: bool = False) -> None:
-        self.name = f"reference/{torch.backends.cpu.get_cpu_capability().lower()}"
+        # Its sums and functions are the host libraries', which choose their code by the processor.
+        host = f"{torch.backends.cpu.get_cpu_capability().lower()}/{processor_model()}"
+        self.name = f"reference/{host}/torch-{torch.__version__}/numpy-{np.__version__}"
         self.dtype, self.quantized = dtype, quantized
         self._streams = ThreadStream(), ThreadStream(), ThreadStream()
         self.forward_stream, self.schedule_stream, self.copy_stream = self._streams
