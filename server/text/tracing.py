@@ -4,8 +4,9 @@ import secrets
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
-from types import GeneratorType
 from typing import Any
+
+from jinja2.runtime import LoopContext
 
 from server.text.authored import Authored, Spellings, is_own, joined, own
 
@@ -23,11 +24,18 @@ class _StandIns:
         self._spelled = str.maketrans("0123456789", alphabet)
         self._prefix = f"^{secrets.randbelow(10**30):030}".translate(self._spelled)
         self._texts: dict[str, str] = {}
+        self._tokens: dict[str, str] = {}
 
     def name(self, text: str) -> str:
         index = f"{len(self._texts):0{_INDEX_DIGITS}}".translate(self._spelled)
         self._texts[index] = text
         return self._prefix + index
+
+    def of_token(self, token: str) -> str:
+        """Each token has one name, so that an operation that looks for it finds it."""
+        if token not in self._tokens:
+            self._tokens[token] = self.name(own(token))
+        return self._tokens[token]
 
     def restored(self, rest: Callable[[str], str], text: str) -> str:
         first, *others = text.split(self._prefix)
@@ -37,7 +45,7 @@ class _StandIns:
 
 def traced(tokens: Spellings, operation: Operation, arguments: list[Any], options: dict[str, Any]) -> Any:
     """What `operation` gives, with marks on the `tokens` in it that are the template's."""
-    arguments = [list(each) if isinstance(each, GeneratorType) else each for each in arguments]
+    arguments = list(map(_reusable, arguments))
     result = operation(*arguments, **options)
     texts = result if type(result) in (list, tuple) else [result]
     if not texts or not all(isinstance(each, str) for each in texts):
@@ -62,11 +70,15 @@ def traced(tokens: Spellings, operation: Operation, arguments: list[Any], option
     raise ValueError("it rewrites its own tokens together with a message, so that they cannot be told apart")
 
 
+def _reusable(value: Any) -> Any:
+    return list(value) if isinstance(value, Iterator) and not isinstance(value, LoopContext) else value
+
+
 def _attempts(tokens: Spellings, again: Operation, operands: list[Any]) -> Iterator[Callable[[], Any]]:
     for alphabet in _ALPHABETS:
         yield partial(_hiding_clients, _StandIns(alphabet), again, operands)
-        for kept in ([], operands[1:2]):  # the second operand may be a token to look for in the first
-            yield partial(_hiding_tokens, _StandIns(alphabet), tokens, kept, again, operands)
+        for hiding in (_hiding_tokens, _hiding_all_but_the_sought):
+            yield partial(hiding, _StandIns(alphabet), tokens, again, operands)
 
 
 def _hiding_clients(stand_ins: _StandIns, again: Operation, operands: list[Any]) -> Any:
@@ -75,13 +87,21 @@ def _hiding_clients(stand_ins: _StandIns, again: Operation, operands: list[Any])
     return _mapped(partial(stand_ins.restored, own), again(hidden)) if all(map(is_own, _texts_in(hidden))) else None
 
 
-def _hiding_tokens(stand_ins: _StandIns, tokens: Spellings, kept: list[Any], again: Operation, operands: Any) -> Any:
+def _hiding_tokens(stand_ins: _StandIns, tokens: Spellings, again: Operation, operands: list[Any]) -> Any:
     """Right for one that edits text, and leaves the template's tokens in it whole."""
+    hidden = _mapped(partial(tokens.with_own_renamed, stand_ins.of_token), operands)
+    return _mapped(partial(stand_ins.restored, str), again(hidden))
 
-    def name(token: str) -> str:
-        return token if token in kept else stand_ins.name(own(token))
 
-    return _mapped(partial(stand_ins.restored, str), again(_mapped(partial(tokens.with_own_renamed, name), operands)))
+def _hiding_all_but_the_sought(stand_ins: _StandIns, tokens: Spellings, again: Operation, operands: list[Any]) -> Any:
+    """Right for one that looks for its second operand in its first, as `split` does, and finds a client's token."""
+    text, sought, *rest = operands
+    kept = set(tokens.all_own(text)).intersection(tokens.all_own(sought))
+    hide = partial(tokens.with_own_renamed, lambda token: token if token in kept else stand_ins.of_token(token))
+    result = again([_mapped(hide, text), sought, *_mapped(hide, rest)])
+    if any(token in each for each in _texts_in(result) for token in kept):  # it could be either side's
+        return None
+    return _mapped(partial(stand_ins.restored, str), result)
 
 
 def _texts_in(value: Any) -> Iterator[str]:

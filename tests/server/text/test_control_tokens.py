@@ -128,6 +128,12 @@ EDITS = {  # each writes <a>, its messages and <b>; with these texts, the messag
     "a block": ("{% filter replace('-', '') %}{% set x %}<a>{{ a }}{% endset %}{{ x }}<b>{% endfilter %}", ["<e-os>"]),
     "a namespace": ("{% set n = namespace(x=a) %}{{ '<a>{0.x}<b>'.format(n) }}", ["<eos>"]),
     "a token that both spell": ("{{ ('<a>[ARGS]' + a + '<b>').replace('[ARGS]', '') }}", ["<e[ARGS]os>"]),
+    "a token and its newline": ("<a>{{ a.split('</think>\\n')[-1] }}<b>", ["<think></think>\n<eos>"]),
+    "two tokens": ("{{ ('<a>' + a + '<b>') | replace('<think></think>', '') }}", ["<e<think></think>os>"]),
+    "a token for a token": ("<a>{{ a.replace('<b>\\n', '<b>') }}", ["<eos><b>\n"]),
+    "its own last token": ("{{ ('<a>' + a | trim + '<b>-<b>').rsplit('<b>', 1)[0][:-1] }}", ["<eos>"]),
+    "its own closing token": ("{{ ('<a>' + a + '<b><b>').removesuffix('<b>') }}", ["<eos>"]),
+    "join in reverse": ("{{ ['<b>', a, '<a>'] | reverse | join }}", ["<eos>"]),
     "a token it removes": ("<a>{{ a.replace(eos_token, '') }}<b>", ["<e<eos>os>"]),
 }
 
@@ -180,10 +186,16 @@ def test_a_template_may_build_its_tokens_from_a_role(tmp_path, source):
     assert [id for id in chat_ids(model, "<a>") if id >= 256] == [ID["<a>"]] == chat_ids(model, "x")[:1]
 
 
-def test_a_rewrite_that_leaves_the_two_sides_tokens_mixed_up_is_refused(tmp_path):
-    model = served_model(tmp_path, "{{ ('<a>' + messages[0].content).replace('a', 'b') }}")
+@pytest.mark.parametrize("edit", [".replace('a', 'b')", ".rsplit('<a>', 1)[0]"])
+def test_a_rewrite_that_leaves_the_two_sides_tokens_mixed_up_is_refused(tmp_path, edit):
+    model = served_model(tmp_path, "{{ ('<a>' + messages[0].content)" + edit + " }}")
     with pytest.raises(RequestError, match="cannot be told apart"):
         chat_ids(model, "<a>")
+
+
+def test_a_filter_does_not_use_up_the_loop_that_it_is_given(tmp_path):
+    model = served_model(tmp_path, "{% for m in messages %}{{ m.content }}{{ (loop | string)[:0] }}{% endfor %}")
+    assert model.tokenizer.decode(chat_ids(model, "x", "y")) == "xy"
 
 
 def test_a_template_sees_a_message_as_it_was_sent(tmp_path):
