@@ -91,10 +91,11 @@ class ModelText:
     def __init__(self, settings: Settings) -> None:
         model = ServedModel(settings, model_folder(settings.model_path, weights=False))
         self._tokenizer, self._template, self.eos_ids = model.tokenizer, model.template, model.eos_ids
-        self._vocab_size = model.config.vocab_size
+        self._chat_encoder, self._vocab_size = model.chat_encoder, model.config.vocab_size
 
     def encode_opener(self, opener: str) -> list[int]:
-        return self._encode(self._render([{"role": "user", "content": opener + _BREAK}]).partition(_BREAK)[0])
+        text = self._render([{"role": "user", "content": opener + _BREAK}])
+        return self._encode(text[: len(text.partition(_BREAK)[0])])  # only a slice keeps the template's marks
 
     def encode_chat(self, messages: Messages) -> list[int]:
         return self._encode(self._render(messages))
@@ -121,7 +122,7 @@ class ModelText:
             raise LaunchError(str(error)) from None
 
     def _encode(self, text: str) -> list[int]:
-        ids = self._tokenizer.encode(text, add_special_tokens=self._template is None)
+        ids = self._chat_encoder.encode(text) if self._template else self._tokenizer.encode(text)
         if not ids or max(ids) >= self._vocab_size:
             raise LaunchError(f"the tokenizer gives no tokens, or tokens that the model lacks, for {text[:60]!r}")
         return ids

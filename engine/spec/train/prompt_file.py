@@ -88,7 +88,7 @@ def _message(raw: Any) -> dict[str, Any]:
         raise ValueError("a message must be an object with a role and content")
     content = raw.get("content", raw.get("value")) or ""
     if isinstance(content, list) and all(isinstance(each, dict) and "text" in each for each in content):
-        content = "".join(str(each["text"]) for each in content)
+        content = "\n".join(str(each["text"]) for each in content if each["text"])  # as the server does
     if not isinstance(content, str):
         raise ValueError("a message's content must be text")
     content.encode()  # JSON can spell half of a surrogate pair, which no tokenizer takes

@@ -4,7 +4,11 @@ import sys
 
 import pytest
 
+from engine.settings import Settings
 from server.cli import main
+from server.cli.train_draft import ModelText
+from server.routes.conversation import Conversation
+from tests.server.dialects import ID, served_model
 
 # The command's real code, on a clock that moves when it is read, so that a slow machine gets as far as a fast one.
 COMMAND = """
@@ -46,3 +50,14 @@ def test_bad_flags_are_one_line_and_make_no_folder(target, tmp_path, monkeypatch
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
     assert not list(tmp_path.iterdir())
+
+
+def test_prompts_get_the_ids_that_the_server_gives_them(tmp_path):
+    model, path = served_model(tmp_path, "plain"), tmp_path / "prompts.jsonl"
+    parts = [{"type": "text", "text": each} for each in ("Rain", "", "4 degrees")]
+    chats = [{"messages": [{"role": "user", "content": each}]} for each in ("What is <b> or <eos>?", parts)]
+    path.write_text("\n".join(map(json.dumps, chats)))
+    text = ModelText(Settings(model_path=str(tmp_path)))
+    served = [model.chat_encoder.encode(Conversation.model_validate(each).text(model)) for each in chats]
+    assert text.encode_file(path) == served and ID["<eos>"] not in served[0]
+    assert [id for id in text.encode_opener("Why <b>") if id >= 256] == [ID["<turn>"]]
