@@ -1,12 +1,13 @@
 """Requests that multiply their prompts or their logprobs are bounded, and ordinary ones are never refused."""
 
 import asyncio
+import threading
 from contextlib import ExitStack
 from types import SimpleNamespace
 
 import pytest
 
-from engine.request import Finish, SamplingParams, Token
+from engine.request import Finish, SamplingParams, Tally, Token
 from engine.settings import Settings
 from server.generation.admission import admit
 from server.generation.choice import Choice
@@ -15,7 +16,7 @@ from server.generation.reply import Format, Reply
 from server.generation.sampling import Job
 from server.limits import MAX_REQUEST_TOKENS
 from server.monitoring.metrics import Latencies
-from server.routes.completions import CompletionRequest
+from server.routes.completions import CompletionFormat, CompletionRequest
 from server.routes.conversation import offloaded
 from server.text.detokenizer import TextOptions
 from tests.server.dialects import served_model
@@ -219,6 +220,35 @@ def test_a_reply_rests_after_large_events_for_as_long_as_all_its_choices_sent(tm
         choice = Choice(0, samples(1, 1)[0], stream, service.model.tokenizer, Latencies(), 0.0)
         asyncio.run(reply._follow(choice, ignore))
     assert rests == pytest.approx([2 / 64, 6 / 64], rel=1e-3)
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_a_long_prompt_is_echoed_off_the_event_loop(tmp_path, streamed):
+    sent, threads = [], []
+
+    async def send(message=None):
+        sent.append((message or {}).get("body", b""))
+
+    model = served_model(tmp_path, "plain")
+    prompt, decode = model.tokenizer.encode("ab" * 2000), model.tokenizer.decode
+    model.tokenizer.decode = lambda ids: threads.append(threading.current_thread()) or decode(ids)
+    service = SimpleNamespace(
+        router=SimpleNamespace(context_length=4096),
+        model=model,
+        settings=Settings(),
+        turns=SimpleNamespace(take=send),
+        metrics=SimpleNamespace(generated_tokens=0),
+        open_logprobs=None,
+    )
+    job, stream = Job("", prompt, SamplingParams(), TextOptions()), Stream()
+    stream.tokens, stream.finish = [Token(prompt[0], -1.0)], Finish("length")
+    stream.tally, stream.versions = Tally(), [("0", 0)]
+    format = CompletionFormat(model, CompletionRequest(prompt=prompt, echo=True), [prompt])
+    reply = Reply(service, [job], format, streamed, {})
+    reply._choices.append(Choice(0, job, stream, model.tokenizer, Latencies(), 0.0))
+    asyncio.run(reply._follow_all(send) if streamed else reply._send_whole({"type": "http"}, None, send))
+    assert b'"%ba"' % (b"ab" * 2000) in b"".join(sent)
+    assert threads and threading.main_thread() not in threads
 
 
 def test_work_is_sized_by_the_bytes_that_were_read():

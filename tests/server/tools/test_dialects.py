@@ -10,7 +10,8 @@ from engine.errors import LaunchError, RequestError
 from engine.grammar.compiler import GrammarCompiler
 from engine.grammar.errors import GrammarError
 from server.routes.chat import ChatRequest
-from server.tools import formats
+from server.text.authored import joined
+from server.tools import formats, history
 from server.tools.parser import ReplyParser
 from tests.checkpoints import EOS
 from tests.engine.grammar.support import WAIT_SECONDS, allowed
@@ -204,3 +205,20 @@ def test_only_a_strict_schema_is_refused_if_it_cannot_be_enforced(tmp_path, comp
     assert [lenient.allow(formats.HERMES.written(*each)) for each in texts] == [True, False, True, False]
     with pytest.raises(GrammarError, match=r"uniqueItems at tools\[1\].function.parameters#/properties/items"):
         Replies(compiler, model, tools=[tool("size", SIZE), tool("keep", SET, strict=True)]).allow("")
+
+
+def test_many_results_are_merged_in_order_with_work_linear_in_their_text(monkeypatch):
+    def merged(count):
+        written.clear()
+        results = [{"role": "tool", "content": f"{index:04}"} for index in range(count)]
+        return history.as_plain_turns(results, [], True), sum(written)
+
+    def counting(parts):
+        written.append(len(text := joined(parts)))
+        return text
+
+    written = []
+    monkeypatch.setattr(history, "joined", counting)
+    (turn,), work = merged(1000)
+    assert turn["content"] == "\n".join(f"<tool_response>\n{index:04}\n</tool_response>" for index in range(1000))
+    assert len(turn["content"]) <= work < 11 * merged(100)[1]
