@@ -2,7 +2,8 @@
 
 import json
 from collections.abc import Iterable
-from datetime import datetime
+from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -14,7 +15,7 @@ from jinja2.parser import Parser
 from engine.errors import LaunchError, RequestError
 from engine.model.files import TEMPLATE_FILES
 from server.files import read_optional_json, read_text
-from server.text.authored import Spellings, joined, own
+from server.text.authored import Spellings, is_own, joined, own
 from server.text.sandbox import Sandbox
 from server.text.tokenizer import Tokenizer
 
@@ -37,7 +38,7 @@ class ChatTemplate:
         """`for_tools` is a second source, which some models use whenever there are tools."""
         self.source = source
         self._variables = {"tools": None, "documents": None} | {name: own(text) for name, text in named_tokens.items()}
-        self._sources = source, for_tools or source
+        self.sources = source, for_tools or source
         environment = Sandbox(
             Spellings(added_tokens),
             {"tojson": _to_json},
@@ -46,17 +47,17 @@ class ChatTemplate:
             extensions=[loopcontrols, _GenerationTag],
         )
         environment.globals["raise_exception"] = _raise
-        environment.globals["strftime_now"] = lambda format: datetime.now().strftime(format)
         try:
-            self._templates = {each: environment.load(each) for each in dict.fromkeys(self._sources)}
+            self._templates = {each: environment.load(each) for each in dict.fromkeys(self.sources)}
         except jinja2.TemplateSyntaxError as error:
             raise LaunchError(f"chat template {origin}, line {error.lineno}: {error.message}") from None
 
     def render(self, messages: list[dict[str, Any]], add_generation_prompt: bool, variables: dict[str, Any]) -> str:
-        source = self._sources[bool(variables.get("tools"))]
+        source = self.sources[bool(variables.get("tools"))]
         knows_developer = "'developer'" in source or '"developer"' in source
         roles = _ROLES if knows_developer else _ROLES | {"developer": _ROLES["system"]}
         messages = [_with_thinking(each) | {"role": roles.get(each["role"], each["role"])} for each in messages]
+        variables = variables | {"strftime_now": partial(_strftime, _moment(variables.get("strftime_now")))}
         try:
             return self._templates[source].render(
                 self._variables | {"add_generation_prompt": add_generation_prompt} | variables | {"messages": messages}
@@ -72,6 +73,19 @@ class ChatTemplate:
             raise RequestError("continue_final_message", "needs a last message that the chat template writes out")
         is_trimmed = not text.startswith(" ", end + len(_END_MARK))  # then it would have trimmed the message's end too
         return text[: len(text[:end].rstrip()) if is_trimmed else end]
+
+
+def _moment(given: Any) -> datetime:
+    """A request may fix the clock, to get an earlier day's prompt. Otherwise it is UTC, so that routers agree."""
+    try:
+        return datetime.now(UTC) if given is None else datetime.fromisoformat(given)
+    except (TypeError, ValueError):
+        raise RequestError("chat_template_kwargs.strftime_now", "must be like 2025-01-31 or 2025-01-31T09:30") from None
+
+
+def _strftime(moment: datetime, format: str) -> str:
+    text = moment.strftime(format)
+    return own(text) if is_own(format) else text
 
 
 def _with_thinking(message: dict[str, Any]) -> dict[str, Any]:

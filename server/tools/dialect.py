@@ -31,6 +31,7 @@ _SIGNS = {  # of each format, in a template's own writing of that call
 class Dialect:
     def __init__(self, template: ChatTemplate | None, settings: Settings) -> None:
         self._template = template
+        self._source = "\n".join(template.sources) if template else ""
         self.reasoning = formats.chosen(
             "--reasoning-parser", settings.reasoning_parser, formats.REASONING_FORMATS, self._reasoning_format()
         )
@@ -44,7 +45,7 @@ class Dialect:
         self._takes_parallel_calls = bool(self._with_calls(2))
         self._has_system_role = "ProbeSystem" in self._tried([{"role": "system", "content": "ProbeSystem"}, _ASK])
         self._roles_with_parts = self._roles_that_take_parts()
-        self._keys = frozenset(_MESSAGE_KEYS).union(re.findall(r"""[.'"](\w+)""", template.source if template else ""))
+        self._keys = frozenset(_MESSAGE_KEYS).union(re.findall(r"""[.'"](\w+)""", self._source))
         if self.built_in and calls not in (None, formats.HERMES):
             log.warning("the chat template has no place for tools, so they use the built-in Hermes format")
         elif not calls and "ProbeTool" in sample:
@@ -76,17 +77,16 @@ class Dialect:
         """OpenAI's `reasoning_effort`, as templates spell it."""
         if not effort:
             return {}
-        source, thinks = self._template.source if self._template else "", effort != "none"
+        thinks = effort != "none"
         spellings = {"reasoning_effort": effort, "enable_thinking": thinks}
-        variables = {name: value for name, value in spellings.items() if name in source}
+        variables = {name: value for name, value in spellings.items() if name in self._source}
         if not variables and thinks != bool(self.reasoning):
             problem = "this model does not reason" if thinks else "the chat template cannot turn reasoning off"
             raise RequestError("reasoning_effort", f"{effort!r} is not supported: {problem}")
         return variables
 
     def _reasoning_format(self) -> formats.ReasoningFormat | None:
-        source = self._template.source if self._template else ""
-        known = filter(None, formats.REASONING_FORMATS.values())
+        source, known = self._source, filter(None, formats.REASONING_FORMATS.values())
         return next((format for format in known if format.opener in source or format.closer in source), None)
 
     def _roles_that_take_parts(self) -> set[str]:

@@ -82,6 +82,13 @@ def test_a_key_that_the_template_reads_reaches_it(tmp_path):
     assert request(messages=[ASK | {"plan": "A", "mood": "B"}]).text(model).startswith("<turn>user: HiAB<b>")
 
 
+def test_what_only_the_template_for_tools_reads_reaches_it(tmp_path):
+    for_tools = TEMPLATES["may think"].replace("{{ m.content }}", "{{ m.content }}{{ m.plan }}")
+    model = served_model(tmp_path, {"default": TEMPLATES["plain"], "tool_use": for_tools})
+    text = request(messages=[ASK | {"plan": "A"}], tools=[tool("f")], reasoning_effort="none").text(model)
+    assert text.endswith("user: HiA<b><turn>assistant: <think></think> ")
+
+
 @pytest.mark.parametrize("key", ["images", "prefix", "partial", "function_call", "audio"])
 def test_a_key_that_asks_for_a_missing_feature_is_refused(key):
     with pytest.raises(RequestError, match=rf"messages\[0\].{key} is not supported"):

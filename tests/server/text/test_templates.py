@@ -1,4 +1,6 @@
 import json
+import time
+from datetime import UTC, datetime
 from pathlib import Path
 
 import pytest
@@ -40,6 +42,25 @@ def test_rendering_matches_transformers(tokenizer: Tokenizer, source: str | None
         [MESSAGES], chat_template=source, add_generation_prompt=True, bos_token="<|im_start|>", mood="calm"
     )
     assert ChatTemplate(source, "", tokenizer.named_tokens).render(MESSAGES, True, {"mood": "calm"}) == expected
+
+
+def test_the_clock_is_utc_in_any_time_zone(monkeypatch: pytest.MonkeyPatch) -> None:
+    template, hour = ChatTemplate("{{ strftime_now('%F %H') }}", "", {}), "%F %H"
+    with monkeypatch.context() as patch:
+        patch.setenv("TZ", "EAST-14")
+        time.tzset()
+        before, text, after = datetime.now(UTC), template.render(MESSAGES, True, {}), datetime.now(UTC)
+    time.tzset()
+    assert text in (before.strftime(hour), after.strftime(hour))
+
+
+def test_a_request_can_fix_the_clock() -> None:
+    template = ChatTemplate("{{ strftime_now('%d %b %Y, %H:%M') }}", "", {})
+    assert template.render(MESSAGES, True, {"strftime_now": "2025-01-31"}) == "31 Jan 2025, 00:00"
+    assert template.render(MESSAGES, True, {"strftime_now": "2025-01-31T23:30-08:00"}) == "31 Jan 2025, 23:30"
+    for wrong in ("01/02/2025", 20250131):
+        with pytest.raises(RequestError, match="strftime_now must be like"):
+            template.render(MESSAGES, True, {"strftime_now": wrong})
 
 
 def test_an_unfinished_message_is_cut_at_its_own_end(tokenizer: Tokenizer) -> None:
