@@ -114,6 +114,16 @@ def test_ids_equal_transformers(tmp_path, name):
     assert ours.special_ids == {id for id, token in theirs.added_tokens_decoder.items() if token.special}
 
 
+@pytest.mark.parametrize(("kind", "ids"), [("GPT2Tokenizer", [198, 198, 33]), ("PreTrainedTokenizerFast", [1116, 33])])
+def test_smollm2_has_the_rules_of_its_tokenizer_json_only_under_the_plain_class(tmp_path, kind, ids):
+    folder = model_folder(SMALL_MODEL, weights=False)
+    for file in ("config.json", "tokenizer.json"):
+        shutil.copy(folder / file, tmp_path)
+    config = json.loads((folder / "tokenizer_config.json").read_text())
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config | {"tokenizer_class": kind}))
+    assert Tokenizer(tmp_path).encode("\n\n1") == AutoTokenizer.from_pretrained(tmp_path).encode("\n\n1") == ids
+
+
 def test_a_worker_whose_config_declares_other_tokens_has_another_digest(tmp_path):
     (tmp_path / "one").mkdir()
     one = write_case(tmp_path / "one", "only in the decoder")
