@@ -59,14 +59,14 @@ def _entries(path: Path) -> list[tuple[Any, Any]]:
 
 
 def _text(key: Any, value: Any, place: str, takes_list: bool) -> str | None:
-    """None for a null or missing value."""
+    """None for a null or missing value, or an empty list."""
     is_list = takes_list and value.id == "sequence"
     if any(node.id != "scalar" for node in (key, *(value.value if is_list else [value]))):
         raise LaunchError(f"{place} a setting has one plain value, not a list or a section")
     if re.search(r"[:=\s]", key.value.strip()):  # a value is stuck to it, and must not be quoted in a message
         raise LaunchError(f"{place} write `key: value`, with a space after the colon")
     if is_list:
-        return ",".join(item.value for item in value.value)
+        return ",".join(item.value for item in value.value) if value.value else None
     if value.value and value.end_mark.line != key.start_mark.line:  # YAML joins an indented line to the one above
         raise LaunchError(f"{place} a value must end on its key's line; is the next line indented?")
     return None if value.tag.endswith(":null") else value.value

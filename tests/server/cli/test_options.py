@@ -38,6 +38,7 @@ def test_flag_beats_variable_beats_file(tmp_path: Path) -> None:
         "---\nmodel: 007\nhost_memory: 2e0\nthreads:\ndisaggregation_mode: null".encode("utf-16"),
         b"model_path:\t007\t# a folder\n\t\nhost_memory: \t2\t\n\t# the end",
         b'{"model_path": "007", "host_memory": 2, "context_length": null}',
+        b"model_path: 007\nhost_memory: 2\nallowed_origins: []\nallowed_hosts: [ ]\n",
     ],
 )
 def test_a_file_reads_the_same_however_it_was_saved(tmp_path: Path, content: bytes) -> None:
