@@ -72,7 +72,11 @@ class Settings:
     cluster_key_file: str | None = setting(None, "A file that holds the cluster key.")
 
     # The fleet
-    prefill_workers: int = setting(1, "Prefill workers to start. 0 makes the others colocated engines.", low=0)
+    prefill_workers: int = setting(
+        1,
+        "Prefill workers to start. 0 makes the others colocated engines, and is the default if no GPU is spare.",
+        low=0,
+    )
     decode_workers: int = setting(1, "Decode workers to start.", low=1)
     disaggregation_mode: Role = setting("null", "This worker's role; null does both.")
     router: str | None = setting(None, "The router's worker endpoint, for a worker to dial.")
@@ -143,7 +147,7 @@ class Settings:
     max_total_tokens: int | None = setting(None, "Tokens in a worker's KV pool. Default: what memory allows.", low=1)
     mem_fraction_static: float = setting(
         0.7,
-        "The part of a worker's share of memory (the GPU's, on cuda) that its weights and KV pool may take.",
+        "The part of a worker's share of memory that its weights and KV pool may take. On a GPU the default is 0.9.",
         low=0.0001,
         high=1,
     )
@@ -159,7 +163,9 @@ class Settings:
     )
     page_size: int = setting(16, "Tokens in a KV page.", low=1, high=1024)
     max_running_requests: int = setting(256, "Most requests that a worker runs at once.", low=1, high=65536)
-    chunked_prefill_size: int = setting(512, "Most tokens in one step.", low=1, high=65536)
+    chunked_prefill_size: int = setting(
+        512, "Most tokens in one step. On a GPU the default is 2048.", low=1, high=65536
+    )
     disable_overlap_schedule: bool = setting(False, "Finish each step before planning the next.")
     disable_radix_cache: bool = setting(False, "Never reuse KV pages between requests.")
     disable_weight_sharing: bool = setting(False, "On the cpu device, give each rank its own copy of the weights.")

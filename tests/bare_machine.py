@@ -6,6 +6,7 @@ It then compiles the kernels with that triton, as `make test` does with the newe
 """
 
 import os
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -14,7 +15,7 @@ import venv
 from importlib.metadata import distribution
 from pathlib import Path
 
-from benchmarks.gpu_run.kit import MOST_BYTES, ON_THE_MACHINE, ROOT, gather, kit_for, needed_by, unpack
+from benchmarks.gpu_run.kit import KIT, MOST_BYTES, ON_THE_MACHINE, ROOT, gather, kit_for, needed_by, unpack
 
 OLDEST_TRITON = "triton==3.6.0"
 # In namespaces of its own, where only the loopback interface exists.
@@ -34,20 +35,31 @@ def bare_python(folder):
     return folder / "bin/python"
 
 
+def bare_checkout(folder):
+    """Nothing that git ignores, so nothing that was built here."""
+    listed = subprocess.check_output(["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"], cwd=ROOT)
+    for name in os.fsdecode(listed).split("\0"):
+        if (ROOT / name).is_file():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, folder / name)
+    return folder
+
+
 def main():
     variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     variables["PATH"] += ":/usr/sbin:/sbin"
 
     def run(*command, **more):
-        subprocess.run([*OFFLINE, python, *command], cwd=ROOT, env=variables | more, check=True, timeout=3000)
+        subprocess.run([*OFFLINE, python, *command], cwd=checkout, env=variables | more, check=True, timeout=3000)
 
     with tempfile.TemporaryDirectory(prefix="baton-bare-") as name:
-        python, kit = bare_python((folder := Path(name)) / "python"), kit_for(kit=folder)
+        python, checkout = bare_python((folder := Path(name)) / "python"), bare_checkout(folder / "checkout")
+        kit = kit_for(kit=checkout / KIT.name)
         assert gather(kit.name.removeprefix("python"), kit) < MOST_BYTES
         run(
             "-c", "from importlib.util import find_spec; assert not any(map(find_spec, ['zmq', 'pydantic', 'msgspec']))"
         )
-        run("-m", "benchmarks.gpu_run", "--rehearse", "--out", folder / "out", "--kit", folder)
+        run("-m", "benchmarks.gpu_run", "--rehearse", "--out", folder / "out")
         unpack(kit, folder / "site")
         run("-m", "pytest", "-q", "-n2", "tests/engine/device/cuda/test_compile.py", PYTHONPATH=str(folder / "site"))
 

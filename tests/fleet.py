@@ -76,6 +76,7 @@ class Fleet(Command):
 
     url: str
     stop_signal = signal.SIGINT  # a SIGTERM would wait for open streams
+    launch_seconds = LAUNCH_SECONDS
 
     def __init__(
         self,
@@ -93,7 +94,7 @@ class Fleet(Command):
 
     def __enter__(self) -> Self:
         try:
-            self.wait_until(self._healthy, LAUNCH_SECONDS)
+            self.wait_until(self._healthy, self.launch_seconds)
         except BaseException:
             self.stop()
             raise

@@ -20,11 +20,11 @@ from typing import Any
 
 import psutil
 
-from benchmarks.gpu_run.kit import KIT, ROOT, kit_for, unpack
+from benchmarks.gpu_run.kit import ROOT, kit_for, unpack
 from benchmarks.gpu_run.report import VERSION, read, summary, write
 
 STAGES = "kernels", "promise", "server", "speed", "tiles"
-SECONDS, REHEARSAL_SECONDS = 280, 1800  # for each stage; two fit a command of ten minutes
+SECONDS, REHEARSAL_SECONDS = 270, 1800  # for each stage; two fit a command of ten minutes
 _GRACE_SECONDS = 8
 
 
@@ -34,16 +34,15 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--stages", default=",".join(STAGES), help="in the order to run them (default: %(default)s)")
     parser.add_argument("--rehearse", action="store_true", help="at toy size, under Triton's interpreter, with no GPU")
     parser.add_argument("--seconds", type=int, help=f"each stage's time limit (default: {SECONDS}, on a GPU)")
-    parser.add_argument("--kit", type=Path, default=KIT, metavar="DIR", help="what `make gpu-kit` has gathered")
     options = parser.parse_args()
     options.stages = list(dict.fromkeys(options.stages.replace(",", " ").split()))
     if not options.stages or not set(options.stages) <= set(STAGES):
         parser.error(f"--stages takes some of {', '.join(STAGES)}")
     if options.seconds is not None and options.seconds < 1:
         parser.error("--seconds must be at least 1")
-    if not (kit_for(kit=options.kit).is_dir() or find_spec("msgspec")):
+    if not (kit_for().is_dir() or find_spec("msgspec")):
         parser.error(
-            f"Baton is not installed and {kit_for(kit=options.kit)} is missing. On a machine with a network, run"
+            f"Baton is not installed and {kit_for()} is missing. On a machine with a network, run"
             f" `make gpu-kit GPU_PYTHON={sys.version_info.major}.{sys.version_info.minor}`, and bring that folder"
         )
     return options
@@ -94,7 +93,7 @@ def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     path, seconds = options.out / "report.json", options.seconds or (REHEARSAL_SECONDS if options.rehearse else SECONDS)
     with tempfile.TemporaryDirectory(prefix="baton-gpu-") as folder:
-        unpack(kit_for(kit=options.kit), (work := Path(folder)) / "site")
+        unpack(kit_for(), (work := Path(folder)) / "site")
         variables = environment(work, options.rehearse)
         report = {"version": VERSION, "rehearsal": options.rehearse, "machine": describe_machine(variables)}
         try:
@@ -107,8 +106,6 @@ def main() -> None:
         stages = report["stages"] = earlier.get("stages", {})
         for name in options.stages:
             print(f"{name}: running, for {seconds} s at most", flush=True)
-            stages[name] = {"status": "unfinished"}
-            write(path, report)
             stages[name] = run_stage(name, work, options.out / f"{name}.log", variables, seconds)
             write(path, report)
             print(summary(name, stages[name], options.out), flush=True)
@@ -122,4 +119,5 @@ if __name__ == "__main__":
     try:
         main()
     except KeyboardInterrupt:
+        print("Stopped. The report has the stages that had ended.", file=sys.stderr)
         sys.exit(130)

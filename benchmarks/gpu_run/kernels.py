@@ -1,28 +1,37 @@
 """Each kernel against the reference device, and tiny engines with every kind of drafter: the cuda device's tests."""
 
-import subprocess
-import sys
-from xml.etree import ElementTree
+import pytest
 
 from benchmarks.gpu_run.stage import Stage
+from engine.device.cpu.build import build
+from engine.device.cpu.library import NotBuiltError, load_library
 from engine.machine.cores import usable_cores
 
 _FOLDER = "tests/engine/device/cuda"
 _NEED_NO_GPU = "test_compile.py", "test_real_shapes.py"
-_MOST_PROCESSES = 8  # most of their time goes to compiling
+_MOST_PROCESSES = 12  # most of their time goes to compiling
+
+
+class _Notes:
+    """A pytest plugin that saves each result as it comes."""
+
+    def __init__(self, stage: Stage) -> None:
+        self._stage = stage
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if report.failed or (report.passed and report.when == "call"):
+            name = report.nodeid.removeprefix(f"{_FOLDER}/")
+            self._stage.note(name, report.longreprtext if report.failed else None, report.duration)
 
 
 def run(stage: Stage) -> None:
-    results = stage.work / "kernels.xml"
-    command = [sys.executable, "-m", "pytest", _FOLDER, *(f"--ignore={_FOLDER}/{name}" for name in _NEED_NO_GPU)]
-    command += ["-v", "--tb=short", "-p", "no:cacheprovider", f"--basetemp={stage.work}/tests", f"--junitxml={results}"]
-    command += [f"--numprocesses={min(usable_cores(), _MOST_PROCESSES)}"]
+    try:
+        load_library()
+    except NotBuiltError:  # the tests also compare with the cpu device, which a bare checkout lacks
+        build()
+    flags = [_FOLDER, *(f"--ignore={_FOLDER}/{name}" for name in _NEED_NO_GPU), "-v", "--tb=short"]
+    flags += ["-p", "no:cacheprovider", f"--basetemp={stage.work}/tests", f"-n{min(usable_cores(), _MOST_PROCESSES)}"]
     if stage.rehearses:
-        command += ["-k", "bfloat16 or not (float16 or float32)"]
-    status = subprocess.call(command)
-    for case in ElementTree.parse(results).iter("testcase"):
-        if case.find("skipped") is None:
-            errors = "\n".join(each.text or "failed" for each in case if each.tag in ("failure", "error"))
-            name = f"{case.attrib['classname'].partition('.cuda.')[2]}: {case.attrib['name']}"
-            stage.note(name, errors or None, float(case.attrib["time"]))
-    assert status == 0, f"pytest ended with {status}"
+        flags += ["-k", "bfloat16 or not (float16 or float32)"]
+    status = pytest.main(flags, plugins=[_Notes(stage)])
+    assert status == pytest.ExitCode.OK, f"pytest ended with {status!r}"

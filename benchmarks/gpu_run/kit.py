@@ -63,7 +63,9 @@ def gather(python: str, folder: Path) -> int:
             metadata = f"Metadata-Version: 2.1\nName: {project['name']}\nVersion: {project['version']}\n"
             own.writestr(f"{name}.dist-info/METADATA", metadata)
         shutil.rmtree(folder, ignore_errors=True)
-        shutil.copytree(wheels, folder)
+        folder.mkdir(parents=True)
+        for wheel in Path(wheels).iterdir():
+            shutil.copyfile(wheel, folder / wheel.name)
     return sum(each.stat().st_size for each in folder.iterdir())
 
 

@@ -20,11 +20,11 @@ class Profile:
             timer.fetch(each)[: self._tokens] for each in (batch.token_rows, batch.positions)
         )
         self._output_index = timer.fetch(batch.output_index)[: self._outputs]
+        self._output_count = batch.output_count
         self._groups: dict[str, list[Operation]] = defaultdict(list)
         for operation in timer.device.record(lambda: (engine.executor._forward(), engine.executor._sample())):
             if operation.function.__name__ != "publish":  # it cannot be repeated
-                self._groups[self._name(operation, batch.output_count)].append(operation)
-        self._output_count = batch.output_count
+                self._groups[self._name(operation)].append(operation)
 
     def rows(self) -> list[dict[str, Any]]:
         """The furthest from its limit comes first. A group runs over all the layers, so no cache holds its weights."""
@@ -50,14 +50,17 @@ class Profile:
             rows.append(row | {"bytes": costs[name][0], "flops": costs[name][1]})
         return sorted(rows, key=lambda row: -row["lost in a step us"])
 
-    def _name(self, operation: Operation, output_count: Tensor) -> str:
+    def _is_for_outputs(self, operation: Operation) -> bool:
         name, args = operation.function.__name__, operation.args
-        of_outputs = name == "sample" or (name == "attend" and args[4]) or any(each is output_count for each in args)
+        return name == "sample" or (name == "attend" and args[4]) or any(each is self._output_count for each in args)
+
+    def _name(self, operation: Operation) -> str:
+        name, args = operation.function.__name__, operation.args
         shape = f" {args[2].inputs} to {len(args[2].data)}x{args[2].outputs}" if name == "linear" else ""
-        return name + shape + " (outputs)" * of_outputs
+        return name + shape + " (outputs)" * self._is_for_outputs(operation)
 
     def _live(self, operation: Operation) -> int:
-        return self._outputs if self._name(operation, self._output_count).endswith("(outputs)") else self._tokens
+        return self._outputs if self._is_for_outputs(operation) else self._tokens
 
     def _cost(self, operation: Operation) -> tuple[float, float]:
         """The fewest bytes that it can move, and its arithmetic on tensor cores."""

@@ -50,7 +50,9 @@ def _jobs(stage: Stage) -> Jobs:
     jobs = mixed_jobs(count, longest=longest, new_tokens=new_tokens)
     digits = SamplingParams(3, seed=1, stop_token_ids=(0,), grammar=Grammar("regex", "[0-9]{40}", (0,)))
     biased = SamplingParams(4 * new_tokens, seed=99, logit_bias={5: 50, 6: 50})
-    return [*jobs, (jobs[1][0], digits), ([5, 6, 6, 5], biased), ([6, 6, 5, 5, 6], biased)]
+    # Short prompts with long replies are admitted together, and then outgrow a small pool.
+    growing = [([seed], SamplingParams(longest // 5, seed=seed)) for seed in range(0 if stage.rehearses else 12)]
+    return [*jobs, *growing, (jobs[1][0], digits), ([5, 6, 6, 5], biased), ([6, 6, 5, 5, 6], biased)]
 
 
 def _set_ups(stage: Stage, kind: str, folder: Path, jobs: Jobs) -> Iterator[tuple[str, dict[str, Any], str | None]]:

@@ -26,9 +26,13 @@ _EVIDENCE = "kv_transfer_bytes", "spec_accepted_tokens", "guard_syncs", "reboots
 _SECONDS = 600
 
 
+class _Fleet(Fleet):
+    launch_seconds = _SECONDS  # the first launch compiles; the stage's own limit ends a hang
+
+
 def run(stage: Stage) -> None:
     folder, bodies, began = model(stage, "dense"), _bodies(stage), time.monotonic()
-    with stage.check("one worker, with the defaults"), Fleet(folder, "--device", "cuda") as fleet:
+    with stage.check("one worker, with the defaults"), _Fleet(folder, "--device", "cuda") as fleet:
         seconds, workers = time.monotonic() - began, len(fleet.workers())
         stage.add("launches", {"fleet": "defaults", "workers": workers, "seconds to ready": seconds})
         expected, lengths = zip(*(_chat(fleet, body) for body in bodies), strict=True)
@@ -41,7 +45,7 @@ def run(stage: Stage) -> None:
     settings = eagle3_head(folder) | {"speculative_num_steps": 2, "prefill_workers": 1, "max_total_tokens": pool}
     flags = "--device", "cuda", "--page-size", 2 if stage.rehearses else 16, *ALL_REMOTE, *as_flags(settings)
     began = time.monotonic()
-    with Fleet(folder, *flags) as fleet, ThreadPoolExecutor(len(bodies)) as clients:
+    with _Fleet(folder, *flags) as fleet, ThreadPoolExecutor(len(bodies)) as clients:
         stage.add("launches", {"fleet": "disaggregated", "workers": 2, "seconds to ready": time.monotonic() - began})
         with stage.check("prefill and decode workers, with a drafter, a grammar and a retraction"):
             assert [reply for reply, _ in clients.map(lambda body: _chat(fleet, body), bodies)] == list(expected)

@@ -49,7 +49,10 @@ class Timer:
     def ceilings(self) -> Ceilings:
         size = 64 if self._rehearses else 8192
         source, target = (self.device.zeros((8 * size, size), self.device.dtype) for _ in range(2))
-        copy = self.seconds([partial(target.copy_, source)])
+        # In a graph, `copy_` is a node of its own kind, which may be slower than a kernel.
+        copy = min(
+            self.seconds([each]) for each in (partial(target.copy_, source), partial(torch.neg, source, out=target))
+        )
         return Ceilings(2 * source.nbytes / copy, 2 * size**3 / self.cublas_seconds(size, [self.random(size, size)]))
 
     def random(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:

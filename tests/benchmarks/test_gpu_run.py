@@ -45,7 +45,7 @@ def run(monkeypatch, out, *flags, gpu="some GPU"):
     monkeypatch.setattr(gpu_run, "describe_machine", lambda variables: {"gpu": gpu})
     monkeypatch.setattr(gpu_run.signal, "signal", lambda *arguments: None)
     monkeypatch.setattr(gpu_run, "_GRACE_SECONDS", 1)
-    monkeypatch.setattr(sys, "argv", ["gpu_run", "--out", str(out), "--kit", str(out), *flags])
+    monkeypatch.setattr(sys, "argv", ["gpu_run", "--out", str(out), *flags])
     with pytest.raises(SystemExit) as end:
         gpu_run.main()
     return end.value.code

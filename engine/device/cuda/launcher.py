@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -36,9 +37,13 @@ Launch = KernelLaunch | Callable[[], object]
 def compile_all(launches: Iterable[Launch]) -> list[Any]:
     """The distinct kernels that they run, compiled side by side."""
     kernels = [launch for launch in launches if isinstance(launch, KernelLaunch)]
-    with ThreadPoolExecutor(usable_cores()) as pool, triton.AsyncCompileMode(pool):
-        for kernel in kernels:
-            kernel.compile()
+
+    def compile_in_threads() -> None:
+        with ThreadPoolExecutor(usable_cores()) as pool, triton.AsyncCompileMode(pool):
+            for kernel in kernels:
+                kernel.compile()
+
+    copy_context().run(compile_in_threads)  # after an error, triton 3.6 would leave the mode on for good
     return list({id(each): each for each in map(KernelLaunch.compile, kernels)}.values())
 
 

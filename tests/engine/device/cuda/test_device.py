@@ -155,6 +155,6 @@ def test_a_fleet_gives_the_bits_of_one_engine(tmp_path, ranks):
     experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 21, "mlp_only_layers": [1]}
     model, jobs = tiny_model(tmp_path, "Qwen3Moe", intermediate_size=87, **experts), [*JOBS[:3], DIGITS]
     flags = "--device", "cuda", "--dtype", DTYPES[0], "--page-size", 4, "--max-total-tokens", 8192
-    with Fleet(model, *ALL_REMOTE, *flags, *ranks) as fleet:
+    with Fleet(model, "--prefill-workers", 1, *ALL_REMOTE, *flags, *ranks) as fleet:
         assert_same_bits(served(fleet, jobs), replies_of(model, jobs, **CUDA))
         assert fleet.metric("baton_kv_transfer_bytes_total") > 0
