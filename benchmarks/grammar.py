@@ -27,9 +27,8 @@ PERSON = {
 PEOPLE = {"type": "array", "minItems": 50, "items": {"type": "object", "properties": PERSON, "required": [*PERSON]}}
 COMPILES = {
     "a small schema, the worker's first": {"type": "object", "properties": PERSON},
-    "a slow pattern": {"type": "string", "pattern": "^[^!]{1,150}$"},
     "a oneOf that reaches the time limit": {
-        "oneOf": [{"type": "object", "properties": {"kind": {"const": index}}} for index in range(4000)]
+        "oneOf": [{"type": "string", "pattern": f"^{index}$"} for index in range(4000)]
     },
 }
 
@@ -53,7 +52,7 @@ async def gaps_during(session: aiohttp.ClientSession, url: str, event: Callable[
     arrivals: list[list[float]] = [[] for _ in range(4)]
 
     async def follow(seed: int) -> None:
-        async with session.post(url, json=body(seed, 3000) | {"stream": True}) as response:
+        async with session.post(url, json=body(seed, 3900) | {"stream": True}) as response:
             async for line in response.content:
                 if line.startswith(b"data: {"):
                     arrivals[seed].append(time.perf_counter())
@@ -76,15 +75,17 @@ async def gaps_during(session: aiohttp.ClientSession, url: str, event: Callable[
 async def measure(url: str, streams: int, tokens: int, rounds: int) -> None:
     async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=600)) as session:
 
-        async def compile(schema: dict[str, Any]) -> int:
-            async with session.post(url, json=body(0, 1, schema)) as response:
+        async def compile(fields: dict[str, Any]) -> int:
+            async with session.post(url, json=fields) as response:
                 return response.status
 
         print("| Compile | Status | Seconds | Median gap, ms | Largest gap, ms |\n|---|---|---|---|---|")
         await speed(session, url, [body(0, 8)])  # so that the request with the grammar finds its prompt cached
-        print(f"| none | {await gaps_during(session, url, lambda: asyncio.sleep(10))} |", flush=True)
-        for name, schema in COMPILES.items():
-            print(f"| {name} | {await gaps_during(session, url, lambda it=schema: compile(it))} |", flush=True)
+        print(f"| none | {await gaps_during(session, url, lambda: asyncio.sleep(5))} |", flush=True)
+        compiles = {name: body(0, 1, schema) for name, schema in COMPILES.items()}
+        compiles["the worker's first EBNF"] = body(0, 1) | {"ebnf": "root ::= [0-9]+"}
+        for name, fields in compiles.items():
+            print(f"| {name} | {await gaps_during(session, url, lambda it=fields: compile(it))} |", flush=True)
 
         sides = [[body(seed, tokens, schema) for seed in range(streams)] for schema in (None, PEOPLE)]
         await speed(session, url, [body(seed, 4, PEOPLE) for seed in range(streams)])

@@ -1,141 +1,166 @@
-"""Turns grammars into matchers without blocking its caller: a bounded cache in front of the compile processes."""
+"""Turns grammars into matchers without blocking its caller: a bounded cache in front of a pool of compile processes."""
 
+import subprocess
+import sys
 import threading
-from collections import Counter, OrderedDict
-from collections.abc import Iterator
+from collections import OrderedDict
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from functools import cached_property
+from multiprocessing.connection import Pipe
 from pathlib import Path
-from time import monotonic
+
+import msgspec
+import numpy as np
+import psutil
+import tokenizers
 
 from engine.grammar.errors import GrammarError
-from engine.grammar.forge_client import Compiled, ForgeClient, TokenRoles
+from engine.grammar.libraries import Program, Vocabulary, complaint
 from engine.grammar.matcher import Matcher
-from engine.grammar.native import complaint
+from engine.grammar.spelling import Spelling
 from engine.request import Grammar
 
 __all__ = ["GrammarCompiler", "GrammarError"]
 
-COMPILE_SECONDS = 20.0
+COMPILE_SECONDS, QUICK_SECONDS = 20.0, 1.0  # of CPU time, so that load is never taken for the grammar's fault
 CACHE_BYTES = 256 << 20
-CONCURRENT_COMPILES = 8
-MOST_FORGES = 4  # for a model without an EOS, each request chooses the end tokens
+Compiled = tuple[Callable[[], Matcher], int]  # and its size
 
 
 class GrammarCompiler:
-    """Starts no thread or process, and loads no library, until it sees a grammar."""
+    """Starts no thread or process until it sees a grammar."""
 
     def __init__(
         self, folder: Path, vocab_size: int, seconds: float = COMPILE_SECONDS, cache_bytes: int = CACHE_BYTES
     ) -> None:
-        self._tokenizer_file = folder / "tokenizer.json"
-        self._vocab_size = vocab_size
-        self._seconds = seconds
-        self._cache_bytes = cache_bytes
-        self._threads = ThreadPoolExecutor(CONCURRENT_COMPILES, "grammar")
-        self._lock = threading.Lock()
-        self._forges: OrderedDict[TokenRoles, ForgeClient] = OrderedDict()  # stalest first
-        self._compiling: Counter[TokenRoles] = Counter()
+        self._file, self._vocab_size, self._cache_bytes = folder / "tokenizer.json", vocab_size, cache_bytes
+        # A compile that turns out slow starts again in the second lane, so that it holds up no quick one.
+        self._lanes = [
+            (ThreadPoolExecutor(4, "grammar"), limit, list[_Process]()) for limit in (QUICK_SECONDS, seconds)
+        ]
+        self._lock, self._loading = threading.Lock(), threading.Lock()
         self._waiting: dict[Grammar, list[Future[Matcher]]] = {}
         self._cache: OrderedDict[Grammar, Compiled] = OrderedDict()  # least recently used first
-        self.cached_bytes = 0
-        self.compiles = 0
+        self.cached_bytes = self.compiles = 0
 
     def matcher(self, grammar: Grammar) -> Future[Matcher]:
         """A fresh matcher, or a GrammarError. A compile is killed once all who wait for it have cancelled."""
         future: Future[Matcher] = Future()
         with self._lock:
-            if compiled := self._cache.get(grammar):
-                try:
-                    compiled.budget.check()
-                except GrammarError as error:
-                    future.set_exception(error)
-                else:
-                    self._cache.move_to_end(grammar)
-                    future.set_result(compiled.matcher())
+            if grammar in self._cache:
+                self._cache.move_to_end(grammar)
+                future.set_result(self._cache[grammar][0]())
             elif grammar in self._waiting:
                 self._waiting[grammar].append(future)
             else:
-                waiters = self._waiting[grammar] = [future]
-                self._threads.submit(self._serve, grammar, waiters, monotonic())
+                self._waiting[grammar], self.compiles = [future], self.compiles + 1
+                lane = int(grammar.kind == "ebnf" or '"type":"grammar"' in grammar.source)  # xgrammar is slow to load
+                self._lanes[lane][0].submit(self._serve, grammar, self._waiting[grammar], lane)
         return future
 
     def close(self) -> None:
         with self._lock:
-            for waiters in self._waiting.values():
-                for future in waiters:
-                    future.cancel()
-            forges = list(self._forges.values())
-        for forge in forges:
-            forge.close()
-        self._threads.shutdown(wait=False)
+            for future in (future for waiters in self._waiting.values() for future in waiters):
+                future.cancel()
+        for threads, _, idle in self._lanes:
+            threads.shutdown()
+            while idle:
+                idle.pop().close()
 
-    def _serve(self, grammar: Grammar, waiters: list[Future[Matcher]], asked_at: float) -> None:
-        compiled, refusal = None, ""
+    def _serve(self, grammar: Grammar, waiters: list[Future[Matcher]], lane: int) -> None:
+        def wanted() -> bool:
+            with self._lock:
+                if (abandoned := all(future.cancelled() for future in waiters)) and self._waiting.get(
+                    grammar
+                ) is waiters:
+                    del self._waiting[grammar]  # so a later request starts afresh
+                return not abandoned
+
+        compiled, refusal = None, f"it did not compile within the limit of {self._lanes[-1][1]:g} s"
         try:
-            compiled = self._compile(grammar, waiters, monotonic() - asked_at)
+            compiled = self._compile(grammar, lane, wanted) if wanted() else None
+            if not compiled and lane == 0 and wanted():
+                self._lanes[1][0].submit(self._serve, grammar, waiters, 1)
+                return
         except Exception as error:  # whatever went wrong, the requests must not wait for ever
             refusal = str(error) if isinstance(error, GrammarError) else complaint(error)
         with self._lock:
-            if self._waiting.get(grammar) is waiters:
-                del self._waiting[grammar]
-            evicted = self._remember(grammar, compiled) if compiled and TokenRoles.of(grammar) in self._forges else []
-        del evicted  # freed outside the lock
-        for future in waiters:
-            if not future.set_running_or_notify_cancel():
-                continue
-            if compiled:
-                future.set_result(compiled.matcher())
-            else:
-                future.set_exception(GrammarError(refusal))
+            if self._waiting.get(grammar) is waiters and self._waiting.pop(grammar) and compiled:
+                self._cache[grammar], self.cached_bytes = compiled, self.cached_bytes + compiled[1]
+            while self.cached_bytes > self._cache_bytes:  # a live matcher keeps its own grammar
+                self.cached_bytes -= self._cache.popitem(last=False)[1][1]
+        for future in filter(Future.set_running_or_notify_cancel, waiters):
+            future.set_result(compiled[0]()) if compiled else future.set_exception(GrammarError(refusal))
 
-    def _compile(self, grammar: Grammar, waiters: list[Future[Matcher]], queued: float) -> Compiled | None:
-        def wanted() -> bool:
-            with self._lock:
-                if all(future.cancelled() for future in waiters):
-                    del self._waiting[grammar]  # so a later request starts afresh
-                    return False
-                return True
-
-        if not self._tokenizer_file.is_file():
-            raise GrammarError("the model has no tokenizer.json")
+    def _compile(self, grammar: Grammar, lane: int, wanted: Callable[[], bool]) -> Compiled | None:
         if not grammar.end_token_ids:
             raise GrammarError("the model has no end-of-sequence token to finish a constrained reply with")
-        with self._forge(TokenRoles.of(grammar)) as forge:
-            return forge.compile(grammar, self._seconds, queued, wanted) if wanted() else None
+        _, seconds, idle = self._lanes[lane]
+        with self._loading:
+            vocabulary, silent = self._tokens
+            process = idle.pop() if idle else None
+        process = process if process and not process.ended else _Process(vocabulary, 5 * lane)
+        if (answer := process.ask(grammar, seconds, wanted)) is None:
+            return None
+        idle.append(process)
+        if isinstance(answer, str):
+            raise GrammarError(answer)
+        starts, sizes = zip(*map(vocabulary.compile, answer), strict=True)
+        ends = self._bits(set(grammar.end_token_ids))
+        text = ~self._bits(silent.difference(grammar.marker_ids)) & ~ends
+        return lambda: Matcher([start() for start in starts], text, ends, self._vocab_size), sum(sizes) + len(
+            grammar.source
+        )
 
-    @contextmanager
-    def _forge(self, roles: TokenRoles) -> Iterator[ForgeClient]:
-        with self._lock:
-            forge = self._forges.setdefault(roles, ForgeClient(self._tokenizer_file, self._vocab_size, roles))
-            self._compiling[roles] += 1
-            self.compiles += 1
+    @cached_property
+    def _tokens(self) -> tuple[Vocabulary, set[int]]:
+        """Also the ids that are never text, unless they are markers. They include the last word's spare bits."""
+        if not self._file.is_file():
+            raise GrammarError("the model has no tokenizer.json")
         try:
-            yield forge
-        finally:
-            with self._lock:
-                self._compiling -= Counter([roles])
-                self._forges.move_to_end(roles)
-            self._retire_forges()
+            spelling = Spelling(tokenizers.Tokenizer.from_file(str(self._file)))
+        except Exception as error:  # the library raises nothing narrower
+            raise GrammarError(f"the model's tokenizer.json cannot be used for grammars: {complaint(error)}") from None
+        pieces = [spelling.bytes_of(id) for id in range(self._vocab_size)]
+        return Vocabulary(pieces), {
+            id for id, piece in enumerate(pieces + [b""] * 31) if not piece
+        } | spelling.special_ids
 
-    def _retire_forges(self) -> None:
-        """Their cached grammars go too, since each holds on to its forge's copy of the vocabulary."""
-        with self._lock:
-            idle = [roles for roles in self._forges if roles not in self._compiling]
-            retired = {roles: self._forges.pop(roles) for roles in idle[: max(len(self._forges) - MOST_FORGES, 0)]}
-            if not retired:
-                return
-            evicted = [self._cache.pop(each) for each in list(self._cache) if TokenRoles.of(each) in retired]
-            self.cached_bytes -= sum(each.size for each in evicted)
-        for forge in retired.values():
-            forge.close()
+    def _bits(self, ids: set[int]) -> np.ndarray:
+        flags = np.zeros(-(-self._vocab_size // 32) * 32, bool)
+        flags[[id for id in ids if id < len(flags)]] = True
+        return np.packbits(flags, bitorder="little").view(np.int32)
 
-    def _remember(self, grammar: Grammar, compiled: Compiled) -> list[Compiled]:
-        """Gives what no longer fits. A live matcher keeps its own grammar."""
-        self._cache[grammar] = compiled
-        self.cached_bytes += compiled.size
-        evicted = []
-        while self.cached_bytes > self._cache_bytes:
-            evicted.append(self._cache.popitem(last=False)[1])
-            self.cached_bytes -= evicted[-1].size
-        return evicted
+
+class _Process:
+    def __init__(self, vocabulary: Vocabulary, niceness: int) -> None:
+        self._link, theirs = Pipe()
+        with theirs:
+            command = [sys.executable, "-P", "-m", "engine.grammar.process", str(theirs.fileno())]
+            self._process = psutil.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()])
+        self._process.nice(max(niceness, self._process.nice()))
+        self._link.send_bytes(msgspec.msgpack.encode(vocabulary.pieces))
+
+    @property
+    def ended(self) -> bool:
+        return self._process.poll() is not None
+
+    def ask(self, grammar: Grammar, seconds: float, wanted: Callable[[], bool]) -> list[Program] | str | None:
+        """None if it was killed, at the limit or because nobody waits any more."""
+        try:
+            limit = sum(self._process.cpu_times()[:2]) + seconds
+            self._link.send_bytes(msgspec.msgpack.encode(grammar))
+            while not self._link.poll(0.05):
+                if not wanted() or sum(self._process.cpu_times()[:2]) > limit:
+                    self.close()
+                    return None
+            return msgspec.msgpack.decode(self._link.recv_bytes(), type=list[Program] | str)
+        except (EOFError, OSError, psutil.Error):
+            self.close()
+            raise GrammarError("the process that was compiling it crashed, or ran out of memory") from None
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.wait()
+        self._link.close()

@@ -1,59 +1,56 @@
 """One request's place in its grammar."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from contextlib import suppress
 
 import numpy as np
 
-from engine.grammar.budget import MASK_SECONDS, TOKEN_SECONDS, Budget
 from engine.grammar.errors import GrammarError
-from engine.grammar.native import library
-
-
-@dataclass(frozen=True)
-class Vocabulary:
-    native: Any
-    size: int
-    end_ids: frozenset[int]
-    silent_ids: frozenset[int]  # have no text, and xgrammar would log each one that it is offered
+from engine.grammar.libraries import Parser
 
 
 class Matcher:
-    def __init__(self, compiled: Any, vocabulary: Vocabulary, budget: Budget) -> None:
-        self._native = library().GrammarMatcher(compiled, None, False, -1, None)
-        self._vocabulary = vocabulary
-        self._budget = budget
+    """A text is allowed if any of the parsers allows it. `text` and `ends` say which tokens count as either."""
+
+    def __init__(self, parsers: list[Parser], text: np.ndarray, ends: np.ndarray, size: int) -> None:
+        self._parsers, self._text, self._ends, self._size = parsers, text, ends, size
 
     def advance(self, tokens: Sequence[int]) -> None:
         """Consume committed output tokens, each once."""
-        for token in tokens:
-            if not self._accept(token):
+        for token in map(int, tokens):
+            ends = _has(self._ends, token)
+            able = [
+                each for each in self._parsers if (_has(each.mask(), self._size) if ends else self._take(each, token))
+            ]
+            if not able:
                 raise GrammarError(f"the grammar does not allow token {token} here")
+            self._parsers = [] if ends else able
 
     def fill(self, masks: np.ndarray, drafts: Sequence[int]) -> None:
-        """Set row i of `masks` to the tokens allowed after the first i drafts, a bit for each.
+        """Set in row i of `masks`, which are zero, a bit for each token allowed after the first i drafts.
 
-        Verification stops at a draft that is not allowed or that ends the reply, so later rows are left as they are.
+        Verification stops at a draft that is not allowed or that ends the reply, so later rows stay empty.
         """
-        self._fill_row(masks, 0)
-        walked = 0
-        for draft in drafts:
-            if draft in self._vocabulary.end_ids or not self._accept(draft):
-                break
-            walked += 1
-            self._fill_row(masks, walked)
-        if walked:
-            self._native.rollback(walked)
-        if used := self._vocabulary.size % 32:  # xgrammar may set the last word's spare bits
-            masks[:, -1] &= (1 << used) - 1
-        if not masks[0].any():  # a later row may be empty, since its drafts may never be sampled
+        for parser in self._parsers:
+            self._add(masks[0], parser.mask())
+            walked = 0
+            with suppress(GrammarError):  # a draft may never be sampled, so its dead end is not the request's
+                while walked < len(drafts) and self._take(parser, int(drafts[walked])):
+                    walked += 1
+                    self._add(masks[walked], parser.mask())
+            if walked:
+                parser.rollback(walked)
+        if not masks[0].any():
             raise GrammarError("the grammar has a dead end, where it allows no token")
 
-    def _fill_row(self, masks: np.ndarray, row: int) -> None:
-        self._budget.run(MASK_SECONDS, self._native.fill_next_token_bitmask, masks, row, False)
+    def _add(self, row: np.ndarray, mask: np.ndarray) -> None:
+        row |= mask[: len(row)] & self._text
+        if _has(mask, self._size):
+            row |= self._ends
 
-    def _accept(self, token: int) -> bool:
-        if token in self._vocabulary.silent_ids:
-            return False
-        return self._budget.run(TOKEN_SECONDS, self._native.accept_token, int(token), False)
+    def _take(self, parser: Parser, token: int) -> bool:
+        return _has(self._text, token) and parser.accept(token)
+
+
+def _has(mask: np.ndarray, token: int) -> bool:
+    return bool(mask.item(token >> 5) >> (token & 31) & 1)

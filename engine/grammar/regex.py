@@ -1,130 +1,193 @@
-"""Reads a regular expression into a tree.
+"""Spells a regular expression for llguidance, which knows no lookahead, no anchor inside one, and no JSON escapes.
 
-xgrammar's own reader skips anchors, takes an unknown escape for its letter, and lets `.` match a newline. Where Python
-and JavaScript disagree about a class such as \\w, this one allows only what both would.
+Where Python and JavaScript disagree, as about \\w, it matches what both would or, if `broad`, what either would.
 """
 
+import json
 import re
 import warnings
-from dataclasses import dataclass
-from functools import cache
+from functools import lru_cache
+from itertools import product
 from re import _parser  # type: ignore[attr-defined]
 from typing import Any
 
-from engine.grammar import characters
-from engine.grammar.characters import LAST, Ranges, complement, spelled, union
 from engine.grammar.errors import GrammarError
+from engine.grammar.lark import accepts, counts
 
-MOST_REPEATS = 1_000_000
+MOST_COUNT = 1_000_000
+# By whether a match has passed ^ and whether it has passed $: its expression, and whether it can be empty.
+Forms = dict[tuple[bool, bool], tuple[str, bool]]
 
-
-@dataclass(frozen=True)
-class Character:
-    ranges: Ranges
-
-
-@dataclass(frozen=True)
-class Sequence:
-    parts: tuple["Node", ...]
-
-
-@dataclass(frozen=True)
-class Either:
-    parts: tuple["Node", ...]
-
-
-@dataclass(frozen=True)
-class Repeat:
-    part: "Node"
-    least: int
-    most: int | None
-
-
-@dataclass(frozen=True)
-class Anchor:
-    at_start: bool
-
-
-@dataclass(frozen=True)
-class Lookahead:
-    part: "Node"
-    wanted: bool
-
-
-Node = Character | Sequence | Either | Repeat | Anchor | Lookahead
-
-_FEATURES = {
-    "AT": "a word boundary",
-    "GROUPREF": "a backreference",
-    "ASSERT": "a lookbehind",
-    "ASSERT_NOT": "a lookbehind",
-    "SUBPATTERN": "an inline flag",
+_NOTHING: Forms = {(False, False): ("", True)}
+_CLASSES = {
+    "DIGIT": ("0-9", r"\d"),
+    "WORD": ("0-9A-Z_a-z", r"0-9A-Z_a-z\x80-\x{10ffff}"),
+    "SPACE": (r" \t-\r", r"\s\x1c-\x1f\ufeff"),
 }
+_ESCAPED = [*map(chr, range(32)), '"', "\\"]
+_TOKEN = re.compile(  # what Python's parser would refuse or misread, and any other escape
+    r"\\[pP](?:\{[\w= ]+\}|[A-Z])|\\u\{\w{1,6}\}|(?i:\\ud[89ab]\w\w\\ud[c-f]\w\w)|\\c[A-Za-z]"
+    r"|-?\\[dDsSwW]-?|(?s:\\.)|\(\?<(?=\w+>)|\[\^\](?!.*\])"
+)
 
 
-def read(pattern: str) -> Sequence:
+@lru_cache(1024)
+def terminal(pattern: str, in_json: bool = False, broad: bool = False) -> str:
+    """Of the texts that match whole or, `in_json`, of the strings that hold a match, without their quotes."""
     if "\0" in pattern:
         raise GrammarError("has a NUL character; write \\x00 to match one")
+    speller = _Speller(in_json)
     try:
         with warnings.catch_warnings(action="ignore"):
-            parsed = _parser.parse(re.sub(r"(?<!\\)\(\?<(?=\w+>)", "(?P<", pattern))  # JavaScript's named groups
-    except (re.error, OverflowError) as error:
+            tree = _parser.parse(_TOKEN.sub(speller.for_python, pattern))
+    except (re.error, OverflowError, ValueError) as error:
         raise GrammarError(f"is not a regular expression that can be enforced: {error}") from None
-    if parsed.state.flags & ~(re.UNICODE | re.DOTALL):
-        raise GrammarError("has an inline flag other than (?s), which is not supported")
-    return _sequence(parsed, bool(parsed.state.flags & re.DOTALL), broad=False)
+    found = speller.here(list(tree), tree.state.flags, broad, True, in_json)
+    later = in_json and speller.here(list(tree), tree.state.flags, broad, False, True)
+    return f"({found} | /{speller.any}+/ {later})" if later else found or r"/[^\s\S]/"
 
 
-def _sequence(items: Any, dotall: bool, broad: bool) -> Sequence:
-    """Under a negation, the safe reading is the `broad` one."""
-    return Sequence(tuple(_node(str(kind), value, dotall, broad) for kind, value in items))
+class _Speller:
+    def __init__(self, in_json: bool) -> None:
+        self._in_json, self._properties = in_json, dict[int, str]()
+        self.any = _character(r"[\s\S]", in_json)
 
+    def for_python(self, match: re.Match[str]) -> str:
+        token = match[0]
+        if token[:2] in (r"\p", r"\P"):  # it stands in as a surrogate, which no text holds
+            self._properties[code := 0xDB80 + len(self._properties)] = token
+            return chr(code)
+        if token[:2] in (r"\u", r"\c") and len(token) > 2:
+            code = (
+                ord(token[2]) % 32
+                if token[1] == "c"
+                else int(token[3:-1], 16)
+                if token[2] == "{"
+                else ord(json.loads(f'"{token}"'))
+            )
+            return f"\\U{code:08x}"
+        return {"(?<": "(?P<", "[^]": r"[\s\S]", r"\z": r"\Z", r"\-": token}.get(token, token.replace("-", r"\-"))
 
-def _node(kind: str, value: Any, dotall: bool, broad: bool) -> Node:
-    match kind:
-        case "ANY":
-            return Character(complement(spelled("" if dotall else "\n" if broad else "\n\r\u2028\u2029")))
-        case "LITERAL":
-            return Character(_class([(kind, value)], broad))
-        case "NOT_LITERAL":
-            return Character(complement([(value, value)]))
-        case "IN":
-            return Character(_class(value, broad))
-        case "BRANCH":
-            return Either(tuple(_sequence(each, dotall, broad) for each in value[1]))
-        case "SUBPATTERN" if not value[1] and not value[2]:
-            return _sequence(value[3], dotall, broad)
-        case "MAX_REPEAT" | "MIN_REPEAT":
-            least, most = value[0], None if value[1] == _parser.MAXREPEAT else value[1]
-            if max(least, most or 0) > MOST_REPEATS:
-                raise GrammarError(f"has a count above the limit of {MOST_REPEATS}")
-            return Repeat(_sequence(value[2], dotall, broad), least, most)
-        case "AT" if "BOUNDARY" not in str(value):
-            return Anchor("BEGINNING" in str(value))
-        case "ASSERT" | "ASSERT_NOT" if value[0] > 0:
-            return Lookahead(_sequence(value[1], dotall, broad != (kind == "ASSERT_NOT")), kind == "ASSERT")
-    raise GrammarError(f"has {_FEATURES.get(kind, 'a construct')} that cannot be enforced")
-
-
-def _class(items: Any, broad: bool) -> Ranges:
-    negated = str(items[0][0]) == "NEGATE"
-    ranges: list[tuple[int, int]] = []
-    for kind, value in items[negated:]:
-        if str(kind) != "CATEGORY":
-            ranges.append(value if str(kind) == "RANGE" else (value, value))
-        elif "_NOT_" in str(value):
-            ranges += complement(_category(str(value).rpartition("_")[2], broad == negated))
+    def here(self, items: list[Any], flags: int, broad: bool, at_start: bool, open_end: bool) -> str | None:
+        """A terminal of the rest of the text, if a match begins at this place. None if none can."""
+        kind, value = (str(items[0][0]), items[0][1]) if items else ("", items)
+        if kind == "AT" and "BEGINNING" in str(value) and not flags & re.MULTILINE:
+            return self.here(items[1:], flags, broad, True, open_end) if at_start else None
+        if kind == "SUBPATTERN" and not value[1] | value[2]:
+            return self.here([*value[3], *items[1:]], flags, broad, at_start, open_end)
+        if kind == "BRANCH" and "ASSERT" in repr(value):
+            found = [self.here([*each, *items[1:]], flags, broad, at_start, open_end) for each in value[1]]
+        elif kind in ("ASSERT", "ASSERT_NOT") and value[0] > 0:
+            ahead = self.here(list(value[1]), flags, broad != (kind == "ASSERT_NOT"), at_start, True)
+            rest = self.here(items[1:], flags, broad, at_start, open_end)
+            return rest and (
+                f"({rest} & {'~' * (kind != 'ASSERT')}{ahead})" if ahead else None if kind == "ASSERT" else rest
+            )
         else:
-            ranges += _category(str(value).rpartition("_")[2], broad != negated)
-    return complement(ranges) if negated else characters.without(ranges, ())
+            tails = f"{self.any}*" * open_end, _character(r"[\n]", self._in_json) + "?" if broad else ""
+            forms = self._sequence(items, flags, broad).items()
+            found = [f"/(?:{text}){tails[ended]}/" for (started, ended), (text, _) in forms if at_start or not started]
+        return f"({' | '.join(filter(None, found))})" if any(found) else None
+
+    def _sequence(self, items: Any, flags: int, broad: bool) -> Forms:
+        return _joined(*(self._node(str(kind), value, flags, broad) for kind, value in items))
+
+    def _node(self, kind: str, value: Any, flags: int, broad: bool) -> Forms:
+        match kind:
+            case "ANY" | "LITERAL" | "NOT_LITERAL" | "IN":
+                members = (
+                    self._members(kind, value, broad)
+                    if kind != "ANY"
+                    else r"\s\S"
+                    if flags & re.DOTALL
+                    else r"^\n" + r"\r\u2028\u2029" * (not broad)
+                )
+                return {
+                    (False, False): (
+                        _character(f"(?i:[{members}])" if flags & re.IGNORECASE else f"[{members}]", self._in_json),
+                        False,
+                    )
+                }
+            case "BRANCH":
+                return _either([pair for each in value[1] for pair in self._sequence(each, flags, broad).items()])
+            case "SUBPATTERN":
+                return self._sequence(value[3], (flags | value[1]) & ~value[2], broad)
+            case "MAX_REPEAT" | "MIN_REPEAT":
+                return _repeated(
+                    self._sequence(value[2], flags, broad),
+                    value[0],
+                    None if value[1] == _parser.MAXREPEAT else value[1],
+                )
+            case "AT" if "BOUNDARY" not in str(value) and not flags & re.MULTILINE:
+                return {("BEGINNING" in str(value), "END" in str(value)): ("", True)}
+        names = {
+            "AT": "a word boundary or (?m)",
+            "GROUPREF": "a backreference",
+            "ASSERT": "a lookbehind, or a lookahead after its start,",
+        }
+        raise GrammarError(f"has {names.get(kind.removesuffix('_NOT'), 'a construct')} that cannot be enforced")
+
+    def _members(self, kind: str, value: Any, broad: bool) -> str:
+        """What stands between a class's brackets."""
+        if kind == "IN":
+            return "".join(
+                self._members(str(kind), each, broad != (str(value[0][0]) == "NEGATE")) for kind, each in value
+            )
+        if kind == "CATEGORY":
+            negated = "_NOT_" in str(value)
+            return f"[{'^' * negated}{_CLASSES[str(value).rpartition('_')[2]][broad != negated]}]"
+        if kind in ("NEGATE", "NOT_LITERAL"):
+            return "^" if kind == "NEGATE" else "^" + self._members("LITERAL", value, not broad)
+        low, high = value if kind == "RANGE" else (value, value)
+        low, high = 0xE000 if 0xD800 <= low < 0xE000 else low, 0xD7FF if 0xD800 <= high < 0xE000 else high
+        return self._properties.get(value) or (r"[^\s\S]" if low > high else f"\\x{{{low:x}}}-\\x{{{high:x}}}")
 
 
-@cache
-def _category(name: str, broad: bool) -> Ranges:
-    """The characters that are in the class in both dialects or, if `broad`, that may be in either."""
-    if name == "WORD":
-        return union([(48, 57), (65, 90), (95, 95), (97, 122), *([(0x80, LAST)] if broad else [])])
-    if not broad:
-        return spelled("0123456789" if name == "DIGIT" else " \t\n\r\f\v")
-    found = "".join(filter(str.isdecimal if name == "DIGIT" else str.isspace, map(chr, range(0x20000))))
-    return spelled(found + ("\ufeff" if name == "SPACE" else ""))
+@lru_cache(4096)
+def _character(members: str, in_json: bool) -> str:
+    """In JSON it has one spelling, so that two different texts are two different strings."""
+    escapes = [re.escape(json.dumps(each)[1:-1]) for each in _ESCAPED if in_json and accepts(f"/{members}/", each)]
+    plain = re.sub(r"\[.*\]", lambda match: rf'[{match[0]}&&[^"\\\x00-\x1f]]', members)
+    return f"(?:{plain}|{'|'.join(escapes)})" if escapes else members
+
+
+def _either(options: list[tuple[tuple[bool, bool], tuple[str, bool]]]) -> Forms:
+    forms: Forms = {}
+    for anchors in dict(options):
+        texts, empties = zip(*(form for key, form in options if key == anchors), strict=True)
+        forms[anchors] = texts[0] if len(texts) == 1 else f"(?:{'|'.join(dict.fromkeys(texts))})", any(empties)
+    return forms
+
+
+def _joined(*parts: Forms) -> Forms:
+    """What comes before ^ or after $ must be empty."""
+    forms = _NOTHING
+    for part in parts:
+        forms = _either(
+            [
+                (
+                    (started or starts, ended or ends),
+                    (left * (not starts) + right * (not ended), (no_left or starts) and (no_right or ended)),
+                )
+                for ((started, ended), (left, no_left)), ((starts, ends), (right, no_right)) in product(
+                    forms.items(), part.items()
+                )
+                if (no_left or not starts) and (no_right or not ended)
+            ]
+        )
+    return forms
+
+
+def _repeated(part: Forms, least: int, most: int | None) -> Forms:
+    if max(least, most or 0) > MOST_COUNT:
+        raise GrammarError(f"has a count above the limit of {MOST_COUNT}")
+    if part.keys() == _NOTHING.keys():
+        return {
+            (False, False): (f"(?:{part[False, False][0]}){counts(least, most)}", not least or part[False, False][1])
+        }
+    # Beyond those that must come, only the first and the last round can pass an anchor to any effect.
+    optional, further = _either([*_NOTHING.items(), *part.items()]), None if most is None else most - least
+    if further is not None and further < 3:
+        return _joined(*[part] * least, *[optional] * further)
+    between = _repeated({(False, False): optional[False, False]}, 0, further and further - 2)
+    return _joined(*[part] * least, optional, between, optional)

@@ -1,89 +1,76 @@
-"""Structural tags: xgrammar reads their outline, after each schema and pattern in them has been made EBNF here."""
+"""Checks a structural tag, in either of its forms."""
 
-from typing import Any
+from typing import Annotated, Any
 
-from engine.grammar.ebnf import check_ebnf
+import msgspec
+
 from engine.grammar.errors import GrammarError
-from engine.grammar.regex_rules import regex_to_ebnf
-from engine.grammar.schema.translate import schema_to_ebnf
 
-_TAG_LISTS = {"tags", "at_least_one", "stop_after_first"}
-_FIELDS = {  # xgrammar would skip any other
-    "const_string": {"value"},
-    "json_schema": {"json_schema", "label", "fallback"},  # the last two are ours
-    "regex": {"pattern"},
-    "grammar": {"grammar"},
-    "any_text": {"excludes"},
-    "sequence": {"elements"},
-    "or": {"elements"},
-    "optional": {"content"},
-    "plus": {"content"},
-    "star": {"content"},
-    "repeat": {"content", "min", "max"},
-    "tag": {"begin", "content", "end"},
-    "triggered_tags": {"triggers", "excludes", *_TAG_LISTS},
-    "tags_with_separator": {"separator", *_TAG_LISTS},
+Format = dict[str, Any]
+
+_SOME = Annotated[list[Format], msgspec.Meta(min_length=1)]
+_TAGS = {"tags": _SOME, "at_least_one?": bool, "stop_after_first?": bool}
+_FIELDS: dict[str, dict[str, Any]] = {
+    "const_string": {"value": str},
+    "json_schema": {
+        "json_schema": Any,
+        "label?": str,
+        "lenient?": bool,
+        "closed?": bool,
+        "fallback?": Any,
+    },  # the last three are ours
+    "regex": {"pattern": str},
+    "grammar": {"grammar": Annotated[str, msgspec.Meta(pattern=r"\A[^\0]*\Z")]},
+    "any_text": {"excludes?": list[str]},
+    **{kind: {"elements": _SOME} for kind in ("sequence", "or")},
+    **{kind: {"content": Format} for kind in ("optional", "plus", "star")},
+    "repeat": {"content": Format, "min": Annotated[int, msgspec.Meta(ge=0)], "max": int},
+    "tag": {"begin": str, "content": Format, "end": str | list[str]},
+    "triggered_tags": {"triggers": list[str], "excludes?": list[str], **_TAGS},
+    "tags_with_separator": {"separator": str, **_TAGS},
 }
 _DEFAULTS = {"style": "json", "syntax": "ebnf"}  # as xgrammar's own classes write them out
 
 
-def vetted_tag(tag: Any) -> dict[str, Any]:
+def vetted_tag(tag: Any) -> Format:
     if not isinstance(tag, dict) or ("format" in tag) == ("structures" in tag):
         raise GrammarError("a structural tag must be an object with either `format`, or `structures` and `triggers`")
     if "format" in tag:
-        _only(tag, {"format"}, "#")
-        return {"type": "structural_tag", "format": _format(tag["format"], "#/format")}
-    _only(tag, {"structures", "triggers", "at_least_one"}, "#")
-    tags = []
-    for place, structure in _objects(tag, "structures", "#"):
-        _only(structure, {"begin", "schema", "end"}, place)
-        content = {"type": "grammar", "grammar": schema_to_ebnf(structure.get("schema"), f"{place}/schema")}
-        tags.append({"type": "tag", "begin": structure.get("begin"), "content": content, "end": structure.get("end")})
-    outline = {"tags": tags, "triggers": tag.get("triggers"), "at_least_one": bool(tag.get("at_least_one"))}
-    return {"type": "structural_tag", "format": {"type": "triggered_tags", **outline}}
+        return _format(_only(tag, {"format": Format}, "#")["format"], "#/format")
+    tag, tags = _only(tag, {"structures": _SOME, "triggers": list[str], "at_least_one?": bool}, "#"), []
+    for index, given in enumerate(tag.pop("structures")):
+        content = {"type": "json_schema", "json_schema": given.get("schema"), "label": f"#/structures/{index}/schema"}
+        tags.append(
+            {"type": "tag", "content": content}
+            | _only(given, {"begin": str, "schema": Any, "end": str}, f"#/structures/{index}")
+        )
+    return tag | {"type": "triggered_tags", "tags": tags}
 
 
-def _format(given: Any, place: str) -> dict[str, Any]:
-    kind = given.get("type") if isinstance(given, dict) else None
-    if not isinstance(kind, str) or kind not in _FIELDS:
+def _format(given: Format, place: str) -> Format:
+    if (kind := str(given.get("type"))) not in _FIELDS:
         raise GrammarError(f"type at {place} must be one of {', '.join(_FIELDS)}")
-    format = _only(given, _FIELDS[kind], place)
+    format: Format = {"type": kind} | _only(given, _FIELDS[kind], place)
     if kind == "json_schema":
-        return {"type": "grammar", "grammar": _schema(format, str(format.get("label") or f"{place}/json_schema")[:200])}
-    if kind == "grammar":
-        check_ebnf(str(format.get("grammar")))
-    if kind == "regex":
-        if not isinstance(format.get("pattern"), str):
-            raise GrammarError(f"pattern at {place} must be a string")
-        return {"type": "grammar", "grammar": regex_to_ebnf(format["pattern"])}
-    if kind == "tag" and (isinstance(format.get("begin"), dict) or isinstance(format.get("end"), dict)):
-        raise GrammarError(f"begin and end at {place} must be text")
+        format.setdefault("label", f"{place}/json_schema")
     if "content" in format:
         format["content"] = _format(format["content"], f"{place}/content")
-    if "elements" in format:
-        format["elements"] = [_format(each, at) for at, each in _objects(format, "elements", place)]
-    if "tags" in format:
-        format["tags"] = [_format({"type": "tag"} | each, at) for at, each in _objects(format, "tags", place)]
+    for name in format.keys() & {"elements", "tags"}:
+        format[name] = [
+            _format(each | {"type": "tag"} if name == "tags" else each, f"{place}/{name}/{at}")
+            for at, each in enumerate(format[name])
+        ]
     return format
 
 
-def _schema(format: dict[str, Any], place: str) -> str:
-    try:
-        return schema_to_ebnf(format.get("json_schema"), place)
-    except GrammarError:
-        if "fallback" not in format:
-            raise
-        return schema_to_ebnf(format["fallback"], place)
-
-
-def _objects(parent: dict[str, Any], name: str, place: str) -> list[tuple[str, dict[str, Any]]]:
-    if not isinstance(parent[name], list) or not all(isinstance(each, dict) for each in parent[name]):
-        raise GrammarError(f"{name} at {place} must be a list of objects")
-    return [(f"{place}/{name}/{index}", each) for index, each in enumerate(parent[name])]
-
-
-def _only(given: dict[str, Any], fields: set[str], place: str) -> dict[str, Any]:
-    for name in given.keys() - fields - {"type"}:
+def _only(given: Format, fields: dict[str, Any], place: str) -> Format:
+    types = {
+        name.rstrip("?"): shape for name, shape in fields.items() if name[-1] != "?" or given.get(name[:-1]) is not None
+    }
+    for name in given.keys() - types.keys() - {"type"}:
         if given[name] and given[name] != _DEFAULTS.get(name):
             raise GrammarError(f"{name[:64]!r} at {place} is not supported")
-    return {name: value for name, value in given.items() if name in fields or name == "type"}
+    try:
+        return {each: msgspec.convert(given.get(name := each), shape) for each, shape in types.items()}
+    except msgspec.ValidationError as error:
+        raise GrammarError(f"{name} at {place} is malformed: {error}") from None

@@ -38,7 +38,7 @@ def _after_reasoning(expected: Expected, answer: Node) -> Node:
         return answer
     begin = "" if expected.opened else expected.reasoning.opener
     thought = _tag(begin, {"type": "any_text"}, expected.reasoning.closer)
-    reasoning = _sequence(thought, {"type": "regex", "pattern": r"\n{0,2}"})
+    reasoning = _sequence(thought, _repeat("\n", 0, 2))
     return _sequence(reasoning if expected.opened else _optional(reasoning), answer)
 
 
@@ -90,8 +90,8 @@ def _inside(format: CallFormat, offer: Offer) -> Node:
 
 def _arguments(function: Function, place: int) -> Node:
     schema = function.parameters | ANY_OBJECT if function.parameters else _NO_ARGUMENTS
-    node = _schema(schema, f"tools[{place}].function.parameters#")
-    return node if function.strict else node | {"fallback": ANY_OBJECT}
+    node = _schema(schema, f"tools[{place}].function.parameters#") | {"closed": True}  # or models invent arguments
+    return node if function.strict else node | {"lenient": True, "fallback": ANY_OBJECT}
 
 
 def _schema(schema: Any, label: str = "#") -> Node:
@@ -116,3 +116,7 @@ def _either(*options: Node) -> Node:
 
 def _optional(part: Node | str) -> Node:
     return {"type": "optional", "content": _node(part)}
+
+
+def _repeat(part: Node | str, least: int, most: int) -> Node:
+    return {"type": "repeat", "content": _node(part), "min": least, "max": most}

@@ -1,4 +1,1 @@
-"""JSON Schema, translated into EBNF. Every text of the grammar is valid under the schema, or the schema is refused.
-
-xgrammar has a translator of its own, but it skips what it cannot express without saying so.
-"""
+"""Rewrites a JSON schema as a choice between plain shapes, and those as Lark. Whatever that allows is valid."""

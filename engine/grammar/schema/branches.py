@@ -1,96 +1,134 @@
-"""Expands $ref, allOf, anyOf and oneOf, until a value's schemas are a plain choice between shapes."""
+"""Multiplies a value's schemas out into a choice between shapes, which hold no reference, choice or negation."""
 
-from engine.grammar.schema.document import Schema
-from engine.grammar.schema.shape import Schemas, Shape
+from typing import Any
 
-MOST_SHAPES = 4096
-_PROOF_DEPTH = 3  # how far into two branches to look for what tells them apart
+from engine.grammar.schema.document import Schema, Unenforceable
+from engine.grammar.schema.formats import FORMATS
+from engine.grammar.schema.scalars import scalar
+from engine.grammar.schema.shape import COUNTED, KINDS, Schemas, Shape
+
+MOST_SHAPES, MOST_WORK = 4096, 100_000
+
+_OPPOSITES = {"minimum": "exclusiveMaximum", "maximum": "exclusiveMinimum", "pattern": "notPattern"}
+_OPPOSITES |= {opposite: keyword for keyword, opposite in _OPPOSITES.items()}
+_NO_OPPOSITE = {"multipleOf": "integer", "uniqueItems": "array", "contains": "array", "propertyNames": "object"}
 
 
 class Branches:
     def __init__(self) -> None:
-        self._known: dict[tuple[Schemas, bool], list[Shape]] = {}
+        self._known: dict[Any, Any] = {}
+        self._work = 0
 
-    def shapes(self, schemas: Schemas, exclusive: bool = True) -> list[Shape]:
-        """Unless `exclusive`, oneOf is read as anyOf, which gives at least all valid values and needs no proof."""
-        if (schemas, exclusive) not in self._known:
+    def shapes(self, schemas: Schemas) -> list[Shape]:
+        found, unsettled = [], self._loosely(schemas)[::-1]
+        while unsettled:
+            shape = unsettled.pop()
+            for index, (rival, owner) in enumerate(shape.rivals):
+                if (ways := self._apart(shape, rival, owner)) is not None:
+                    # Made once, so that a recursive schema has only so many shapes.
+                    opposite = self._known.setdefault((rival, repr(ways)), owner.derive("not", {"anyOf": ways}))
+                    rest = Shape(shape.parts, shape.rivals[index + 1 :])
+                    unsettled += filter(self._possible, self._apply(opposite, [rest]))
+                    break
+            else:
+                found.append(shape)
+        return found
+
+    def _loosely(self, schemas: Schemas) -> list[Shape]:
+        """These still have their rivals, so they allow at least all valid values."""
+        if schemas not in self._known:
             shapes = [Shape()]
             for schema in schemas:
-                shapes = self._apply(schema, shapes, (), exclusive)
-            self._known[schemas, exclusive] = shapes
-        return self._known[schemas, exclusive]
+                shapes = self._apply(schema, shapes)
+            self._known[schemas] = shapes
+        return self._known[schemas]
 
-    def _apply(self, schema: Schema, shapes: list[Shape], within: Schemas, exclusive: bool) -> list[Shape]:
+    def _apply(self, schema: Schema, shapes: list[Shape], within: Schemas = ()) -> list[Shape]:
         if schema in within:
-            raise within[-1].refusal("$ref", "leads back to itself without entering an object or array")
-        within, keywords = (*within, schema), schema.keywords
-        if keywords.keys() - {"$ref", "allOf", "anyOf", "oneOf"}:
-            shapes = [
-                each if schema in each.parts else Shape((*each.parts, schema), each.also_required) for each in shapes
-            ]
-        if "$ref" in keywords:
-            shapes = self._apply(schema.referred(), shapes, within, exclusive)
-        for part in schema.children("allOf") if "allOf" in keywords else ():
-            shapes = self._apply(part, shapes, within, exclusive)
-        for keyword in ("anyOf", "oneOf"):
-            if keyword not in keywords:
-                continue
-            if len(keywords[keyword]) * len(shapes) > MOST_SHAPES:
-                raise schema.refusal(keyword, f"makes more than the limit of {MOST_SHAPES} alternatives")
-            branches = [self._apply(branch, shapes, within, exclusive) for branch in schema.children(keyword)]
-            if keyword == "oneOf" and exclusive:
-                branches = self._kept_apart(schema, branches)
-            shapes = list(dict.fromkeys(shape for branch in branches for shape in branch))
+            raise Unenforceable(within[-1], "$ref", "leads back to itself without entering an object or array")
+        within, self._work = (*within, schema), self._work + len(shapes)
+        for combine, keyword, others in schema.steps:
+            if combine == "own":
+                shapes = [Shape(tuple(dict.fromkeys([*each.parts, schema])), each.rivals) for each in shapes]
+            elif combine == "none":
+                shapes = [Shape(each.parts, (*each.rivals, *((it, schema) for it in others))) for each in shapes]
+            elif combine == "any":
+                options = (each for other in others for each in self._apply(other, shapes, within) if each.kinds)
+                if len(shapes := list(dict.fromkeys(options))) > MOST_SHAPES or self._work > MOST_WORK:
+                    raise Unenforceable(schema, keyword, "makes too many alternatives")
+            for other in others if combine == "all" else ():
+                shapes = self._apply(other, shapes, within)
         return shapes
 
-    def _kept_apart(self, schema: Schema, branches: list[list[Shape]]) -> list[list[Shape]]:
-        """A value written for one branch must be invalid under each of the others."""
-        rivals = [self.shapes((branch,), exclusive=False) for branch in schema.children("oneOf")]
+    def _possible(self, shape: Shape, depth: int = 3) -> bool:
+        """False only if no value has this shape."""
+        items = range(min(shape.limits("Items")[0], 3))
+        needed = {"object": map(shape.member, shape.required), "array": map(shape.item, items)}
 
-        def apart(index: int, shape: Shape) -> Shape:
-            for other, shapes in enumerate(rivals):
-                for rival in shapes if other != index else ():
-                    if self._disjoint(shape, rival, _PROOF_DEPTH):
-                        continue
-                    # A discriminator with a default is not required, and pydantic's often has one.
-                    tags = self._telling_names(shape, rival, list(shape.names), _PROOF_DEPTH)
-                    if not tags or shape.types & rival.types != {"object"} or shape.listed is not None:
-                        problem = f"has branches ({index} and {other}) that one value may both match; use anyOf"
-                        raise schema.refusal("oneOf", problem)
-                    shape = shape.requiring(tags[:1])
-            return shape
+        def filled(kind: str) -> bool:
+            return all(any(self._possible(it, depth - 1) for it in self._loosely(each)) for each in needed[kind])
 
-        return [[apart(index, shape) for shape in branch] for index, branch in enumerate(branches)]
+        return not depth or any(filled(it) if it in needed else scalar(shape, it, True) for it in sorted(shape.kinds))
 
-    def _disjoint(self, shape: Shape, rival: Shape, depth: int) -> bool:
-        """True only if no value is valid under both."""
-        if shape.listed is not None and rival.listed is not None:
-            return shape.listed.keys().isdisjoint(rival.listed)
-        for one, other in ((shape, rival), (rival, shape)):
-            if one.listed is not None:
-                return not any(kind in other.types for kind, _ in one.listed)
-        return all(self._disjoint_in(kind, shape, rival, depth) for kind in shape.types & rival.types)
+    def _tags(self, shape: Shape) -> dict[str, set[str]]:
+        """The values of each property that has a list of them."""
+        if (key := ("tags", shape.parts)) not in self._known:
+            lists = {name: [each.listed for each in self._loosely(shape.member(name))] for name in shape.names}
+            self._known[key] = {
+                name: {it for each in all for it in each or ()}
+                for name, all in lists.items()
+                if all and None not in all
+            }
+        return self._known[key]
 
-    def _disjoint_in(self, kind: str, shape: Shape, rival: Shape, depth: int) -> bool:
-        both = Shape(shape.parts + rival.parts)
-        if kind == "object":
-            return bool(self._telling_names(shape, rival, [*shape.required, *rival.required], depth))
-        if kind in ("integer", "number"):
-            low, high = both.bounds(whole=kind == "integer")
-            return low is not None and high is not None and low > high
-        if kind in ("string", "array"):
-            least, most = both.limits("Length" if kind == "string" else "Items")
-            if most is not None and least > most:
-                return True
-            return kind == "array" and least > 0 and self._never_both(shape.item(0), rival.item(0), depth)
-        return False
+    def _apart(self, shape: Shape, rival: Schema, owner: Schema) -> list[Any] | None:
+        """The ways in which a value of this shape can fail the rival. None if it always does.
 
-    def _telling_names(self, shape: Shape, rival: Shape, names: list[str], depth: int) -> list[str]:
-        return [name for name in names if self._never_both(shape.member(name), rival.member(name), depth)]
+        Two shortcuts keep a union of many objects small: a discriminator is written, and a name that only the rival
+        needs is not.
+        """
+        theirs = self._loosely((rival,))
+        other = theirs[0] if shape.kinds == {"object"} and len(theirs) == 1 else Shape()
+        ours = self._tags(shape) if other.names else {}
+        tags = [
+            name
+            for name, values in self._tags(other).items()
+            if values and ours.get(name) and values.isdisjoint(ours[name])
+        ]
+        if any(name in shape.required or name in other.required for name in tags):
+            return None
+        if not any(map(self._possible, self._apply(rival, [Shape(shape.parts)]))):
+            return None
+        shortcuts: list[Any] = [{"required": [name]} for name in tags]
+        shortcuts += [{"properties": {name: False}} for name in other.required if name not in shape.names]
+        stubborn = _NO_OPPOSITE | ({"format": "string"} if rival.keywords.get("format") in FORMATS else {})
+        for keyword, kind in stubborn.items() if not shortcuts else ():
+            if kind in shape.kinds and rival.keywords.get(keyword) not in (None, False, *shape.given(keyword)):
+                raise Unenforceable(owner, "not", f"has to rule out a {keyword}, which cannot be enforced")
+        return shortcuts[:1] or _ways_to_fail(rival, list(shape.names))
 
-    def _never_both(self, ours: Schemas, theirs: Schemas, depth: int) -> bool:
-        return depth > 0 and all(
-            self._disjoint(one, other, depth - 1)
-            for one in self.shapes(ours, exclusive=False)
-            for other in self.shapes(theirs, exclusive=False)
-        )
+
+def _ways_to_fail(rival: Schema, names: list[str]) -> list[Any]:
+    """A fault in an unnamed property, or in an item after the first, is not among them."""
+    own = Shape((rival,))
+    ways: list[Any] = [{"kinds": KINDS - own.kinds}]
+    for combine, _, others in rival.steps:
+        ways += [{"noneOf": others}] if combine == "any" else [{"not": it} if combine == "all" else it for it in others]
+    if own.listed is not None:
+        ways.append({"kinds": own.kinds - {"array", "object"}, "notEnum": own.listed})
+    for keyword, value in rival.keywords.items():
+        if keyword in _OPPOSITES:
+            ways.append({"type": "string" if isinstance(value, str) else "number", _OPPOSITES[keyword]: value})
+        elif kind := COUNTED.get(noun := keyword[3:]):
+            ways.append(
+                {"type": kind, f"max{noun}": value - 1}
+                if keyword[:3] == "min"
+                else {"type": kind, f"min{noun}": value + 1}
+            )
+    ways += [{"type": "object", "properties": {name: False}} for name in own.required]
+    for name in own.names | dict.fromkeys(names):
+        ways += [{"type": "object", "required": [name], "properties": {name: {"not": it}}} for it in own.member(name)]
+    for index in range(len(rival.keywords.get("prefixItems", ())) + 1):
+        items = {"type": "array", "minItems": index + 1}
+        ways += [items | {"prefixItems": [True] * index + [{"not": each}]} for each in own.item(index)]
+    return ways

@@ -1,132 +1,183 @@
-"""A schema document: checks the keywords of each subschema, and follows references."""
+"""Reads the subschemas of any draft, with every combinator rewritten as all, any or none of some others."""
 
-import json
-import math
-from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
-from urllib.parse import unquote
+from functools import cached_property
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, ValidationError, convert
+from referencing import Registry
+from referencing.exceptions import Unresolvable
+from referencing.jsonschema import DRAFT202012, specification_with
 
 from engine.grammar.errors import GrammarError
-from engine.grammar.schema.formats import FORMATS, HINTS, INTEGER_BITS
 
-TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
-MOST_COUNT = 1_000_000
-
-
-def _is_schema(value: Any) -> bool:
-    return isinstance(value, dict | bool)
-
-
-def _is_number(value: Any) -> bool:
-    return type(value) is int or (type(value) is float and math.isfinite(value))
-
-
-def _list_of(test: Callable[[Any], bool], value: Any) -> bool:
-    return isinstance(value, list) and all(map(test, value))
-
-
-_Form = tuple[str, Callable[[Any], bool]]
-_SCHEMA: _Form = "a schema", _is_schema
-_SCHEMAS: _Form = "a list of one or more schemas", lambda value: _list_of(_is_schema, value) and bool(value)
-_NUMBER: _Form = "a number", _is_number
-_COUNT: _Form = "a whole number, 0 or more", lambda value: _is_number(value) and value >= 0 and value == int(value)
-_STRING: _Form = "a string", lambda value: isinstance(value, str)
-
-ENFORCED: dict[str, _Form] = {
-    "type": (
-        f"one of {', '.join(TYPES)}, or a list of them",
-        lambda it: it in TYPES or _list_of(TYPES.__contains__, it),
-    ),
-    "enum": ("a list", lambda value: isinstance(value, list)),
-    "const": ("a value", lambda value: True),
-    "properties": ("an object of schemas", lambda it: isinstance(it, dict) and all(map(_is_schema, it.values()))),
-    "required": ("a list of names", lambda value: _list_of(_STRING[1], value)),
-    "items": ("a schema or a list of them", lambda value: _is_schema(value) or _list_of(_is_schema, value)),
-    **dict.fromkeys(("$ref", "pattern", "format"), _STRING),
-    **dict.fromkeys(("additionalProperties", "additionalItems", "propertyNames"), _SCHEMA),
-    **dict.fromkeys(("allOf", "anyOf", "oneOf", "prefixItems"), _SCHEMAS),
-    **dict.fromkeys(("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"), _NUMBER),
+_TYPE = Literal["null", "boolean", "integer", "number", "string", "array", "object", "any"]
+_COUNT = Annotated[float, Meta(ge=0, multiple_of=1)]
+_SINGLE = ("not", "if", "then", "else", "items", "contains", "propertyNames", "additionalProperties", "additionalItems")
+_LISTS, _MAPS = ("allOf", "anyOf", "oneOf", "prefixItems"), ("properties", "patternProperties")
+_UNEVALUATED = {"unevaluatedProperties": "additionalProperties", "unevaluatedItems": "items"}
+_EVALUATORS = {"$ref", "allOf", "anyOf", "oneOf", "if", "dependentSchemas", "contains"}
+_FORMS: dict[str, Any] = {  # any other key is an annotation
+    "type": _TYPE | list[_TYPE],
+    "required": list[str] | bool,
+    "uniqueItems": bool,
+    "enum": list,
+    "minimum": float,
+    "maximum": float,
+    "multipleOf": Annotated[float, Meta(gt=0)],
+    **dict.fromkeys(("exclusiveMinimum", "exclusiveMaximum"), float | bool),
     **dict.fromkeys(("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties"), _COUNT),
-}
-
-# The rest of JSON Schema's assertions, each with the values at which it asks for nothing. Any other key is an
-# annotation, by the standard.
-_REFUSED: dict[str, tuple[Any, ...]] = {
-    "uniqueItems": (False,),
-    **dict.fromkeys(("patternProperties", "dependencies", "dependentRequired", "dependentSchemas"), ({},)),
-    **dict.fromkeys(("unevaluatedItems", "unevaluatedProperties"), (True, {})),
-    **dict.fromkeys(("not", "if", "then", "else", "contains", "minContains", "maxContains", "multipleOf"), ()),
-    **dict.fromkeys(("$dynamicRef", "$recursiveRef", "divisibleBy", "disallow", "extends"), ()),
+    **dict.fromkeys(("$ref", "pattern", "format"), str),
+    **dict.fromkeys((*_SINGLE, *_UNEVALUATED, "const"), Any),
+    **dict.fromkeys(_LISTS, list),
+    **dict.fromkeys((*_MAPS, "dependencies", "dependentRequired", "dependentSchemas"), dict),
+    **dict.fromkeys(("$dynamicRef", "$recursiveRef", "divisibleBy", "disallow", "extends"), None),
 }
 
 
-@dataclass(frozen=True, eq=False)
+class Unenforceable(GrammarError):
+    def __init__(self, schema: "Schema", keyword: str, problem: str = "cannot be enforced") -> None:
+        self.schema, self.keyword = schema.cause or (schema, keyword)
+        super().__init__(f"{self.keyword} at {ascii(self.schema.place[-200:])[1:-1]} {problem}")
+
+
+@dataclass(eq=False, repr=False)
 class Schema:
-    """One subschema. A document has one object for each place, so identity compares them."""
+    """One subschema. A document has one object for each, so identity compares them."""
 
-    document: "Document"
-    path: tuple[str | int, ...]
-    keywords: dict[str, Any]  # only those that constrain
+    given: Any
+    place: str
+    resolvers: tuple[Any, Any]  # its own and the root's
+    known: dict[int, "Schema"]
+    cause: "tuple[Schema, str] | None" = None  # if we wrote it, the keyword that it stands for
 
-    def child(self, *steps: str | int) -> "Schema":
-        return self.document.at((*self.path, *steps))
-
-    def children(self, keyword: str) -> list["Schema"]:
-        return [self.child(keyword, index) for index in range(len(self.keywords[keyword]))]
-
-    def refusal(self, keyword: str, problem: str) -> GrammarError:
-        place = "".join("/" + str(step).replace("~", "~0").replace("/", "~1") for step in self.path)
-        return GrammarError(f"{keyword} at {json.dumps(self.document.place + place[-200:])[1:-1]} {problem}")
-
-    def referred(self) -> "Schema":
-        reference = unquote(self.keywords["$ref"])
-        if reference != "#" and not reference.startswith("#/"):
-            raise self.refusal("$ref", "must point into this schema, as #/$defs/name does")
-        value: Any = self.document.root
-        path: list[str | int] = []
-        try:
-            for step in reference.split("/")[1:]:
-                path.append(int(step) if isinstance(value, list) else step.replace("~1", "/").replace("~0", "~"))
-                value = value[path[-1]]
-        except (LookupError, TypeError, ValueError):
-            value = None
-        if not _is_schema(value):
-            raise self.refusal("$ref", "points to no schema")
-        return self.document.at(tuple(path))
-
-
-class Document:
-    def __init__(self, root: Any, place: str) -> None:
-        if not _is_schema(root):
+    @classmethod
+    def root(cls, given: Any, place: str) -> "Schema":
+        if not isinstance(given, dict | bool):
             raise GrammarError(f"the schema at {place} must be a JSON object")
-        self.root = root
-        self.place = place
-        self._schemas: dict[tuple[str | int, ...], Schema] = {}
+        resource = _draft(given).create_resource(given)
+        resolver = Registry[Any]().with_resource(_id(given), resource).resolver(_id(given))
+        return cls(given, place, (resolver, resolver), {})
 
-    def at(self, path: tuple[str | int, ...]) -> Schema:
-        if path not in self._schemas:
-            value = self.root
-            for step in path:
-                value = value[step]
-            given = value if isinstance(value, dict) else {} if value else {"enum": []}
-            schema = Schema(self, path, {name: given[name] for name in given if name in ENFORCED})
-            _check(schema, given)
-            self._schemas[path] = schema
-        return self._schemas[path]
+    def derive(self, keyword: str, given: Any) -> "Schema":
+        cause = self.cause or (self, keyword)
+        return given if isinstance(given, Schema) else Schema(given, self.place, self.resolvers, self.known, cause)
+
+    def _child(self, given: Any, keyword: str, *steps: object) -> "Schema":
+        if isinstance(given, Schema):
+            return given
+        if not isinstance(given, dict | bool):
+            raise Unenforceable(self, keyword, "must hold schemas")
+        place = "/".join([self.place, keyword, *(str(step).replace("~", "~0").replace("/", "~1") for step in steps)])
+        resolver, root = self.resolvers
+        if _id(given):
+            resolver = resolver.in_subresource(_draft(root.lookup("#").contents).create_resource(given))
+        return self.known.setdefault(id(given), Schema(given, place, (resolver, root), self.known, self.cause))
+
+    @cached_property
+    def keywords(self) -> dict[str, Any]:
+        """In 2020-12's words. A schema that we wrote may also have kinds, notEnum, notPattern and noneOf."""
+        given = self.given if isinstance(self.given, dict) else {} if self.given else {"enum": []}
+        found = {name: self._read(name, value) for name, value in given.items() if self.cause or name in _FORMS}
+        if isinstance(found.get("items"), list):
+            if "prefixItems" in found:
+                raise Unenforceable(self, "items", "must be one schema beside prefixItems")
+            found["prefixItems"] = found.pop("items")
+            found |= {"items": found["additionalItems"]} if "additionalItems" in found else {}
+        for keyword, plain in _UNEVALUATED.items():
+            if (
+                given.get(keyword, True) not in (True, {})
+                and found.setdefault(plain, found[keyword]) is found[keyword]
+                and _EVALUATORS & found.keys()
+            ):
+                raise Unenforceable(self, keyword, "cannot be enforced beside a combinator or $ref")
+        for bound, exclusive in ("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum"):  # draft 4's flags
+            if isinstance(found.get(exclusive), bool) and found.pop(exclusive) and bound in found:
+                found[exclusive] = found.pop(bound)
+        members = given.get("properties", {}).items()  # in draft 3, each says whether it is required
+        marked = [name for name, each in members if isinstance(each, dict) and each.get("required") is True]
+        required = marked + (names if isinstance(names := found.pop("required", []), list) else [])
+        return found | {"required": required} if required else found
+
+    def _read(self, keyword: str, value: Any) -> Any:
+        try:
+            convert(value, Any if self.cause else _FORMS[keyword])
+        except ValidationError as error:
+            raise Unenforceable(self, keyword, *[f"is malformed: {error}"] * bool(_FORMS[keyword])) from None
+        if keyword in _MAPS:
+            return {name: self._child(each, keyword, name) for name, each in value.items()}
+        if keyword in _LISTS or (keyword == "items" and isinstance(value, list)):
+            return [self._child(each, keyword, index) for index, each in enumerate(value)]
+        return self._child(value, keyword) if keyword in _SINGLE or keyword in _UNEVALUATED else value
+
+    @cached_property
+    def steps(self) -> list[tuple[str, str, list["Schema"]]]:
+        """In the order of its keywords, which decides that of the properties. "own" stands for the other keywords."""
+        steps: list[tuple[str, str, list[Schema]]] = []
+        for keyword, value in self.keywords.items():
+            if keyword in ("$ref", "allOf"):
+                steps.append(("all", keyword, value if keyword == "allOf" else [self._referred(value)]))
+            elif keyword in ("not", "noneOf"):
+                steps.append(("none", keyword, value if keyword == "noneOf" else [value]))
+            for choice in self._choices(keyword, value):
+                steps.append(("any", keyword, [self.derive(keyword, each) for each in choice]))
+        if self.keywords.keys() - {"$ref", "allOf", "anyOf"}:
+            order = [*self.keywords]
+            before = order[: order.index("properties")] if "properties" in order else []
+            steps.insert(sum(step[1] in before for step in steps), ("own", "", []))
+        return steps
+
+    def _choices(self, keyword: str, value: Any) -> list[list[Any]]:
+        if keyword == "anyOf" or (keyword == "oneOf" and _distinct_constants(value)):
+            return [value]
+        if keyword == "oneOf":
+            return [[{"allOf": [each], "noneOf": value[:at] + value[at + 1 :]} for at, each in enumerate(value)]]
+        if keyword == "if":
+            then, otherwise = (self.keywords.get(name, True) for name in ("then", "else"))
+            return [[{"allOf": [value, then]}, {"allOf": [otherwise], "not": value}]]
+        if keyword.startswith("dependen"):
+            return [[{"properties": {name: False}}, self._needing(keyword, name, it)] for name, it in value.items()]
+        values = value if keyword == "enum" else [value] * (keyword == "const")
+        containers = [_exactly(each) for each in values if isinstance(each, dict | list)]
+        return [[{"enum": [it for it in values if not isinstance(it, dict | list)]}, *containers]] * bool(containers)
+
+    def _needing(self, keyword: str, name: str, need: Any) -> dict[str, Any]:
+        need = self._read("required", need) if isinstance(need, list) else self._child(need, keyword, name)
+        return {"type": "object", "required": [name], "allOf": [{"required": need} if isinstance(need, list) else need]}
+
+    def _referred(self, reference: str) -> "Schema":
+        for resolver in self.resolvers:  # many schemas give their parts ids, and still mean the root by #
+            with suppress(Unresolvable, AttributeError, TypeError, ValueError):
+                if isinstance((found := resolver.lookup(reference)).contents, dict | bool):
+                    place = self.place.partition("#")[0] * reference.startswith("#") + reference
+                    referred = Schema(found.contents, place, (found.resolver, self.resolvers[1]), self.known)
+                    return self.known.setdefault(id(found.contents), referred)
+        raise Unenforceable(self, "$ref", "points to no schema in this document")
 
 
-def _check(schema: Schema, given: dict[str, Any]) -> None:
-    for keyword, value in given.items():
-        if keyword in _REFUSED and value not in _REFUSED[keyword]:
-            raise schema.refusal(keyword, "cannot be enforced")
-        if keyword in ENFORCED and not ENFORCED[keyword][1](value):
-            raise schema.refusal(keyword, f"must be {ENFORCED[keyword][0]}")
-        if keyword in ("minLength", "minItems") and value > MOST_COUNT:
-            raise schema.refusal(keyword, f"is above the limit of {MOST_COUNT}")
-    # Beside a pattern, an unknown format is only that pattern's name, as zod writes it.
-    known = (FORMATS, HINTS, INTEGER_BITS)
-    if "format" in given and "pattern" not in given and not any(given["format"] in names for names in known):
-        raise schema.refusal("format", f"is {given['format'][:64]!r}, which cannot be enforced")
-    if "$id" in given and schema.path and '"$ref"' in json.dumps(given):
-        raise schema.refusal("$id", "changes what the references inside it mean, which is not supported")
+def _draft(root: Any) -> Any:
+    return specification_with(str(root.get("$schema")) if isinstance(root, dict) else "", default=DRAFT202012)
+
+
+def _id(given: Any) -> str:
+    name = given.get("$id", given.get("id")) if isinstance(given, dict) else None
+    return name.partition("#")[0] if isinstance(name, str) else ""
+
+
+def _distinct_constants(branches: list[Schema]) -> bool:
+    """Comparing each with each would be slow for a long list of titled values."""
+    values = [value for each in branches for value in each.keywords.get("enum", [each.keywords.get("const", [])])]
+    return not any(isinstance(value, dict | list) for value in values) and len(set(values)) == len(values)
+
+
+def _exactly(value: dict[str, Any] | list[Any]) -> dict[str, Any]:
+    if isinstance(value, list):
+        return {
+            "type": "array",
+            "prefixItems": [{"const": it} for it in value],
+            "minItems": len(value),
+            "maxItems": len(value),
+        }
+    properties = {name: {"const": each} for name, each in value.items()}
+    return {"type": "object", "properties": properties, "required": list(value), "additionalProperties": False}

@@ -1,118 +1,87 @@
-"""Rules for JSON's strings and numbers."""
+"""Terminals for strings, numbers, booleans and null."""
 
-import json
+import math
+from decimal import Decimal
 from fractions import Fraction
 
-from engine.grammar.automaton import Automaton
-from engine.grammar.characters import ANY, Ranges, complement, holds, spelled, union, without
-from engine.grammar.ebnf import Alternative, Rules, counts, literal, none_of, one_of
 from engine.grammar.errors import GrammarError
-from engine.grammar.regex import Anchor, Character, Repeat, Sequence, read
-from engine.grammar.schema.numbers import DIGITS, magnitudes
-from engine.grammar.schema.shape import Shape
+from engine.grammar.lark import accepts, counts, is_empty, literal
+from engine.grammar.schema.document import Unenforceable
+from engine.grammar.schema.formats import FORMATS
+from engine.grammar.schema.shape import Shape, searched, written
 
-_QUOTE = literal('"')
-_NEED_ESCAPING = union([(0, 0x1F), *spelled('"\\')])
-_SHORT_ESCAPES = {'"': '"', "\\": "\\", "\b": "b", "\f": "f", "\n": "n", "\r": "r", "\t": "t"}
-_HEX = "[0-9a-fA-F]"
-_ESCAPE = (  # half of a surrogate pair never comes alone
-    rf'"\\" (["\\/bfnrt] | "u" ([0-9a-cA-CefEF] {_HEX} {_HEX} {_HEX} | [dD] [0-7] {_HEX} {_HEX}'
-    rf' | [dD] [89abAB] {_HEX} {_HEX} "\\u" [dD] [c-fC-F] {_HEX} {_HEX}))'
-)
-# xgrammar counts a run of one negated class cheaply. With escapes among it, each mask would take tens of milliseconds.
-_COUNTABLE = r'[^\0-\x1f"\\\ud800-\udfff]'
-_LONGEST_SPELLED_OUT = 16  # up to this minLength, a rule for each character is cheap, and allows escapes
-_LONGEST_PATTERN_SPELLED_OUT = 32
+DIGITS = 20  # on each side of the point, so that a number can neither go on for ever nor overflow
+_PLAIN, _HEX = r'[^"\\\x00-\x1f]|\\["\\bfnrt]', "[[:xdigit:]]"
+_ONE_SPELLING = rf"{_PLAIN}|\\u00(?:0[0-7bef]|1[0-9a-f])"
+_UNICODE = rf"[0-9a-cA-CefEF]{_HEX}|[dD][0-7]|[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]"  # never half of a surrogate pair
+_ANY_SPELLING = rf"{_PLAIN}|\\\x2f|\\u(?:{_UNICODE}){_HEX}{{2}}"
 
 
-def written(value: object) -> str:
-    return literal(json.dumps(value, ensure_ascii=False))
-
-
-class Scalars:
-    """Equal constraints share their rules, and so their share of the compile."""
-
-    def __init__(self, rules: Rules) -> None:
-        self._rules = rules
-        self._known: dict[object, str] = {}
-
-    def string(self, shape: Shape) -> str:
-        key = shape.patterns, shape.limits("Length")
-        if key not in self._known:
-            self._known[key] = self._patterned(shape) if shape.patterns else self._any_string(*key[1])
-        return self._known[key]
-
-    def quoted(self, strings: Automaton) -> str:
-        return self._rules.add([[_QUOTE, self._follow(strings, [_QUOTE])]])
-
-    def number(self, shape: Shape, whole: bool) -> str:
-        key = whole, shape.bounds(whole)
-        if key not in self._known:
-            self._known[key] = self._rules.add(self._numerals(*key[1], whole))
-        return self._known[key]
-
-    def _patterned(self, shape: Shape) -> str:
-        """An automaton has a state for each length, and each takes tens of milliseconds to compile."""
-        if run := _one_run(shape):
-            ranges, least, most = run
-            plain = without(ranges, _NEED_ESCAPING)
-            if most is not None and least > most:
-                return self._rules.add()
-            if plain and (most or least) > _LONGEST_PATTERN_SPELLED_OUT:
-                counted = none_of(union([*complement(plain), (0xD800, 0xDFFF)])) + counts(least, most)
-                return self._rules.add([[_QUOTE, self._rules.add([[counted, _QUOTE]])]])
-        return self.quoted(shape.strings())
-
-    def _any_string(self, least: int, most: int | None) -> str:
-        rules = self._rules
-        if most is not None and least > most:
-            return rules.add()
-        if most is not None or least > _LONGEST_SPELLED_OUT:
-            return rules.add([[_QUOTE, rules.add([[_COUNTABLE + counts(least, most), _QUOTE]])]])
-        characters = one_of(without(ANY, _NEED_ESCAPING)), _ESCAPE
-        rest = rules.add([[_QUOTE]])
-        rules.extend(rest, [[each, rest] for each in characters])
-        for _ in range(least):
-            rest = rules.add([[each, rest] for each in characters])
-        return rules.add([[_QUOTE, rest]])
-
-    def _numerals(self, low: Fraction | None, high: Fraction | None, whole: bool) -> list[Alternative]:
-        if low is None and high is None and not whole:
-            rest = self._follow(magnitudes(Fraction(0), None, whole), ["([eE] [+-]? [0-9] [0-9]?)?"])
-            return [['"-"?', rest]]
-        found = []
-        if high is None or high >= 0:
-            found.append([self._follow(magnitudes(max(low or Fraction(0), Fraction(0)), high, whole), [])])
-        if low is None or low < 0:
-            least = max(-(high or Fraction(0)), Fraction(1, 10**DIGITS))  # no negative zero
-            found.append(['"-"', self._follow(magnitudes(least, None if low is None else -low, whole), [])])
-        return found
-
-    def _follow(self, automaton: Automaton, ending: Alternative) -> str:
-        return automaton.write(self._rules, _in_json, ending)
-
-
-def _one_run(shape: Shape) -> tuple[Ranges, int, int | None] | None:
-    """The class and the lengths, if the only pattern is one repeated class, as `^[a-z]+$` is."""
+def scalar(shape: Shape, kind: str, broad: bool = False, one_spelling: bool = False) -> str | None:
+    """None if there is no such value. Whoever negates or intersects a string's terminal needs `one_spelling`."""
+    excluded = [text for each in shape.given("notEnum") for text in each]
+    listed = [text for text, its in (shape.listed or {}).items() if its == kind]
+    if kind == "string":
+        terms = _string(shape, broad, one_spelling or bool(excluded))
+    elif kind in ("integer", "fraction"):
+        terms = _number(shape, kind, any(text[-1].isdigit() for text in excluded))
+        listed = [it for it in listed if not any(Fraction(it) % Fraction(repr(n)) for n in shape.given("multipleOf"))]
+    else:
+        terms = ['"null"' if kind == "null" else "/true|false/"]
+    terminal = " & ".join(terms + [f"~({' | '.join(map(literal, excluded))})"] * bool(excluded))
     try:
-        trees = [read(pattern).parts for pattern in shape.patterns]
-    except GrammarError:
-        return None  # the automaton's refusal names the place
-    match trees:
-        case [(Anchor(True), Repeat(Sequence((Character(ranges),)), least, most), Anchor(False))]:
-            shortest, longest = shape.limits("Length")
-            limits = [each for each in (most, longest) if each is not None]
-            return ranges, max(least, shortest), min(limits, default=None)
-    return None
+        if shape.listed is None:
+            return None if is_empty(terminal) else terminal
+        return " | ".join(literal(text) for text in listed if accepts(terminal, text)) or None
+    except GrammarError as error:
+        for keyword in ("pattern", "notPattern", "format", "minLength"):
+            for part in shape.having(keyword):
+                raise Unenforceable(part, keyword, str(error)) from None
+        raise
 
 
-def _in_json(ranges: Ranges) -> list[str]:
-    """One spelling for each character, so that two different texts are two different strings."""
-    plain = without(ranges, _NEED_ESCAPING)
-    short = "".join(letter for character, letter in _SHORT_ESCAPES.items() if holds(ranges, ord(character)))
-    spellings = [one_of(plain)] * bool(plain) + [rf'"\\" {one_of(spelled(short))}'] * bool(short)
-    for high in (0, 1):
-        codes = [code for code in range(16 * high, 16 * high + 16) if chr(code) not in _SHORT_ESCAPES]
-        if digits := "".join(f"{code % 16:x}" for code in codes if holds(ranges, code)):
-            spellings.append(rf'"\\u00{high}" {one_of(spelled(digits))}')
-    return spellings
+def _string(shape: Shape, broad: bool, one_spelling: bool) -> list[str]:
+    terms = [searched(part, "pattern", part.keywords["pattern"], broad) for part in shape.having("pattern")]
+    for part in shape.having("format") if not (broad and shape.listed) else ():
+        terms += [searched(part, "format", pattern) for pattern in [FORMATS.get(part.keywords["format"])] if pattern]
+    bans = ["~" + searched(it, "notPattern", it.keywords["notPattern"], not broad) for it in shape.having("notPattern")]
+    character = _ONE_SPELLING if terms or bans or one_spelling else _ANY_SPELLING
+    counted = not terms or shape.limits("Length") != (0, None)
+    return [f'/"(?:{character}){counts(*shape.limits("Length"))}"/'] * counted + terms + bans
+
+
+def bounds(shape: Shape, whole: bool) -> list[tuple[str, Decimal]]:
+    found = []
+    for keyword in ("minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum"):
+        for bound in shape.given(keyword):
+            rounds = keyword[0] == "e" and bound and not whole  # 0.999... may be read as 1
+            inward = math.nextafter(bound, math.inf if "inimum" in keyword else -math.inf) if rounds else bound
+            found.append((keyword[-7:].lower() if rounds else keyword, Decimal(written(inward)[0])))
+    for bits in (int(name[3:]) - 1 for name in shape.given("format") if name in ("int32", "int64")):
+        found += [("minimum", Decimal(-(2**bits))), ("maximum", Decimal(2**bits - 1))]
+    return found
+
+
+def _number(shape: Shape, kind: str, excludes: bool) -> list[str]:
+    """A fraction's terminal has the integers too, if all of those are allowed, since 1.0 is one."""
+    limits = bounds(shape, kind == "integer")
+    digits = max([DIGITS, *(len(f"{bound:f}") for _, bound in limits), *map(len, shape.listed or ())])
+    terms = [f"-?(?:0|[1-9][0-9]{{0,{digits - 1}}})" + rf"(?:\.[0-9]{{1,{digits}}})?" * (kind == "fraction")]
+    if kind == "fraction" and shape.listed is None and (excludes or "integer" not in shape.kinds):
+        terms += [r".*\..*[1-9]", ".{1,16}"]  # one spelling, and too short to be rounded to another number
+    elif kind == "fraction" and not any(bound for _, bound in limits):
+        terms[0] += "(?:[eE][+-]?[0-9]{1,2})?"
+    terms = [f"/{each}/" for each in terms] + [r"~/-0(?:\.0*)?(?:[eE].*)?/"] * bool(limits or excludes)
+    return terms + ["~" * ("aximum" in it) + _above(n, it in ("minimum", "exclusiveMaximum")) for it, n in limits]
+
+
+def _above(bound: Decimal, inclusive: bool) -> str:
+    if bound < 0:
+        return f'(~("-" {_above(bound.copy_abs(), not inclusive)}))'
+    whole, _, part = f"{bound:f}".partition(".")
+    rest, greater = "(?:[.eE].*)?", "[0-9&&[^0-%s]]"
+    options = [rf"[0-9]{{{len(whole) + 1},}}{rest}", rf"{whole}\.{part}0*[1-9].*"]
+    options += [f"{whole[:at]}{greater % digit}[0-9]{{{len(whole) - at - 1}}}{rest}" for at, digit in enumerate(whole)]
+    options += [rf"{whole}\.{part[:at]}{greater % digit}.*" for at, digit in enumerate(part)]
+    options += [rf"{whole}\.{part}0*" if part else whole + rest] * inclusive
+    return f"/{'|'.join(options)}/"

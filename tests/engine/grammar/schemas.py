@@ -13,9 +13,11 @@ PATTERNS = [
     r"^\S\D\W",
     r"^.[^a-z]$",
     r"^(?!a)[ab]+$",
+    r"^(?=.*\d)(?!.*--)[\d-]+$",
+    r"(^|,)x($|,)",
 ]
 FORMATS = ["date", "time", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"]
-FORMATS += ["uuid4", "uri-reference", "json-pointer"]
+FORMATS += ["uuid4", "uri-reference", "json-pointer", "regex", "uri-template"]
 
 
 def generated_schemas(count, seed=0):
@@ -57,6 +59,8 @@ def _number(rng):
     low = rng.choice([0, rng.randint(-120, 120), round(rng.uniform(-9, 9), 3)])
     high = low + rng.choice([2, 2.5, 1000] if kind == "integer" else [0.001, 1, 37.25])
     bounds = {rng.choice(["minimum", "exclusiveMinimum"]): low, rng.choice(["maximum", "exclusiveMaximum"]): high}
+    if kind == "integer" and rng.random() < 0.3:
+        return {"type": kind, "multipleOf": rng.choice([2, 7]), "minimum": low, "maximum": low + 30}
     return {"type": kind} | {name: bound for name, bound in bounds.items() if rng.random() < 0.7}
 
 
@@ -88,7 +92,11 @@ def _object(rng, depth):
         return {"type": "object", "additionalProperties": _any(rng, depth), "propertyNames": names, **limits}
     properties = {name: _any(rng, depth) for name in rng.sample(NAMES, rng.randint(1, 3))}
     schema = {"type": "object", "properties": properties, "required": [n for n in properties if rng.random() < 0.7]}
-    return schema | rng.choice([{}, {"additionalProperties": False}, {"additionalProperties": _scalar(rng)}])
+    patterns = {"^z": {"type": "integer"}, "^z.*y$": {"minimum": 5}}
+    overlapping = {"patternProperties": patterns, "additionalProperties": False}
+    return schema | rng.choice(
+        [{}, {"additionalProperties": False}, {"additionalProperties": _scalar(rng)}, overlapping]
+    )
 
 
 def _choice(rng, depth):
@@ -99,6 +107,11 @@ def _choice(rng, depth):
     return rng.choice(
         [
             {"anyOf": [_any(rng, depth), _any(rng, depth)]},
+            {"type": "object", "oneOf": [{"required": ["a"]}, {"required": ["b"]}]},
+            {"type": ["string", "number"], "not": rng.choice([_string(rng) | {"format": ""}, {"enum": VALUES}])},
+            {"if": {"type": "string"}, "then": _string(rng), "else": _number(rng)},
+            {"properties": {"a": _scalar(rng), "b": _scalar(rng)}, "dependentRequired": {"a": ["b"]}},
+            {"type": "array", "items": {"enum": ["a", "b", 1, None]}, "uniqueItems": True, "minItems": 2},
             {"oneOf": [tagged("cat"), tagged("dog")]},
             {"oneOf": [_string(rng), _number(rng), {"type": "null"}]},
             {"type": "integer", "minimum": -5, "anyOf": [{"maximum": 3}, {"minimum": 90, "maximum": 110}]},

@@ -3,7 +3,6 @@
 import json
 import re
 from datetime import datetime, time
-from urllib.parse import urlsplit
 from uuid import UUID
 
 import jsonschema
@@ -21,14 +20,12 @@ ID_OF = {piece[0]: id for id, piece in enumerate(BYTES)}
 # jsonschema checks these formats only with further packages.
 FORMATS = jsonschema.FormatChecker()
 for name, check in {
-    "date-time": lambda text: datetime.fromisoformat(text).tzinfo,
-    "time": lambda text: time.fromisoformat(text).tzinfo,
-    "uri": lambda text: urlsplit(text).hostname and text.isascii() and " " not in text,
-    "uri-reference": lambda text: urlsplit(text) and not re.search(r'[^!-~]|["<>\\^`{|}]|%(?![0-9a-fA-F]{2})', text),
+    "date-time": lambda text: datetime.fromisoformat(text.upper()).tzinfo,
+    "time": lambda text: time.fromisoformat(text.upper()).tzinfo,
     "uuid4": lambda text: UUID(text).version == 4,
     "json-pointer": lambda text: text[:1] in "/" and not re.search("~(?![01])", text),
     "duration": lambda text: re.fullmatch(r"P(?=.)(\d+W|(\d+Y)?(\d+M)?(\d+D)?(T(?=.)(\d+H)?(\d+M)?(\d+S)?)?)", text),
-    "hostname": lambda text: all(re.fullmatch(r"(?!-)[a-z0-9-]{1,63}(?<!-)", label) for label in text.split(".")),
+    "hostname": lambda text: all(re.fullmatch(r"(?!-)[A-Za-z0-9-]{1,63}(?<!-)", label) for label in text.split(".")),
 }.items():
     FORMATS.checks(name, ValueError)(lambda value, check=check: not isinstance(value, str) or bool(check(value)))
 

@@ -1,24 +1,22 @@
 """A bad or slow grammar costs only its own request."""
 
-import os
 import socket
 import subprocess
 import sys
 import time
+from concurrent.futures import wait
 from contextlib import closing, suppress
-from itertools import count
 
 import psutil
 import pytest
 
-from engine.grammar.compiler import GrammarCompiler, GrammarError
-from engine.grammar.priority import NICENESS
+from engine.grammar.compiler import QUICK_SECONDS, GrammarCompiler, GrammarError
 from engine.request import Grammar
 from tests.checkpoints import EOS, VOCAB
 from tests.engine.grammar.support import WAIT_SECONDS, allowed, grammar, ids_of, matcher, matches
 
 # Proving that no two of its branches overlap takes minutes.
-SLOW = grammar({"oneOf": [{"type": "object", "properties": {"kind": {"const": index}}} for index in range(4000)]})
+SLOW = grammar({"oneOf": [{"type": "string", "pattern": f"^{index}$"} for index in range(4000)]})
 
 
 def wait_until(predicate):
@@ -37,15 +35,21 @@ def gone(process):
 
 @pytest.fixture
 def started(tiny):
-    """A compiler of the test's own, and the process that forks its compiles."""
+    """A compiler of the test's own, and what lists its processes."""
     before = set(psutil.Process().children())
+
+    def processes():
+        return [each for each in psutil.Process().children() if each not in before and not gone(each)]
+
     with closing(GrammarCompiler(tiny, VOCAB, seconds=WAIT_SECONDS)) as compiler:
-        assert set(psutil.Process().children()) == before
+        assert not processes()
         matcher(compiler, "a", "regex")
-        (forge,) = set(psutil.Process().children()) - before
-        wait_until(lambda: not forge.children())
-        yield compiler, forge
-    assert gone(forge)
+        yield compiler, processes
+    assert not processes()
+
+
+def in_the_slow_lane(processes):
+    return wait_until(lambda: [each for each in processes() if each.nice() > psutil.Process().nice()])[0]
 
 
 def test_identical_grammars_compile_once_and_match_apart(started):
@@ -58,15 +62,17 @@ def test_identical_grammars_compile_once_and_match_apart(started):
     assert compiler.compiles == before + 1
 
 
-def test_a_slow_compile_gives_way_and_ends_with_its_last_request(started):
-    compiler, forge = started
+def test_slow_compiles_give_way_and_end_with_their_last_request(started):
+    compiler, processes = started
     first, second = compiler.matcher(SLOW), compiler.matcher(SLOW)
-    (child,) = wait_until(forge.children)
+    child = in_the_slow_lane(processes)
+    assert 0 < wait_until(lambda: max(0, child.rlimit(psutil.RLIMIT_AS)[0])) < child.memory_info().vms + (2 << 30)
     first.cancel()
-    wait_until(lambda: any(os.getpriority(os.PRIO_PROCESS, thread.id) >= NICENESS for thread in child.threads()))
+    others = [compiler.matcher(grammar(SLOW.source + " " * count)) for count in range(1, 5)]
     assert matches(compiler, "quick", "quick", "regex")
-    assert not second.done() and not gone(child)
-    second.cancel()
+    assert not any(each.done() for each in [second, *others]) and not gone(child)
+    for each in second, *others:
+        each.cancel()
     wait_until(lambda: gone(child))
 
 
@@ -75,27 +81,23 @@ def test_a_compile_is_killed_at_the_time_limit(tiny):
     with closing(GrammarCompiler(tiny, VOCAB, seconds=0.2)) as compiler:
         with pytest.raises(GrammarError, match=r"within the limit of 0\.2 s"):
             compiler.matcher(SLOW).result(WAIT_SECONDS)
-        (forge,) = set(psutil.Process().children()) - before
-        wait_until(lambda: not forge.children())
+        assert set(psutil.Process().children()) == before
 
 
-def test_a_crash_fails_one_grammar(started):
-    compiler, forge = started
-    slow = compiler.matcher(SLOW)
-    wait_until(forge.children)[0].kill()
+def test_a_compile_that_gets_no_cpu_is_waited_for_and_a_crash_is_not_remembered(started):
+    compiler, processes = started
+    (child,) = processes()
+    child.suspend()
+    starved = compiler.matcher(grammar("b", "regex"))
+    assert not wait([starved], 1.5 * QUICK_SECONDS).done and not gone(child)
+    child.kill()
     with pytest.raises(GrammarError, match="crashed"):
-        slow.result(WAIT_SECONDS)
+        starved.result(WAIT_SECONDS)
     assert matches(compiler, "b", "b", "regex")
-    forge.kill()
-    wait_until(lambda: gone(forge))
+    (child,) = processes()
+    child.kill()
+    wait_until(lambda: gone(child) and child.num_threads() == 1)
     assert matches(compiler, "c", "c", "regex")
-
-
-def test_a_compile_has_a_memory_limit(started):
-    compiler, forge = started
-    compiler.matcher(SLOW)
-    (child,) = wait_until(forge.children)
-    wait_until(lambda: 0 < child.rlimit(psutil.RLIMIT_AS)[1] < forge.memory_info().vms + (2 << 30))
 
 
 def test_the_cache_keeps_the_most_recent_within_its_bound(tiny, started):
@@ -122,7 +124,11 @@ GrammarCompiler(Path(sys.argv[1]), {VOCAB}).matcher(Grammar("json_schema", input
     with subprocess.Popen([sys.executable, "-P", "-c", script, tiny], stdin=subprocess.PIPE, text=True) as worker:
         try:
             print(SLOW.source, file=worker.stdin, flush=True)
-            descendants = wait_until(lambda: len(all := psutil.Process(worker.pid).children(True)) == 2 and all)
+            descendants = wait_until(
+                lambda: [
+                    each for each in psutil.Process(worker.pid).children() if each.nice() > psutil.Process().nice()
+                ]
+            )
         finally:
             worker.kill()
     wait_until(lambda: all(map(gone, descendants)))
@@ -139,27 +145,17 @@ def test_models_that_cannot_be_constrained(tiny, tmp_path):
     assert "cannot be used" in refusal(tmp_path, (EOS,))
 
 
-def test_time_in_the_queue_counts_towards_the_limit(compiler, monkeypatch):
-    monkeypatch.setattr("engine.grammar.compiler.monotonic", count(0, 25).__next__)
-    with pytest.raises(GrammarError, match="waited 25 s behind other grammars"):
-        matcher(compiler, "queued", "regex")
+def test_each_grammar_has_its_own_end_tokens(compiler):
+    for ends in (EOS + 1,), (EOS, *ids_of("z")):
+        done = compiler.matcher(Grammar("regex", "z?", ends)).result(WAIT_SECONDS)
+        assert allowed(done) == [sorted({*ends, *ids_of("z")})]
+        done.advance(ends[-1:])
 
 
-def test_new_end_tokens_retire_the_oldest_process_and_its_grammars(started, monkeypatch):
-    monkeypatch.setattr("engine.grammar.compiler.MOST_FORGES", 1)
-    compiler, forge = started
-    live, one_grammar = matcher(compiler, "a", "regex"), compiler.cached_bytes
-    compiler.matcher(Grammar("regex", "a", (EOS + 1,))).result(WAIT_SECONDS)
-    assert gone(forge) and compiler.cached_bytes == one_grammar
-    assert allowed(live) == [ids_of("a")]
-    assert matches(compiler, "a", "a", "regex")
-
-
-def test_a_compile_process_whose_worker_dies_while_it_starts_leaves_no_traceback(tiny):
+def test_a_compile_process_whose_worker_dies_while_it_starts_leaves_no_traceback():
     ours, theirs = socket.socketpair()
     ours.close()
     with theirs:
-        arguments = [theirs.fileno(), tiny / "tokenizer.json", VOCAB, [EOS], []]
-        command = [sys.executable, "-m", "engine.grammar.forge", *map(str, arguments)]
+        command = [sys.executable, "-m", "engine.grammar.process", str(theirs.fileno())]
         done = subprocess.run(command, pass_fds=[theirs.fileno()], capture_output=True, text=True, timeout=60)
     assert (done.returncode, done.stderr) == (0, "")

@@ -2,15 +2,15 @@
 
 import random
 import re
-from itertools import product
+from itertools import count, product
 
 import pytest
 from tokenizers import Tokenizer, decoders, models
 
-from engine.grammar.automaton import intersection, searches
 from engine.grammar.compiler import GrammarCompiler, GrammarError
-from engine.grammar.regex import read
-from engine.grammar.regex_rules import regex_to_ebnf
+from engine.grammar.lark import accepts
+from engine.grammar.libraries import TOKEN_SECONDS
+from engine.grammar.regex import terminal
 from engine.request import Grammar
 from tests.checkpoints import EOS, byte_tokenizer
 from tests.engine.grammar.support import WAIT_SECONDS, allowed, ids_of, matcher, matches, wander
@@ -64,20 +64,81 @@ def test_a_later_dead_end_is_named(compiler):
         allowed(stuck)
 
 
-@pytest.mark.parametrize("pattern", [r"(\w+ ?){1,100}\.", r"(\w+\s*){1,70}", ".{1,200}"])
-def test_nested_repeats_and_long_counts_become_a_small_automaton(pattern):
-    rules = regex_to_ebnf(pattern)
-    assert "{" not in rules and rules.count("\n") < 250
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        *("(a+b?){1,3}", "((ab?){0,2}b){0,3}a", "(a|ab|b{1,2}){2,4}", "(a?b?){0,3}$", "a.{0,3}b", "^(a|b$){0,3}"),
+        *("(^a|b)(a$|b)", "(^|a){3}b", "(^a|b$|ab)*$", "a^b", "^$", "^(?!a)(?=.*bb)", "(?!^a)(?=.b)a", "^a|^(?!bb)b"),
+    ],
+)
+def test_a_pattern_agrees_with_re(pattern):
+    texts = ["".join(letters) for length in range(8) for letters in product("ab", repeat=length)]
+    for in_json, judge in (False, re.fullmatch), (True, re.search):
+        spelled = terminal(pattern, in_json)
+        assert [text for text in texts if accepts(spelled, text) != bool(judge(pattern, text))] == []
 
 
 @pytest.mark.parametrize(
-    "pattern", ["(a+b?){1,3}", "((ab?){0,2}b){0,3}a", "(a|ab|b{1,2}){2,4}", "(a?b?){0,3}$", "a.{0,3}b", "^(a|b$){0,3}"]
+    ("pattern", "good", "bad"),
+    [
+        (r"[\w-.]+[.-\d]", ["a-._7", "a-"], ["a,7", "a/"]),
+        (r"\p{L}[^\p{Lu}\d]\P{L}", ["é中1"], ["1a1", "aÉ1", "aaa"]),
+        (r"(?i)ab(?-i:c)", ["ABc"], ["abC"]),
+        (r"\ud83d\ude00\u{1f600}\cJ[^]", ["😀😀\n\n"], ["😀😀J\n"]),
+        (r"[]a]{,2}{/\Z", ["]a{/"], ["aaa{/"]),
+        (".{400,900}", ["é" * 400, "a" * 900], ["a" * 399, "a" * 901, "a" * 400 + "\n"]),
+        (".{1,2000}", ["a" * 2000], ["a" * 2001]),
+        ("(a+ ?){1,3000}", ["a aa a"], ["a  a"]),
+    ],
 )
-def test_an_automaton_agrees_with_re_on_counted_repeats(pattern):
-    texts = ["".join(letters) for length in range(10) for letters in product("ab", repeat=length)]
-    for source in (pattern, f"^({pattern})$"):
-        automaton = intersection(searches(read(source)))
-        assert [text for text in texts if automaton.accepts(text) != bool(re.search(source, text))] == []
+def test_regexes_as_people_write_them(compiler, pattern, good, bad):
+    assert [text for text in good + bad if matches(compiler, pattern, text, "regex")] == good
+
+
+def test_a_rejected_draft_leaves_no_mask_behind(compiler):
+    """llguidance keeps its last mask, and would take the second text's state for the first's."""
+    longer = {"prefixItems": [{"const": 1}, {"type": "integer"}], "minItems": 3}
+    options = [longer, {"prefixItems": [{"const": 2}, {"type": "integer"}], "maxItems": 2}]
+    drafted, plain = (matcher(compiler, {"type": "array", "anyOf": options}) for _ in range(2))
+    allowed(drafted, ids_of("[1,5"))
+    for each in drafted, plain:
+        each.advance(ids_of("[2,5"))
+    assert allowed(drafted) == allowed(plain)
+
+
+def test_a_slow_ebnf_fails_its_own_request_and_no_other(compiler, monkeypatch):
+    slow, other = (matcher(compiler, 'root ::= "ab"*', "ebnf") for _ in range(2))
+    monkeypatch.setattr("engine.grammar.libraries.thread_time", count(0, TOKEN_SECONDS * 0.9).__next__)
+    slow.advance(ids_of("ab" * 4000))  # cheap calls neither spend the reserve nor add to it
+    monkeypatch.setattr("engine.grammar.libraries.thread_time", count(0, 0.3).__next__)
+    with pytest.raises(GrammarError, match="too slow"):
+        slow.advance(ids_of("abab"))
+    for each in other, matcher(compiler, 'root ::= "ab"*', "ebnf"):
+        assert allowed(each) == [[*ids_of("a"), EOS]]
+
+
+def of_kind(kind, *elements):
+    formats = [{"type": "const_string", "value": each} if isinstance(each, str) else each for each in elements]
+    return {"type": kind, "elements": formats}
+
+
+ARGUMENTS, TEXT = TAG["content"], {"type": "any_text"}
+WORDS = {"type": "grammar", "grammar": 'root ::= "(" root ")" | [^()\\]\\n]{1,3} "é\\"" | ""'}
+
+
+@pytest.mark.parametrize(
+    ("format", "good", "bad"),
+    [
+        (of_kind("or", of_kind("sequence", '{"n": 9, ', TEXT), ARGUMENTS), ['{"n": 9, x', '{"n": 1}'], ['{"n": 9}']),
+        (of_kind("sequence", {"type": "regex", "pattern": "a+"}, "ab"), ["aab", "aaab"], ["ab"]),
+        (of_kind("sequence", TEXT, "Answer: ", ARGUMENTS), ['An Answer: {"n": 1}'], ['Answer: {"n": 6}', "Answer"]),
+        (of_kind("sequence", WORDS, ARGUMENTS), ['((abé")){"n": 1}', '(){"n": 1}'], ['((){"n": 1}', '(]é"){"n": 1}']),
+        (TAG | {"type": "tag", "content": FORMAT["format"], "end": "</a>"}, ["<call>x</</a>"], ["<call></a></a>"]),
+        (FORMAT["format"] | {"stop_after_first": True}, ["x", 'x<call>{"n": 1}</call>'], ['<call>{"n": 1}</call>x']),
+    ],
+)
+def test_parts_of_a_tag_that_begin_or_end_alike(compiler, format, good, bad):
+    assert [text for text in good + bad if matches(compiler, {"format": format}, text, "structural_tag")] == good
 
 
 @pytest.mark.parametrize("tag", [STRUCTURES, FORMAT])
@@ -110,16 +171,20 @@ def test_every_format_of_a_structural_tag(compiler):
     ("kind", "source", "message"),
     [
         ("regex", "a\0b", "NUL"),
-        ("regex", "a^b", "anchor"),
-        ("regex", "(?=a)b", "lookahead"),
-        ("regex", "(?i)a", "flag"),
+        ("regex", "a^b", "matches nothing"),
+        ("regex", "a(?=b)b", "lookahead"),
+        ("regex", "(?m)^a", r"\(\?m\)"),
         ("regex", r"[^\s\S]", "matches nothing"),
         ("ebnf", 'root ::= "a"\0 "b"', "NUL"),
-        ("regex", "(a+ ?){1,3000}", "a repeat inside a repeat"),
+        ("regex", r"\p{Nonsense}", "cannot be compiled"),
         ("ebnf", "root ::= root", "dead end"),
         ("ebnf", "root ::= []", "dead end"),
         ("ebnf", "root ::= missing", '"missing" is not defined'),
-        ("structural_tag", {"structures": [{"schema": {"not": {}}}]}, "not at #/structures/0/schema"),
+        (
+            "structural_tag",
+            STRUCTURES | {"structures": [{"begin": "<call", "schema": {"contains": {}}, "end": ""}]},
+            "contains at #/structures/0/schema",
+        ),
         (
             "structural_tag",
             {"format": {"type": "or", "elements": [{"type": "json_schema", "json_schema": {"contains": {}}}]}},

@@ -61,7 +61,9 @@ class Household(BaseModel):
     counts: dict[Colour, int]
     since: datetime.date
     id: uuid.UUID
-    site: pydantic.HttpUrl
+    address: pydantic.IPvAnyAddress
+    colours: set[Colour]
+    even: int = Field(multiple_of=2)
     neighbours: list["Household"] = Field([], max_length=1)
 
 
@@ -125,6 +127,48 @@ CASES = [  # a schema, texts that it must allow, and texts that it must not
         [str([1] * 200)],
         [str([1] * 149), str([1] * 201)],
     ),
+    (STRING | {"maxLength": 500}, ['"say \\"hi\\"\\n"', '"' + "\\n" * 500 + '"'], ['"' + "\\n" * 501 + '"']),
+    (STRING | {"pattern": "^a+b$", "maxLength": 9000}, [f'"{"a" * 8999}b"'], [f'"{"a" * 9000}b"']),
+    (STRING | {"pattern": r"^[\w-.]+ \p{L}$"}, ['"a-b.c é"'], ['"a,b é"', '"a 1"']),
+    (STRING | {"format": "colour"}, ['"any"'], ["1"]),
+    (INTEGER | {"multipleOf": 3, "maximum": 10}, ["9", "-3", "0"], ["4", "12"]),
+    ({"type": "number", "multipleOf": 0.01}, ["1.25", "3"], ["1.255"]),
+    (INTEGER | {"minimum": 0, "exclusiveMinimum": True}, ["1"], ["0", "-0"]),
+    (INTEGER | {"minimum": -(2**63), "maximum": 2**64 - 1}, [str(-(2**63)), str(2**64 - 1)], [str(2**64)]),
+    ({"type": "number", "minimum": 0, "maximum": 1.7e308}, ["0", "1.5"], ["-1"]),
+    ({"type": "number", "exclusiveMinimum": 0}, ["1e-07", "0.5e3"], ["0e3", "0.0", "-1e-07"]),
+    ({"oneOf": [INTEGER, {"type": "number"}]}, ["1.5"], ["1", "1.0", "1.5e1"]),
+    ({"oneOf": [{"required": ["a"]}, {"required": ["b"]}]}, ['{"a": 1}', '{"b": 1}'], ['{"a": 1, "b": 1}', "{}", "1"]),
+    ({"not": {"enum": ["a", 5, [1]]}}, ['"b"', "4", "5.5", "[2]", "[1, 1]"], ['"a"', '"\\u0061"', "5", "5.0", "[1]"]),
+    ({"if": STRING, "then": {"minLength": 1}, "else": INTEGER}, ['"a"', "1"], ['""', "null"]),
+    (
+        {"properties": {"a": {}, "b": {}}, "dependencies": {"b": ["a"]}, "maxProperties": 2},
+        ["{}", '{"a": 1, "b": 2}', '{"c": 1, "d": 2}'],
+        ['{"b": 2}', '{"a": 1, "b": 2, "c": 3}'],
+    ),
+    (
+        {"patternProperties": {"^a": INTEGER, "b$": {"minimum": 5}}, "additionalProperties": STRING},
+        ['{"a": 1, "ab": 5, "c": "x"}'],
+        ['{"ab": 4}', '{"a": "x"}', '{"\\u0061": "x"}', '{"c": 1}'],
+    ),
+    ({"properties": {"a": {}}, "unevaluatedProperties": False}, ['{"a": 1}'], ['{"b": 1}', "7"]),
+    (
+        {"items": {"enum": [1, 2, "a"]}, "uniqueItems": True, "maxItems": 2},
+        ["[]", '["a", 1]'],
+        ["[1, 1]", '[1, 2, "a"]'],
+    ),
+    ({"enum": [{}, {"a": 1}], "required": ["a"]}, ['{"a": 1}'], ["{}", '{"a": 2}']),
+    (
+        {"properties": {"a": {"type": "object", "$ref": "#", "required": ["b"]}}},
+        ['{"a": {"a": {"b": 1}, "b": 1}}'],
+        ['{"a": {"a": {}, "b": 1}}'],
+    ),
+    (
+        {"items": {"$ref": "inner#n"}, "$defs": {"a": {"$id": "inner", "$defs": {"b": INTEGER | {"$anchor": "n"}}}}},
+        ["[1]"],
+        ['["a"]'],
+    ),
+    ({"properties": {"a": INTEGER | {"required": True}}}, ['{"a": 1}', '{"a": 1, "b": 2}'], ["{}"]),
     (
         {"type": "object"},
         [json.dumps({"a": [{"b": None}, 1]}, **style) for style in ({}, {"indent": 4}, {"separators": ",:"})],
@@ -150,34 +194,24 @@ def test_a_range_allows_exactly_its_numbers(compiler, kind, low, high):
 
 REFUSED = [
     ("uniqueItems", {"type": "array", "uniqueItems": True}),
-    ("not", {"not": STRING}),
     ("contains", {"type": "array", "contains": STRING}),
-    ("multipleOf", INTEGER | {"multipleOf": 3}),
-    ("if", {"if": STRING, "then": {"minLength": 1}}),
-    ("dependentRequired", {"dependentRequired": {"a": ["b"]}}),
-    ("dependentSchemas", {"dependentSchemas": {"a": STRING}}),
-    ("patternProperties", {"patternProperties": {"^a": STRING}}),
-    ("unevaluatedProperties", {"unevaluatedProperties": False}),
+    ("not", {"not": STRING | {"format": "email"}}),
+    ("unevaluatedProperties", {"allOf": [{}], "unevaluatedProperties": False}),
     ("minProperties", {"type": "object", "minProperties": 2}),
-    ("maxProperties", {"properties": {"a": {}, "b": {}}, "maxProperties": 1}),
-    ("format", STRING | {"format": "colour"}),
+    ("$dynamicRef", {"$dynamicRef": "#a"}),
     ("pattern", STRING | {"pattern": r"(a)\1"}),
     ("pattern", STRING | {"pattern": r"a(?=b)"}),
     ("pattern", STRING | {"pattern": r"\bword"}),
     ("pattern", STRING | {"pattern": "a\0b"}),
     ("pattern", STRING | {"pattern": "("}),
-    ("pattern with maxLength", STRING | {"pattern": "^a+b$", "maxLength": 9000}),
-    ("oneOf", {"oneOf": [INTEGER, {"type": "number"}]}),
-    ("oneOf", {"type": "object", "oneOf": [{"required": ["a"]}, {"required": ["b"]}]}),
+    ("oneOf", {"oneOf": [INTEGER | {"multipleOf": 2}, INTEGER | {"multipleOf": 3}]}),
     ("oneOf", {"oneOf": [{"const": index} for index in range(5000)]}),
-    ("required", {"enum": [{}], "required": ["a"]}),
+    ("patternProperties", {"properties": {"é": {}}, "patternProperties": {r"^\w$": STRING}}),
     ("$ref", {"$ref": "other.json#/a"}),
     ("$ref", {"$ref": "#/$defs/missing"}),
     ("$ref", {"$ref": "#/properties/x"}),
-    ("$id", {"$id": "inner", "items": {"$ref": "#"}}),
     ("type", {"type": "text"}),
     ("maxLength", STRING | {"maxLength": -1}),
-    ("exclusiveMinimum", INTEGER | {"minimum": 0, "exclusiveMinimum": True}),
     ("type with enum", INTEGER | {"enum": ["a"]}),
     ("type with minimum with maximum", INTEGER | {"minimum": 0.2, "maximum": 0.8}),
     ("type with items with minItems", {"type": "array", "items": {"$ref": "#"}, "minItems": 1}),
@@ -213,3 +247,16 @@ def test_one_repeated_class_is_counted(compiler, pattern):
         valid = 2 <= len(text) <= 5000 and re.search(pattern, text) and "\u2028" not in text
         assert matches(compiler, schema, f'"{text}"') == bool(valid), text[:9]
     assert_random_texts_are_valid(compiler, schema | {"maxLength": 40}, 30)
+
+
+def test_a_lenient_schema_loses_only_what_cannot_be_enforced(compiler):
+    properties = {
+        "tags": {"type": "array", "items": INTEGER, "uniqueItems": True, "minItems": 1},
+        "code": STRING | {"pattern": r"(a)\1", "maxLength": 2},
+        "n": {"oneOf": [INTEGER | {"multipleOf": 2}, INTEGER | {"multipleOf": 3}], "maximum": "nine"},
+    }
+    schema = {"properties": properties, "required": ["tags"]}
+    tag = {"format": {"type": "json_schema", "json_schema": schema, "lenient": True, "closed": True}}
+    good = ['{"tags": [1, 1], "code": "ab", "n": 12}']
+    bad = ["{}", '{"tags": []}', *(f'{{"tags": [1], {each}}}' for each in ('"code": "abc"', '"n": 5', '"other": 1'))]
+    assert [text for text in good + bad if matches(compiler, tag, text, "structural_tag")] == good

@@ -201,7 +201,7 @@ def test_an_unforced_call_is_held_to_its_schema_only_if_that_is_strict(tmp_path,
 def test_only_a_strict_schema_is_refused_if_it_cannot_be_enforced(tmp_path, compiler):
     model = served_model(tmp_path, "plain")
     lenient = Replies(compiler, model, tools=[tool("size", SIZE), tool("keep", SET)], tool_choice="required")
-    texts = [("keep", '{"any": 1}'), ("keep", "1"), ("size", '{"n": 4}'), ("size", '{"n": 2}')]
+    texts = [("keep", '{"items": [1, 1]}'), ("keep", '{"items": 1}'), ("size", '{"n": 4}'), ("size", '{"n": 2}')]
     assert [lenient.allow(formats.HERMES.written(*each)) for each in texts] == [True, False, True, False]
     with pytest.raises(GrammarError, match=r"uniqueItems at tools\[1\].function.parameters#/properties/items"):
         Replies(compiler, model, tools=[tool("size", SIZE), tool("keep", SET, strict=True)]).allow("")

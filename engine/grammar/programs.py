@@ -1,0 +1,187 @@
+"""Each kind of grammar, as programs for the two libraries. Only a compile process runs this."""
+
+import json
+import re
+from itertools import groupby
+
+import msgspec
+
+from engine.grammar import regex
+from engine.grammar.errors import GrammarError
+from engine.grammar.lark import ANY_TEXT, Alternative, Lark, counts, is_empty, literal
+from engine.grammar.libraries import Program
+from engine.grammar.schema.values import schema_rule
+from engine.grammar.tags import Format, vetted_tag
+from engine.request import Grammar
+
+MOST_PARSERS = 8
+_EBNF_CHARACTER = r"\\(?:x..|u....|U.{8}|.)|."
+
+
+def programs(grammar: Grammar) -> list[Program]:
+    """A text is allowed if any of them allows it."""
+    if grammar.kind == "ebnf":
+        return [("ebnf", _checked(grammar.source))]
+    if grammar.kind == "regex":
+        return [_program({"type": "regex", "pattern": grammar.source})]
+    try:
+        given = msgspec.json.decode(grammar.source)  # unlike json, it refuses NaN and lone surrogates
+    except msgspec.DecodeError as error:
+        raise GrammarError(f"it is not valid JSON: {error}") from None
+    root = vetted_tag(given) if grammar.kind == "structural_tag" else {"type": "json_schema", "json_schema": given}
+    # llguidance's lexer follows the longest match, so of a call and content that begin alike it would lose one.
+    *before, last = root["elements"] if root["type"] == "sequence" else [root]
+    options = last["elements"] if last["type"] == "or" and len(last["elements"]) <= MOST_PARSERS else [last]
+    return [_program({"type": "sequence", "elements": [*before, each]}) for each in options]
+
+
+def _program(format: Format) -> Program:
+    text = json.dumps({"type": "structural_tag", "format": format}, ensure_ascii=False)
+    if '"type": "grammar"' in text and not re.search('"type": "(json_schema|regex)"', text):
+        return "tag", text
+    lark = Lark()
+    start = _Formats(lark).joined(format)
+    return "lark", "\n".join([f"start: {start}", *lark.lines])
+
+
+def _checked(ebnf: str) -> str:
+    if "\0" in ebnf:  # xgrammar would stop reading there
+        raise GrammarError("it has a NUL character; write \\0 to match one")
+    return ebnf
+
+
+class _Formats:
+    """Whatever is regular becomes one terminal, inside which the lexer has no choice to get wrong."""
+
+    def __init__(self, lark: Lark) -> None:
+        self._lark = lark
+        self._endless: set[str] = set()
+
+    def joined(self, format: Format, ends: tuple[str, ...] = ()) -> str:
+        return self._join(self._parts(format, ends))
+
+    def _define(self, body: str, parts: list[str]) -> str:
+        return self._lark.define(body, "T" if all(each[0] == "T" for each in parts) else "r")
+
+    def _join(self, parts: Alternative) -> str:
+        runs, names = [list(run) for _, run in groupby(parts, lambda name: name[0] == "T")], []
+        for run in runs:
+            name = run[0] if len(run) == 1 else self._define(" ".join(run), run)
+            stops = run is not runs[-1] and self._endless.intersection(run)  # at its first chance, or it never would
+            names.append(self._lark.define(f"{name} & ~({name} /(?s:.+)/)") if stops else name)
+        return names[0] if len(names) == 1 else self._define(" ".join(names) or '""', names)
+
+    def _either(self, names: list[str]) -> str:
+        return self._define(" | ".join(names), names)
+
+    def _repeat(self, name: str, least: int, most: int | None) -> str:
+        return self._define(name + counts(least, most) if most != 0 else '""', [name])
+
+    def _text(self, *options: str) -> str:
+        return self._lark.define(" | ".join(map(literal, options)))
+
+    def _free(self, banned: tuple[str, ...], then: str = "") -> str:
+        """Text without those, or up to a trigger, which is among them."""
+        bans = f" & ~({ANY_TEXT} {self._text(*banned)} /(?s:.{'+' if then else '*'})/)" if banned else ""
+        name = self._lark.define(f"({ANY_TEXT} {literal(then)}){bans}")
+        self._endless.update([name] * (not banned))
+        return name
+
+    def _parts(self, format: Format, ends: tuple[str, ...]) -> Alternative:
+        """`ends` close the tag around it, so free text cannot hold them."""
+        match format["type"]:
+            case "const_string":
+                return [self._text(format["value"])]
+            case "json_schema":
+                return [self._schema(format)]
+            case "regex":
+                return [self._lark.define(_regex(format["pattern"]))]
+            case "grammar":
+                return [self._lark.define(f"%lark {{\n{_as_lark(format['grammar'])}\n}}", "r")]
+            case "any_text":
+                return [self._free((*ends, *format.get("excludes", ())))]
+            case "sequence":
+                return [part for each in format["elements"] for part in self._parts(each, ends)]
+            case "or":
+                return [self._either([self.joined(each, ends) for each in format["elements"]])]
+            case "tag":
+                closers = [format["end"]] if isinstance(format["end"], str) else format["end"]
+                content = self._parts(format["content"], tuple(filter(None, closers)) or ends)
+                return [self._text(format["begin"]), *content, self._text(*closers)]
+            case "tags_with_separator":
+                tag = self._either([self.joined(each) for each in format["tags"]])
+                further = self._repeat(
+                    self._join([self._text(format["separator"]), tag]), 0, 0 if format.get("stop_after_first") else None
+                )
+                return [self._repeat(self._join([tag, further]), int(format.get("at_least_one", False)), 1)]
+            case "triggered_tags":
+                return self._triggered(format, (*ends, *format["triggers"], *format.get("excludes", ())))
+        least, most = {"optional": (0, 1), "plus": (1, -1), "star": (0, -1)}.get(format["type"]) or (
+            format["min"],
+            format["max"],
+        )
+        return [self._repeat(self.joined(format["content"], ends), least, None if most < 0 else most)]
+
+    def _triggered(self, format: Format, banned: tuple[str, ...]) -> Alternative:
+        first, later = [], []
+        for tag in format["tags"]:
+            if len(triggers := [each for each in format["triggers"] if each and tag["begin"].startswith(each)]) != 1:
+                raise GrammarError(f"the tag {tag['begin'][:64]!r} must begin with exactly one trigger")
+            rest = self._parts(tag | {"begin": tag["begin"].removeprefix(triggers[0])}, ())
+            first.append(self._join([self._text(triggers[0]), *rest]))
+            later.append(self._join([self._free(banned, triggers[0]), *rest]))
+        opening = [self._either(first)] if format.get("at_least_one") else []
+        if format.get("stop_after_first"):
+            return opening or [self._either([self._free(banned), *later])]
+        return [*opening, self._repeat(self._either(later), 0, None), self._free(banned)]
+
+    def _schema(self, format: Format) -> str:
+        try:
+            flags = (format.get(name, False) for name in ("lenient", "closed"))
+            return schema_rule(self._lark, format["json_schema"], format.get("label", "#")[:200], *flags)
+        except GrammarError:
+            if "fallback" not in format:
+                raise
+            return self._schema({"json_schema": format["fallback"]})
+
+
+def _regex(pattern: str) -> str:
+    try:
+        if is_empty(terminal := f"{regex.terminal(pattern)} & {ANY_TEXT}"):
+            raise GrammarError("matches nothing")
+    except GrammarError as error:
+        raise GrammarError(f"the pattern {error}") from None
+    return terminal.removesuffix(f" & {ANY_TEXT}")
+
+
+def _as_lark(ebnf: str) -> str:
+    """For EBNF beside a schema or a pattern. Each terminal is one character, so the lexer has nothing to choose."""
+    import xgrammar
+
+    def spelled(match: re.Match[str]) -> str:
+        if match[0][0] == '"':
+            return (
+                "("
+                + " ".join(
+                    regex.terminal(each if each[0] == "\\" else re.escape(each))
+                    for each in re.findall(_EBNF_CHARACTER, match[0][1:-1])
+                )
+                + ' "")'
+            )
+        return (
+            regex.terminal(match[0])
+            if match[0][0] == "["
+            else ":"
+            if match[0] == "::="
+            else ""
+            if match[0][0] == "("
+            else "start"
+            if match[0] == "root"
+            else "e" + match[0].encode().hex()
+        )
+
+    return re.sub(
+        r'"(?:\\.|[^"\\])*"|\[(?:\\.|[^\]\\])*\]|::=|\(=.*|[A-Za-z_][\w.-]*',
+        spelled,
+        str(xgrammar.Grammar.from_ebnf(_checked(ebnf))),
+    )

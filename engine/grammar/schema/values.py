@@ -1,0 +1,188 @@
+"""Rules for the values of a schema."""
+
+import json
+from collections import defaultdict
+from typing import Any
+
+from llguidance import LLMatcher
+
+from engine.grammar.lark import Alternative, Lark, accepts, counts, is_empty, literal
+from engine.grammar.schema.branches import Branches
+from engine.grammar.schema.document import Schema, Unenforceable
+from engine.grammar.schema.scalars import bounds, scalar
+from engine.grammar.schema.shape import Schemas, Shape, searched, written
+
+# Whitespace is a space, or one line break and an indent: enough for any usual layout, and it cannot loop.
+_GAP = r"(?: |\n[ \t]{0,32})?"
+_PUNCTUATION = {
+    "{": rf"\{{{_GAP}",
+    "}": rf"{_GAP}\}}",
+    "[": rf"\[{_GAP}",
+    "]": rf"{_GAP}\]",
+    ",": f",{_GAP}",
+    ":": ": ?",
+}
+
+
+def schema_rule(lark: Lark, schema: Any, place: str, lenient: bool, closed: bool) -> str:
+    """If `lenient`, a keyword that cannot be enforced is taken out of the schema, and the others are enforced.
+
+    If `closed`, an object with `properties` gets others only where the schema asks for them.
+    """
+    while True:
+        try:
+            return _Values(lark, closed).root(Schema.root(schema, place))
+        except Unenforceable as error:
+            lark.commit()
+            if not lenient or not isinstance(given := error.schema.given, dict) or error.keyword not in given:
+                raise
+            dropped = given.pop(error.keyword)
+            if error.keyword == "oneOf":
+                given.setdefault("anyOf", dropped)
+            # Or what it covered would fall to these.
+            given.pop({"patternProperties": "additionalProperties", "prefixItems": "items"}.get(error.keyword), None)
+
+
+class _Values:
+    def __init__(self, lark: Lark, closed: bool) -> None:
+        self._lark, self._closed, self._shapes = lark, closed, Branches().shapes
+        self._marks = [lark.define(f"/{each}/") for each in _PUNCTUATION.values()]
+        self._rules: dict[Schemas, str] = {}
+        self._unwritten: list[Schemas] = []
+
+    def root(self, root: Schema) -> str:
+        if "properties" in root.keywords and not root.keywords.keys() & {"type", "enum", "const"}:
+            root = root.derive("properties", {"type": "object", "allOf": [root]})  # nobody means it to allow 7
+        rule = self._value((root,))
+        for schemas in self._unwritten:  # it grows, and schemas may refer to themselves
+            self._lark.drafts[self._rules[schemas]] += [it for each in self._shapes(schemas) for it in self._of(each)]
+        if rule in (finishing := self._lark.commit()):
+            return rule
+        # `false` is meant to allow nothing. Of the others, the innermost is the likeliest cause.
+        stuck = [part for parts, name in self._rules.items() if name not in finishing for part in parts]
+        *_, culprit = root, *(part for part in stuck if part.given and part.keywords.keys() - {"$ref"})
+        raise Unenforceable(culprit, " with ".join(culprit.keywords) or "the schema", "allows no value")
+
+    def _value(self, schemas: Schemas) -> str:
+        if (schemas := tuple(dict.fromkeys(schemas))) not in self._rules:
+            self._rules[schemas] = self._lark.draft()
+            self._unwritten.append(schemas)
+        return self._rules[schemas]
+
+    def _of(self, shape: Shape) -> list[Alternative]:
+        found = []
+        for kind in sorted(shape.kinds):
+            if kind in ("object", "array"):
+                found += self._object(shape) if kind == "object" else self._array(shape)
+            elif kind in ("integer", "fraction") and shape.having("multipleOf") and shape.listed is None:
+                found += self._multiples(shape, kind)
+            elif terminal := scalar(shape, kind):
+                found.append([self._lark.define(terminal)])
+        return found
+
+    def _multiples(self, shape: Shape, kind: str) -> list[Alternative]:
+        """Only llguidance's own reader of schemas can divide. It keeps bounds as floats."""
+        parts = [{"multipleOf": each} for each in shape.given("multipleOf")]
+        parts += [
+            {it: min(float(n), 1e15) if "aximum" in it else max(float(n), -1e15)} for it, n in bounds(shape, True)
+        ]
+        schema = {
+            "type": kind.replace("fraction", "number"),
+            "allOf": parts,
+            "x-guidance": {"whitespace_flexible": False},
+        }
+        problem = LLMatcher.validate_grammar(f"start: {(body := f'%json {json.dumps(schema)}')}")
+        if (problem and "Unsatisfiable" not in problem) or shape.having("notEnum") or "integer" not in shape.kinds:
+            raise Unenforceable(shape.having("multipleOf")[0], "multipleOf")
+        return [] if problem else [[self._lark.define(body, "r")]]
+
+    def _array(self, shape: Shape) -> list[Alternative]:
+        _, _, opener, closer, comma, _ = self._marks
+        least, most = shape.limits("Items")
+        for part in shape.having("contains"):
+            raise Unenforceable(part, "contains")
+        found, begun = [[opener, closer]] * (least == 0), [opener]
+        if any(shape.given("uniqueItems")) and most not in (0, 1):
+            return found + [[opener, each, closer] for each in self._distinct(shape, comma)]
+        prefix = max([1, *map(len, shape.given("prefixItems"))])
+        for index in range(prefix if most is None else min(prefix, most)):
+            begun = [self._lark.draft([[*begun, *[comma] * bool(index), self._value(shape.item(index))]])]
+            found += [[*begun, closer]] * (index + 1 >= least)
+        if most is None or most > prefix:
+            further = self._lark.draft([[comma, self._value(shape.item(prefix))]])
+            found.append([*begun, further + counts(max(1, least - prefix), most and most - prefix), closer])
+        return found
+
+    def _distinct(self, shape: Shape, comma: str) -> list[str]:
+        """Items from a list, none twice. The rule's parameter has a bit for each that has been written."""
+        items, (least, most) = self._shapes(shape.item(0)), shape.limits("Items")
+        terminals = {
+            it: scalar(each, kind)
+            for each in items
+            for it, kind in (each.listed or {}).items()
+            if kind in each.kinds - {"array", "object"}
+        }
+        if (
+            shape.having("prefixItems")
+            or len(terminals) > 64
+            or any(not it.listed or it.kinds & {"array", "object"} for it in items)
+        ):
+            culprit = next(part for part in shape.having("uniqueItems") if part.keywords["uniqueItems"])
+            raise Unenforceable(culprit, "uniqueItems", "can be enforced only on items from an enum of up to 64 values")
+        texts = [literal(text) for text, terminal in terminals.items() if terminal and accepts(terminal, text)]
+        rest, room = f"rest{len(self._lark.lines)}", f"bit_count_le(_, {min(most or 64, 64) - 1})"
+        further = [
+            f"{comma} {it} {rest}::set_bit({at}) %if and(bit_clear({at}), {room})" for at, it in enumerate(texts)
+        ]
+        if len(texts) < max(least, 1):
+            return []
+        self._lark.lines.append(f'{rest}::_: "" %if bit_count_ge(_, {least}) | {" | ".join(further)}')
+        return [self._lark.define(" | ".join(f"{it} {rest}::{1 << at:#x}" for at, it in enumerate(texts)), "r")]
+
+    def _object(self, shape: Shape) -> list[Alternative]:
+        """Named properties come in the schema's order, and then any others."""
+        opener, closer, _, _, comma, colon = self._marks
+        (least, most), draft = shape.limits("Properties"), self._lark.draft
+        keys = (each for each in self._shapes(tuple(shape.given("propertyNames"))) if "string" in each.kinds)
+        key = " | ".join(filter(None, (scalar(each, "string", one_spelling=True) for each in keys))) or r"/[^\s\S]/"
+        begun: dict[int, Alternative] = {0: [opener]}  # by how many members it has, as far as that matters
+        for name in shape.names:
+            after = defaultdict(list, {count: [each] for count, each in begun.items() if name not in shape.required})
+            member = [literal(written(name)[0]), colon, self._value(shape.member(name))]
+            for count, each in begun.items() if accepts(key, written(name)[0]) else ():
+                if count != most:
+                    after[min(count + 1, most or least or 1)].append(each + [comma] * bool(count) + member)
+            begun = {count: [draft(options)] for count, options in after.items()}
+        found = [[*each, closer] for count, each in begun.items() if count >= least]
+        if not (others := self._others(shape, key)):
+            return found
+        if least > len(shape.names) + 1:  # the others may repeat a name, so they count as one
+            raise Unenforceable(shape.having("minProperties")[0], "minProperties", "counts unnamed properties")
+        other = draft([self._lark.define(key), colon, self._value(schemas)] for key, schemas in others)
+        further = draft([[comma, other]])
+        for count, each in begun.items():
+            if count != most and count + 1 >= least:
+                more = [further + counts(0, most and most - count - 1)] * (count + 1 != most)
+                found.append([*each, *[comma] * bool(count), other, *more, closer])
+        return found
+
+    def _others(self, shape: Shape, key: str) -> list[tuple[str, Schemas]]:
+        """Never a named property again: a reader keeps the later value, which its schema has not seen."""
+        taken = f" & ~({' | '.join(literal(written(name)[0]) for name in shape.names)})" * bool(shape.names)
+        regions: dict[tuple[str, ...], str] = {(): f"({key}){taken}"}  # by the patterns that a name matches
+        patterns = {it: part for part in shape.having("patternProperties") for it in part.keywords["patternProperties"]}
+        for pattern, part in patterns.items():
+            inside, outside = (searched(part, "patternProperties", pattern, broad) for broad in (False, True))
+            split = {(*matched, pattern): f"{key} & {inside}" for matched, key in regions.items()}
+            split |= {matched: f"{key} & ~{outside}" for matched, key in regions.items()}
+            if len(regions := {matched: key for matched, key in split.items() if not is_empty(key)}) > 256:
+                raise Unenforceable(part, "patternProperties", "has too many patterns that overlap")
+        if (
+            self._closed
+            and not shape.having("additionalProperties")
+            and any(not it.cause for it in shape.having("properties"))
+        ):
+            regions.pop((), None)
+        members = [(key, shape.member(None, matched)) for matched, key in regions.items()]
+        members = [each for each in members if all(it.given is not False for it in each[1])]
+        return [each for each in members if not shape.having("propertyNames") or not is_empty(each[0])]
