@@ -16,7 +16,7 @@ import psutil
 import tokenizers
 
 from engine.grammar.errors import GrammarError
-from engine.grammar.libraries import Program, Vocabulary, complaint
+from engine.grammar.libraries import STACK_BYTES, Program, Vocabulary, complaint, has_ebnf
 from engine.grammar.matcher import Matcher
 from engine.grammar.spelling import Spelling
 from engine.request import Grammar
@@ -35,10 +35,9 @@ class GrammarCompiler:
         self, folder: Path, vocab_size: int, seconds: float = COMPILE_SECONDS, cache_bytes: int = CACHE_BYTES
     ) -> None:
         self._file, self._vocab_size, self._cache_bytes = folder / "tokenizer.json", vocab_size, cache_bytes
+        threading.stack_size(STACK_BYTES)  # only address space, for threads that never use it
         # A compile that turns out slow starts again in the second lane, so that it holds up no quick one.
-        self._lanes = [
-            (ThreadPoolExecutor(4, "grammar"), limit, list[_Process]()) for limit in (QUICK_SECONDS, seconds)
-        ]
+        self._lanes = [(ThreadPoolExecutor(4, "grammar"), it, list[_Process]()) for it in (QUICK_SECONDS, seconds)]
         self._lock, self._loading = threading.Lock(), threading.Lock()
         self._waiting: dict[Grammar, list[Future[Matcher]]] = {}
         self._cache: OrderedDict[Grammar, Compiled] = OrderedDict()  # least recently used first
@@ -55,7 +54,7 @@ class GrammarCompiler:
                 self._waiting[grammar].append(future)
             else:
                 self._waiting[grammar], self.compiles = [future], self.compiles + 1
-                lane = int(grammar.kind == "ebnf" or '"type":"grammar"' in grammar.source)  # xgrammar is slow to load
+                lane = int(has_ebnf(grammar))  # xgrammar is slow to load
                 self._lanes[lane][0].submit(self._serve, grammar, self._waiting[grammar], lane)
         return future
 
@@ -71,9 +70,8 @@ class GrammarCompiler:
     def _serve(self, grammar: Grammar, waiters: list[Future[Matcher]], lane: int) -> None:
         def wanted() -> bool:
             with self._lock:
-                if (abandoned := all(future.cancelled() for future in waiters)) and self._waiting.get(
-                    grammar
-                ) is waiters:
+                abandoned = all(future.cancelled() for future in waiters)
+                if abandoned and self._waiting.get(grammar) is waiters:
                     del self._waiting[grammar]  # so a later request starts afresh
                 return not abandoned
 
@@ -91,7 +89,10 @@ class GrammarCompiler:
             while self.cached_bytes > self._cache_bytes:  # a live matcher keeps its own grammar
                 self.cached_bytes -= self._cache.popitem(last=False)[1][1]
         for future in filter(Future.set_running_or_notify_cancel, waiters):
-            future.set_result(compiled[0]()) if compiled else future.set_exception(GrammarError(refusal))
+            if compiled:
+                future.set_result(compiled[0]())
+            else:
+                future.set_exception(GrammarError(refusal))
 
     def _compile(self, grammar: Grammar, lane: int, wanted: Callable[[], bool]) -> Compiled | None:
         if not grammar.end_token_ids:
@@ -109,9 +110,8 @@ class GrammarCompiler:
         starts, sizes = zip(*map(vocabulary.compile, answer), strict=True)
         ends = self._bits(set(grammar.end_token_ids))
         text = ~self._bits(silent.difference(grammar.marker_ids)) & ~ends
-        return lambda: Matcher([start() for start in starts], text, ends, self._vocab_size), sum(sizes) + len(
-            grammar.source
-        )
+        size = sum(sizes) + len(grammar.source)
+        return lambda: Matcher([start() for start in starts], text, ends, self._vocab_size), size
 
     @cached_property
     def _tokens(self) -> tuple[Vocabulary, set[int]]:
@@ -123,9 +123,8 @@ class GrammarCompiler:
         except Exception as error:  # the library raises nothing narrower
             raise GrammarError(f"the model's tokenizer.json cannot be used for grammars: {complaint(error)}") from None
         pieces = [spelling.bytes_of(id) for id in range(self._vocab_size)]
-        return Vocabulary(pieces), {
-            id for id, piece in enumerate(pieces + [b""] * 31) if not piece
-        } | spelling.special_ids
+        empty = {id for id, piece in enumerate(pieces + [b""] * 31) if not piece}
+        return Vocabulary(pieces), empty | spelling.special_ids
 
     def _bits(self, ids: set[int]) -> np.ndarray:
         flags = np.zeros(-(-self._vocab_size // 32) * 32, bool)

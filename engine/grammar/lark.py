@@ -31,6 +31,7 @@ def accepts(terminal: str, text: str) -> bool:
     return _automaton(terminal).validate_tokens([*text.encode(), 256]) > len(text.encode())
 
 
+@lru_cache(4096)
 def is_empty(terminal: str) -> bool:
     return not any(_automaton(terminal).validate_tokens([token]) for token in range(257))
 
@@ -40,6 +41,7 @@ class Lark:
         self.lines: list[str] = []
         self._names: dict[tuple[str, str], str] = {}
         self.drafts: dict[str, list[Alternative]] = {}  # rules that may refer to each other, or match nothing
+        self.shared: dict[object, str] = {}  # rules that later schemas can use: a grammar has only 65,000 symbols
 
     def define(self, body: str, prefix: str = "T") -> str:
         if (body, prefix) not in self._names:
@@ -55,11 +57,8 @@ class Lark:
     def commit(self) -> set[str]:
         """Gives the drafts that can finish. No other is written, so that a reply meets no dead end."""
         drafts, self.drafts = self.drafts, {}
-        needs = [
-            (name, each, {it.partition("{")[0] for it in each if it[0] == "d"})
-            for name in drafts
-            for each in drafts[name]
-        ]
+        options = [(name, each) for name, body in drafts.items() for each in body]
+        needs = [(name, each, drafts.keys() & {it.partition("{")[0] for it in each}) for name, each in options]
         waiting = defaultdict(list)
         for need in needs:
             for name in need[2]:

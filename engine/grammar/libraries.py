@@ -10,9 +10,11 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from engine.grammar.errors import GrammarError
+from engine.request import Grammar
 
 Program = tuple[Literal["lark", "ebnf", "tag"], str]  # llguidance reads the first, and xgrammar the others
 
+STACK_BYTES = 128 << 20  # of a thread that compiles: both libraries recurse along a grammar's rules
 # llguidance's limits count work, so no load can trip them.
 _LIMITS = LLParserLimits(
     max_items_in_row=50_000, initial_lexer_fuel=20_000_000, step_lexer_fuel=2_000_000, step_max_items=2_000_000
@@ -21,6 +23,7 @@ _LIMITS = LLParserLimits(
 _SLICES = [rf'[^"\\\x00-\x1f\x7f\u2028\u2029]{count}' for count in ("{1,10}", "{1,30}", "+")]
 # xgrammar has no limits, and an ambiguous grammar's masks grow with the reply, so a request has a budget of CPU time.
 RESERVE_SECONDS, MASK_SECONDS, TOKEN_SECONDS = 1.0, 0.003, 0.0005
+_EBNF_FORMAT = re.compile(r'"type"\s*:\s*"grammar"')
 
 
 class Parser(Protocol):
@@ -65,14 +68,19 @@ def llguidance_matcher(tokens: LLTokenizer, lark: str) -> LLMatcher:
     # Forcing would allow only one way to split a fixed text into tokens.
     matcher = LLMatcher(tokens, '%llguidance {"no_forcing": true}\n' + lark, log_level=0, limits=_LIMITS)
     if matcher.is_error():
-        raise GrammarError(f"cannot be compiled: {complaint(matcher.get_error())}")
+        problem = "it needs over 65,000 symbols" if "u16::MAX" in matcher.get_error() else matcher.get_error()
+        raise GrammarError(f"cannot be compiled: {complaint(problem)}")
     return matcher
+
+
+def has_ebnf(grammar: Grammar) -> bool:
+    return grammar.kind == "ebnf" or (grammar.kind == "structural_tag" and bool(_EBNF_FORMAT.search(grammar.source)))
 
 
 def complaint(error: object) -> str:
     """One line, without the places in our grammar or in C++ that the libraries add."""
     text = re.sub(
-        r"\[[\d:]+\] \S+:\d+: (Check failed: .*? is false: )?|at \d+\(\d+\): |(?s:\n( *\d+ \||<state>).*)",
+        r"\[[\d:]+\] \S+:\d+: (Check failed: .*? is false: )?|at \d+\(\d+\): |(?s:\n( *\d+ \||<state>|<backtrace>).*)",
         "",
         str(error),
     )

@@ -1,8 +1,9 @@
-"""A compile process: it rewrites a grammar and proves that it compiles, and takes nothing with it if it dies.
+"""A compile process: it rewrites a grammar, tries one that could crash or hang, and takes nothing with it if it dies.
 
 It ends when its socket closes, so none outlives its worker.
 """
 
+import importlib
 import os
 import resource
 import signal
@@ -14,55 +15,56 @@ import msgspec
 import psutil
 
 from engine.grammar.errors import GrammarError
-from engine.grammar.libraries import BYTES, Program, Vocabulary, complaint
+from engine.grammar.libraries import BYTES, STACK_BYTES, Program, Vocabulary, complaint, has_ebnf
 from engine.grammar.programs import programs
 from engine.request import Grammar
 
 MEMORY_BYTES, COMPILED_BYTES = 1 << 30, 64 << 20
-Answer = list[Program] | str  # or why it is refused
+SAFE_CHARACTERS = 1 << 16  # of Lark: too few to overflow a stack, and llguidance's own limits bound the rest
 
 
 def main(descriptor: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group, and the worker decides
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    threading.stack_size(4 << 20)  # half of the worker's, so that a grammar too deep for that crashes here
+    threading.stack_size(STACK_BYTES // 2)  # so that a grammar too deep for the worker crashes here
+    sys.setrecursionlimit(10_000)
     link = Connection(int(descriptor))
     try:
         vocabulary = Vocabulary(msgspec.msgpack.decode(link.recv_bytes()))
         while grammar := msgspec.msgpack.decode(link.recv_bytes(), type=Grammar):
-            threading.Thread(
-                target=lambda: link.send_bytes(msgspec.msgpack.encode(_answer(grammar, vocabulary)))
-            ).start()
+            threading.Thread(target=_answer, args=(link, grammar, vocabulary)).start()  # this one waits for the close
     finally:
         os._exit(0)
 
 
-def _answer(grammar: Grammar, vocabulary: Vocabulary) -> Answer:
+def _answer(link: Connection, grammar: Grammar, vocabulary: Vocabulary) -> None:
+    answer: list[Program] | str  # or why it is refused
     try:
-        if grammar.kind == "ebnf" or '"grammar"' in grammar.source:
-            _limit_memory(1 << 60)
-            assert vocabulary.xgrammar
-        _limit_memory(psutil.Process().memory_info().vms + MEMORY_BYTES)
-        found = programs(grammar)
-        compiled = [(BYTES if each[0] == "lark" else vocabulary).compile(each) for each in found]
-        if any(
-            size > COMPILED_BYTES
-            for (_, size), (language, _) in zip(compiled, found, strict=True)
-            if language != "lark"
-        ):
-            return f"it compiles to more than the limit of {COMPILED_BYTES >> 20} MiB"
-        return found if any(parser().mask().any() for parser, _ in compiled) else "it has a dead end at its start"
+        answer = _tried(grammar, vocabulary)
+    except GrammarError as error:
+        answer = str(error)
     except RecursionError:
-        return "it is nested too deeply"
+        answer = "it is nested too deeply"
     except Exception as error:
         exhausted = isinstance(error, MemoryError) or "bad_alloc" in str(error)
-        return (
-            str(error)
-            if isinstance(error, GrammarError)
-            else f"it needs over {MEMORY_BYTES >> 20} MiB to compile"
-            if exhausted
-            else complaint(error)
-        )
+        answer = f"it needs over {MEMORY_BYTES >> 20} MiB to compile" if exhausted else complaint(error)
+    link.send_bytes(msgspec.msgpack.encode(answer))
+
+
+def _tried(grammar: Grammar, vocabulary: Vocabulary) -> list[Program]:
+    if ebnf := has_ebnf(grammar):
+        _limit_memory(1 << 60)
+        importlib.import_module("xgrammar")  # its libraries take much address space
+    _limit_memory(psutil.Process().memory_info().vms + MEMORY_BYTES)
+    found = programs(grammar)
+    for language, text in found:
+        if ebnf or len(text) > SAFE_CHARACTERS:
+            start, size = (BYTES if language == "lark" else vocabulary).compile((language, text))
+            if language != "lark" and size > COMPILED_BYTES:
+                raise GrammarError(f"it compiles to more than the limit of {COMPILED_BYTES >> 20} MiB")
+            if not start().mask().any():
+                raise GrammarError("the grammar has a dead end, where it allows no token")
+    return found
 
 
 def _limit_memory(size: int) -> None:

@@ -18,7 +18,9 @@ MOST_COUNT = 1_000_000
 # By whether a match has passed ^ and whether it has passed $: its expression, and whether it can be empty.
 Forms = dict[tuple[bool, bool], tuple[str, bool]]
 
-_NOTHING: Forms = {(False, False): ("", True)}
+_PLAIN = False, False
+_NOTHING: Forms = {_PLAIN: ("", True)}
+_REFUSED = {"AT": "a word boundary or (?m)", "GROUPREF": "a backreference", "ASSERT": "a lookbehind or later lookahead"}
 _CLASSES = {
     "DIGIT": ("0-9", r"\d"),
     "WORD": ("0-9A-Z_a-z", r"0-9A-Z_a-z\x80-\x{10ffff}"),
@@ -26,8 +28,9 @@ _CLASSES = {
 }
 _ESCAPED = [*map(chr, range(32)), '"', "\\"]
 _TOKEN = re.compile(  # what Python's parser would refuse or misread, and any other escape
-    r"\\[pP](?:\{[\w= ]+\}|[A-Z])|\\u\{\w{1,6}\}|(?i:\\ud[89ab]\w\w\\ud[c-f]\w\w)|\\c[A-Za-z]"
-    r"|-?\\[dDsSwW]-?|(?s:\\.)|\(\?<(?=\w+>)|\[\^\](?!.*\])"
+    r"(?P<before>-)?(?:(?P<property>\\[pP](?:\{[\w= ]+\}|[A-Z]))|(?P<category>\\[dDsSwW]))(?P<after>-)?"
+    r"|\\u\{(?P<code>\w{1,6})\}|(?P<pair>(?i:\\ud[89ab]\w\w\\ud[c-f]\w\w))|\\c(?P<control>[A-Za-z])"
+    r"|(?s:\\.)|\(\?<(?=\w+>)|\[\^\](?!.*\])"
 )
 
 
@@ -53,20 +56,14 @@ class _Speller:
         self.any = _character(r"[\s\S]", in_json)
 
     def for_python(self, match: re.Match[str]) -> str:
-        token = match[0]
-        if token[:2] in (r"\p", r"\P"):  # it stands in as a surrogate, which no text holds
-            self._properties[code := 0xDB80 + len(self._properties)] = token
-            return chr(code)
-        if token[:2] in (r"\u", r"\c") and len(token) > 2:
-            code = (
-                ord(token[2]) % 32
-                if token[1] == "c"
-                else int(token[3:-1], 16)
-                if token[2] == "{"
-                else ord(json.loads(f'"{token}"'))
-            )
-            return f"\\U{code:08x}"
-        return {"(?<": "(?P<", "[^]": r"[\s\S]", r"\z": r"\Z", r"\-": token}.get(token, token.replace("-", r"\-"))
+        if name := match["property"]:  # it stands in as a surrogate, which no text holds
+            self._properties[code := 0xDB80 + len(self._properties)] = name
+        if name or match["category"]:  # a hyphen next to a class makes no range
+            return r"\-" * bool(match["before"]) + (match["category"] or chr(code)) + r"\-" * bool(match["after"])
+        if match["pair"] or match["control"]:
+            return re.escape(json.loads(f'"{match[0]}"') if match["pair"] else chr(ord(match["control"]) % 32))
+        spellings = {"(?<": "(?P<", "[^]": r"[\s\S]", r"\z": r"\Z"}
+        return rf"\U{match['code']:0>8}" if match["code"] else spellings.get(match[0], match[0])
 
     def here(self, items: list[Any], flags: int, broad: bool, at_start: bool, open_end: bool) -> str | None:
         """A terminal of the rest of the text, if a match begins at this place. None if none can."""
@@ -80,9 +77,9 @@ class _Speller:
         elif kind in ("ASSERT", "ASSERT_NOT") and value[0] > 0:
             ahead = self.here(list(value[1]), flags, broad != (kind == "ASSERT_NOT"), at_start, True)
             rest = self.here(items[1:], flags, broad, at_start, open_end)
-            return rest and (
-                f"({rest} & {'~' * (kind != 'ASSERT')}{ahead})" if ahead else None if kind == "ASSERT" else rest
-            )
+            if not (rest and ahead):
+                return None if kind == "ASSERT" else rest
+            return f"({rest} & {'~' * (kind == 'ASSERT_NOT')}{ahead})"
         else:
             tails = f"{self.any}*" * open_end, _character(r"[\n]", self._in_json) + "?" if broad else ""
             forms = self._sequence(items, flags, broad).items()
@@ -95,44 +92,25 @@ class _Speller:
     def _node(self, kind: str, value: Any, flags: int, broad: bool) -> Forms:
         match kind:
             case "ANY" | "LITERAL" | "NOT_LITERAL" | "IN":
-                members = (
-                    self._members(kind, value, broad)
-                    if kind != "ANY"
-                    else r"\s\S"
-                    if flags & re.DOTALL
-                    else r"^\n" + r"\r\u2028\u2029" * (not broad)
-                )
-                return {
-                    (False, False): (
-                        _character(f"(?i:[{members}])" if flags & re.IGNORECASE else f"[{members}]", self._in_json),
-                        False,
-                    )
-                }
+                dot = r"\s\S" if flags & re.DOTALL else r"^\n" if broad else r"^\n\r\u2028\u2029"
+                members = f"[{dot if kind == 'ANY' else self._members(kind, value, broad)}]"
+                return {_PLAIN: (_character(f"(?i:{members})" if flags & re.I else members, self._in_json), False)}
             case "BRANCH":
                 return _either([pair for each in value[1] for pair in self._sequence(each, flags, broad).items()])
             case "SUBPATTERN":
                 return self._sequence(value[3], (flags | value[1]) & ~value[2], broad)
             case "MAX_REPEAT" | "MIN_REPEAT":
-                return _repeated(
-                    self._sequence(value[2], flags, broad),
-                    value[0],
-                    None if value[1] == _parser.MAXREPEAT else value[1],
-                )
+                most = None if value[1] == _parser.MAXREPEAT else value[1]
+                return _repeated(self._sequence(value[2], flags, broad), value[0], most)
             case "AT" if "BOUNDARY" not in str(value) and not flags & re.MULTILINE:
                 return {("BEGINNING" in str(value), "END" in str(value)): ("", True)}
-        names = {
-            "AT": "a word boundary or (?m)",
-            "GROUPREF": "a backreference",
-            "ASSERT": "a lookbehind, or a lookahead after its start,",
-        }
-        raise GrammarError(f"has {names.get(kind.removesuffix('_NOT'), 'a construct')} that cannot be enforced")
+        raise GrammarError(f"has {_REFUSED.get(kind.removesuffix('_NOT'), 'a construct')} that cannot be enforced")
 
     def _members(self, kind: str, value: Any, broad: bool) -> str:
         """What stands between a class's brackets."""
         if kind == "IN":
-            return "".join(
-                self._members(str(kind), each, broad != (str(value[0][0]) == "NEGATE")) for kind, each in value
-            )
+            negated = str(value[0][0]) == "NEGATE"
+            return "".join(self._members(str(kind), each, broad != negated) for kind, each in value)
         if kind == "CATEGORY":
             negated = "_NOT_" in str(value)
             return f"[{'^' * negated}{_CLASSES[str(value).rpartition('_')[2]][broad != negated]}]"
@@ -163,18 +141,13 @@ def _joined(*parts: Forms) -> Forms:
     """What comes before ^ or after $ must be empty."""
     forms = _NOTHING
     for part in parts:
-        forms = _either(
-            [
-                (
-                    (started or starts, ended or ends),
-                    (left * (not starts) + right * (not ended), (no_left or starts) and (no_right or ended)),
-                )
-                for ((started, ended), (left, no_left)), ((starts, ends), (right, no_right)) in product(
-                    forms.items(), part.items()
-                )
-                if (no_left or not starts) and (no_right or not ended)
-            ]
-        )
+        options = []
+        for (started, ended), (starts, ends) in product(forms, part):
+            (left, no_left), (right, no_right) = forms[started, ended], part[starts, ends]
+            if (no_left or not starts) and (no_right or not ended):
+                form = left * (not starts) + right * (not ended), no_left and no_right
+                options.append(((started or starts, ended or ends), form))
+        forms = _either(options)
     return forms
 
 
@@ -182,12 +155,10 @@ def _repeated(part: Forms, least: int, most: int | None) -> Forms:
     if max(least, most or 0) > MOST_COUNT:
         raise GrammarError(f"has a count above the limit of {MOST_COUNT}")
     if part.keys() == _NOTHING.keys():
-        return {
-            (False, False): (f"(?:{part[False, False][0]}){counts(least, most)}", not least or part[False, False][1])
-        }
+        return {_PLAIN: (f"(?:{part[_PLAIN][0]}){counts(least, most)}", not least or part[_PLAIN][1])}
     # Beyond those that must come, only the first and the last round can pass an anchor to any effect.
     optional, further = _either([*_NOTHING.items(), *part.items()]), None if most is None else most - least
     if further is not None and further < 3:
         return _joined(*[part] * least, *[optional] * further)
-    between = _repeated({(False, False): optional[False, False]}, 0, further and further - 2)
+    between = _repeated({_PLAIN: optional[_PLAIN]}, 0, further and further - 2)
     return _joined(*[part] * least, optional, between, optional)

@@ -7,7 +7,7 @@ from engine.grammar.schema.formats import FORMATS
 from engine.grammar.schema.scalars import scalar
 from engine.grammar.schema.shape import COUNTED, KINDS, Schemas, Shape
 
-MOST_SHAPES, MOST_WORK = 4096, 100_000
+MOST_SHAPES, MOST_WORK = 4096, 200_000  # the work is a few seconds
 
 _OPPOSITES = {"minimum": "exclusiveMaximum", "maximum": "exclusiveMinimum", "pattern": "notPattern"}
 _OPPOSITES |= {opposite: keyword for keyword, opposite in _OPPOSITES.items()}
@@ -62,6 +62,7 @@ class Branches:
 
     def _possible(self, shape: Shape, depth: int = 3) -> bool:
         """False only if no value has this shape."""
+        self._work += 3
         items = range(min(shape.limits("Items")[0], 3))
         needed = {"object": map(shape.member, shape.required), "array": map(shape.item, items)}
 

@@ -2,8 +2,9 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
+from enum import StrEnum
 from functools import cached_property
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from msgspec import Meta, ValidationError, convert
 from referencing import Registry
@@ -12,7 +13,7 @@ from referencing.jsonschema import DRAFT202012, specification_with
 
 from engine.grammar.errors import GrammarError
 
-_TYPE = Literal["null", "boolean", "integer", "number", "string", "array", "object", "any"]
+_TYPE = StrEnum("_TYPE", "null boolean integer number string array object any")
 _COUNT = Annotated[float, Meta(ge=0, multiple_of=1)]
 _SINGLE = ("not", "if", "then", "else", "items", "contains", "propertyNames", "additionalProperties", "additionalItems")
 _LISTS, _MAPS = ("allOf", "anyOf", "oneOf", "prefixItems"), ("properties", "patternProperties")
@@ -99,6 +100,13 @@ class Schema:
         marked = [name for name, each in members if isinstance(each, dict) and each.get("required") is True]
         required = marked + (names if isinstance(names := found.pop("required", []), list) else [])
         return found | {"required": required} if required else found
+
+    @cached_property
+    def standalone(self) -> str | None:
+        """Its text without annotations, if it means the same in any document."""
+        if self.cause or not isinstance(self.given, dict) or "properties" in self.given:  # those seldom recur
+            return None
+        return None if "$ref" in (text := repr({k: v for k, v in self.given.items() if k in _FORMS})) else text
 
     def _read(self, keyword: str, value: Any) -> Any:
         try:

@@ -41,10 +41,14 @@ class Shape:
     rivals: tuple[tuple[Schema, Schema], ...] = ()  # what a value must not match, and the schema that says so
 
     def having(self, keyword: str) -> list[Schema]:
-        return [part for part in self.parts if keyword in part.keywords]
+        return [part for part in self.parts if keyword in part.keywords] if keyword in self._used else []
 
     def given(self, keyword: str) -> list[Any]:
-        return [part.keywords[keyword] for part in self.parts if keyword in part.keywords]
+        return [part.keywords[keyword] for part in self.having(keyword)] if keyword in self._used else []
+
+    @cached_property
+    def _used(self) -> set[str]:
+        return set().union(*(part.keywords for part in self.parts))
 
     def limits(self, noun: str) -> tuple[int, int | None]:
         """No reply reaches a maximum above MOST_COUNT, so that is lowered."""

@@ -43,6 +43,12 @@ def schema_rule(lark: Lark, schema: Any, place: str, lenient: bool, closed: bool
             given.pop({"patternProperties": "additionalProperties", "prefixItems": "items"}.get(error.keyword), None)
 
 
+def _meant(shape: Shape) -> frozenset[str]:
+    """A whole reply under {"properties": ...} could also be 7, but nobody means that."""
+    implied = {kind for kind, keyword in (("object", "properties"), ("array", "items")) if shape.having(keyword)}
+    return shape.kinds if shape.having("type") or shape.listed else shape.kinds & implied or shape.kinds
+
+
 class _Values:
     def __init__(self, lark: Lark, closed: bool) -> None:
         self._lark, self._closed, self._shapes = lark, closed, Branches().shapes
@@ -51,34 +57,40 @@ class _Values:
         self._unwritten: list[Schemas] = []
 
     def root(self, root: Schema) -> str:
-        if "properties" in root.keywords and not root.keywords.keys() & {"type", "enum", "const"}:
-            root = root.derive("properties", {"type": "object", "allOf": [root]})  # nobody means it to allow 7
-        rule = self._value((root,))
+        rule = self._rules[root,] = self._lark.draft()
+        self._unwritten.append((root,))
         for schemas in self._unwritten:  # it grows, and schemas may refer to themselves
-            self._lark.drafts[self._rules[schemas]] += [it for each in self._shapes(schemas) for it in self._of(each)]
+            for shape in self._shapes(schemas):
+                kinds = _meant(shape) if schemas == (root,) else shape.kinds
+                self._lark.drafts[self._rules[schemas]] += [
+                    it for kind in sorted(kinds) for it in self._of(shape, kind)
+                ]
         if rule in (finishing := self._lark.commit()):
+            done = {self._key(schemas): name for schemas, name in list(self._rules.items())[1:] if name in finishing}
+            self._lark.shared |= {key: name for key, name in done.items() if key}
             return rule
         # `false` is meant to allow nothing. Of the others, the innermost is the likeliest cause.
         stuck = [part for parts, name in self._rules.items() if name not in finishing for part in parts]
         *_, culprit = root, *(part for part in stuck if part.given and part.keywords.keys() - {"$ref"})
         raise Unenforceable(culprit, " with ".join(culprit.keywords) or "the schema", "allows no value")
 
+    def _key(self, schemas: Schemas) -> object:
+        return (self._closed, text) if len(schemas) == 1 and (text := schemas[0].standalone) else None
+
     def _value(self, schemas: Schemas) -> str:
+        if shared := self._lark.shared.get(self._key(schemas)):
+            return shared
         if (schemas := tuple(dict.fromkeys(schemas))) not in self._rules:
             self._rules[schemas] = self._lark.draft()
             self._unwritten.append(schemas)
         return self._rules[schemas]
 
-    def _of(self, shape: Shape) -> list[Alternative]:
-        found = []
-        for kind in sorted(shape.kinds):
-            if kind in ("object", "array"):
-                found += self._object(shape) if kind == "object" else self._array(shape)
-            elif kind in ("integer", "fraction") and shape.having("multipleOf") and shape.listed is None:
-                found += self._multiples(shape, kind)
-            elif terminal := scalar(shape, kind):
-                found.append([self._lark.define(terminal)])
-        return found
+    def _of(self, shape: Shape, kind: str) -> list[Alternative]:
+        if kind in ("object", "array"):
+            return self._object(shape) if kind == "object" else self._array(shape)
+        if kind in ("integer", "fraction") and shape.having("multipleOf") and shape.listed is None:
+            return self._multiples(shape, kind)
+        return [[self._lark.define(terminal)]] if (terminal := scalar(shape, kind)) else []
 
     def _multiples(self, shape: Shape, kind: str) -> list[Alternative]:
         """Only llguidance's own reader of schemas can divide. It keeps bounds as floats."""
@@ -154,7 +166,7 @@ class _Values:
                     after[min(count + 1, most or least or 1)].append(each + [comma] * bool(count) + member)
             begun = {count: [draft(options)] for count, options in after.items()}
         found = [[*each, closer] for count, each in begun.items() if count >= least]
-        if not (others := self._others(shape, key)):
+        if most == 0 or not (others := self._others(shape, key)):
             return found
         if least > len(shape.names) + 1:  # the others may repeat a name, so they count as one
             raise Unenforceable(shape.having("minProperties")[0], "minProperties", "counts unnamed properties")
