@@ -134,7 +134,5 @@ def _tool_fields(choice: str) -> tuple[Json, Json]:
     arguments = {name: {"type": "json_schema", "json_schema": _TOOLS[name]} for name in names}
     tags = [{"type": "tag", "begin": CALL_BEGIN % name, "content": arguments[name], "end": CALL_END} for name in names]
     calls: Json = {"type": "or", "elements": tags}
-    if choice == "required":
-        newline = {"type": "optional", "content": {"type": "const_string", "value": "\n"}}
-        calls = {"type": "plus", "content": {"type": "sequence", "elements": [calls, newline]}}
+    fields["parallel_tool_calls"] = False  # chat ends at a repeated call, which /generate cannot tell
     return fields, {"structural_tag": json.dumps({"type": "structural_tag", "format": calls})}

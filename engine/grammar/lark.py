@@ -14,7 +14,7 @@ from engine.grammar.libraries import BYTES, llguidance_matcher
 
 Alternative = list[str]  # a sequence of names, each perhaps with {counts}
 
-ANY_TEXT = "/(?s:.*)/"
+ANY_TEXT, NOTHING = "/(?s:.*)/", r"/[^\s\S]/"
 literal = json.dumps
 
 

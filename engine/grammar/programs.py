@@ -15,13 +15,19 @@ from engine.grammar.tags import Format, vetted_tag
 from engine.request import Grammar
 
 MOST_PARSERS = 8
-_EBNF_CHARACTER = r"\\(?:x..|u....|U.{8}|.)|."
+_COUNTS = {"optional": (0, 1), "plus": (1, -1), "star": (0, -1)}
+# In xgrammar's normal form. Its lookaheads, (=...), are only hints.
+_EBNF_TOKEN = re.compile(
+    r'"(?P<text>(\\.|[^"\\])*)"|(?P<class>\[(\\.|[^\]\\])*\])|(?P<name>[A-Za-z_][\w.-]*)|::=|\(=.*'
+)
 
 
 def programs(grammar: Grammar) -> list[Program]:
     """A text is allowed if any of them allows it."""
     if grammar.kind == "ebnf":
-        return [("ebnf", _checked(grammar.source))]
+        if "\0" in grammar.source:  # xgrammar would stop reading there
+            raise GrammarError("it has a NUL character; write \\0 to match one")
+        return [("ebnf", grammar.source)]
     if grammar.kind == "regex":
         return [_program({"type": "regex", "pattern": grammar.source})]
     try:
@@ -42,12 +48,6 @@ def _program(format: Format) -> Program:
     lark = Lark()
     start = _Formats(lark).joined(format)
     return "lark", "\n".join([f"start: {start}", *lark.lines])
-
-
-def _checked(ebnf: str) -> str:
-    if "\0" in ebnf:  # xgrammar would stop reading there
-        raise GrammarError("it has a NUL character; write \\0 to match one")
-    return ebnf
 
 
 class _Formats:
@@ -83,9 +83,7 @@ class _Formats:
     def _free(self, banned: tuple[str, ...], then: str = "") -> str:
         """Text without those, or up to a trigger, which is among them."""
         bans = f" & ~({ANY_TEXT} {self._text(*banned)} /(?s:.{'+' if then else '*'})/)" if banned else ""
-        name = self._lark.define(f"({ANY_TEXT} {literal(then)}){bans}")
-        self._endless.update([name] * (not banned))
-        return name
+        return self._lark.define(f"({ANY_TEXT} {literal(then)}){bans}")
 
     def _parts(self, format: Format, ends: tuple[str, ...]) -> Alternative:
         """`ends` close the tag around it, so free text cannot hold them."""
@@ -99,7 +97,9 @@ class _Formats:
             case "grammar":
                 return [self._lark.define(f"%lark {{\n{_as_lark(format['grammar'])}\n}}", "r")]
             case "any_text":
-                return [self._free((*ends, *format.get("excludes", ())))]
+                text = self._free((*ends, *format.get("excludes", ())))
+                self._endless.update([text] * (not ends))
+                return [text]
             case "sequence":
                 return [part for each in format["elements"] for part in self._parts(each, ends)]
             case "or":
@@ -110,16 +110,12 @@ class _Formats:
                 return [self._text(format["begin"]), *content, self._text(*closers)]
             case "tags_with_separator":
                 tag = self._either([self.joined(each) for each in format["tags"]])
-                further = self._repeat(
-                    self._join([self._text(format["separator"]), tag]), 0, 0 if format.get("stop_after_first") else None
-                )
+                further = self._join([self._text(format["separator"]), tag])
+                further = self._repeat(further, 0, 0 if format.get("stop_after_first") else None)
                 return [self._repeat(self._join([tag, further]), int(format.get("at_least_one", False)), 1)]
             case "triggered_tags":
                 return self._triggered(format, (*ends, *format["triggers"], *format.get("excludes", ())))
-        least, most = {"optional": (0, 1), "plus": (1, -1), "star": (0, -1)}.get(format["type"]) or (
-            format["min"],
-            format["max"],
-        )
+        least, most = _COUNTS.get(format["type"]) or (format["min"], format["max"])
         return [self._repeat(self.joined(format["content"], ends), least, None if most < 0 else most)]
 
     def _triggered(self, format: Format, banned: tuple[str, ...]) -> Alternative:
@@ -159,29 +155,11 @@ def _as_lark(ebnf: str) -> str:
     import xgrammar
 
     def spelled(match: re.Match[str]) -> str:
-        if match[0][0] == '"':
-            return (
-                "("
-                + " ".join(
-                    regex.terminal(each if each[0] == "\\" else re.escape(each))
-                    for each in re.findall(_EBNF_CHARACTER, match[0][1:-1])
-                )
-                + ' "")'
-            )
-        return (
-            regex.terminal(match[0])
-            if match[0][0] == "["
-            else ":"
-            if match[0] == "::="
-            else ""
-            if match[0][0] == "("
-            else "start"
-            if match[0] == "root"
-            else "e" + match[0].encode().hex()
-        )
+        if match["text"] is not None:
+            characters = re.findall(r"(\\(?:x..|u....|U.{8}|.))|(.)", match["text"])
+            return "(" + " ".join(regex.terminal(escape or re.escape(plain)) for escape, plain in characters) + ' "")'
+        if match["name"]:
+            return "start" if match["name"] == "root" else "e" + match["name"].encode().hex()
+        return regex.terminal(match[0]) if match["class"] else ":" * (match[0] == "::=")
 
-    return re.sub(
-        r'"(?:\\.|[^"\\])*"|\[(?:\\.|[^\]\\])*\]|::=|\(=.*|[A-Za-z_][\w.-]*',
-        spelled,
-        str(xgrammar.Grammar.from_ebnf(_checked(ebnf))),
-    )
+    return _EBNF_TOKEN.sub(spelled, str(xgrammar.Grammar.from_ebnf(ebnf)))

@@ -12,14 +12,14 @@ from re import _parser  # type: ignore[attr-defined]
 from typing import Any
 
 from engine.grammar.errors import GrammarError
-from engine.grammar.lark import accepts, counts
+from engine.grammar.lark import NOTHING, accepts, counts
 
 MOST_COUNT = 1_000_000
 # By whether a match has passed ^ and whether it has passed $: its expression, and whether it can be empty.
 Forms = dict[tuple[bool, bool], tuple[str, bool]]
 
 _PLAIN = False, False
-_NOTHING: Forms = {_PLAIN: ("", True)}
+_EMPTY: Forms = {_PLAIN: ("", True)}
 _REFUSED = {"AT": "a word boundary or (?m)", "GROUPREF": "a backreference", "ASSERT": "a lookbehind or later lookahead"}
 _CLASSES = {
     "DIGIT": ("0-9", r"\d"),
@@ -47,7 +47,7 @@ def terminal(pattern: str, in_json: bool = False, broad: bool = False) -> str:
         raise GrammarError(f"is not a regular expression that can be enforced: {error}") from None
     found = speller.here(list(tree), tree.state.flags, broad, True, in_json)
     later = in_json and speller.here(list(tree), tree.state.flags, broad, False, True)
-    return f"({found} | /{speller.any}+/ {later})" if later else found or r"/[^\s\S]/"
+    return f"({found} | /{speller.any}+/ {later})" if later else found or NOTHING
 
 
 class _Speller:
@@ -139,7 +139,7 @@ def _either(options: list[tuple[tuple[bool, bool], tuple[str, bool]]]) -> Forms:
 
 def _joined(*parts: Forms) -> Forms:
     """What comes before ^ or after $ must be empty."""
-    forms = _NOTHING
+    forms = _EMPTY
     for part in parts:
         options = []
         for (started, ended), (starts, ends) in product(forms, part):
@@ -154,10 +154,10 @@ def _joined(*parts: Forms) -> Forms:
 def _repeated(part: Forms, least: int, most: int | None) -> Forms:
     if max(least, most or 0) > MOST_COUNT:
         raise GrammarError(f"has a count above the limit of {MOST_COUNT}")
-    if part.keys() == _NOTHING.keys():
+    if part.keys() == _EMPTY.keys():
         return {_PLAIN: (f"(?:{part[_PLAIN][0]}){counts(least, most)}", not least or part[_PLAIN][1])}
     # Beyond those that must come, only the first and the last round can pass an anchor to any effect.
-    optional, further = _either([*_NOTHING.items(), *part.items()]), None if most is None else most - least
+    optional, further = _either([*_EMPTY.items(), *part.items()]), None if most is None else most - least
     if further is not None and further < 3:
         return _joined(*[part] * least, *[optional] * further)
     between = _repeated({_PLAIN: optional[_PLAIN]}, 0, further and further - 2)

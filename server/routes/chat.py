@@ -27,6 +27,7 @@ from server.tools.grammar import reply_constraints
 from server.tools.history import text_of
 from server.tools.parser import Call, Expected, ReplyParser
 from server.tools.preamble import ReasoningPreamble
+from server.tools.repeats import UntilRepeat
 
 routes = APIRouter()
 
@@ -84,6 +85,8 @@ class ChatRequest(OpenAIRequest, Conversation):
             mask=self.wanted.mask,
             **model.chat_defaults,
         )
+        if offer and offer.forced and not offer.single:
+            jobs = [replace(job, detokenizer=UntilRepeat(model.tokenizer, text, prompt, expected)) for job in jobs]
         return jobs, expected
 
     def _expected_reasoning(self, model: ServedModel, prompt: list[int]) -> Expected:

@@ -1,8 +1,10 @@
 """The combination that deadlocks engines: disaggregated, EAGLE, a grammar, and two DP-attention ranks."""
 
 import json
+import os
 import random
 import re
+import signal
 from contextlib import ExitStack, contextmanager
 
 import pytest
@@ -17,6 +19,10 @@ from tests.heads import drafter_settings
 from tests.served import ALL_REMOTE, as_flags, assert_all_pages_come_back, assert_same_bits, body
 
 PATTERN = "([a-c]{2}[0-9]{2};){12}"
+GRAMMARS = [  # one for each library
+    Grammar("regex", PATTERN, (EOS,)),
+    Grammar("ebnf", 'root ::= ([a-c]{2} [0-9]{2} ";"){12}', (EOS,)),
+]
 
 
 def plain(seed):
@@ -24,7 +30,7 @@ def plain(seed):
 
 
 def constrained(seed, first_token=1):
-    params = SamplingParams(90, seed=seed, stop_token_ids=(EOS,), grammar=Grammar("regex", PATTERN, (EOS,)))
+    params = SamplingParams(90, seed=seed, stop_token_ids=(EOS,), grammar=GRAMMARS[seed % 3 == 0])
     return [first_token, *plain(seed)[0]], params
 
 
@@ -116,6 +122,18 @@ def test_every_rank_runs_the_same_collectives_whatever_happens_to_requests(targe
         for lane in ("forward", "host"):
             first, _ = fleet.wait_until(lambda lane=lane: (both := collectives(lane))[0] == both[1] and both)
             assert len(first) > 200
+
+
+def test_both_libraries_go_on_exactly_in_a_new_worker(target, tmp_path):
+    jobs = [constrained(1), constrained(3)]
+    jobs = [(prompt, replace(params, max_new_tokens=20)) for prompt, params in jobs]
+    with production(target, tmp_path, "slow-masks") as fleet:  # so that the replies are still open when it dies
+        with Streams(fleet, jobs[::-1]) as streams:  # EBNF first, since it is the slower to start
+            assert all(next(events) for events in streams.events)
+            os.kill(next(each["pid"] for each in fleet.workers() if each["role"] == "decode"), signal.SIGKILL)
+            infos = [event["meta_info"] for event in streams.last_events()][::-1]
+    assert_same_bits(infos, replies_of(target, jobs))
+    assert all(info["num_failovers"] for info in infos)
 
 
 def test_without_the_guard_constrained_output_breaks(target, tmp_path):

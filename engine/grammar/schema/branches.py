@@ -74,12 +74,10 @@ class Branches:
     def _tags(self, shape: Shape) -> dict[str, set[str]]:
         """The values of each property that has a list of them."""
         if (key := ("tags", shape.parts)) not in self._known:
-            lists = {name: [each.listed for each in self._loosely(shape.member(name))] for name in shape.names}
-            self._known[key] = {
-                name: {it for each in all for it in each or ()}
-                for name, all in lists.items()
-                if all and None not in all
-            }
+            self._known[key] = {}
+            for name in shape.names:
+                if (lists := [each.listed for each in self._loosely(shape.member(name))]) and all(lists):
+                    self._known[key][name] = set().union(*filter(None, lists))
         return self._known[key]
 
     def _apart(self, shape: Shape, rival: Schema, owner: Schema) -> list[Any] | None:
@@ -91,11 +89,7 @@ class Branches:
         theirs = self._loosely((rival,))
         other = theirs[0] if shape.kinds == {"object"} and len(theirs) == 1 else Shape()
         ours = self._tags(shape) if other.names else {}
-        tags = [
-            name
-            for name, values in self._tags(other).items()
-            if values and ours.get(name) and values.isdisjoint(ours[name])
-        ]
+        tags = [name for name, values in self._tags(other).items() if values.isdisjoint(ours.get(name, values))]
         if any(name in shape.required or name in other.required for name in tags):
             return None
         if not any(map(self._possible, self._apply(rival, [Shape(shape.parts)]))):
@@ -120,12 +114,9 @@ def _ways_to_fail(rival: Schema, names: list[str]) -> list[Any]:
     for keyword, value in rival.keywords.items():
         if keyword in _OPPOSITES:
             ways.append({"type": "string" if isinstance(value, str) else "number", _OPPOSITES[keyword]: value})
-        elif kind := COUNTED.get(noun := keyword[3:]):
-            ways.append(
-                {"type": kind, f"max{noun}": value - 1}
-                if keyword[:3] == "min"
-                else {"type": kind, f"min{noun}": value + 1}
-            )
+        elif kind := COUNTED.get(keyword[3:]):
+            end, step = ("max", -1) if keyword.startswith("min") else ("min", 1)
+            ways.append({"type": kind, end + keyword[3:]: value + step})
     ways += [{"type": "object", "properties": {name: False}} for name in own.required]
     for name in own.names | dict.fromkeys(names):
         ways += [{"type": "object", "required": [name], "properties": {name: {"not": it}}} for it in own.member(name)]

@@ -6,7 +6,7 @@ from typing import Any
 
 from llguidance import LLMatcher
 
-from engine.grammar.lark import Alternative, Lark, accepts, counts, is_empty, literal
+from engine.grammar.lark import NOTHING, Alternative, Lark, accepts, counts, is_empty, literal
 from engine.grammar.schema.branches import Branches
 from engine.grammar.schema.document import Schema, Unenforceable
 from engine.grammar.schema.scalars import bounds, scalar
@@ -14,14 +14,7 @@ from engine.grammar.schema.shape import Schemas, Shape, searched, written
 
 # Whitespace is a space, or one line break and an indent: enough for any usual layout, and it cannot loop.
 _GAP = r"(?: |\n[ \t]{0,32})?"
-_PUNCTUATION = {
-    "{": rf"\{{{_GAP}",
-    "}": rf"{_GAP}\}}",
-    "[": rf"\[{_GAP}",
-    "]": rf"{_GAP}\]",
-    ",": f",{_GAP}",
-    ":": ": ?",
-}
+_PUNCTUATION = rf"\{{{_GAP}", rf"{_GAP}\}}", rf"\[{_GAP}", rf"{_GAP}\]", f",{_GAP}", ": ?"
 
 
 def schema_rule(lark: Lark, schema: Any, place: str, lenient: bool, closed: bool) -> str:
@@ -34,13 +27,14 @@ def schema_rule(lark: Lark, schema: Any, place: str, lenient: bool, closed: bool
             return _Values(lark, closed).root(Schema.root(schema, place))
         except Unenforceable as error:
             lark.commit()
-            if not lenient or not isinstance(given := error.schema.given, dict) or error.keyword not in given:
+            *_, keyword = error.keyword.replace(" with type", "").split(" with ")  # of several that contradict
+            if not lenient or not isinstance(given := error.schema.given, dict) or keyword not in given:
                 raise
-            dropped = given.pop(error.keyword)
-            if error.keyword == "oneOf":
+            dropped = given.pop(keyword)
+            if keyword == "oneOf":
                 given.setdefault("anyOf", dropped)
-            # Or what it covered would fall to these.
-            given.pop({"patternProperties": "additionalProperties", "prefixItems": "items"}.get(error.keyword), None)
+            elif keyword in ("patternProperties", "prefixItems"):  # or what it covered would fall to the rest's schema
+                given["items" if keyword == "prefixItems" else "additionalProperties"] = True
 
 
 def _meant(shape: Shape) -> frozenset[str]:
@@ -52,7 +46,7 @@ def _meant(shape: Shape) -> frozenset[str]:
 class _Values:
     def __init__(self, lark: Lark, closed: bool) -> None:
         self._lark, self._closed, self._shapes = lark, closed, Branches().shapes
-        self._marks = [lark.define(f"/{each}/") for each in _PUNCTUATION.values()]
+        self._marks = [lark.define(f"/{each}/") for each in _PUNCTUATION]
         self._rules: dict[Schemas, str] = {}
         self._unwritten: list[Schemas] = []
 
@@ -61,10 +55,8 @@ class _Values:
         self._unwritten.append((root,))
         for schemas in self._unwritten:  # it grows, and schemas may refer to themselves
             for shape in self._shapes(schemas):
-                kinds = _meant(shape) if schemas == (root,) else shape.kinds
-                self._lark.drafts[self._rules[schemas]] += [
-                    it for kind in sorted(kinds) for it in self._of(shape, kind)
-                ]
+                for kind in sorted(_meant(shape) if schemas == (root,) else shape.kinds):
+                    self._lark.drafts[self._rules[schemas]] += self._of(shape, kind)
         if rule in (finishing := self._lark.commit()):
             done = {self._key(schemas): name for schemas, name in list(self._rules.items())[1:] if name in finishing}
             self._lark.shared |= {key: name for key, name in done.items() if key}
@@ -95,14 +87,10 @@ class _Values:
     def _multiples(self, shape: Shape, kind: str) -> list[Alternative]:
         """Only llguidance's own reader of schemas can divide. It keeps bounds as floats."""
         parts = [{"multipleOf": each} for each in shape.given("multipleOf")]
-        parts += [
-            {it: min(float(n), 1e15) if "aximum" in it else max(float(n), -1e15)} for it, n in bounds(shape, True)
-        ]
-        schema = {
-            "type": kind.replace("fraction", "number"),
-            "allOf": parts,
-            "x-guidance": {"whitespace_flexible": False},
-        }
+        for keyword, bound in bounds(shape, True):
+            parts.append({keyword: min(float(bound), 1e15) if "aximum" in keyword else max(float(bound), -1e15)})
+        parts.append({"type": kind.replace("fraction", "number")})
+        schema = {"allOf": parts, "x-guidance": {"whitespace_flexible": False}}
         problem = LLMatcher.validate_grammar(f"start: {(body := f'%json {json.dumps(schema)}')}")
         if (problem and "Unsatisfiable" not in problem) or shape.having("notEnum") or "integer" not in shape.kinds:
             raise Unenforceable(shape.having("multipleOf")[0], "multipleOf")
@@ -128,24 +116,16 @@ class _Values:
     def _distinct(self, shape: Shape, comma: str) -> list[str]:
         """Items from a list, none twice. The rule's parameter has a bit for each that has been written."""
         items, (least, most) = self._shapes(shape.item(0)), shape.limits("Items")
-        terminals = {
-            it: scalar(each, kind)
-            for each in items
-            for it, kind in (each.listed or {}).items()
-            if kind in each.kinds - {"array", "object"}
-        }
-        if (
-            shape.having("prefixItems")
-            or len(terminals) > 64
-            or any(not it.listed or it.kinds & {"array", "object"} for it in items)
-        ):
+        options = [(each, kind) for each in items for kind in sorted(each.kinds)]
+        listed = {text: None for each in items for text in each.listed or ()}
+        endless = any(each.listed is None or kind in ("array", "object") for each, kind in options)
+        if endless or len(listed) > 64 or shape.having("prefixItems"):
             culprit = next(part for part in shape.having("uniqueItems") if part.keywords["uniqueItems"])
             raise Unenforceable(culprit, "uniqueItems", "can be enforced only on items from an enum of up to 64 values")
-        texts = [literal(text) for text, terminal in terminals.items() if terminal and accepts(terminal, text)]
+        terminal = " | ".join(filter(None, (scalar(*each) for each in options))) or NOTHING
+        texts = [literal(text) for text in listed if accepts(terminal, text)]
         rest, room = f"rest{len(self._lark.lines)}", f"bit_count_le(_, {min(most or 64, 64) - 1})"
-        further = [
-            f"{comma} {it} {rest}::set_bit({at}) %if and(bit_clear({at}), {room})" for at, it in enumerate(texts)
-        ]
+        further = [f"{comma} {it} {rest}::set_bit({n}) %if and(bit_clear({n}), {room})" for n, it in enumerate(texts)]
         if len(texts) < max(least, 1):
             return []
         self._lark.lines.append(f'{rest}::_: "" %if bit_count_ge(_, {least}) | {" | ".join(further)}')
@@ -156,7 +136,7 @@ class _Values:
         opener, closer, _, _, comma, colon = self._marks
         (least, most), draft = shape.limits("Properties"), self._lark.draft
         keys = (each for each in self._shapes(tuple(shape.given("propertyNames"))) if "string" in each.kinds)
-        key = " | ".join(filter(None, (scalar(each, "string", one_spelling=True) for each in keys))) or r"/[^\s\S]/"
+        key = " | ".join(filter(None, (scalar(each, "string", one_spelling=True) for each in keys))) or NOTHING
         begun: dict[int, Alternative] = {0: [opener]}  # by how many members it has, as far as that matters
         for name in shape.names:
             after = defaultdict(list, {count: [each] for count, each in begun.items() if name not in shape.required})
@@ -189,11 +169,8 @@ class _Values:
             split |= {matched: f"{key} & ~{outside}" for matched, key in regions.items()}
             if len(regions := {matched: key for matched, key in split.items() if not is_empty(key)}) > 256:
                 raise Unenforceable(part, "patternProperties", "has too many patterns that overlap")
-        if (
-            self._closed
-            and not shape.having("additionalProperties")
-            and any(not it.cause for it in shape.having("properties"))
-        ):
+        described = any(not part.cause for part in shape.having("properties"))
+        if self._closed and described and not shape.having("additionalProperties"):
             regions.pop((), None)
         members = [(key, shape.member(None, matched)) for matched, key in regions.items()]
         members = [each for each in members if all(it.given is not False for it in each[1])]

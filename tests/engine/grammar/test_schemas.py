@@ -254,9 +254,10 @@ def test_a_lenient_schema_loses_only_what_cannot_be_enforced(compiler):
         "tags": {"type": "array", "items": INTEGER, "uniqueItems": True, "minItems": 1},
         "code": STRING | {"pattern": r"(a)\1", "maxLength": 2},
         "n": {"oneOf": [INTEGER | {"multipleOf": 2}, INTEGER | {"multipleOf": 3}], "maximum": "nine"},
+        "id": INTEGER | {"enum": ["1"]},
     }
-    schema = {"properties": properties, "required": ["tags"]}
+    schema = {"properties": properties, "required": ["tags", "id"]}
     tag = {"format": {"type": "json_schema", "json_schema": schema, "lenient": True, "closed": True}}
-    good = ['{"tags": [1, 1], "code": "ab", "n": 12}']
-    bad = ["{}", '{"tags": []}', *(f'{{"tags": [1], {each}}}' for each in ('"code": "abc"', '"n": 5', '"other": 1'))]
+    good, faults = ['{"tags": [1, 1], "code": "ab", "n": 12, "id": 2}'], [("1, 1", ""), ("ab", "abc"), ("12", "5")]
+    bad = [good[0].replace(*each) for each in [*faults, (": 2", ': "1"'), ("}", ', "other": 1}')]] + ["{}"]
     assert [text for text in good + bad if matches(compiler, tag, text, "structural_tag")] == good

@@ -116,3 +116,9 @@ def test_a_refusal_is_a_400_that_names_the_field(fleet, path, fields, param, wor
     assert error["param"] == param
     assert words in error["message"]
     fleet.wait_until(lambda: not any(each["running"] or each["queued"] for each in fleet.workers()))
+
+
+def test_a_long_count_is_enforced_for_every_request(fleet):
+    sampling = {"regex": ".{1,2000}", "max_new_tokens": 250, "logit_bias": {"2": -100, "198": 100}}  # EOS and newline
+    for reply in fleet.generate(text=["A story:", "A poem:"], sampling_params=sampling):
+        assert reply["meta_info"]["completion_tokens"] == 250 and "\n" not in reply["text"]

@@ -222,3 +222,14 @@ def test_many_results_are_merged_in_order_with_work_linear_in_their_text(monkeyp
     (turn,), work = merged(1000)
     assert turn["content"] == "\n".join(f"<tool_response>\n{index:04}\n</tool_response>" for index in range(1000))
     assert len(turn["content"]) <= work < 11 * merged(100)[1]
+
+
+def test_a_forced_call_has_only_the_arguments_that_its_tool_takes_however_many_tools_there_are(tmp_path, compiler):
+    def parameters(index):
+        lists = {f"list_{index}_{each}": {"type": "array", "items": {"type": "string"}} for each in range(8)}
+        return SIZE | {"properties": SIZE["properties"] | lists}
+
+    tools = [tool(f"tool_{index}", parameters(index)) for index in range(1024)]
+    replies = Replies(compiler, served_model(tmp_path, "plain"), tools=tools, tool_choice="required", input_ids=[1])
+    texts = ['{"n": 3, "list_1023_7": ["a"]}', '{"n": 3, "list_1022_7": ["a"]}', '{"n": 2}']
+    assert [replies.allow(formats.HERMES.written("tool_1023", each)) for each in texts] == [True, False, False]

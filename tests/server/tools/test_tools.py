@@ -167,3 +167,23 @@ def test_a_thinking_model_whose_markers_are_special_tokens(tmp_path):
     assert {ID["[TOOL_CALLS]"], ID["[ARGS]"]} <= {id for choice in whole["choices"] for id in choice["token_ids"]}
     assert whole["usage"]["completion_tokens_details"] == {"reasoning_tokens": thinking}
     assert chunks[-1]["usage"]["completion_tokens_details"] == {"reasoning_tokens": thinking}
+
+
+def test_required_calls_end_before_one_repeats(client):
+    """This model would go on in prose after its call. Made to call again, it repeats itself until the limit."""
+    city = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+    function = {"name": "get_weather", "description": "The weather in a city", "parameters": city}
+    request = {
+        "model": SMALL_MODEL,
+        "messages": [{"role": "user", "content": "What is the weather in Paris? Explain in detail."}],
+        "tools": [{"type": "function", "function": function}],
+        "tool_choice": "required",
+        "temperature": 0,
+        "max_tokens": 150,
+    }
+    (choice,) = client.chat.completions.create(**request).choices
+    assert (choice.finish_reason, choice.message.content) == ("tool_calls", None)
+    assert [call.function.arguments for call in choice.message.tool_calls] == ['{"city": "Paris"}']
+    assert "Paris" in choice.matched_stop
+    deltas = [chunk.choices[0].delta for chunk in client.chat.completions.create(**request, stream=True)]
+    assert "".join(call.function.arguments for each in deltas for call in each.tool_calls or ()) == '{"city": "Paris"}'
