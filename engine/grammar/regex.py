@@ -37,8 +37,6 @@ _TOKEN = re.compile(  # what Python's parser would refuse or misread, and any ot
 @lru_cache(1024)
 def terminal(pattern: str, in_json: bool = False, broad: bool = False) -> str:
     """Of the texts that match whole or, `in_json`, of the strings that hold a match, without their quotes."""
-    if "\0" in pattern:
-        raise GrammarError("has a NUL character; write \\x00 to match one")
     speller = _Speller(in_json)
     try:
         with warnings.catch_warnings(action="ignore"):

@@ -87,6 +87,7 @@ def test_a_pattern_agrees_with_re(pattern):
         (r"\ud83d\ude00\u{1f600}\cJ[^]", ["😀😀\n\n"], ["😀😀J\n"]),
         (r"[]a]{,2}{/\Z", ["]a{/"], ["aaa{/"]),
         (".{400,900}", ["é" * 400, "a" * 900], ["a" * 399, "a" * 901, "a" * 400 + "\n"]),
+        ("[^\0-a]\0", ["b\0"], ["a\0", "b"]),
         (".{1,2000}", ["a" * 2000], ["a" * 2001]),
         ("(a+ ?){1,3000}", ["a aa a"], ["a  a"]),
     ],
@@ -170,7 +171,6 @@ def test_every_format_of_a_structural_tag(compiler):
 @pytest.mark.parametrize(
     ("kind", "source", "message"),
     [
-        ("regex", "a\0b", "NUL"),
         ("regex", "a^b", "matches nothing"),
         ("regex", "a(?=b)b", "lookahead"),
         ("regex", "(?m)^a", r"\(\?m\)"),

@@ -202,7 +202,6 @@ REFUSED = [
     ("pattern", STRING | {"pattern": r"(a)\1"}),
     ("pattern", STRING | {"pattern": r"a(?=b)"}),
     ("pattern", STRING | {"pattern": r"\bword"}),
-    ("pattern", STRING | {"pattern": "a\0b"}),
     ("pattern", STRING | {"pattern": "("}),
     ("oneOf", {"oneOf": [INTEGER | {"multipleOf": 2}, INTEGER | {"multipleOf": 3}]}),
     ("oneOf", {"oneOf": [{"const": index} for index in range(5000)]}),

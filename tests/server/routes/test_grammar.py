@@ -94,7 +94,7 @@ def test_a_model_without_eos_ends_on_the_requests_stop_tokens(tmp_path):
         (CHAT, {"response_format": {"json_schema": {"schema": COUNT}}}, "response_format.json_schema", "type"),
         (CHAT, {"response_format": {"type": "structural_tag"}}, "response_format", "format"),
         (CHAT, {"response_format": {"type": "json_object"}, "regex": "a"}, "response_format", "regex cannot both"),
-        (COMPLETIONS, {"regex": "a\0"}, "regex", "NUL"),
+        (COMPLETIONS, {"ebnf": "a\0"}, "ebnf", "NUL"),
         (COMPLETIONS, {"regex": "a", "min_tokens": 2}, "regex", "minimum"),
         (COMPLETIONS, {"ebnf": "root ::="}, "ebnf", "EBNF"),
         (COMPLETIONS, {"ebnf": "a" * (2**20 + 1)}, "ebnf", "limit"),
