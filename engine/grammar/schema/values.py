@@ -53,10 +53,13 @@ class _Values:
     def root(self, root: Schema) -> str:
         rule = self._rules[root,] = self._lark.draft()
         self._unwritten.append((root,))
+        rules: dict[tuple[Schemas, str], str] = {}
         for schemas in self._unwritten:  # it grows, and schemas may refer to themselves
             for shape in self._shapes(schemas):
                 for kind in sorted(_meant(shape) if schemas == (root,) else shape.kinds):
-                    self._lark.drafts[self._rules[schemas]] += self._of(shape, kind)
+                    if (shape.parts, kind) not in rules:  # many references lead to one shape
+                        rules[shape.parts, kind] = self._lark.draft(self._of(shape, kind))
+                    self._lark.drafts[self._rules[schemas]].append([rules[shape.parts, kind]])
         if rule in (finishing := self._lark.commit()):
             done = {self._key(schemas): name for schemas, name in list(self._rules.items())[1:] if name in finishing}
             self._lark.shared |= {key: name for key, name in done.items() if key}

@@ -260,3 +260,9 @@ def test_a_lenient_schema_loses_only_what_cannot_be_enforced(compiler):
     good, faults = ['{"tags": [1, 1], "code": "ab", "n": 12, "id": 2}'], [("1, 1", ""), ("ab", "abc"), ("12", "5")]
     bad = [good[0].replace(*each) for each in [*faults, (": 2", ': "1"'), ("}", ', "other": 1}')]] + ["{}"]
     assert [text for text in good + bad if matches(compiler, tag, text, "structural_tag")] == good
+
+
+def test_many_references_share_the_rules_of_their_target(compiler):
+    wide = {"type": "object", "properties": {f"p{index}": STRING for index in range(300)}}
+    schema = {"properties": {f"q{index}": {"$ref": "#/$defs/wide"} for index in range(300)}, "$defs": {"wide": wide}}
+    assert [matches(compiler, schema, f'{{"q299": {{"p299": {each}}}}}') for each in ('""', 1)] == [True, False]
