@@ -77,7 +77,8 @@ def through_server(http: httpx.Client, tokenizer: Tokenizer, eos: int, case: Cas
         response = http.post("/generate", json=body)
         if response.status_code == 400 and "is refused" in response.text:
             return None
-        return response.raise_for_status().json()["output_ids"][0]
+        assert response.status_code == 200, f"{case['name']}: {response.text}"
+        return response.json()["output_ids"][0]
 
     if after([]) is None:
         return None

@@ -108,6 +108,8 @@ class GrammarCompiler:
         if isinstance(answer, str):
             raise GrammarError(answer)
         starts, sizes = zip(*map(vocabulary.compile, answer), strict=True)
+        if not any(start().mask().any() for start in starts):
+            raise GrammarError("the grammar has a dead end, where it allows no token")
         ends = self._bits(set(grammar.end_token_ids))
         text = ~self._bits(silent.difference(grammar.marker_ids)) & ~ends
         size = sum(sizes) + len(grammar.source)

@@ -62,8 +62,7 @@ def _tried(grammar: Grammar, vocabulary: Vocabulary) -> list[Program]:
             start, size = (BYTES if language == "lark" else vocabulary).compile((language, text))
             if language != "lark" and size > COMPILED_BYTES:
                 raise GrammarError(f"it compiles to more than the limit of {COMPILED_BYTES >> 20} MiB")
-            if not start().mask().any():
-                raise GrammarError("the grammar has a dead end, where it allows no token")
+            start().mask()
     return found
 
 

@@ -26,6 +26,7 @@ _CLASSES = {
     "WORD": ("0-9A-Z_a-z", r"0-9A-Z_a-z\x80-\x{10ffff}"),
     "SPACE": (r" \t-\r", r"\s\x1c-\x1f\ufeff"),
 }
+_NEWLINE = r"[\n]"  # Python's $ allows one after it
 _ESCAPED = [*map(chr, range(32)), '"', "\\"]
 _TOKEN = re.compile(  # what Python's parser would refuse or misread, and any other escape
     r"(?P<before>-)?(?:(?P<property>\\[pP](?:\{[\w= ]+\}|[A-Z]))|(?P<category>\\[dDsSwW]))(?P<after>-)?"
@@ -36,7 +37,10 @@ _TOKEN = re.compile(  # what Python's parser would refuse or misread, and any ot
 
 @lru_cache(1024)
 def terminal(pattern: str, in_json: bool = False, broad: bool = False) -> str:
-    """Of the texts that match whole or, `in_json`, of the strings that hold a match, without their quotes."""
+    """Of the texts that match whole or, `in_json`, of the strings that hold a match, without their quotes.
+
+    A terminal of strings that has a `~` may also match what is no JSON, so it needs another beside it.
+    """
     speller = _Speller(in_json)
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -79,9 +83,10 @@ class _Speller:
                 return None if kind == "ASSERT" else rest
             return f"({rest} & {'~' * (kind == 'ASSERT_NOT')}{ahead})"
         else:
-            tails = f"{self.any}*" * open_end, _character(r"[\n]", self._in_json) + "?" if broad else ""
+            # Unlike any characters, the negation of any bytes is plainly empty, which spares llguidance a long search.
+            tails = f" (~{NOTHING})" * open_end, f" /{_character(_NEWLINE, self._in_json)}?/" * broad
             forms = self._sequence(items, flags, broad).items()
-            found = [f"/(?:{text}){tails[ended]}/" for (started, ended), (text, _) in forms if at_start or not started]
+            found = [f"/(?:{text})/{tails[ended]}" for (started, ended), (text, _) in forms if at_start or not started]
         return f"({' | '.join(filter(None, found))})" if any(found) else None
 
     def _sequence(self, items: Any, flags: int, broad: bool) -> Forms:

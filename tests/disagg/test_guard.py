@@ -125,13 +125,13 @@ def test_every_rank_runs_the_same_collectives_whatever_happens_to_requests(targe
 
 
 def test_both_libraries_go_on_exactly_in_a_new_worker(target, tmp_path):
-    jobs = [constrained(1), constrained(3)]
+    jobs = [constrained(3), constrained(1)]
     jobs = [(prompt, replace(params, max_new_tokens=20)) for prompt, params in jobs]
-    with production(target, tmp_path, "slow-masks") as fleet:  # so that the replies are still open when it dies
-        with Streams(fleet, jobs[::-1]) as streams:  # EBNF first, since it is the slower to start
-            assert all(next(events) for events in streams.events)
-            os.kill(next(each["pid"] for each in fleet.workers() if each["role"] == "decode"), signal.SIGKILL)
-            infos = [event["meta_info"] for event in streams.last_events()][::-1]
+    # Slow masks keep the replies open until the worker dies. EBNF goes first, since it is the slower to start.
+    with production(target, tmp_path, "slow-masks") as fleet, Streams(fleet, jobs) as streams:
+        assert all(next(events) for events in streams.events)
+        os.kill(next(each["pid"] for each in fleet.workers() if each["role"] == "decode"), signal.SIGKILL)
+        infos = [event["meta_info"] for event in streams.last_events()]
     assert_same_bits(infos, replies_of(target, jobs))
     assert all(info["num_failovers"] for info in infos)
 

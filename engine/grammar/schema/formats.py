@@ -13,7 +13,7 @@ _IPV6 = "|".join(
         *((f"({_GROUP}:){{{n}}}" if n else ":") + f"((:{_GROUP}){{1,{7 - n}}}|:)" for n in range(7)),
     ]
 )
-_LABEL, _ATOM = "[A-Za-z0-9]+(-[A-Za-z0-9]+)*", r"[\w!#$%&'*+/=?^`{|}~-]+"
+_LABEL, _ATOM = "[A-Za-z0-9]([A-Za-z0-9-]{0,61}[A-Za-z0-9])?", r"[\w!#$%&'*+/=?^`{|}~-]+"
 _PLAIN, _SCHEME = rf"([\w.~!$&'()*+,;=-]|%{_HEX}{{2}})", "[A-Za-z][A-Za-z0-9+.-]*:"
 _STEP, _POINTER = f"({_PLAIN}|[:@])", "(/([^/~]|~[01])*)*"
 _PATH, _QUERY = f"(/{_STEP}*)*", rf"(\?({_STEP}|[/?])*)?(#({_STEP}|[/?])*)?"
@@ -28,9 +28,7 @@ _PATTERNS = {
     "date-time": f"{_DATE}[Tt]{_TIME}",
     "duration": f"P({_DAYS}({_HOURS})?|{_HOURS}|#W)".replace("#", r"\d{1,9}"),
     **dict.fromkeys(("email", "idn-email"), rf"{_ATOM}(\.{_ATOM})*@{_LABEL}(\.{_LABEL})+"),
-    **dict.fromkeys(
-        ("hostname", "host-name", "idn-hostname"), rf"(?!.{{254}})(?!(.*\.)?[^.]{{64}}){_LABEL}(\.{_LABEL})*"
-    ),
+    **dict.fromkeys(("hostname", "host-name", "idn-hostname"), rf"(?=.{{1,253}}$)(?!.*--){_LABEL}(\.{_LABEL})*"),
     "ipv4": _IPV4,
     "ip-address": _IPV4,
     "ipv6": _IPV6,

@@ -44,10 +44,12 @@ def _string(shape: Shape, broad: bool, one_spelling: bool) -> list[str]:
     terms = [searched(part, "pattern", part.keywords["pattern"], broad) for part in shape.having("pattern")]
     for part in shape.having("format") if not (broad and shape.listed) else ():
         terms += [searched(part, "format", pattern) for pattern in [FORMATS.get(part.keywords["format"])] if pattern]
-    bans = ["~" + searched(it, "notPattern", it.keywords["notPattern"], not broad) for it in shape.having("notPattern")]
-    character = _ONE_SPELLING if terms or bans or one_spelling else _ANY_SPELLING
-    counted = not terms or shape.limits("Length") != (0, None)
-    return [f'/"(?:{character}){counts(*shape.limits("Length"))}"/'] * counted + terms + bans
+    for part in shape.having("notPattern"):
+        terms.append(searched(part, "notPattern", part.keywords["notPattern"], not broad, found=False))
+    if terms and shape.limits("Length") == (0, None) and not all("~" in each for each in terms):
+        return terms
+    character = _ONE_SPELLING if terms or one_spelling else _ANY_SPELLING
+    return [f'/"(?:{character}){counts(*shape.limits("Length"))}"/', *terms]
 
 
 def bounds(shape: Shape, whole: bool) -> list[tuple[str, Decimal]]:

@@ -27,10 +27,10 @@ def written(value: Any) -> tuple[str, str]:
     return f"{Decimal(repr(value)):f}" if kind == "fraction" else json.dumps(value, ensure_ascii=False), kind
 
 
-def searched(part: Schema, keyword: str, pattern: str, broad: bool = False) -> str:
-    """A terminal of the JSON strings in which the pattern finds a match."""
+def searched(part: Schema, keyword: str, pattern: str, broad: bool = False, found: bool = True) -> str:
+    """A terminal of the JSON strings in which the pattern is found, or is not."""
     try:
-        return f'("\\"" {regex.terminal(pattern, True, broad)} "\\"")'
+        return f'("\\"" {"~" * (not found)}{regex.terminal(pattern, True, broad)} "\\"")'
     except GrammarError as error:
         raise Unenforceable(part, keyword, str(error)) from None
 

@@ -167,9 +167,9 @@ class _Values:
         regions: dict[tuple[str, ...], str] = {(): f"({key}){taken}"}  # by the patterns that a name matches
         patterns = {it: part for part in shape.having("patternProperties") for it in part.keywords["patternProperties"]}
         for pattern, part in patterns.items():
-            inside, outside = (searched(part, "patternProperties", pattern, broad) for broad in (False, True))
+            inside, outside = (searched(part, "patternProperties", pattern, not it, it) for it in (True, False))
             split = {(*matched, pattern): f"{key} & {inside}" for matched, key in regions.items()}
-            split |= {matched: f"{key} & ~{outside}" for matched, key in regions.items()}
+            split |= {matched: f"{key} & {outside}" for matched, key in regions.items()}
             if len(regions := {matched: key for matched, key in split.items() if not is_empty(key)}) > 256:
                 raise Unenforceable(part, "patternProperties", "has too many patterns that overlap")
         described = any(not part.cause for part in shape.having("properties"))

@@ -3,14 +3,18 @@
 import random
 import re
 from contextlib import closing, suppress
+from pathlib import Path
 
 import pytest
+from huggingface_hub import hf_hub_download
+from tokenizers import Tokenizer
 
 from engine.grammar.compiler import GrammarCompiler, GrammarError
 from engine.grammar.spelling import Spelling
 from tests.checkpoints import EOS, byte_tokenizer
 from tests.engine.grammar.schemas import generated_schemas
 from tests.engine.grammar.support import allowed, assert_valid, ids_of, matcher
+from tests.fleet import SMALL_MODEL
 
 # Tokens that cross a grammar's symbols, and that lie on either side of the sets which llguidance takes whole.
 WORDS = ['{"', '":', '": "', '",', '", "', '"}', '"]', "},", "]}", '\\"', "\\n", "\\u00", "12", ".5", "-0", "true"]
@@ -81,3 +85,21 @@ def test_regexes_and_ebnf(worded, kind, source, pattern):
     rng = random.Random(0)
     texts = [text for _ in range(4) if (text := checked_text(worded, source, kind, rng)) is not None]
     assert texts and all(re.fullmatch(pattern, text) for text in texts)
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"format": "hostname"},
+        {"pattern": r"^(?!.*(admin|root|bad))(?! )[\w !]+$", "maxLength": 3000},
+        {"not": {"pattern": "admin|root|bad"}, "maxLength": 3000},
+    ],
+)
+def test_a_negation_beside_a_long_count_stays_within_the_work_for_a_mask(schema):
+    file = Path(hf_hub_download(SMALL_MODEL, "tokenizer.json"))
+    tokenizer = Tokenizer.from_file(str(file))
+    with closing(GrammarCompiler(file.parent, size := tokenizer.get_vocab_size())) as compiler:
+        text = matcher(compiler, schema)
+        for id in tokenizer.encode(f'"{"examples" * 7}"').ids:
+            assert id in allowed(text, vocab=size)[0]
+            text.advance([id])
