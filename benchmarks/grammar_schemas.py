@@ -9,6 +9,7 @@ The folders are checkouts of guidance-ai/jsonschemabench and json-schema-org/JSO
 import argparse
 import json
 import multiprocessing
+import os
 import random
 import shutil
 import statistics
@@ -101,10 +102,10 @@ def xgrammar_alone(case: Case) -> Verdicts:
 
 
 def isolated(judge: Callable[[Case], Verdicts], cases: list[Case]) -> Iterator[Verdicts]:
-    """A library that fails, crashes or runs out of time has refused the schema."""
+    """A library that fails, crashes or runs out of time has refused the schema. Its warnings are dropped."""
     cases = cases[::-1]
     while cases:
-        with multiprocessing.get_context("fork").Pool(1) as pool:
+        with multiprocessing.get_context("fork").Pool(1, lambda: os.dup2(os.open(os.devnull, os.O_WRONLY), 2)) as pool:
             while cases:
                 try:
                     yield pool.apply_async(judge, [cases.pop()]).get(LIBRARY_SECONDS)

@@ -9,7 +9,6 @@ from functools import cache
 
 from disagg.workers.admission import Admission
 from engine.assemble import assemble
-from engine.grammar.compiler import GrammarCompiler
 from engine.request import Finish, Request, SamplingParams, Tally
 from engine.settings import Settings
 
@@ -51,6 +50,8 @@ def running(model, **settings):
 @cache
 def _compiler(folder, vocab_size):
     """Shared by engines on one model, so that each grammar compiles once."""
+    from engine.grammar.compiler import GrammarCompiler  # a bare GPU machine may lack its libraries
+
     atexit.register((compiler := GrammarCompiler(folder, vocab_size)).close)
     return compiler
 

@@ -3,11 +3,11 @@
 import logging
 from collections.abc import Callable
 from concurrent.futures import Future
+from typing import Any
 
 from engine.grammar.errors import GrammarError
-from engine.grammar.matcher import Matcher
 from engine.request import Burst, Finish, Grammar, Request
-from engine.schedule.constraint import Constraint
+from engine.schedule.constraint import Constraint, Matcher
 from engine.schedule.job import Job
 from engine.schedule.scheduler import Scheduler
 
@@ -18,7 +18,7 @@ class Admission:
     def __init__(
         self,
         scheduler: Scheduler,
-        compile: Callable[[Grammar], Future[Matcher]],
+        compile: Callable[[Grammar], Future[Any]],  # of a Matcher; futures are invariant
         vocab_size: int,
         clock: Callable[[], float] = lambda: 0.0,
     ) -> None:
