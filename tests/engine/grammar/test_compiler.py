@@ -49,7 +49,11 @@ def started(tiny):
 
 
 def in_the_slow_lane(processes):
-    return wait_until(lambda: [each for each in processes() if each.nice() > psutil.Process().nice()])[0]
+    def nicer(process):
+        with suppress(psutil.NoSuchProcess):
+            return process.nice() > psutil.Process().nice()
+
+    return wait_until(lambda: next(filter(nicer, processes()), None))
 
 
 def test_identical_grammars_compile_once_and_match_apart(started):
@@ -124,14 +128,10 @@ GrammarCompiler(Path(sys.argv[1]), {VOCAB}).matcher(Grammar("json_schema", input
     with subprocess.Popen([sys.executable, "-P", "-c", script, tiny], stdin=subprocess.PIPE, text=True) as worker:
         try:
             print(SLOW.source, file=worker.stdin, flush=True)
-            descendants = wait_until(
-                lambda: [
-                    each for each in psutil.Process(worker.pid).children() if each.nice() > psutil.Process().nice()
-                ]
-            )
+            child = in_the_slow_lane(psutil.Process(worker.pid).children)
         finally:
             worker.kill()
-    wait_until(lambda: all(map(gone, descendants)))
+    wait_until(lambda: gone(child))
 
 
 def test_models_that_cannot_be_constrained(tiny, tmp_path):
