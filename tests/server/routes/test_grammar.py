@@ -15,6 +15,7 @@ from tests.server.streams import all_events
 CHAT, COMPLETIONS, NATIVE = "/v1/chat/completions", "/v1/completions", "/generate"
 MESSAGES = [{"role": "user", "content": "Describe Ann, who is 31 and has a cat, in JSON."}]
 COUNT = {"type": "object", "properties": {"n": {"type": "integer", "minimum": 3, "maximum": 9}}, "required": ["n"]}
+COUNT |= {"additionalProperties": False}  # or the model may invent properties up to its limit
 UNIQUE = {"type": "array", "uniqueItems": True}
 
 
