@@ -13,12 +13,12 @@ from pathlib import Path
 import msgspec
 import numpy as np
 import psutil
-import tokenizers
 
 from engine.grammar.errors import GrammarError
 from engine.grammar.libraries import STACK_BYTES, Program, Vocabulary, complaint, has_ebnf
 from engine.grammar.matcher import Matcher
 from engine.grammar.spelling import Spelling
+from engine.model.tokenizer import load_tokenizer
 from engine.request import Grammar
 
 __all__ = ["GrammarCompiler", "GrammarError"]
@@ -121,7 +121,7 @@ class GrammarCompiler:
         if not self._file.is_file():
             raise GrammarError("the model has no tokenizer.json")
         try:
-            spelling = Spelling(tokenizers.Tokenizer.from_file(str(self._file)))
+            spelling = Spelling(load_tokenizer(self._file.parent).backend)
         except Exception as error:  # the library raises nothing narrower
             raise GrammarError(f"the model's tokenizer.json cannot be used for grammars: {complaint(error)}") from None
         pieces = [spelling.bytes_of(id) for id in range(self._vocab_size)]

@@ -1,6 +1,7 @@
 """A drafter changes the speed and never the reply."""
 
 import time
+from functools import partial
 
 import pytest
 from msgspec.structs import replace
@@ -149,7 +150,8 @@ def test_the_barrier_is_real_and_belongs_to_the_last_draft_pass(target, tmp_path
 def test_each_replay_path_is_the_one_named(target, tmp_path, graph, replays):
     settings = {**drafter_settings("multi-layer", tmp_path), "speculative_draft_graph": graph}
     with running(target, **settings) as engine:
-        captured, capture = [], engine.device.capture
-        engine.device.capture = lambda launch: captured.append(launch) or capture(launch)
+        replayed, capture = [], engine.device.capture
+        engine.device.capture = lambda launch: partial(lambda replay: replayed.append(replay()), capture(launch))
+        engine.executor.draft_runner.prepare(3)
         engine.executor.draft_runner.run(3)
-    assert len(captured) == replays  # the stash, then a graph for each layer
+    assert len(replayed) == replays  # the stash, then a graph for each layer
