@@ -11,7 +11,10 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [
+    *(ROOT / f"{name}.md" for name in ("README", "CONTRIBUTING", "CHANGELOG")),
+    *sorted((ROOT / "docs").glob("*.md")),
+]
 TOP = "engine|disagg|server|tests|benchmarks|configs|docker|docs"
 NOT_IN_THE_REPOSITORY = {"docker/.env", "docker/baton.env", "docker/more.yaml"}  # the user writes them
 

@@ -16,7 +16,7 @@ from engine.errors import LaunchError
 from engine.model.config import read_json
 from engine.model.torch_file import TorchFileError, read_torch_file
 
-STATE_VERSION = 1
+STATE_VERSION = 2
 _WORK = "baton-training"
 
 
@@ -25,7 +25,7 @@ class State(Struct, kw_only=True):
 
     version: int = STATE_VERSION
     kind: str
-    prompts: str  # a digest of the user's; empty if the model writes them
+    prompts: str  # a digest of the token ids of the user's; empty if the model writes them
     model: str = ""  # the engine's identity, once the model has been loaded
     held_out: list[list[int]] = []
     seconds: float = 0.0  # spent in all
@@ -68,6 +68,8 @@ class Folder:
         if not self._state.exists():
             return State(kind=kind, prompts=prompts)
         raw = read_json(self._state)
+        if raw.get("version") == 1:  # its digest is of token ids that the same prompts may no longer get
+            raw |= {"version": 2} | ({"prompts": prompts} if prompts and raw.get("prompts") else {})
         if raw.get("version") != STATE_VERSION:
             raise self.mismatch(f"has format version {raw.get('version')}, and we read {STATE_VERSION}")
         try:

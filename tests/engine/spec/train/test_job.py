@@ -133,19 +133,31 @@ def test_an_unfinished_job_of_another_sort_is_refused_and_kept(order, tmp_path):
     for change, message in [
         ({"multi_layer": True}, "kind EAGLE3, not multi-layer"),
         ({"prompts": None}, "other prompts"),
+        ({"prompts": PROMPTS[1:]}, "other prompts"),
         ({"settings": Settings(model_path=str(other))}, "another model"),
     ]:
         with pytest.raises(LaunchError, match=message):
             Run(replace(order, **change))()
         assert path.read_text() == saved
     for change, message in [
-        ({"version": 2}, "format version 2"),
+        ({"version": 3}, "format version 3"),
         ({"shards": "x"}, "damaged"),
         ({"shards": 99}, "missing"),
     ]:
         path.write_text(json.dumps(json.loads(saved) | change))
         with pytest.raises(LaunchError, match=message):
             Run(order)()
+
+
+def test_a_job_of_format_1_goes_on_although_its_prompts_get_other_ids(order):
+    interrupt(order, "Training", 2)
+    path = order.output / "baton-training" / "state.json"
+    path.write_text(json.dumps(saved := json.loads(path.read_text()) | {"version": 1}))
+    with pytest.raises(LaunchError, match="other prompts"):
+        Run(replace(order, prompts=None))()
+    interrupt(replace(order, prompts=[[9, *prompt] for prompt in PROMPTS]), "Training", 1)
+    state = json.loads(path.read_text())
+    assert (state["version"], state["shards"]) == (2, saved["shards"]) and state["seconds"] > saved["seconds"]
 
 
 def test_a_folder_that_is_not_ours_is_left_alone(order):
