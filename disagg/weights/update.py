@@ -46,8 +46,8 @@ class Draft:
 
 
 class Update:
-    def __init__(self, store: WeightStore, schema: Schema) -> None:
-        self.schema, self.step = schema, Step(schema.required)
+    def __init__(self, store: WeightStore, schema: Schema, previous: Step | None) -> None:
+        self.schema, self.step = schema, Step(schema.required, previous)
         self.version: str | None = None
         self.failure = ""
         self.is_superseded = False  # by weights from disk or by its own refusal, with no bucket since
@@ -63,6 +63,10 @@ class Update:
     @property
     def is_whole(self) -> bool:
         return self.schema.required <= self._covered
+
+    @property
+    def falls_short(self) -> bool:
+        return not self.failure and self.step.falls_short
 
     @property
     def extent(self) -> str:
@@ -96,7 +100,7 @@ class Update:
         if self.failure and not is_held:
             refusal = f"this step was discarded: {self.failure}; send it again from its start"
             bucket = replace(bucket, refusal=bucket.refusal or refusal)
-        self.step.add(bucket.names, bucket.version)
+        self.step.add(bucket.names, bucket.version, group)
         self.is_superseded = False
         self._receiving += 1
         self._idle.clear()
@@ -120,23 +124,33 @@ class Update:
         self.fail(reason)
         await asyncio.gather(*(group.leave(reason) for group in groups))
 
-    async def end(self, cut_short: bool) -> Draft | None:
+    async def is_midway(self, is_begun: bool) -> bool:
+        """Whether a live trainer seems to have more to send. It waits for any bucket in progress."""
+        was_receiving = bool(self._receiving)
+        await self._idle.wait()
+        if self.is_whole or not self._draft or not (is_begun or was_receiving or self.falls_short):
+            return False
+        await self._probe_trainers()
+        return not self.failure
+
+    async def end(self) -> Draft | None:
         """Hands over what has come, if anything has. Raises UpdateFailed if it must not be committed."""
         await self._idle.wait()
         if not self.is_whole:
-            self.drop_if_abandoned()
-            if cut_short and self._draft:
-                self.fail(f"it has {self.extent}, and /end_weight_update was never called")
-            groups = self._senders | self._stages if self._draft and not self.failure else set()
-            await asyncio.gather(*(group.is_alive() for group in groups))
-            if gone := [group for group in groups if group.left]:
-                self.fail(f"the trainer of group {gone[0].spec.name} was lost ({gone[0].left})")
+            await self._probe_trainers()
             if self.failure and not self.is_superseded:
                 self.fail(self.failure)
                 self.is_superseded = True
                 raise UpdateFailed(f"the update was discarded: {self.failure}")
         draft, self._draft = self._draft, None
         return draft
+
+    async def _probe_trainers(self) -> None:
+        self.drop_if_abandoned()
+        groups = self._senders | self._stages if self._draft and not self.failure else set()
+        await asyncio.gather(*(group.is_alive() for group in groups))
+        if gone := [group for group in groups if group.left]:
+            self.fail(f"the trainer of group {gone[0].spec.name} was lost ({gone[0].left})")
 
     async def _receive(self, group: Group, bucket: Bucket) -> None:
         kept = [tensor for tensor in bucket.tensors if not is_ignored(tensor.name)]

@@ -12,7 +12,7 @@ from disagg.routing.router import Router, UpdateFailed
 from disagg.weights.group import Group
 from disagg.weights.orders import Join
 from disagg.weights.schema import Schema, is_ignored
-from disagg.weights.steps import Silence
+from disagg.weights.steps import Silence, Step
 from disagg.weights.tensors import Stored, checkpoint_digest, list_tensors
 from disagg.weights.update import Bucket, Draft, Update
 from engine.errors import LaunchError
@@ -51,6 +51,7 @@ class Updater:
         self._router, self._settings, self._config = router, settings, config
         self._groups: dict[str, Group] = {}
         self._update: Update | None = None
+        self._served_step: Step | None = None
         self._begun = False
         # Why buckets were dropped while their trainer was not asking. It is told when it ends or labels the update.
         self._untold = "the router restarted" if router.has_buckets else ""
@@ -87,10 +88,14 @@ class Updater:
 
     @_to_the_end
     async def resume(self) -> None:
-        """Ends the open update, and then the pause even if that failed."""
+        """Ends the open update, and then the pause even if that failed. The caller may not be the trainer."""
         async with self._turn:
+            if (update := self._update) and await update.is_midway(self._begun):
+                await self._router.resume()
+                why = f"the update has {update.extent}, and its trainer seems to have more to send"
+                raise UpdateFailed(f"{why}, so it stays open; if that is all of it, call /end_weight_update")
             try:
-                await self._end_for_trainer(cut_short=self._begun)
+                await self._end_for_trainer()
             finally:
                 self._update = None
                 await self._router.resume()
@@ -126,7 +131,7 @@ class Updater:
                 raise UpdateFailed(f"cannot stage the weights: {error}") from None
             await self._complete(draft, schema, checkpoint)
             await self._router.commit(draft.staged, version, abort_requests)
-            self._untold = ""
+            self._untold, self._served_step = "", None
             if self._update:
                 self._update.fail("weights from disk replaced its first buckets")
                 self._update.is_superseded = True
@@ -174,7 +179,7 @@ class Updater:
     @_to_the_end
     async def end(self) -> None:
         async with self._turn:
-            await self._end_for_trainer(cut_short=False)
+            await self._end_for_trainer()
 
     @_to_the_end
     async def receive(self, bucket: Bucket) -> bool:
@@ -198,7 +203,7 @@ class Updater:
                 update.fail("it changes nothing")
                 self._update = None
             elif update.is_whole:
-                await self._end_open_update(cut_short=False)
+                await self._end_open_update()
                 return True
         return False
 
@@ -212,16 +217,16 @@ class Updater:
         if self._update:
             self._update.drop_if_abandoned()
             return self._update
-        update = self._update = Update(self._router.store, self._schema())
+        update = self._update = Update(self._router.store, self._schema(), self._served_step)
         if self._untold and self._is_held:  # this may be the rest of it
             update.fail(self._untold)
         self._untold = ""
         await update.expect(self._groups.values())
         return update
 
-    async def _end_for_trainer(self, cut_short: bool) -> None:
+    async def _end_for_trainer(self) -> None:
         untold, self._untold = self._untold, ""
-        await self._end_open_update(cut_short)
+        await self._end_open_update()
         if untold:
             raise UpdateFailed(f"the update was discarded: {untold}")
 
@@ -229,26 +234,27 @@ class Updater:
         """No call is waiting to hear how it went. A step that had failed already has refused its buckets."""
         had_failed = bool(self._update and self._update.failure)
         try:
-            await self._end_open_update(cut_short=False)
+            await self._end_open_update()
         except UpdateFailed as error:
             log.warning("a weight update failed: %s", error)
             self._untold = "" if had_failed else str(error).removeprefix("the update was discarded: ")
 
-    async def _end_open_update(self, cut_short: bool) -> None:
+    async def _end_open_update(self) -> None:
         try:
             if self._update:
-                await self._commit(self._update, cut_short)
+                await self._commit(self._update)
         finally:
             self._begun = False
             if not (self._update and self._update.is_superseded and self._router.paused):  # or its rest may follow
                 self._update = None
 
-    async def _commit(self, update: Update, cut_short: bool = False) -> None:
-        if draft := await update.end(cut_short):
+    async def _commit(self, update: Update) -> None:
+        if draft := await update.end():
             log.info("committing an update of %s", update.extent)
             has_all = update.schema.required <= draft.writer.entries.keys()
             await self._complete(draft, update.schema, dict if has_all else self._served_checkpoint)
             await self._router.commit(draft.staged, update.version)
+            self._served_step = update.step
 
     # Deadlines
 
@@ -257,9 +263,10 @@ class Updater:
             await asyncio.sleep(_WATCH_SECONDS)
             now = self._clock()
             with suppress(UpdateFailed):  # it is logged, and tried again after another silence
-                if self._is_held and self._silence.ends_hold(now):
-                    await self._give_up()
-                elif self._update and not self._is_held and self._silence.ends_step(now):
+                if self._is_held or (self._update and self._update.falls_short):
+                    if self._silence.ends_hold(now):
+                        await self._give_up()
+                elif self._update and self._silence.ends_step(now):
                     await self._end_silent_step()
 
     @_to_the_end

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from disagg.weights.steps import Silence
+from disagg.weights.steps import Silence, Step
 from tests.checkpoints import tiny_model
 from tests.disagg.weights.support import LONG, POOL, Weights, assert_serves, load, ok, refused, rows, sample
 from tests.disagg.weights.trainer import Remote, split, weights_of
@@ -80,6 +80,40 @@ def test_a_silence_ends_a_step_only_if_its_trainer_is_alive(impatient, hasty, ol
     impatient.wait_until(lambda: "was discarded" in impatient.log()[earlier:])
     refused(impatient.post("/update_weight_version", {"new_version": "2"}), "was lost", "1")
     assert_serves(impatient, half_new, "1")
+
+
+def test_a_silence_does_not_end_a_step_that_stops_short_of_the_last(impatient, hasty, old):
+    hasty.send(old.folder, old.names, weight_version="1")
+    earlier = len(impatient.log())
+    hasty.send_filled(old.names[0], list(weights_of(old.folder)[old.names[0]].shape), weight_version="2")
+    impatient.wait_until(lambda: any(end in impatient.log()[earlier:] for end in ("ending the update", "committing")))
+    refused(impatient.post("/end_weight_update"), "silent for 2 s", "1")
+    assert_serves(impatient, old, "1")
+
+
+@pytest.mark.parametrize(
+    ("buckets", "falls_short"),
+    [
+        ("", False),
+        ("0a", True),
+        ("1d 0a 0b", True),  # the stages take other turns
+        ("0ab 0c", True),  # a stage has not begun
+        ("1de 0abc", False),
+        ("0ac", False),  # only the tensors that it trains
+        ("2a", False),  # another trainer
+        ("0abc 1de 0a", True),  # it has started over
+        ("0a?", True),
+    ],
+)
+def test_a_step_falls_short_if_each_sender_has_sent_the_start_of_its_last(buckets, falls_short):
+    def step(buckets, previous=None):
+        step = Step(set("abcdef"), previous)
+        for sender, *names in buckets.split():
+            step.add(names, None, sender)
+        return step
+
+    assert step(buckets, step("0ab 1d 0c 1e")).falls_short == falls_short
+    assert not step(buckets).falls_short
 
 
 def test_after_a_bad_bucket_the_rest_of_its_step_is_refused_and_the_next_step_counts(fleet, trainer, old, new):

@@ -3,6 +3,8 @@
 import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from http.client import HTTPConnection
 from urllib.parse import urlsplit
 
 import pytest
@@ -187,8 +189,46 @@ def test_a_partial_update_needs_every_stage_alive(fleet, trainer, old, new):
 def test_a_continue_does_not_commit_half_of_an_update_that_was_begun(fleet, trainer, old, new):
     ok(fleet, "/pause_generation"), ok(fleet, "/begin_weight_update")
     trainer.send(new.folder, new.names[:3], weight_version="1")
-    refused(fleet.post("/continue_generation"), f"it has 3 of {len(new.names)} tensors", "0")
+    refused(fleet.post("/continue_generation"), f"has 3 of {len(new.names)} tensors", "0")
     assert_serves(fleet, old, "0")
+    trainer.send(new.folder, new.names[3:], weight_version="1")
+    ok(fleet, "/end_weight_update")
+    assert_serves(fleet, new, "1")
+
+
+def test_a_continue_does_not_commit_the_start_of_a_step_like_the_last(fleet, trainer, old, new):
+    first, rest = split(new.names, 2)
+    trainer.send(old.folder, new.names)
+    ok(fleet, "/pause_generation")
+    trainer.send(new.folder, first, weight_version="1")
+    refused(fleet.post("/continue_generation"), "stays open", "0")
+    assert_serves(fleet, old, "0")
+    trainer.send(new.folder, rest, weight_version="1")
+    ok(fleet, "/continue_generation")
+    assert_serves(fleet, new, "1")
+
+    for version, end in (("2", "/end_weight_update"), ("3", "/continue_generation")):  # told once, it may send less
+        ok(fleet, "/pause_generation")
+        trainer.send(new.folder, first, weight_version=version)
+        assert ok(fleet, end)["weight_version"] == version
+
+
+def test_a_continue_during_a_bucket_of_the_first_step_commits_nothing(fleet, trainer, old, new):
+    first, rest = split(new.names, 2)
+    ok(fleet, "/pause_generation")
+    address = urlsplit(fleet.url)
+    with ThreadPoolExecutor() as pool, closing(HTTPConnection(address.netloc, timeout=60)) as operator:
+        call = pool.submit(ok, fleet, "/update_weights_from_distributed", announcement(new.folder, first))
+        trainer.send_unannounced(new.folder, first[:1])
+        operator.request("POST", "/continue_generation")
+        fleet.get("/health")  # the router has read the earlier call by now
+        trainer.send_unannounced(new.folder, first[1:])
+        reply = operator.getresponse()
+        refused([reply.status, json.load(reply)], "stays open", "0")
+        assert call.result()["success"]
+    assert_serves(fleet, old, "0")
+    trainer.send(new.folder, rest, weight_version="1")
+    assert_serves(fleet, new, "1")
 
 
 def test_the_rest_of_an_update_that_was_refused_at_its_end_is_no_update(fleet, trainer, old, new):
