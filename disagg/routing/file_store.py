@@ -16,7 +16,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from disagg.routing.desired import Desired
-from disagg.weights.store import WeightStore
+from disagg.weights.store import WeightStore, sync_folder
 from disagg.wire import HOW_TO_START_AFRESH
 from engine.errors import LaunchError
 from engine.identity import digest_of
@@ -92,9 +92,17 @@ class FileStore:
             except OSError as error:
                 raise LaunchError(str(error)) from None
         if isinstance(self._lock, int):
+            self.renew_mark()
             self._let_go_of_other_weights()  # a crash may have left some
         if self.desired != Desired():
             log.warning("going on from %s, with %s; --fresh would discard that", self.folder, _in_words(self.desired))
+
+    def renew_mark(self) -> None:
+        """Cleaners of temporary folders spare a locked file, but not the old mark that keeps it once it is unlocked."""
+        for weights in (self._earlier_weights, self.weights):
+            if (file := self.desired.weights.file) and weights.has(file):
+                with suppress(OSError):
+                    weights.keep(file, self._owner)
 
     def save(self, desired: Desired) -> None:
         try:
@@ -161,12 +169,7 @@ class FileStore:
         finally:
             with suppress(OSError):
                 draft.unlink()
-        with suppress(OSError):  # some file systems cannot sync a folder, and the change has been made
-            descriptor = os.open(self.folder, os.O_RDONLY)
-            try:
-                os.fsync(descriptor)
-            finally:
-                os.close(descriptor)
+        sync_folder(self.folder)
 
     def _let_go_of_other_weights(self) -> None:
         for weights in {each.folder: each for each in (self._earlier_weights, self.weights)}.values():

@@ -97,7 +97,7 @@ class Router:
         self._clock = WatchClock()
         state.begin()
         self._fleet = Fleet(settings, tokenizer, self._send, state, time.time_ns)
-        self.store = state.weights
+        self._state, self.store = state, state.weights
         self._copy = ServedCopy(self.store, self._fleet.relay.ask, settings.worker_timeout)
         self._fleet.relay.take_own = lambda chunk: self._copy.receive(chunk, self._clock())
         self.on_observation: Callable[[str, float], object] = lambda name, value: None
@@ -121,6 +121,7 @@ class Router:
         while self._fleet.control.calls:
             self._fleet.control.calls.popleft().on_done(UpdateFailed("the server is shutting down"))
         if staged := self.staged:
+            self._state.renew_mark()
             log.info("%s stays for the next launch (%d MB); --fresh deletes it", staged.path, staged.size // 10**6)
         self._keep_served_file()
         self._context.destroy()

@@ -8,7 +8,6 @@ import fcntl
 import os
 import re
 import secrets
-import tempfile
 import threading
 from contextlib import suppress
 from pathlib import Path
@@ -16,6 +15,15 @@ from pathlib import Path
 from engine.machine.locks import try_lock
 
 _FILE_NAME = re.compile(r"[0-9a-f]{32}\.(safetensors|part)")
+
+
+def sync_folder(folder: Path) -> None:
+    with suppress(OSError):  # some file systems cannot
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 class Staged:
@@ -56,7 +64,8 @@ class WeightStore:
 
     def __init__(self, folder: str | None) -> None:
         self._is_default = folder is None
-        self.folder = Path(folder or f"{tempfile.gettempdir()}/baton-weights-{os.getuid()}").expanduser().absolute()
+        temporary = os.environ.get("TMPDIR") or "/var/tmp"  # unlike /tmp, it outlives a reboot
+        self.folder = Path(folder or f"{temporary}/baton-weights-{os.getuid()}").expanduser().absolute()
 
     def create(self) -> Staged:
         """An empty file, under an id that nobody else knows yet."""
@@ -80,6 +89,7 @@ class WeightStore:
         """It stays while nobody holds it."""
         self._make_folder()
         self._path(id, "safetensors").with_name(f"{id}.{owner}.kept").touch(0o600)
+        sync_folder(self.folder)
 
     def keep_only(self, id: str | None, owner: str) -> None:
         """Take back the owner's other marks, and delete what nobody needs."""

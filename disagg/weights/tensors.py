@@ -119,7 +119,7 @@ class Writer:
         return self._data + self.entries[name].data_offsets[0]
 
     def finish(self, copied: Mapping[str, Stored]) -> None:
-        """Add the tensors that come from other files, and the header."""
+        """Add the tensors that come from other files, and the header. Then all of it is on the disk."""
         with self.path.open("r+b") as target:
             in_order = sorted(copied, key=lambda name: (copied[name].path, copied[name].start))
             for (path, stamp), names in groupby(in_order, lambda name: (copied[name].path, copied[name].stamp)):
@@ -132,6 +132,7 @@ class Writer:
                         raise UpdateFailed(f"{path} changed while it was being read")
             room = self._data - _LENGTH.size
             os.pwrite(target.fileno(), _LENGTH.pack(room) + msgspec.json.encode(self.entries).ljust(room), 0)
+            os.fsync(target.fileno())  # the saved state will name it, and the last update will be deleted
 
 
 def _copy(source: int, target: int, start: int, size: int) -> None:

@@ -11,6 +11,8 @@ from msgspec.structs import replace
 from disagg import wire
 from disagg.routing.desired import Desired, Origin
 from disagg.routing.file_store import open_store
+from disagg.weights.store import WeightStore
+from disagg.weights.tensors import Writer
 from engine.errors import LaunchError
 from engine.settings import Settings
 
@@ -159,6 +161,30 @@ def test_one_copy_is_kept_which_other_servers_spare_and_a_fresh_launch_deletes(l
     moved.close()
     launch(weights_dir=str(tmp_path / "elsewhere"), fresh=True).close()
     assert not [*kept.parent.iterdir(), *(tmp_path / "state/baton").iterdir()]
+
+
+def test_a_launch_keeps_its_weights_though_a_cleaner_took_their_mark(launch):
+    kept = serve_update(store := launch())
+    store.close()
+    (mark,) = kept.parent.glob("*.kept")
+    mark.unlink()
+    assert not launch().lost_weights and mark.exists()
+
+
+def test_by_default_weights_are_where_a_reboot_leaves_them(monkeypatch):
+    monkeypatch.delenv("TMPDIR", raising=False)
+    assert str(WeightStore(None).folder.parent) == "/var/tmp"
+
+
+def test_an_update_and_its_mark_are_on_the_disk_before_the_state_names_them(launch, monkeypatch):
+    store, synced = launch(), []
+    monkeypatch.setattr(os, "fsync", lambda descriptor: synced.append(os.fstat(descriptor).st_ino))
+    staged = store.weights.create()
+    Writer(staged.path, []).finish({})
+    store.save(Desired(wire.Weights("1", staged.id)))
+    staged.release()
+    in_order = staged.path, store.weights.folder, store.folder / "state.json", store.folder
+    assert synced == [path.stat().st_ino for path in in_order]
 
 
 def test_a_named_store_holds_the_weights_too(launch, tmp_path):

@@ -67,6 +67,8 @@ def test_serve_goes_on_with_its_weights_and_its_pause_until_a_fresh_launch(old, 
         refused(fleet.post("/update_weight_version", {"new_version": "3"}), "the router restarted", "2")
         refused(fleet.post("/continue_generation"), "the router restarted; generation continues", "2")
         assert_serves(fleet, new, "2")
+        (mark,) = tmp_path.glob("tmp/*/*.kept")
+        mark.unlink()  # as a cleaner does to an old file that is not locked
     assert len(list(tmp_path.glob("tmp/*/*.safetensors"))) == 1
     with Fleet(old.folder, *flags, "--fresh", env=host) as fleet:
         assert_serves(fleet, old, "default")
