@@ -16,6 +16,7 @@ class Identity(Struct, frozen=True):
     page_size: int
     model: str  # a digest of its config and shapes
     drafter: str  # a digest of what it keeps in pages
+    grammar_libraries: str  # their versions, since their masks decide constrained replies
     checkpoint: str  # a digest of the weights
 
     @property

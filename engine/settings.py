@@ -96,7 +96,7 @@ class Settings:
     weights_dir: str | None = setting(
         None,
         "Folder for this host's copy of updated weights. Default: one in the router's `--state-store` if that is given,"
-        " or else in the temporary folder.",
+        " or else in $TMPDIR or /var/tmp.",
     )
     state_store: str | None = setting(
         None,

@@ -77,7 +77,7 @@ class SimulatedEngine:
         draft_length = draft_length or (
             AdaptiveDraftLength(limits.drafts) if adapts else DraftLength(min(settings.draft_steps or 0, limits.drafts))
         )
-        self.identity = Identity(NUMERICS_VERSION, "simulated", "int64", limits.page_size, "model", "none", "0")
+        self.identity = Identity(NUMERICS_VERSION, "simulated", "int64", limits.page_size, "model", "none", "", "0")
         reuses_pages = not settings.disable_radix_cache
         self.scheduler = _ReportingScheduler(limits, self.identity.digest, draft_length, reuses_pages)
         self.loop = Loop(self.scheduler, self, overlap=not settings.disable_overlap_schedule)

@@ -35,7 +35,7 @@ class MockWorker:
         self._registration = wire.Register(
             session=1,
             seat=wire.Seat(self.name, os.getpid(), "null", 0, (os.getpid(),)),
-            identity=Identity(NUMERICS_VERSION, "mock", "bfloat16", settings.page_size, "mock", "none", "mock"),
+            identity=Identity(NUMERICS_VERSION, "mock", "bfloat16", settings.page_size, "mock", "none", "", "mock"),
             tokenizer=tokenizer_digest(folder),
             vocab_size=load_config(folder).vocab_size,
             context_length=CONTEXT_LENGTH,

@@ -1,6 +1,7 @@
 """The target's weights on a device, and how other weights take their place."""
 
 from collections.abc import Callable
+from importlib.metadata import version
 from pathlib import Path
 
 import torch
@@ -27,6 +28,7 @@ class LiveWeights:
             page_size=page_size,
             model=digest_of(loader.config.arithmetic, sorted(self.shapes.items())),
             drafter=digest_of(drafter_identity) if drafter_identity else "none",
+            grammar_libraries=", ".join(f"{name} {version(name)}" for name in ("llguidance", "xgrammar")),
             checkpoint=loader.checkpoint.finish(),
         )
         self.tensors_loaded = 0

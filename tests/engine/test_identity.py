@@ -39,6 +39,15 @@ def test_pages_are_named_for_everything_that_decides_their_bytes(tiny, monkeypat
     assert len({*names, root_of_page_names(tiny)}) == 6
 
 
+def test_workers_with_other_grammar_libraries_differ_by_name(tiny, monkeypatch):
+    with running(tiny) as engine:
+        ours = engine.weights.identity
+    monkeypatch.setattr("engine.model.live.version", lambda name: "9")
+    with running(tiny) as engine:
+        part, _, theirs = ours.difference(engine.weights.identity)
+    assert (part, theirs) == ("grammar libraries", "llguidance 9, xgrammar 9")
+
+
 def test_the_numerics_version_changes_whenever_a_reply_does(tmp_path, monkeypatch):
     experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24, "mlp_only_layers": [0]}
     path, draw = tiny_model(tmp_path, "Qwen3Moe", **experts) / "model.safetensors", random.Random(0).random
