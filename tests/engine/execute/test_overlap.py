@@ -98,3 +98,15 @@ def test_pages_are_copied_only_after_the_drafter_of_a_committed_step_has_written
         had_to_wait = gate.is_set()
         gate.set()
     assert had_to_wait
+
+
+def test_a_step_waits_for_pages_that_the_host_did_not_wait_for(tiny, device):
+    with running(tiny, device=device) as engine:
+        executor, gate = engine.executor, threading.Event()
+        engine.device.copy_stream.call(lambda: gate.wait(DEADLINE))
+        executor.write_pages([3], memoryview(bytearray(b"\x11" * executor.page_bytes)))
+        next_work = engine.device.forward_stream.record()
+        had_to_wait = not next_work.wait(0.1)
+        gate.set()
+        assert had_to_wait and next_work.wait(DEADLINE)
+        assert bytes(executor.read_pages([3])) == b"\x11" * executor.page_bytes

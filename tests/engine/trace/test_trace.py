@@ -120,7 +120,10 @@ def test_serve_writes_one_trace_of_all_ranks_even_one_that_is_killed(tiny, tmp_p
     prefill, decode = (trace[f"{workers[role]['id']}.0"] for role in ("prefill", "decode"))
     (sent,), (received,) = named(prefill["host"], "KV send"), named(decode["host"], "KV receive")
     assert sent.arguments["pages"] == received.arguments["pages"] == 2
-    assert inside(sent, prefill["copy stream"]) and inside(received, decode["copy stream"])
+    # The sender waits for its copy. The receiver does not, but its forward pass does.
+    (written,), first_pass = named(decode["copy stream"], "copies"), named(decode["forward stream"], "forward pass")[0]
+    assert inside(sent, prefill["copy stream"]) and written.arguments["count"] == 2
+    assert received.start <= written.start <= first_pass.start
     story = [
         named(prefill["forward stream"], "forward pass")[0],
         sent,
