@@ -19,6 +19,8 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -69,11 +71,13 @@ def texts(case: Case) -> list[str]:
     return [text.encode(errors="backslashreplace").decode() for text in written]
 
 
-def through_server(http: httpx.Client, tokenizer: Tokenizer, eos: int, case: Case) -> Verdicts:
+def through_server(http: httpx.Client, tokenizer: Tokenizer, eos: int, closed: bool, case: Case) -> Verdicts:
     """An instance is given as the reply so far. It is allowed if the server takes it, and can then end the reply."""
+    tag = {"format": {"type": "json_schema", "json_schema": case["schema"], "closed": False}}
+    constraint = {"json_schema": json.dumps(case["schema"])} if closed else {"structural_tag": json.dumps(tag)}
 
     def after(ids: list[int]) -> int | None:
-        sampling = {"json_schema": json.dumps(case["schema"]), "temperature": 0, "logit_bias": {eos: 100}}
+        sampling = constraint | {"temperature": 0, "logit_bias": {eos: 100}}
         body = {"input_ids": [100], "resume_ids": ids, "sampling_params": sampling | {"max_new_tokens": len(ids) + 1}}
         response = http.post("/generate", json=body)
         if response.status_code == 400 and "is refused" in response.text:
@@ -136,10 +140,10 @@ def accuracy(options: argparse.Namespace, folder: Path, tokenizer: Tokenizer) ->
     write_random_model(folder, LLAMA_8B | TINY | {"vocab_size": eos + 1, "eos_token_id": eos})
     command = baton(str(folder), "--prefill-workers", "0", "--max-total-tokens", "131072")
     with serving(command) as server, httpx.Client(base_url=server.url, timeout=600, trust_env=False) as http:
-        for name, cases in sets.items():
+        for (name, cases), closed in product(sets.items(), (True, False)):
             with ThreadPoolExecutor(4) as threads:
-                results = threads.map(lambda case: through_server(http, tokenizer, eos, case), cases)
-                report(f"{name}: Baton", cases, results, explain=True)
+                results = threads.map(partial(through_server, http, tokenizer, eos, closed), cases)
+                report(f"{name}: Baton" + ("" if closed else ", `closed: false`"), cases, results, explain=True)
     assert BYTES.xgrammar  # loaded before any fork
     for name, cases in sets.items() if not options.baton_only else ():
         report(f"{name}: llguidance alone", cases, isolated(llguidance_alone, cases))

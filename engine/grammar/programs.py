@@ -133,12 +133,12 @@ class _Formats:
 
     def _schema(self, format: Format) -> str:
         try:
-            flags = (format.get(name, False) for name in ("lenient", "closed"))
+            flags = format.get("lenient", False), format.get("closed", True)
             return schema_rule(self._lark, format["json_schema"], format.get("label", "#")[:200], *flags)
         except GrammarError:
             if "fallback" not in format:
                 raise
-            return self._schema({"json_schema": format["fallback"]})
+            return self._schema({"json_schema": format["fallback"], "closed": format.get("closed", True)})
 
 
 def _regex(pattern: str) -> str:

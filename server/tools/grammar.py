@@ -90,7 +90,7 @@ def _inside(format: CallFormat, offer: Offer) -> Node:
 
 def _arguments(function: Function, place: int) -> Node:
     schema = function.parameters | ANY_OBJECT if function.parameters else _NO_ARGUMENTS
-    node = _schema(schema, f"tools[{place}].function.parameters#") | {"closed": True}  # or models invent arguments
+    node = _schema(schema, f"tools[{place}].function.parameters#")
     return node if function.strict else node | {"lenient": True, "fallback": ANY_OBJECT}
 
 

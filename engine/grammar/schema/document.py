@@ -181,11 +181,7 @@ def _distinct_constants(branches: list[Schema]) -> bool:
 
 def _exactly(value: dict[str, Any] | list[Any]) -> dict[str, Any]:
     if isinstance(value, list):
-        return {
-            "type": "array",
-            "prefixItems": [{"const": it} for it in value],
-            "minItems": len(value),
-            "maxItems": len(value),
-        }
+        items = [{"const": each} for each in value]
+        return {"type": "array", "prefixItems": items, "minItems": len(items), "maxItems": len(items)}
     properties = {name: {"const": each} for name, each in value.items()}
     return {"type": "object", "properties": properties, "required": list(value), "additionalProperties": False}

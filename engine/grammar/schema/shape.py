@@ -44,7 +44,7 @@ class Shape:
         return [part for part in self.parts if keyword in part.keywords] if keyword in self._used else []
 
     def given(self, keyword: str) -> list[Any]:
-        return [part.keywords[keyword] for part in self.having(keyword)] if keyword in self._used else []
+        return [part.keywords[keyword] for part in self.having(keyword)]
 
     @cached_property
     def _used(self) -> set[str]:
@@ -53,9 +53,8 @@ class Shape:
     def limits(self, noun: str) -> tuple[int, int | None]:
         """No reply reaches a maximum above MOST_COUNT, so that is lowered."""
         most = min(self.given(f"max{noun}"), default=math.inf)
-        return int(max(self.given(f"min{noun}"), default=0)), None if most == math.inf else int(
-            min(most, regex.MOST_COUNT)
-        )
+        least = int(max(self.given(f"min{noun}"), default=0))
+        return least, None if most == math.inf else int(min(most, regex.MOST_COUNT))
 
     @cached_property
     def listed(self) -> dict[str, str] | None:

@@ -9,24 +9,31 @@ from llguidance import LLMatcher
 from engine.grammar.lark import NOTHING, Alternative, Lark, accepts, counts, is_empty, literal
 from engine.grammar.schema.branches import Branches
 from engine.grammar.schema.document import Schema, Unenforceable
+from engine.grammar.schema.formats import FORMATS
 from engine.grammar.schema.scalars import bounds, scalar
 from engine.grammar.schema.shape import Schemas, Shape, searched, written
 
 # Whitespace is a space, or one line break and an indent: enough for any usual layout, and it cannot loop.
 _GAP = r"(?: |\n[ \t]{0,32})?"
 _PUNCTUATION = rf"\{{{_GAP}", rf"{_GAP}\}}", rf"\[{_GAP}", rf"{_GAP}\]", f",{_GAP}", ": ?"
+_IMPLYING = {
+    "object": {"properties", "patternProperties", "additionalProperties", "required", "propertyNames"},
+    "array": {"items", "prefixItems", "minItems", "maxItems"},
+    "string": {"pattern", "minLength", "maxLength"},
+    **{kind: {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"} for kind in ("integer", "fraction")},
+}
 
 
 def schema_rule(lark: Lark, schema: Any, place: str, lenient: bool, closed: bool) -> str:
     """If `lenient`, a keyword that cannot be enforced is taken out of the schema, and the others are enforced.
 
-    If `closed`, an object with `properties` gets others only where the schema asks for them.
+    If `closed`, a value has only the properties and the type that its schema speaks of. Models invent others.
     """
     while True:
         try:
             return _Values(lark, closed).root(Schema.root(schema, place))
         except Unenforceable as error:
-            lark.commit()
+            lark.drafts.clear()
             *_, keyword = error.keyword.replace(" with type", "").split(" with ")  # of several that contradict
             if not lenient or not isinstance(given := error.schema.given, dict) or keyword not in given:
                 raise
@@ -38,8 +45,10 @@ def schema_rule(lark: Lark, schema: Any, place: str, lenient: bool, closed: bool
 
 
 def _meant(shape: Shape) -> frozenset[str]:
-    """A whole reply under {"properties": ...} could also be 7, but nobody means that."""
-    implied = {kind for kind, keyword in (("object", "properties"), ("array", "items")) if shape.having(keyword)}
+    """A value under {"properties": ...} could also be 7, but nobody means that."""
+    used = {keyword for part in shape.parts if not part.cause for keyword in part.keywords}
+    implied = {kind for kind, keywords in _IMPLYING.items() if used & keywords}
+    implied |= {"string" for name in shape.given("format") if name in FORMATS}
     return shape.kinds if shape.having("type") or shape.listed else shape.kinds & implied or shape.kinds
 
 
@@ -56,12 +65,12 @@ class _Values:
         rules: dict[tuple[Schemas, str], str] = {}
         for schemas in self._unwritten:  # it grows, and schemas may refer to themselves
             for shape in self._shapes(schemas):
-                for kind in sorted(_meant(shape) if schemas == (root,) else shape.kinds):
+                for kind in sorted(_meant(shape) if self._closed else shape.kinds):
                     if (shape.parts, kind) not in rules:  # many references lead to one shape
                         rules[shape.parts, kind] = self._lark.draft(self._of(shape, kind))
                     self._lark.drafts[self._rules[schemas]].append([rules[shape.parts, kind]])
         if rule in (finishing := self._lark.commit()):
-            done = {self._key(schemas): name for schemas, name in list(self._rules.items())[1:] if name in finishing}
+            done = {self._key(schemas): name for schemas, name in self._rules.items() if name in finishing}
             self._lark.shared |= {key: name for key, name in done.items() if key}
             return rule
         # `false` is meant to allow nothing. Of the others, the innermost is the likeliest cause.

@@ -15,7 +15,6 @@ from tests.server.streams import all_events
 CHAT, COMPLETIONS, NATIVE = "/v1/chat/completions", "/v1/completions", "/generate"
 MESSAGES = [{"role": "user", "content": "Describe Ann, who is 31 and has a cat, in JSON."}]
 COUNT = {"type": "object", "properties": {"n": {"type": "integer", "minimum": 3, "maximum": 9}}, "required": ["n"]}
-COUNT |= {"additionalProperties": False}  # or the model may invent properties up to its limit
 UNIQUE = {"type": "array", "uniqueItems": True}
 
 
@@ -39,6 +38,15 @@ def test_parse_gives_the_model_streamed_or_not(client):
     assert [type(choice.message.parsed) for choice in whole.choices] == [Person, Person]
     with client.chat.completions.stream(**request) as stream:
         assert stream.get_final_completion().choices[0].message.parsed == whole.choices[0].message.parsed
+
+
+def test_a_schema_that_does_not_mention_other_properties_gets_none(client):
+    """Given the chance, the model adds more until it reaches the limit."""
+    schema = {"properties": {"name": {"maxLength": 9}, "age": {"type": "integer"}}, "required": ["name", "age"]}
+    reply = client.chat.completions.create(
+        model=SMALL_MODEL, messages=MESSAGES, response_format=schema_format(schema), temperature=0, max_tokens=60
+    )
+    assert json.loads(reply.choices[0].message.content) == {"name": "Ann", "age": 31}
 
 
 def test_json_object(client):
