@@ -6,7 +6,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cached_property
+from functools import partial
 from multiprocessing.connection import Pipe
 from pathlib import Path
 
@@ -25,20 +25,25 @@ __all__ = ["GrammarCompiler", "GrammarError"]
 
 COMPILE_SECONDS, QUICK_SECONDS = 20.0, 1.0  # of CPU time, so that load is never taken for the grammar's fault
 CACHE_BYTES = 256 << 20
+GROWTH_BYTES = 256 << 20  # of a compile process, which has caches of its own, before it is replaced
 Compiled = tuple[Callable[[], Matcher], int]  # and its size
 
 
 class GrammarCompiler:
-    """Starts no thread or process until it sees a grammar."""
+    """Starts no thread or process until it sees a grammar.
+
+    The vocabulary is loaded at once, since that holds the GIL for long enough to pause a worker's streams.
+    """
 
     def __init__(
         self, folder: Path, vocab_size: int, seconds: float = COMPILE_SECONDS, cache_bytes: int = CACHE_BYTES
     ) -> None:
-        self._file, self._vocab_size, self._cache_bytes = folder / "tokenizer.json", vocab_size, cache_bytes
+        self._vocab_size, self._cache_bytes = vocab_size, cache_bytes
+        self._tokens = _load_tokens(folder, vocab_size)
         threading.stack_size(STACK_BYTES)  # only address space, for threads that never use it
         # A compile that turns out slow starts again in the second lane, so that it holds up no quick one.
         self._lanes = [(ThreadPoolExecutor(4, "grammar"), it, list[_Process]()) for it in (QUICK_SECONDS, seconds)]
-        self._lock, self._loading = threading.Lock(), threading.Lock()
+        self._lock = threading.Lock()
         self._waiting: dict[Grammar, list[Future[Matcher]]] = {}
         self._cache: OrderedDict[Grammar, Compiled] = OrderedDict()  # least recently used first
         self.cached_bytes = self.compiles = 0
@@ -86,20 +91,33 @@ class GrammarCompiler:
         with self._lock:
             if self._waiting.get(grammar) is waiters and self._waiting.pop(grammar) and compiled:
                 self._cache[grammar], self.cached_bytes = compiled, self.cached_bytes + compiled[1]
-            while self.cached_bytes > self._cache_bytes:  # a live matcher keeps its own grammar
-                self.cached_bytes -= self._cache.popitem(last=False)[1][1]
+            self._trim()
         for future in filter(Future.set_running_or_notify_cancel, waiters):
             if compiled:
                 future.set_result(compiled[0]())
             else:
                 future.set_exception(GrammarError(refusal))
 
+    def _grew(self, grammar: Grammar, added: int) -> None:
+        with self._lock:
+            if grammar in self._cache:
+                start, size = self._cache[grammar]
+                self._cache[grammar], self.cached_bytes = (start, size + added), self.cached_bytes + added
+                if size + added > self._cache_bytes // 2:  # or one grammar in constant use would push out all others
+                    self.cached_bytes -= self._cache.pop(grammar)[1]
+                self._trim()
+
+    def _trim(self) -> None:
+        while self.cached_bytes > self._cache_bytes:  # a live matcher keeps its own grammar
+            self.cached_bytes -= self._cache.popitem(last=False)[1][1]
+
     def _compile(self, grammar: Grammar, lane: int, wanted: Callable[[], bool]) -> Compiled | None:
         if not grammar.end_token_ids:
             raise GrammarError("the model has no end-of-sequence token to finish a constrained reply with")
-        _, seconds, idle = self._lanes[lane]
-        with self._loading:
-            vocabulary, silent = self._tokens
+        if isinstance(self._tokens, str):
+            raise GrammarError(self._tokens)
+        (vocabulary, silent), (_, seconds, idle) = self._tokens, self._lanes[lane]
+        with self._lock:
             process = idle.pop() if idle else None
         process = process if process and not process.ended else _Process(vocabulary, 5 * lane)
         if (answer := process.ask(grammar, seconds, wanted)) is None:
@@ -107,7 +125,7 @@ class GrammarCompiler:
         idle.append(process)
         if isinstance(answer, str):
             raise GrammarError(answer)
-        starts, sizes = zip(*map(vocabulary.compile, answer), strict=True)
+        starts, sizes = zip(*(vocabulary.compile(it, partial(self._grew, grammar)) for it in answer), strict=True)
         if not any(start().mask().any() for start in starts):
             raise GrammarError("the grammar has a dead end, where it allows no token")
         ends = self._bits(set(grammar.end_token_ids))
@@ -115,28 +133,31 @@ class GrammarCompiler:
         size = sum(sizes) + len(grammar.source)
         return lambda: Matcher([start() for start in starts], text, ends, self._vocab_size), size
 
-    @cached_property
-    def _tokens(self) -> tuple[Vocabulary, set[int]]:
-        """Also the ids that are never text, unless they are markers. They include the last word's spare bits."""
-        if not self._file.is_file():
-            raise GrammarError("the model has no tokenizer.json")
-        try:
-            spelling = Spelling(load_tokenizer(self._file.parent).backend)
-        except Exception as error:  # the library raises nothing narrower
-            raise GrammarError(f"the model's tokenizer.json cannot be used for grammars: {complaint(error)}") from None
-        pieces = [spelling.bytes_of(id) for id in range(self._vocab_size)]
-        empty = {id for id, piece in enumerate(pieces + [b""] * 31) if not piece}
-        return Vocabulary(pieces), empty | spelling.special_ids
-
     def _bits(self, ids: set[int]) -> np.ndarray:
         flags = np.zeros(-(-self._vocab_size // 32) * 32, bool)
         flags[[id for id in ids if id < len(flags)]] = True
         return np.packbits(flags, bitorder="little").view(np.int32)
 
 
+def _load_tokens(folder: Path, vocab_size: int) -> tuple[Vocabulary, set[int]] | str:
+    """Also the ids that are never text unless they are markers, with a mask's spare bits. Or why there are none."""
+    if not (folder / "tokenizer.json").is_file():
+        return "the model has no tokenizer.json"
+    try:
+        spelling = Spelling(load_tokenizer(folder).backend)
+        vocabulary = Vocabulary([spelling.bytes_of(id) for id in range(vocab_size)])
+        _ = vocabulary.llguidance
+    except Exception as error:  # the libraries raise nothing narrower
+        return f"the model's tokenizer.json cannot be used for grammars: {complaint(error)}"
+    return vocabulary, {
+        id for id, piece in enumerate(vocabulary.pieces + [b""] * 31) if not piece
+    } | spelling.special_ids
+
+
 class _Process:
     def __init__(self, vocabulary: Vocabulary, niceness: int) -> None:
         self._link, theirs = Pipe()
+        self._first_size = 0
         with theirs:
             command = [sys.executable, "-P", "-m", "engine.grammar.process", str(theirs.fileno())]
             self._process = psutil.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()])
@@ -156,7 +177,12 @@ class _Process:
                 if not wanted() or sum(self._process.cpu_times()[:2]) > limit:
                     self.close()
                     return None
-            return msgspec.msgpack.decode(self._link.recv_bytes(), type=list[Program] | str)
+            answer = msgspec.msgpack.decode(self._link.recv_bytes(), type=list[Program] | str)
+            size = self._process.memory_info().rss
+            self._first_size = self._first_size or size
+            if size > self._first_size + GROWTH_BYTES:
+                self.close()
+            return answer
         except (EOFError, OSError, psutil.Error):
             self.close()
             raise GrammarError("the process that was compiling it crashed, or ran out of memory") from None

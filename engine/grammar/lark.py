@@ -10,7 +10,8 @@ from functools import lru_cache
 
 from llguidance import LLMatcher
 
-from engine.grammar.libraries import BYTES, llguidance_matcher
+from engine.grammar.errors import GrammarError
+from engine.grammar.libraries import BYTES, complaint, llguidance_matcher
 
 Alternative = list[str]  # a sequence of names, each perhaps with {counts}
 
@@ -27,13 +28,26 @@ def _automaton(terminal: str) -> LLMatcher:
     return llguidance_matcher(BYTES.llguidance, f"start: T\nT: {terminal}")
 
 
+def _allows_any(terminal: str, beginnings: list[list[int]]) -> bool:
+    """A lexer that has passed a limit refuses everything, and only a mask reports it. So a new one decides."""
+    for _ in range(2):
+        automaton = _automaton(terminal)
+        if any(automaton.validate_tokens(each) == len(each) for each in beginnings):
+            return True
+        (probe := automaton.deep_copy()).compute_bitmask()
+        if "lexer error" not in probe.get_error():
+            return False
+        _automaton.cache_clear()
+    raise GrammarError(f"is too ambiguous: {complaint(probe.get_error())}")
+
+
 def accepts(terminal: str, text: str) -> bool:
-    return _automaton(terminal).validate_tokens([*text.encode(), 256]) > len(text.encode())
+    return _allows_any(terminal, [[*text.encode(), 256]])
 
 
 @lru_cache(4096)
 def is_empty(terminal: str) -> bool:
-    return not any(_automaton(terminal).validate_tokens([token]) for token in range(257))
+    return not _allows_any(terminal, [[token] for token in range(257)])
 
 
 class Lark:

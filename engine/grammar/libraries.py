@@ -1,8 +1,10 @@
 """llguidance and xgrammar behind one interface. For both, the id after the model's last token ends the text."""
 
 import re
+import sys
 from collections.abc import Callable
-from functools import cached_property
+from dataclasses import dataclass
+from functools import cached_property, partial
 from time import thread_time
 from typing import Any, Literal, Protocol
 
@@ -19,6 +21,9 @@ STACK_BYTES = 128 << 20  # of a thread that compiles: both libraries recurse alo
 _LIMITS = LLParserLimits(
     max_items_in_row=50_000, initial_lexer_fuel=20_000_000, step_lexer_fuel=2_000_000, step_max_items=2_000_000
 )
+# It does not say how large a lexer has grown. A slow mask may add about this much, and a quick one next to nothing.
+_WARM_SECONDS, _BYTES_PER_SECOND = 0.001, 200 << 20
+_DEAD_END = "NoExtension"
 # Sets of tokens that a mask takes whole. These suit JSON's strings, and also a regular expression's dot.
 _SLICES = [rf'[^"\\\x00-\x1f\x7f\u2028\u2029]{count}' for count in ("{1,10}", "{1,30}", "+")]
 # xgrammar has no limits, and an ambiguous grammar's masks grow with the reply, so a request has a budget of CPU time.
@@ -51,12 +56,12 @@ class Vocabulary:
         tokens = xgrammar.TokenizerInfo([*self.pieces, b""], stop_token_ids=len(self.pieces))
         return xgrammar.GrammarCompiler(tokens, max_threads=1, cache_enabled=False)
 
-    def compile(self, program: Program) -> tuple[Callable[[], Parser], int]:
-        """What makes a parser, and about how many bytes that holds. The libraries release the GIL."""
+    def compile(self, program: Program, grew: Callable[[int], None]) -> tuple[Callable[[], Parser], int]:
+        """What makes a parser, and about how many bytes that holds until it calls `grew`. This releases the GIL."""
         language, text = program
         if language == "lark":
-            start = llguidance_matcher(self.llguidance, text)
-            return lambda: _Llguidance(start), 100_000 + 100 * len(text)
+            compile = partial(llguidance_matcher, self.llguidance, text)
+            return partial(_Llguidance, _Lexer(compile(), compile, grew)), 100_000 + 100 * len(text)
         compiled = (self.xgrammar.compile_structural_tag if language == "tag" else self.xgrammar.compile_grammar)(text)
         return lambda: _Xgrammar(compiled, len(self.pieces) // 32 + 1), compiled.memory_size_bytes
 
@@ -87,13 +92,27 @@ def complaint(error: object) -> str:
     return " ".join(text.split())[:300] or type(error).__name__
 
 
+@dataclass
+class _Lexer:
+    """A matcher's copies share its lexer, which grows with their masks. One that passes a limit breaks it for all."""
+
+    start: LLMatcher
+    compile: Callable[[], LLMatcher]
+    grew: Callable[[int], None]
+
+
 class _Llguidance:
-    def __init__(self, start: LLMatcher) -> None:
-        self._start, self._matcher = start, start.deep_copy()
+    def __init__(self, lexer: _Lexer) -> None:
+        self._lexer, self._matcher = lexer, lexer.start.deep_copy()
         self._tokens: list[int] = []
 
     def accept(self, token: int) -> bool:
-        if accepted := self._run(lambda matcher: matcher.try_consume_tokens([token])):
+        def take(matcher: LLMatcher) -> bool:
+            if not (accepted := matcher.try_consume_tokens([token])):
+                matcher.compute_bitmask()  # a broken lexer refuses every token, and only a mask reports it
+            return bool(accepted)
+
+        if accepted := self._run(take):
             self._tokens.append(token)
         return bool(accepted)
 
@@ -103,20 +122,29 @@ class _Llguidance:
         self._matcher.compute_bitmask()  # or it would keep the last draft's mask, and may give it for other tokens
 
     def mask(self) -> np.ndarray:
-        return np.frombuffer(self._run(LLMatcher.compute_bitmask), np.int32)
+        started = thread_time()
+        mask = np.frombuffer(self._run(LLMatcher.compute_bitmask), np.int32)
+        if (seconds := thread_time() - started) > _WARM_SECONDS:
+            self._lexer.grew(int(seconds * _BYTES_PER_SECOND))
+        return mask * (not self._matcher.is_error())  # at a dead end
 
     def _run(self, call: Callable[[LLMatcher], Any]) -> Any:
-        """An error is for good, and may come from what earlier masks and drafts left behind. A new matcher decides."""
+        """An error may come from what other masks left in the lexer, so only one from a new lexer counts."""
         result = call(self._matcher)
+        if self._matcher.is_error():  # another request may have replaced the lexer already
+            result = self._retry(self._lexer.start, call)
         if self._matcher.is_error():
-            self._matcher = self._start.deep_copy()
-            self._matcher.consume_tokens(self._tokens)
-            result = call(self._matcher)
-        if self._matcher.is_error():
-            raise GrammarError(
-                f"the grammar has a dead end, or is too ambiguous: {complaint(self._matcher.get_error())}"
-            )
+            self._lexer.grew(sys.maxsize)
+            result = self._retry(start := self._lexer.compile(), call)
+            if self._matcher.is_error() and _DEAD_END not in self._matcher.get_error():
+                raise GrammarError(f"the grammar is too ambiguous: {complaint(self._matcher.get_error())}")
+            self._lexer.start = start
         return result
+
+    def _retry(self, start: LLMatcher, call: Callable[[LLMatcher], Any]) -> Any:
+        self._matcher = start.deep_copy()
+        self._matcher.consume_tokens(self._tokens)
+        return call(self._matcher)
 
 
 class _Xgrammar:

@@ -1,7 +1,6 @@
 """One request's place in its grammar."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 
 import numpy as np
 
@@ -34,13 +33,12 @@ class Matcher:
         for parser in self._parsers:
             self._add(masks[0], parser.mask())
             walked = 0
-            with suppress(GrammarError):  # a draft may never be sampled, so its dead end is not the request's
-                while walked < len(drafts) and self._take(parser, int(drafts[walked])):
-                    walked += 1
-                    self._add(masks[walked], parser.mask())
+            while walked < len(drafts) and self._take(parser, int(drafts[walked])):
+                walked += 1
+                self._add(masks[walked], parser.mask())
             if walked:
                 parser.rollback(walked)
-        if not masks[0].any():
+        if not masks[0].any():  # a later row may be empty, since its drafts may never be sampled
             raise GrammarError("the grammar has a dead end, where it allows no token")
 
     def _add(self, row: np.ndarray, mask: np.ndarray) -> None:

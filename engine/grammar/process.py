@@ -58,8 +58,8 @@ def _tried(grammar: Grammar, vocabulary: Vocabulary) -> list[Program]:
     _limit_memory(psutil.Process().memory_info().vms + MEMORY_BYTES)
     found = programs(grammar)
     for language, text in found:
-        if ebnf or len(text) > SAFE_CHARACTERS:
-            start, size = (BYTES if language == "lark" else vocabulary).compile((language, text))
+        if ebnf or language != "lark" or len(text) > SAFE_CHARACTERS:
+            start, size = (BYTES if language == "lark" else vocabulary).compile((language, text), lambda _: None)
             if language != "lark" and size > COMPILED_BYTES:
                 raise GrammarError(f"it compiles to more than the limit of {COMPILED_BYTES >> 20} MiB")
             start().mask()

@@ -6,6 +6,7 @@ import sys
 import time
 from concurrent.futures import wait
 from contextlib import closing, suppress
+from itertools import count
 
 import psutil
 import pytest
@@ -72,7 +73,7 @@ def test_slow_compiles_give_way_and_end_with_their_last_request(started):
     child = in_the_slow_lane(processes)
     assert 0 < wait_until(lambda: max(0, child.rlimit(psutil.RLIMIT_AS)[0])) < child.memory_info().vms + (2 << 30)
     first.cancel()
-    others = [compiler.matcher(grammar(SLOW.source + " " * count)) for count in range(1, 5)]
+    others = [compiler.matcher(grammar(SLOW.source + " " * spaces)) for spaces in range(1, 5)]
     assert matches(compiler, "quick", "quick", "regex")
     assert not any(each.done() for each in [second, *others]) and not gone(child)
     for each in second, *others:
@@ -115,6 +116,36 @@ def test_the_cache_keeps_the_most_recent_within_its_bound(tiny, started):
         matcher(compiler, "b", "regex")
         assert compiler.compiles == 7
         assert allowed(oldest) == [ids_of("z")]
+
+
+def test_a_cached_grammar_is_charged_for_what_its_masks_build(started, monkeypatch):
+    compiler, _ = started
+    growing = matcher(compiler, "b*", "regex")
+    sizes = [compiler.cached_bytes]
+    monkeypatch.setattr("engine.grammar.libraries.thread_time", count(0, 0.5).__next__)
+    for _ in range(3):
+        assert allowed(growing) == [[*ids_of("b"), EOS]]
+        sizes.append(compiler.cached_bytes)
+    assert sizes[1] > sizes[0] + (50 << 20)
+    assert 0 < sizes[2] == sizes[3] < sizes[0]  # it left at half of the cache, and the fixture's grammar stayed
+
+
+def test_a_compile_process_that_has_grown_is_replaced(started, monkeypatch):
+    compiler, processes = started
+    (first,) = processes()
+    assert matches(compiler, "b", "b", "regex") and processes() == [first]
+    monkeypatch.setattr("engine.grammar.compiler.GROWTH_BYTES", 1 << 20)
+    assert matches(compiler, {"enum": [f"{index:099}" for index in range(9000)]}, f'"{7:099}"')
+    assert gone(first)
+    assert matches(compiler, "c", "c", "regex")
+
+
+def test_the_first_grammar_loads_no_vocabulary(tiny, monkeypatch):
+    """Both steps hold the GIL, so they would pause every running stream."""
+    with closing(GrammarCompiler(tiny, VOCAB)) as compiler:
+        monkeypatch.delattr("engine.grammar.compiler.load_tokenizer")
+        monkeypatch.delattr("engine.grammar.libraries.LLTokenizer")
+        assert matches(compiler, "a", "a", "regex")
 
 
 def test_compile_processes_die_with_a_killed_worker(tiny):

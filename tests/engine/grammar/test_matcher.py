@@ -56,9 +56,12 @@ def test_ebnf(compiler):
     assert [matches(compiler, nested, text, "ebnf") for text in ("((x))", "((x)")] == [True, False]
 
 
-def test_a_later_dead_end_is_named(compiler):
-    stuck = matcher(compiler, 'root ::= "a" loop | "b"\nloop ::= loop', "ebnf")
+@pytest.mark.parametrize("beside", [[], [{"type": "regex", "pattern": "c?"}]], ids=["xgrammar", "llguidance"])
+def test_a_later_dead_end_is_named(compiler, beside):
+    ebnf = {"type": "grammar", "grammar": 'root ::= "a" loop | "b"\nloop ::= loop'}
+    stuck = matcher(compiler, {"format": of_kind("sequence", *beside, ebnf)}, "structural_tag")
     assert allowed(stuck, ids_of("a"))[1] == []
+    assert allowed(stuck, ids_of("b"))[1] == [EOS]
     stuck.advance(ids_of("a"))
     with pytest.raises(GrammarError, match="dead end"):
         allowed(stuck)
@@ -116,6 +119,28 @@ def test_a_slow_ebnf_fails_its_own_request_and_no_other(compiler, monkeypatch):
         slow.advance(ids_of("abab"))
     for each in other, matcher(compiler, 'root ::= "ab"*', "ebnf"):
         assert allowed(each) == [[*ids_of("a"), EOS]]
+
+
+def test_a_slow_draft_fails_its_request_rather_than_leave_a_wrong_mask(compiler, monkeypatch):
+    slow = matcher(compiler, 'root ::= "ab"*', "ebnf")
+    monkeypatch.setattr("engine.grammar.libraries.thread_time", count(0, 0.4).__next__)
+    with pytest.raises(GrammarError, match="too slow"):
+        allowed(slow, ids_of("ab"))
+
+
+def test_an_ambiguous_regex_fails_its_own_request_and_no_other(compiler):
+    """Requests with one grammar share llguidance's lexer, which an error leaves broken."""
+    pattern, (b, c, d) = "bcd|(a{1,1000}){1,1000}", ids_of("bcd")
+    failing, masking, advancing = (matcher(compiler, pattern, "regex") for _ in range(3))
+    masking.advance([b])
+    with pytest.raises(GrammarError, match="too ambiguous"):
+        failing.advance(ids_of("a" * 3000))
+    advancing.advance([b, c])
+    assert allowed(advancing) == [[d]]
+    assert allowed(masking, [c]) == [[c], [d]]
+    before = compiler.compiles
+    assert matches(compiler, pattern, "bcd", "regex")
+    assert compiler.compiles == before + 1  # and so not on the worker's loop
 
 
 def of_kind(kind, *elements):

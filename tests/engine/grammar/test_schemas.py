@@ -13,8 +13,9 @@ import pytest
 from pydantic import BaseModel, Field
 
 from engine.grammar.errors import GrammarError
+from engine.grammar.programs import programs
 from tests.engine.grammar.schemas import FORMATS, generated_schemas
-from tests.engine.grammar.support import assert_valid, matcher, matches, wander
+from tests.engine.grammar.support import assert_valid, grammar, matcher, matches, wander
 
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}
 
@@ -142,7 +143,12 @@ CASES = [  # a schema, texts that it must allow, and texts that it must not
     ({"not": {"enum": ["a", 5, [1]]}}, ['"b"', "4", "5.5", "[2]", "[1, 1]"], ['"a"', '"\\u0061"', "5", "5.0", "[1]"]),
     ({"if": STRING, "then": {"minLength": 1}, "else": INTEGER}, ['"a"', "1"], ['""', "null"]),
     (
-        {"properties": {"a": {}, "b": {}}, "dependencies": {"b": ["a"]}, "maxProperties": 2},
+        {
+            "properties": {"a": {}, "b": {}},
+            "dependencies": {"b": ["a"]},
+            "maxProperties": 2,
+            "additionalProperties": {},
+        },
         ["{}", '{"a": 1, "b": 2}', '{"c": 1, "d": 2}'],
         ['{"b": 2}', '{"a": 1, "b": 2, "c": 3}'],
     ),
@@ -168,7 +174,7 @@ CASES = [  # a schema, texts that it must allow, and texts that it must not
         ["[1]"],
         ['["a"]'],
     ),
-    ({"properties": {"a": INTEGER | {"required": True}}}, ['{"a": 1}', '{"a": 1, "b": 2}'], ["{}"]),
+    ({"properties": {"a": INTEGER | {"required": True}}}, ['{"a": 1}'], ["{}"]),
     (
         {"type": "object"},
         [json.dumps({"a": [{"b": None}, 1]}, **style) for style in ({}, {"indent": 4}, {"separators": ",:"})],
@@ -203,6 +209,7 @@ REFUSED = [
     ("pattern", STRING | {"pattern": r"a(?=b)"}),
     ("pattern", STRING | {"pattern": r"\bword"}),
     ("pattern", STRING | {"pattern": "("}),
+    ("pattern", {"enum": ["a" * 3000, "a"], "pattern": "^(a{1,1000}){1,1000}$"}),
     ("oneOf", {"oneOf": [INTEGER | {"multipleOf": 2}, INTEGER | {"multipleOf": 3}]}),
     ("oneOf", {"oneOf": [{"const": index} for index in range(5000)]}),
     ("patternProperties", {"properties": {"é": {}}, "patternProperties": {r"^\w$": STRING}}),
@@ -256,10 +263,30 @@ def test_a_lenient_schema_loses_only_what_cannot_be_enforced(compiler):
         "id": INTEGER | {"enum": ["1"]},
     }
     schema = {"properties": properties, "required": ["tags", "id"]}
-    tag = {"format": {"type": "json_schema", "json_schema": schema, "lenient": True, "closed": True}}
+    tag = {"format": {"type": "json_schema", "json_schema": schema, "lenient": True}}
     good, faults = ['{"tags": [1, 1], "code": "ab", "n": 12, "id": 2}'], [("1, 1", ""), ("ab", "abc"), ("12", "5")]
     bad = [good[0].replace(*each) for each in [*faults, (": 2", ': "1"'), ("}", ', "other": 1}')]] + ["{}"]
     assert [text for text in good + bad if matches(compiler, tag, text, "structural_tag")] == good
+
+
+def test_what_a_lenient_schema_loses_leaves_no_rules_behind():
+    """A grammar has only so many symbols."""
+
+    def lines(extra):
+        properties = {f"p{index}": {"type": "array", "items": STRING, **extra} for index in range(20)}
+        tag = {"format": {"type": "json_schema", "json_schema": {"properties": properties}, "lenient": True}}
+        return programs(grammar(tag, "structural_tag"))[0][1].count("\n")
+
+    assert lines({"uniqueItems": True}) == lines({})
+
+
+def test_a_value_has_only_the_properties_and_type_that_its_schema_speaks_of(compiler):
+    members = {"who": {"properties": {"age": {"minimum": 0}}}, "code": {"pattern": "^A"}, "day": {"format": "date"}}
+    schema, meant = {"properties": members | {"any": {}}}, ['{"who": {"age": 1.5}, "code": "AB", "any": {"x": 1}}']
+    valid = [*meant, '{"x": 1}', '{"who": {"x": 1}}', '{"who": 7}', '{"who": {"age": ""}}', '{"code": 1}', '{"day": 1}']
+    assert [text for text in valid if matches(compiler, schema, text)] == meant
+    tag = {"format": {"type": "json_schema", "json_schema": schema, "closed": False}}
+    assert [text for text in [*valid, '{"code": "B"}'] if matches(compiler, tag, text, "structural_tag")] == valid
 
 
 def test_many_references_share_the_rules_of_their_target(compiler):
