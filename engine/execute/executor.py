@@ -85,10 +85,11 @@ class DeviceExecutor:
             self.futures.publish()
 
         device.limit_rows(space.limits.pass_tokens * space.limits.pooled_ranks)
-        device.prepare(lambda: [launch() for launch in (lay_out, forward, self._masker.restrict, sample)])
+        launches = lay_out, forward, self._masker.restrict, sample
+        device.prepare(lambda: [launch() for launch in launches])
         self.draft_runner.prepare(space.limits.drafts)
-        self._lay_out, self._forward, self._sample = (
-            replayable(device, launch, not settings.disable_graph) for launch in (lay_out, forward, sample)
+        self._lay_out, self._forward, self._restrict, self._sample = (
+            replayable(device, launch, not settings.disable_graph) for launch in launches
         )
 
     def wait(self, event: Event, meanwhile: Meanwhile = lambda: None) -> None:
@@ -125,7 +126,8 @@ class DeviceExecutor:
     def sample(self, step: DeviceStep, masks: Masks) -> None:
         stream = self.device.forward_stream
         if step.layout and masks:
-            step.copies += self._masker.apply(step.layout, masks)
+            step.copies += self._masker.upload(step.layout, masks)
+            self._restrict()
         self._sample()
         step.staging.download(step.plan)
         step.details = self._reader.download(step.plan)

@@ -126,7 +126,7 @@ class _Llguidance:
         mask = np.frombuffer(self._run(LLMatcher.compute_bitmask), np.int32)
         if (seconds := thread_time() - started) > _WARM_SECONDS:
             self._lexer.grew(int(seconds * _BYTES_PER_SECOND))
-        return mask * (not self._matcher.is_error())  # at a dead end
+        return np.zeros_like(mask) if self._matcher.is_error() else mask  # at a dead end
 
     def _run(self, call: Callable[[LLMatcher], Any]) -> Any:
         """An error may come from what other masks left in the lexer, so only one from a new lexer counts."""

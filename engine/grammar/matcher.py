@@ -38,7 +38,7 @@ class Matcher:
                 self._add(masks[walked], parser.mask())
             if walked:
                 parser.rollback(walked)
-        if not masks[0].any():  # a later row may be empty, since its drafts may never be sampled
+        if not np.count_nonzero(masks[0]):  # a later row may be empty, since its drafts may never be sampled
             raise GrammarError("the grammar has a dead end, where it allows no token")
 
     def _add(self, row: np.ndarray, mask: np.ndarray) -> None:
