@@ -27,9 +27,7 @@ PERSON = {
 PEOPLE = {"type": "array", "minItems": 50, "items": {"type": "object", "properties": PERSON, "required": [*PERSON]}}
 COMPILES = {
     "a small schema, the worker's first": {"type": "object", "properties": PERSON},
-    "a oneOf that is too large": {
-        "oneOf": [{"type": "string", "pattern": f"^{index}$"} for index in range(4000)]
-    },
+    "a oneOf that is too large": {"oneOf": [{"type": "string", "pattern": f"^{index}$"} for index in range(4000)]},
 }
 
 
