@@ -24,6 +24,7 @@ _SCHEMA = {
 }
 _EVIDENCE = "kv_transfer_bytes", "spec_accepted_tokens", "guard_syncs", "rebootstraps"
 _SECONDS = 600
+_DRAFTS_ROOM = 12  # tokens past a reply's end, and what rounding to a toy's pages loses
 
 
 class _Fleet(Fleet):
@@ -40,15 +41,17 @@ def run(stage: Stage) -> None:
     if stage.checks[-1]["error"]:
         return
 
-    # Every prompt fits the pool at once, but not every reply.
-    pool = sum(prompt + reply // 4 for prompt, reply in lengths)
+    # Every prompt fits the pool at once, but not every reply. The longest fits alone, or it would be cut short.
+    pool = max(sum(prompt + reply // 4 for prompt, reply in lengths), max(map(sum, lengths)) + _DRAFTS_ROOM)
     settings = eagle3_head(folder) | {"speculative_num_steps": 2, "prefill_workers": 1, "max_total_tokens": pool}
     flags = "--device", "cuda", "--page-size", 2 if stage.rehearses else 16, *ALL_REMOTE, *as_flags(settings)
     began = time.monotonic()
     with _Fleet(folder, *flags) as fleet, ThreadPoolExecutor(len(bodies)) as clients:
         stage.add("launches", {"fleet": "disaggregated", "workers": 2, "seconds to ready": time.monotonic() - began})
         with stage.check("prefill and decode workers, with a drafter, a grammar and a retraction"):
-            assert [reply for reply, _ in clients.map(lambda body: _chat(fleet, body), bodies)] == list(expected)
+            replies = clients.map(lambda body: _chat(fleet, body), bodies)
+            for (reply, length), wanted, its_length in zip(replies, expected, lengths, strict=True):
+                assert reply == wanted, f"{length}, {reply[2]}: {reply[0]!r}\n{its_length}, {wanted[2]}: {wanted[0]!r}"
             fleet.wait_until(lambda: not any(each["running"] for each in fleet.workers()))
             counts = {name: fleet.metric(f"baton_{name}_total") for name in _EVIDENCE}
             stage.add("what the disaggregated fleet did", counts)
