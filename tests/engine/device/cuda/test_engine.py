@@ -34,7 +34,7 @@ if ON_GPU:
 else:  # the interpreter takes half a second for a step
     JOBS = mixed_jobs(count=8, longest=24, new_tokens=3)[slice(None) if THOROUGH else slice(1, None, 3)]
 if THOROUGH:  # long and repetitive enough for looked-up drafts
-    JOBS.append(([5, 6, 6, 5], SamplingParams(max_new_tokens=16, seed=99, logit_bias={5: 50, 6: 50})))
+    JOBS.append(([5, 6, 6, 5], SamplingParams(max_new_tokens=16, seed=99, temperature=4, logit_bias={5: 50, 6: 50})))
 
 
 def cpu_or_reference():
