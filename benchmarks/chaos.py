@@ -12,7 +12,7 @@ from pathlib import Path
 
 from benchmarks.soak.disturbances import Disturbances
 from benchmarks.soak.rig import rigged
-from engine.model.files import model_folder
+from engine.weights.files import model_folder
 
 WORKER_TIMEOUT, CLIENTS = 3, 4
 FLEET = ["--prefill-workers", "2", "--decode-workers", "2", "--local-prefill-tokens", "0", "--max-total-tokens", "8192"]

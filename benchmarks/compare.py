@@ -17,21 +17,21 @@ from typing import Any
 
 import uvloop
 
+from baton.bench.client import first_model, open_session
+from baton.bench.load.description import Lengths, Load
+from baton.bench.load.results import Targets
+from baton.bench.prompts import Dialect, token_ids_below
+from baton.bench.report import figure
+from baton.bench.run import fresh_salt, warm_up
 from benchmarks import trials
 from benchmarks.contenders import Command, Contender, add_arguments, contenders_of
 from benchmarks.limits import Ceiling, measure_machine
 from benchmarks.servers import Server, launched
 from benchmarks.trials import Figures, Round, Trial, TrialError
-from disagg.load.description import Lengths, Load
-from disagg.load.results import Targets
 from engine.errors import LaunchError
+from engine.families.config import load_config
 from engine.machine.cores import usable_cores
-from engine.model.config import load_config
-from engine.model.files import model_folder
-from server.bench.client import first_model, open_session
-from server.bench.prompts import Dialect, token_ids_below
-from server.bench.report import figure
-from server.bench.run import fresh_salt, warm_up
+from engine.weights.files import model_folder
 
 LOADS = ("decode", "prefill", "serve16", "interference", "chat", "goodput")
 COUNTERS = {"baton_remote_prefill_tokens_total": "prefilled remotely", "baton_spec_accepted_tokens_total": "accepted"}

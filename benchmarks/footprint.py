@@ -16,8 +16,8 @@ import httpx
 import psutil
 
 from benchmarks.servers import Server, baton, serving
-from engine.model.config import load_config
-from engine.model.files import model_folder, weight_files
+from engine.families.config import load_config
+from engine.weights.files import model_folder, weight_files
 
 IDLE_SECONDS = 10
 GB = 1e9

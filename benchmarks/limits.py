@@ -20,8 +20,8 @@ from pathlib import Path
 
 import numpy as np
 
+from engine.families.config import ModelConfig
 from engine.machine.cores import usable_cores
-from engine.model.config import ModelConfig
 
 BUFFER_BYTES = 1 << 30  # far more than the caches hold
 ROUNDS, TRIES = 10_000_000, 5

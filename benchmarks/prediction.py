@@ -19,11 +19,11 @@ from typing import Any, NamedTuple
 import httpx
 import psutil
 
+from baton.plan.cost import interpolate
+from baton.plan.cost_file import read_costs
 from benchmarks.servers import LAUNCH_SECONDS, Server, serving
-from disagg.sim.planning.cost import interpolate
-from server.planning.cost_file import read_costs
 
-BATON = [sys.executable, "-P", "-m", "server.cli"]
+BATON = [sys.executable, "-P", "-m", "baton"]
 LOADS = {  # each with its number of requests
     "Closed loop": (28, "--concurrency 8 --input-tokens 48-208 --output-tokens 16-56"),
     "Open loop": (21, "--rate 1 --input-tokens 80-240 --output-tokens 12-36"),

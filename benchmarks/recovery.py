@@ -20,7 +20,7 @@ import httpx
 from safetensors.torch import load_file, save_file
 
 from benchmarks.servers import baton, serving
-from engine.model.files import model_folder
+from engine.weights.files import model_folder
 
 STREAMS = 4  # running during an update
 

@@ -24,8 +24,8 @@ import httpx
 import psutil
 import uvloop
 
+from baton.sim.mock_worker import MockWorker
 from benchmarks.servers import Server, serving
-from disagg.workers.mock import MockWorker
 from engine.settings import Settings
 
 CHAT = {"messages": [{"role": "user", "content": "Tell me a long story."}], "ignore_eos": True}
@@ -57,7 +57,7 @@ def router(model: str, slots: int, step_seconds: float, *flags: str) -> Iterator
     """With all its threads on one core, where the system allows that."""
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:
         endpoint = f"ipc://{folder}/router"
-        command = [sys.executable, "-P", "-m", "server.cli", "router", "--model-path", model, *flags]
+        command = [sys.executable, "-P", "-m", "baton", "router", "--model-path", model, *flags]
         settings = Settings(model_path=model, router=endpoint, max_running_requests=slots)
         worker = multiprocessing.Process(
             target=MockWorker(settings, step_seconds, slots).run, args=(bool,), daemon=True

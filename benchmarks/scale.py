@@ -15,8 +15,8 @@ import aiohttp
 
 from benchmarks.footprint import fleet_memory, kv_bytes_per_token, processes_of, sampled_memory
 from benchmarks.servers import Server, baton, serving, stream
-from engine.model.config import ModelConfig, load_config
-from engine.model.files import model_folder
+from engine.families.config import ModelConfig, load_config
+from engine.weights.files import model_folder
 
 
 @dataclass(frozen=True)

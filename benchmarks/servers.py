@@ -17,7 +17,7 @@ import httpx
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from server.bench import client
+from baton.bench import client
 
 LAUNCH_SECONDS = 1200
 ANSWER_SECONDS = STOP_SECONDS = 60
@@ -69,7 +69,7 @@ def _for_each(processes: list[psutil.Process], action: Callable[[psutil.Process]
 
 
 def baton(model: str, *flags: str) -> list[str]:
-    return [sys.executable, "-P", "-m", "server.cli", "serve", "--model-path", model, *flags]
+    return [sys.executable, "-P", "-m", "baton", "serve", "--model-path", model, *flags]
 
 
 @contextmanager

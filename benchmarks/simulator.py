@@ -9,9 +9,9 @@ import time
 from statistics import median
 from typing import NamedTuple
 
+from baton.sim.cluster import Cluster, StepReport
+from baton.sim.layout import FlatCosts, Layout, RouterCosts, Workers
 from disagg.routing.record import Record, Submission
-from disagg.sim.cluster import Cluster, StepReport
-from disagg.sim.layout import FlatCosts, Layout, RouterCosts, Workers
 from engine.limits import Limits
 from engine.request import SamplingParams
 from engine.settings import Settings

@@ -9,16 +9,16 @@ from typing import NamedTuple
 
 import aiohttp
 
+from baton.bench.client import start_reply, stream
+from baton.bench.load.description import Lengths, Load
+from baton.bench.load.generate import make_requests
+from baton.bench.load.request import Piece, Request
+from baton.bench.load.results import Result, Summary, Targets, summarize
+from baton.bench.prompts import Dialect
+from baton.bench.reply import Reply
+from baton.bench.run import Run
 from benchmarks.limits import Ceiling
 from benchmarks.speculation import PROMPTS
-from disagg.load.description import Lengths, Load
-from disagg.load.generate import make_requests
-from disagg.load.request import Piece, Request
-from disagg.load.results import Result, Summary, Targets, summarize
-from server.bench.client import start_reply, stream
-from server.bench.prompts import Dialect
-from server.bench.reply import Reply
-from server.bench.run import Run
 
 SPEED = "tokens/s"
 Figures = dict[str, float]  # less is better where the name ends in ms

@@ -4,27 +4,27 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from engine.cache.workspace import Workspace
 from engine.device import open_device
 from engine.device.interface import Device
 from engine.errors import LaunchError
 from engine.execute.executor import DeviceExecutor
+from engine.families.config import ModelConfig, load_config
+from engine.layers.decoder import Decoder
 from engine.limits import Limits
 from engine.loop import Loop, Meanwhile
-from engine.model.checkpoint import Checkpoint
-from engine.model.config import ModelConfig, load_config
-from engine.model.decoder import Decoder
-from engine.model.files import model_folder
-from engine.model.live import LiveWeights
-from engine.model.sharding import WHOLE, Sharding, Split
-from engine.model.weights import Loader
-from engine.model.workspace import Workspace
-from engine.parallel.mirror import LeadingExecutor
-from engine.parallel.team import Team
+from engine.parallel.group import Team
+from engine.parallel.tensor_parallel import LeadingExecutor
 from engine.schedule.scheduler import Scheduler
 from engine.settings import Settings
 from engine.sizing import size_rank
 from engine.spec.choose import choose_drafter
 from engine.spec.drafter import DrafterSource
+from engine.weights.checkpoint import Checkpoint
+from engine.weights.files import model_folder
+from engine.weights.live import LiveWeights
+from engine.weights.loader import Loader
+from engine.weights.sharding import WHOLE, Sharding, Split
 
 
 @dataclass(frozen=True)

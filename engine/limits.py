@@ -6,7 +6,7 @@ It needs no torch, so that the simulator sizes its engines by the same rules.
 from dataclasses import dataclass, replace
 
 from engine.errors import LaunchError
-from engine.model.config import ModelConfig
+from engine.families.config import ModelConfig
 from engine.settings import Settings
 
 GIB = 1 << 30

@@ -20,11 +20,11 @@ from engine.limits import (
     weight_sharers,
 )
 from engine.machine.memory import available_memory
-from engine.model.sharding import Sharding, Split
-from engine.model.weights import Loader
-from engine.parallel.team import Team
+from engine.parallel.group import Team
 from engine.settings import Settings
 from engine.spec.drafter import DrafterSource
+from engine.weights.loader import Loader
+from engine.weights.sharding import Sharding, Split
 
 log = logging.getLogger(__name__)
 

@@ -11,9 +11,9 @@ from starlette.requests import ClientDisconnect
 
 from disagg.routing.router import Overloaded, Unavailable
 from engine.errors import RequestError
-from server.http.openapi import describe
-from server.http.responses import HttpError, Json
+from server.protocol.responses import HttpError, Json
 from server.routes import chat, completions, control, generate, status, tokens, weights
+from server.routes.openapi import describe
 from server.service import Service
 
 _REFUSALS: dict[type[Exception], Callable[[Any], HttpError]] = {

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from engine.errors import LaunchError
-from engine.model.config import read_json
+from engine.families.config import read_json
 
 
 def read_text(path: Path) -> str:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from engine.errors import RequestError
-from engine.model.config import load_config
+from engine.families.config import load_config
 from engine.settings import Settings
 from server.files import read_optional_json
 from server.lanes import Lanes

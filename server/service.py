@@ -7,12 +7,16 @@ from starlette.requests import Request
 from disagg.routing.router import Router
 from engine.errors import RequestError
 from engine.settings import Settings
-from server.generation.logprob_budget import OpenLogprobs
-from server.generation.turns import Turns
-from server.http.responses import HttpError
 from server.limits import MAX_CHOICES, MAX_REQUEST_TOKENS
 from server.model import ServedModel
 from server.monitoring.metrics import Metrics
+from server.protocol.responses import HttpError
+from server.turns import Turns
+
+
+@dataclass
+class OpenLogprobs:
+    count: int = 0
 
 
 @dataclass

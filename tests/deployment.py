@@ -23,9 +23,9 @@ def run(*command, **options):
 
 
 def baton(*arguments, **options):
-    return run(sys.executable, "-P", "-m", "server.cli", *arguments, **options)
+    return run(sys.executable, "-P", "-m", "baton", *arguments, **options)
 
 
 def parse_settings(command, flags, environment):
     """As `baton COMMAND` would."""
-    return import_module(f"server.cli.{command}").parse(flags, environment)
+    return import_module(f"baton.cli.{command}").parse(flags, environment)

@@ -33,7 +33,7 @@ class Command:
         own = {"XDG_STATE_HOME": self._folder.name, "BATON_WEIGHTS_DIR": f"{self._folder.name}/weights"}
         with open(self._log.name, "ab") as output:
             self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "server.cli", *map(str, arguments)],
+                [sys.executable, "-P", "-m", "baton", *map(str, arguments)],
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,

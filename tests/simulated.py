@@ -2,9 +2,9 @@
 
 import random
 
-from disagg.sim.engine import SimulatedEngine
-from disagg.sim.layout import Layout
-from disagg.sim.models import CheckedModel, hashes_of, token_after
+from baton.sim.engine import SimulatedEngine
+from baton.sim.layout import Layout
+from baton.sim.models import CheckedModel, hashes_of, token_after
 from engine.request import Finish, Token
 from engine.schedule.draft_length import DraftLength
 from engine.settings import Settings

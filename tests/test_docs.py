@@ -15,7 +15,7 @@ PAGES = [
     *(ROOT / f"{name}.md" for name in ("README", "CONTRIBUTING", "CHANGELOG")),
     *sorted((ROOT / "docs").glob("*.md")),
 ]
-TOP = "engine|disagg|server|tests|benchmarks|configs|docker|docs"
+TOP = "baton|engine|disagg|server|tests|benchmarks|configs|docker|docs"
 NOT_IN_THE_REPOSITORY = {"docker/.env", "docker/baton.env", "docker/more.yaml"}  # the user writes them
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -38,7 +38,7 @@ def links(page):
 
 @cache
 def flags_of(command):
-    done = subprocess.run([sys.executable, "-m", "server.cli", command, "--help"], capture_output=True, timeout=60)
+    done = subprocess.run([sys.executable, "-m", "baton", command, "--help"], capture_output=True, timeout=60)
     assert done.returncode == 0, f"there is no command {command}"
     return set(re.findall(r"--[\w-]+", done.stdout.decode()))
 

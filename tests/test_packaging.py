@@ -11,7 +11,7 @@ import pytest
 from tests.fleet import Fleet
 from tests.installs import ROOT, users_folder
 
-PACKAGES = ("engine", "disagg", "server")
+PACKAGES = ("engine", "disagg", "server", "baton")
 
 
 def build(kind, source, output, **variables):

@@ -10,8 +10,8 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from benchmarks.random_model import random_weights
-from engine.model.config import load_config
-from engine.model.files import weight_files
+from engine.families.config import load_config
+from engine.weights.files import weight_files
 
 SHAPE = {
     "architectures": ["Qwen3MoeForCausalLM"],

@@ -15,7 +15,7 @@ from benchmarks.soak.fault import Fault
 from benchmarks.soak.resources import FEWEST_SAMPLES, Resources
 from benchmarks.soak.rig import Rig, rigged
 from benchmarks.soak.traffic import CHAT, COMPLETIONS, GENERATE
-from engine.model.files import model_folder
+from engine.weights.files import model_folder
 
 CLIENTS, NEW_TOKENS = 12, 120
 FLEET = ["--prefill-workers", "1", "--decode-workers", "2", "--dp-size", "2", "--enable-dp-attention"]

@@ -16,15 +16,12 @@ from msgspec.structs import replace
 from disagg import wire
 from disagg.routing.desired import MOST_DRAINS, Origin, StateStore
 from disagg.routing.membership import Member, Membership
+from disagg.weights.errors import UpdateFailed
 
 log = logging.getLogger(__name__)
 
 PauseMode = Literal["abort", "retract", "in_place"]
 _Steps = Iterator[Callable[[], bool]]
-
-
-class UpdateFailed(Exception):
-    """The call has changed nothing: every rank has the weights that it had."""
 
 
 class Requests(Protocol):

@@ -8,8 +8,8 @@ from collections.abc import Callable, Container
 from disagg import wire
 from disagg.routing.membership import Member, Membership
 from disagg.routing.record import Record
+from engine.cache.pages import chain_next, chain_start
 from engine.request import Request
-from engine.schedule.pages import chain_next, chain_start
 
 log = logging.getLogger(__name__)
 

@@ -7,19 +7,20 @@ from collections.abc import Callable, Iterator, Sequence
 
 from disagg import wire
 from disagg.clock import WatchClock
-from disagg.routing.control import Call, PauseMode, UpdateFailed
+from disagg.routing.control import Call, PauseMode
 from disagg.routing.file_store import FileStore
 from disagg.routing.fleet import ABORTED, Fleet, Overloaded, Unavailable
 from disagg.routing.membership import WorkerStatus
 from disagg.routing.record import Record, Submission
 from disagg.sockets.transport import Listener, open_context
 from disagg.weights.download import read_chunk
+from disagg.weights.errors import UpdateFailed
 from disagg.weights.served_copy import ServedCopy
 from disagg.weights.store import Staged
 from engine.request import Finish, SamplingParams, Tally, Token
 from engine.settings import Settings
 
-__all__ = ["COUNTER_HELP", "Overloaded", "PauseMode", "Router", "Stream", "Unavailable", "UpdateFailed", "WorkerStatus"]
+__all__ = ["COUNTER_HELP", "Overloaded", "PauseMode", "Router", "Stream", "Unavailable", "WorkerStatus"]
 
 log = logging.getLogger(__name__)
 

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from disagg import wire
-from disagg.transfer.fetcher import Fetcher, PageStore
-from disagg.transfer.supplier import Supplier
+from disagg.transfer.receiver import Fetcher, PageStore
+from disagg.transfer.sender import Supplier
 from engine.schedule.scheduler import Scheduler
 from engine.settings import Settings
 

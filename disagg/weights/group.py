@@ -7,7 +7,7 @@ import sys
 
 import msgspec
 
-from disagg.routing.router import UpdateFailed
+from disagg.weights.errors import UpdateFailed
 from disagg.weights.orders import Join, Order, Probe, Receive, Report
 from engine.settings import Settings
 

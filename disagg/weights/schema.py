@@ -3,9 +3,9 @@
 from collections.abc import Collection, Mapping
 from dataclasses import fields
 
-from disagg.routing.router import UpdateFailed
+from disagg.weights.errors import UpdateFailed
 from disagg.weights.tensors import DTYPES, Shape, Stored
-from engine.model.config import ModelConfig
+from engine.families.config import ModelConfig
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 

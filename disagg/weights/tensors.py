@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 import xxhash
 
-from disagg.routing.router import UpdateFailed
+from disagg.weights.errors import UpdateFailed
 
 Shape = tuple[int, ...]
 

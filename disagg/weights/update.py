@@ -8,7 +8,7 @@ import asyncio
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from disagg.routing.router import UpdateFailed
+from disagg.weights.errors import UpdateFailed
 from disagg.weights.group import Group
 from disagg.weights.orders import Incoming, Receive
 from disagg.weights.schema import Schema, is_ignored

@@ -8,8 +8,8 @@ from typing import Any
 from engine.grammar.errors import GrammarError
 from engine.request import Burst, Finish, Grammar, Request
 from engine.schedule.constraint import Constraint, Matcher
-from engine.schedule.job import Job
 from engine.schedule.scheduler import Scheduler
+from engine.schedule.sequence import Job
 
 log = logging.getLogger(__name__)
 

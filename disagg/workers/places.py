@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from disagg.sockets.transport import host_and_port
 from engine.errors import LaunchError
-from engine.parallel.meeting import Meeting, listen_for_ranks
+from engine.parallel.address import Meeting, listen_for_ranks
 from engine.settings import Settings
 
 

@@ -20,8 +20,8 @@ from disagg.workers.rank import run_rank
 from engine.errors import LaunchError
 from engine.limits import GIB
 from engine.machine.memory import available_memory
-from engine.model.files import draft_folder, model_folder
 from engine.settings import Settings
+from engine.weights.files import draft_folder, model_folder
 
 _GRACE_SECONDS = 2.0
 

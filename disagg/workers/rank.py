@@ -14,22 +14,22 @@ from disagg import wire
 from disagg.clock import WatchClock
 from disagg.sockets.transport import Dialer, Listener, open_context
 from disagg.transfer.links import DecodeLinks, KvLinks, PrefillLinks
-from disagg.transfer.supplier import Supplier
+from disagg.transfer.sender import Supplier
 from disagg.weights.download import Download, read_chunk
 from disagg.weights.store import WeightStore
 from disagg.workers.admission import Admission
-from disagg.workers.doorbell import Doorbell, Sleeper
-from disagg.workers.follower import Follower
 from disagg.workers.health import Health
+from disagg.workers.idle import Doorbell, Sleeper
 from disagg.workers.places import Place, new_worker_id
+from disagg.workers.reconciler import Follower
 from disagg.workers.worker import Worker
 from engine.errors import LaunchError
-from engine.model.files import tokenizer_digest
 from engine.settings import Settings
+from engine.weights.files import tokenizer_digest
 
 if TYPE_CHECKING:
     from engine.assemble import Engine
-    from engine.parallel.team import Team
+    from engine.parallel.group import Team
 
 _FAREWELL_MILLISECONDS = 200
 
@@ -56,7 +56,7 @@ def run_rank(settings: Settings, place: Place) -> None:
         progress(0.0)  # before torch, which takes seconds to import
         gc.disable()  # collections would be a tenth of that time
         from engine.assemble import assemble
-        from engine.parallel.mirror import follow
+        from engine.parallel.tensor_parallel import follow
         from engine.trace.probes import trace_engine
 
         gc.freeze()
@@ -107,7 +107,7 @@ def run_rank(settings: Settings, place: Place) -> None:
 
 
 def _join_team(settings: Settings, place: Place) -> "Team | None":
-    from engine.parallel.team import Team
+    from engine.parallel.group import Team
 
     size = settings.team_size
     return Team(place.rank % size, size, place.meeting, settings.worker_timeout) if place.meeting else None

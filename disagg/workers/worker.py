@@ -10,11 +10,11 @@ from msgspec.structs import replace
 from disagg import wire
 from disagg.transfer.links import KvLinks
 from disagg.workers.admission import Admission
-from disagg.workers.follower import Follower
+from disagg.workers.reconciler import Follower
 
 if TYPE_CHECKING:
     from disagg.sockets.transport import Dialer
-    from disagg.workers.doorbell import Sleeper
+    from disagg.workers.idle import Sleeper
     from engine.assemble import Engine
 
 _POLL_SECONDS = 0.005

@@ -5,8 +5,8 @@ import math
 import numpy as np
 import torch
 
+from engine.cache.workspace import Workspace
 from engine.device.buffers import INT, Details
-from engine.model.workspace import Workspace
 from engine.request import SamplingParams, Token
 from engine.schedule.plan import Plan
 

@@ -2,8 +2,8 @@
 
 from functools import partial
 
+from engine.cache.future_map import FutureMap
 from engine.device.interface import Device, Event
-from engine.execute.future_map import FutureMap
 from engine.execute.graphs import Launch, replayable
 from engine.settings import Settings
 from engine.spec.drafter import Drafter

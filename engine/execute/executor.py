@@ -10,21 +10,21 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from engine.cache.future_map import FutureMap
 from engine.device.interface import Event, Stream
 from engine.execute.barrier import Barrier
 from engine.execute.details import DetailCopy, DetailReader
 from engine.execute.draft_runner import DraftRunner
-from engine.execute.future_map import FutureMap
 from engine.execute.graphs import replayable
 from engine.execute.masking import Layout, Masker
 from engine.execute.rows import row_writes
 from engine.execute.staging import Staging
+from engine.layers.decoder import Decoder
 from engine.loop import POLL_SECONDS, Meanwhile
-from engine.model.checkpoint import Entry, list_file
-from engine.model.decoder import Decoder
 from engine.schedule.plan import Masks, Plan, Result
 from engine.settings import Settings
 from engine.spec.drafter import Drafter
+from engine.weights.checkpoint import Entry, list_file
 
 
 @dataclass

@@ -5,8 +5,8 @@ from array import array
 import torch
 from torch import Tensor
 
+from engine.cache.workspace import Workspace
 from engine.device.buffers import INT, Span
-from engine.model.workspace import Workspace
 from engine.schedule.plan import Masks, Plan
 
 

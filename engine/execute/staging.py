@@ -4,11 +4,11 @@ from itertools import accumulate
 
 import torch
 
+from engine.cache.future_map import FutureMap
+from engine.cache.workspace import Workspace
 from engine.device.buffers import INT, Samples, Span, TokenPool
 from engine.device.memory import lazy_zeros
 from engine.execute.details import DetailCopy
-from engine.execute.future_map import FutureMap
-from engine.model.workspace import Workspace
 from engine.request import Token
 from engine.schedule.plan import Outcome, Plan
 

@@ -18,8 +18,8 @@ from engine.grammar.errors import GrammarError
 from engine.grammar.libraries import STACK_BYTES, Program, Vocabulary, complaint, has_ebnf
 from engine.grammar.matcher import Matcher
 from engine.grammar.spelling import Spelling
-from engine.model.tokenizer import load_tokenizer
 from engine.request import Grammar
+from engine.weights.tokenizer import load_tokenizer
 
 __all__ = ["GrammarCompiler", "GrammarError"]
 

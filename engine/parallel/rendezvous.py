@@ -13,7 +13,7 @@ from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 from torch.distributed import DistError
 
 from engine.errors import LaunchError
-from engine.parallel.meeting import Meeting
+from engine.parallel.address import Meeting
 
 log = logging.getLogger(__name__)
 

@@ -6,8 +6,8 @@ would take cores from the rest of the burst, and repeat those steps for every wa
 
 from itertools import islice
 
-from engine.schedule.cache import PrefixCache
-from engine.schedule.job import Lease
+from engine.schedule.prefix_cache import PrefixCache
+from engine.schedule.sequence import Lease
 
 ENOUGH_ROWS = 16  # about where a CPU's step becomes bound by arithmetic
 SHORTEST_REPLY = 16  # tokens; a shorter one has few steps to share

@@ -8,15 +8,15 @@ from itertools import count
 from operator import attrgetter
 from typing import NamedTuple
 
+from engine.cache.pages import chain_start
 from engine.limits import Limits
 from engine.request import Burst, Finish, Request
-from engine.schedule.cache import PrefixCache
 from engine.schedule.constraint import Constraint
 from engine.schedule.draft_length import DraftLength
 from engine.schedule.gathering import is_worth_waiting
-from engine.schedule.job import Job, Lease
-from engine.schedule.pages import chain_start
 from engine.schedule.plan import Binding, Mapping, Masks, Outcome, Plan, Result, Work
+from engine.schedule.prefix_cache import PrefixCache
+from engine.schedule.sequence import Job, Lease
 
 log = logging.getLogger(__name__)
 

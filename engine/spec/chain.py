@@ -6,9 +6,9 @@ from functools import partial
 
 from torch import Tensor
 
-from engine.execute.future_map import FutureMap
-from engine.model.decoder import Tap
-from engine.model.workspace import Workspace
+from engine.cache.future_map import FutureMap
+from engine.cache.workspace import Workspace
+from engine.layers.decoder import Tap
 from engine.spec.drafter import Drafter, Pass
 
 

@@ -3,14 +3,14 @@
 from pathlib import Path
 
 from engine.errors import LaunchError
-from engine.model.config import ModelConfig
-from engine.model.files import draft_folder
+from engine.families.config import ModelConfig
 from engine.settings import Settings
 from engine.spec.drafter import DrafterSource
 from engine.spec.head_layout import read_head
 from engine.spec.heads import HeadSource
 from engine.spec.ngram import NgramSource
 from engine.spec.standalone import StandaloneSource
+from engine.weights.files import draft_folder
 
 
 def choose_drafter(settings: Settings, target: ModelConfig, target_folder: Path) -> DrafterSource:

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Callable, Sequence
 
-from engine.execute.future_map import FutureMap
-from engine.model.checkpoint import Checkpoint
-from engine.model.decoder import Decoder, Tap
+from engine.cache.future_map import FutureMap
+from engine.layers.decoder import Decoder, Tap
 from engine.schedule.draft_length import MOST_ADAPTIVE_STEPS, AdaptiveDraftLength, DraftLength
+from engine.weights.checkpoint import Checkpoint
 
 Pass = Callable[[], object]
 

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from engine.errors import LaunchError
-from engine.model.checkpoint import Checkpoint
-from engine.model.config import ModelConfig, parse_config, read_json
+from engine.families.config import ModelConfig, parse_config, read_json
+from engine.weights.checkpoint import Checkpoint
 
 HeadKind = Literal["EAGLE", "EAGLE3", "multi-layer EAGLE"]
 

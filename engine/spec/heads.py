@@ -13,12 +13,12 @@ from torch import Tensor
 from engine.device.buffers import REAL
 from engine.device.interface import Matrix
 from engine.errors import LaunchError
-from engine.model.decoder import Blocks, Decoder
-from engine.model.weights import Loader, upload
+from engine.layers.decoder import Blocks, Decoder
 from engine.schedule.draft_length import MOST_ADAPTIVE_STEPS
 from engine.spec.chain import ChainDrafter, Stage
 from engine.spec.drafter import Drafter, DrafterSource
 from engine.spec.head_layout import HeadLayout
+from engine.weights.loader import Loader, upload
 
 
 class HeadSource(DrafterSource):

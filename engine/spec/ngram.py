@@ -2,9 +2,9 @@
 
 from functools import partial
 
-from engine.execute.future_map import FutureMap
-from engine.model.decoder import Decoder
-from engine.model.workspace import Workspace
+from engine.cache.future_map import FutureMap
+from engine.cache.workspace import Workspace
+from engine.layers.decoder import Decoder
 from engine.spec.drafter import Drafter, DrafterSource, Pass
 
 SHORTEST_MATCH = 2

@@ -6,12 +6,12 @@ from tokenizers import Tokenizer
 from torch import Tensor
 
 from engine.errors import LaunchError
-from engine.model.checkpoint import Checkpoint
-from engine.model.config import ModelConfig, load_config
-from engine.model.decoder import Decoder
-from engine.model.weights import Loader
+from engine.families.config import ModelConfig, load_config
+from engine.layers.decoder import Decoder
 from engine.spec.chain import ChainDrafter, Stage
 from engine.spec.drafter import Drafter, DrafterSource
+from engine.weights.checkpoint import Checkpoint
+from engine.weights.loader import Loader
 
 
 class StandaloneSource(DrafterSource):

@@ -1,20 +1,15 @@
 """Bounds the logprobs in one reply, and in all. Most end long before their limit, so they are counted as they come."""
 
 from collections.abc import Coroutine
-from dataclasses import dataclass
 from typing import Any
 
 from server.generation.choice import Choice
 from server.generation.sampling import Job
-from server.http.responses import HttpError
+from server.protocol.responses import HttpError
+from server.service import OpenLogprobs
 
 _FULL_REPLIES = 8  # all open replies together may hold as many logprobs as this many of the largest
 _SMALL_PART = 512  # a reply with less than this part of its limit goes on even then
-
-
-@dataclass
-class OpenLogprobs:
-    count: int = 0
 
 
 class LogprobBudget:

@@ -14,7 +14,7 @@ from server.generation.choice import Choice, Span
 from server.generation.logprob_budget import LogprobBudget
 from server.generation.sampling import Job
 from server.http.gate import Exchange
-from server.http.responses import HttpError, Json, encode_json, spelled
+from server.protocol.responses import HttpError, Json, encode_json, spelled
 from server.service import Service
 
 _EVENT_HEADERS = [

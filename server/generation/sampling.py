@@ -9,10 +9,10 @@ from pydantic import Field
 
 from engine.errors import RequestError
 from engine.request import MAX_LOGIT_BIAS, MAX_STOP_TOKENS, SamplingParams
-from server.generation.constraints import Constraint
-from server.http.body import Body, Integer, Items
 from server.limits import MAX_N, MAX_STOP_CHARACTERS, MAX_STOP_STRINGS
 from server.model import ServedModel
+from server.protocol.body import Body, Integer, Items
+from server.protocol.constraints import Constraint
 from server.text.detokenizer import Detokenizer, TextOptions
 
 _PASSED_THROUGH = (

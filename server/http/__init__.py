@@ -1,1 +1,1 @@
-"""What every route shares: connections, keys, bodies, responses and the OpenAPI description."""
+"""What a request passes before its route: the connection, keys and the gate."""

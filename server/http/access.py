@@ -9,8 +9,8 @@ from starlette.datastructures import Headers
 from starlette.types import Scope
 
 from engine.settings import Settings
-from server.http.responses import HttpError
 from server.http.sites import Sites, host_name, is_from_a_page
+from server.protocol.responses import HttpError
 
 OPEN_PATHS = frozenset({"/health", "/ready", "/health_generate", "/metrics"})
 GENERATION_PATHS = frozenset({"/generate", "/v1/completions", "/v1/chat/completions"})

@@ -14,9 +14,9 @@ from starlette.routing import Match
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from server.http.access import GENERATION_PATHS, OPEN_PATHS, Access
-from server.http.responses import HttpError
 from server.http.sites import Sites
 from server.limits import MAX_BODY_BYTES, MAX_OPEN_BODY_BYTES, MAX_REQUEST_ID_CHARACTERS
+from server.protocol.responses import HttpError
 from server.service import Service
 
 log = logging.getLogger(__name__)

@@ -5,8 +5,8 @@ import logging
 import time
 from collections import Counter
 
-from disagg.routing.router import WorkerStatus
-from server.service import Service
+from disagg.routing.router import Router, WorkerStatus
+from server.monitoring.metrics import Metrics
 
 log = logging.getLogger(__name__)
 
@@ -14,32 +14,32 @@ _Totals = Counter[tuple[str, str]]  # by rank, so that one which leaves takes no
 _RANK_COUNTERS = ("prompt_tokens", "cached_tokens", "spec_draft_tokens", "spec_accepted_tokens")
 
 
-async def log_status(service: Service) -> None:
-    before, began = _totals(service), time.monotonic()
-    while interval := service.settings.status_interval:
+async def log_status(router: Router, metrics: Metrics, interval: float) -> None:
+    before, began = _totals(router, metrics), time.monotonic()
+    while interval:
         await asyncio.sleep(interval)
-        totals, now, new = _totals(service), time.monotonic(), Counter[str]()
+        totals, now, new = _totals(router, metrics), time.monotonic(), Counter[str]()
         for (_, name), count in (totals - before).items():
             new[name] += count
-        if new or service.router.open_requests:
-            log.info("%s", _line(service, new, now - began))
+        if new or router.open_requests:
+            log.info("%s", _line(router, new, now - began))
         before, began = totals, now
 
 
-def _serving(service: Service) -> list[WorkerStatus]:
+def _serving(router: Router) -> list[WorkerStatus]:
     """Tensor-parallel followers repeat their leader's figures, and are left out."""
-    return [rank for rank in service.router.workers() if rank.role != "prefill" and rank.leads]
+    return [rank for rank in router.workers() if rank.role != "prefill" and rank.leads]
 
 
-def _totals(service: Service) -> _Totals:
-    totals = Counter({("", "tokens"): service.metrics.generated_tokens, ("", "429"): service.metrics.responses[429]})
-    for rank in _serving(service):
+def _totals(router: Router, metrics: Metrics) -> _Totals:
+    totals = Counter({("", "tokens"): metrics.generated_tokens, ("", "429"): metrics.responses[429]})
+    for rank in _serving(router):
         totals.update({(f"{rank.id}.{rank.rank}", name): int(rank.counters.get(name, 0)) for name in _RANK_COUNTERS})
     return totals
 
 
-def _line(service: Service, new: Counter[str], seconds: float) -> str:
-    router, ranks = service.router, _serving(service)
+def _line(router: Router, new: Counter[str], seconds: float) -> str:
+    ranks = _serving(router)
     parts = [
         f"{router.open_requests} open",
         f"{sum(rank.running for rank in ranks)} running",

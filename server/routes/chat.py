@@ -12,12 +12,12 @@ from pydantic import PrivateAttr
 from engine.errors import RequestError
 from engine.request import Token
 from server.generation.choice import Choice, Span
-from server.generation.constraints import Constraint
 from server.generation.reply import Reply
 from server.generation.sampling import Job
-from server.http.body import Integer, Items, OrEmpty, read_body
-from server.http.responses import encode_json, spelled
 from server.model import ServedModel
+from server.protocol.body import Integer, Items, OrEmpty, read_body
+from server.protocol.constraints import Constraint
+from server.protocol.responses import encode_json, spelled
 from server.routes.conversation import Conversation, offloaded
 from server.routes.meta_info import meta_info
 from server.routes.openai import SPELLING, OpenAIFormat, OpenAIRequest, finite

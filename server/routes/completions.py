@@ -8,8 +8,8 @@ from engine.request import Token
 from server.generation.choice import Choice, Span
 from server.generation.reply import Reply
 from server.generation.sampling import Job, as_batch
-from server.http.body import Integer, Items, read_body
 from server.model import ServedModel
+from server.protocol.body import Integer, Items, read_body
 from server.routes.openai import SPELLING, OpenAIFormat, OpenAIRequest, finite
 from server.service import service_of
 from server.text.detokenizer import Detokenizer, TextOptions

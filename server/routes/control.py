@@ -5,11 +5,11 @@ from typing import Any, Literal, TypeVar
 
 from fastapi import APIRouter, Request, Response
 
-from disagg.routing.router import UpdateFailed
-from disagg.weights.updater import Updater
+from disagg.routing.updater import Updater
+from disagg.weights.errors import UpdateFailed
 from engine.errors import RequestError
-from server.http.body import Body, Name, read_body
-from server.http.responses import HttpError, Json
+from server.protocol.body import Body, Name, read_body
+from server.protocol.responses import HttpError, Json
 from server.service import service_of
 
 routes = APIRouter()

@@ -9,8 +9,8 @@ from fastapi import Request
 from pydantic import Field
 
 from engine.errors import RequestError
-from server.http.body import Body, Items, OrEmpty
 from server.model import ServedModel
+from server.protocol.body import Body, Items, OrEmpty
 from server.service import service_of
 from server.tools.fields import Offer, Tool, ToolChoice, offer_of
 from server.tools.history import text_of

@@ -7,13 +7,13 @@ from fastapi import APIRouter, Request, Response
 
 from engine.errors import RequestError
 from server.generation.choice import Choice, Span
-from server.generation.constraints import Constraint
 from server.generation.reply import Format, Reply
 from server.generation.resume import resumed
 from server.generation.sampling import Job, Recipe, SamplingFields, as_batch
-from server.http.body import Body, Integer, Items, Name, read_body
-from server.http.responses import spelled
 from server.model import ServedModel
+from server.protocol.body import Body, Integer, Items, Name, read_body
+from server.protocol.constraints import Constraint
+from server.protocol.responses import spelled
 from server.routes.meta_info import meta_info
 from server.routes.token_rows import MaskLogprobs, TokenRows, Wanted
 from server.service import Service, service_of

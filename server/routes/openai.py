@@ -7,11 +7,11 @@ from typing import Any
 
 from engine.errors import RequestError
 from server.generation.choice import Choice, Span
-from server.generation.constraints import Constraint, ResponseFormat
 from server.generation.reply import Format
 from server.generation.sampling import SamplingFields
-from server.http.body import Body, Integer, Name
 from server.model import ServedModel
+from server.protocol.body import Body, Integer, Name
+from server.protocol.constraints import Constraint, ResponseFormat
 
 SPELLING = {"max_new_tokens": "max_tokens", "min_new_tokens": "min_tokens"}
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from server.http.responses import HttpError, Json
+from server.protocol.responses import HttpError, Json
 from server.service import Service, service_of
 
 routes = APIRouter()

@@ -6,9 +6,9 @@ from fastapi import APIRouter, Request, Response
 
 from engine.errors import RequestError
 from server.generation.sampling import as_batch
-from server.http.body import Body, Items, read_body
-from server.http.responses import Json
 from server.limits import MAX_CHOICES, MAX_TEXT_CHARACTERS
+from server.protocol.body import Body, Items, read_body
+from server.protocol.responses import Json
 from server.routes.conversation import Conversation, offloaded
 from server.service import service_of
 

@@ -5,11 +5,11 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter, Request
 from pydantic import BeforeValidator, Field
 
-from disagg.routing.router import UpdateFailed
+from disagg.weights.errors import UpdateFailed
 from disagg.weights.orders import Incoming, Join
 from disagg.weights.update import Bucket
 from engine.errors import RequestError
-from server.http.body import Body, Integer, Items, Name, read_body
+from server.protocol.body import Body, Integer, Items, Name, read_body
 from server.routes.control import outcome, read_optional_body, updater_of
 from server.service import service_of
 

@@ -13,7 +13,7 @@ from jinja2.nodes import Node
 from jinja2.parser import Parser
 
 from engine.errors import LaunchError, RequestError
-from engine.model.files import TEMPLATE_FILES
+from engine.weights.files import TEMPLATE_FILES
 from server.files import read_optional_json, read_text
 from server.text.authored import Spellings, is_own, joined, own
 from server.text.sandbox import Sandbox

@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 
 from engine.grammar.spelling import Spelling
-from engine.model.tokenizer import load_tokenizer
+from engine.weights.tokenizer import load_tokenizer
 from server.files import read_optional_json
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from engine.errors import RequestError
-from server.http.body import Body, Items, OrEmpty
+from server.protocol.body import Body, Items, OrEmpty
 from server.tools.formats import NAME_CHARACTER
 
 MAX_TOOLS = 1024

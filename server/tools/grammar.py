@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from server.generation.constraints import ANY_OBJECT, Constraint
+from server.protocol.constraints import ANY_OBJECT, Constraint
 from server.tools.fields import Function, Offer
 from server.tools.formats import CallFormat
 from server.tools.parser import Expected

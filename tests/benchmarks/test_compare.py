@@ -5,15 +5,15 @@ from contextlib import ExitStack
 import psutil
 import pytest
 
+from baton.bench.load.results import Result
+from baton.bench.prompts import Dialect
 from benchmarks import trials
 from benchmarks.compare import Score, Seat, parse, play, rows
 from benchmarks.contenders import Contender, contenders_of
 from benchmarks.limits import Ceiling, Machine
 from benchmarks.servers import serving
-from disagg.load.results import Result
-from engine.model.config import parse_config
-from server.bench.prompts import Dialect
-from tests.server.bench.imitation import imitation, usual
+from engine.families.config import parse_config
+from tests.baton.bench.imitation import imitation, usual
 
 HEALTHY = """
 import http.server, sys

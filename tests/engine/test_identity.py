@@ -35,14 +35,14 @@ def test_pages_are_named_for_everything_that_decides_their_bytes(tiny, monkeypat
     names = [root_of_page_names(tiny, **each) for each in ({}, {"quantization": "int8"}, {"page_size": 8})]
     names += [root_of_page_names(tiny, device="reference", dtype=dtype) for dtype in ("bfloat16", "float32")]
     assert root_of_page_names(tiny, threads=1, chunked_prefill_size=7, speculative_algorithm="NGRAM") == names[0]
-    monkeypatch.setattr("engine.model.live.NUMERICS_VERSION", NUMERICS_VERSION + 1)
+    monkeypatch.setattr("engine.weights.live.NUMERICS_VERSION", NUMERICS_VERSION + 1)
     assert len({*names, root_of_page_names(tiny)}) == 6
 
 
 def test_workers_with_other_grammar_libraries_differ_by_name(tiny, monkeypatch):
     with running(tiny) as engine:
         ours = engine.weights.identity
-    monkeypatch.setattr("engine.model.live.version", lambda name: "9")
+    monkeypatch.setattr("engine.weights.live.version", lambda name: "9")
     with running(tiny) as engine:
         part, _, theirs = ours.difference(engine.weights.identity)
     assert (part, theirs) == ("grammar libraries", "llguidance 9, xgrammar 9")
@@ -73,9 +73,8 @@ def test_the_cpu_kernels_call_nothing_inexact_in_libm():
 
 
 def test_the_host_prepares_a_models_numbers_with_nothing_inexact():
-    paths = [
-        path for folder in ("model", "execute", "parallel", "device/cpu") for path in ENGINE.glob(f"{folder}/*.py")
-    ]
+    folders = "families", "layers", "weights", "cache", "execute", "parallel", "device/cpu"
+    paths = [path for folder in folders for path in (ENGINE / folder).iterdir() if path.suffix == ".py"]
     calls = re.compile(rf"(?<!_DIGITS)\.({INEXACT}|power|lerp|rsqrt|(log_)?softmax|sigmoid)_?\(|\w \*\* [\w(]")
     assert [(path.name, found[0]) for path in paths for found in calls.finditer(path.read_text())] == []
 

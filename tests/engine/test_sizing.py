@@ -7,7 +7,7 @@ import pytest
 from engine import sizing
 from engine.limits import GIB
 from engine.machine.shared_files import SharedFiles
-from engine.model.checkpoint import Checkpoint
+from engine.weights.checkpoint import Checkpoint
 from tests.checkpoints import tiny_model
 from tests.engines import running
 

@@ -4,7 +4,7 @@ import tempfile
 import threading
 from contextlib import contextmanager
 
-from disagg.workers.mock import MockWorker
+from baton.sim.mock_worker import MockWorker
 from engine.settings import Settings
 from tests.fleet import Fleet
 

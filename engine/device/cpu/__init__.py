@@ -13,7 +13,7 @@ from engine.device.cpu import arguments as args
 from engine.device.cpu import build
 from engine.device.cpu.arena import Arena, reserve
 from engine.device.cpu.arguments import Fields, array, integers, real, table
-from engine.device.cpu.board import board_path
+from engine.device.cpu.busy_flags import board_path
 from engine.device.cpu.library import choose_tier
 from engine.device.cpu.runtime import Runtime
 from engine.device.host import HostDevice

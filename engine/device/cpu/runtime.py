@@ -20,7 +20,7 @@ from torch import Tensor
 
 from engine.device.cpu import arguments
 from engine.device.cpu.arguments import Fields
-from engine.device.cpu.board import BOARD_SLOTS, open_board
+from engine.device.cpu.busy_flags import BOARD_SLOTS, open_board
 from engine.device.cpu.library import load_library
 from engine.device.interface import Event, KernelTime, Stream
 from engine.errors import LaunchError

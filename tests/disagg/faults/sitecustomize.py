@@ -69,7 +69,7 @@ if "turnstile" in FAULTS:  # a worker takes only as many steps as a file allows 
 
 if "slow-rank" in FAULTS:  # the second rank of a worker is late to learn of each new state
     from disagg.workers import rank
-    from disagg.workers.follower import Follower
+    from disagg.workers.reconciler import Follower
 
     hear, first_heard, ranks, join = Follower.hear, {}, [], rank._join_team
 
@@ -85,7 +85,7 @@ if "slow-rank" in FAULTS:  # the second rank of a worker is late to learn of eac
     Follower.hear, rank._join_team = hear_late, note_rank
 
 if "endless-collective" in FAULTS:  # as on a GPU, where one that lacks a peer waits with no deadline
-    from engine.parallel.team import Team
+    from engine.parallel.group import Team
 
     def wait_for_ever(self, parts):
         while not self.failure:

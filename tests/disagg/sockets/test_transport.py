@@ -11,7 +11,7 @@ import zmq
 
 from disagg import wire
 from disagg.sockets.transport import Dialer, Listener, host_and_port, open_context
-from disagg.workers.doorbell import Doorbell
+from disagg.workers.idle import Doorbell
 from engine.errors import LaunchError
 from engine.request import Request, SamplingParams
 from engine.settings import Settings

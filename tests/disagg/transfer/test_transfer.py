@@ -5,11 +5,11 @@ from collections import Counter, deque
 
 import pytest
 
+from baton.sim.models import VOCAB
 from disagg import wire
-from disagg.sim.models import VOCAB
 from disagg.transfer import fetcher, supplier
-from disagg.transfer.fetcher import Fetcher
-from disagg.transfer.supplier import Supplier
+from disagg.transfer.receiver import Fetcher
+from disagg.transfer.sender import Supplier
 from engine.limits import Limits
 from engine.request import Request, SamplingParams
 from tests.engines import Reply

@@ -89,7 +89,7 @@ def test_nodes_that_differ_say_so(fleet, tmp_path, change, reason):
 def test_torchrun_starts_the_ranks_of_one_worker(fleet, tiny):
     host, port = free_address().split(":")
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node", 2, "--master-addr", host, "--master-port", port]
-    worker = ["-m", "server.cli", *fleet.worker_flags, "--dp-size", 2, "--enable-dp-attention"]
+    worker = ["-m", "baton", *fleet.worker_flags, "--dp-size", 2, "--enable-dp-attention"]
     launcher = psutil.Popen(
         [sys.executable, *map(str, torchrun + worker)], env=os.environ | KEY, stdin=subprocess.DEVNULL
     )

@@ -1,8 +1,8 @@
 """The scheduler's policies. Its safety is tested at random, with transfers, in tests/disagg/transfer/."""
 
+from engine.cache.pages import PagePool
 from engine.limits import Limits
 from engine.request import Request, SamplingParams
-from engine.schedule.pages import PagePool
 from tests.simulated import simulated_engine
 
 

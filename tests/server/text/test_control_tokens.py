@@ -9,8 +9,8 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from engine.errors import RequestError
-from engine.model.files import model_folder
 from engine.settings import Settings
+from engine.weights.files import model_folder
 from server.model import ServedModel
 from server.routes.conversation import Conversation
 from server.text.authored import joined, own

@@ -4,8 +4,8 @@ import asyncio
 import random
 from types import SimpleNamespace
 
-from engine.model.files import model_folder
 from engine.request import Finish, SamplingParams
+from engine.weights.files import model_folder
 from server.generation.choice import Choice
 from server.generation.resume import resumed
 from server.generation.sampling import Job

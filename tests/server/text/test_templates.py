@@ -8,7 +8,7 @@ from transformers import AutoTokenizer
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from engine.errors import LaunchError, RequestError
-from engine.model.files import model_folder
+from engine.weights.files import model_folder
 from server.text.template import ChatTemplate, load_template
 from server.text.tokenizer import Tokenizer
 from tests.fleet import SMALL_MODEL

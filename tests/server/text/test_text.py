@@ -9,8 +9,8 @@ import pytest
 import tokenizers
 from tokenizers import decoders, models, normalizers, processors
 
-from engine.model.files import model_folder
 from engine.request import Finish, SamplingParams, Token
+from engine.weights.files import model_folder
 from server.generation.choice import Choice
 from server.generation.sampling import Job
 from server.monitoring.metrics import Latencies

@@ -5,7 +5,7 @@
 #include <functional>
 #include <vector>
 
-#include "board.h"
+#include "busy_flags.h"
 
 namespace baton {
 

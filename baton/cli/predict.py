@@ -1,0 +1,53 @@
+"""`baton predict`: simulates one fleet under one load."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from baton.console import Progress
+from baton.options import Given, parse_options
+from baton.options.option import options_of
+from baton.plan.options import FLEET_SETTINGS, OTHER_SETTINGS, SCENARIO_OPTIONS, build_scenario, input_files
+from baton.plan.predict import predict
+from baton.plan.report import fleet_name, heading, prediction_table
+from baton.plan.scenario import Scenario
+from engine.settings import setting
+from server.files import check_outputs, write_text
+
+PREDICTION_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Predicting:
+    output: str = setting("prediction.json", "The file to write.")
+
+
+def parse(arguments: list[str]) -> tuple[Given, Scenario, Path]:
+    given = parse_options("predict", arguments, [*options_of(Predicting), *SCENARIO_OPTIONS], unlisted=OTHER_SETTINGS)
+    scenario, output = build_scenario(given), Path(given.build(Predicting).output)
+    with given.blaming():
+        check_outputs({"--output": output}, input_files(given))
+    return given, scenario, output
+
+
+def run(arguments: list[str]) -> None:
+    given, scenario, output = parse(arguments)
+    settings, name = scenario.settings, fleet_name(scenario.settings.prefill_workers, scenario.settings.decode_workers)
+    with given.blaming(), Progress(name, "Simulating") as progress:
+        prediction = predict(scenario, progress.show)
+    load = scenario.load.as_json()
+    document = {
+        "version": PREDICTION_VERSION,
+        "estimate": scenario.costs.estimate,
+        "hardware": scenario.costs.hardware,
+        "settings": {name: getattr(settings, name) for name in FLEET_SETTINGS},
+        "network_gbit_s": scenario.network_gbit_s,
+        "draft_acceptance": given.values.get("draft_acceptance"),
+        "load": load | {"trace": given.values["trace"]} if "trace" in load else load,  # the same from any folder
+        "targets": asdict(scenario.targets),
+        "summary": asdict(prediction.summary),
+        "utilisation": {"router": prediction.router} | {role: asdict(use) for role, use in prediction.roles.items()},
+        "counters": prediction.counters,
+    }
+    write_text(output, json.dumps(document, indent=2) + "\n")
+    print(heading(scenario.costs), prediction_table(name, prediction), f"Wrote {output}", sep="\n\n")

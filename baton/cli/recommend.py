@@ -1,0 +1,132 @@
+"""`baton recommend`: searches for the best fleet, and writes its config for `baton serve`."""
+
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import yaml
+
+from baton.bench.load.fields import whole
+from baton.bench.load.results import Targets
+from baton.bench.options import as_flags
+from baton.bench.plot import check_plot_path, draw
+from baton.bench.report import figure
+from baton.options import Given, parse_options
+from baton.options.config_file import FORMAT_VERSION
+from baton.options.option import flag_of, options_of
+from baton.plan.options import OTHER_SETTINGS, SCENARIO_OPTIONS, SERVE_OPTIONS, build_scenario, input_files
+from baton.plan.predict import Prediction
+from baton.plan.recommend import LEAST_GAIN, Candidate, Search
+from baton.plan.report import candidate_name, failure_notes, heading, search_panels, search_table
+from baton.plan.scenario import Scenario
+from engine.errors import LaunchError
+from engine.limits import GPU_DEFAULTS
+from engine.settings import Settings, check_ranges, setting
+from server.files import check_outputs, write_text
+
+_SEARCHED = ("prefill_workers", "decode_workers")
+_CHUNK_SIZES = "128,512,2048"
+_DRAFT_LENGTHS = "0,1,2,4"
+
+
+@dataclass(frozen=True)
+class Searching:
+    devices: int | None = setting(None, "The budget: GPUs, or CPU workers like the one profiled.", low=1, high=4096)
+    chunk_sizes: list[str] | None = setting(None, f"Values of --chunked-prefill-size to try. Default: {_CHUNK_SIZES}.")
+    draft_lengths: list[str] | None = setting(
+        None, f"Drafts per step to try; 0 is no drafter. Default: {_DRAFT_LENGTHS}."
+    )
+    output: str = setting("recommended.yaml", "The config to write for `baton serve`.")
+    plot: str = setting("recommended.png", "The plot to write: .png, .svg or .pdf.")
+
+    def __post_init__(self) -> None:
+        check_ranges(self)
+
+
+_Space = tuple[int, list[int], list[int]]  # the devices, the chunk sizes and the draft lengths
+
+
+def parse(arguments: list[str]) -> tuple[Given, Searching, Scenario, _Space]:
+    options = [*options_of(Searching), *SCENARIO_OPTIONS]
+    given = parse_options("recommend", arguments, options, unlisted=[*OTHER_SETTINGS, *_SEARCHED])
+    searching, scenario = given.build(Searching), build_scenario(given)
+    with as_flags(given):
+        space = _space(searching, given, scenario.settings)
+        check_plot_path(Path(searching.plot))
+        check_outputs({"--output": Path(searching.output), "--plot": Path(searching.plot)}, input_files(given))
+    return given, searching, scenario, space
+
+
+def run(arguments: list[str]) -> None:
+    given, searching, scenario, space = parse(arguments)
+    settings, output, plot = scenario.settings, Path(searching.output), Path(searching.plot).expanduser()
+    search = Search(scenario, _show_progress)
+    with as_flags(given):
+        best = search.run(*space)
+    print(heading(scenario.costs), search_table(search.tried), sep="\n\n", end="\n\n")
+    if not search.tried[best].summary.goodput:
+        failures = ", ".join(search.tried[best].summary.failures)
+        raise LaunchError(
+            f"no fleet serves any request within the targets: {failures or 'lower the load or ease them'}"
+        )
+    verdict = _verdict(search, best, scenario)
+    write_text(output, _serve_config(best.applied_to(settings), [heading(scenario.costs), *verdict]))
+    draw(plot, heading(scenario.costs), search_panels(search.tried, best, scenario.targets))
+    print(*verdict, f"Wrote {searching.plot}, and a config: baton serve --config {output}", sep="\n")
+
+
+def _space(searching: Searching, given: Given, settings: Settings) -> _Space:
+    """Each axis has the values that were listed, or else the one that is set, or else the usual ones."""
+    if not searching.devices:
+        raise LaunchError("--devices must be given: how many there are to share out")
+    if fixed := [name for name in _SEARCHED if name in given.values]:
+        raise LaunchError(f"{flag_of(fixed[0])} is what this command chooses; give only --devices")
+    if searching.draft_lengths and not settings.speculative_algorithm:
+        raise LaunchError("--draft-lengths needs --speculative-algorithm")
+    chunks: Iterable[object] = _CHUNK_SIZES.split(",")
+    if "chunked_prefill_size" in given.values:
+        chunks = [settings.chunked_prefill_size]
+    drafts: Iterable[object] = _DRAFT_LENGTHS.split(",")
+    if settings.draft_steps or not settings.speculative_algorithm:
+        drafts = [settings.draft_steps or 0]
+    return (
+        searching.devices,
+        sorted({whole("chunk_sizes", each, 1, 65536) for each in searching.chunk_sizes or chunks}),
+        sorted({whole("draft_lengths", each, 0, 16) for each in searching.draft_lengths or drafts}),
+    )
+
+
+def _show_progress(candidate: Candidate, found: Prediction | LaunchError) -> None:
+    outcome = found if isinstance(found, LaunchError) else f"goodput {figure(found.summary.goodput)}"
+    print(f"Tried {candidate_name(candidate)}: {outcome}", file=sys.stderr, flush=True)
+
+
+def _verdict(search: Search, best: Candidate, scenario: Scenario) -> list[str]:
+    summary, advice = search.tried[best].summary, "colocate" if best.is_colocated else "disaggregate"
+    lines = [f"Recommendation: {advice}. {candidate_name(best)}: {figure(summary.goodput)} good requests a second."]
+    rivals = [each.summary.goodput for fleet, each in search.tried.items() if fleet.is_colocated != best.is_colocated]
+    refusals = [error for fleet, error in search.unfit.items() if fleet.is_colocated != best.is_colocated]
+    kind = "disaggregated" if best.is_colocated else "colocated"
+    if rivals:
+        is_close = max(rivals) > summary.goodput
+        why = f", a lead of under {LEAST_GAIN - 1:.0%}" if is_close else ""
+        lines.append(f"The best {kind} fleet has {figure(max(rivals))}{why}.")
+    else:
+        lines.append(f"No {kind} fleet could be compared: {refusals[0] if refusals else 'there are too few devices'}.")
+    lines += failure_notes(summary)
+    if scenario.targets == Targets():
+        lines.append("No targets were given, so every reply is good, however late. See --ttft-ms and --tpot-ms.")
+    elif summary.good_share == 1 and scenario.load.rate:
+        lines.append(
+            "The recommended fleet serves this whole load within the targets. To find its limit, raise --rate."
+        )
+    return lines
+
+
+def _serve_config(settings: Settings, comments: list[str]) -> str:
+    chosen = (*_SEARCHED, *GPU_DEFAULTS)  # their defaults depend on the host
+    values = {each.name: getattr(settings, each.name) for each in SERVE_OPTIONS}
+    values = {name: value for name, value in values.items() if name in chosen or value != getattr(Settings, name)}
+    text = yaml.safe_dump({"version": FORMAT_VERSION} | values, sort_keys=False, width=sys.maxsize, allow_unicode=True)
+    return "".join(f"# {' '.join(line.split())}\n" for line in comments) + text

@@ -1,0 +1,147 @@
+"""`baton train-draft`: distils a draft head from a model's own replies."""
+
+import os
+import shlex
+import signal
+import sys
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from baton.console import ProgressLine, start_logging
+from baton.options import parse_options
+from baton.options.option import SETTINGS, by_name, flag_of, options_of
+from baton.train.prompt_file import Messages, parse_prompts
+from engine.errors import LaunchError, RequestError
+from engine.settings import Settings, setting
+from engine.weights.files import model_folder
+from server.files import read_text
+from server.model import ServedModel
+
+_TARGET_SETTINGS = ("model_path", "chat_template", "device", "threads")
+_PLAIN_LINE_SECONDS = 30
+_BREAK = "\ue000"  # a private character that marks where a rendered conversation is cut off
+
+
+@dataclass(frozen=True)
+class Training:
+    output: str = setting("", "A new or empty folder for the head, or one with an unfinished job.")
+    minutes: float = setting(30.0, "Time for the whole job, earlier runs of it included.")
+    prompts: str | None = setting(None, "A file with a prompt on each line, as text or JSON. Default: the model's.")
+    draft_vocab_size: int | None = setting(None, "Tokens that the head can draft. Default: enough for most replies.")
+    enable_multi_layer_eagle: bool = setting(False, "Give the head a separate layer for each draft step.")
+
+    def __post_init__(self) -> None:
+        if not self.output:
+            raise LaunchError("no output given: pass --output with a folder for the head")
+        for name, above in (("minutes", 0), ("draft_vocab_size", 1)):
+            if (value := getattr(self, name)) is not None and value <= above:
+                raise LaunchError(f"{flag_of(name)} must be more than {above}, got {value:g}")
+
+
+def parse(arguments: list[str]) -> tuple[Training, Settings]:
+    """A config file may also hold the server's settings, so that one serves both."""
+    options = [*(each for each in SETTINGS if each.name in _TARGET_SETTINGS), *options_of(Training)]
+    unused = [each for each in SETTINGS if each.name not in by_name(options)]
+    given = parse_options("train-draft", arguments, options, unused=unused)
+    for_target = {name: value for name, value in given.values.items() if name in _TARGET_SETTINGS}
+    return given.build(Training), replace(given, values=for_target).build(Settings)
+
+
+def run(arguments: list[str]) -> None:
+    started, (training, settings) = time.monotonic(), parse(arguments)
+    multi_layer, output, seconds = training.enable_multi_layer_eagle, Path(training.output), 60 * training.minutes
+    text = ModelText(settings)
+    prompts = text.encode_file(Path(training.prompts)) if training.prompts else None
+
+    # Read as torch loads. By default its threads spin for so long that training on a busy machine is ten times slower.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    from baton.train.job import Order, train_draft
+
+    start_logging("warning", "train-draft")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    order = Order(settings, output.expanduser(), seconds, multi_layer, prompts, training.draft_vocab_size)
+    try:
+        with _Progress(seconds) as progress:
+            report = train_draft(order, text, progress.show, started=started)
+    except KeyboardInterrupt:
+        print("Stopped. The same command goes on from here.", file=sys.stderr)
+        raise
+    print(
+        f"Wrote {output} in {_minutes(report.seconds)}: {report.steps:,} training steps on {report.reply_tokens:,}"
+        f" tokens of replies, with a draft vocabulary of {report.draft_vocab_size:,}."
+    )
+    if report.accepted_length is None:
+        print("No time was left to measure the accepted length.")
+    else:
+        print(
+            f"Accepted length: {report.accepted_length:.2f} tokens per step"
+            f" ({report.held_out_prompts} held-out prompts, greedy, {report.draft_steps} drafts per step)."
+        )
+    algorithm = "EAGLE --enable-multi-layer-eagle" if multi_layer else "EAGLE3"
+    print(
+        f"  baton serve --model-path {shlex.quote(settings.model_path)} --speculative-algorithm {algorithm}"
+        f" --speculative-draft-model-path {shlex.quote(str(order.output))}"
+    )
+
+
+class ModelText:
+    """Text as the server would give it to the model. Without a chat template, a prompt is its text alone."""
+
+    def __init__(self, settings: Settings) -> None:
+        model = ServedModel(settings, model_folder(settings.model_path, weights=False))
+        self._tokenizer, self._template, self.eos_ids = model.tokenizer, model.template, model.eos_ids
+        self._chat_encoder, self._vocab_size = model.chat_encoder, model.config.vocab_size
+
+    def encode_opener(self, opener: str) -> list[int]:
+        text = self._render([{"role": "user", "content": opener + _BREAK}])
+        return self._encode(text[: len(text.partition(_BREAK)[0])])  # only a slice keeps the template's marks
+
+    def encode_chat(self, messages: Messages) -> list[int]:
+        return self._encode(self._render(messages))
+
+    def decode(self, ids: list[int]) -> str:
+        shown = (id for id in ids if id not in self._tokenizer.special_ids and id not in self.eos_ids)
+        return b"".join(map(self._tokenizer.token_bytes, shown)).decode(errors="ignore")
+
+    def encode_file(self, path: Path) -> list[list[int]]:
+        prompts = []
+        for line, messages in parse_prompts(path, read_text(path)):
+            try:
+                prompts.append(self.encode_chat(messages))
+            except LaunchError as error:
+                raise LaunchError(f"{path}, line {line}: {error}") from None
+        return prompts
+
+    def _render(self, messages: Messages) -> str:
+        if self._template is None:
+            return "\n\n".join(each["content"] for each in messages)
+        try:
+            return self._template.render(messages, True, {})
+        except RequestError as error:
+            raise LaunchError(str(error)) from None
+
+    def _encode(self, text: str) -> list[int]:
+        ids = self._chat_encoder.encode(text) if self._template else self._tokenizer.encode(text)
+        if not ids or max(ids) >= self._vocab_size:
+            raise LaunchError(f"the tokenizer gives no tokens, or tokens that the model lacks, for {text[:60]!r}")
+        return ids
+
+
+class _Progress(ProgressLine):
+    """Off a terminal, it writes a line for each phase and then now and again."""
+
+    def __init__(self, seconds: float) -> None:
+        super().__init__()
+        self._seconds = seconds
+        self._phase, self._shown = "", 0.0
+
+    def show(self, phase: str, spent: float, detail: str) -> None:
+        if phase == self._phase and spent - self._shown < (0.2 if self.live else _PLAIN_LINE_SECONDS):
+            return
+        self._phase, self._shown = phase, spent
+        self.write(f"[{_minutes(spent)} of {_minutes(self._seconds)}] {phase}" + (f": {detail}" if detail else ""))
+
+
+def _minutes(seconds: float) -> str:
+    return f"{int(seconds) // 60}:{int(seconds) % 60:02}"

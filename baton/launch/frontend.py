@@ -1,0 +1,153 @@
+"""Runs the router and its HTTP server until a signal comes. `serve` and `router` share it."""
+
+import asyncio
+import gc
+import logging
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+import uvicorn
+import uvloop
+from starlette.types import ASGIApp
+
+from baton.console import Progress, announce
+from baton.launch.network import BACKLOG, raise_file_limit, url_of
+from baton.launch.placeholder import Placeholder
+from baton.launch.signals import StopSignal
+from baton.launch.supervisor import Supervisor
+from disagg.routing.file_store import FileStore
+from disagg.routing.router import Router
+from disagg.routing.updater import Updater
+from engine.settings import Settings
+from engine.weights.files import tokenizer_digest
+from server.app import create_app
+from server.http.access import is_loopback
+from server.http.connection import Connection
+from server.http.gate import Gate
+from server.model import ServedModel
+from server.monitoring.metrics import Metrics
+from server.monitoring.status_log import log_status
+from server.service import Service
+
+log = logging.getLogger(__name__)
+
+_LAUNCH_POLL_SECONDS = 0.03
+_POLL_SECONDS = 0.2
+# With the defaults, each token's short-lived futures age into the oldest generation, and force full collections.
+_GC_THRESHOLDS = (10_000, 2, 10)
+_ACCEPTS_PER_ROUND = 8  # libuv takes one connection from each descriptor in a round of the loop
+
+
+class _HttpServer(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # StopSignal has them
+
+
+def run_frontend(
+    settings: Settings,
+    folder: Path,
+    placeholder: Placeholder,
+    endpoint: str,
+    state: FileStore,
+    stop: StopSignal,
+    workers: Supervisor | None,
+) -> None:
+    model = ServedModel(settings, folder)
+    router = Router(settings, endpoint, tokenizer_digest(folder), state)
+    raise_file_limit()
+    if not settings.api_key and not is_loopback(settings.host):
+        log.warning("anyone who can reach %s can use this server; --api-key prevents that", settings.host)
+    uvloop.run(_run(settings, model, placeholder.hand_over(), router, stop, workers))
+
+
+async def _run(
+    settings: Settings,
+    model: ServedModel,
+    listener: socket.socket,
+    router: Router,
+    stop: StopSignal,
+    workers: Supervisor | None,
+) -> None:
+    url = url_of(listener)
+    await router.start()
+    service = Service(settings, model, router, Metrics(router), launched=workers is None)
+    app = create_app(service)
+    app.state.updater = updater = Updater(router, settings, model.config)
+    http = _http_server(Gate(app, service), service)
+    listeners = [listener] + [listener.dup() for _ in range(_ACCEPTS_PER_ROUND - 1)]
+    serving = asyncio.create_task(http.serve(listeners))
+    status = asyncio.create_task(log_status(router, service.metrics, settings.status_interval))
+    updater.start()
+    try:
+        if workers is not None:
+            await _wait_for_workers(service, workers, stop)
+        if service.launched:
+            gc.freeze()  # later collections skip the imported modules, and so never stall a stream for long
+            gc.set_threshold(*_GC_THRESHOLDS)
+            announce(url, model.template is not None)
+        if workers is None:
+            print(f"Requests get a 503 until a worker joins at {router.endpoint}", flush=True)
+        while not stop.received and not serving.done():
+            await _supervise(router, workers)
+        await _finish_open_requests(service, stop, workers)
+    finally:
+        status.cancel()
+        http.should_exit = True
+        await updater.close()
+        await router.close()  # ends the open streams, so that the HTTP server need not wait for them
+        await serving
+
+
+async def _supervise(router: Router, workers: Supervisor | None) -> None:
+    if workers is not None:
+        workers.kill_missing(router.workers())
+        workers.restart_dead()
+    await asyncio.sleep(_POLL_SECONDS)
+
+
+async def _finish_open_requests(service: Service, stop: StopSignal, workers: Supervisor | None) -> None:
+    service.closing = True
+    service.router.stop_admitting()
+    seconds = service.settings.shutdown_timeout
+    deadline = time.monotonic() + seconds
+    if service.open_exchanges and not stop.urgent:
+        log.info(
+            "stopping: %d open requests have %g s to finish; a second signal ends them", service.open_exchanges, seconds
+        )
+    while service.open_exchanges and not stop.urgent and time.monotonic() < deadline:
+        await _supervise(service.router, workers)
+
+
+def _http_server(app: ASGIApp, service: Service) -> _HttpServer:
+    config = uvicorn.Config(
+        app,
+        http=partial(Connection, service),  # type: ignore[arg-type]
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        backlog=BACKLOG,
+        timeout_keep_alive=75,  # longer than clients keep an idle connection, so they never reuse one as it closes
+        timeout_graceful_shutdown=2,
+    )
+    return _HttpServer(config)
+
+
+async def _wait_for_workers(service: Service, workers: Supervisor, stop: StopSignal) -> None:
+    pids, ranks = workers.pids(), workers.ranks()
+    with Progress(service.model.name) as progress:
+        while not stop.received:
+            workers.check_launch()
+            ours = [worker for worker in service.router.workers() if worker.worker_pid in pids]
+            if sum(worker.state == "ready" for worker in ours) == ranks:
+                service.launched = True
+                return
+            progress.show(sum(worker.progress if worker.state == "starting" else 1 for worker in ours) / ranks)
+            await asyncio.sleep(_LAUNCH_POLL_SECONDS)

@@ -1,0 +1,76 @@
+"""Reads a YAML config file as text values, so that a key is parsed exactly as its flag is."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from baton.options.option import NEVER_EMPTY, Option
+from engine.errors import LaunchError, suggestion
+from server.files import read_text
+
+FORMAT_VERSION = 1
+
+
+def read_config(path: Path, known: Mapping[str, Option]) -> tuple[dict[str, Any], dict[str, str]]:
+    """The values by their options' names, and where each one is."""
+    values: dict[str, Any] = {}
+    places: dict[str, str] = {}
+    for key, value in _entries(path):
+        place = f"{path}, line {key.start_mark.line + 1}:"
+        option = known.get(name := str(key.value).strip().lower().lstrip("-").replace("-", "_"))
+        text = _text(key, value, place, takes_list=option is None or option.kind is list)
+        if _is_version(key.value):
+            continue
+        if option is None:
+            hint = suggestion(name, known)
+            raise LaunchError(f"{place} unknown key {key.value!r}" + (f"; did you mean {hint}?" if hint else ""))
+        if option.name in values:
+            raise LaunchError(f"{place} {option.name} is set twice")
+        is_default = text is None and option.name not in NEVER_EMPTY
+        values[option.name] = option.default if is_default else option.parse(text or "", f"{place} {key.value}")
+        places[option.name] = place
+    return values, places
+
+
+def _entries(path: Path) -> list[tuple[Any, Any]]:
+    """The YAML nodes of each key and its value."""
+    import yaml  # most launches have no file
+
+    text = re.sub("[\t\N{NO-BREAK SPACE}]", " ", read_text(path))  # they look like spaces, and PyYAML takes neither
+    try:
+        root = yaml.compose(text, yaml.SafeLoader)
+    except yaml.YAMLError as error:
+        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None)
+        place = f"{path}, line {mark.line + 1}" if mark else path
+        problem = re.sub(r" '[^ ]{4,}'", "", problem or str(error).splitlines()[0])  # what it quotes may be a key
+        raise LaunchError(f"{place}: not valid YAML: {problem}") from None
+    if root is None or root.tag.endswith(":null"):
+        return []
+    if not isinstance(root, yaml.MappingNode):
+        raise LaunchError(f"{path} must hold one `key: value` on each line")
+    for key, value in root.value:  # first, since a later format may have keys and sections that this one lacks
+        if _is_version(key.value) and str(value.value).strip() not in (f"{FORMAT_VERSION}", f"{FORMAT_VERSION}.0"):
+            raise LaunchError(
+                f"{path}, line {key.start_mark.line + 1}: this release of Baton reads only `version: {FORMAT_VERSION}`;"
+                " a file of a later version needs a later release"
+            )
+    return root.value
+
+
+def _text(key: Any, value: Any, place: str, takes_list: bool) -> str | None:
+    """None for a null or missing value, or an empty list."""
+    is_list = takes_list and value.id == "sequence"
+    if any(node.id != "scalar" for node in (key, *(value.value if is_list else [value]))):
+        raise LaunchError(f"{place} a setting has one plain value, not a list or a section")
+    if re.search(r"[:=\s]", key.value.strip()):  # a value is stuck to it, and must not be quoted in a message
+        raise LaunchError(f"{place} write `key: value`, with a space after the colon")
+    if is_list:
+        return ",".join(item.value for item in value.value) if value.value else None
+    if value.value and value.end_mark.line != key.start_mark.line:  # YAML joins an indented line to the one above
+        raise LaunchError(f"{place} a value must end on its key's line; is the next line indented?")
+    return None if value.tag.endswith(":null") else value.value
+
+
+def _is_version(key: object) -> bool:
+    return isinstance(key, str) and key.strip().lower() == "version"

@@ -1,0 +1,48 @@
+"""The defaults that differ on GPUs. The router imports no torch, so it asks a child how many there are."""
+
+import ctypes
+import os
+import subprocess
+import sys
+from dataclasses import replace
+
+from baton.options import Given
+from engine.errors import LaunchError
+from engine.limits import GPU_DEFAULTS
+from engine.settings import Settings
+
+_ASK_TORCH = "import torch; print(torch.cuda.device_count() if torch.cuda.is_available() else 0)"
+_SECONDS = 300
+
+
+def settings_for_this_host(given: Given) -> Settings:
+    settings = given.build(Settings)
+    if not (gpus := count_gpus(settings.device)):
+        return settings
+    # A model that its decode ranks divide may not fit a prefill worker of one rank.
+    fits = settings.team_size == 1 or "prefill_tp_size" in given.values
+    spare = gpus - settings.base_gpu_id - settings.decode_workers * settings.ranks
+    defaults = GPU_DEFAULTS | {"prefill_workers": int(fits and spare >= settings.prefill_tp_size)}
+    return replace(given.with_defaults(defaults).build(Settings), device="cuda")
+
+
+def count_gpus(device: str) -> int:
+    """Those that workers with this --device will use. Triton's interpreter stands for one."""
+    if device == "cuda" and os.environ.get("TRITON_INTERPRET") == "1":
+        return 1
+    if device not in ("auto", "cuda") or not _has_driver():
+        return 0
+    try:
+        answer = subprocess.check_output([sys.executable, "-P", "-c", _ASK_TORCH], timeout=_SECONDS)
+    except subprocess.SubprocessError as error:
+        raise LaunchError(f"cannot count the GPUs: {error} See nvidia-smi, or use --device cpu") from None
+    return int(answer.split()[-1])
+
+
+def _has_driver() -> bool:
+    """Without one, the seconds that torch takes to import are spared."""
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return False
+    return True

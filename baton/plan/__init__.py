@@ -1,0 +1,1 @@
+"""Capacity planning: what hardware costs, measured or estimated, and what a fleet on it makes of a load."""

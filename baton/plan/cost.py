@@ -1,0 +1,161 @@
+"""A cost model: what steps, transfers and the router take, in seconds. `baton profile` writes one as JSON."""
+
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from operator import mul
+from typing import Annotated, NamedTuple
+
+from msgspec import Meta, Struct
+
+from baton.sim.layout import Batch
+
+VERSION = 1
+
+Seconds = Annotated[float, Meta(ge=0, le=1e6)]
+Rate = Annotated[float, Meta(ge=1, le=1e15)]
+Count = Annotated[int, Meta(ge=1, le=1 << 60)]
+Bytes = Annotated[int, Meta(ge=0, le=1 << 60)]
+Curve = list[tuple[Count, Seconds]]  # straight lines from (0, 0) through these points, and on beyond the last
+
+
+class Part(Struct, frozen=True, forbid_unknown_fields=True):
+    pass
+
+
+class Window(Part, frozen=True):
+    positions: Count
+    share: Annotated[float, Meta(ge=0, le=1)]  # of the layers
+
+
+class Size(NamedTuple):
+    """All that the time of a pass through a network depends on."""
+
+    tokens: int
+    pooled_tokens: int
+    outputs: int
+    positions: float  # whose KV is read
+    pairs: float  # of a token and a position that it attends to
+
+
+class Network(Part, frozen=True):
+    """The target or the drafter, on one rank."""
+
+    weight_bytes: Bytes
+    kv_bytes_per_token: Bytes
+    by_tokens: Curve
+    by_outputs: Curve
+    per_position: Seconds
+    per_pair: Seconds
+    by_pooled_tokens: Curve = []
+    window: Window | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("by_tokens", "by_outputs", "by_pooled_tokens"):
+            counts = [count for count, _ in getattr(self, name)]
+            if counts != sorted(set(counts)):
+                raise ValueError(f"the counts of `{name}` must rise")
+
+    def seconds(self, size: Size) -> float:
+        return (
+            interpolate(self.by_tokens, size.tokens)
+            + interpolate(self.by_pooled_tokens, size.pooled_tokens)
+            + interpolate(self.by_outputs, size.outputs)
+            + self.per_position * size.positions
+            + self.per_pair * size.pairs
+        )
+
+
+class Host(Part, frozen=True):
+    """A worker's own Python."""
+
+    per_step: Seconds
+    per_row: Seconds
+    shares_core: bool = False  # with the device, so overlap hides nothing
+
+
+class Transfer(Part, frozen=True):
+    copy_bytes_per_second: Rate  # into or out of the pool
+    local_bytes_per_second: Rate  # between workers on one host
+    encrypted_bytes_per_second: Rate  # over TCP, if the network is no limit
+    latency: Seconds
+
+
+class Router(Part, frozen=True):
+    per_request: Seconds
+    per_request_and_rank: Seconds  # placement looks at every decode rank
+    per_prompt_token: Seconds
+    per_message: Seconds
+    per_message_and_prefill_worker: Seconds
+    per_burst: Seconds
+
+
+class CostModel(Part, frozen=True):
+    version: int
+    estimate: bool  # from published figures, not measured
+    hardware: str
+    settings: dict[str, str | int | bool | None]  # those of `baton serve` that the costs hold for
+    vocab_size: Count
+    max_positions: Count
+    memory_bytes: Count
+    activation_bytes_per_token: Bytes
+    target: Network
+    host: Host
+    transfer: Transfer
+    router: Router
+    drafter: Network | None = None
+    most_drafts: Annotated[int, Meta(ge=0, le=16)] = 0  # when the length adapts
+
+
+class RankCosts(NamedTuple):
+    """A cost model as the simulator's `Costs`."""
+
+    model: CostModel
+
+    def forward(self, batch: Batch) -> float:
+        return self.model.target.seconds(forward_size(batch, self.model.target.window))
+
+    def draft(self, batch: Batch) -> float:
+        drafter = self.model.drafter
+        return sum(map(drafter.seconds, draft_sizes(batch, drafter.window))) if drafter else 0.0
+
+    def host(self, batch: Batch) -> float:
+        return self.model.host.per_step + self.model.host.per_row * len(batch.lengths)
+
+    def copy(self, size: int) -> float:
+        return size / self.model.transfer.copy_bytes_per_second
+
+
+def interpolate(curve: Curve, count: float) -> float:
+    if not curve:
+        return 0.0
+    index = min(bisect_left(curve, (count,)), len(curve) - 1)
+    (low, low_seconds), (high, high_seconds) = curve[index - 1] if index else (0, 0.0), curve[index]
+    seconds = low_seconds + (high_seconds - low_seconds) * (count - low) / (high - low)
+    return max(seconds, high_seconds) if count > high else seconds
+
+
+def forward_size(batch: Batch, window: Window | None) -> Size:
+    attention = _attention(batch.starts, batch.lengths, window)
+    return Size(sum(batch.lengths), batch.pooled_tokens, batch.outputs, *attention)
+
+
+def draft_sizes(batch: Batch, window: Window | None) -> Iterator[Size]:
+    """A drafter follows the target over the step's tokens, drafting or not. Each further draft is a pass of its own."""
+    rows = min(batch.outputs, len(batch.lengths)) if batch.draft_steps else 0
+    yield forward_size(batch, window)._replace(pooled_tokens=sum(batch.lengths), outputs=rows)
+    if rows and batch.draft_steps > 1:
+        further = Size(rows, rows, rows, *_attention(batch.starts[:rows], [1] * rows, window))
+        yield from [further] * (batch.draft_steps - 1)
+
+
+def _attention(starts: Sequence[int], lengths: Sequence[int], window: Window | None) -> tuple[float, float]:
+    tokens = sum(lengths)
+    positions: float = sum(starts) + tokens
+    pairs = sum(map(mul, starts, lengths)) + (sum(map(mul, lengths, lengths)) + tokens) / 2
+    if window:
+        for start, length in zip(starts, lengths, strict=True):
+            # How many positions are out of sight of the row's first token, and of its last.
+            first, last = (max(0, start + offset - window.positions) for offset in (1, length))
+            positions -= window.share * first
+            pairs -= window.share * (first + last) * (last - first + 1) / 2
+    return positions, pairs

@@ -1,0 +1,97 @@
+"""Makes a cost model by measuring this machine."""
+
+import gc
+from collections.abc import Callable
+from dataclasses import replace
+from statistics import median
+from typing import NamedTuple
+
+from baton.plan.cost import VERSION, CostModel, RankCosts
+from baton.plan.roofline import costed_settings
+from baton.plan.router_costs import time_router
+from baton.plan.step_costs import Timing, choose_shapes, fit_drafter, fit_target, time_host, time_shapes
+from baton.plan.transfer_costs import time_transfer
+from engine.assemble import assemble
+from engine.errors import LaunchError
+from engine.families.config import load_config
+from engine.limits import step_token_bytes
+from engine.machine.cores import usable_cores
+from engine.machine.memory import available_memory
+from engine.settings import Settings
+from engine.spec.choose import choose_drafter
+from engine.weights.checkpoint import Checkpoint
+from engine.weights.files import model_folder
+
+_CONTEXT_LENGTH = 2048
+_POOL_CONTEXTS = 8
+_CPU_ROWS = 64  # beyond this its time is a straight line
+_FULL_SECONDS = 30  # with less, the router's loads are shortened too
+
+
+class Fit(NamedTuple):
+    kind: str
+    shapes: int
+    shortest: float
+    longest: float
+    median_error: float
+    worst_error: float
+
+
+def measure(settings: Settings, seconds: float, progress: Callable[[float], object]) -> tuple[CostModel, list[Fit]]:
+    if settings.team_size > 1:
+        flag = "--enable-dp-attention" if settings.pools_tokens else "--tp-size"
+        raise LaunchError(f"{flag} cannot be measured, only estimated with --gpu")
+    folder, host_memory = model_folder(settings.model_path), available_memory()
+    config = load_config(folder)
+    source = choose_drafter(settings, config, folder)
+    router = time_router(folder, min(1, seconds / _FULL_SECONDS), lambda done: progress(0.1 * done))
+    context_length = settings.context_length or min(_CONTEXT_LENGTH, config.max_positions)
+    pool = settings.max_total_tokens or _POOL_CONTEXTS * max(context_length, _CONTEXT_LENGTH)
+    engine = assemble(
+        replace(settings, context_length=context_length, max_total_tokens=pool),
+        lambda done: progress(0.1 + 0.05 * done),
+        source,
+    )
+    try:
+        gc.freeze()  # as a worker does
+        device, cores = engine.device, usable_cores()
+        on_cpu, threads = device.own_memory is None, settings.threads or cores
+        shapes = choose_shapes(
+            replace(engine.limits, rows=min(engine.limits.rows, _CPU_ROWS)) if on_cpu else engine.limits
+        )
+        one_thread = device.name.startswith("cpu") and threads == 1
+        timings = time_shapes(engine, shapes, seconds, one_thread, lambda done: progress(0.15 + 0.85 * done))
+        target = fit_target(engine, timings, int(Checkpoint(folder).numbers * device.weight_bytes))
+        draft_bytes = int(sum(each.numbers for each in source.checkpoints) * device.weight_bytes)
+        drafter = fit_drafter(engine, timings, draft_bytes) if settings.speculative_algorithm else None
+        host, transfer = time_host(engine, shares_core=on_cpu and threads >= cores), time_transfer(engine)
+    finally:
+        engine.device.close()
+    costs = CostModel(
+        version=VERSION,
+        estimate=False,
+        hardware=device.name + (f", {threads} of {cores} cores" if on_cpu else ""),
+        settings=costed_settings(settings)
+        | {"device": device.name.partition("/")[0], "threads": threads if on_cpu else None},
+        vocab_size=config.vocab_size,
+        max_positions=config.max_positions,
+        memory_bytes=device.own_memory[0] if device.own_memory else host_memory,
+        activation_bytes_per_token=step_token_bytes(config, settings, device.name.startswith("cuda")),
+        target=target,
+        host=host,
+        transfer=transfer,
+        router=router,
+        drafter=drafter,
+        most_drafts=source.most_steps,
+    )
+    return costs, _fits(RankCosts(costs), timings)
+
+
+def _fits(costs: RankCosts, timings: list[Timing]) -> list[Fit]:
+    fits = []
+    for kind in dict.fromkeys(each.shape.kind for each in timings):
+        steps = [(each.shape.batch, each.forward + each.draft) for each in timings if each.shape.kind == kind]
+        errors = [abs((costs.forward(batch) + costs.draft(batch)) / seconds - 1) for batch, seconds in steps]
+        times = [seconds for _, seconds in steps]
+        fits.append(Fit(kind, len(steps), min(times), max(times), median(errors), max(errors)))
+    return fits

@@ -1,0 +1,181 @@
+"""A cost model for a card that is not at hand: each part of a step is bound by its bytes or by its arithmetic."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+from baton.plan.cost import VERSION, CostModel, Curve, Host, Network, Router, Transfer, Window
+from engine.errors import LaunchError
+from engine.families.config import ModelConfig, load_config, parse_config
+from engine.limits import step_token_bytes
+from engine.schedule.draft_length import MOST_ADAPTIVE_STEPS
+from engine.settings import Settings
+from engine.weights.files import model_folder
+
+
+class Card(NamedTuple):
+    name: str
+    memory_gb: float
+    bandwidth_gb_s: float
+    tflops: float  # bfloat16, without sparsity
+    interconnect_gb_s: float  # to the other cards of a worker, in one direction
+
+
+CARDS = {
+    "a10": Card("A10", 24, 600, 125, 32),
+    "a100-40gb": Card("A100 SXM 40 GB", 40, 1555, 312, 300),
+    "a100": Card("A100 SXM 80 GB", 80, 2039, 312, 300),
+    "l4": Card("L4", 24, 300, 121, 32),
+    "l40s": Card("L40S", 48, 864, 362, 32),
+    "h100": Card("H100 SXM", 80, 3350, 989, 450),
+    "h200": Card("H200 SXM", 141, 4800, 989, 450),
+    "b200": Card("B200", 192, 8000, 2250, 900),
+}
+
+# So that the examples need no network, and gated models no account.
+_SHAPE_KEYS = (
+    "num_hidden_layers hidden_size intermediate_size num_attention_heads num_key_value_heads vocab_size"
+    " max_position_embeddings"
+)
+KNOWN_SHAPES = {
+    "Qwen/Qwen3-8B": ("Qwen3ForCausalLM", (36, 4096, 12288, 32, 8, 151936, 40960)),
+    "meta-llama/Llama-3.1-8B-Instruct": ("LlamaForCausalLM", (32, 4096, 14336, 32, 8, 128256, 131072)),
+    "meta-llama/Llama-3.1-70B-Instruct": ("LlamaForCausalLM", (80, 8192, 28672, 64, 8, 128256, 131072)),
+}
+
+# Assumed.
+_LAYER_SECONDS = 25e-6  # to start a layer's kernels from a graph
+_COLLECTIVE_SECONDS = 10e-6
+_COPY_BYTES_PER_SECOND = 5e9
+
+# Rounded from CPU times on an Ice Lake Xeon at 2.6 GHz.
+_HOST = Host(per_step=4e-4, per_row=3e-5)
+_TRANSFER = Transfer(_COPY_BYTES_PER_SECOND, local_bytes_per_second=1.5e9, encrypted_bytes_per_second=5e8, latency=5e-5)
+_ROUTER = Router(
+    per_request=5e-4,
+    per_request_and_rank=4e-6,
+    per_prompt_token=1e-7,
+    per_message=1.5e-5,
+    per_message_and_prefill_worker=1e-7,
+    per_burst=4.5e-5,
+)
+
+_ACTIVATION_BYTES = 4
+_KNOTS = [1 << power for power in range(17)]
+
+
+def model_shape(model_path: str) -> ModelConfig:
+    if model_path in KNOWN_SHAPES:
+        architecture, sizes = KNOWN_SHAPES[model_path]
+        return parse_config(dict(zip(_SHAPE_KEYS.split(), sizes, strict=True)), architecture)
+    return load_config(model_folder(model_path, weights=False))
+
+
+def estimate(card: Card, efficiency: float, settings: Settings) -> CostModel:
+    """For one rank of a worker with these settings, which reaches `efficiency` of each published figure."""
+    if settings.quantization or settings.device not in ("auto", "cuda"):
+        raise LaunchError("--gpu estimates the cuda device, so it takes no other --device and no --quantization")
+    config = model_shape(settings.model_path)
+    attention_ranks, mlp_ranks = 1 if settings.pools_tokens else settings.tp_size, settings.team_size
+    if config.kv_heads % attention_ranks or (config.experts and config.experts.count % mlp_ranks):
+        raise LaunchError(f"--tp-size or --dp-size: the model's KV heads or experts cannot be divided by {mlp_ranks}")
+    roof = _Roof(card, efficiency, 4 if settings.dtype == "float32" else 2)
+    return CostModel(
+        version=VERSION,
+        estimate=True,
+        hardware=f"{card.name} at {efficiency:.0%} of its published figures",
+        settings=costed_settings(replace(settings, device="cuda")),
+        vocab_size=config.vocab_size,
+        max_positions=config.max_positions,
+        memory_bytes=int(card.memory_gb * 1e9),
+        activation_bytes_per_token=step_token_bytes(config, settings, on_cuda=True),
+        target=roof.network(config, attention_ranks, mlp_ranks),
+        host=_HOST,
+        transfer=_TRANSFER,
+        router=_ROUTER,
+        drafter=_drafter(roof, config, settings),
+        most_drafts=MOST_ADAPTIVE_STEPS if settings.speculative_algorithm else 0,
+    )
+
+
+def costed_settings(settings: Settings) -> dict[str, str | int | bool | None]:
+    """Those that change what a step costs."""
+    names = ["model_path", "device", "quantization", "threads", "disable_graph", "tp_size"]
+    names += ["speculative_algorithm", "speculative_draft_model_path", "enable_multi_layer_eagle"]
+    dtype = "bfloat16" if settings.dtype == "auto" else settings.dtype
+    pooling = {"enable_dp_attention": settings.pools_tokens} | (
+        {"dp_size": settings.dp_size} if settings.pools_tokens else {}
+    )
+    return {name: getattr(settings, name) for name in names} | pooling | {"dtype": dtype}
+
+
+def window_of(config: ModelConfig) -> Window | None:
+    windows = [each for each in config.windows if each]
+    return Window(windows[0], len(windows) / config.layers) if windows else None
+
+
+def _drafter(roof: "_Roof", target: ModelConfig, settings: Settings) -> Network | None:
+    match settings.speculative_algorithm:
+        case None:
+            return None
+        case "NGRAM":
+            return Network(0, 0, [], [], 0.0, 0.0)
+        case "STANDALONE":
+            return roof.network(model_shape(settings.speculative_draft_model_path or ""), 1, 1)
+    return roof.network(replace(target, windows=(0,), experts=None, tied_embeddings=True), 1, 1)  # a head: one block
+
+
+class _Roof:
+    def __init__(self, card: Card, efficiency: float, number_bytes: int) -> None:
+        self._number_bytes = number_bytes
+        self._read = number_bytes / (efficiency * card.bandwidth_gb_s * 1e9)  # seconds for each number
+        self._multiply = 2 / (efficiency * card.tflops * 1e12)  # and add
+        self._send = _ACTIVATION_BYTES / (efficiency * card.interconnect_gb_s * 1e9)
+
+    def network(self, config: ModelConfig, attention_ranks: int, mlp_ranks: int) -> Network:
+        layers, hidden, mixed, experts = (
+            config.layers,
+            config.hidden_size,
+            config.heads * config.head_dim,
+            config.experts,
+        )
+        sparse_layers = len(experts.layers) if experts else 0
+        attention = layers * hidden * (2 * mixed + config.kv_width) / attention_ranks
+        dense = (layers - sparse_layers) * 3 * hidden * config.intermediate_size / mlp_ranks
+        sparse = sparse_layers * 3 * hidden * experts.size * experts.count / mlp_ranks if experts else 0
+        chosen = experts.per_token / experts.count if experts else 0
+        head, kv = hidden * config.vocab_size, config.page_width // attention_ranks
+
+        def attention_seconds(tokens: int) -> float:
+            gathers = self._gather(attention_ranks, tokens, mixed, hidden)
+            return self._product(attention, attention * tokens) + layers * (_LAYER_SECONDS + gathers)
+
+        def mlp_seconds(tokens: int) -> float:
+            touched = 1 - (1 - chosen) ** tokens  # if tokens choose their experts evenly
+            seconds = self._product(dense, dense * tokens) + self._product(sparse * touched, sparse * chosen * tokens)
+            seconds += (layers - sparse_layers) * self._gather(mlp_ranks, tokens, config.intermediate_size, hidden)
+            seconds += sparse_layers * self._gather(mlp_ranks, tokens, hidden * (experts.per_token if experts else 0))
+            return seconds + (layers * self._gather(mlp_ranks, tokens, hidden) if mlp_ranks > attention_ranks else 0)
+
+        return Network(
+            weight_bytes=int(self._number_bytes * (attention + dense + sparse + head * (2 - config.tied_embeddings))),
+            kv_bytes_per_token=self._number_bytes * kv,
+            by_tokens=_curve(attention_seconds),
+            by_pooled_tokens=_curve(mlp_seconds),
+            by_outputs=_curve(lambda outputs: self._product(head, head * outputs)),
+            per_position=kv * self._read,
+            per_pair=2 * layers * mixed / attention_ranks * self._multiply,
+            window=window_of(config),
+        )
+
+    def _product(self, numbers: float, products: float) -> float:
+        return max(numbers * self._read, products * self._multiply)
+
+    def _gather(self, ranks: int, tokens: int, *widths: int) -> float:
+        if ranks == 1:
+            return 0.0
+        return len(widths) * _COLLECTIVE_SECONDS + tokens * sum(widths) * (1 - 1 / ranks) * self._send
+
+
+def _curve(seconds: Callable[[int], float]) -> Curve:
+    return [(count, seconds(count)) for count in _KNOTS]

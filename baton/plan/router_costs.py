@@ -1,0 +1,140 @@
+"""Times the router: a real one, with HTTP clients and a mock worker, and then its decisions in a large fleet."""
+
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from statistics import median
+from typing import NamedTuple
+
+import psutil
+import uvloop
+
+from baton.bench.client import open_session
+from baton.bench.load.description import Load
+from baton.bench.load.generate import make_requests
+from baton.bench.prompts import Dialect
+from baton.bench.run import Run, fresh_salt
+from baton.options.variables import to_environment
+from baton.plan.cost import Router
+from baton.plan.cost_fit import fit_linear
+from baton.sim.cluster import Cluster
+from baton.sim.layout import Layout, Workers
+from baton.sim.mock_worker import MockWorker
+from disagg.routing.record import Submission
+from disagg.sockets.folder import socket_folder
+from engine.errors import LaunchError
+from engine.limits import Limits
+from engine.request import SamplingParams
+from engine.settings import Settings
+
+_TOKEN_IDS = range(200)
+_JOIN_SECONDS = 60
+_LARGE_FLEET = 128
+
+
+class _Trial(NamedTuple):
+    """Each stresses one cost."""
+
+    requests: int
+    concurrency: int
+    input_tokens: int
+    output_tokens: int
+    step_seconds: float
+    echoes: int = 0
+
+
+_TRIALS = (
+    _Trial(300, 16, 8, 1, 0.002),
+    _Trial(100, 16, 4000, 1, 0.002),
+    _Trial(8, 2, 8, 100, 0.003),
+    _Trial(96, 96, 8, 100, 0.015),
+    _Trial(8, 1, 8, 10, 0.015, echoes=250),
+)
+
+
+def time_router(folder: Path, scale: float, progress: Callable[[float], object]) -> Router:
+    """`scale`, up to 1, shortens the trials. The costs are those of a busy router, which never has to wake up."""
+    amounts, seconds = [], []
+    with _mocked_router(folder) as (url, process, worker):
+        for index, trial in enumerate(_TRIALS):
+            requests = max(1, int(trial.requests * scale))
+            lengths = {"input_tokens": trial.input_tokens, "output_tokens": trial.output_tokens}
+            load = Load.parse({"requests": requests, "concurrency": trial.concurrency, **lengths})
+            worker.step_seconds, worker.echoes = trial.step_seconds, trial.echoes
+            messages, before = worker.messages, sum(process.cpu_times()[:2])
+            run = uvloop.run(_send(url, load))
+            if run.details:
+                raise LaunchError(f"the router that was being timed failed a request: {min(run.details.items())}")
+            seconds.append(max(sum(process.cpu_times()[:2]) - before, 0.005))  # it counts hundredths
+            bursts, echoes = sum(len(each.times) for each in run.results), trial.echoes * trial.output_tokens
+            amounts.append(
+                [requests, requests * trial.input_tokens, requests * echoes, bursts, worker.messages - messages]
+            )
+            progress((index + 1) / len(_TRIALS))
+    per_request, per_prompt_token, per_message, per_burst, _per_waking = fit_linear(amounts, seconds)
+    small, large = _time_decisions(1), _time_decisions(1 + _LARGE_FLEET)
+    per_rank, per_prefill_worker = (
+        max(0, big - little) / _LARGE_FLEET for little, big in zip(small, large, strict=True)
+    )
+    return Router(per_request, per_rank, per_prompt_token, per_message, per_prefill_worker, per_burst)
+
+
+async def _send(url: str, load: Load) -> Run:
+    async with open_session(timeout=_JOIN_SECONDS) as session:
+        run = Run(session, f"{url}/v1", Dialect(token_ids=_TOKEN_IDS), fresh_salt())
+        await run.send(make_requests(load), load.concurrency)
+        return run
+
+
+@contextmanager
+def _mocked_router(folder: Path) -> Iterator[tuple[str, psutil.Process, MockWorker]]:
+    with ExitStack() as cleanup:
+        sockets = cleanup.enter_context(socket_folder())
+        endpoint, state = f"ipc://{sockets}/router", Path(sockets).as_uri()  # not the user's saved state
+        settings = Settings(
+            model_path=str(folder),
+            port=0,
+            worker_endpoint=endpoint,
+            router=endpoint,
+            state_store=state,
+            log_level="error",
+        )
+        command = [sys.executable, "-P", "-m", "baton", "router"]
+        router = subprocess.Popen(command, env=to_environment(settings), stdout=subprocess.PIPE, text=True)
+        cleanup.enter_context(router)
+        cleanup.callback(router.kill)
+        if not (router.stdout and (announcement := router.stdout.readline())):
+            raise LaunchError("the router that was to be timed did not start")
+        worker, stopped = MockWorker(settings, 0.01), threading.Event()
+        thread = threading.Thread(target=worker.run, args=(stopped.is_set,))
+        thread.start()
+        cleanup.callback(thread.join)
+        cleanup.callback(stopped.set)
+        deadline = time.monotonic() + _JOIN_SECONDS
+        while worker.messages < 4:  # by the second heartbeat it is in service
+            if time.monotonic() > deadline:
+                raise LaunchError("the router that was to be timed does not answer")
+            time.sleep(0.02)
+        yield announcement.split()[-1], psutil.Process(router.pid), worker
+
+
+def _time_decisions(workers: int) -> tuple[float, float]:
+    """Seconds to place a request, and to take a message, with so many workers of each role."""
+    limits = Limits(context_length=2048, pages=128, page_size=16, rows=1, step_tokens=16)
+    with Cluster(Layout((Workers("prefill", workers, limits), Workers("decode", workers, limits)))) as cluster:
+        fleet, params = cluster.fleet, SamplingParams(max_new_tokens=1)
+        placing = _median_cpu_seconds(lambda index: fleet.submit(Submission(str(index), [index] * 1024, params)))
+        return placing, _median_cpu_seconds(lambda index: fleet.receive("", b"", 0.0))
+
+
+def _median_cpu_seconds(action: Callable[[int], object]) -> float:
+    samples = []
+    for index in range(2 * _LARGE_FLEET):
+        began = time.thread_time()
+        action(index)
+        samples.append(time.thread_time() - began)
+    return median(samples)

@@ -1,0 +1,72 @@
+"""Times the KV transfer: copies of pages, and the real sockets with both of their ends in this process."""
+
+import secrets
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+
+from baton.plan.cost import Transfer
+from disagg import wire
+from disagg.sockets.folder import socket_folder
+from disagg.sockets.transport import Dialer, Listener, open_context
+from disagg.transfer.sender import MESSAGE_BYTES
+from engine.assemble import Engine
+from engine.errors import LaunchError
+from engine.settings import Settings
+
+_ROUNDS = 20
+_MESSAGES = 4
+_PATIENCE_MILLISECONDS = 30_000
+
+
+def time_transfer(engine: Engine) -> Transfer:
+    executor = engine.executor
+    pages = range(min(engine.limits.pages, max(1, MESSAGE_BYTES // executor.page_bytes)))
+
+    def copy_out_and_in() -> None:
+        executor.write_pages(pages, executor.read_pages(pages))
+        executor.wait_until_idle()
+
+    out_and_in = _best_seconds(copy_out_and_in)
+    with socket_folder() as folder:
+        local, latency = _time_link(f"ipc://{folder}/kv")
+    encrypted, _ = _time_link("tcp://127.0.0.1:*")
+    return Transfer(2 * len(pages) * executor.page_bytes / out_and_in, local, encrypted, latency)
+
+
+def _time_link(endpoint: str) -> tuple[float, float]:
+    """Bytes a second, and the seconds that an empty message takes."""
+    settings = Settings(cluster_key=secrets.token_hex(16))
+    with ExitStack() as cleanup:
+        sending, receiving = open_context(settings), open_context(settings)
+        cleanup.callback(sending.destroy)
+        cleanup.callback(receiving.destroy)
+        supplier = Listener(sending, endpoint)
+        fetcher = Dialer(receiving, supplier.endpoint, "fetcher")
+
+        def fetch(messages: int, payload: memoryview) -> None:
+            fetcher.send(wire.Credit(0, messages))
+            _await(supplier, 1)
+            for first in range(messages):
+                supplier.send("fetcher", wire.Pages(0, first), payload)
+            _await(fetcher, messages)
+
+        round_trip = _best_seconds(lambda: fetch(1, memoryview(b"")))
+        payload = memoryview(secrets.token_bytes(MESSAGE_BYTES))
+        return _MESSAGES * MESSAGE_BYTES / _best_seconds(lambda: fetch(_MESSAGES, payload)), round_trip / 2
+
+
+def _await(end: Listener | Dialer, messages: int) -> None:
+    while messages > 0:
+        if not end.socket.poll(_PATIENCE_MILLISECONDS):
+            raise LaunchError("a KV link within this host does not answer")
+        messages -= len(list(end.receive()))
+
+
+def _best_seconds(action: Callable[[], object]) -> float:
+    samples = []
+    for _ in range(_ROUNDS):
+        began = time.perf_counter()
+        action()
+        samples.append(time.perf_counter() - began)
+    return min(samples)

@@ -1,0 +1,159 @@
+"""A whole fleet on one virtual clock."""
+
+from collections.abc import Callable
+from functools import partial
+from itertools import count
+from typing import NamedTuple, Self
+
+from baton.sim.clock import Clock, Resource
+from baton.sim.device import Team
+from baton.sim.layout import Batch, Layout, Workers
+from baton.sim.models import BlankModel, CheckedModel, Model
+from baton.sim.network import ROUTER, Message, Network
+from baton.sim.rank import Rank
+from baton.sim.router import SimulatedRouter
+from disagg import wire
+from disagg.routing.desired import MemoryStore
+from disagg.routing.fleet import Fleet
+from engine.errors import LaunchError
+from engine.settings import Role
+
+_START_SECONDS = 60.0
+
+
+class StepReport(NamedTuple):
+    rank: str
+    time: float
+    batch: Batch
+    requests: list[str]  # those that it committed work for, by their ids on the wire: sorted, and each once
+
+
+class RankUsage(NamedTuple):
+    """Seconds for which each part was busy."""
+
+    name: str
+    role: Role
+    device: float
+    host: float
+    link_out: float
+    link_in: float
+    peak_pages: int
+
+
+class Usage(NamedTuple):
+    router: float
+    ranks: list[RankUsage]
+
+
+class Cluster:
+    """Entering it waits until every worker is in service. With `checked`, pages have contents and replies are real."""
+
+    def __init__(self, layout: Layout, checked: bool = False) -> None:
+        self.layout, self.clock = layout, Clock()
+        self.ranks: dict[str, Rank] = {}
+        self.on_start: Callable[[Rank], object] = lambda rank: None
+        self._checked, self._numbers = checked, count()
+        self._on_step: Callable[[StepReport], object] | None = None
+        self._page_scale = layout.page_bytes / self._model(layout.workers[0]).page_bytes
+        self.network = Network(self.clock, self._page_scale)
+        self.store = MemoryStore()
+        self._start_router()
+        for workers in layout.workers:
+            for _ in range(workers.count):
+                self.start(workers)
+
+    def __enter__(self) -> Self:
+        if not self.clock.run(lambda: len(self.fleet.membership.ready()) == len(self.ranks), _START_SECONDS):
+            self.close()
+            raise LaunchError("the simulated router cannot keep up with its workers' heartbeats")
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    @property
+    def fleet(self) -> Fleet:
+        return self.router.fleet
+
+    @property
+    def on_step(self) -> Callable[[StepReport], object] | None:
+        return self._on_step
+
+    @on_step.setter
+    def on_step(self, callback: Callable[[StepReport], object]) -> None:
+        self._on_step = callback
+        for rank in self.ranks.values():
+            self._watch(rank)
+
+    def usage(self) -> Usage:
+        return Usage(self._busy(self.router.thread), [self._usage(rank) for rank in self.ranks.values()])
+
+    def counters(self) -> dict[str, float]:
+        """The fleet's, as far as its workers have reported them."""
+        scales = dict.fromkeys(("kv_transfer_bytes", "kv_lent_bytes"), self._page_scale)
+        return {name: value * scales.get(name, 1) for name, value in sorted(self.fleet.counters.items())}
+
+    def start(self, workers: Workers) -> str:
+        """Start one more worker of a kind, and give its id."""
+        worker, voters = f"{workers.role}-{next(self._numbers)}", workers.dp_size if workers.dp_attention else 1
+        shared = Team(self.clock, voters)
+        for index in range(workers.dp_size):
+            seat = wire.Seat(worker, 0, workers.role, index, (0,), voters)
+            team = shared if voters > 1 else Team(self.clock, 1)
+            rank = Rank(self.clock, self.network, self.layout, workers, seat, team, self._model(workers))
+            self.ranks[rank.name] = rank
+            self._watch(rank)
+            self.on_start(rank)
+        return worker
+
+    def ranks_of(self, worker: str) -> list[Rank]:
+        return [rank for rank in self.ranks.values() if rank.seat.worker == worker]
+
+    def kill(self, worker: str) -> None:
+        for rank in self.ranks_of(worker):
+            rank.host.process.kill()
+            del self.ranks[rank.name], self.network.nodes[rank.name]
+
+    def restart_router(self, downtime: float) -> None:
+        """What is on its way to the old one is lost. What workers send meanwhile waits in their queues."""
+        self.router.is_up = False
+        queued: list[tuple[str, Message, bytes, memoryview]] = []
+        self.network.nodes[ROUTER].deliver = lambda *message: queued.append(message)
+
+        def start() -> None:
+            self._start_router()
+            for message in queued:
+                self.router.deliver(*message)
+
+        self.clock.after(downtime, start)
+
+    def close(self) -> None:
+        """A process that is left waiting would never be freed."""
+        for rank in self.ranks.values():
+            rank.host.process.kill()
+
+    def _start_router(self) -> None:
+        self.router = SimulatedRouter(self.clock, self.network, self.layout, self.store)
+        self.submit = self.router.submit
+
+    def _model(self, workers: Workers) -> Model:
+        return CheckedModel(workers.limits) if self._checked else BlankModel(self.layout.vocab_size)
+
+    def _watch(self, rank: Rank) -> None:
+        if self._on_step:
+            rank.engine.scheduler.on_commit = partial(self._report, self._on_step, rank)
+
+    def _report(self, callback: Callable[[StepReport], object], rank: Rank, requests: list[str]) -> None:
+        callback(StepReport(rank.name, self.clock.now, rank.engine.last_batch, requests))
+
+    def _usage(self, rank: Rank) -> RankUsage:
+        device, outward, inward = (
+            self._busy(rank.host.team),
+            self._busy(rank.node.outward),
+            self._busy(rank.node.inward),
+        )
+        return RankUsage(rank.name, rank.seat.role, device, rank.host.busy, outward, inward, rank.engine.peak_pages)
+
+    def _busy(self, part: Team | Resource) -> float:
+        """Work that is queued but not yet done is left out."""
+        return part.busy - max(0.0, part.free_at - self.clock.now)

@@ -1,0 +1,5 @@
+import sys
+
+from baton.sim.faults.seeds import main
+
+sys.exit(main())

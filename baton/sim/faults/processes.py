@@ -1,0 +1,90 @@
+"""Workers that die, freeze, slow down or are drained, and a router that restarts."""
+
+from contextlib import suppress
+from functools import partial
+
+from baton.sim.faults.clients import Clients
+from baton.sim.faults.stage import PATIENCE, POISON, TIMEOUT, Stage
+from baton.sim.rank import Rank
+from disagg.routing.desired import Desired
+from disagg.weights.errors import UpdateFailed
+from engine.schedule.sequence import Job
+
+
+class Processes:
+    def __init__(self, stage: Stage, clients: Clients) -> None:
+        self._stage, self._cluster, self._clock, self._rng = stage, stage.cluster, stage.cluster.clock, stage.rng
+        self._clients = clients
+
+    def expose_to_poison(self, rank: Rank) -> None:
+        on_admit = rank.engine.scheduler.on_admit
+
+        def admit(job: Job) -> None:
+            on_admit(job)
+            if job.request.cache_salt == POISON:
+                self._stage.poisonings += 1
+                self._stage.later(0.0, partial(self._replace, rank.seat.worker, "poisoned"))
+                rank.host.wait_until(self._clock.now + PATIENCE)
+
+        rank.engine.scheduler.on_admit = admit
+
+    def kill(self) -> None:
+        if rank := self._stage.victim():
+            self._replace(rank.seat.worker, "killed")
+
+    def drain(self) -> None:
+        with suppress(UpdateFailed):
+            if (rank := self._stage.victim()) and self._cluster.fleet.drain(worker := rank.seat.worker):
+                self._stage.rules.drained.add(worker)
+                self._stage.later(self._rng.choice((0.0, 0.2, TIMEOUT)), partial(self._replace, worker, "drained"))
+
+    def freeze(self) -> None:
+        if (victim := self._stage.victim()) and not victim.host.process.is_frozen:
+            self._stage.note(f"worker {victim.seat.worker} is frozen", "frozen")
+            duration = self._stage.duration()
+            self._stage.blows += 1  # its ranks may be given up one after the other
+            for rank in self._cluster.ranks_of(victim.seat.worker):
+                rank.host.process.is_frozen = True
+                self._stage.later(duration, rank.host.process.thaw)
+
+    def slow_down(self, is_wedged: bool) -> None:
+        """A step outlasts the timeout. That is no blow, unless the device finishes no kernel meanwhile."""
+        if busy := [rank for rank in self._cluster.ranks.values() if rank.host.team.free_at > self._clock.now]:
+            rank, kind = self._rng.choice(busy), "wedged" if is_wedged else "slow step"
+            self._stage.note(f"{rank.name}: {kind}", kind)
+            team = rank.host.team
+            team.delay(1.5 * TIMEOUT * team.size)
+            if is_wedged:
+                self._stage.blows += 1
+                team.wedged_until = team.free_at
+            self._stage.later(team.free_at - self._clock.now, lambda: None)
+
+    def restart_router(self) -> None:
+        self._stage.note("the router restarts", "router restart")
+        self._stage.blows, downtime = self._stage.blows + 1, self._rng.choice((0.0, 0.3))
+        self._stage.aborting_calls.clear()
+        self._stage.rules.before_restart()
+        self._cluster.restart_router(downtime)
+        self._clients.resend_after(downtime)
+        self._stage.later(downtime, self._stage.rules.after_restart)
+
+    def restart_everything(self) -> None:
+        if not self._cluster.router.is_up:
+            return
+        if self._cluster.fleet.control.state.weights.file:
+            self._stage.seen["update outlived every process"] += 1
+        self.restart_router()
+        for worker in sorted({rank.seat.worker for rank in self._cluster.ranks.values()}):
+            self._replace(worker, "killed")
+
+    def move_router(self) -> None:
+        """To a host without its state, so that only the workers know of an update."""
+        self.restart_router()
+        self._cluster.store.desired = Desired()
+        self._stage.rules.forget_state()
+
+    def _replace(self, worker: str, why: str) -> None:
+        if ranks := self._cluster.ranks_of(worker):
+            self._stage.note(f"worker {worker} is {why}", why)
+            self._cluster.kill(worker)
+            self._stage.later(self._rng.choice((0.0, 0.1, 0.4)), partial(self._cluster.start, ranks[0].workers))

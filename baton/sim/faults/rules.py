@@ -1,0 +1,177 @@
+"""What must hold in a fleet of checked models, whatever is done to it. Each check raises Violation."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from itertools import chain
+
+from baton.sim.cluster import Cluster, StepReport
+from baton.sim.models import CheckedModel, Violation, hash_on, hashes_of, token_after
+from baton.sim.network import Message
+from baton.sim.rank import Rank
+from disagg import wire
+from disagg.routing.record import Record
+from engine.loop import Vote
+from engine.request import SamplingParams, Token
+from engine.schedule.sequence import Job, Lease
+
+
+def require(holds: object, promise: str) -> None:
+    if not holds:
+        raise Violation(promise)
+
+
+def weights_number(version: str) -> int:
+    return 0 if version == wire.Weights().version else int(version)
+
+
+@dataclass(eq=False)
+class Reply:
+    """What a client has been given, which it checks against the model as it comes."""
+
+    id: str
+    prompt: list[int]
+    params: SamplingParams
+    context_length: int
+    tokens: list[int] = field(default_factory=list)
+    has_ended: bool = False
+    is_scored: bool = False
+
+    def __post_init__(self) -> None:
+        self._hashes = hashes_of(self.prompt)
+
+    def take(self, record: Record, version: str) -> None:
+        """`version` is the fleet's."""
+        require(not self.has_ended, f"request {self.id} changed after its end")
+        weights, fresh = weights_number(version), record.position - len(self._hashes)
+        require(fresh >= 0, f"request {self.id} lost tokens")
+        for token in record.tokens[len(record.tokens) - fresh :]:
+            require(not self._due_end(), f"request {self.id} went on past its end")
+            right = token_after(self._hashes[-1], self.params.seed, weights)
+            require(token == right and record.versions[-1][0] == version, f"request {self.id} got a wrong token")
+            self.tokens.append(token.id)
+            self._hashes.append(hash_on(self._hashes[-1], token.id))
+        reason = record.finish.reason if record.finish else None
+        if not self.is_scored and (self.tokens or reason in ("stop", "length")):
+            self.is_scored = True
+            require(record.scores == self._scores(weights), f"request {self.id} got wrong prompt logprobs")
+        if reason in ("stop", "length") or (self.tokens and not reason):
+            require(reason == self._due_end(), f"request {self.id} ended with {reason}, not {self._due_end()}")
+        self.has_ended = bool(reason)
+
+    def _due_end(self) -> str | None:
+        if self.tokens and self.tokens[-1] in self.params.stop_token_ids:
+            return "stop"
+        is_full = len(self.tokens) == self.params.max_new_tokens or len(self._hashes) >= self.context_length
+        return "length" if is_full else None
+
+    def _scores(self, weights: int) -> list[Token]:
+        scored = range(self.params.score_from or len(self.prompt), len(self.prompt))
+        return [Token(self.prompt[at], token_after(self._hashes[at - 1], 0, weights).logprob) for at in scored]
+
+
+class Rules:
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+        self._contents: dict[bytes, list[int]] = {}  # of each page name, on any rank
+        self._last_running: dict[str, tuple[str, list[Lease]]] = {}
+        self._credit: dict[tuple[str, str, int], int] = {}
+        self.drained: set[str] = set()  # workers whose drain was acknowledged
+        self._left: wire.State | None = None  # by the last router
+        self._has_lost_state = False
+
+    def watch(self, rank: Rank) -> None:
+        scheduler, loop = rank.engine.scheduler, rank.engine.loop
+        on_admit, vote = scheduler.on_admit, loop.vote
+
+        def checked_admit(job: Job) -> None:
+            is_oldest = all(job.priority < other.priority for other in scheduler.waiting)
+            require(is_oldest, f"{rank.name} admitted a request out of order")
+            on_admit(job)
+
+        def checked_vote(mine: Vote) -> list[Vote]:
+            if len(rank.host.team.ballot) == rank.host.team.size - 1:
+                states = {each.worker.follower.standing.serial for each in self._cluster.ranks_of(rank.seat.worker)}
+                require(len(states) == 1, f"the ranks of {rank.seat.worker} vote in different states")
+            return vote(mine)
+
+        scheduler.on_admit = checked_admit
+        if rank.seat.voters > 1:
+            loop.vote = checked_vote
+
+    def after_step(self, step: StepReport) -> None:
+        rank = self._cluster.ranks[step.rank]
+        require(len(set(step.requests)) == len(step.requests), f"{rank.name} ran a request twice in a step")
+        self._check_accounts(rank)
+        self._check_names(rank)
+        self._check_retractions(rank)
+
+    def on_message(self, sender: str, receiver: str, message: Message) -> None:
+        if isinstance(message, wire.Fetch | wire.Credit):
+            fill = sender, receiver, message.fill
+            self._credit[fill] = max(message.credit, self._credit.get(fill, 0))
+        elif isinstance(message, wire.Pages) and message.count:
+            credit = self._credit[receiver, sender, message.fill]
+            require(message.first + message.count <= credit, f"{sender} sent pages without credit")
+
+    def before_restart(self) -> None:
+        self._left = self._cluster.fleet.control.state
+
+    def forget_state(self) -> None:
+        self._has_lost_state = True
+        self.drained.clear()
+
+    def after_restart(self) -> None:
+        left, fleet = self._left, self._cluster.fleet
+        if left and self._cluster.router.is_up and not self._has_lost_state:
+            state = fleet.control.state
+            require((state.weights, state.paused) == (left.weights, left.paused), "a restart forgot the fleet's state")
+            require(self.drained <= fleet.membership.draining, "a restart forgot a drain")
+
+    def after_call(self) -> None:
+        """A control call has returned without an error."""
+        fleet = self._cluster.fleet
+        wanted = fleet.control.state.paused, weights_number(fleet.control.state.weights.version)
+        for member in fleet.membership.ready():
+            require(member.seat.worker not in self.drained, f"{member.id} serves though it was drained")
+            if rank := self._cluster.ranks.get(member.id):
+                actual = rank.engine.scheduler.paused, rank.engine.model.weights
+                require(actual == wanted, f"a control call returned before {rank.name} had followed it")
+
+    def at_rest(self) -> None:
+        """No rank has a request left."""
+        for rank in self._cluster.ranks.values():
+            self._check_accounts(rank)
+            cache = rank.engine.scheduler.cache
+            require(not cache.pool.in_use and not cache.fills, f"{rank.name} leaked pages")
+        self.after_call()
+
+    def _check_accounts(self, rank: Rank) -> None:
+        scheduler, pool = rank.engine.scheduler, rank.engine.scheduler.cache.pool
+        held = Counter(chain.from_iterable([lease.pages for lease in scheduler.running]))
+        require(pool.holders == held, f"{rank.name} counts holders that its pages do not have")
+        require(pool.in_use + pool.cached + pool.blank == pool.total, f"{rank.name} lost a page, or freed one twice")
+        rows = sorted(scheduler.free_rows + [lease.row for lease in scheduler.running])
+        require(rows == list(range(scheduler.limits.rows)), f"{rank.name} lost a row, or freed one twice")
+        for fill in scheduler.cache.fills.values():
+            is_awaited = all(page in held and not pool.is_sealed(page) for page in fill.pages)
+            require(is_awaited, f"{rank.name} keeps a fill for pages that nobody waits for")
+
+    def _check_names(self, rank: Rank) -> None:
+        model, contents = rank.engine.model, self._contents
+        assert isinstance(model, CheckedModel)
+        for name, page in rank.engine.scheduler.cache.pool.findable():
+            if contents.get(name) != model.kv[page]:
+                require(name not in contents, f"{rank.name} has a page that differs from another of its name")
+                is_pure = all(slot >> 32 == model.weights for slot in model.kv[page])
+                require(is_pure, f"{rank.name} named a page that holds drafts, or KV of other weights")
+                contents[name] = model.kv[page][:]
+
+    def _check_retractions(self, rank: Rank) -> None:
+        """A change of weights retracts by another rule."""
+        scheduler = rank.engine.scheduler
+        identity, leases = self._last_running.get(rank.name, ("", []))
+        self._last_running[rank.name] = scheduler.identity, scheduler.running[:]
+        has_retracted = False
+        for lease in leases if identity == scheduler.identity else ():
+            require(not (has_retracted and lease.live), f"{rank.name} retracted a request that was not its youngest")
+            has_retracted |= not lease.live and scheduler.jobs.get(lease.job.request.id) is lease.job

@@ -1,0 +1,125 @@
+"""One seed's run of requests and faults. Everything follows from the seed, so a trial replays exactly."""
+
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+
+from baton.sim.cluster import StepReport
+from baton.sim.faults.calls import Calls
+from baton.sim.faults.clients import Clients
+from baton.sim.faults.messages import Messages, Noise
+from baton.sim.faults.processes import Processes
+from baton.sim.faults.rules import require
+from baton.sim.faults.stage import PATIENCE, Stage
+from baton.sim.faults.trainers import Trainers
+from baton.sim.layout import Batch
+from baton.sim.rank import Rank
+from disagg.routing.control import PauseMode
+
+_ACTIONS = 14
+
+
+class Trial:
+    """Each seed draws on a few kinds of fault, since many at once would leave no work in flight for them to hit."""
+
+    def __init__(self, seed: int, log: Callable[[str], object] | None = None) -> None:
+        self._stage = stage = Stage(seed, log)
+        self.cluster, self.seen, self._clock = stage.cluster, stage.seen, stage.cluster.clock
+        self.clients, self.calls = Clients(stage), Calls(stage)
+        self._processes, self._messages = Processes(stage, self.clients), Messages(stage)
+        self._trainers = Trainers(stage, self.calls)
+        self._pace = self.cluster.layout.workers[0].costs.forward(Batch([0], [8], 0, 1, 0, 8))
+        self.cluster.on_step, self.cluster.on_start = self._on_step, self._watch
+        for rank in self.cluster.ranks.values():
+            self._watch(rank)
+
+    def run(self) -> Counter[str]:
+        """Raises Violation, or whatever the real code raises."""
+        rng, traffic = self._stage.rng, (self.clients.request, self.clients.follow_up)
+        self._stage.note(str(self.cluster.layout))
+        faults = rng.sample(list(self.faults().values()), rng.randint(1, 4))
+        with self.cluster:
+            for _ in range(_ACTIONS):
+                if self.cluster.router.is_up:
+                    rng.choice(faults if self.clients.replies and rng.random() < 0.4 else traffic)()
+                self.let_run(rng.choice((0.0, 0.2, 1, 5)) * rng.random())
+            self.heal()
+        return self.seen
+
+    def faults(self) -> dict[str, Callable[[], object]]:
+        """Each needs the router to be up."""
+        modes: tuple[PauseMode, ...] = ("abort", "retract", "in_place")
+        noises: tuple[Noise, ...] = ("lost", "late", "repeated")
+        return {
+            **{f"pause: {mode}": partial(self.calls.pause, mode) for mode in modes},
+            **{f"train: {mode}": partial(self.calls.train, mode) for mode in modes[1:]},
+            **{kind: partial(self._messages.noise, kind) for kind in noises},
+            "abort": self.clients.abort,
+            "flush": self.calls.flush,
+            "update": self.calls.update,
+            "poison": self.clients.poison,
+            "slow step": partial(self._processes.slow_down, False),
+            "wedge": partial(self._processes.slow_down, True),
+            "kill": self._processes.kill,
+            "freeze": self._processes.freeze,
+            "drain": self._processes.drain,
+            "partition": self._messages.partition,
+            "restart the router": self._processes.restart_router,
+            "restart everything": self._update_and_restart,
+            "move the router": self._processes.move_router,
+            "fill the disk": self.calls.fill_disk,
+            "buckets": self._trainers.send_steps,
+            "pause and die": self._trainers.pause_and_die,
+        }
+
+    def let_run(self, steps: float) -> None:
+        self._clock.run(deadline=self._clock.now + steps * self._pace)
+
+    def heal(self) -> None:
+        """End every fault and pause, and check the fleet once it is at rest."""
+        self._wait(lambda: not self._stage.open_faults)
+        self.calls.resume()
+        self._wait(self._is_at_rest)
+        self._stage.rules.at_rest()
+        may_move = self._stage.blows or self._stage.poisonings
+        require(may_move or not self.cluster.fleet.counters["failovers"], "a healthy worker was given up")
+        self.seen.update({name: 1 for name, value in self.cluster.counters().items() if value})
+
+    def _update_and_restart(self) -> None:
+        """The restart may come in any phase of the update, or after it."""
+        self.calls.update()
+        self._stage.later(self._stage.rng.uniform(0, 0.6), self._processes.restart_everything)
+
+    def _wait(self, done: Callable[[], bool]) -> None:
+        deadline = self._clock.now + PATIENCE
+        while not done():
+            waiting = [reply.id for reply in self.clients.replies if not reply.has_ended]
+            require(self._clock.now < deadline, f"the fleet never came to rest; open requests: {waiting}")
+            self._clock.run(deadline=self._clock.now + 0.05)
+
+    def _is_at_rest(self) -> bool:
+        fleet, ranks = self.cluster.fleet, self.cluster.ranks.values()
+        serving = {member.id for member in fleet.membership.ready()}
+        return (
+            not (self._stage.open_faults or fleet.control.calls or fleet.records)
+            and all(reply.has_ended for reply in self.clients.replies)
+            and all(rank.name in serving and not rank.engine.scheduler.jobs for rank in ranks)
+        )
+
+    def _watch(self, rank: Rank) -> None:
+        self._stage.rules.watch(rank)
+        rank.engine.scheduler.shares_cores = self._shares_cores
+        self._processes.expose_to_poison(rank)
+
+    def _shares_cores(self) -> bool:
+        """A scheduler asks only when it would wait for more of a burst."""
+        if is_shared := self.cluster.layout.seed % 2 == 0:
+            self.seen["gathered a burst"] += 1
+        return is_shared
+
+    def _on_step(self, step: StepReport) -> None:
+        if self._stage.log:
+            self._stage.note(f"{step.rank} commits {step.requests}: {step.batch}")
+        self._stage.rules.after_step(step)
+        if not step.batch.lengths:
+            self.seen["idle rank in a lockstep"] += 1

@@ -1,0 +1,136 @@
+"""Ordered connections with latency, and a queue for pages at each end of a link. Messages are really encoded."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+
+from baton.sim.clock import Clock, Resource
+from baton.sim.layout import Link
+from disagg import wire
+
+ROUTER = "router"
+_NO_PAYLOAD = memoryview(b"")
+
+Message = wire.Message | wire.Refused
+Deliver = Callable[[str, Message, bytes, memoryview], object]  # takes the sender, and a message with its frames
+# Takes a sender, a receiver and a message, and gives a delay for each copy that arrives. The first holds up its
+# connection, and the others come out of order.
+Tamper = Callable[[str, str, Message], Sequence[float]]
+
+
+class Node:
+    def __init__(self, clock: Clock, link: Link, deliver: Deliver) -> None:
+        self.link, self.deliver = link, deliver
+        self.outward, self.inward = Resource(clock), Resource(clock)
+        self.last_arrivals: dict[str, float] = {}  # by sender
+
+
+class Network:
+    def __init__(self, clock: Clock, page_scale: float) -> None:
+        """Each byte of a simulated page stands for `page_scale` bytes."""
+        self.nodes: dict[str, Node] = {}
+        self.tamper: Tamper | None = None
+        self._clock, self._page_scale = clock, page_scale
+
+    def send(self, sender: str, receiver: str, message: Message, payload: memoryview | None = None) -> bool:
+        """False if the receiver's socket is closed."""
+        source, target = self.nodes[sender], self.nodes.get(receiver)
+        if not target:
+            return False
+        frame, payload = wire.encode(message), payload or _NO_PAYLOAD
+        delays = self.tamper(sender, receiver, message) if self.tamper else (0.0,)
+        deliver = partial(target.deliver, sender, message, frame, payload)
+        if ROUTER in (sender, receiver):  # a connection of its own, which pages cannot hold up
+            link = (target if sender == ROUTER else source).link
+            self._arrive(sender, target, deliver, delays, self._clock.now + link.latency + len(frame) / link.bandwidth)
+            return True
+        size = len(frame) + self._page_scale * len(message.data if isinstance(message, wire.Lent) else payload)
+        sending = size / source.link.bandwidth
+        sent, latency = source.outward.take(sending), max(source.link.latency, target.link.latency)
+
+        def reach() -> None:
+            """Its first byte is there, and the rest comes as fast as both ends allow."""
+            received = target.inward.take(size / target.link.bandwidth)
+            self._arrive(sender, target, deliver, delays, max(received, sent + latency))
+
+        self._clock.at(sent - sending + latency, reach)
+        return True
+
+    def _arrive(
+        self, sender: str, target: Node, deliver: Callable[[], object], delays: Sequence[float], time: float
+    ) -> None:
+        if delays:
+            time = target.last_arrivals[sender] = max(time + delays[0], target.last_arrivals.get(sender, 0.0))
+            self._clock.at(time, deliver)
+            for delay in delays[1:]:
+                self._clock.at(time + delay, deliver)
+
+
+class Sockets:
+    """A rank's dialers and its listener."""
+
+    def __init__(self, network: Network, name: str, on_message: Callable[[], object]) -> None:
+        self.network, self.name = network, name
+        self.unread = 0
+        self.dialers: dict[str, Dialer] = {}
+        self.listener: Listener | None = None
+        self._on_message = on_message
+
+    def dial(self, peer: str) -> "Dialer":
+        self.dialers[peer] = Dialer(self, peer)
+        return self.dialers[peer]
+
+    def listen(self) -> "Listener":
+        self.listener = Listener(self)
+        return self.listener
+
+    def deliver(self, sender: str, message: Message, frame: bytes, payload: memoryview) -> None:
+        if dialer := self.dialers.get(sender):
+            dialer.inbox.append((frame, payload))
+        elif self.listener:
+            self.listener.inbox.append((sender, frame))
+        else:
+            return
+        self.unread += 1
+        self._on_message()
+
+
+class Dialer:
+    socket = None
+    is_cut_off = False
+
+    def __init__(self, sockets: Sockets, peer: str) -> None:
+        self.inbox: deque[tuple[bytes, memoryview]] = deque()
+        self._sockets, self._peer = sockets, peer
+
+    def receive(self) -> Iterable[tuple[bytes, memoryview]]:
+        return self._drain() if self.inbox else ()
+
+    def send(self, message: wire.Message) -> bool:
+        self._sockets.network.send(self._sockets.name, self._peer, message)
+        return True  # a dialer queues for a peer that has gone
+
+    def close(self) -> None:
+        self._sockets.unread -= len(self.inbox)
+        del self._sockets.dialers[self._peer]
+
+    def _drain(self) -> Iterator[tuple[bytes, memoryview]]:
+        while self.inbox:
+            self._sockets.unread -= 1
+            yield self.inbox.popleft()
+
+
+class Listener:
+    socket = None
+
+    def __init__(self, sockets: Sockets) -> None:
+        self.inbox: deque[tuple[str, bytes]] = deque()
+        self.endpoint, self._sockets = sockets.name, sockets
+
+    def receive(self) -> Iterator[tuple[str, bytes]]:
+        while self.inbox:
+            self._sockets.unread -= 1
+            yield self.inbox.popleft()
+
+    def send(self, peer: str, message: wire.Message, payload: memoryview | None = None) -> bool:
+        return self._sockets.network.send(self.endpoint, peer, message, payload)

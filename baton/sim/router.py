@@ -1,0 +1,62 @@
+"""The real `Fleet` on a simulated thread, which does one thing at a time."""
+
+from collections.abc import Callable
+from functools import partial
+
+from baton.sim.clock import Action, Clock, Resource
+from baton.sim.layout import Layout, Link
+from baton.sim.network import ROUTER, Message, Network, Node
+from baton.sim.rank import TOKENIZER
+from disagg import wire
+from disagg.routing.desired import StateStore
+from disagg.routing.fleet import Fleet, Overloaded, Unavailable
+from disagg.routing.record import Record, Submission
+from engine.errors import RequestError
+
+
+class SimulatedRouter:
+    def __init__(self, clock: Clock, network: Network, layout: Layout, store: StateStore) -> None:
+        self.thread = Resource(clock)
+        self.is_up = True
+        self._clock, self._network, self._costs = clock, network, layout.router
+        self._started = clock.now
+        self.fleet = Fleet(layout.settings, TOKENIZER, self._send, store, lambda: 1 + int(clock.now * 1e9))
+        network.nodes[ROUTER] = Node(clock, Link(), self.deliver)
+        self._tick()
+
+    def submit(
+        self, submission: Submission, on_change: Callable[[Record], object], on_refusal: Callable[[Exception], object]
+    ) -> None:
+        """It waits its turn. `on_change` hears of its acceptance, of each burst, and of its end."""
+
+        def admit() -> None:
+            try:
+                record = self.fleet.submit(submission)
+            except (Overloaded, Unavailable, RequestError) as error:
+                on_refusal(error)
+                return
+            record.on_change = partial(on_change, record)
+            if record.finish:
+                record.on_change()
+
+        costs, ranks = self._costs, len(self.fleet.membership.ready("decode", "null"))
+        self._do(costs.request + costs.prompt_token * len(submission.prompt) + costs.rank * ranks, admit)
+
+    def deliver(self, sender: str, message: Message, frame: bytes, payload: memoryview) -> None:
+        costs = self._costs
+        seconds = costs.message
+        if isinstance(message, wire.Report) and (bursts := message.bursts):
+            seconds += costs.burst * len(bursts) + costs.token * sum([len(burst.tokens) for burst in bursts])
+        self._do(seconds, lambda: self.fleet.receive(sender, frame, self._clock.now - self._started))
+
+    def _do(self, seconds: float, action: Action) -> None:
+        self._clock.at(self.thread.take(seconds), lambda: self.is_up and action())
+
+    def _send(self, rank: str, message: Message) -> bool:
+        self.thread.take(self._costs.message)
+        return self._network.send(ROUTER, rank, message)
+
+    def _tick(self) -> None:
+        if self.is_up:
+            self._clock.after(wire.HEARTBEAT_SECONDS, self._tick)
+            self._do(0.0, lambda: self.fleet.tick(self._clock.now - self._started))

@@ -1,0 +1,126 @@
+"""The output folder, and the unfinished job inside it. Files appear whole or not at all."""
+
+import fcntl
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import torch
+from msgspec import Struct
+
+from engine.errors import LaunchError
+from engine.families.config import read_json
+from engine.weights.torch_file import TorchFileError, read_torch_file
+
+STATE_VERSION = 2
+_WORK = "baton-training"
+
+
+class State(Struct, kw_only=True):
+    """All that a job has done. A file that it does not name was never finished, and is overwritten."""
+
+    version: int = STATE_VERSION
+    kind: str
+    prompts: str  # a digest of the token ids of the user's; empty if the model writes them
+    model: str = ""  # the engine's identity, once the model has been loaded
+    held_out: list[list[int]] = []
+    seconds: float = 0.0  # spent in all
+    generation_seconds: float = 0.0
+    tasks: int = 0
+    reply_tokens: int = 0
+    first_shard: int = 0  # earlier ones have made room
+    first_fresh_shard: int = 0  # from here on, they are this round's
+    shards: int = 0
+    generated: float = 0.0  # how far each half of the job is, from 0 to 1
+    trained: float = 0.0
+    generating: bool = True
+
+
+class Folder:
+    def __init__(self, path: Path) -> None:
+        self.path, self._work = path, path / _WORK
+        self.checkpoint, self._state = self._work / "trainer.pt", self._work / "state.json"
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Refuses a folder that holds anything but an unfinished job, or that another job is using."""
+        # Without a state, a work folder beside other files is what a job left that was killed as it cleaned up.
+        holds_more = self.path.is_file() or any(each != self._work for each in self.path.glob("*"))
+        if holds_more and not self._state.exists():
+            raise LaunchError(f"--output {self.path} exists and holds no unfinished job; name a new or empty folder")
+        self._work.mkdir(parents=True, exist_ok=True)
+        lock = os.open(self._work, os.O_RDONLY)
+        try:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise LaunchError(f"another train-draft is writing to {self.path}") from None
+            yield
+        finally:
+            os.close(lock)
+
+    def resume(self, kind: str, prompts: str) -> State:
+        """The saved state, or a new one."""
+        if not self._state.exists():
+            return State(kind=kind, prompts=prompts)
+        raw = read_json(self._state)
+        if raw.get("version") == 1:  # its digest is of token ids that the same prompts may no longer get
+            raw |= {"version": 2} | ({"prompts": prompts} if prompts and raw.get("prompts") else {})
+        if raw.get("version") != STATE_VERSION:
+            raise self.mismatch(f"has format version {raw.get('version')}, and we read {STATE_VERSION}")
+        try:
+            state = msgspec.convert(raw, State)
+        except msgspec.ValidationError as error:
+            raise self.mismatch(f"is damaged ({error})") from None
+        if state.kind != kind:
+            raise self.mismatch(f"trains a head of the kind {state.kind}, not {kind}")
+        if state.prompts != prompts:
+            raise self.mismatch("was started with other prompts")
+        return state
+
+    def mismatch(self, problem: str) -> LaunchError:
+        return LaunchError(f"the unfinished job in {self.path} {problem}; delete it or name another --output")
+
+    def save(self, state: State) -> None:
+        write_whole(self._state, lambda path: path.write_bytes(msgspec.json.encode(state)))
+
+    def shard(self, number: int) -> Path:
+        return self._work / f"replies-{number:06}.pt"
+
+    def shards(self, state: State) -> list[Path]:
+        return [self.shard(number) for number in range(state.first_shard, state.shards)]
+
+    def finish(self) -> None:
+        self._state.unlink()  # first, so that a kill cannot leave a state whose files are gone
+        shutil.rmtree(self._work)
+
+
+def write_whole(path: Path, write: Callable[[Path], object]) -> None:
+    partial = path.with_name(f"{path.name}.partial")
+    write(partial)
+    with partial.open("rb") as file:
+        os.fsync(file.fileno())
+    partial.replace(path)
+    folder = os.open(path.parent, os.O_RDONLY)
+    try:
+        os.fsync(folder)  # or a power cut could undo the new name, and keep the deletions that follow it
+    finally:
+        os.close(folder)
+
+
+def write_tensors(path: Path, tensors: dict[str, Any]) -> None:
+    try:
+        write_whole(path, lambda partial: torch.save(tensors, partial))
+    except RuntimeError:  # all that torch says of a failed write is where its stream stopped
+        raise LaunchError(f"cannot write {path}; if the disk is full, make room and run the command again") from None
+
+
+def read_tensors(path: Path) -> dict[str, Any]:
+    try:
+        return read_torch_file(path)
+    except (OSError, TorchFileError):
+        raise LaunchError(f"{path} is missing or damaged; delete {path.parent} to start again") from None

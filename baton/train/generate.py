@@ -1,0 +1,84 @@
+"""Keeps the engine's batch full from a supply of tasks, until the supply or the time runs out."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from itertools import count, islice
+
+from torch import Tensor
+
+from baton.train.clock import Deadline
+from baton.train.recorder import Recorder
+from engine.assemble import Engine
+from engine.errors import LaunchError
+from engine.request import Request, SamplingParams, Tally
+
+
+@dataclass(frozen=True)
+class Task:
+    prompt: list[int]
+    params: SamplingParams
+    opener: str | None = None  # set if the model is finishing a user's message that begins so, and not replying
+
+
+@dataclass
+class Reply:
+    task: Task
+    tokens: list[int] = field(default_factory=list)
+    tally: Tally = field(default_factory=Tally)
+    states: Tensor | None = None  # recorded for every position but the last
+
+
+def generate(
+    engine: Engine,
+    tasks: Iterator[Task],
+    deadline: Deadline,
+    on_step: Callable[[], object],
+    recorder: Recorder | None = None,
+) -> Iterator[Reply]:
+    """Yields replies as they end, then those that the deadline cut short."""
+    scheduler, arrivals = engine.scheduler, count()
+    replies: dict[str, Reply] = {}
+
+    def close(id: str, row: int | None) -> Reply:
+        reply = replies.pop(id)
+        if recorder and row is not None and len(reply.tokens) > 1 and not reply.tally.retractions:
+            reply.states = recorder.states(row, len(reply.task.prompt) + len(reply.tokens) - 1)
+        return reply
+
+    def rows() -> dict[str, int]:
+        return {lease.job.request.id: lease.row for lease in scheduler.running}
+
+    try:
+        while deadline.allows_step():
+            for task in islice(tasks, _room(engine)):
+                arrival = next(arrivals)
+                replies[str(arrival)] = Reply(task)
+                scheduler.add(Request(str(arrival), task.prompt, len(task.prompt), task.params, arrival))
+            if not replies:
+                return
+            rows_before = rows()  # a request that ends gives its row up within the step
+            engine.loop.step()
+            if recorder:
+                recorder.collect()
+            for burst in scheduler.take_bursts():
+                replies[burst.id].tokens += [token.id for token in burst.tokens]
+                replies[burst.id].tally.add(burst.tally or Tally())
+                if burst.finish and burst.finish.reason == "error":
+                    raise LaunchError(f"the model cannot generate: {burst.finish.message}")
+                if burst.finish:
+                    yield close(burst.id, rows_before.get(burst.id))
+            on_step()
+        last_rows = rows()
+        for id in list(replies):
+            yield close(id, last_rows.get(id))
+    finally:
+        for id in list(scheduler.jobs):
+            scheduler.abort(id)
+
+
+def _room(engine: Engine) -> int:
+    """How many requests to add. A reply that is retracted is lost to training, so the pool is never overbooked."""
+    limits, jobs = engine.limits, engine.scheduler.jobs.values()
+    spare_pages = limits.pages - sum(limits.pages_for(job.limit + limits.slack) + 1 for job in jobs)
+    room = min(limits.rows - len(jobs), spare_pages // (limits.pages_for(limits.row_length) + 1))
+    return max(room, 0 if jobs else 1)

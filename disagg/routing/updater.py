@@ -1,0 +1,326 @@
+"""Turns the calls of trainers and operators into whole staged checkpoints, and decides when each is committed."""
+
+import asyncio
+import functools
+import logging
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from typing import Any, Concatenate, Literal, ParamSpec, TypeVar
+
+from disagg.clock import WatchClock
+from disagg.routing.router import Router
+from disagg.weights.errors import UpdateFailed
+from disagg.weights.group import Group
+from disagg.weights.orders import Join
+from disagg.weights.schema import Schema, is_ignored
+from disagg.weights.steps import Silence, Step
+from disagg.weights.tensors import Stored, checkpoint_digest, list_tensors
+from disagg.weights.update import Bucket, Draft, Update
+from engine.errors import LaunchError
+from engine.families.config import ModelConfig, load_config
+from engine.settings import Settings
+from engine.weights.files import model_folder, weight_files
+
+log = logging.getLogger(__name__)
+
+MAX_GROUPS = 64
+_WATCH_SECONDS = 0.1
+
+P = ParamSpec("P")
+T = TypeVar("T")
+_Call = Callable[Concatenate["Updater", P], Coroutine[Any, Any, T]]
+
+
+def _to_the_end(method: _Call[P, T]) -> _Call[P, T]:
+    """The call goes on if its caller is cancelled."""
+
+    @functools.wraps(method)
+    async def shielded(self: "Updater", /, *arguments: P.args, **options: P.kwargs) -> T:
+        task = asyncio.create_task(method(self, *arguments, **options))
+        self._calls.add(task)
+        self._silence.call_begins()
+        task.add_done_callback(self._forget)
+        return await asyncio.shield(task)
+
+    return shielded
+
+
+class Updater:
+    """Its methods raise UpdateFailed, and then the fleet serves what it served before."""
+
+    def __init__(self, router: Router, settings: Settings, config: ModelConfig) -> None:
+        self._router, self._settings, self._config = router, settings, config
+        self._groups: dict[str, Group] = {}
+        self._update: Update | None = None
+        self._served_step: Step | None = None
+        self._begun = False
+        # Why buckets were dropped while their trainer was not asking. It is told when it ends or labels the update.
+        self._untold = "the router restarted" if router.has_buckets else ""
+        self._clock = WatchClock()
+        self._silence = Silence(settings.bucket_timeout, settings.trainer_timeout, self._clock())
+        self._watcher: asyncio.Task[None] | None = None
+        self._turn = asyncio.Lock()  # not held while a bucket arrives: groups may send in any order
+        self._calls: set[asyncio.Task[Any]] = set()
+
+    def start(self) -> None:
+        self._watcher = asyncio.create_task(self._watch())
+
+    async def close(self) -> None:
+        if self._watcher:
+            self._watcher.cancel()
+        await asyncio.gather(*(group.leave("the server is shutting down") for group in self._groups.values()))
+        for call in self._calls:
+            call.cancel()
+        await asyncio.gather(*self._calls, return_exceptions=True)
+        if self._update:
+            self._update.fail("the server is shutting down")
+
+    @property
+    def _is_held(self) -> bool:
+        """Whether the trainer will say when its update ends."""
+        return self._begun or self._router.paused
+
+    # Pauses and versions
+
+    @_to_the_end
+    async def pause(self, mode: Literal["abort", "retract", "in_place"]) -> None:
+        async with self._turn:
+            await self._router.pause(mode)
+
+    @_to_the_end
+    async def resume(self) -> None:
+        """Ends the open update, and then the pause even if that failed. The caller may not be the trainer."""
+        async with self._turn:
+            if (update := self._update) and await update.is_midway(self._begun):
+                await self._router.resume()
+                why = f"the update has {update.extent}, and its trainer seems to have more to send"
+                raise UpdateFailed(f"{why}, so it stays open; if that is all of it, call /end_weight_update")
+            try:
+                await self._end_for_trainer()
+            finally:
+                self._update = None
+                await self._router.resume()
+
+    @_to_the_end
+    async def relabel(self, version: str) -> None:
+        """Inside an update the label is that update's, so that old weights never carry it."""
+        async with self._turn:
+            update = self._update if self._update and not self._update.is_superseded else None
+            if lost := self._untold or (update and not self._is_held and update.failure):
+                why = f"the last update was discarded: {lost}"
+                raise UpdateFailed(f"{why}. Send it again, or call /end_weight_update and then label the old weights")
+            if update:
+                update.version = version
+            else:
+                await self._router.relabel(version)
+
+    # From disk
+
+    @_to_the_end
+    async def load(self, model_path: str, version: str | None, abort_requests: bool) -> None:
+        async with self._turn:
+            schema = self._schema()
+
+            def checkpoint() -> dict[str, Stored]:
+                folder = model_folder(model_path)
+                schema.check_config(load_config(folder))
+                return list_tensors(weight_files(folder))
+
+            try:
+                draft = Draft.create(self._router.store, schema)
+            except OSError as error:
+                raise UpdateFailed(f"cannot stage the weights: {error}") from None
+            await self._complete(draft, schema, checkpoint)
+            await self._router.commit(draft.staged, version, abort_requests)
+            self._untold, self._served_step = "", None
+            if self._update:
+                self._update.fail("weights from disk replaced its first buckets")
+                self._update.is_superseded = True
+
+    # From a trainer
+
+    @_to_the_end
+    async def join(self, spec: Join) -> None:
+        old = self._groups.get(spec.name)
+        if old and old.spec == spec and await old.is_alive():
+            return
+        self._groups = {name: group for name, group in self._groups.items() if not group.left}
+        old = self._groups.get(spec.name)
+        if not old and len(self._groups) >= MAX_GROUPS:
+            raise UpdateFailed(f"the fleet is in {MAX_GROUPS} groups already; destroy one first")
+        try:
+            group = self._groups[spec.name] = Group(spec, self._settings)
+        except OSError as error:
+            raise UpdateFailed(f"cannot start a process to join the group: {error}") from None
+        await asyncio.gather(group.join(), *([old.leave("another trainer took the group's name")] if old else []))
+        async with self._turn:
+            if self._update and not self._is_held:  # a trainer that has started over begins with a new step
+                self._update.drop_if_abandoned()
+                if self._update.failure and self._update.is_empty:
+                    await self._end_step()
+
+    @_to_the_end
+    async def leave(self, name: str) -> None:
+        if group := self._groups.get(name):
+            await group.leave("it was destroyed")
+            if (update := self._update) and not self._is_held and not update.failure:
+                update.drop_if_abandoned()
+                if update.failure:
+                    raise UpdateFailed(f"the fleet has left group {name}, and discarded the step that it had not ended")
+
+    @_to_the_end
+    async def begin(self) -> None:
+        async with self._turn:
+            self._begun, self._untold = True, ""
+            if self._update:
+                self._update.drop_if_abandoned()
+                if self._update.failure and self._update.is_empty:
+                    self._update = None
+
+    @_to_the_end
+    async def end(self) -> None:
+        async with self._turn:
+            await self._end_for_trainer()
+
+    @_to_the_end
+    async def receive(self, bucket: Bucket) -> bool:
+        """Whether the bucket made its step whole, which is then committed."""
+        async with self._turn:
+            if self._update and not self._is_held and self._update.step.ends_before(bucket.names, bucket.version):
+                await self._end_step()
+            update = await self._open_update()
+        if not (group := self._groups.get(bucket.group)):
+            update.fail(reason := f"there is no group {bucket.group}; call /init_weights_update_group first")
+            raise UpdateFailed(reason)
+        await update.receive(group, bucket, self._is_held)
+        if bucket.abort_requests:
+            self._router.abort_running()
+        if self._is_held:
+            return False
+        async with self._turn:
+            if update is not self._update or self._is_held:
+                return False
+            if update.step.is_blank and update.version in (None, self._router.weight_version):
+                update.fail("it changes nothing")
+                self._update = None
+            elif update.is_whole:
+                await self._end_open_update()
+                return True
+        return False
+
+    @_to_the_end
+    async def miss_bucket(self, reason: str) -> None:
+        """A call could not even be read, so the open update lacks its tensors."""
+        async with self._turn:
+            (await self._open_update()).fail(reason)
+
+    async def _open_update(self) -> Update:
+        if self._update:
+            self._update.drop_if_abandoned()
+            return self._update
+        update = self._update = Update(self._router.store, self._schema(), self._served_step)
+        if self._untold and self._is_held:  # this may be the rest of it
+            update.fail(self._untold)
+        self._untold = ""
+        await update.expect(self._groups.values())
+        return update
+
+    async def _end_for_trainer(self) -> None:
+        untold, self._untold = self._untold, ""
+        await self._end_open_update()
+        if untold:
+            raise UpdateFailed(f"the update was discarded: {untold}")
+
+    async def _end_step(self) -> None:
+        """No call is waiting to hear how it went. A step that had failed already has refused its buckets."""
+        had_failed = bool(self._update and self._update.failure)
+        try:
+            await self._end_open_update()
+        except UpdateFailed as error:
+            log.warning("a weight update failed: %s", error)
+            self._untold = "" if had_failed else str(error).removeprefix("the update was discarded: ")
+
+    async def _end_open_update(self) -> None:
+        try:
+            if self._update:
+                await self._commit(self._update)
+        finally:
+            self._begun = False
+            if not (self._update and self._update.is_superseded and self._router.paused):  # or its rest may follow
+                self._update = None
+
+    async def _commit(self, update: Update) -> None:
+        if draft := await update.end():
+            log.info("committing an update of %s", update.extent)
+            has_all = update.schema.required <= draft.writer.entries.keys()
+            await self._complete(draft, update.schema, dict if has_all else self._served_checkpoint)
+            await self._router.commit(draft.staged, update.version)
+            self._served_step = update.step
+
+    # Deadlines
+
+    async def _watch(self) -> None:
+        while True:
+            await asyncio.sleep(_WATCH_SECONDS)
+            now = self._clock()
+            with suppress(UpdateFailed):  # it is logged, and tried again after another silence
+                if self._is_held or (self._update and self._update.falls_short):
+                    if self._silence.ends_hold(now):
+                        await self._give_up()
+                elif self._update and self._silence.ends_step(now):
+                    await self._end_silent_step()
+
+    @_to_the_end
+    async def _end_silent_step(self) -> None:
+        async with self._turn:
+            if not self._is_held:
+                await self._end_step()
+
+    @_to_the_end
+    async def _give_up(self) -> None:
+        """Generation goes on with the last weights that were committed, under their own label."""
+        async with self._turn:
+            reason = f"the trainer was silent for {self._settings.trainer_timeout:g} s"
+            log.warning("ending the %s: %s", "pause" if self._router.paused else "update", reason)
+            update, self._update, self._begun = self._update, None, False
+            if update and not update.is_superseded:
+                self._untold = update.failure or reason
+                await update.give_up(reason)
+            await self._router.resume()
+
+    def _note_buckets(self) -> None:
+        """So that a router that restarts does not pass for one that has them."""
+        self._router.note_buckets(bool(self._untold or (self._update and not self._update.is_superseded)))
+
+    # Staging
+
+    def _schema(self) -> Schema:
+        return Schema(self._router.tensor_shapes, self._config)
+
+    async def _complete(self, draft: Draft, schema: Schema, checkpoint: Callable[[], dict[str, Stored]]) -> None:
+        """Take whatever the draft lacks from a checkpoint, or release it."""
+        try:
+            await asyncio.to_thread(lambda: draft.writer.finish(schema.remainder(draft.writer.entries, checkpoint())))
+        except BaseException as error:
+            draft.discard()
+            if isinstance(error, LaunchError | OSError | ValueError):
+                raise UpdateFailed(str(error)) from None
+            raise
+
+    def _served_checkpoint(self) -> dict[str, Stored]:
+        if staged := self._router.staged:
+            return list_tensors([staged.path])
+        if not self._router.launch_checkpoint:
+            raise UpdateFailed("the router's host has no copy of the served weights, so an update needs every tensor")
+        tensors = list_tensors(weight_files(model_folder(self._settings.model_path)))
+        weights = {name: stored for name, stored in tensors.items() if not is_ignored(name)}
+        if checkpoint_digest(weights) != self._router.launch_checkpoint:
+            raise UpdateFailed("the router's launch checkpoint is not the workers', so an update needs every tensor")
+        return tensors
+
+    def _forget(self, call: asyncio.Task[Any]) -> None:
+        self._calls.discard(call)
+        self._silence.call_ends(self._clock())
+        self._note_buckets()
+        if not call.cancelled() and isinstance(error := call.exception(), UpdateFailed):
+            log.warning("a weight update failed: %s", error)  # a trainer that is stuck in a broadcast reads no reply

@@ -1,5 +1,0 @@
-import sys
-
-from disagg.sim.faults.seeds import main
-
-sys.exit(main())

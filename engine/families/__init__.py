@@ -1,0 +1,1 @@
+"""What a model's config says of its shape and its arithmetic. No torch."""

@@ -1,0 +1,1 @@
+"""The forward pass, and the tables that it reads."""

@@ -1,0 +1,159 @@
+"""The ranks that meet in collectives. Every collective carries tensors, and fails once no rank makes progress."""
+
+import logging
+import os
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C._distributed_c10d import PrefixStore, ProcessGroupGloo
+
+from engine.errors import LaunchError
+from engine.loop import Vote
+from engine.parallel.address import Meeting
+from engine.parallel.rendezvous import POLL_SECONDS, Rendezvous
+
+log = logging.getLogger(__name__)
+
+_Gloo: Any = ProcessGroupGloo  # its stubs lack the collectives
+_TO_CONNECT = timedelta(minutes=2)
+_FOR_EVER = timedelta(days=7)  # torch's timeouts count elapsed time, which a slow but healthy rank may need
+
+
+class TeamFailure(Exception):
+    """Another rank is dead, or did not come in time. No rank of the team can go on."""
+
+
+class Team:
+    """The host's collectives run beside the previous step's, so each of the two has a process group of its own."""
+
+    def __init__(self, rank: int, size: int, meeting: Meeting, deadline: float) -> None:
+        self.rank, self.size = rank, size
+        self.votes = 0
+        self.failure: TeamFailure | None = None
+        self.while_host_waits: Callable[[], object] = lambda: None
+        self.connect_device: Callable[[PrefixStore, int, int], object] = lambda store, rank, size: None
+        self.rendezvous, self._deadline = Rendezvous(meeting, rank, size), deadline
+        self.progress = self.rendezvous.progress
+        self._scratch = torch.empty(0)  # kept, since aligned blocks of ever new sizes fragment the heap
+
+    def connect(self, own_progress: Callable[[], int], traits: dict[str, object]) -> tuple[int, ...]:
+        """Call it once the weights are loaded, and before any collective. Gives every rank's process id.
+
+        Raises LaunchError unless all ranks have the same `traits`.
+        """
+        rendezvous, store = self.rendezvous, self.rendezvous.store
+        for name, mine in traits.items():
+            if len(values := set(rendezvous.exchange(name, str(mine)))) > 1:
+                raise LaunchError(f"the ranks differ in their {name}: {' and '.join(sorted(values))}")
+        pids = tuple(map(int, rendezvous.exchange("pid", str(os.getpid()))))
+        rendezvous.watch_progress(own_progress)
+        # One device for both groups: each has a thread that wakes a hundred times a second, even when idle.
+        options = _Gloo._Options()
+        options._devices, options._timeout = [_Gloo.create_device(hostname=rendezvous.own_address)], _TO_CONNECT
+        self._host, self._forward = (
+            _Gloo(PrefixStore(lane, store), self.rank, self.size, options) for lane in ("host", "forward")
+        )
+        for group in (self._host, self._forward):
+            group._set_default_timeout(_FOR_EVER)
+        self.connect_device(PrefixStore("device", store), self.rank, self.size)
+        return pids
+
+    # On the forward stream
+
+    def all_gather(self, parts: Sequence[Tensor]) -> None:
+        """Each rank has filled the part of its own number. Afterwards all have all."""
+        most = max(part.numel() for part in parts)
+        if not most:
+            return
+        if len(self._scratch) < self.size * most:
+            self._scratch = torch.empty(2 * self.size * most)
+        everyone, mine = self._scratch[: self.size * most].view(self.size, most), parts[self.rank]
+        everyone[self.rank, : mine.numel()].view(mine.shape).copy_(mine)
+        gather = partial(self._forward.allgather, list(everyone), everyone[self.rank])
+        self._collective("forward", "all_gather", most, gather)
+        for rank, part in enumerate(parts):
+            if rank != self.rank:
+                part.copy_(everyone[rank, : part.numel()].view(part.shape))
+
+    # On the host
+
+    def vote(self, mine: Vote) -> list[Vote]:
+        self.votes += 1
+        everyone = torch.empty(self.size, len(mine), dtype=torch.int64)
+        gather = partial(self._host.allgather, list(everyone), torch.tensor(mine, dtype=torch.int64))
+        self._collective("host", "vote", len(mine), gather)
+        return [Vote(tokens, bool(guard), bool(busy), offer) for tokens, guard, busy, offer in everyone.tolist()]
+
+    def broadcast(self, data: bytes = b"") -> bytes:
+        """Rank 0's `data`, on every rank."""
+        size = torch.tensor([len(data)])
+        self._collective("host", "broadcast", 1, partial(self._host.broadcast, size, 0))
+        if not (length := int(size)):
+            return b""
+        body = torch.frombuffer(bytearray(data or length), dtype=torch.uint8)
+        self._collective("host", "broadcast", length, partial(self._host.broadcast, body, 0))
+        return body.numpy().tobytes()
+
+    def gather(self, mine: Tensor) -> list[Tensor]:
+        """Every rank's tensor, on rank 0."""
+        everyone = [torch.empty_like(mine) for _ in range(self.size) if self.rank == 0]
+        self._collective("host", "gather", mine.numel(), partial(self._host.gather, everyone, mine, 0))
+        return everyone
+
+    def scatter(self, mine: Tensor, everyone: list[Tensor] | None = None) -> None:
+        """Fill `mine` with this rank's entry of rank 0's list."""
+        self._collective("host", "scatter", mine.numel(), partial(self._host.scatter, mine, everyone or [], 0))
+
+    def _collective(self, lane: str, name: str, size: int, start: Callable[[], Any]) -> None:
+        if self.failure:  # or each collective still queued would wait out a deadline of its own
+            raise self.failure
+        log.debug("rank %d: %s %s of %d", self.rank, lane, name, size)
+        try:
+            if self._completes(start(), self.while_host_waits if lane == "host" else lambda: None):
+                return
+            why = f"missed the deadline of {self._deadline:g} s"
+        except RuntimeError:
+            why = "has gone"
+        self.failure = self.failure or TeamFailure(f"another rank {why} in a {lane} {name}")
+        raise self.failure
+
+    def _completes(self, work: Any, meanwhile: Callable[[], object]) -> bool:
+        is_stalled = self._stall_test(self._deadline / POLL_SECONDS)
+        while not self.failure:
+            try:
+                return work.wait(timedelta(seconds=POLL_SECONDS))
+            except RuntimeError:  # the poll timed out, or the collective failed
+                if work.is_completed():
+                    return work.wait()
+            meanwhile()
+            if is_stalled():
+                break
+        return False
+
+    def watchdog(self, poll_seconds: float) -> Callable[[], None]:
+        """For a wait on the device, whose own collectives may have no deadline. Ours, which say more, come first."""
+        seconds = 2 * self._deadline
+        is_stalled = self._stall_test(seconds / poll_seconds)
+
+        def check() -> None:
+            if is_stalled():
+                self.failure = self.failure or TeamFailure(f"no rank's device has advanced for {seconds:g} s")
+                raise self.failure
+
+        return check
+
+    def _stall_test(self, most_polls: float) -> Callable[[], bool]:
+        """Polls are counted, not seconds, so that this rank's own stall is not blamed on another."""
+        progress, fruitless_polls = None, 0
+
+        def is_stalled() -> bool:
+            nonlocal progress, fruitless_polls
+            latest = self.progress()
+            progress, fruitless_polls = latest, fruitless_polls + 1 if latest == progress else 0
+            return fruitless_polls > most_polls
+
+        return is_stalled

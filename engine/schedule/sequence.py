@@ -1,0 +1,116 @@
+"""A request on a worker: what lasts (the job), and what a retraction takes away (its lease)."""
+
+from dataclasses import dataclass, field
+from math import isnan
+
+from engine.cache.pages import chain_next
+from engine.request import Burst, Finish, Request, Tally, Token
+from engine.schedule.constraint import Constraint
+from engine.schedule.plan import Outcome
+
+_MOST_LOST_FILLS = 2
+_NO_TALLY = Tally()
+
+
+class Job:
+    def __init__(
+        self,
+        request: Request,
+        context_length: int,
+        chain_start: bytes,
+        keeps_pages: bool,
+        constraint: Constraint | None,
+    ) -> None:
+        self.request = request
+        self.params = request.params
+        self.priority = request.arrival, request.id
+        self.tokens = list(request.tokens)
+        self.keeps_pages = keeps_pages  # it stays, with its pages, until it is aborted
+        self.constraint = constraint
+        self.lease: Lease | None = None
+        self.tokens_computed = 0  # of its own token list, on any worker
+        self.lost_fills = 0  # its prefill worker was lost while computing them
+        self.pages_on_offer = 0  # leading pages that the worker which asked for the rest can lend
+        self.tally = Tally()
+        self.scores: list[Token] = []
+        new_tokens = self.params.max_new_tokens
+        self.samples = new_tokens != 0
+        self.limit = context_length if new_tokens is None else min(context_length, request.prompt_length + new_tokens)
+        self._chain = [chain_start]
+
+    @property
+    def bootstrap_end(self) -> int:
+        """Positions to compute before it decodes, or ends. The last token is an input only for sampling the next."""
+        return len(self.tokens) if self.samples else len(self.tokens) - 1
+
+    @property
+    def first_output(self) -> int:
+        """The first position whose logits are needed. Pages hold none, so no hit or fill may reach it."""
+        scoring = self.params.score_from is not None and len(self.tokens) == self.request.prompt_length
+        return (self.params.score_from if scoring and self.params.score_from else len(self.tokens)) - 1
+
+    @property
+    def may_fetch(self) -> bool:
+        """A request that kills prefill workers must not go round them all."""
+        return not self.request.alone and self.lost_fills < _MOST_LOST_FILLS
+
+    def rename_pages(self, chain_start: bytes) -> None:
+        self._chain = [chain_start]
+
+    def page_names(self, start: int, end: int, page_size: int) -> list[bytes]:
+        for index in range(len(self._chain) - 1, end):
+            self._chain.append(chain_next(self._chain[-1], self.tokens[index * page_size : (index + 1) * page_size]))
+        return self._chain[start + 1 : end + 1]
+
+    def take(self, outcome: Outcome, verified: bool) -> Burst:
+        """Append a step's tokens up to the first that ends the request, and report them."""
+        request, tokens, tally, scores = self.request, self.tokens, self.tally, self.scores
+        start, kept, finish = len(tokens), outcome.tokens, None if self.samples else Finish("length")
+        if start == len(request.tokens):
+            tally.cached_tokens = min(max(0, self.bootstrap_end - self.tokens_computed), request.prompt_length)
+        for token in kept:
+            if isnan(token.logprob):
+                finish = NOT_FINITE
+                break
+            tokens.append(token.id)
+            if token.id in self.params.stop_token_ids:
+                finish = Finish("stop")
+                break
+            if len(tokens) >= self.limit:
+                finish = Finish("length")
+                break
+        if finish:
+            kept = kept[: len(tokens) - start]
+        if verified:
+            tally.verify_steps += 1
+            tally.drafted_tokens += outcome.drafted
+            tally.accepted_tokens += len(kept) - 1 if kept else 0
+        if scores and any(isnan(score.logprob) for score in scores):
+            kept, scores, finish = [], [], NOT_FINITE
+        self.scores = []
+        if tally == _NO_TALLY:
+            return Burst(request.id, request.attempt, start, kept, scores, None, finish)
+        self.tally = Tally()
+        return Burst(request.id, request.attempt, start, kept, scores, tally, finish)
+
+
+NOT_FINITE = Finish("error", "no token can be chosen: the logits are not finite, or every token is banned")
+
+
+@dataclass(eq=False, slots=True)
+class Lease:
+    """A job's row and pages. Results that come back for a lease that has ended are dropped."""
+
+    job: Job
+    row: int
+    pages: list[int]
+    shared: int  # leading pages that others may hold too, or write for it
+    found: int  # leading pages that were in the cache, or promised to it
+    live: bool = True
+    mixed: bool = False  # it kept its KV across a change of weights, so no name fits its pages
+    sealed: int = 0  # leading pages that are complete
+    planned: int = 0  # bootstrap positions that are there or on their way
+    mapped: int = 0  # leading pages that are in the device's table
+    decoding: bool = False  # a step has sampled for it, so its length is in the FutureMap
+    in_flight: list[int] = field(default_factory=list)  # the most tokens that each uncommitted step can add
+    drafts: int = 0  # the most that its last step stashed

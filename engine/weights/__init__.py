@@ -1,0 +1,1 @@
+"""A model's files, and how its weights get onto a device."""

@@ -1,0 +1,107 @@
+"""The tensors of a checkpoint, single or sharded."""
+
+import math
+from collections.abc import Callable, Iterable
+from functools import partial
+from pathlib import Path
+
+import torch
+import xxhash
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from engine.errors import LaunchError
+from engine.weights.files import weight_files, weight_map
+from engine.weights.torch_file import TorchFileError, read_torch_file
+
+_WEIGHT_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+
+
+Entry = tuple[str, tuple[int, ...], Callable[[], Tensor]]  # a tensor's name and shape, and what reads it
+
+
+class Checkpoint:
+    """Hands each tensor out with its shape checked, and knows which were never asked for."""
+
+    def __init__(self, source: Path | Iterable[Entry]) -> None:
+        """`source` is a folder, or the tensors of an update."""
+        self.folder = source if isinstance(source, Path) else "the update"
+        self.keeps_digests = True
+        self.on_read: Callable[[int], object] = lambda numbers: None
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self._readers: dict[str, Callable[[], Tensor]] = {}
+        self._digests: dict[str, str] = {}
+        if isinstance(source, Path):
+            source = _list_folder(source)
+        for name, shape, reader in source:
+            self.shapes[name], self._readers[name] = shape, reader
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.shapes
+
+    @property
+    def numbers(self) -> int:
+        return sum(map(math.prod, self.shapes.values()))
+
+    def weight(self, name: str, *shape: int) -> Tensor:
+        tensor = self.tensor(name, *shape)
+        if tensor.dtype not in _WEIGHT_DTYPES:
+            raise LaunchError(f"{name} in {self.folder} is {tensor.dtype}; quantized checkpoints are not supported")
+        return tensor
+
+    def tensor(self, name: str, *shape: int) -> Tensor:
+        if name not in self:
+            raise LaunchError(f"{self.folder} lacks the tensor {name}")
+        if self.shapes[name] != shape:
+            raise LaunchError(f"{name} in {self.folder} has shape {list(self.shapes[name])}; expected {list(shape)}")
+        tensor = self._readers[name]()
+        if self.keeps_digests:
+            digest = xxhash.xxh3_128_hexdigest(tensor.view(-1).view(torch.uint8).numpy().data)
+            self._digests[name] = f"{tensor.dtype}{digest}"
+        self.on_read(tensor.numel())
+        return tensor
+
+    def finish(self, *ignored: str) -> str:
+        """Refuse tensors that the model had no use for, unless their names end in `ignored`. Gives a digest."""
+        unused = [name for name in self.shapes.keys() - self._digests if not name.endswith((".inv_freq", *ignored))]
+        if unused:
+            raise LaunchError(f"{self.folder} has {len(unused)} tensors that are not supported, such as {min(unused)}")
+        return xxhash.xxh3_128_hexdigest(repr(sorted(self._digests.items())).encode())
+
+
+def _list_folder(folder: Path) -> list[Entry]:
+    """A tensor that is in two files, as when shards are left from an earlier save, comes from where the index says."""
+    found: dict[str, tuple[Path, Entry]] = {}
+    paths = weight_files(folder)
+    indexed = weight_map(folder) if len(paths) > 1 else {}
+    for path in paths:
+        for entry in list_file(path):
+            if (name := entry[0]) in found and name not in indexed:
+                raise LaunchError(f"{name} is in both {found[name][0]} and {path}; remove the file that is out of date")
+            if name not in found or path == folder / indexed[name]:
+                found[name] = path, entry
+    return [entry for _, entry in found.values()]
+
+
+def list_file(path: Path) -> list[Entry]:
+    try:
+        return _list_torch(path) if path.suffix == ".bin" else _list_safetensors(path)
+    except (OSError, SafetensorError, RuntimeError, TorchFileError) as error:
+        raise LaunchError(f"cannot read {path}: {str(error).splitlines()[0]}") from None
+
+
+def _list_safetensors(path: Path) -> list[Entry]:
+    def read(name: str) -> Tensor:
+        with safe_open(path, "pt") as file:  # mapped for this tensor alone, so that memory stays low
+            return file.get_tensor(name)
+
+    with safe_open(path, "pt") as file:
+        names = file.keys()
+        return [(name, tuple(file.get_slice(name).get_shape()), partial(read, name)) for name in names]
+
+
+def _list_torch(path: Path) -> list[Entry]:
+    tensors = read_torch_file(path)
+    if not all(isinstance(name, str) and isinstance(tensor, Tensor) for name, tensor in tensors.items()):
+        raise TorchFileError("it holds more than named tensors; save the model's state_dict() alone")
+    return [(name, tuple(tensor.shape), tensor.contiguous) for name, tensor in tensors.items()]

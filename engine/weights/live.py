@@ -1,0 +1,60 @@
+"""The target's weights on a device, and how other weights take their place."""
+
+from collections.abc import Callable
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+from msgspec.structs import replace
+
+from engine.errors import LaunchError
+from engine.identity import NUMERICS_VERSION, Identity, digest_of
+from engine.weights.checkpoint import Checkpoint, Entry, list_file
+from engine.weights.loader import EMBEDDING, HEAD, Loader
+
+
+class LiveWeights:
+    """New weights take the addresses of the old, a matrix at a time, so graphs and heads stay valid."""
+
+    def __init__(self, loader: Loader, drafter_identity: str, page_size: int) -> None:
+        """`loader` has loaded the decoder."""
+        self.shapes = {name: shape for name, shape in loader.checkpoint.shapes.items() if ".inv_freq" not in name}
+        if loader.config.tied_embeddings:
+            self.shapes.pop(HEAD, None)
+        self.identity = Identity(
+            numerics_version=NUMERICS_VERSION,
+            device=loader.device.name,
+            dtype=loader.device.number_format,
+            page_size=page_size,
+            model=digest_of(loader.config.arithmetic, sorted(self.shapes.items())),
+            drafter=digest_of(drafter_identity) if drafter_identity else "none",
+            grammar_libraries=", ".join(f"{name} {version(name)}" for name in ("llguidance", "xgrammar")),
+            checkpoint=loader.checkpoint.finish(),
+        )
+        self.tensors_loaded = 0
+        self._loader = loader
+
+    def examine(self, path: Path, on_read: Callable[[int], object]) -> str:
+        """The digest of a checkpoint that `replace` can take. Raises LaunchError. Any thread may call it."""
+        checkpoint = Checkpoint(list_file(path))
+        checkpoint.on_read = on_read
+        dtype = self._loader.device.dtype
+        shapes = self.shapes | ({HEAD: self.shapes[EMBEDDING]} if HEAD in checkpoint else {})
+        for name, shape in shapes.items():
+            if not torch.stack(torch.aminmax(checkpoint.weight(name, *shape))).to(dtype).isfinite().all():
+                raise LaunchError(f"{name} has values that are not finite in {str(dtype).removeprefix('torch.')}")
+        if not self._loader.has_own_head and self._loader.heads_differ(checkpoint):
+            raise LaunchError(f"{HEAD} differs from {EMBEDDING}, but the model ties them")
+        return checkpoint.finish()
+
+    def replace(self, tensors: list[Entry], digest: str, meanwhile: Callable[[], object]) -> None:
+        """The device must be idle. A failure leaves the weights mixed, and must end the process."""
+
+        def on_read(numbers: int) -> None:
+            self.tensors_loaded += 1
+            meanwhile()
+
+        checkpoint = Checkpoint(tensors)
+        checkpoint.on_read, checkpoint.keeps_digests = on_read, False
+        self._loader.reload(checkpoint)
+        self.identity = replace(self.identity, checkpoint=digest)

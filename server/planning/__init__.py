@@ -1,1 +1,0 @@
-"""What `baton profile`, `predict` and `recommend` need beyond the simulator: measurements, files and tables."""

@@ -1,0 +1,61 @@
+"""The defaults on a host with GPUs."""
+
+import pytest
+
+from baton.cli import serve, worker
+from baton.options import gpus
+from disagg.workers.topology import workers_on_one_host
+from engine.device.cuda import seat
+
+
+def parsed(monkeypatch, count, flags="", command=serve, **variables):
+    """The child that counts GPUs really runs."""
+    monkeypatch.setattr(gpus, "_has_driver", lambda: True)
+    monkeypatch.setattr(gpus, "_ASK_TORCH", f"print('a warning'); print({count})")
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    return command.parse(["--model-path", "m", *flags.split()], variables)
+
+
+@pytest.mark.parametrize(
+    "count, flags, roles",
+    [
+        (1, "", ["null"]),
+        (2, "", ["prefill", "decode"]),
+        (2, "--decode-workers 2", ["null", "null"]),
+        (2, "--base-gpu-id 1", ["null"]),
+        (4, "--dp-size 3", ["prefill", "decode"]),
+        (4, "--tp-size 2", ["null"]),
+        (3, "--tp-size 2 --prefill-tp-size 2", ["null"]),
+        (4, "--tp-size 2 --prefill-tp-size 2", ["prefill", "decode"]),
+    ],
+)
+def test_each_rank_gets_a_gpu_of_its_own(monkeypatch, count, flags, roles):
+    settings = parsed(monkeypatch, count, flags)
+    workers = workers_on_one_host(settings)
+    assert [each.disaggregation_mode for each in workers] == roles
+    taken = [seat(each, count)[0] + rank for each in workers for rank in range(each.ranks)]
+    assert len(set(taken)) == len(taken) and max(taken) < count
+    assert (settings.device, settings.mem_fraction_static, settings.chunked_prefill_size) == ("cuda", 0.9, 2048)
+
+
+def test_what_the_user_sets_stays(monkeypatch):
+    settings = parsed(monkeypatch, 1, "--prefill-workers 1 --mem-fraction-static 0.7", BATON_CHUNKED_PREFILL_SIZE="512")
+    assert (settings.prefill_workers, settings.mem_fraction_static, settings.chunked_prefill_size) == (1, 0.7, 512)
+
+
+def test_a_worker_that_is_started_alone_has_the_same_defaults(monkeypatch):
+    settings = parsed(monkeypatch, 1, command=worker)
+    assert (settings.mem_fraction_static, settings.chunked_prefill_size) == (0.9, 2048)
+
+
+@pytest.mark.parametrize("count, flags", [(0, ""), (1, "--device cpu")])
+def test_cpus_keep_their_own_defaults(monkeypatch, count, flags):
+    settings = parsed(monkeypatch, count, flags)
+    assert (settings.prefill_workers, settings.mem_fraction_static, settings.chunked_prefill_size) == (1, 0.7, 512)
+    assert settings.device != "cuda"
+
+
+def test_torch_is_asked_rightly(monkeypatch):
+    monkeypatch.setattr(gpus, "_has_driver", lambda: True)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert gpus.count_gpus("auto") == 0

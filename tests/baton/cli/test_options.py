@@ -1,0 +1,221 @@
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from baton.cli import main, module_of, serve, worker
+from baton.cli.reference import with_current_table
+from baton.launch.network import checked_endpoint
+from baton.options.variables import from_environment, to_environment
+from baton.plan.scenario import Scenario
+from engine import request
+from engine.errors import LaunchError
+from engine.settings import Settings
+from server import limits
+
+ROOT = Path(__file__).parents[3]
+KEY = "s3cret-0123456789abcdef"
+
+
+def parse(*flags: object, **environment: str) -> Settings:
+    return serve.parse(list(map(str, flags)), environment)
+
+
+def test_flag_beats_variable_beats_file(tmp_path: Path) -> None:
+    (config := tmp_path / "c.yaml").write_text("port: 1\nthreads: 1\npage_size: 1\ndisable_graph: yes\n")
+    settings = parse("--config", config, "--port", 3, "--disable-cuda-graph=false", BATON_PORT="2", BATON_THREADS="2")
+    assert settings == Settings(port=3, threads=2, page_size=1)
+    assert parse(BATON_CONFIG=str(config)).disable_graph
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        b"version: 1\nmodel_path: 007\nhost_memory:\xc2\xa02\n",
+        b"\xef\xbb\xbfmodel-path: '007'\r\n\r\nhost-memory: 2.0 # GiB\r\n",
+        "---\nmodel: 007\nhost_memory: 2e0\nthreads:\ndisaggregation_mode: null".encode("utf-16"),
+        b"model_path:\t007\t# a folder\n\t\nhost_memory: \t2\t\n\t# the end",
+        b'{"model_path": "007", "host_memory": 2, "context_length": null}',
+        b"model_path: 007\nhost_memory: 2\nallowed_origins: []\nallowed_hosts: [ ]\n",
+    ],
+)
+def test_a_file_reads_the_same_however_it_was_saved(tmp_path: Path, content: bytes) -> None:
+    (tmp_path / "c.yaml").write_bytes(content)
+    assert parse("--config", tmp_path / "c.yaml") == Settings(model_path="007", host_memory=2.0)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("port: 1\nmodle_path: x", "line 2: unknown key 'modle_path'; did you mean model_path"),
+        ("port: many", "line 1: port must be a whole number, got 'many'"),
+        ("port: 1\n\npage_size: 0", "line 3: page_size must be between 1 and 1024, got 0"),
+        ("port: 1\nspeculative_algorithm: EAGLE3\nnode_rank: 2", "line 3: node_rank must be less than --nnodes"),
+        ("model: a\nmodel-path: b", "line 2: model_path is set twice"),
+        ("server:\n  port: 1", "line 1: a setting has one plain value"),
+        ("port: 1\nhost: 'a", "not valid YAML"),
+        ("sections: {a: 1}\nversion: 2", "line 2: this release of Baton reads only `version: 1`"),
+        ("port=1", "must hold one `key: value`"),
+        ("port: [1]", "line 1: a setting has one plain value"),
+    ],
+)
+def test_a_bad_file_is_refused_with_its_line(tmp_path: Path, content: str, message: str) -> None:
+    (tmp_path / "c.yaml").write_text(content)
+    with pytest.raises(LaunchError, match=message):
+        parse("--config", tmp_path / "c.yaml")
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("serve --max-total-token 5", "did you mean --max-total-tokens?"),
+        ("serve --device tpu", "--device must be one of auto"),
+        ("serve --host-memory nan", "--host-memory must be a number"),
+        ("serve --port 70000", "--port must be between"),
+        ("serve --port", "--port: expected one argument"),
+        ("serve my/model", "--model-path"),
+        ("serve --config /no/such.yaml", "cannot read /no/such.yaml"),
+        ("serve --disaggregation-mode decode", "is for `baton worker`"),
+        ("router --model-path m", "--worker-endpoint must be given"),
+        ("worker --model-path m", "--router must be given"),
+        ("srve", "unknown command srve"),
+    ],
+)
+def test_a_bad_command_line_gets_one_line(flags: str, message: str) -> None:
+    result = subprocess.run([sys.executable, "-m", "baton", *flags.split()], capture_output=True, timeout=60)
+    (line,) = result.stderr.decode().splitlines()
+    assert result.returncode == 1 and message in line
+
+
+def test_only_a_near_miss_among_variables_gets_a_warning(capsys: pytest.CaptureFixture[str]) -> None:
+    assert parse(BATON_CPU_TIER="avx2", BATON_MODEL_PTH="m", BATON_PORT="") == Settings()
+    assert capsys.readouterr().err == "baton: ignoring BATON_MODEL_PTH; did you mean BATON_MODEL_PATH?\n"
+
+
+def test_a_child_gets_exactly_its_settings(monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setenv("BATON_THREADS", "7")
+    settings = Settings(model_path="a b", host_memory=1 / 3, disable_graph=True, disaggregation_mode="decode")
+    assert Settings(**from_environment(to_environment(settings))) == settings
+
+
+def test_a_tcp_endpoint_needs_the_cluster_key_and_a_local_one_a_private_folder() -> None:
+    def checked(endpoint: str, key: str | None = KEY) -> str:
+        return checked_endpoint(Settings(router=endpoint, cluster_key=key), "router")
+
+    assert [checked(f"tcp://{host}:5") for host in ("*", "[::1]")] == ["tcp://0.0.0.0:5", "tcp://[::1]:5"]
+    for endpoint in ("tcp://127.0.0.1", "tcp://:5", "127.0.0.1:5", "ipc://", "ipc://@abstract"):
+        with pytest.raises(LaunchError, match="--router must be given"):
+            checked(endpoint)
+    with pytest.raises(LaunchError, match="needs --cluster-key"):
+        checked("tcp://127.0.0.1:5", None)
+    with tempfile.TemporaryDirectory(dir="/tmp") as name:
+        (folder := Path(name).resolve()).chmod(0o755)
+        with pytest.raises(LaunchError, match="other users can enter"):
+            checked(f"ipc://{folder}/router", None)
+        assert checked(f"ipc://{folder}/new/router", None) == f"ipc://{folder}/new/router"
+        assert (folder / "new").stat().st_mode & 0o777 == 0o700
+
+
+@pytest.mark.parametrize(
+    "content", [f"{KEY}".encode(), f"\ufeff{KEY} \r\n\r\n".encode(), f"\n{KEY}\n".encode("utf-16")]
+)
+def test_a_key_file_reads_the_same_however_it_was_saved(tmp_path: Path, content: bytes) -> None:
+    (path := tmp_path / "key").write_bytes(content)
+    settings = parse("--api-key-file", path, "--cluster-key-file", path, BATON_ADMIN_API_KEY_FILE=str(path))
+    assert settings == Settings(api_key=KEY, admin_api_key=KEY, cluster_key=KEY)
+    assert parse("--api-key-file", path, BATON_API_KEY="weaker").api_key == KEY
+    assert parse("--api-key", "stronger", BATON_API_KEY_FILE=str(path)).api_key == "stronger"
+
+
+@pytest.mark.parametrize(
+    ("flags", "file", "message"),
+    [
+        (["--api-key", ""], "", "--api-key is empty"),
+        (["--api-key-file", ""], "", "--api-key-file is empty"),
+        (["--api-key", "a", KEY], "", "unexpected argument"),
+        ([f"--api-key {KEY}"], "", "unknown flag --api-key"),
+        ([f"--api-kye={KEY}"], "", "did you mean --api-key"),
+        (["--api-key", f"{KEY}é"], "", "one word of ASCII"),
+        (["--api-key-file", KEY], "", "does not exist"),
+        (["--cluster-key", KEY[:15]], "", "at least 16"),
+        (["--api-key", KEY, "--allow-unauthenticated-admin"], "", "cannot go with"),
+        (["--api-key", KEY, "--api-key-file", "FILE"], KEY, "not both"),
+        (["--api-key-file", "FILE"], "\n", "is empty"),
+        (["--api-key-file", "FILE"], f"{KEY}\n{KEY}", "only the key"),
+        (["--api-key-file", "FILE"], f'"{KEY}"', "without quotes"),
+        (["--config", "FILE"], f"api_key: #{KEY}", "line 1: api_key is empty"),
+        (["--config", "FILE"], f"api_key: *{KEY}", "not valid YAML"),
+        (["--config", "FILE"], f"{{api_key:{KEY}}}", "a space after the colon"),
+        (["--config", "FILE"], f"api_key {KEY}: x", "a space after the colon"),
+        (["--config", "FILE"], f"port: 1\n api_key:{KEY}", "line 1: a value must end on its key's line"),
+        (["--config", "FILE"], f"model_path: m\n\n\tapi_key:{KEY}", "line 1: a value must end on its key's line"),
+        (["--config", "FILE"], f"model_path:\n api_key={KEY}", "line 1: a value must end on its key's line"),
+        (["--config", "FILE"], f"port: 1 api_key:{KEY}", "got '1' and more"),
+        (["--port", f"1 --api-key {KEY}"], "", "got '1' and more"),
+        ([f"api_key={KEY}"], "", "unexpected argument api_key;"),
+    ],
+)
+def test_a_mistake_with_a_key_is_refused_without_showing_it(
+    tmp_path: Path, flags: list[str], file: str, message: str
+) -> None:
+    (tmp_path / "file").write_text(file)
+    with pytest.raises(LaunchError, match=message) as refusal:
+        parse(*(tmp_path / "file" if each == "FILE" else each for each in flags))
+    assert KEY[:8] not in str(refusal.value)
+
+
+@pytest.mark.parametrize("line", ["--api-key=@ serve", "--api-key @ serve", "health --health-dir d --api-key=@"])
+def test_a_misplaced_key_is_not_shown(line: str, capsys: pytest.CaptureFixture[str]) -> None:
+    with pytest.raises(SystemExit, match=r"[12]"):
+        sys.exit(main(line.replace("@", KEY).split()))
+    message = capsys.readouterr().err
+    assert "--api-key" in message and KEY[:8] not in message
+
+
+def test_an_empty_variable_never_leaves_a_server_open() -> None:
+    with pytest.raises(LaunchError, match="BATON_API_KEY is empty"):
+        parse(BATON_API_KEY="")
+
+
+def test_a_worker_gets_the_cluster_key_alone(monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setenv("BATON_API_KEY", "inherited")
+    settings = Settings(api_key="client", admin_api_key="admin", cluster_key=KEY)
+    assert Settings(**from_environment(to_environment(settings))) == Settings(cluster_key=KEY)
+    assert worker.parse(["--api-key-file", "/only/on/the/router"], {}) == Settings()
+    assert repr(settings) == repr(Settings()) and settings.public() == Settings().public()
+
+
+def test_version(capsys: pytest.CaptureFixture[str]) -> None:
+    assert main(["--version"]) == 0
+    assert capsys.readouterr().out.removeprefix("baton ")[0].isdigit()
+
+
+def test_the_front_end_never_imports_torch() -> None:
+    check = "import sys, baton.cli.serve, baton.launch.frontend; print({'torch', 'transformers'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", check], text=True, timeout=60) == "set()\n"
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda path: path.name)
+def test_example_configs_load(path: Path, tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.chdir(tmp_path)
+    if (command := path.stem.partition("-")[0]) in ("predict", "recommend"):
+        (scenario,) = (each for each in module_of(command).parse(["--config", str(path)]) if isinstance(each, Scenario))
+        assert scenario.layout().workers
+    else:
+        assert parse("--config", path).model_path.startswith("HuggingFaceTB/")
+
+
+def test_the_table_of_limits_is_current() -> None:
+    page = (ROOT / "docs/limits.md").read_text()
+    for module in (limits, request):
+        for name, value in vars(module).items():
+            if name.startswith("MAX_"):
+                sizes = (f"{value / 1024**power:g} {unit}iB" for power, unit in enumerate("KMG", 1))
+                assert any(f" {each}" in page for each in (f"{value:,}", *sizes)), name
+
+
+def test_the_table_of_settings_is_current() -> None:
+    page = (ROOT / "docs/configuration.md").read_text()
+    assert page == with_current_table(page), "run: python -m baton.cli.reference docs/configuration.md"

@@ -1,0 +1,54 @@
+import random
+
+import pytest
+
+from baton.plan.cost import Network, Size, Window, draft_sizes, forward_size, interpolate
+from baton.plan.cost_fit import fit_linear, fit_network
+from baton.sim.layout import Batch
+
+
+def test_a_curve_starts_at_zero_and_goes_on_past_its_end():
+    curve = [(2, 4.0), (4, 5.0)]
+    assert [interpolate(curve, count) for count in (0, 1, 2, 3, 4, 8)] == [0, 2, 4, 4.5, 5, 7]
+    assert interpolate([(2, 4.0), (4, 3.0)], 100) == 3
+
+
+@pytest.mark.parametrize("window", [None, Window(1, 1.0), Window(7, 0.5), Window(40, 0.25)])
+def test_attention_is_counted_as_token_by_token(window):
+    starts, lengths = [0, 5, 30, 100, 6], [20, 1, 25, 3, 1]
+    reach, share = (window.positions, window.share) if window else (1000, 0)
+    rows = [range(start, start + length) for start, length in zip(starts, lengths, strict=True)]
+    pairs = sum((1 - share) * (at + 1) + share * min(at + 1, reach) for row in rows for at in row)
+    seen = [{key for at in row for key in range(max(0, at + 1 - reach), at + 1)} for row in rows]
+    positions = sum((1 - share) * row.stop + share * len(keys) for row, keys in zip(rows, seen, strict=True))
+    assert forward_size(Batch(starts, lengths, 0, 5, 0, 50), window) == Size(50, 50, 5, positions, pairs)
+
+
+def test_a_drafter_keeps_up_even_with_no_drafts_and_makes_a_pass_for_each():
+    batch = Batch([10, 20, 0], [4, 4, 30], 2, 8, 0, 38)
+    assert [(size.tokens, size.outputs) for size in draft_sizes(batch, None)] == [(38, 0)]
+    sizes = draft_sizes(batch._replace(draft_steps=3), None)
+    assert [(size.tokens, size.outputs) for size in sizes] == [(38, 3), (3, 3), (3, 3)]
+
+
+def test_no_price_is_negative():
+    assert fit_linear([[1, 1, 0], [1, 3, 0]], [5, 11]) == pytest.approx([2, 3, 0])
+    base, slope = fit_linear([[1, 1], [1, 3]], [5, 4])
+    assert slope == 0 and 4 < base < 5
+
+
+def test_a_fit_to_noisy_times_predicts_other_steps():
+    truth, rng = (
+        Network(0, 0, [(1, 0.02), (8, 0.025), (256, 0.4)], [(1, 0.005), (64, 0.04)], 2e-6, 1e-6),
+        random.Random(0),
+    )
+
+    def size():
+        tokens, start = int(2 ** rng.uniform(0, 8)), rng.randrange(1000)
+        rows = rng.choice([1, min(tokens, 64)])
+        return forward_size(Batch([start] * rows, [tokens // rows] * rows, 0, rows, 0, 0), None)
+
+    sizes = [size() for _ in range(80)]
+    fitted = fit_network([[each] for each in sizes], [truth.seconds(s) * rng.gauss(1, 0.03) for s in sizes], 0, 0, None)
+    for each in (size() for _ in range(50)):
+        assert fitted.seconds(each) == pytest.approx(truth.seconds(each), rel=0.08)

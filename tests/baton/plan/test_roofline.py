@@ -1,0 +1,68 @@
+import json
+
+import pytest
+
+from baton.plan.cost import RankCosts
+from baton.plan.roofline import CARDS, estimate
+from baton.sim.layout import Batch
+from engine.errors import LaunchError
+from engine.settings import Settings
+
+LLAMA, LLAMA_PARAMETERS = "meta-llama/Llama-3.1-8B-Instruct", 8.03e9
+H100 = CARDS["h100"]
+
+
+def costs(model=LLAMA, **settings):
+    return estimate(H100, 1.0, Settings(model_path=str(model), **settings))
+
+
+def seconds(model, rows=1, start=0, length=1, ranks=1):
+    return RankCosts(model).forward(Batch([start] * rows, [length] * rows, 0, rows, 0, rows * length * ranks))
+
+
+@pytest.fixture
+def moe(tmp_path):
+    sizes = {"num_hidden_layers": 48, "hidden_size": 2048, "intermediate_size": 6144, "head_dim": 128}
+    sizes |= {"num_attention_heads": 32, "num_key_value_heads": 4, "vocab_size": 151936}
+    sizes |= {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+    (tmp_path / "config.json").write_text(
+        json.dumps({"model_type": "qwen3_moe", "max_position_embeddings": 999, **sizes})
+    )
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    ("model", "parameters", "kv_bytes"),
+    [(LLAMA, 8.03e9, 131072), ("meta-llama/Llama-3.1-70B-Instruct", 70.6e9, 327680), ("Qwen/Qwen3-8B", 8.19e9, 147456)],
+)
+def test_known_models_have_their_published_sizes(model, parameters, kv_bytes):
+    target = costs(model).target
+    assert (target.weight_bytes, target.kv_bytes_per_token) == (pytest.approx(2 * parameters, rel=0.002), kv_bytes)
+
+
+def test_decoding_is_bound_by_memory_and_prefill_by_arithmetic():
+    model = costs()
+    assert model.estimate
+    assert seconds(model) == pytest.approx(2 * LLAMA_PARAMETERS / 3.35e12, rel=0.15)
+    assert seconds(model, rows=32) == pytest.approx(seconds(model), rel=0.01)
+    assert seconds(model, rows=32, start=4000) - seconds(model) == pytest.approx(32 * 4000 * 131072 / 3.35e12, rel=0.05)
+    assert seconds(model, length=4096) == pytest.approx(2 * LLAMA_PARAMETERS * 4096 / 989e12, rel=0.1)
+
+
+def test_a_mixture_reads_only_the_experts_that_are_chosen(moe):
+    model, launches = costs(moe), 48 * 25e-6
+    assert model.target.weight_bytes == pytest.approx(2 * 30.5e9, rel=0.01)
+    assert seconds(model) - launches == pytest.approx(2 * 3.05e9 / 3.35e12, rel=0.05)
+    assert seconds(model, rows=128) - launches == pytest.approx(2 * 30.2e9 / 3.35e12, rel=0.05)
+
+
+def test_ranks_divide_a_step_but_pay_for_their_collectives(moe):
+    one, four = costs(), costs(tp_size=4)
+    assert four.target.kv_bytes_per_token * 4 == one.target.kv_bytes_per_token
+    assert seconds(one, length=2048) / 4 < seconds(four, length=2048) < seconds(one, length=2048)
+    whole, pooled = costs(moe), costs(moe, dp_size=8, enable_dp_attention=True)
+    assert pooled.target.kv_bytes_per_token == whole.target.kv_bytes_per_token
+    assert pooled.target.weight_bytes < whole.target.weight_bytes / 5
+    assert seconds(pooled, rows=16) < seconds(pooled, rows=16, ranks=8) < seconds(whole, rows=16)
+    with pytest.raises(LaunchError, match="cannot be divided by 3"):
+        costs(tp_size=3)

@@ -1,0 +1,145 @@
+"""Seeded faults lose no request, change no token and leak no page; and a bug that does is caught."""
+
+import inspect
+import os
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+from baton.sim.faults.seeds import main, run_seeds
+from baton.sim.faults.trial import Trial
+from disagg.routing.control import Control
+from disagg.routing.fleet import Fleet
+from disagg.transfer.receiver import Fetcher
+from disagg.transfer.sender import Supplier
+from disagg.weights.steps import Silence, Step
+from disagg.workers.worker import Worker
+from engine.loop import Loop
+from engine.schedule.prefix_cache import PrefixCache
+from engine.schedule.scheduler import Scheduler
+
+SEEDS = 300
+FAULTS = (
+    *("lost", "late", "repeated", "partitioned", "killed", "frozen", "drained", "poisoned", "router restart"),
+    *("slow step", "wedged", "unsaved call", "abandoned pause"),
+    *("pause: abort", "pause: retract", "pause: in_place", "flush", "update", "refused update", "abort"),
+)
+MECHANISMS = (
+    *("rebootstraps", "failovers", "cached_tokens", "kv_transfer_bytes", "kv_lent_bytes", "spec_accepted_tokens"),
+    *("guard_syncs", "idle rank in a lockstep", "kept in place", "crossed an update", "resumed"),
+    *("update outlived every process", "whole step", "step ended by the next", "step ended by silence"),
+    *("overloaded", "unavailable", "ended: stop", "ended: length", "ended: abort", "ended: error"),
+)
+
+# A method, a piece of its source, what replaces that, and what the failure says.
+BUGS = {
+    "a repeated burst is appended again": (
+        *(Fleet._take_burst, "burst.start == record.position", "burst.start <= record.position"),
+        "request r",
+    ),
+    "a page that straddles an update is named": (
+        *(PrefixCache.seal, "[] if lease.mixed else ", ""),
+        "KV of other weights",
+    ),
+    "pages may arrive while a step in flight still writes to them": (
+        *(Fetcher.begin, "has_credit=between_steps", "has_credit=True"),
+        "page",
+    ),
+    "no pages are reserved for the step in flight": (
+        *(Scheduler._decode, " + sum(in_flight)", ""),
+        "writes past the pages",
+    ),
+    "a closed fill keeps its pages": (
+        *(Supplier._drop, "self._scheduler.abort(order.job.request.id)", "pass"),
+        "never came to rest",
+    ),
+    "a lost command goes unnoticed": (
+        *(Worker._obey, "message.number != self._commands", "False"),
+        "never came to rest",
+    ),
+    "masks are built before the previous step is committed": (
+        *(Loop.step, "any(vote.guard for vote in votes)", "False"),
+        "matcher",
+    ),
+    "a control call returns when one rank has followed": (
+        *(Control._change, "lambda: all(", "lambda: any("),
+        "returned before",
+    ),
+    "an update is not saved": (
+        *(Control.update, "self._save_weights(weights, has_buckets=False)", "pass"),
+        "a restart forgot the fleet's state",
+    ),
+    "a repeated tensor does not end a step": (
+        *(Step.ends_before, "else self._names)", "else set())"),
+        "a mix of two steps",
+    ),
+    "a pause has no deadline": (
+        *(Silence.ends_hold, "self._trainer_timeout", "1e9"),
+        "never came to rest",
+    ),
+}
+
+
+def plant(monkeypatch, method, right, wrong):
+    source, module = textwrap.dedent(inspect.getsource(method)), inspect.getmodule(method)
+    assert source.count(right) == 1, "the code that this bug goes into has changed"
+    defined = {}
+    exec(source.replace(right, wrong), vars(module), defined)
+    monkeypatch.setattr(getattr(module, method.__qualname__.split(".")[0]), method.__name__, defined[method.__name__])
+
+
+def test_a_few_hundred_seeds_pass_and_meet_every_fault_and_mechanism():
+    seen, failures = run_seeds(range(SEEDS))
+    assert failures == {}
+    assert {name: seen[name] for name in FAULTS + MECHANISMS if seen[name] < 3} == {}
+
+
+def test_faults_strike_while_a_burst_is_gathered(monkeypatch):
+    monkeypatch.setattr("engine.schedule.gathering.SHORTEST_REPLY", 1)  # few of the seeds' replies are long enough
+    seen, failures = run_seeds(range(0, SEEDS, 2))
+    assert failures == {}
+    assert seen["gathered a burst"] >= 3
+
+
+@pytest.mark.parametrize("bug", BUGS)
+def test_a_planted_bug_is_caught(monkeypatch, bug):
+    *change, symptom = BUGS[bug]
+    plant(monkeypatch, *change)
+    [(seed, failure)] = run_seeds(range(SEEDS), most_failures=1).failures.items()
+    print(f"seed {seed}: {failure}")
+    assert failure.startswith("Violation") and symptom in failure
+
+
+def test_a_failing_seed_replays_exactly(monkeypatch, capsys):
+    plant(monkeypatch, *BUGS["no pages are reserved for the step in flight"][:3])
+    assert main(["--seeds", "20"]) == 1
+    lines = capsys.readouterr().out.splitlines()
+    seed = lines[-1].removeprefix("failed; replay one with --seed ")
+    failure = next(line for line in lines if line.startswith(f"seed {seed}: ")).partition(": ")[2]
+    first, second = ((main(["--seed", seed]), capsys.readouterr().out) for _ in range(2))
+    assert first == second
+    assert first[0] == 1 and "Submit(" in first[1] and first[1].endswith(f"{failure}\nseed {seed} failed\n")
+
+
+def test_keeping_a_log_changes_nothing():
+    assert all(Trial(seed).run() == Trial(seed, log=len).run() for seed in range(5))
+
+
+def test_the_events_are_the_same_whatever_the_hash_seed():
+    code = "from baton.sim.faults.trial import Trial\nfor seed in range(15): Trial(seed, print).run()"
+    first, second = (
+        subprocess.run(
+            [sys.executable, "-c", code], env=os.environ | {"PYTHONHASHSEED": seed}, capture_output=True, timeout=120
+        )
+        for seed in "12"
+    )
+    assert first.returncode == 0 and first.stdout.count(b"\n") > 1000
+    assert first.stdout == second.stdout
+
+
+@pytest.mark.parametrize("arguments", ["--seeds 0", "--seed -1", "--seed 1 --seeds 5"])
+def test_a_run_of_no_seeds_is_an_error_and_no_pass(arguments):
+    with pytest.raises(SystemExit, match="2"):
+        main(arguments.split())
