@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from engine.model.config import ModelConfig, load_config
+from engine.families.config import ModelConfig, load_config
 
 Shapes = dict[str, tuple[int, ...]]
 

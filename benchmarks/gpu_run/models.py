@@ -15,8 +15,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from benchmarks.gpu_run.stage import Stage
 from benchmarks.random_model import LLAMA_8B, QWEN3_30B_A3B, Shapes, block_shapes, write_random_model
 from engine.assemble import Engine, assemble
+from engine.families.config import load_config
 from engine.limits import GPU_DEFAULTS
-from engine.model.config import load_config
 from engine.settings import Settings
 
 _REAL = {"dense": LLAMA_8B, "MoE": QWEN3_30B_A3B | {"num_hidden_layers": 12}}  # 8B numbers each

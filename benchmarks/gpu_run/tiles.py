@@ -16,11 +16,12 @@ from engine.device.buffers import INT, REAL, Attention, Batch, Rows, Spans
 from engine.device.cuda import CudaDevice, Operation
 from engine.device.cuda.kernels.attention import attend
 from engine.device.cuda.kernels.linear import Tile, choose_tile, linear, sum_parts
-from engine.device.cuda.launcher import Launch, Launcher
+from engine.device.cuda.launcher import Launcher
+from engine.device.cuda.runtime import Launch
 from engine.device.interface import Matrix
-from engine.model.config import ModelConfig, parse_config
-from engine.model.weights import upload
+from engine.families.config import ModelConfig, parse_config
 from engine.settings import Settings
+from engine.weights.loader import upload
 
 _COPIES = 8  # of each matrix or layer of pages, taken in turn, so that none stays in the cache
 _PAGE = 16

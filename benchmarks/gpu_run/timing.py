@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from engine.device.cuda import CudaDevice
-from engine.device.cuda.launcher import Launch
-from engine.model.weights import upload
+from engine.device.cuda.runtime import Launch
+from engine.weights.loader import upload
 
 
 class Ceilings(NamedTuple):

@@ -10,8 +10,8 @@ from torch import Tensor
 from engine.device.cuda.gpu import Gpu
 from engine.device.cuda.interpreter import Interpreter
 from engine.device.cuda.kernels import attention, bookkeeping, exchange, experts, linear, rotation, rows, sampling
-from engine.device.cuda.launcher import Launch, Launcher, Scratch, power_of_two
-from engine.device.cuda.runtime import Runtime
+from engine.device.cuda.launcher import Launcher, Scratch, power_of_two
+from engine.device.cuda.runtime import Launch, Runtime
 from engine.device.interface import Device, Matrix
 from engine.errors import LaunchError
 from engine.settings import Settings

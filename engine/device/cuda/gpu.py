@@ -13,8 +13,8 @@ import torch.distributed
 import triton
 from torch import Tensor
 
-from engine.device.cuda.launcher import Launch, compile_all
-from engine.device.cuda.runtime import Runtime
+from engine.device.cuda.launcher import compile_all
+from engine.device.cuda.runtime import Launch, Runtime
 from engine.device.interface import Event, Peers, Stream
 from engine.errors import LaunchError
 

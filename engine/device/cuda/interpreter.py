@@ -13,8 +13,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.runtime import interpreter
 
-from engine.device.cuda.launcher import KernelLaunch, Launch
-from engine.device.cuda.runtime import Runtime
+from engine.device.cuda.runtime import KernelLaunch, Launch, Runtime
 from engine.device.interface import Peers
 from engine.device.memory import lazy_zeros
 from engine.device.reference.stream import ThreadStream

@@ -1,37 +1,18 @@
 """Turns the device's operations into launches, for one bound on the number of live rows."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import triton
 from torch import Tensor
 
+from engine.device.cuda.runtime import KernelLaunch, Launch, Runtime
 from engine.device.interface import Peers
 from engine.machine.cores import usable_cores
-
-if TYPE_CHECKING:
-    from engine.device.cuda.runtime import Runtime
-
-
-@dataclass(frozen=True)
-class KernelLaunch:
-    kernel: Any
-    grid: tuple[int, ...]
-    arguments: tuple[object, ...]
-    options: dict[str, object]
-
-    def __call__(self) -> None:
-        self.kernel[self.grid](*self.arguments, **self.options)
-
-    def compile(self) -> Any:
-        return self.kernel.warmup(*self.arguments, grid=self.grid, **self.options)
-
-
-Launch = KernelLaunch | Callable[[], object]
 
 
 def compile_all(launches: Iterable[Launch]) -> list[Any]:
@@ -50,7 +31,7 @@ def compile_all(launches: Iterable[Launch]) -> list[Any]:
 class Scratch:
     """Memory that kernels pass results through. They all run on one stream, so each name needs one buffer."""
 
-    def __init__(self, runtime: "Runtime") -> None:
+    def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self._buffers: dict[tuple[str, torch.dtype], list[Tensor]] = {}  # graphs may still use the outgrown ones
         self._tables: dict[tuple[int, ...], Tensor] = {}
@@ -73,7 +54,7 @@ class Scratch:
 class Launcher:
     """The bound sizes grids and picks tiles. Kernels read the true count from device memory."""
 
-    runtime: "Runtime"
+    runtime: Runtime
     scratch: Scratch
     bound: int
     launches: list[Launch] = field(default_factory=list)

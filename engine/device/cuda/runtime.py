@@ -2,13 +2,30 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from engine.device.cuda.launcher import Launch
 from engine.device.interface import Peers, Stream
+
+
+@dataclass(frozen=True)
+class KernelLaunch:
+    kernel: Any
+    grid: tuple[int, ...]
+    arguments: tuple[object, ...]
+    options: dict[str, object]
+
+    def __call__(self) -> None:
+        self.kernel[self.grid](*self.arguments, **self.options)
+
+    def compile(self) -> Any:
+        return self.kernel.warmup(*self.arguments, grid=self.grid, **self.options)
+
+
+Launch = KernelLaunch | Callable[[], object]
 
 
 class Runtime(ABC):

@@ -6,19 +6,19 @@ from types import SimpleNamespace
 import torch
 
 from benchmarks.random_model import tensor_shapes
+from engine.cache.workspace import Workspace
 from engine.device.cuda import CudaDevice
 from engine.device.cuda.interpreter import Interpreter
 from engine.execute.executor import DeviceExecutor
+from engine.families.config import parse_config
+from engine.layers.decoder import Decoder
 from engine.limits import GPU_DEFAULTS
-from engine.model.checkpoint import Checkpoint
-from engine.model.config import parse_config
-from engine.model.decoder import Decoder
-from engine.model.sharding import Sharding, Split
-from engine.model.weights import Loader
-from engine.model.workspace import Workspace
 from engine.settings import Settings
 from engine.sizing import size_rank
 from engine.spec.drafter import DrafterSource
+from engine.weights.checkpoint import Checkpoint
+from engine.weights.loader import Loader
+from engine.weights.sharding import Sharding, Split
 
 # Processors, and shared memory for a program.
 GPUS = {80: (108, 163 << 10), 89: (142, 99 << 10), 90: (132, 227 << 10), 100: (148, 227 << 10)}

@@ -14,7 +14,7 @@ import triton
 
 from engine.device.cuda import gpu
 from engine.device.cuda.interpreter import Interpreter
-from engine.device.cuda.launcher import KernelLaunch
+from engine.device.cuda.runtime import KernelLaunch
 
 
 class Pinned(torch.Tensor):

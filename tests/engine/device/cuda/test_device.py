@@ -12,9 +12,9 @@ from engine.device import open_device
 from engine.device.buffers import INT, REAL
 from engine.device.cuda import seat
 from engine.errors import LaunchError
-from engine.model.weights import upload
 from engine.request import Grammar, SamplingParams
 from engine.settings import Settings
+from engine.weights.loader import upload
 from tests.checkpoints import EOS, tiny_model
 from tests.engine.device.cuda.pretend import OnGpu, pretend_gpu
 from tests.engine.device.cuda.target import DTYPES, ON_GPU, THOROUGH

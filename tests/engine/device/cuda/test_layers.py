@@ -11,7 +11,7 @@ from engine.device.cuda import Operation
 from engine.device.cuda.kernels.linear import Tile, choose_tile, linear, sum_parts
 from engine.device.cuda.launcher import Launcher
 from engine.device.memory import lazy_zeros
-from engine.model.weights import upload
+from engine.weights.loader import upload
 from tests.engine.device.support import batch_of, column_slice, count_of, finish, same_bits, scattered_rows
 from tests.engine.device.test_layers import run_linear
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from benchmarks.random_model import LLAMA_8B, QWEN3_30B_A3B
-from engine.device.cuda.launcher import KernelLaunch
+from engine.device.cuda.runtime import KernelLaunch
 from engine.errors import LaunchError
 from engine.spec.ngram import NgramSource
 from tests.engine.device.cuda.hollow import Hollow, hollow_executor, sized
