@@ -39,7 +39,7 @@ IDLE_CORES, WATCH_SECONDS, WATCHES = 0.1, 0.25, 4
 
 
 @dataclass
-class Seat:
+class Endpoint:
     """A running server. It is suspended between its turns if it spins while idle."""
 
     url: str
@@ -87,42 +87,42 @@ class Score:
     error: str | None = None
 
 
-def start_all(stack: ExitStack, contenders: list[Contender], loads: list[str], dialect: Dialect) -> dict[Any, Seat]:
-    """A seat for each contender's name and load. Loads that need the same command share one."""
+def start_all(stack: ExitStack, contenders: list[Contender], loads: list[str], dialect: Dialect) -> dict[Any, Endpoint]:
+    """An endpoint for each contender's name and load. Loads that need the same command share one."""
     starting = {}
     for each in (each for each in contenders if not each.url):
         for command in dict.fromkeys(map(each.command_for, loads)):
             own = stack.enter_context(ExitStack())
             starting[each.name, command] = own.enter_context(launched(command, each.environment)), own.close
-    seats = {(each.name, ()): Seat(each.url, None, dialect) for each in contenders if each.url}
+    endpoints = {(each.name, ()): Endpoint(each.url, None, dialect) for each in contenders if each.url}
     for key, (ready, stop) in starting.items():
-        seats[key] = Seat((server := ready()).url, server, dialect, stop)
-    for (name, _), seat in seats.items():
+        endpoints[key] = Endpoint((server := ready()).url, server, dialect, stop)
+    for (name, _), endpoint in endpoints.items():
         try:
-            with seat.awake():
-                seat.call(seat.warm, 0, fresh_salt())
+            with endpoint.awake():
+                endpoint.call(endpoint.warm, 0, fresh_salt())
         except (LaunchError, TrialError) as error:
             raise SystemExit(f"{name}: {error}") from None
-    return {(each.name, load): seats[each.name, each.command_for(load)] for each in contenders for load in loads}
+    return {(each.name, load): endpoints[each.name, each.command_for(load)] for each in contenders for load in loads}
 
 
-def play(trial: Trial, rounds: int, players: list[tuple[Contender, Seat, Score]]) -> None:
+def play(trial: Trial, rounds: int, players: list[tuple[Contender, Endpoint, Score]]) -> None:
     """The order turns round, so that a machine that speeds up or slows down favours nobody."""
     for number in range(rounds):
         salt = fresh_salt()
-        for contender, seat, score in players[:: -1 if number % 2 else 1]:
+        for contender, endpoint, score in players[:: -1 if number % 2 else 1]:
             if score.error:
                 continue
-            with seat.awake():
-                before = {name: seat.server.counter(name) for name in COUNTERS if contender.is_baton}
+            with endpoint.awake():
+                before = {name: endpoint.server.counter(name) for name in COUNTERS if contender.is_baton}
                 try:
-                    score.rounds.append(seat.call(trial.measure, number, salt))
+                    score.rounds.append(endpoint.call(trial.measure, number, salt))
                 except TrialError as error:
                     score.error = str(error)
                     continue
                 for name, count in before.items():
-                    score.counters[name] = score.counters.get(name, 0) + seat.server.counter(name) - count
-            score.suspended_when_idle = seat.spins
+                    score.counters[name] = score.counters.get(name, 0) + endpoint.server.counter(name) - count
+            score.suspended_when_idle = endpoint.spins
 
 
 def advantage(name: str, ours: Score, theirs: Score) -> list[float]:
@@ -209,7 +209,7 @@ def compare(options: argparse.Namespace, baton_flags: list[str]) -> bool:
         print(f"`goodput`: {mixed.rate:g} a second, {mixed.input_tokens} in, {mixed.output_tokens} out; {targets}")
     ours, complete = [each.name for each in contenders if each.is_baton], True
     with ExitStack() as stack:
-        seats = start_all(stack, contenders, options.loads, Dialect(token_ids=token_ids_below(model.vocab_size)))
+        endpoints = start_all(stack, contenders, options.loads, Dialect(token_ids=token_ids_below(model.vocab_size)))
         header = ["Load", "Figure", "Server", "Median (range)", "Limit", *(f"{each}'s lead" for each in ours)]
         print()
         _print_row([*header, "Tokens a round"])
@@ -220,7 +220,7 @@ def compare(options: argparse.Namespace, baton_flags: list[str]) -> bool:
                 is_known = trial.limit and each.weights and not model.experts
                 limit = trial.limit(Ceiling(machine, model, each.weights)) if is_known else None
                 scores[each.name] = Score(each.command_for(load), limit)
-            players = [(each, seats.pop((each.name, load)), scores[each.name]) for each in contenders]
+            players = [(each, endpoints.pop((each.name, load)), scores[each.name]) for each in contenders]
             play(trial, options.rounds, players)
             for row in rows(load, scores, ours):
                 _print_row(row)
@@ -228,9 +228,9 @@ def compare(options: argparse.Namespace, baton_flags: list[str]) -> bool:
             report["loads"][load] = {name: asdict(score) for name, score in scores.items()}
             if options.output:
                 options.output.write_text(json.dumps(report, indent=2) + "\n")
-            for _, seat, _ in players:
-                if not any(seat is later for later in seats.values()):
-                    seat.stop()
+            for _, endpoint, _ in players:
+                if not any(endpoint is later for later in endpoints.values()):
+                    endpoint.stop()
     return complete
 
 

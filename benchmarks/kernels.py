@@ -145,8 +145,8 @@ def main() -> None:
     parser.add_argument("--parts", action="store_true", help="also time each kind of kernel alone")
     options = parser.parse_args()
     torch.set_num_threads(1)
-    with tempfile.TemporaryDirectory() as folder:  # a board of its own, so that no worker takes its threads
-        device = CpuDevice(options.threads, options.tier, Path(folder, "board"), options.int8)
+    with tempfile.TemporaryDirectory() as folder:  # busy flags of its own, so that no worker takes its threads
+        device = CpuDevice(options.threads, options.tier, Path(folder, "flags"), options.int8)
     loads = [Load.parse(text) for text in options.loads]
     model, parts = Model(device, MODELS[options.model], loads), PARTS if options.parts else ()
     print(f"{device.name}, {device.number_format}, {options.model}, milliseconds a pass")

@@ -17,7 +17,7 @@ from engine.request import SamplingParams
 from engine.settings import Settings
 
 ROWS, PROMPT_TOKENS = 64, 128
-ROUTER = RouterCosts(request=1e-4, message=1e-6, burst=1e-6, token=1e-7)
+ROUTER = RouterCosts(request=1e-4, message=1e-6, output=1e-6, token=1e-7)
 
 
 class Run(NamedTuple):

@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Struct
 
 from engine.identity import Identity
-from engine.request import Burst, Request
+from engine.request import Request, RequestOutput
 from engine.settings import Role
 
 PROTOCOL_VERSION = 2
@@ -16,7 +16,10 @@ HEARTBEAT_SECONDS = 0.25
 HOW_TO_START_AFRESH = "to discard the saved state and serve --model-path, launch the router with --fresh"
 
 
-class Message(Struct, tag=True, omit_defaults=True):
+_ON_THE_WIRE = {"info": "seat", "applied": "standing", "outputs": "bursts", "transfer": "fill"}
+
+
+class Message(Struct, tag=True, omit_defaults=True, rename=_ON_THE_WIRE):
     pass
 
 
@@ -52,7 +55,7 @@ class Prepared(Struct, frozen=True):
     error: str = ""
 
 
-class Standing(Struct, frozen=True, omit_defaults=True):
+class AppliedState(Struct, frozen=True, omit_defaults=True):
     serial: int = 0  # of the state that it is in
     weights: Weights = Weights()
     prepared: Prepared | None = None
@@ -78,7 +81,7 @@ class WeightBytes(Message):
 # From a worker to the router
 
 
-class Seat(Struct, frozen=True):
+class RankInfo(Struct, frozen=True):
     """Who is speaking: one rank of a worker, for itself and for any tensor-parallel followers."""
 
     worker: str
@@ -90,7 +93,7 @@ class Seat(Struct, frozen=True):
 
 
 class Loading(Message):
-    seat: Seat
+    info: RankInfo
     progress: float
 
 
@@ -105,23 +108,23 @@ class Stats(Struct):
 
 class Register(Message):
     session: int  # grows each time the worker starts afresh
-    seat: Seat
-    identity: Identity  # as it was launched; `standing` has any weights that it has taken since
+    info: RankInfo
+    identity: Identity  # as it was launched; `applied` has any weights that it has taken since
     tokenizer: str  # a digest of its file, which must be the router's
     vocab_size: int
     context_length: int  # the longest request that it can hold
     stats: Stats
     kv_endpoint: str | None = None  # where a prefill worker takes fetches
     tensor_shapes: dict[str, tuple[int, ...]] = {}
-    standing: Standing = Standing()
+    applied: AppliedState = AppliedState()
 
 
 class Report(Message):
     session: int
     stats: Stats
     progress: int | None  # kernels and masks finished, if a step is in flight
-    bursts: list[Burst] = []
-    standing: Standing = Standing()
+    outputs: list[RequestOutput] = []
+    applied: AppliedState = AppliedState()
     observations: list[tuple[str, float]] = []  # for histograms
     number: int = 0  # from 1 in each session
 
@@ -169,7 +172,7 @@ ToWorker = Submit | Abort | Heartbeat | Rejoin | ReadWeights | WeightBytes
 
 
 class Fetch(Message):
-    fill: int
+    transfer: int
     tokens: list[int]  # to the end of the last page wanted, and one more
     cache_salt: str
     arrival: int
@@ -182,12 +185,12 @@ class Fetch(Message):
 class Credit(Message):
     """Also sent unchanged, as a sign of life."""
 
-    fill: int
+    transfer: int
     credit: int
 
 
 class Close(Message):
-    fill: int
+    transfer: int
 
 
 class Lent(Message):
@@ -206,32 +209,32 @@ ToPrefill = Fetch | Credit | Close | Lent
 class Pages(Message):
     """The pages' bytes follow in a second frame. With no pages it is a sign of life."""
 
-    fill: int
+    transfer: int
     first: int
     count: int = 0
     tokens_computed: int = 0  # since the previous message; the rest came from the cache
 
 
-class NoSuchFill(Message):
-    fill: int
+class NoSuchTransfer(Message, tag="NoSuchFill"):
+    transfer: int
 
 
 class Borrow(Message):
-    """For pages before the fill's first, which the decode worker has and the prefill worker would have to compute."""
+    """For pages before the transfer's first, which the decode worker has and the prefill worker lacks."""
 
-    fill: int
+    transfer: int
     loan: int
     first: int
     count: int
 
 
-ToDecode = Pages | NoSuchFill | Borrow
+ToDecode = Pages | NoSuchTransfer | Borrow
 
 # From a data-parallel rank to the others
 
 
-class Ring(Message):
-    votes: int  # how many the team had held when this rank woke
+class Wake(Message, tag="Ring"):
+    votes: int  # how many the group had held when this rank woke
 
 
 class Garbage(Exception):
@@ -251,7 +254,7 @@ T = TypeVar("T")
 to_router: msgspec.msgpack.Decoder[ToRouter] = msgspec.msgpack.Decoder(ToRouter)
 to_worker: msgspec.msgpack.Decoder[ToWorker] = msgspec.msgpack.Decoder(ToWorker)
 to_prefill: msgspec.msgpack.Decoder[ToPrefill] = msgspec.msgpack.Decoder(ToPrefill)
-to_rank = msgspec.msgpack.Decoder(Ring)
+to_rank = msgspec.msgpack.Decoder(Wake)
 to_decode: msgspec.msgpack.Decoder[ToDecode] = msgspec.msgpack.Decoder(ToDecode)
 
 

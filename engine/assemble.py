@@ -12,8 +12,8 @@ from engine.execute.executor import DeviceExecutor
 from engine.families.config import ModelConfig, load_config
 from engine.layers.decoder import Decoder
 from engine.limits import Limits
-from engine.loop import Loop, Meanwhile
-from engine.parallel.group import Team
+from engine.loop import Loop, OnWait
+from engine.parallel.group import RankGroup
 from engine.parallel.tensor_parallel import LeadingExecutor
 from engine.schedule.scheduler import Scheduler
 from engine.settings import Settings
@@ -42,11 +42,11 @@ class Engine:
         """Grows with each kernel, each grammar mask and each tensor of an update."""
         return self.device.progress() + self.scheduler.masks_built + self.weights.tensors_loaded
 
-    def replace_weights(self, path: Path, digest: str, meanwhile: Meanwhile) -> None:
+    def replace_weights(self, path: Path, digest: str, on_wait: OnWait) -> None:
         """Take a checkpoint that `weights.examine` has passed. The loop must be settled."""
-        self.executor.wait_until_idle(meanwhile)
+        self.executor.wait_until_idle(on_wait)
         with self.executor.loading(path, digest) as tensors:
-            self.weights.replace(tensors, digest, meanwhile)
+            self.weights.replace(tensors, digest, on_wait)
         self.scheduler.change_weights(self.weights.identity.digest)
 
 
@@ -54,27 +54,27 @@ def assemble(
     settings: Settings,
     progress: Callable[[float], object] = lambda fraction: None,
     source: DrafterSource | None = None,
-    team: Team | None = None,
+    group: RankGroup | None = None,
 ) -> Engine:
     """Raises LaunchError, before reading weights wherever it can. `source` replaces the settings' drafter."""
     folder = model_folder(settings.model_path)
     config, checkpoint = load_config(folder), Checkpoint(folder)
-    sharding = _sharding(settings, team)
+    sharding = _sharding(settings, group)
     sharding.check(config)
     source = source or choose_drafter(settings, config, folder)
     device = open_device(settings)
     try:
-        if team and not device.splits_exactly:
+        if group and not device.splits_exactly:
             raise LaunchError(f"the {device.name} device cannot share a model among ranks exactly; use --device cpu")
         loader = Loader(device, checkpoint, config, sharding)
         page_width = sharding.local(config).page_width + source.page_width
-        limits = size_rank(settings, loader, source, page_width, team)
+        limits = size_rank(settings, loader, source, page_width, group)
         _report_reads([checkpoint, *source.checkpoints], progress)
         target = Decoder(Workspace(device, limits, page_width), loader.decoder())
         drafter = source.load(target)
         weights = LiveWeights(loader, drafter.identity, limits.page_size)
-        if team and team.rank == 0 and not sharding.pools_tokens:
-            executor: DeviceExecutor = LeadingExecutor(target, drafter, settings, team)
+        if group and group.rank == 0 and not sharding.pools_tokens:
+            executor: DeviceExecutor = LeadingExecutor(target, drafter, settings, group)
         else:
             executor = DeviceExecutor(target, drafter, settings)
     except BaseException:
@@ -83,18 +83,18 @@ def assemble(
     scheduler = Scheduler(limits, weights.identity.digest, source.draft_length(), not settings.disable_radix_cache)
     scheduler.shares_cores = device.shares_cores
     loop = Loop(scheduler, executor, overlap=not settings.disable_overlap_schedule)
-    if team:
-        team.connect_device, executor.watchdog = device.connect, team.watchdog
-    if team and sharding.pools_tokens:
-        loop.vote = team.vote
+    if group:
+        group.connect_device, executor.watchdog = device.connect, group.watchdog
+    if group and sharding.pools_tokens:
+        loop.vote = group.vote
     return Engine(folder, config, weights, limits, device, executor, scheduler, loop)
 
 
-def _sharding(settings: Settings, team: Team | None) -> Sharding:
-    if not team:
+def _sharding(settings: Settings, group: RankGroup | None) -> Sharding:
+    if not group:
         return WHOLE
-    split = Split(team.rank, team.size)
-    return Sharding(team, attention=Split() if settings.pools_tokens else split, mlp=split)
+    split = Split(group.rank, group.size)
+    return Sharding(group, attention=Split() if settings.pools_tokens else split, mlp=split)
 
 
 def _report_reads(checkpoints: list[Checkpoint], progress: Callable[[float], object]) -> None:

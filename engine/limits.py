@@ -79,7 +79,7 @@ def dense_size(config: ModelConfig) -> int:
 def step_token_bytes(config: ModelConfig, settings: Settings, on_cuda: bool) -> int:
     """Of activations, for each token that a step may hold."""
     real, rounded = _REAL_BYTES, 2 if on_cuda and settings.dtype != "float32" else _REAL_BYTES
-    hidden, queries, ranks = config.hidden_size, config.heads * config.head_dim, settings.team_size
+    hidden, queries, ranks = config.hidden_size, config.heads * config.head_dim, settings.group_size
     pooled, heads_split = (ranks, 1) if settings.pools_tokens else (1, ranks)
     attention = real * (hidden + (queries + config.kv_width) // heads_split) + rounded * (hidden + queries)
     mlp = rounded * (hidden + dense_size(config)) + real * hidden * settings.pools_tokens
@@ -119,7 +119,7 @@ def host_memory(settings: Settings, free: int) -> tuple[int, int]:
 
 def weight_sharers(settings: Settings) -> int:
     """How many ranks answer for one copy of the weights, on a device that shares them."""
-    return settings.weight_sharers or (settings.workers_per_host if settings.team_size == 1 else 1)
+    return settings.weight_sharers or (settings.workers_per_host if settings.group_size == 1 else 1)
 
 
 def fit_limits(

@@ -72,7 +72,7 @@ class Finish(Struct, frozen=True):
     field: str = ""  # what a refusal blames, if not the grammar
 
 
-class Tally(Struct, omit_defaults=True):
+class RequestStats(Struct, omit_defaults=True):
     """How a reply was produced. It never affects the reply."""
 
     cached_tokens: int = 0
@@ -81,7 +81,7 @@ class Tally(Struct, omit_defaults=True):
     drafted_tokens: int = 0
     accepted_tokens: int = 0
 
-    def add(self, other: "Tally") -> None:
+    def add(self, other: "RequestStats") -> None:
         self.cached_tokens += other.cached_tokens
         self.retractions += other.retractions
         self.verify_steps += other.verify_steps
@@ -89,7 +89,7 @@ class Tally(Struct, omit_defaults=True):
         self.accepted_tokens += other.accepted_tokens
 
 
-class Burst(Struct, frozen=True, omit_defaults=True, gc=False):
+class RequestOutput(Struct, frozen=True, omit_defaults=True, gc=False, rename={"stats": "tally"}):
     """All that one step did for one request. An empty one says that the request was accepted."""
 
     id: str
@@ -97,7 +97,7 @@ class Burst(Struct, frozen=True, omit_defaults=True, gc=False):
     start: int  # the position of the first of `tokens`
     tokens: list[Token] = []
     scores: list[Token] = []  # the prompt's, from `score_from`; sent once, with the first token or the finish
-    tally: Tally | None = None  # since the previous burst
+    stats: RequestStats | None = None  # since the previous output
     finish: Finish | None = None
 
 

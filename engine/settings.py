@@ -213,7 +213,7 @@ class Settings:
         return self.enable_dp_attention and self.dp_size > 1
 
     @property
-    def team_size(self) -> int:
+    def group_size(self) -> int:
         """How many ranks meet in each collective."""
         return self.dp_size if self.pools_tokens else self.tp_size
 
@@ -230,7 +230,7 @@ class Settings:
     def _check_nodes(self) -> None:
         if self.node_rank >= self.nnodes:
             raise LaunchError("--node-rank must be less than --nnodes")
-        if self.nnodes > 1 and (self.team_size == 1 or self.team_size != self.ranks):
+        if self.nnodes > 1 and (self.group_size == 1 or self.group_size != self.ranks):
             raise LaunchError(
                 "--nnodes needs ranks that share one model: --tp-size, or --dp-size with --enable-dp-attention."
                 " Start independent ranks as separate workers"

@@ -1,4 +1,4 @@
-"""Applies the rules of `limits` to one rank's models, device and team, before any weights are loaded."""
+"""Applies the rules of `limits` to one rank's models, device and group, before any weights are loaded."""
 
 import json
 import logging
@@ -20,7 +20,7 @@ from engine.limits import (
     weight_sharers,
 )
 from engine.machine.memory import available_memory
-from engine.parallel.group import Team
+from engine.parallel.group import RankGroup
 from engine.settings import Settings
 from engine.spec.drafter import DrafterSource
 from engine.weights.loader import Loader
@@ -32,11 +32,13 @@ _FEW_REQUESTS = 32
 _MOST_GPUS = 16
 
 
-def size_rank(settings: Settings, loader: Loader, source: DrafterSource, page_width: int, team: Team | None) -> Limits:
+def size_rank(
+    settings: Settings, loader: Loader, source: DrafterSource, page_width: int, group: RankGroup | None
+) -> Limits:
     device, config, sharding = loader.device, loader.config, loader.sharding
     memory, sharers, weights = _own_share(settings, loader, source)
-    if team:  # its pools must be alike, so it goes by its poorest rank and its largest weights
-        shares = list(map(json.loads, team.rendezvous.exchange("memory", json.dumps([memory, sharers, weights]))))
+    if group:  # its pools must be alike, so it goes by its poorest rank and its largest weights
+        shares = list(map(json.loads, group.rendezvous.exchange("memory", json.dumps([memory, sharers, weights]))))
         memory, sharers, _ = min(shares, key=lambda share: share[0] / share[1])
         weights = max(share[2] for share in shares)
     footprint = _footprint(settings, loader, weights, page_width)
@@ -78,7 +80,7 @@ def _own_share(settings: Settings, loader: Loader, source: DrafterSource) -> tup
     device, weights = loader.device, _weight_bytes(loader, source, loader.sharding)
     # What another worker has loaded is missing from the free memory, and must not be paid for twice.
     loaded = int(loader.numbers(loader.sharding) * device.weight_bytes) if loader.is_loaded_on_host() else 0
-    if device.room_to_share() >= (weights - loaded) * settings.team_size:
+    if device.room_to_share() >= (weights - loaded) * settings.group_size:
         weights //= weight_sharers(settings)
     memory, sharers = device.own_memory or host_memory(settings, available_memory(shared=loaded))
     return memory, sharers, weights
@@ -91,7 +93,7 @@ def _set_ups_that_fit(
     config, alone = loader.config, {"prefill_workers": 0, "decode_workers": 1} if sharers > 1 else {}
     fraction = max(settings.mem_fraction_static, GPU_DEFAULTS["mem_fraction_static"])
     requests = settings.max_running_requests, min(settings.max_running_requests, _FEW_REQUESTS)
-    for ranks, rows in product(range(settings.team_size, _MOST_GPUS + 1), requests):
+    for ranks, rows in product(range(settings.group_size, _MOST_GPUS + 1), requests):
         wanted: dict[str, Any] = {"mem_fraction_static": fraction, "max_running_requests": rows, "tp_size": ranks}
         wanted |= {"dp_size": 1} if settings.pools_tokens else {}
         wanted |= {"prefill_tp_size": ranks} if settings.disaggregation_mode == "prefill" else {}

@@ -9,7 +9,7 @@ from functools import cache
 
 from disagg.workers.admission import Admission
 from engine.assemble import assemble
-from engine.request import Finish, Request, SamplingParams, Tally
+from engine.request import Finish, Request, RequestStats, SamplingParams
 from engine.settings import Settings
 
 MOST_STEPS = 20_000
@@ -22,20 +22,20 @@ class Reply:
     tokens: list = field(default_factory=list)
     scores: list = field(default_factory=list)
     finish: Finish | None = None
-    tally: Tally = field(default_factory=Tally, compare=False)
-    bursts: list = field(default_factory=list, compare=False, repr=False)
+    stats: RequestStats = field(default_factory=RequestStats, compare=False)
+    outputs: list = field(default_factory=list, compare=False, repr=False)
 
     @property
     def ids(self):
         return [token.id for token in self.tokens]
 
-    def take(self, burst):
-        assert self.finish is None, "a burst came after the end"
-        self.tokens += burst.tokens
-        self.scores += burst.scores
-        self.finish = burst.finish
-        self.tally.add(burst.tally or Tally())
-        self.bursts.append(burst)
+    def take(self, output):
+        assert self.finish is None, "an output came after the end"
+        self.tokens += output.tokens
+        self.scores += output.scores
+        self.finish = output.finish
+        self.stats.add(output.stats or RequestStats())
+        self.outputs.append(output)
 
 
 @contextmanager
@@ -67,8 +67,8 @@ def generate(engine, jobs):
     admission.advance()
     for _ in range(MOST_STEPS):
         busy = engine.loop.step()
-        for burst in admission.take_bursts():
-            replies[int(burst.id)].take(burst)
+        for output in admission.take_outputs():
+            replies[int(output.id)].take(output)
         if not busy:
             break
     assert all(reply.finish for reply in replies), "the engine stopped, or went on for ever, with requests open"

@@ -20,7 +20,7 @@ def settings_for_this_host(given: Given) -> Settings:
     if not (gpus := count_gpus(settings.device)):
         return settings
     # A model that its decode ranks divide may not fit a prefill worker of one rank.
-    fits = settings.team_size == 1 or "prefill_tp_size" in given.values
+    fits = settings.group_size == 1 or "prefill_tp_size" in given.values
     spare = gpus - settings.base_gpu_id - settings.decode_workers * settings.ranks
     defaults = GPU_DEFAULTS | {"prefill_workers": int(fits and spare >= settings.prefill_tp_size)}
     return replace(given.with_defaults(defaults).build(Settings), device="cuda")

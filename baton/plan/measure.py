@@ -38,7 +38,7 @@ class Fit(NamedTuple):
 
 
 def measure(settings: Settings, seconds: float, progress: Callable[[float], object]) -> tuple[CostModel, list[Fit]]:
-    if settings.team_size > 1:
+    if settings.group_size > 1:
         flag = "--enable-dp-attention" if settings.pools_tokens else "--tp-size"
         raise LaunchError(f"{flag} cannot be measured, only estimated with --gpu")
     folder, host_memory = model_folder(settings.model_path), available_memory()

@@ -102,7 +102,7 @@ class _Replay:
                 result.add(self._clock.now, len(record.tokens) - seen)
                 seen = len(record.tokens)
             if record.finish:
-                result.cached_tokens = record.tally.cached_tokens
+                result.cached_tokens = record.stats.cached_tokens
                 if record.finish.reason != "length":
                     result.fail(self._clock.now, record.finish.message)
                 elif seen < request.output_tokens:  # or a fleet would gain by having too little memory for the load

@@ -76,7 +76,7 @@ def estimate(card: Card, efficiency: float, settings: Settings) -> CostModel:
     if settings.quantization or settings.device not in ("auto", "cuda"):
         raise LaunchError("--gpu estimates the cuda device, so it takes no other --device and no --quantization")
     config = model_shape(settings.model_path)
-    attention_ranks, mlp_ranks = 1 if settings.pools_tokens else settings.tp_size, settings.team_size
+    attention_ranks, mlp_ranks = 1 if settings.pools_tokens else settings.tp_size, settings.group_size
     if config.kv_heads % attention_ranks or (config.experts and config.experts.count % mlp_ranks):
         raise LaunchError(f"--tp-size or --dp-size: the model's KV heads or experts cannot be divided by {mlp_ranks}")
     roof = _Roof(card, efficiency, 4 if settings.dtype == "float32" else 2)

@@ -53,7 +53,7 @@ class Scenario:
                 rank=router.per_request_and_rank,
                 prompt_token=router.per_prompt_token,
                 message=router.per_message + router.per_message_and_prefill_worker * settings.prefill_workers,
-                burst=router.per_burst,
+                output=router.per_burst,
             ),
             acceptance=self.draft_acceptance,
             vocab_size=costs.vocab_size,

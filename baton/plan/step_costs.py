@@ -116,7 +116,7 @@ def time_host(engine: Engine, shares_core: bool) -> Host:
         clock = []
         for _ in range(_HOST_STEPS + 2):
             engine.loop.step()
-            wire.encode(wire.Report(0, wire.Stats(), None, engine.scheduler.take_bursts()))
+            wire.encode(wire.Report(0, wire.Stats(), None, engine.scheduler.take_outputs()))
             clock.append(time.thread_time())
         for row in range(rows):
             engine.scheduler.abort(str(row))

@@ -41,15 +41,15 @@ def _time_link(endpoint: str) -> tuple[float, float]:
         sending, receiving = open_context(settings), open_context(settings)
         cleanup.callback(sending.destroy)
         cleanup.callback(receiving.destroy)
-        supplier = Listener(sending, endpoint)
-        fetcher = Dialer(receiving, supplier.endpoint, "fetcher")
+        sender = Listener(sending, endpoint)
+        receiver = Dialer(receiving, sender.endpoint, "receiver")
 
         def fetch(messages: int, payload: memoryview) -> None:
-            fetcher.send(wire.Credit(0, messages))
-            _await(supplier, 1)
+            receiver.send(wire.Credit(0, messages))
+            _await(sender, 1)
             for first in range(messages):
-                supplier.send("fetcher", wire.Pages(0, first), payload)
-            _await(fetcher, messages)
+                sender.send("receiver", wire.Pages(0, first), payload)
+            _await(receiver, messages)
 
         round_trip = _best_seconds(lambda: fetch(1, memoryview(b"")))
         payload = memoryview(secrets.token_bytes(MESSAGE_BYTES))

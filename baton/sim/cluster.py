@@ -6,7 +6,7 @@ from itertools import count
 from typing import NamedTuple, Self
 
 from baton.sim.clock import Clock, Resource
-from baton.sim.device import Team
+from baton.sim.device import RankGroup
 from baton.sim.layout import Batch, Layout, Workers
 from baton.sim.models import BlankModel, CheckedModel, Model
 from baton.sim.network import ROUTER, Message, Network
@@ -96,18 +96,18 @@ class Cluster:
     def start(self, workers: Workers) -> str:
         """Start one more worker of a kind, and give its id."""
         worker, voters = f"{workers.role}-{next(self._numbers)}", workers.dp_size if workers.dp_attention else 1
-        shared = Team(self.clock, voters)
+        shared = RankGroup(self.clock, voters)
         for index in range(workers.dp_size):
-            seat = wire.Seat(worker, 0, workers.role, index, (0,), voters)
-            team = shared if voters > 1 else Team(self.clock, 1)
-            rank = Rank(self.clock, self.network, self.layout, workers, seat, team, self._model(workers))
+            info = wire.RankInfo(worker, 0, workers.role, index, (0,), voters)
+            group = shared if voters > 1 else RankGroup(self.clock, 1)
+            rank = Rank(self.clock, self.network, self.layout, workers, info, group, self._model(workers))
             self.ranks[rank.name] = rank
             self._watch(rank)
             self.on_start(rank)
         return worker
 
     def ranks_of(self, worker: str) -> list[Rank]:
-        return [rank for rank in self.ranks.values() if rank.seat.worker == worker]
+        return [rank for rank in self.ranks.values() if rank.info.worker == worker]
 
     def kill(self, worker: str) -> None:
         for rank in self.ranks_of(worker):
@@ -148,12 +148,12 @@ class Cluster:
 
     def _usage(self, rank: Rank) -> RankUsage:
         device, outward, inward = (
-            self._busy(rank.host.team),
+            self._busy(rank.host.group),
             self._busy(rank.node.outward),
             self._busy(rank.node.inward),
         )
-        return RankUsage(rank.name, rank.seat.role, device, rank.host.busy, outward, inward, rank.engine.peak_pages)
+        return RankUsage(rank.name, rank.info.role, device, rank.host.busy, outward, inward, rank.engine.peak_pages)
 
-    def _busy(self, part: Team | Resource) -> float:
+    def _busy(self, part: RankGroup | Resource) -> float:
         """Work that is queued but not yet done is left out."""
         return part.busy - max(0.0, part.free_at - self.clock.now)

@@ -9,12 +9,12 @@ from baton.sim.clock import Clock, Process
 from baton.sim.layout import Batch, Workers
 from baton.sim.models import Violation
 from disagg import wire
-from engine.loop import POLL_SECONDS, Meanwhile, Vote
+from engine.loop import POLL_SECONDS, OnWait, Vote
 
 
 @dataclass
 class Pass:
-    """A step on the devices of a team. It starts when the last rank has launched it, and takes the slowest's time."""
+    """A step on the devices of a group. It starts when the last rank has launched it, and takes the slowest's time."""
 
     launches: int = 0
     forward: float = 0.0
@@ -23,7 +23,7 @@ class Pass:
     ready_at: float = inf
 
 
-class Team:
+class RankGroup:
     """Ranks that share the MLP, or one rank on its own."""
 
     def __init__(self, clock: Clock, size: int) -> None:
@@ -67,23 +67,23 @@ class Team:
 
 
 class Host:
-    """The thread of one rank's loop. It is also that rank's `Sleeper`."""
+    """The thread of one rank's loop. It is also that rank's `IdleSleeper`."""
 
     def __init__(
-        self, clock: Clock, workers: Workers, team: Team, main: Callable[[], object], has_mail: Callable[[], bool]
+        self, clock: Clock, workers: Workers, group: RankGroup, main: Callable[[], object], has_mail: Callable[[], bool]
     ) -> None:
         self.process = Process(clock, main)
-        self.team = team
+        self.group = group
         self.busy = 0.0
         self.launches = 0
         self._clock, self._workers, self._has_mail = clock, workers, has_mail
-        team.hosts.append(self)
+        group.hosts.append(self)
 
     def spend(self, seconds: float) -> None:
         if seconds:
             self.busy += seconds
             if self._workers.shares_core:
-                self.team.delay(seconds)
+                self.group.delay(seconds)
             self.wait_until(self._clock.now + seconds)
 
     def wait_until(self, time: float) -> None:
@@ -97,37 +97,37 @@ class Host:
         costs = self._workers.costs
         self.spend(costs.host(batch))
         self.launches += 1
-        return self.team.launch(costs.forward(batch), costs.draft(batch) if self._workers.limits.drafts else 0.0)
+        return self.group.launch(costs.forward(batch), costs.draft(batch) if self._workers.limits.drafts else 0.0)
 
-    def wait_for(self, launched: Pass, meanwhile: Meanwhile) -> None:
+    def wait_for(self, launched: Pass, on_wait: OnWait) -> None:
         """Of the executor's polls, it makes only those that find a message, and one for each heartbeat."""
         clock = self._clock
         while clock.now < launched.ready_at:
             until = min(launched.ready_at, clock.now + wire.HEARTBEAT_SECONDS)
             self.process.wait(until, POLL_SECONDS, self._has_mail())
             if clock.now < launched.ready_at:
-                meanwhile()
+                on_wait()
 
-    def vote(self, mine: Vote, meanwhile: Meanwhile) -> list[Vote]:
-        team, ballot = self.team, self.team.ballot
+    def vote(self, mine: Vote, on_wait: OnWait) -> list[Vote]:
+        group, ballot = self.group, self.group.ballot
         ballot[self] = mine
-        if len(ballot) == team.size:
-            if any(host.launches != self.launches for host in team.hosts):
-                raise Violation("the ranks of a team have run different numbers of steps")
-            team.ballot, team.is_rung = {}, False
-            team.wake()
-        while len(ballot) < team.size:
+        if len(ballot) == group.size:
+            if any(host.launches != self.launches for host in group.hosts):
+                raise Violation("the ranks of a group have run different numbers of steps")
+            group.ballot, group.is_rung = {}, False
+            group.wake()
+        while len(ballot) < group.size:
             self.process.wait(self._clock.now + wire.HEARTBEAT_SECONDS)
-            if len(ballot) < team.size:
-                meanwhile()
-        return [ballot[host] for host in team.hosts]
+            if len(ballot) < group.size:
+                on_wait()
+        return [ballot[host] for host in group.hosts]
 
     def sleep(self, sockets: object, seconds: float) -> bool:
-        if not (self.team.is_rung or self._has_mail()):
+        if not (self.group.is_rung or self._has_mail()):
             self.process.wait(self._clock.now + seconds, poll=0.0)
-        return self.team.is_rung
+        return self.group.is_rung
 
-    def ring(self) -> None:
-        if self.team.size > 1:
-            self.team.is_rung = True
-            self.team.wake()
+    def wake_peers(self) -> None:
+        if self.group.size > 1:
+            self.group.is_rung = True
+            self.group.wake()

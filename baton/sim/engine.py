@@ -12,7 +12,7 @@ from baton.sim.layout import Batch, Layout
 from baton.sim.models import Model, Resolved, Violation
 from engine.identity import NUMERICS_VERSION, Identity
 from engine.limits import Limits
-from engine.loop import Loop, Meanwhile
+from engine.loop import Loop, OnWait
 from engine.schedule.draft_length import AdaptiveDraftLength, DraftLength
 from engine.schedule.plan import Masks, Plan, Result
 from engine.schedule.scheduler import Planned, Scheduler
@@ -31,17 +31,17 @@ class _Step:
     launched: Pass | None
     masks: Masks = field(default_factory=dict)
 
-    def drafts(self, meanwhile: Meanwhile) -> list[list[int]]:
+    def drafts(self, on_wait: OnWait) -> list[list[int]]:
         return [[0] * (length - 1) for length in self.rows.lengths]
 
     def sample(self, masks: Masks) -> None:
         self.masks = masks
 
-    def result(self, meanwhile: Meanwhile) -> Result:
+    def result(self, on_wait: OnWait) -> Result:
         engine, launched = self.engine, self.launched
-        meanwhile()
+        on_wait()
         if engine.host and launched:
-            engine.host.wait_for(launched, meanwhile)
+            engine.host.wait_for(launched, on_wait)
         engine.uncommitted -= 1
         engine.last_batch = self.batch
         return Result(engine.model.run(self.plan, self.rows, self.masks), launched.seconds if launched else 0.0)
@@ -53,8 +53,8 @@ class _ReportingScheduler(Scheduler):
     def commit(self, planned: Planned, result: Result) -> None:
         if not self.on_commit:
             return super().commit(planned, result)
-        # A request has one lease, and a lease one place in a plan, however many tokens it gains.
-        requests = sorted([lease.job.request.id for lease in planned.leases if lease.live])
+        # A request has one block table, and a block table one place in a plan, however many tokens it gains.
+        requests = sorted([table.seq.request.id for table in planned.tables if table.live])
         super().commit(planned, result)
         self.on_commit(requests)
         return None
@@ -93,14 +93,14 @@ class SimulatedEngine:
     def keep_alive(self) -> None:
         pass
 
-    def replace_weights(self, path: object, digest: str, meanwhile: Meanwhile) -> None:
+    def replace_weights(self, path: object, digest: str, on_wait: OnWait) -> None:
         """A digest is the number of the weights."""
         if self.uncommitted:
             raise Violation("weights were overwritten under a step")
         if self.host:
-            self.host.wait_until(self.host.team.free_at)
+            self.host.wait_until(self.host.group.free_at)
             self.host.spend(_LOAD_SECONDS)
-            meanwhile()
+            on_wait()
         self.model.weights = int(digest)
         self.identity = replace(self.identity, checkpoint=digest)
         self.scheduler.change_weights(self.identity.digest)

@@ -69,7 +69,7 @@ class RouterCosts:
     prompt_token: float = 0.0
     rank: float = 0.0  # for each request, and each decode rank that it could go to
     message: float = 0.0  # to or from a worker
-    burst: float = 0.0  # one step's tokens for one request: an event of its stream
+    output: float = 0.0  # one step's tokens for one request: an event of its stream
     token: float = 0.0
 
 

@@ -12,7 +12,7 @@ from disagg import wire
 from disagg.sockets.transport import Dialer, open_context
 from engine.families.config import load_config
 from engine.identity import NUMERICS_VERSION, Identity
-from engine.request import Burst, Finish, Request, Token
+from engine.request import Finish, Request, RequestOutput, Token
 from engine.settings import Settings
 from engine.weights.files import model_folder, tokenizer_digest
 
@@ -31,10 +31,10 @@ class MockWorker:
         self._settings = settings
         self._quorum = quorum
         self._requests: dict[str, tuple[Request, int]] = {}  # each with the position of its next token
-        self._standing = wire.Standing()
+        self._applied = wire.AppliedState()
         self._registration = wire.Register(
             session=1,
-            seat=wire.Seat(self.name, os.getpid(), "null", 0, (os.getpid(),)),
+            info=wire.RankInfo(self.name, os.getpid(), "null", 0, (os.getpid(),)),
             identity=Identity(NUMERICS_VERSION, "mock", "bfloat16", settings.page_size, "mock", "none", "", "mock"),
             tokenizer=tokenizer_digest(folder),
             vocab_size=load_config(folder).vocab_size,
@@ -50,42 +50,42 @@ class MockWorker:
             wait = min(stepped + self.step_seconds - time.monotonic(), wire.HEARTBEAT_SECONDS)
             zmq.select([router.socket], [], [], max(wait, 0.001))
             messages = [wire.decode(frame, wire.to_worker) for frame, _ in router.receive()]
-            bursts = [burst for message in messages if (burst := self._obey(message))]
+            outputs = [output for message in messages if (output := self._obey(message))]
             if (now := time.monotonic()) >= stepped + self.step_seconds:
                 stepped = max(stepped + self.step_seconds, now - self.step_seconds)
-                bursts += self._step()
-            if bursts or messages:
+                outputs += self._step()
+            if outputs or messages:
                 running = min(len(self._requests), self._settings.max_running_requests)
                 stats = wire.Stats(running, len(self._requests) - running)
-                router.send(wire.Report(1, stats, None, bursts, self._standing))
+                router.send(wire.Report(1, stats, None, outputs, self._applied))
                 self.messages += len(messages) + 1
-                for _ in range(self.echoes if any(burst.tokens for burst in bursts) else 0):
-                    router.send(wire.Report(1, replace(stats, counters=_COUNTERS), None, [], self._standing))
+                for _ in range(self.echoes if any(output.tokens for output in outputs) else 0):
+                    router.send(wire.Report(1, replace(stats, counters=_COUNTERS), None, [], self._applied))
         context.destroy()
 
-    def _obey(self, message: wire.ToWorker) -> Burst | None:
+    def _obey(self, message: wire.ToWorker) -> RequestOutput | None:
         match message:
             case wire.Submit(request):
                 self._requests[request.id] = request, len(request.tokens)
-                return Burst(request.id, request.attempt, len(request.tokens))
+                return RequestOutput(request.id, request.attempt, len(request.tokens))
             case wire.Abort(id):
                 self._requests.pop(id, None)
             case wire.Heartbeat(state=state):
-                self._standing = wire.Standing(state.serial, state.weights)
+                self._applied = wire.AppliedState(state.serial, state.weights)
         return None
 
-    def _step(self) -> list[Burst]:
+    def _step(self) -> list[RequestOutput]:
         if len(self._requests) < self._quorum:
             return []
-        self._quorum, bursts = 0, []
+        self._quorum, outputs = 0, []
         for request, position in list(islice(self._requests.values(), self._settings.max_running_requests)):
             is_last = position + 1 >= request.prompt_length + (request.params.max_new_tokens or 0)
             token, finish = Token(token_at(position), -1.0), Finish("length") if is_last else None
-            bursts.append(Burst(request.id, request.attempt, position, [token], finish=finish))
+            outputs.append(RequestOutput(request.id, request.attempt, position, [token], finish=finish))
             self._requests[request.id] = request, position + 1
             if is_last:
                 del self._requests[request.id]
-        return bursts
+        return outputs
 
 
 def token_at(position: int) -> int:

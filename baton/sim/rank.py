@@ -8,7 +8,7 @@ from random import Random
 from typing import Any
 
 from baton.sim.clock import Clock
-from baton.sim.device import Host, Team
+from baton.sim.device import Host, RankGroup
 from baton.sim.engine import SimulatedEngine
 from baton.sim.layout import Layout, Workers
 from baton.sim.models import HashingMatcher, Model
@@ -16,9 +16,9 @@ from baton.sim.network import ROUTER, Network, Node, Sockets
 from disagg import wire
 from disagg.clock import WatchClock
 from disagg.transfer.links import DecodeLinks, KvLinks, PrefillLinks
-from disagg.transfer.sender import Supplier
+from disagg.transfer.sender import KvSender
 from disagg.workers.admission import Admission
-from disagg.workers.reconciler import Follower
+from disagg.workers.reconciler import Reconciler
 from disagg.workers.worker import Worker
 from engine.request import Grammar
 
@@ -34,29 +34,29 @@ class Rank:
         network: Network,
         layout: Layout,
         workers: Workers,
-        seat: wire.Seat,
-        team: Team,
+        info: wire.RankInfo,
+        group: RankGroup,
         model: Model,
     ) -> None:
-        self.name, self.seat, self.workers = f"{seat.worker}.{seat.rank}", seat, workers
+        self.name, self.info, self.workers = f"{info.worker}.{info.rank}", info, workers
         self._clock, self._rng = clock, Random(f"{layout.seed}/{self.name}")
-        self.host = Host(clock, workers, team, self._main, lambda: sockets.unread > 0)
+        self.host = Host(clock, workers, group, self._main, lambda: sockets.unread > 0)
         self.engine = SimulatedEngine(layout, workers.limits, model, self._rng, self.host)
         sockets = Sockets(network, self.name, self.host.process.nudge)
         self.node = network.nodes[self.name] = Node(clock, workers.link, sockets.deliver)
         links, limits, scheduler = self._links(layout, sockets), workers.limits, self.engine.scheduler
         identity = self.engine.identity
         hello = wire.Register(
-            0, seat, identity, TOKENIZER, layout.vocab_size, limits.context_length, wire.Stats(), links.endpoint
+            0, info, identity, TOKENIZER, layout.vocab_size, limits.context_length, wire.Stats(), links.endpoint
         )
         watch = WatchClock(lambda: clock.now)
         admission = Admission(scheduler, self._compile, layout.vocab_size, watch)
-        follower = Follower(scheduler, partial(_Download, rng=self._rng))
+        reconciler = Reconciler(scheduler, partial(_Download, rng=self._rng))
         engine: Any = self.engine  # these have the methods of the real ones, but not their classes
         router: Any = sockets.dial(ROUTER)
-        self.worker = Worker(hello, engine, admission, follower, router, links, _no_file, team.progress, watch)
-        if team.size > 1:
-            self.engine.loop.vote = partial(self.host.vote, meanwhile=self.worker.report_waiting)
+        self.worker = Worker(hello, engine, admission, reconciler, router, links, _no_file, group.progress, watch)
+        if group.size > 1:
+            self.engine.loop.vote = partial(self.host.vote, on_wait=self.worker.report_waiting)
 
     def _main(self) -> None:
         sleeper: Any = self.host
@@ -65,16 +65,16 @@ class Rank:
     def _links(self, layout: Layout, sockets: Sockets) -> KvLinks:
         """Pages are grouped into messages by the size that they stand for."""
         engine, settings = self.engine, layout.settings
-        if self.seat.role == "decode":
+        if self.info.role == "decode":
             dial: Callable[[str], Any] = sockets.dial
             links = DecodeLinks(dial, settings, engine.scheduler, engine)
-            links.fetcher.fit(layout.page_bytes)
+            links.receiver.fit(layout.page_bytes)
             return links
-        if self.seat.role == "prefill":
+        if self.info.role == "prefill":
             listener: Any = sockets.listen()
-            supplier = Supplier(engine.scheduler, engine, listener.send, layout.vocab_size, settings.worker_timeout)
-            supplier.fit(layout.page_bytes)
-            return PrefillLinks(listener, supplier)
+            sender = KvSender(engine.scheduler, engine, listener.send, layout.vocab_size, settings.worker_timeout)
+            sender.fit(layout.page_bytes)
+            return PrefillLinks(listener, sender)
         return KvLinks()
 
     def _compile(self, grammar: Grammar) -> Future[Any]:

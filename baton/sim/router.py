@@ -27,7 +27,7 @@ class SimulatedRouter:
     def submit(
         self, submission: Submission, on_change: Callable[[Record], object], on_refusal: Callable[[Exception], object]
     ) -> None:
-        """It waits its turn. `on_change` hears of its acceptance, of each burst, and of its end."""
+        """It waits its turn. `on_change` hears of its acceptance, of each output, and of its end."""
 
         def admit() -> None:
             try:
@@ -45,8 +45,8 @@ class SimulatedRouter:
     def deliver(self, sender: str, message: Message, frame: bytes, payload: memoryview) -> None:
         costs = self._costs
         seconds = costs.message
-        if isinstance(message, wire.Report) and (bursts := message.bursts):
-            seconds += costs.burst * len(bursts) + costs.token * sum([len(burst.tokens) for burst in bursts])
+        if isinstance(message, wire.Report) and (outputs := message.outputs):
+            seconds += costs.output * len(outputs) + costs.token * sum([len(output.tokens) for output in outputs])
         self._do(seconds, lambda: self.fleet.receive(sender, frame, self._clock.now - self._started))
 
     def _do(self, seconds: float, action: Action) -> None:

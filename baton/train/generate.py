@@ -10,7 +10,7 @@ from baton.train.clock import Deadline
 from baton.train.recorder import Recorder
 from engine.assemble import Engine
 from engine.errors import LaunchError
-from engine.request import Request, SamplingParams, Tally
+from engine.request import Request, RequestStats, SamplingParams
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Task:
 class Reply:
     task: Task
     tokens: list[int] = field(default_factory=list)
-    tally: Tally = field(default_factory=Tally)
+    stats: RequestStats = field(default_factory=RequestStats)
     states: Tensor | None = None  # recorded for every position but the last
 
 
@@ -41,12 +41,12 @@ def generate(
 
     def close(id: str, row: int | None) -> Reply:
         reply = replies.pop(id)
-        if recorder and row is not None and len(reply.tokens) > 1 and not reply.tally.retractions:
+        if recorder and row is not None and len(reply.tokens) > 1 and not reply.stats.retractions:
             reply.states = recorder.states(row, len(reply.task.prompt) + len(reply.tokens) - 1)
         return reply
 
     def rows() -> dict[str, int]:
-        return {lease.job.request.id: lease.row for lease in scheduler.running}
+        return {table.seq.request.id: table.row for table in scheduler.running}
 
     try:
         while deadline.allows_step():
@@ -60,25 +60,25 @@ def generate(
             engine.loop.step()
             if recorder:
                 recorder.collect()
-            for burst in scheduler.take_bursts():
-                replies[burst.id].tokens += [token.id for token in burst.tokens]
-                replies[burst.id].tally.add(burst.tally or Tally())
-                if burst.finish and burst.finish.reason == "error":
-                    raise LaunchError(f"the model cannot generate: {burst.finish.message}")
-                if burst.finish:
-                    yield close(burst.id, rows_before.get(burst.id))
+            for output in scheduler.take_outputs():
+                replies[output.id].tokens += [token.id for token in output.tokens]
+                replies[output.id].stats.add(output.stats or RequestStats())
+                if output.finish and output.finish.reason == "error":
+                    raise LaunchError(f"the model cannot generate: {output.finish.message}")
+                if output.finish:
+                    yield close(output.id, rows_before.get(output.id))
             on_step()
         last_rows = rows()
         for id in list(replies):
             yield close(id, last_rows.get(id))
     finally:
-        for id in list(scheduler.jobs):
+        for id in list(scheduler.seqs):
             scheduler.abort(id)
 
 
 def _room(engine: Engine) -> int:
     """How many requests to add. A reply that is retracted is lost to training, so the pool is never overbooked."""
-    limits, jobs = engine.limits, engine.scheduler.jobs.values()
-    spare_pages = limits.pages - sum(limits.pages_for(job.limit + limits.slack) + 1 for job in jobs)
-    room = min(limits.rows - len(jobs), spare_pages // (limits.pages_for(limits.row_length) + 1))
-    return max(room, 0 if jobs else 1)
+    limits, seqs = engine.limits, engine.scheduler.seqs.values()
+    spare_pages = limits.pages - sum(limits.pages_for(seq.limit + limits.slack) + 1 for seq in seqs)
+    room = min(limits.rows - len(seqs), spare_pages // (limits.pages_for(limits.row_length) + 1))
+    return max(room, 0 if seqs else 1)

@@ -28,7 +28,7 @@ from engine.families.config import load_config
 from engine.identity import digest_of
 from engine.limits import GIB
 from engine.machine.cores import usable_cores
-from engine.request import Tally
+from engine.request import RequestStats
 from engine.settings import Settings
 from engine.weights.checkpoint import Checkpoint
 from engine.weights.files import model_folder
@@ -278,16 +278,16 @@ class _Job:
             speculative_num_steps=self._kind.draft_steps,
             max_running_requests=8,  # if time runs short, a few whole replies say more than many beginnings
         )
-        tasks, tally = (self._supply.task(prompt, 0) for prompt in self._state.held_out), Tally()
+        tasks, stats = (self._supply.task(prompt, 0) for prompt in self._state.held_out), RequestStats()
 
         def on_step() -> None:
             self._on_progress("Measuring", self._now(), f"{len(self._state.held_out)} held-out prompts")
 
         with self._engine(settings) as engine:
             for reply in generate(engine, tasks, Deadline(self._now, self._end), on_step):
-                tally.add(reply.tally)
-                self._measured_prompts += reply.tally.verify_steps > 0
-        return 1 + tally.accepted_tokens / tally.verify_steps if tally.verify_steps else None
+                stats.add(reply.stats)
+                self._measured_prompts += reply.stats.verify_steps > 0
+        return 1 + stats.accepted_tokens / stats.verify_steps if stats.verify_steps else None
 
 
 def _advanced(start: float, end: float, elapsed: float, seconds: float) -> float:

@@ -56,16 +56,16 @@ class Control:
 
     def notice(self, member: Member) -> None:
         """A rank has said where it stands."""
-        if member.has_caught_up or member.standing.serial != self.state.serial:
+        if member.has_caught_up or member.applied.serial != self.state.serial:
             return
-        team = self._membership.ranks_of(member.seat.worker) if member.seat.voters > 1 else [member]
-        if sum(rank.standing.serial == self.state.serial for rank in team) == member.seat.voters:
-            for rank in team:
+        group = self._membership.ranks_of(member.info.worker) if member.info.voters > 1 else [member]
+        if sum(rank.applied.serial == self.state.serial for rank in group) == member.info.voters:
+            for rank in group:
                 self._membership.put_in_service(rank)
 
     def vet(self, message: wire.Register) -> None:
         """Raises Refused if serving with this rank would undo what an operator asked for."""
-        theirs, has, wanted = message.identity, message.standing.weights, self.state.weights
+        theirs, has, wanted = message.identity, message.applied.weights, self.state.weights
         if self._store.is_fresh and has.is_newer_than(wanted):
             raise wire.Refused(f"weights {has.version!r} are from before the router's --fresh launch; start it again")
         if (origin := self._store.desired.origin) and not self._membership.identity:
@@ -79,8 +79,8 @@ class Control:
 
     def welcome(self, member: Member) -> None:
         """A router that has lost its saved state adopts the newest weights that its workers have."""
-        if member.standing.weights.is_newer_than(self._newest):
-            self._newest = member.standing.weights
+        if member.applied.weights.is_newer_than(self._newest):
+            self._newest = member.applied.weights
         if self._is_behind():
             self.calls.append(Call(self._adopt(), lambda error: None))
         self.notice(member)
@@ -182,7 +182,7 @@ class Control:
     def _verdict(self, file: str) -> wire.Prepared | None:
         """None while some rank is still at work and none has failed."""
         ranks = self._membership.ready()
-        answers = {rank.id: each for rank in ranks if (each := rank.standing.prepared) and each.file == file}
+        answers = {rank.id: each for rank in ranks if (each := rank.applied.prepared) and each.file == file}
         for id, answer in answers.items():
             if answer.error:
                 return replace(answer, error=f"{answer.error} (on {id})")
@@ -207,7 +207,7 @@ class Control:
     def _change(self, **changes: Any) -> Callable[[], bool]:
         """Gives the test that every rank has followed."""
         self.state = replace(self.state, serial=self.state.serial + 1, **changes)
-        return lambda: all(rank.standing.serial == self.state.serial for rank in self._membership.ready())
+        return lambda: all(rank.applied.serial == self.state.serial for rank in self._membership.ready())
 
     def _after(self, earlier: int) -> int:
         return max(self._stamp(), earlier + 1)

@@ -17,7 +17,7 @@ from disagg.routing.placement import Placement
 from disagg.routing.record import CRASHES_BEFORE_FAILURE, Record, Submission
 from disagg.routing.relay import WeightRelay
 from engine.errors import RequestError
-from engine.request import Burst, Finish, Request, SamplingParams, check_request
+from engine.request import Finish, Request, RequestOutput, SamplingParams, check_request
 from engine.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -128,7 +128,7 @@ class Fleet:
 
     def retract_all(self) -> None:
         for record in [each for each in self.records.values() if each.worker]:
-            record.tally.retractions += 1
+            record.stats.retractions += 1
             self.counters["rebootstraps"] += 1
             self._placement.take_back(record)
 
@@ -159,8 +159,8 @@ class Fleet:
                 case wire.Loading():
                     self.membership.loading(sender, message, now)
                 case wire.Leaving() if member := self.membership.members.get(sender):
-                    self._take_out(member.seat.worker)
-                    self.control.forget_drain(member.seat.worker)
+                    self._take_out(member.info.worker)
+                    self.control.forget_drain(member.info.worker)
                 case wire.ReadWeights() | wire.WeightBytes():
                     self.relay.receive(sender, message)
         except wire.Refused as reason:
@@ -174,7 +174,7 @@ class Fleet:
     def tick(self, now: float) -> None:
         """Call every HEARTBEAT_SECONDS."""
         for member in self.membership.stalled(now):
-            if member.id in self.membership.members:  # it may have gone with another rank of its team
+            if member.id in self.membership.members:  # it may have gone with another rank of its group
                 self._lose(member, "it makes no progress")
         if self.membership.ready():
             self._last_had_ranks = now
@@ -211,10 +211,10 @@ class Fleet:
     def _bury(self, id: str) -> None:
         if member := self.membership.members.get(id):
             self._lose(member, "its socket is closed")
-            for rank in (others := self.membership.ranks_of(member.seat.worker)):
+            for rank in (others := self.membership.ranks_of(member.info.worker)):
                 self._tell(rank, self._heartbeat)  # ranks die together, and only a send finds a closed socket
-            if not others and not self.control.is_drained(member.seat.worker):  # its connection may mend
-                self.membership.draining.discard(member.seat.worker)
+            if not others and not self.control.is_drained(member.info.worker):  # its connection may mend
+                self.membership.draining.discard(member.info.worker)
         self._unreachable.remove(id)
 
     def _refuse(self, sender: str, reason: Exception) -> None:
@@ -243,20 +243,20 @@ class Fleet:
         self.control.notice(member)
         for name, value in message.observations:
             self.observe(name, value)
-        for burst in message.bursts:
-            record = self.records.get(burst.id)
-            if record and record.worker is member and burst.attempt == record.request.attempt:
-                self._take_burst(record, burst)
+        for output in message.outputs:
+            record = self.records.get(output.id)
+            if record and record.worker is member and output.attempt == record.request.attempt:
+                self._take_output(record, output)
 
-    def _take_burst(self, record: Record, burst: Burst) -> None:
-        if burst.start > record.position:  # one was lost
+    def _take_output(self, record: Record, output: RequestOutput) -> None:
+        if output.start > record.position:  # one was lost
             self._move(record)
-        elif burst.start == record.position:
+        elif output.start == record.position:
             has_masks = record.request.params.mask
-            kept = self._masks.spend(record, burst) if has_masks else burst
+            kept = self._masks.spend(record, output) if has_masks else output
             record.append(kept, self.control.state.weights.version)
             if kept.finish:
-                self._finish(record, kept.finish, abort=kept is not burst)
+                self._finish(record, kept.finish, abort=kept is not output)
             else:
                 record.on_change()
             for largest, finish in self._masks.evictions() if has_masks else ():
@@ -264,11 +264,11 @@ class Fleet:
 
     def _lose(self, member: Member, why: str) -> None:
         self.membership.remove(member)
-        if member.registration and member.seat.worker not in self.membership.draining:
+        if member.registration and member.info.worker not in self.membership.draining:
             log.warning("lost worker %s with %d requests: %s", member.id, len(self._placement.on(member)), why)
         self._move_away(member, crashed=True)
-        if member.registration and member.seat.voters > 1:  # the others could enter no new state without it
-            for rank in [each for each in self.membership.ranks_of(member.seat.worker) if each.registration][:1]:
+        if member.registration and member.info.voters > 1:  # the others could enter no new state without it
+            for rank in [each for each in self.membership.ranks_of(member.info.worker) if each.registration][:1]:
                 self._lose(rank, "another of its ranks was lost")
 
     def _move_away(self, member: Member, crashed: bool) -> None:

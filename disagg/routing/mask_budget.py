@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from disagg.routing.record import Record
-from engine.request import Burst, Finish
+from engine.request import Finish, RequestOutput
 
 _ADVICE = "ask for a smaller top_k or top_p, or fewer tokens"
 
@@ -17,18 +17,18 @@ class MaskBudget:
         self._spent: Counter[Record] = Counter()
         self._total = 0
 
-    def spend(self, record: Record, burst: Burst) -> Burst:
-        """The burst itself, or else its tokens before the one that passes the request's own budget, and a refusal."""
-        for index, token in enumerate(burst.tokens):
+    def spend(self, record: Record, output: RequestOutput) -> RequestOutput:
+        """The output itself, or else its tokens before the one that passes the request's own budget, and a refusal."""
+        for index, token in enumerate(output.tokens):
             size = len(token.mask) + len(token.mask_logprobs)
             if self._spent[record] + size > self._most_each:
                 why = f"the masks passed the budget of {self._most_each} bytes (--max-mask-bytes); {_ADVICE}"
                 return replace(
-                    burst, tokens=burst.tokens[:index], finish=Finish("refused", why, "return_sampling_mask")
+                    output, tokens=output.tokens[:index], finish=Finish("refused", why, "return_sampling_mask")
                 )
             self._spent[record] += size
             self._total += size
-        return burst
+        return output
 
     def evictions(self) -> Iterator[tuple[Record, Finish]]:
         """The open requests to end, largest first, while all together have too much."""

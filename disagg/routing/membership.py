@@ -39,12 +39,12 @@ class WorkerStatus(Struct):
 @dataclass(eq=False)
 class Member:
     id: str  # the name of its socket
-    seat: wire.Seat
+    info: wire.RankInfo
     last_advance: float
     loaded: float = 0.0
     registration: wire.Register | None = None
     stats: wire.Stats = field(default_factory=wire.Stats)
-    standing: wire.Standing = field(default_factory=wire.Standing)
+    applied: wire.AppliedState = field(default_factory=wire.AppliedState)
     has_caught_up: bool = False  # it has been in the fleet's state, and each change since has waited for it
     kernels_finished: int | None = None
     commands: int = 0  # sent to it
@@ -53,19 +53,19 @@ class Member:
     def status(self, follower: int, draining: bool) -> WorkerStatus:
         stats, registration = self.stats, self.registration
         return WorkerStatus(
-            id=self.seat.worker,
-            role=self.seat.role,
-            rank=self.seat.rank + follower,
+            id=self.info.worker,
+            role=self.info.role,
+            rank=self.info.rank + follower,
             leads=not follower,
-            pid=self.seat.pids[follower],
-            worker_pid=self.seat.worker_pid,
+            pid=self.info.pids[follower],
+            worker_pid=self.info.worker_pid,
             state="draining" if draining else "ready" if self.has_caught_up else "starting",
             running=stats.running,
             queued=stats.queued,
             pages_in_use=stats.pages_in_use,
             pages_cached=stats.pages_cached,
             pages_total=stats.pages_total,
-            weight_version=self.standing.weights.version,
+            weight_version=self.applied.weights.version,
             device=registration.identity.device if registration else "",
             progress=1.0 if registration else self.loaded,
             counters=stats.counters,
@@ -92,8 +92,8 @@ class Membership:
             self._ready[roles] = [
                 member
                 for member in self.members.values()
-                if member.has_caught_up and member.seat.worker not in self.draining
-                if not roles or member.seat.role in roles
+                if member.has_caught_up and member.info.worker not in self.draining
+                if not roles or member.info.role in roles
             ]
         return self._ready[roles]
 
@@ -113,19 +113,19 @@ class Membership:
         self._forget_lists()
 
     def ranks_of(self, worker: str) -> list[Member]:
-        return [member for member in self.members.values() if member.seat.worker == worker]
+        return [member for member in self.members.values() if member.info.worker == worker]
 
     def statuses(self) -> list[WorkerStatus]:
         """One for each rank."""
         return [
-            member.status(index, member.seat.worker in self.draining)
+            member.status(index, member.info.worker in self.draining)
             for member in self.members.values()
-            for index in range(len(member.seat.pids))
+            for index in range(len(member.info.pids))
         ]
 
     def loading(self, id: str, message: wire.Loading, now: float) -> None:
         if id not in self.members and len(self.members) < MOST_WORKERS:
-            self.members[id] = Member(id, message.seat, now)
+            self.members[id] = Member(id, message.info, now)
         if (member := self.members.get(id)) and not member.registration:
             member.loaded, member.last_advance = message.progress, now
 
@@ -134,7 +134,7 @@ class Membership:
         if message.tokenizer != self._tokenizer:
             raise wire.Refused(f"tokenizer.json is {message.tokenizer}, but the router's is {self._tokenizer}")
         theirs, fleet = message.identity, self.identity or message.identity
-        if weights.file or message.standing.weights.file:  # it will serve an update, whatever it was launched with
+        if weights.file or message.applied.weights.file:  # it will serve an update, whatever it was launched with
             theirs = replace(theirs, checkpoint=fleet.checkpoint)
         if difference := theirs.difference(fleet):
             raise wire.Refused("{} is {}, but the fleet's is {}".format(*difference))
@@ -146,7 +146,7 @@ class Membership:
         self.tensor_shapes, message.tensor_shapes = message.tensor_shapes, {}
         # Its counters start from here: what it did in an earlier session was counted then.
         self.members[id] = Member(
-            id, message.seat, now, registration=message, stats=message.stats, standing=message.standing
+            id, message.info, now, registration=message, stats=message.stats, applied=message.applied
         )
         log.debug("worker %s registered", id)
         self._settle_context()
@@ -166,7 +166,7 @@ class Membership:
             member.last_advance = now
         for name, total in message.stats.counters.items():
             self.counters[name] += total - member.stats.counters.get(name, 0)
-        member.stats, member.standing, member.kernels_finished = message.stats, message.standing, message.progress
+        member.stats, member.applied, member.kernels_finished = message.stats, message.applied, message.progress
         return member
 
     def stalled(self, now: float) -> list[Member]:

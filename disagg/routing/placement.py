@@ -69,7 +69,7 @@ class Placement:
             if self._isolated:
                 self._isolate(self._isolated, min(ranks, key=self._load))
         if self._isolated and (member := self._isolated.worker):
-            ranks = [each for each in ranks if each.seat.worker != member.seat.worker]
+            ranks = [each for each in ranks if each.info.worker != member.info.worker]
         for record in sorted(self.held.values(), key=_arrival) if ranks else ():
             if not record.is_suspect:
                 names = self._page_names(record)
@@ -79,7 +79,7 @@ class Placement:
 
     def _isolate(self, record: Record, member: Member) -> None:
         log.warning("request %r was on %d lost workers; running it alone", record.request.id, record.crashes)
-        for rank in self._membership.ranks_of(member.seat.worker):  # they die together
+        for rank in self._membership.ranks_of(member.info.worker):  # they die together
             for other in self.on(rank):
                 self.take_back(other)
         self._place(record, member)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from disagg.routing.membership import Member
-from engine.request import Burst, Finish, Request, SamplingParams, Tally, Token
+from engine.request import Finish, Request, RequestOutput, RequestStats, SamplingParams, Token
 
 CRASHES_BEFORE_ISOLATION = 2
 CRASHES_BEFORE_FAILURE = 4
@@ -34,7 +34,7 @@ class Record:
         self.scores: list[Token] = []
         self.scored_by: str | None = None  # the label of the weights
         self.versions: list[tuple[str, int]] = []  # each label of the weights, and the index of its first token
-        self.tally = Tally()
+        self.stats = RequestStats()
         self.finish: Finish | None = None
         self.failovers = 0
         self.crashes = 0  # of workers that held it, since its last token
@@ -56,17 +56,17 @@ class Record:
         request = self.request
         self.request = replace(request, tokens=self.all_tokens(), attempt=request.attempt + 1, alone=self.is_suspect)
 
-    def append(self, burst: Burst, version: str) -> None:
-        if burst.tally:
-            is_late = self.tokens and burst.tally.cached_tokens  # only its first bootstrap's hits count
-            self.tally.add(replace(burst.tally, cached_tokens=0) if is_late else burst.tally)
-        if burst.tokens:
+    def append(self, output: RequestOutput, version: str) -> None:
+        if output.stats:
+            is_late = self.tokens and output.stats.cached_tokens  # only its first bootstrap's hits count
+            self.stats.add(replace(output.stats, cached_tokens=0) if is_late else output.stats)
+        if output.tokens:
             self.crashes = 0
             if not self.versions or self.versions[-1][0] != version:
                 self.versions.append((version, len(self.tokens)))
-        if burst.scores:
-            self.scores += burst.scores
+        if output.scores:
+            self.scores += output.scores
             self.scored_by = version
         self.is_accepted = True
-        self.tokens += burst.tokens
-        self.position += len(burst.tokens)
+        self.tokens += output.tokens
+        self.position += len(output.tokens)

@@ -17,7 +17,7 @@ class WeightRelay:
     def ask(self, request: wire.ReadWeights) -> None:
         """Pass it to a worker that has the file."""
         members = self._membership.members.values()
-        if holder := next((each for each in members if each.standing.weights.file == request.file), None):
+        if holder := next((each for each in members if each.applied.weights.file == request.file), None):
             self._send(holder.id, request)
 
     def receive(self, sender: str, message: wire.ReadWeights | wire.WeightBytes) -> None:

@@ -17,7 +17,7 @@ from disagg.weights.download import read_chunk
 from disagg.weights.errors import UpdateFailed
 from disagg.weights.served_copy import ServedCopy
 from disagg.weights.store import Staged
-from engine.request import Finish, SamplingParams, Tally, Token
+from engine.request import Finish, RequestStats, SamplingParams, Token
 from engine.settings import Settings
 
 __all__ = ["COUNTER_HELP", "Overloaded", "PauseMode", "Router", "Stream", "Unavailable", "WorkerStatus"]
@@ -51,7 +51,7 @@ class Stream:
         self.id = record.id
         self.tokens: list[Token] = record.tokens
         self.scores: list[Token] = record.scores
-        self.tally: Tally = record.tally
+        self.stats: RequestStats = record.stats
         self.versions: list[tuple[str, int]] = record.versions
 
     @property
@@ -182,7 +182,7 @@ class Router:
                 samples += [(name, {"kind": kind}, totals[f"{key}_{kind}"]) for kind in ("event", "fence")]
             elif key == "guard_syncs":
                 for member in self._fleet.membership.ready("decode", "null"):
-                    labels = {"worker": member.seat.worker, "rank": str(member.seat.rank)}
+                    labels = {"worker": member.info.worker, "rank": str(member.info.rank)}
                     samples.append((name, labels, member.stats.counters.get(key, 0)))
             else:
                 samples.append((name, {}, totals[key]))

@@ -188,7 +188,7 @@ class Dialer(_Socket):
         super().__init__(context, zmq.DEALER)
         settings = self._settings
         if curve and endpoint == settings.router and settings.disaggregation_mode == "prefill" and not settings.kv_host:
-            _facing(host_and_port(endpoint)[0])  # its listener will need this, when its team can no longer wait
+            _facing(host_and_port(endpoint)[0])  # its listener will need this, when its group can no longer wait
         self.socket.setsockopt(zmq.ROUTING_ID, name.encode())
         self._endpoint = endpoint
         self._rejections = 0

@@ -1,4 +1,4 @@
-"""A worker's KV connections: the sockets around a fetcher or a supplier. A colocated worker has none."""
+"""A worker's KV connections: the sockets around a receiver or a sender. A colocated worker has none."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from disagg import wire
-from disagg.transfer.receiver import Fetcher, PageStore
-from disagg.transfer.sender import Supplier
+from disagg.transfer.receiver import KvReceiver, PageStore
+from disagg.transfer.sender import KvSender
 from engine.schedule.scheduler import Scheduler
 from engine.settings import Settings
 
@@ -49,12 +49,12 @@ class DecodeLinks(KvLinks):
     ) -> None:
         self._dial = dial
         self._dialers: dict[str, Dialer] = {}
-        self.fetcher = Fetcher(scheduler, store, self._send, settings.local_prefill_tokens, settings.worker_timeout)
-        self.counters, self.observations = self.fetcher.counters, self.fetcher.observations
+        self.receiver = KvReceiver(scheduler, store, self._send, settings.local_prefill_tokens, settings.worker_timeout)
+        self.counters, self.observations = self.receiver.counters, self.receiver.observations
 
     @property
     def has_news(self) -> bool:
-        return self.fetcher.has_new_fills
+        return self.receiver.has_new_transfers
 
     def sockets(self) -> list[zmq.Socket[bytes]]:
         return [dialer.socket for dialer in self._dialers.values()]
@@ -65,28 +65,28 @@ class DecodeLinks(KvLinks):
         for endpoint in sorted(heartbeat.prefill_endpoints - self._dialers.keys()):
             self._dialers[endpoint] = self._dial(endpoint)
         reachable = [each for each in heartbeat.prefill_endpoints if not self._dialers[each].is_cut_off]
-        self.fetcher.set_endpoints(reachable, now)
+        self.receiver.set_endpoints(reachable, now)
 
     def receive(self, now: float) -> None:
         for endpoint, dialer in self._dialers.items():
             for frame, payload in dialer.receive():
                 try:
-                    self.fetcher.receive(endpoint, wire.decode(frame, wire.to_decode), payload, now)
+                    self.receiver.receive(endpoint, wire.decode(frame, wire.to_decode), payload, now)
                 except wire.Garbage:
                     self.counters["dropped_messages"] += 1
 
     def advance(self, now: float, between_steps: bool) -> None:
-        self.fetcher.check(now)
-        self.fetcher.begin(now, between_steps)
+        self.receiver.check(now)
+        self.receiver.begin(now, between_steps)
 
     def _send(self, endpoint: str, message: wire.Message) -> bool:
         return self._dialers[endpoint].send(message)  # one that is lost shows as silence
 
 
 class PrefillLinks(KvLinks):
-    def __init__(self, listener: Listener, supplier: Supplier) -> None:
+    def __init__(self, listener: Listener, sender: KvSender) -> None:
         super().__init__()
-        self._listener, self._supplier = listener, supplier
+        self._listener, self._sender = listener, sender
         self.endpoint = listener.endpoint
 
     def sockets(self) -> list[zmq.Socket[bytes]]:
@@ -95,11 +95,11 @@ class PrefillLinks(KvLinks):
     def receive(self, now: float) -> None:
         for peer, frame in self._listener.receive():
             try:
-                self._supplier.receive(peer, wire.decode(frame, wire.to_prefill), now)
+                self._sender.receive(peer, wire.decode(frame, wire.to_prefill), now)
             except wire.Garbage:
                 self.counters["dropped_messages"] += 1
 
     def advance(self, now: float, between_steps: bool) -> None:
-        self._supplier.supply(now)
+        self._sender.supply(now)
         if between_steps:
-            self._supplier.borrow(now)
+            self._sender.borrow(now)

@@ -1,4 +1,4 @@
-"""A decode worker's side of the KV transfer: asks prefill workers for the cache's fills. No I/O and no clock."""
+"""A decode worker's side of the KV transfer: asks prefill workers for the missing pages. No I/O and no clock."""
 
 import logging
 from collections import Counter
@@ -8,12 +8,12 @@ from math import inf
 from typing import Protocol
 
 from disagg import wire
-from engine.schedule.prefix_cache import Fill
+from engine.schedule.prefix_cache import KvTransfer
 from engine.schedule.scheduler import Scheduler
 
 log = logging.getLogger(__name__)
 
-CREDIT_BYTES = 64 << 20  # on their way for each fill, or one page if that is more
+CREDIT_BYTES = 64 << 20  # on their way for each transfer, or one page if that is more
 KEEPALIVE_SECONDS = 0.5
 
 
@@ -28,7 +28,7 @@ class PageStore(Protocol):
 
 @dataclass
 class _Fetch:
-    fill: Fill
+    transfer: KvTransfer
     endpoint: str
     began: float
     last_heard: float
@@ -36,7 +36,7 @@ class _Fetch:
     has_credit: bool
 
 
-class Fetcher:
+class KvReceiver:
     def __init__(
         self,
         scheduler: Scheduler,
@@ -63,32 +63,33 @@ class Fetcher:
         self.check(now)
 
     @property
-    def has_new_fills(self) -> bool:
-        return not self._cache.fills.keys() <= self._fetches.keys()
+    def has_new_transfers(self) -> bool:
+        return not self._cache.transfers.keys() <= self._fetches.keys()
 
     def begin(self, now: float, between_steps: bool = True) -> None:
-        """Ask for the new fills. They get credit only between steps: by then no step in flight has used their pages."""
+        """Ask for new transfers. They get credit only between steps, when no step in flight has used their pages."""
         for fetch in self._fetches.values():
             if between_steps and not fetch.has_credit:
                 fetch.has_credit = True
                 self._grant(fetch, now)
-        for fill in [each for each in self._cache.fills.values() if each.id not in self._fetches]:
+        for transfer in [each for each in self._cache.transfers.values() if each.id not in self._fetches]:
             if not (usable := self._usable(now)):
-                self._cache.abandon(fill)
+                self._cache.abandon(transfer)
                 continue
             backlog = Counter[str]()
             for fetch in self._fetches.values():
-                backlog[fetch.endpoint] += len(fetch.fill.pages)
+                backlog[fetch.endpoint] += len(fetch.transfer.pages)
             # Among equals, every decode rank sends one prefix to the same prefill worker, which may still have it.
-            turn = int.from_bytes(fill.job.page_names(0, 1, self._cache.page_size)[0]) % len(usable)
+            turn = int.from_bytes(transfer.seq.page_names(0, 1, self._cache.page_size)[0]) % len(usable)
             endpoint = min(usable[turn:] + usable[:turn], key=backlog.__getitem__)
-            self._fetches[fill.id] = fetch = _Fetch(fill, endpoint, now, now, now, has_credit=between_steps)
-            request, end = fill.job.request, (fill.first + len(fill.pages)) * self._cache.page_size
-            tokens, credit = fill.job.tokens[: end + 1], self._credit(fetch)
-            log.debug("request %r: fetching %d pages from %s", request.id, len(fill.pages), endpoint)
+            self._fetches[transfer.id] = fetch = _Fetch(transfer, endpoint, now, now, now, has_credit=between_steps)
+            request, end = transfer.seq.request, (transfer.first + len(transfer.pages)) * self._cache.page_size
+            tokens, credit = transfer.seq.tokens[: end + 1], self._credit(fetch)
+            log.debug("request %r: fetching %d pages from %s", request.id, len(transfer.pages), endpoint)
             salt, identity = request.cache_salt, self._scheduler.identity
             self._send(
-                endpoint, wire.Fetch(fill.id, tokens, salt, request.arrival, fill.first, credit, identity, request.id)
+                endpoint,
+                wire.Fetch(transfer.id, tokens, salt, request.arrival, transfer.first, credit, identity, request.id),
             )
 
     def check(self, now: float) -> None:
@@ -96,42 +97,44 @@ class Fetcher:
         if self._identity != self._scheduler.identity:  # a worker that changed its weights first was not at fault
             self._identity, self._shunned_until = self._scheduler.identity, dict.fromkeys(self._shunned_until, now)
         for fetch in list(self._fetches.values()):
-            if fetch.fill.id not in self._cache.fills or fetch.endpoint not in self._shunned_until:
+            if fetch.transfer.id not in self._cache.transfers or fetch.endpoint not in self._shunned_until:
                 self._close(fetch)
             elif now - fetch.last_heard > self._timeout:
                 self._give_up(fetch, "it is silent", now)
             elif now - fetch.last_spoke > KEEPALIVE_SECONDS:
                 self._grant(fetch, now)
-        self._cache.fill_threshold = self._threshold if min(self._shunned_until.values(), default=inf) <= now else None
+        self._cache.transfer_threshold = (
+            self._threshold if min(self._shunned_until.values(), default=inf) <= now else None
+        )
 
     def receive(self, endpoint: str, message: wire.ToDecode, payload: memoryview, now: float) -> None:
-        fetch = self._fetches.get(message.fill)
-        if not fetch or fetch.endpoint != endpoint or fetch.fill.id not in self._cache.fills:
+        fetch = self._fetches.get(message.transfer)
+        if not fetch or fetch.endpoint != endpoint or fetch.transfer.id not in self._cache.transfers:
             return
-        fill, page_bytes = fetch.fill, self._store.page_bytes
-        if isinstance(message, wire.NoSuchFill):
-            self._give_up(fetch, "it has dropped a fill", now)
+        transfer, page_bytes = fetch.transfer, self._store.page_bytes
+        if isinstance(message, wire.NoSuchTransfer):
+            self._give_up(fetch, "it has dropped a transfer", now)
         elif isinstance(message, wire.Borrow):
             self._lend(fetch, message)
-        elif message.first > fill.first or len(payload) != message.count * page_bytes:
+        elif message.first > transfer.first or len(payload) != message.count * page_bytes:
             self._give_up(fetch, "its pages are out of order or cut short", now)
-        elif message.first == fill.first:
+        elif message.first == transfer.first:
             fetch.last_heard = now
-            fill.job.tokens_computed += message.tokens_computed
+            transfer.seq.tokens_computed += message.tokens_computed
             self.counters["remote_prefill_tokens"] += message.tokens_computed
             self.counters["kv_transfer_bytes"] += len(payload)
-            if wanted := fill.pages[: message.count]:
+            if wanted := transfer.pages[: message.count]:
                 self._store.write_pages(wanted, payload[: len(wanted) * page_bytes])
                 credit = self._credit(fetch)
-                self._cache.filled(fill, len(wanted))
-                if not fill.pages:
+                self._cache.filled(transfer, len(wanted))
+                if not transfer.pages:
                     self.observations.append(("transfer_seconds", now - fetch.began))
                 elif self._credit(fetch) > credit:
                     self._grant(fetch, now)
 
     def _lend(self, fetch: _Fetch, borrow: wire.Borrow) -> None:
-        lease, end = fetch.fill.job.lease, borrow.first + min(borrow.count, self._window)
-        pages = lease.pages[borrow.first : end] if lease and 0 <= borrow.first < end <= lease.sealed else []
+        table, end = fetch.transfer.seq.table, borrow.first + min(borrow.count, self._window)
+        pages = table.pages[borrow.first : end] if table and 0 <= borrow.first < end <= table.sealed else []
         data = bytes(self._store.read_pages(pages)) if pages else b""
         self.counters["kv_lent_bytes"] += len(data)
         self._send(fetch.endpoint, wire.Lent(borrow.loan, borrow.first, data))
@@ -141,12 +144,12 @@ class Fetcher:
 
     def _grant(self, fetch: _Fetch, now: float) -> None:
         fetch.last_spoke = now
-        self._send(fetch.endpoint, wire.Credit(fetch.fill.id, self._credit(fetch)))
+        self._send(fetch.endpoint, wire.Credit(fetch.transfer.id, self._credit(fetch)))
 
     def _credit(self, fetch: _Fetch) -> int:
         """It grows by half a window at a time, so that the prefill worker reads many pages in one copy."""
-        end, stride = fetch.fill.first + self._window, max(1, self._window // 2)
-        return end - end % stride if fetch.has_credit else fetch.fill.first
+        end, stride = fetch.transfer.first + self._window, max(1, self._window // 2)
+        return end - end % stride if fetch.has_credit else fetch.transfer.first
 
     def _give_up(self, fetch: _Fetch, why: str, now: float) -> None:
         log.warning("avoiding the prefill worker at %s for %g s: %s", fetch.endpoint, self._timeout, why)
@@ -154,9 +157,9 @@ class Fetcher:
         self._close(fetch)
 
     def _close(self, fetch: _Fetch) -> None:
-        del self._fetches[fetch.fill.id]
-        if fetch.fill.id in self._cache.fills:
-            self._cache.abandon(fetch.fill)
-            fetch.fill.job.lost_fills += 1
+        del self._fetches[fetch.transfer.id]
+        if fetch.transfer.id in self._cache.transfers:
+            self._cache.abandon(fetch.transfer)
+            fetch.transfer.seq.lost_transfers += 1
         if fetch.endpoint in self._shunned_until:
-            self._send(fetch.endpoint, wire.Close(fetch.fill.id))
+            self._send(fetch.endpoint, wire.Close(fetch.transfer.id))

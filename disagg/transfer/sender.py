@@ -1,4 +1,4 @@
-"""A prefill worker's side of the KV transfer: computes fills and sends each page once sealed. No I/O and no clock."""
+"""A prefill worker's side of the KV transfer: computes pages and sends each once sealed. No I/O and no clock."""
 
 import logging
 from collections.abc import Callable
@@ -8,24 +8,24 @@ from disagg import wire
 from disagg.transfer.receiver import PageStore
 from engine.errors import RequestError
 from engine.request import Request, SamplingParams, check_request
-from engine.schedule.prefix_cache import Fill
+from engine.schedule.prefix_cache import KvTransfer
 from engine.schedule.scheduler import Scheduler
-from engine.schedule.sequence import Job
+from engine.schedule.sequence import Sequence
 
 log = logging.getLogger(__name__)
 
 READ_BYTES = 32 << 20  # taken from the device at a time, since the host waits for each copy
 MESSAGE_BYTES = 2 << 20  # small enough that the socket's copy and the receiver's overlap
 LOAN_BYTES = 16 << 20  # asked for at a time
-MOST_FILLS = 1 << 16
+MOST_TRANSFERS = 1 << 16
 _NO_SAMPLING = SamplingParams(max_new_tokens=0)
 
 
 @dataclass
 class _Order:
     peer: str
-    fill: int
-    job: Job
+    transfer: int
+    seq: Sequence
     sent: int
     credit: int
     last_heard: float
@@ -37,11 +37,11 @@ class _Loan:
     """Pages on their way back from an order's decode worker, such as those of a conversation's last reply."""
 
     order: _Order
-    fill: Fill
+    transfer: KvTransfer
     asked: float = 0.0
 
 
-class Supplier:
+class KvSender:
     def __init__(
         self,
         scheduler: Scheduler,
@@ -67,85 +67,91 @@ class Supplier:
         if isinstance(message, wire.Lent):
             self._take_lent(peer, message, now)
             return
-        order = self._orders.get((peer, message.fill))
+        order = self._orders.get((peer, message.transfer))
         match message:
             case wire.Fetch() if not order and self._can_serve(message):
-                tokens, id = message.tokens, f"{peer}/{message.fill}"
+                tokens, id = message.tokens, f"{peer}/{message.transfer}"
                 request = Request(id, tokens, len(tokens), _NO_SAMPLING, message.arrival, 0, message.cache_salt)
-                job = self._scheduler.add(request, keep_pages=True)
-                job.pages_on_offer = message.first
-                order = _Order(peer, message.fill, job, message.first, message.credit, now)
-                self._orders[peer, message.fill] = order
+                seq = self._scheduler.add(request, keep_pages=True)
+                seq.pages_on_offer = message.first
+                order = _Order(peer, message.transfer, seq, message.first, message.credit, now)
+                self._orders[peer, message.transfer] = order
                 log.debug("request %r: computing %d tokens for %s", message.request, len(tokens) - 1, peer)
             case wire.Credit() if order:
                 order.last_heard = now
                 if message.credit <= order.credit:
-                    self._tell(order, wire.Pages(order.fill, order.sent))
+                    self._tell(order, wire.Pages(order.transfer, order.sent))
                 order.credit = max(order.credit, message.credit)
             case wire.Close() if order:
                 self._drop(order)
             case wire.Fetch() | wire.Credit() if not order:
-                self._send(peer, wire.NoSuchFill(message.fill), None)
+                self._send(peer, wire.NoSuchTransfer(message.transfer), None)
 
     def borrow(self, now: float) -> None:
-        """Ask for the cache's new fills. Call it between steps: by then no step in flight has used their pages."""
+        """Ask for the cache's new transfers. Call it between steps: by then no step in flight has used their pages."""
         cache = self._scheduler.cache
-        for fill in [each for each in cache.fills.values() if each.id not in self._loans]:
-            if order := next((each for each in self._orders.values() if each.job is fill.job), None):
-                self._loans[fill.id] = _Loan(order, fill)
-                self._ask(self._loans[fill.id], now)
-            elif fill.id in cache.fills:
-                cache.abandon(fill)
+        for transfer in [each for each in cache.transfers.values() if each.id not in self._loans]:
+            if order := next((each for each in self._orders.values() if each.seq is transfer.seq), None):
+                self._loans[transfer.id] = _Loan(order, transfer)
+                self._ask(self._loans[transfer.id], now)
+            elif transfer.id in cache.transfers:
+                cache.abandon(transfer)
 
     def supply(self, now: float) -> None:
         """Send what is sealed and within credit, and drop the orders of silent peers."""
         self._drop_outdated()
         for loan in list(self._loans.values()):
-            if loan.fill.id not in self._scheduler.cache.fills or now - loan.asked > self._timeout:
+            if loan.transfer.id not in self._scheduler.cache.transfers or now - loan.asked > self._timeout:
                 self._end_loan(loan)
         for order in list(self._orders.values()):
             if now - order.last_heard > self._timeout:
                 self._drop(order)
-            while (lease := order.job.lease) and order.sent < min(lease.sealed, order.credit):
-                end = min(lease.sealed, order.credit, order.sent + self._read_batch)
-                self._send_pages(order, lease.pages[order.sent : end])
+            while (table := order.seq.table) and order.sent < min(table.sealed, order.credit):
+                end = min(table.sealed, order.credit, order.sent + self._read_batch)
+                self._send_pages(order, table.pages[order.sent : end])
 
     def _send_pages(self, order: _Order, pages: list[int]) -> None:
         data, size = self._store.read_pages(pages), self._store.page_bytes
         for start in range(0, len(pages), self._batch):
-            count, computed = min(self._batch, len(pages) - start), order.job.tokens_computed - order.tokens_reported
+            count, computed = min(self._batch, len(pages) - start), order.seq.tokens_computed - order.tokens_reported
             payload = data[start * size : (start + count) * size]
-            if not self._tell(order, wire.Pages(order.fill, order.sent, count, computed), payload):
+            if not self._tell(order, wire.Pages(order.transfer, order.sent, count, computed), payload):
                 return
-            order.sent, order.tokens_reported = order.sent + count, order.job.tokens_computed
+            order.sent, order.tokens_reported = order.sent + count, order.seq.tokens_computed
 
     def _ask(self, loan: _Loan, now: float) -> None:
-        loan.asked, fill = now, loan.fill
+        loan.asked, transfer = now, loan.transfer
         self._tell(
-            loan.order, wire.Borrow(loan.order.fill, fill.id, fill.first, min(len(fill.pages), self._loan_batch))
+            loan.order,
+            wire.Borrow(loan.order.transfer, transfer.id, transfer.first, min(len(transfer.pages), self._loan_batch)),
         )
 
     def _take_lent(self, peer: str, lent: wire.Lent, now: float) -> None:
         loan, cache, page_bytes = self._loans.get(lent.loan), self._scheduler.cache, self._store.page_bytes
-        if not loan or loan.order.peer != peer or loan.fill.id not in cache.fills or lent.first != loan.fill.first:
+        if (
+            not loan
+            or loan.order.peer != peer
+            or loan.transfer.id not in cache.transfers
+            or lent.first != loan.transfer.first
+        ):
             return
-        if wanted := loan.fill.pages[: len(lent.data) // page_bytes]:
+        if wanted := loan.transfer.pages[: len(lent.data) // page_bytes]:
             self._store.write_pages(wanted, memoryview(bytearray(lent.data))[: len(wanted) * page_bytes])
-            cache.filled(loan.fill, len(wanted))
-        if wanted and loan.fill.pages:
+            cache.filled(loan.transfer, len(wanted))
+        if wanted and loan.transfer.pages:
             self._ask(loan, now)
         else:
             self._end_loan(loan)
 
     def _end_loan(self, loan: _Loan) -> None:
         """Whatever has not come is computed here."""
-        del self._loans[loan.fill.id]
-        if loan.fill.id in self._scheduler.cache.fills:
-            loan.order.job.pages_on_offer = 0
-            self._scheduler.cache.abandon(loan.fill)
+        del self._loans[loan.transfer.id]
+        if loan.transfer.id in self._scheduler.cache.transfers:
+            loan.order.seq.pages_on_offer = 0
+            self._scheduler.cache.abandon(loan.transfer)
 
     def _drop_outdated(self) -> None:
-        """Pages of two sets of weights must never meet in one fill."""
+        """Pages of two sets of weights must never meet in one transfer."""
         if self._identity != self._scheduler.identity:
             self._identity = self._scheduler.identity
             for order in list(self._orders.values()):
@@ -156,7 +162,7 @@ class Supplier:
             check_request(fetch.tokens, _NO_SAMPLING, self._vocab_size, self._scheduler.limits.context_length)
         except RequestError:
             return False
-        return fetch.identity == self._identity and fetch.first >= 0 and len(self._orders) < MOST_FILLS
+        return fetch.identity == self._identity and fetch.first >= 0 and len(self._orders) < MOST_TRANSFERS
 
     def _tell(self, order: _Order, message: wire.Message, payload: memoryview | None = None) -> bool:
         if not (sent := self._send(order.peer, message, payload)):
@@ -164,7 +170,7 @@ class Supplier:
         return sent
 
     def _drop(self, order: _Order) -> None:
-        del self._orders[order.peer, order.fill]
+        del self._orders[order.peer, order.transfer]
         for loan in [each for each in self._loans.values() if each.order is order]:
             self._end_loan(loan)
-        self._scheduler.abort(order.job.request.id)
+        self._scheduler.abort(order.seq.request.id)

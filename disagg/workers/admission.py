@@ -6,10 +6,10 @@ from concurrent.futures import Future
 from typing import Any
 
 from engine.grammar.errors import GrammarError
-from engine.request import Burst, Finish, Grammar, Request
+from engine.request import Finish, Grammar, Request, RequestOutput
 from engine.schedule.constraint import Constraint, Matcher
 from engine.schedule.scheduler import Scheduler
-from engine.schedule.sequence import Job
+from engine.schedule.sequence import Sequence
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ class Admission:
         self.observations: list[tuple[str, float]] = []
         self.compiling: dict[str, tuple[Request, Future[Matcher]]] = {}
         self._scheduler, self._compile, self._vocab_size = scheduler, compile, vocab_size
-        self._answers: list[Burst] = []
+        self._answers: list[RequestOutput] = []
         self._clock = clock
         self._queued_at: dict[str, float] = {}
         scheduler.on_admit = self._leaves_queue
@@ -45,8 +45,8 @@ class Admission:
         self._scheduler.abort(id)
 
     def abort_all(self) -> None:
-        """But not the fills that it computes for other workers."""
-        for id in [*self.compiling, *(id for id, job in self._scheduler.jobs.items() if not job.keeps_pages)]:
+        """But not the transfers that it computes for other workers."""
+        for id in [*self.compiling, *(id for id, seq in self._scheduler.seqs.items() if not seq.keeps_pages)]:
             self.abort(id)
 
     def advance(self) -> None:
@@ -63,9 +63,9 @@ class Admission:
             else:
                 self._accept(request, constraint)
 
-    def take_bursts(self) -> list[Burst]:
+    def take_outputs(self) -> list[RequestOutput]:
         answers, self._answers = self._answers, []
-        return answers + self._scheduler.take_bursts()
+        return answers + self._scheduler.take_outputs()
 
     def _accept(self, request: Request, constraint: Constraint | None) -> None:
         self._scheduler.add(request, constraint=constraint)
@@ -73,9 +73,9 @@ class Admission:
         if not request.attempt:
             self._queued_at[request.id] = self._clock()
 
-    def _leaves_queue(self, job: Job) -> None:
-        if (since := self._queued_at.pop(job.request.id, None)) is not None:
+    def _leaves_queue(self, seq: Sequence) -> None:
+        if (since := self._queued_at.pop(seq.request.id, None)) is not None:
             self.observations.append(("queue_seconds", self._clock() - since))
 
     def _answer(self, request: Request, finish: Finish | None) -> None:
-        self._answers.append(Burst(request.id, request.attempt, len(request.tokens), finish=finish))
+        self._answers.append(RequestOutput(request.id, request.attempt, len(request.tokens), finish=finish))

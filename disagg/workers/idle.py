@@ -1,4 +1,4 @@
-"""Sleep for an idle rank. Ranks that vote together sleep together, so one that wakes must ring the others first."""
+"""Sleep for an idle rank. Ranks that vote together sleep together, so one that wakes must wake the others first."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from disagg.sockets.transport import Dialer, Listener
 Sockets = list[zmq.Socket[bytes]]
 
 
-class Sleeper:
+class IdleSleeper:
     """A rank that votes with no other."""
 
     def __init__(self) -> None:
@@ -22,26 +22,26 @@ class Sleeper:
         zmq.select(sockets, [], [], seconds)
         return False
 
-    def ring(self) -> None:
+    def wake_peers(self) -> None:
         pass
 
 
-class Doorbell(Sleeper):
-    def __init__(self, bell: Listener, others: list[Dialer], votes: Callable[[], int]) -> None:
-        """`votes` counts the votes so far. It dates each ring, so that a late one wakes nobody."""
+class GroupSleeper(IdleSleeper):
+    def __init__(self, listener: Listener, others: list[Dialer], votes: Callable[[], int]) -> None:
+        """`votes` counts the votes so far. It dates each `Wake`, so that a late one wakes nobody."""
         super().__init__()
-        self._bell, self._others, self._votes = bell, others, votes
+        self._listener, self._others, self._votes = listener, others, votes
 
     def sleep(self, sockets: Sockets, seconds: float) -> bool:
-        zmq.select([*sockets, self._bell.socket], [], [], seconds)
-        rung = False
-        for _, frame in self._bell.receive():
+        zmq.select([*sockets, self._listener.socket], [], [], seconds)
+        woken = False
+        for _, frame in self._listener.receive():
             try:
-                rung |= wire.decode(frame, wire.to_rank).votes == self._votes()
+                woken |= wire.decode(frame, wire.to_rank).votes == self._votes()
             except wire.Garbage:
                 self.counters["dropped_messages"] += 1
-        return rung
+        return woken
 
-    def ring(self) -> None:
+    def wake_peers(self) -> None:
         for other in self._others:
-            other.send(wire.Ring(self._votes()))
+            other.send(wire.Wake(self._votes()))

@@ -70,7 +70,7 @@ def _run_ranks(settings: Settings, places: list[Place]) -> None:
             ours, theirs = socket.socketpair()
             with theirs:
                 command = [sys.executable, "-P", "-m", __name__, str(theirs.fileno())]
-                listener = [place.meeting.listener] if place.meeting and place.meeting.listener is not None else []
+                listener = [place.address.listener] if place.address and place.address.listener is not None else []
                 process = subprocess.Popen(command, pass_fds=[theirs.fileno(), *listener], process_group=0)
             processes.append(process)
             links.append(ours)

@@ -1,4 +1,4 @@
-"""Sets one rank up: its engine, its team and its sockets."""
+"""Sets one rank up: its engine, its group and its sockets."""
 
 import contextlib
 import gc
@@ -14,14 +14,14 @@ from disagg import wire
 from disagg.clock import WatchClock
 from disagg.sockets.transport import Dialer, Listener, open_context
 from disagg.transfer.links import DecodeLinks, KvLinks, PrefillLinks
-from disagg.transfer.sender import Supplier
+from disagg.transfer.sender import KvSender
 from disagg.weights.download import Download, read_chunk
 from disagg.weights.store import WeightStore
 from disagg.workers.admission import Admission
 from disagg.workers.health import Health
-from disagg.workers.idle import Doorbell, Sleeper
+from disagg.workers.idle import GroupSleeper, IdleSleeper
 from disagg.workers.places import Place, new_worker_id
-from disagg.workers.reconciler import Follower
+from disagg.workers.reconciler import Reconciler
 from disagg.workers.worker import Worker
 from engine.errors import LaunchError
 from engine.settings import Settings
@@ -29,20 +29,22 @@ from engine.weights.files import tokenizer_digest
 
 if TYPE_CHECKING:
     from engine.assemble import Engine
-    from engine.parallel.group import Team
+    from engine.parallel.group import RankGroup
 
 _FAREWELL_MILLISECONDS = 200
 
 
 def run_rank(settings: Settings, place: Place) -> None:
     """Serve until interrupted. Raises LaunchError."""
-    team = None if place.worker else _join_team(settings, place)
-    if team:
-        place = replace(place, worker=team.rendezvous.exchange("worker", new_worker_id(settings))[0])
-    follows = place.rank % settings.team_size > 0 and not settings.pools_tokens
+    group = None if place.worker else _join_group(settings, place)
+    if group:
+        place = replace(place, worker=group.rendezvous.exchange("worker", new_worker_id(settings))[0])
+    follows = place.rank % settings.group_size > 0 and not settings.pools_tokens
     name = f"{place.worker}.{place.rank}"
     voters = settings.dp_size if settings.pools_tokens else 1
-    seat = wire.Seat(place.worker, place.worker_pid, settings.disaggregation_mode, place.rank, (os.getpid(),), voters)
+    info = wire.RankInfo(
+        place.worker, place.worker_pid, settings.disaggregation_mode, place.rank, (os.getpid(),), voters
+    )
     health = Health(settings, name)
     with contextlib.ExitStack() as cleanup:
         context = open_context(settings)
@@ -51,7 +53,7 @@ def run_rank(settings: Settings, place: Place) -> None:
 
         def progress(fraction: float) -> None:
             if router:
-                router.send(wire.Loading(seat, fraction))
+                router.send(wire.Loading(info, fraction))
 
         progress(0.0)  # before torch, which takes seconds to import
         gc.disable()  # collections would be a tenth of that time
@@ -61,35 +63,35 @@ def run_rank(settings: Settings, place: Place) -> None:
 
         gc.freeze()
         gc.enable()
-        team = team or _join_team(settings, place)
+        group = group or _join_group(settings, place)
         try:
             engine = assemble(
-                replace(settings, base_gpu_id=settings.base_gpu_id + place.local_rank), progress, team=team
+                replace(settings, base_gpu_id=settings.base_gpu_id + place.local_rank), progress, group=group
             )
         except LaunchError as error:
-            if team:
-                team.rendezvous.give_up(str(error))
+            if group:
+                group.rendezvous.give_up(str(error))
             raise
         cleanup.callback(engine.device.close)
         tracer = cleanup.enter_context(trace_engine(engine, settings, name)) if settings.profile else None
         gc.freeze()  # or each full collection walks all of torch, in the middle of a step
-        sleeper = Sleeper()
+        sleeper = IdleSleeper()
         try:
-            if team:
-                pids = team.connect(engine.progress, _traits(settings, engine))
+            if group:
+                pids = group.connect(engine.progress, _traits(settings, engine))
                 if not router:
                     health.leave_to_leader()
                     if tracer:
-                        tracer.time_waits(team, "broadcast", "await leader")
-                    follow(engine.executor, engine.weights, team)
+                        tracer.time_waits(group, "broadcast", "await leader")
+                    follow(engine.executor, engine.weights, group)
                 elif settings.pools_tokens:
-                    sleeper = _doorbell(settings, team, context, name)
+                    sleeper = _group_sleeper(settings, group, context, name)
                 else:
-                    seat = wire.Seat(place.worker, place.worker_pid, seat.role, place.rank, pids)
+                    info = wire.RankInfo(place.worker, place.worker_pid, info.role, place.rank, pids)
             assert router
-            worker = _worker(settings, seat, engine, router, _links(settings, engine, context, name), cleanup)
-            if team:
-                worker.progress, team.while_host_waits = team.progress, worker.report_waiting
+            worker = _worker(settings, info, engine, router, _links(settings, engine, context, name), cleanup)
+            if group:
+                worker.progress, group.while_host_waits = group.progress, worker.report_waiting
             worker.on_report = health.note
             if tracer:
                 tracer.time_calls(worker, "_exchange", "sockets")
@@ -101,20 +103,20 @@ def run_rank(settings: Settings, place: Place) -> None:
                 router.socket.close(linger=_FAREWELL_MILLISECONDS)
             raise
         except Exception as error:
-            if reason := error if isinstance(error, wire.Refused) else team and team.failure:
+            if reason := error if isinstance(error, wire.Refused) else group and group.failure:
                 raise LaunchError(str(reason)) from None
             raise
 
 
-def _join_team(settings: Settings, place: Place) -> "Team | None":
-    from engine.parallel.group import Team
+def _join_group(settings: Settings, place: Place) -> "RankGroup | None":
+    from engine.parallel.group import RankGroup
 
-    size = settings.team_size
-    return Team(place.rank % size, size, place.meeting, settings.worker_timeout) if place.meeting else None
+    size = settings.group_size
+    return RankGroup(place.rank % size, size, place.address, settings.worker_timeout) if place.address else None
 
 
 def _traits(settings: Settings, engine: "Engine") -> dict[str, object]:
-    """What the ranks of a team must have in common, and on several hosts may not."""
+    """What the ranks of a group must have in common, and on several hosts may not."""
     return {
         **{name.replace("_", " "): value for name, value in asdict(engine.weights.identity).items()},
         "limits": replace(engine.limits, pooled_rank=0),
@@ -122,14 +124,19 @@ def _traits(settings: Settings, engine: "Engine") -> dict[str, object]:
     }
 
 
-def _doorbell(settings: Settings, team: "Team", context: zmq.Context[Any], name: str) -> Doorbell:
-    bell = Listener(context, endpoint_beside(settings.router or "", f"{name}.bell"))
-    others = [each for each in team.rendezvous.exchange("bell", bell.endpoint) if each != bell.endpoint]
-    return Doorbell(bell, [Dialer(context, each, name) for each in others], lambda: team.votes)
+def _group_sleeper(settings: Settings, group: "RankGroup", context: zmq.Context[Any], name: str) -> GroupSleeper:
+    listener = Listener(context, endpoint_beside(settings.router or "", f"{name}.wake"))
+    others = [each for each in group.rendezvous.exchange("wake", listener.endpoint) if each != listener.endpoint]
+    return GroupSleeper(listener, [Dialer(context, each, name) for each in others], lambda: group.votes)
 
 
 def _worker(
-    settings: Settings, seat: wire.Seat, engine: "Engine", router: Dialer, links: KvLinks, cleanup: contextlib.ExitStack
+    settings: Settings,
+    info: wire.RankInfo,
+    engine: "Engine",
+    router: Dialer,
+    links: KvLinks,
+    cleanup: contextlib.ExitStack,
 ) -> Worker:
     from engine.grammar.compiler import GrammarCompiler
 
@@ -140,11 +147,11 @@ def _worker(
     download = partial(
         Download, store=store, send=router.send, examine=weights.examine, timeout=settings.worker_timeout
     )
-    follower = Follower(engine.scheduler, download)
-    cleanup.callback(follower.close)
+    reconciler = Reconciler(engine.scheduler, download)
+    cleanup.callback(reconciler.close)
     registration = wire.Register(
         session=0,
-        seat=seat,
+        info=info,
         identity=weights.identity,
         tokenizer=tokenizer_digest(engine.folder),
         vocab_size=vocab_size,
@@ -155,7 +162,7 @@ def _worker(
     )
     admission = Admission(engine.scheduler, compiler.matcher, vocab_size, clock)
     return Worker(
-        registration, engine, admission, follower, router, links, partial(read_chunk, store), engine.progress, clock
+        registration, engine, admission, reconciler, router, links, partial(read_chunk, store), engine.progress, clock
     )
 
 
@@ -165,7 +172,7 @@ def _links(settings: Settings, engine: "Engine", context: zmq.Context[Any], name
     if settings.disaggregation_mode == "prefill":
         listener = Listener(context, endpoint_beside(settings.router or "", name))
         timeout, vocab_size = settings.worker_timeout, engine.config.vocab_size
-        return PrefillLinks(listener, Supplier(engine.scheduler, engine.executor, listener.send, vocab_size, timeout))
+        return PrefillLinks(listener, KvSender(engine.scheduler, engine.executor, listener.send, vocab_size, timeout))
     return KvLinks()
 
 

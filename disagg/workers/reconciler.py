@@ -23,7 +23,7 @@ class Download(Protocol):
     def close(self) -> None: ...
 
 
-class Follower:
+class Reconciler:
     """Ranks that vote together enter a state at the same step, once each has offered it."""
 
     def __init__(self, scheduler: Scheduler, download: Callable[[str], Download]) -> None:
@@ -33,8 +33,8 @@ class Follower:
         self._next: Download | None = None
 
     @property
-    def standing(self) -> wire.Standing:
-        return wire.Standing(self._state.serial, self._state.weights, self._next.result if self._next else None)
+    def applied(self) -> wire.AppliedState:
+        return wire.AppliedState(self._state.serial, self._state.weights, self._next.result if self._next else None)
 
     @property
     def is_preparing(self) -> bool:
@@ -44,7 +44,7 @@ class Follower:
     def offer(self) -> wire.State | None:
         """The state that this rank is ready to enter."""
         weights = self._wanted.weights
-        has_weights = weights.file == self._state.weights.file or self.standing.prepared == _passed(weights)
+        has_weights = weights.file == self._state.weights.file or self.applied.prepared == _passed(weights)
         return self._wanted if has_weights and self._wanted.serial != self._state.serial else None
 
     def hear(self, state: wire.State) -> None:

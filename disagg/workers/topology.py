@@ -20,12 +20,14 @@ def workers_on_one_host(fleet: Settings) -> list[Settings]:
     workers = [prefill_worker(fleet)] * fleet.prefill_workers + [serving_worker(fleet)] * fleet.decode_workers
     first_gpus = accumulate((each.ranks for each in workers), initial=fleet.base_gpu_id)
     return [
-        replace(each, base_gpu_id=gpu, weight_sharers=fleet.weight_sharers or _teams_like(each, workers))
+        replace(each, base_gpu_id=gpu, weight_sharers=fleet.weight_sharers or _groups_like(each, workers))
         for each, gpu in zip(workers, first_gpus, strict=False)
     ]
 
 
-def _teams_like(worker: Settings, workers: list[Settings]) -> int:
+def _groups_like(worker: Settings, workers: list[Settings]) -> int:
     """How many divide the model in the same way, and so hold the same matrices."""
-    alike = [each for each in workers if (each.team_size, each.pools_tokens) == (worker.team_size, worker.pools_tokens)]
-    return sum(each.ranks // each.team_size for each in alike)
+    alike = [
+        each for each in workers if (each.group_size, each.pools_tokens) == (worker.group_size, worker.pools_tokens)
+    ]
+    return sum(each.ranks // each.group_size for each in alike)

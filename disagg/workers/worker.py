@@ -10,11 +10,11 @@ from msgspec.structs import replace
 from disagg import wire
 from disagg.transfer.links import KvLinks
 from disagg.workers.admission import Admission
-from disagg.workers.reconciler import Follower
+from disagg.workers.reconciler import Reconciler
 
 if TYPE_CHECKING:
     from disagg.sockets.transport import Dialer
-    from disagg.workers.idle import Sleeper
+    from disagg.workers.idle import IdleSleeper
     from engine.assemble import Engine
 
 _POLL_SECONDS = 0.005
@@ -27,11 +27,11 @@ class Worker:
     registration: wire.Register
     engine: "Engine"
     admission: Admission
-    follower: Follower
+    reconciler: Reconciler
     router: "Dialer"
     links: KvLinks
     read_weights: Callable[[wire.ReadWeights], wire.WeightBytes | None]
-    progress: Callable[[], int]  # in a team, that of all its ranks
+    progress: Callable[[], int]  # in a group, that of all its ranks
     clock: Callable[[], float]
     on_report: Callable[[int | None], None] = lambda progress: None
 
@@ -40,10 +40,10 @@ class Worker:
         self._session = self._commands = self._reports = 0
         self._must_register = True
         self._offer: wire.State | None = None
-        self._reported = (0.0, wire.Stats(), wire.Standing())
+        self._reported = (0.0, wire.Stats(), wire.AppliedState())
         self._kept_alive = self._exchanged = 0.0
 
-    def run(self, sleeper: "Sleeper") -> None:
+    def run(self, sleeper: "IdleSleeper") -> None:
         sleeper.counters = self.links.counters
         while True:
             if not self.turn():
@@ -52,12 +52,12 @@ class Worker:
     def turn(self) -> bool:
         """Serve the sockets and take one step. False if there is nothing to do until a message comes."""
         self._exchange(between_steps=True)
-        loop, offer = self.engine.loop, self.follower.offer
+        loop, offer = self.engine.loop, self.reconciler.offer
         self._offer = offer
-        busy = loop.step(self._meanwhile, offer.serial if offer else 0)
+        busy = loop.step(self._on_wait, offer.serial if offer else 0)
         if offer and loop.agreed:
-            loop.settle(self._meanwhile)
-            self.follower.enter(offer, partial(self.engine.replace_weights, meanwhile=self.report_waiting))
+            loop.settle(self._on_wait)
+            self.reconciler.enter(offer, partial(self.engine.replace_weights, on_wait=self.report_waiting))
             return True
         return busy
 
@@ -65,29 +65,29 @@ class Worker:
         """Tell the router that this rank is alive, while it cannot take messages."""
         self._report(self.clock(), between_steps=False)
 
-    def _meanwhile(self) -> None:
+    def _on_wait(self) -> None:
         if self.links.has_news or self.clock() - self._exchanged >= _POLL_SECONDS:
             self._exchange(between_steps=False)
 
-    def _sleep(self, sleeper: "Sleeper") -> None:
-        """Ask for the fills just planned, then serve the sockets until this rank or another has work to plan."""
+    def _sleep(self, sleeper: "IdleSleeper") -> None:
+        """Ask for the transfers just planned, then serve the sockets until this rank or another has work to plan."""
         asleep_since = now = self.clock()
         self.links.advance(now, between_steps=True)
         self._report(now, between_steps=True)
         while True:
-            polls = self.admission.compiling or self.follower.is_preparing or self.follower.offer != self._offer
+            polls = self.admission.compiling or self.reconciler.is_preparing or self.reconciler.offer != self._offer
             if sleeper.sleep([self.router.socket, *self.links.sockets()], _POLL_SECONDS if polls else _SLEEP_SECONDS):
                 return
             self._exchange(between_steps=True)
-            has_work = (self._scheduler.jobs and not self._scheduler.paused) or self.follower.offer != self._offer
+            has_work = (self._scheduler.seqs and not self._scheduler.paused) or self.reconciler.offer != self._offer
             if has_work or self._exchanged - asleep_since > _IDLE_VOTE_SECONDS:
-                sleeper.ring()
+                sleeper.wake_peers()
                 return
 
     def _exchange(self, between_steps: bool) -> None:
         """Serve every socket without blocking."""
         now = self._exchanged = self.clock()
-        if self._scheduler.has_bursts:  # a client is waiting for these
+        if self._scheduler.has_outputs:  # a client is waiting for these
             self._report(now, between_steps)
         for frame, _ in self.router.receive():
             try:
@@ -96,7 +96,7 @@ class Worker:
                 self.links.counters["dropped_messages"] += 1
         if self._must_register and between_steps:  # so a rank whose device is wedged never comes back
             self._register()
-        self.follower.advance(now, between_steps)
+        self.reconciler.advance(now, between_steps)
         self.admission.advance()
         self.links.receive(now)
         self.links.advance(now, between_steps)
@@ -120,11 +120,11 @@ class Worker:
                 self.admission.abort(id)
             case wire.Heartbeat():
                 self.links.follow(message, now)
-                self.follower.hear(message.state)
+                self.reconciler.hear(message.state)
             case wire.Rejoin(session):
                 self._must_register |= session == self._session
             case wire.WeightBytes():
-                self.follower.receive(message)
+                self.reconciler.receive(message)
             case wire.ReadWeights() if chunk := self.read_weights(message):
                 self.router.send(chunk)
 
@@ -134,21 +134,21 @@ class Worker:
         self._session, self._commands, self._reports = self._session + 1, 0, 0
         self._must_register = False
         self.router.send(
-            replace(self.registration, session=self._session, stats=self._stats(), standing=self.follower.standing)
+            replace(self.registration, session=self._session, stats=self._stats(), applied=self.reconciler.applied)
         )
 
     def _report(self, now: float, between_steps: bool) -> None:
-        bursts, stats, standing = self.admission.take_bursts(), self._stats(), self.follower.standing
-        last_time, last_stats, last_standing = self._reported
-        if not bursts and (stats, standing) == (last_stats, last_standing) and now - last_time < wire.HEARTBEAT_SECONDS:
+        outputs, stats, applied = self.admission.take_outputs(), self._stats(), self.reconciler.applied
+        last_time, last_stats, last_applied = self._reported
+        if not outputs and (stats, applied) == (last_stats, last_applied) and now - last_time < wire.HEARTBEAT_SECONDS:
             return
-        self._reported = now, stats, standing
+        self._reported = now, stats, applied
         observations = self.admission.observations + self.links.observations
         del self.admission.observations[:], self.links.observations[:]
         progress = None if between_steps else self.progress()
         self.on_report(progress)
         self._reports += 1  # so the router notices one that does not fit the queue
-        self.router.send(wire.Report(self._session, stats, progress, bursts, standing, observations, self._reports))
+        self.router.send(wire.Report(self._session, stats, progress, outputs, applied, observations, self._reports))
 
     def _stats(self) -> wire.Stats:
         scheduler, executor, pool = self._scheduler, self.engine.executor, self._scheduler.cache.pool

@@ -25,7 +25,7 @@ class PagePool:
         self.total = pages
         self._free: list[int] = []
         self._untouched = 0  # pages from here on have never been used, and cost no memory yet
-        self.holders: dict[int, int] = {}  # how many leases hold each page that any does
+        self.holders: dict[int, int] = {}  # how many block tables hold each page that any does
         self._sealed: set[int] = set()
         self._parents: dict[int, int | None] = {}  # of each promised page: the one that it will be written after
         self._names: dict[int, bytes] = {}

@@ -20,7 +20,7 @@ from engine.execute.masking import Layout, Masker
 from engine.execute.rows import row_writes
 from engine.execute.staging import Staging
 from engine.layers.decoder import Decoder
-from engine.loop import POLL_SECONDS, Meanwhile
+from engine.loop import POLL_SECONDS, OnWait
 from engine.schedule.plan import Masks, Plan, Result
 from engine.settings import Settings
 from engine.spec.drafter import Drafter
@@ -40,17 +40,17 @@ class DeviceStep:
     publish_ready: Event = field(init=False)
     done: Event = field(init=False)
 
-    def drafts(self, meanwhile: Meanwhile) -> list[list[int]]:
+    def drafts(self, on_wait: OnWait) -> list[list[int]]:
         assert self.layout, "only a plan with masked rows asks"
-        self.executor.wait(self.layout.ready, meanwhile)
+        self.executor.wait(self.layout.ready, on_wait)
         return self.layout.drafts()
 
     def sample(self, masks: Masks) -> None:
         self.executor.sample(self, masks)
 
-    def result(self, meanwhile: Meanwhile) -> Result:
-        meanwhile()
-        self.executor.wait(self.publish_ready, meanwhile)
+    def result(self, on_wait: OnWait) -> Result:
+        on_wait()
+        self.executor.wait(self.publish_ready, on_wait)
         return self.executor.collect(self)
 
 
@@ -60,7 +60,7 @@ class DeviceExecutor:
         self.device = device = space.device
         self.counters: Counter[str] = Counter()
         self.idle_seconds = 0.0
-        # Gives a function to call after each poll of one wait. A team's raises if the wait can never end.
+        # Gives a function to call after each poll of one wait. A group's raises if the wait can never end.
         self.watchdog: Callable[[float], Callable[[], None]] = lambda poll_seconds: lambda: None
         self.futures = FutureMap(space)
         self.barrier = Barrier(device, self.counters)
@@ -92,15 +92,15 @@ class DeviceExecutor:
             replayable(device, launch, not settings.disable_graph) for launch in launches
         )
 
-    def wait(self, event: Event, meanwhile: Meanwhile = lambda: None) -> None:
+    def wait(self, event: Event, on_wait: OnWait = lambda: None) -> None:
         check = self.watchdog(POLL_SECONDS)
         while not event.wait(POLL_SECONDS):
-            meanwhile()
+            on_wait()
             check()
 
-    def wait_until_idle(self, meanwhile: Meanwhile = lambda: None) -> None:
+    def wait_until_idle(self, on_wait: OnWait = lambda: None) -> None:
         """A drafter outlasts its step's commit."""
-        self.wait(self.device.forward_stream.record(), meanwhile)
+        self.wait(self.device.forward_stream.record(), on_wait)
 
     def keep_alive(self) -> None:
         """Called at each heartbeat, for an executor that other ranks are waiting on."""

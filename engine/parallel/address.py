@@ -1,4 +1,4 @@
-"""The address at which a team meets. A parent process settles it without importing torch."""
+"""The address at which a group meets. A parent process settles it without importing torch."""
 
 import socket
 from dataclasses import dataclass
@@ -7,12 +7,12 @@ from engine.errors import LaunchError
 
 
 @dataclass(frozen=True)
-class Meeting:
+class RendezvousAddress:
     host: str
     port: int
     spans_hosts: bool = False
     listener: int | None = None  # the descriptor of a socket at that address, for the rank that serves the store
-    prefix: str = "baton"  # of its keys, in a store that outlives the team
+    prefix: str = "baton"  # of its keys, in a store that outlives the group
 
 
 def listen_for_ranks(host: str, port: int) -> socket.socket:

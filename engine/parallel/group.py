@@ -13,7 +13,7 @@ from torch._C._distributed_c10d import PrefixStore, ProcessGroupGloo
 
 from engine.errors import LaunchError
 from engine.loop import Vote
-from engine.parallel.address import Meeting
+from engine.parallel.address import RendezvousAddress
 from engine.parallel.rendezvous import POLL_SECONDS, Rendezvous
 
 log = logging.getLogger(__name__)
@@ -23,20 +23,20 @@ _TO_CONNECT = timedelta(minutes=2)
 _FOR_EVER = timedelta(days=7)  # torch's timeouts count elapsed time, which a slow but healthy rank may need
 
 
-class TeamFailure(Exception):
-    """Another rank is dead, or did not come in time. No rank of the team can go on."""
+class GroupFailure(Exception):
+    """Another rank is dead, or did not come in time. No rank of the group can go on."""
 
 
-class Team:
+class RankGroup:
     """The host's collectives run beside the previous step's, so each of the two has a process group of its own."""
 
-    def __init__(self, rank: int, size: int, meeting: Meeting, deadline: float) -> None:
+    def __init__(self, rank: int, size: int, address: RendezvousAddress, deadline: float) -> None:
         self.rank, self.size = rank, size
         self.votes = 0
-        self.failure: TeamFailure | None = None
+        self.failure: GroupFailure | None = None
         self.while_host_waits: Callable[[], object] = lambda: None
         self.connect_device: Callable[[PrefixStore, int, int], object] = lambda store, rank, size: None
-        self.rendezvous, self._deadline = Rendezvous(meeting, rank, size), deadline
+        self.rendezvous, self._deadline = Rendezvous(address, rank, size), deadline
         self.progress = self.rendezvous.progress
         self._scratch = torch.empty(0)  # kept, since aligned blocks of ever new sizes fragment the heap
 
@@ -118,10 +118,10 @@ class Team:
             why = f"missed the deadline of {self._deadline:g} s"
         except RuntimeError:
             why = "has gone"
-        self.failure = self.failure or TeamFailure(f"another rank {why} in a {lane} {name}")
+        self.failure = self.failure or GroupFailure(f"another rank {why} in a {lane} {name}")
         raise self.failure
 
-    def _completes(self, work: Any, meanwhile: Callable[[], object]) -> bool:
+    def _completes(self, work: Any, on_wait: Callable[[], object]) -> bool:
         is_stalled = self._stall_test(self._deadline / POLL_SECONDS)
         while not self.failure:
             try:
@@ -129,7 +129,7 @@ class Team:
             except RuntimeError:  # the poll timed out, or the collective failed
                 if work.is_completed():
                     return work.wait()
-            meanwhile()
+            on_wait()
             if is_stalled():
                 break
         return False
@@ -141,7 +141,7 @@ class Team:
 
         def check() -> None:
             if is_stalled():
-                self.failure = self.failure or TeamFailure(f"no rank's device has advanced for {seconds:g} s")
+                self.failure = self.failure or GroupFailure(f"no rank's device has advanced for {seconds:g} s")
                 raise self.failure
 
         return check

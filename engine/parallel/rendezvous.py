@@ -1,4 +1,4 @@
-"""Where a team's ranks find each other, on one host or several, and watch each other's progress."""
+"""Where a group's ranks find each other, on one host or several, and watch each other's progress."""
 
 import logging
 import socket
@@ -13,7 +13,7 @@ from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 from torch.distributed import DistError
 
 from engine.errors import LaunchError
-from engine.parallel.address import Meeting
+from engine.parallel.address import RendezvousAddress
 
 log = logging.getLogger(__name__)
 
@@ -24,15 +24,15 @@ _STORE_TIMEOUT = timedelta(minutes=5)  # for an answer from a rank that is still
 
 
 class Rendezvous:
-    def __init__(self, meeting: Meeting, rank: int, size: int) -> None:
+    def __init__(self, address: RendezvousAddress, rank: int, size: int) -> None:
         """Waits for the store for as long as it takes, so that nodes can start in any order."""
-        self.spans_hosts = meeting.spans_hosts
+        self.spans_hosts = address.spans_hosts
         self._rank, self._size = rank, size
         self._progress = 0
         waits = False
-        while not self._join(meeting):
+        while not self._join(address):
             if not waits:
-                log.info("waiting for node 0 at %s:%d", meeting.host, meeting.port)
+                log.info("waiting for node 0 at %s:%d", address.host, address.port)
             waits = True
             time.sleep(POLL_SECONDS)
 
@@ -74,23 +74,23 @@ class Rendezvous:
         threading.Thread(target=publish, daemon=True).start()
 
     def progress(self) -> int:
-        """How much the whole team has got done, so that a rank can tell a slow peer from a wedged one."""
+        """How much the whole group has got done, so that a rank can tell a slow peer from a wedged one."""
         return self._progress
 
-    def _join(self, meeting: Meeting) -> bool:
-        hosts = meeting.listener is not None
+    def _join(self, address: RendezvousAddress) -> bool:
+        hosts = address.listener is not None
         try:
             # Unlike the store's own attempts, this can be interrupted. It also shows which address faces the others.
-            with socket.create_connection((meeting.host, meeting.port), timeout=5) as probe:
+            with socket.create_connection((address.host, address.port), timeout=5) as probe:
                 self.own_address: str = probe.getsockname()[0]
             store = TCPStore(
-                meeting.host, meeting.port, None, hosts, _STORE_TIMEOUT, False, master_listen_fd=meeting.listener
+                address.host, address.port, None, hosts, _STORE_TIMEOUT, False, master_listen_fd=address.listener
             )
-            self.store: Store = PrefixStore(meeting.prefix, store)
+            self.store: Store = PrefixStore(address.prefix, store)
             if self.store.add(f"joined/{self._rank}", 1) == 1:
                 return True
-            self.give_up("it was restarted")  # this is the store of the team's last life, which has yet to end
+            self.give_up("it was restarted")  # this is the store of the group's last life, which has yet to end
         except (OSError, DistError) as error:
             if hosts:
-                raise LaunchError(f"cannot meet the other ranks at {meeting.host}:{meeting.port}: {error}") from None
+                raise LaunchError(f"cannot meet the other ranks at {address.host}:{address.port}: {error}") from None
         return False

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from engine.execute.executor import DeviceExecutor, DeviceStep
 from engine.layers.decoder import Decoder
-from engine.parallel.group import Team
+from engine.parallel.group import RankGroup
 from engine.schedule.plan import Masks, Plan, Result
 from engine.settings import Settings
 from engine.spec.drafter import Drafter
@@ -54,19 +54,19 @@ Command = Launch | Sample | Collect | ReadPages | WritePages | ReplaceWeights
 
 
 class LeadingExecutor(DeviceExecutor):
-    def __init__(self, target: Decoder, drafter: Drafter, settings: Settings, team: Team) -> None:
+    def __init__(self, target: Decoder, drafter: Drafter, settings: Settings, group: RankGroup) -> None:
         super().__init__(target, drafter, settings)
-        self._team, config = team, target.weights.config
+        self._group, config = group, target.weights.config
         self._layers = config.layers
         # A rank's page starts with its heads of each of the target's layers. The rest, the drafter's, all ranks have.
-        self._sharded = config.page_width // team.size * self.space.limits.page_size
+        self._sharded = config.page_width // group.size * self.space.limits.page_size
 
     @property
     def page_width(self) -> int:
-        return super().page_width + (self._team.size - 1) * self._sharded
+        return super().page_width + (self._group.size - 1) * self._sharded
 
     def keep_alive(self) -> None:
-        self._team.broadcast()
+        self._group.broadcast()
 
     def launch(self, plan: Plan, after_pause: bool) -> DeviceStep:
         self._tell(Launch(plan))
@@ -82,36 +82,36 @@ class LeadingExecutor(DeviceExecutor):
 
     def load_pages(self, pages: Sequence[int]) -> Tensor:
         self._tell(ReadPages(list(pages)))
-        shards = self._team.gather(super().load_pages(pages))
+        shards = self._group.gather(super().load_pages(pages))
         by_layer = [shard[:, : self._sharded].unflatten(1, (self._layers, -1)) for shard in shards]
         return torch.cat([torch.cat(by_layer, dim=2).flatten(1), shards[0][:, self._sharded :]], dim=1)
 
     def store_pages(self, pages: Sequence[int], whole: Tensor) -> None:
         self._tell(WritePages(list(pages)))
-        ranks = self._team.size
+        ranks = self._group.size
         by_rank = whole[:, : ranks * self._sharded].unflatten(1, (self._layers, ranks, -1)).unbind(2)
         shards = [torch.cat([heads.flatten(1), whole[:, ranks * self._sharded :]], dim=1) for heads in by_rank]
-        self._team.scatter(mine := torch.empty_like(shards[0]), shards)
+        self._group.scatter(mine := torch.empty_like(shards[0]), shards)
         super().store_pages(pages, mine)
 
     @contextmanager
     def loading(self, path: Path, digest: str) -> Iterator[list[Entry]]:
         """The followers load their parts meanwhile."""
-        tensors, relays = list_file(path), self._team.rendezvous.spans_hosts
+        tensors, relays = list_file(path), self._group.rendezvous.spans_hosts
         self._tell(ReplaceWeights(digest, {name: shape for name, shape, _ in tensors}, None if relays else str(path)))
-        yield [(name, shape, partial(_send, self._team, read) if relays else read) for name, shape, read in tensors]
-        self._team.gather(torch.zeros(1))
+        yield [(name, shape, partial(_send, self._group, read) if relays else read) for name, shape, read in tensors]
+        self._group.gather(torch.zeros(1))
 
     def _tell(self, command: Command) -> None:
-        self._team.broadcast(msgspec.msgpack.encode(command))
+        self._group.broadcast(msgspec.msgpack.encode(command))
 
 
-def follow(executor: DeviceExecutor, weights: LiveWeights, team: Team) -> None:
-    """Runs until the team fails. The leader's empty broadcasts keep an idle follower inside its deadline."""
+def follow(executor: DeviceExecutor, weights: LiveWeights, group: RankGroup) -> None:
+    """Runs until the group fails. The leader's empty broadcasts keep an idle follower inside its deadline."""
     commands: msgspec.msgpack.Decoder[Command] = msgspec.msgpack.Decoder(Command)
     steps: deque[DeviceStep] = deque()
     while True:
-        match commands.decode(data) if (data := team.broadcast()) else None:
+        match commands.decode(data) if (data := group.broadcast()) else None:
             case Launch(plan):
                 steps.append(executor.launch(plan, after_pause=True))
             case Sample(masks):
@@ -119,24 +119,26 @@ def follow(executor: DeviceExecutor, weights: LiveWeights, team: Team) -> None:
             case Collect():
                 steps.popleft().result(lambda: None)
             case ReadPages(pages):
-                team.gather(executor.load_pages(pages))
+                group.gather(executor.load_pages(pages))
             case WritePages(pages):
-                team.scatter(mine := torch.empty(len(pages), executor.page_width, dtype=executor.device.dtype))
+                group.scatter(mine := torch.empty(len(pages), executor.page_width, dtype=executor.device.dtype))
                 executor.store_pages(pages, mine)
             case ReplaceWeights(digest, shapes, path):
                 executor.wait_until_idle()
-                relayed: list[Entry] = [(name, shape, partial(_receive, team, shape)) for name, shape in shapes.items()]
+                relayed: list[Entry] = [
+                    (name, shape, partial(_receive, group, shape)) for name, shape in shapes.items()
+                ]
                 weights.replace(list_file(Path(path)) if path else relayed, digest, lambda: None)
-                team.gather(torch.zeros(1))
+                group.gather(torch.zeros(1))
 
 
-def _send(team: Team, read: Callable[[], Tensor]) -> Tensor:
+def _send(group: RankGroup, read: Callable[[], Tensor]) -> Tensor:
     tensor = read()
-    team.broadcast(str(tensor.dtype).removeprefix("torch.").encode())
-    team.broadcast(tensor.view(-1).view(torch.uint8).numpy().tobytes())
+    group.broadcast(str(tensor.dtype).removeprefix("torch.").encode())
+    group.broadcast(tensor.view(-1).view(torch.uint8).numpy().tobytes())
     return tensor
 
 
-def _receive(team: Team, shape: tuple[int, ...]) -> Tensor:
-    dtype = getattr(torch, team.broadcast().decode())
-    return torch.frombuffer(bytearray(team.broadcast()), dtype=dtype).view(shape)
+def _receive(group: RankGroup, shape: tuple[int, ...]) -> Tensor:
+    dtype = getattr(torch, group.broadcast().decode())
+    return torch.frombuffer(bytearray(group.broadcast()), dtype=dtype).view(shape)

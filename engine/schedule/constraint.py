@@ -1,4 +1,4 @@
-"""A job's grammar: a matcher that follows its committed tokens."""
+"""A sequence's grammar: a matcher that follows its committed tokens."""
 
 from collections.abc import Sequence
 from typing import Protocol

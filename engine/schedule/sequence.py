@@ -1,18 +1,18 @@
-"""A request on a worker: what lasts (the job), and what a retraction takes away (its lease)."""
+"""A request on a worker: what lasts (the sequence), and what a retraction takes away (its block table)."""
 
 from dataclasses import dataclass, field
 from math import isnan
 
 from engine.cache.pages import chain_next
-from engine.request import Burst, Finish, Request, Tally, Token
+from engine.request import Finish, Request, RequestOutput, RequestStats, Token
 from engine.schedule.constraint import Constraint
 from engine.schedule.plan import Outcome
 
-_MOST_LOST_FILLS = 2
-_NO_TALLY = Tally()
+_MOST_LOST_TRANSFERS = 2
+_NO_STATS = RequestStats()
 
 
-class Job:
+class Sequence:
     def __init__(
         self,
         request: Request,
@@ -27,11 +27,11 @@ class Job:
         self.tokens = list(request.tokens)
         self.keeps_pages = keeps_pages  # it stays, with its pages, until it is aborted
         self.constraint = constraint
-        self.lease: Lease | None = None
+        self.table: BlockTable | None = None
         self.tokens_computed = 0  # of its own token list, on any worker
-        self.lost_fills = 0  # its prefill worker was lost while computing them
+        self.lost_transfers = 0  # its prefill worker was lost while computing them
         self.pages_on_offer = 0  # leading pages that the worker which asked for the rest can lend
-        self.tally = Tally()
+        self.stats = RequestStats()
         self.scores: list[Token] = []
         new_tokens = self.params.max_new_tokens
         self.samples = new_tokens != 0
@@ -45,14 +45,14 @@ class Job:
 
     @property
     def first_output(self) -> int:
-        """The first position whose logits are needed. Pages hold none, so no hit or fill may reach it."""
+        """The first position whose logits are needed. Pages hold none, so no hit or transfer may reach it."""
         scoring = self.params.score_from is not None and len(self.tokens) == self.request.prompt_length
         return (self.params.score_from if scoring and self.params.score_from else len(self.tokens)) - 1
 
     @property
     def may_fetch(self) -> bool:
         """A request that kills prefill workers must not go round them all."""
-        return not self.request.alone and self.lost_fills < _MOST_LOST_FILLS
+        return not self.request.alone and self.lost_transfers < _MOST_LOST_TRANSFERS
 
     def rename_pages(self, chain_start: bytes) -> None:
         self._chain = [chain_start]
@@ -62,12 +62,12 @@ class Job:
             self._chain.append(chain_next(self._chain[-1], self.tokens[index * page_size : (index + 1) * page_size]))
         return self._chain[start + 1 : end + 1]
 
-    def take(self, outcome: Outcome, verified: bool) -> Burst:
+    def take(self, outcome: Outcome, verified: bool) -> RequestOutput:
         """Append a step's tokens up to the first that ends the request, and report them."""
-        request, tokens, tally, scores = self.request, self.tokens, self.tally, self.scores
+        request, tokens, stats, scores = self.request, self.tokens, self.stats, self.scores
         start, kept, finish = len(tokens), outcome.tokens, None if self.samples else Finish("length")
         if start == len(request.tokens):
-            tally.cached_tokens = min(max(0, self.bootstrap_end - self.tokens_computed), request.prompt_length)
+            stats.cached_tokens = min(max(0, self.bootstrap_end - self.tokens_computed), request.prompt_length)
         for token in kept:
             if isnan(token.logprob):
                 finish = NOT_FINITE
@@ -82,26 +82,26 @@ class Job:
         if finish:
             kept = kept[: len(tokens) - start]
         if verified:
-            tally.verify_steps += 1
-            tally.drafted_tokens += outcome.drafted
-            tally.accepted_tokens += len(kept) - 1 if kept else 0
+            stats.verify_steps += 1
+            stats.drafted_tokens += outcome.drafted
+            stats.accepted_tokens += len(kept) - 1 if kept else 0
         if scores and any(isnan(score.logprob) for score in scores):
             kept, scores, finish = [], [], NOT_FINITE
         self.scores = []
-        if tally == _NO_TALLY:
-            return Burst(request.id, request.attempt, start, kept, scores, None, finish)
-        self.tally = Tally()
-        return Burst(request.id, request.attempt, start, kept, scores, tally, finish)
+        if stats == _NO_STATS:
+            return RequestOutput(request.id, request.attempt, start, kept, scores, None, finish)
+        self.stats = RequestStats()
+        return RequestOutput(request.id, request.attempt, start, kept, scores, stats, finish)
 
 
 NOT_FINITE = Finish("error", "no token can be chosen: the logits are not finite, or every token is banned")
 
 
 @dataclass(eq=False, slots=True)
-class Lease:
-    """A job's row and pages. Results that come back for a lease that has ended are dropped."""
+class BlockTable:
+    """A sequence's row and pages. Results that come back for a block table that has ended are dropped."""
 
-    job: Job
+    seq: Sequence
     row: int
     pages: list[int]
     shared: int  # leading pages that others may hold too, or write for it

@@ -47,12 +47,12 @@ class LiveWeights:
             raise LaunchError(f"{HEAD} differs from {EMBEDDING}, but the model ties them")
         return checkpoint.finish()
 
-    def replace(self, tensors: list[Entry], digest: str, meanwhile: Callable[[], object]) -> None:
+    def replace(self, tensors: list[Entry], digest: str, on_wait: Callable[[], object]) -> None:
         """The device must be idle. A failure leaves the weights mixed, and must end the process."""
 
         def on_read(numbers: int) -> None:
             self.tensors_loaded += 1
-            meanwhile()
+            on_wait()
 
         checkpoint = Checkpoint(tensors)
         checkpoint.on_read, checkpoint.keeps_digests = on_read, False

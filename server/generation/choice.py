@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from disagg.routing.router import Stream
 from engine.request import Finish, Token
-from server.generation.sampling import Job
+from server.generation.sampling import TokenizedRequest
 from server.monitoring.metrics import Latencies
 from server.text.detokenizer import Detokenizer
 from server.text.tokenizer import Tokenizer
@@ -24,7 +24,7 @@ class Choice:
     def __init__(
         self,
         index: int,
-        job: Job,
+        req: TokenizedRequest,
         stream: Stream,
         tokenizer: Tokenizer,
         latencies: Latencies,
@@ -33,14 +33,14 @@ class Choice:
     ) -> None:
         """`scorer` is another sample of the prompt, which scores it for this one too."""
         self.index = index
-        self.job = job
+        self.req = req
         self.stream = stream
         self.tokens: list[Token] = []  # unlike the stream's, these end at a stop string
         self.offsets: list[int] = []  # where each token begins in the text
         self.finish: Finish | None = None
         self.matched: str | int | None = None  # the stop string or stop token
         self.elapsed = 0.0  # from the request's arrival to the latest span
-        self._detokenizer = job.detokenizer or Detokenizer(tokenizer, job.text, job.prompt)
+        self._detokenizer = req.detokenizer or Detokenizer(tokenizer, req.text, req.prompt)
         self._text = StringIO()  # adding to a string would copy it for each token
         self._latencies = latencies
         self._arrived = arrived
@@ -76,13 +76,13 @@ class Choice:
         if self._scorer and not self.scores:  # it ended unscored, and tokens must not come without the prompt's rows
             tokens, finish = [], self._scorer.finish
         ends_on_stop_token = finish is not None and finish.reason == "stop"
-        if self.job.resumed and not (start or tokens) and (ends_on_stop_token or detokenizer.matched):
-            self.matched, finish = self.job.resumed[-1] if ends_on_stop_token else detokenizer.matched, Finish("stop")
+        if self.req.resumed and not (start or tokens) and (ends_on_stop_token or detokenizer.matched):
+            self.matched, finish = self.req.resumed[-1] if ends_on_stop_token else detokenizer.matched, Finish("stop")
         for count, token in enumerate(tokens, 1):
             self.offsets.append(detokenizer.length)
             if ends_on_stop_token and count == len(tokens):
                 self.matched = token.id
-                if not self.job.text.keep_stop:
+                if not self.req.text.keep_stop:
                     break
             text += detokenizer.push(token.id)
             if detokenizer.matched:

@@ -4,7 +4,7 @@ from collections.abc import Coroutine
 from typing import Any
 
 from server.generation.choice import Choice
-from server.generation.sampling import Job
+from server.generation.sampling import TokenizedRequest
 from server.protocol.responses import HttpError
 from server.service import OpenLogprobs
 
@@ -13,21 +13,21 @@ _SMALL_PART = 512  # a reply with less than this part of its limit goes on even 
 
 
 class LogprobBudget:
-    def __init__(self, jobs: list[Job], limit: int, context_length: int, field: str) -> None:
+    def __init__(self, reqs: list[TokenizedRequest], limit: int, context_length: int, field: str) -> None:
         """Refuses at once a request that is sure to pass the limit."""
         self._limit, self._field = limit, field
         self._count = least = most = 0
         self._reported = 0  # to the count of all open replies
-        for job in jobs:
-            if width := job.logprobs_per_token:
-                params, room = job.params, max(0, context_length - len(job.prompt))
-                self._count += width * (len(job.prompt) - (params.score_from or len(job.prompt)))
-                least += width * max(0, min(room, params.min_new_tokens) - len(job.resumed))
+        for req in reqs:
+            if width := req.logprobs_per_token:
+                params, room = req.params, max(0, context_length - len(req.prompt))
+                self._count += width * (len(req.prompt) - (params.score_from or len(req.prompt)))
+                least += width * max(0, min(room, params.min_new_tokens) - len(req.resumed))
                 most += width * (room if params.max_new_tokens is None else min(room, params.max_new_tokens))
         self._check(self._count + least)
         self._is_at_risk = self._count + most > limit
         # The record has each output token's own logprob whether or not it was asked for.
-        self._takes_memory = bool(self._count) or any(job.logprobs_per_token > 1 for job in jobs)
+        self._takes_memory = bool(self._count) or any(req.logprobs_per_token > 1 for req in reqs)
 
     def report(self, total: OpenLogprobs) -> None:
         """Add this reply's new logprobs to those of all, and end it if it is a large one and they are too many."""
@@ -51,7 +51,7 @@ class LogprobBudget:
         stream, seen = choice.stream, 0
         while seen < len(stream.tokens) or not stream.finish:
             await stream.wait(seen)
-            self._count += (len(stream.tokens) - seen) * choice.job.logprobs_per_token
+            self._count += (len(stream.tokens) - seen) * choice.req.logprobs_per_token
             seen = len(stream.tokens)
             self._check(self._count)
             self.report(total)

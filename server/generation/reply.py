@@ -1,4 +1,4 @@
-"""The one mechanism under every generation route: submit jobs, follow them, and always let them go."""
+"""The one mechanism under every generation route: submit requests, follow them, and always let them go."""
 
 import asyncio
 import time
@@ -12,7 +12,7 @@ from engine.request import Finish, Token
 from server.generation.admission import admit
 from server.generation.choice import Choice, Span
 from server.generation.logprob_budget import LogprobBudget
-from server.generation.sampling import Job
+from server.generation.sampling import TokenizedRequest
 from server.http.gate import Exchange
 from server.protocol.responses import HttpError, Json, encode_json, spelled
 from server.service import Service
@@ -51,14 +51,19 @@ class Format:
 
 
 class Reply(Response):
-    """Jobs are submitted only once this response runs, so that one `finally` covers their whole life."""
+    """Requests are submitted only once this response runs, so that one `finally` covers their whole life."""
 
     def __init__(
-        self, service: Service, jobs: list[Job], format: Format, streamed: bool, spelling: Mapping[str, str]
+        self,
+        service: Service,
+        reqs: list[TokenizedRequest],
+        format: Format,
+        streamed: bool,
+        spelling: Mapping[str, str],
     ) -> None:
         super().__init__()
         self._service = service
-        self._jobs = jobs
+        self._reqs = reqs
         self._format = format
         self._streamed = streamed
         self._spelling = spelling
@@ -66,14 +71,14 @@ class Reply(Response):
         self._rests_until = 0.0
         context_length = service.router.context_length or service.model.config.max_positions
         field = spelling.get("logprobs", "logprobs")
-        self._budget = LogprobBudget(jobs, service.settings.max_reply_logprobs, context_length, field)
+        self._budget = LogprobBudget(reqs, service.settings.max_reply_logprobs, context_length, field)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange: Exchange = scope["state"]["exchange"]
         try:
             self._budget.report(self._service.open_logprobs)
             with spelled(self._spelling):
-                await admit(self._service, exchange, self._jobs, self._format.arrived, self._choices)
+                await admit(self._service, exchange, self._reqs, self._format.arrived, self._choices)
             if self._streamed:
                 answer = self._send_events(send, exchange.send_directly)
             else:
@@ -96,7 +101,7 @@ class Reply(Response):
     async def _send_events(self, send: Send, send_event: Send) -> None:
         for choice in self._choices:
             await choice.stream.accepted()
-            _raise_if_failed(choice.job, choice.stream.finish)
+            _raise_if_failed(choice.req, choice.stream.finish)
         await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
         if first_events := self._format.opening_events(self._choices):
             await send({"type": "http.response.body", "body": b"".join(map(_frame, first_events)), "more_body": True})
@@ -122,7 +127,7 @@ class Reply(Response):
             await self._service.turns.take()
             span = await choice.advance()
             self._service.metrics.generated_tokens += len(span.tokens)
-            _raise_if_failed(choice.job, choice.finish)
+            _raise_if_failed(choice.req, choice.finish)
             if send is None:
                 self._format.note(choice, span)
             else:
@@ -146,17 +151,17 @@ class Reply(Response):
         return await self._service.model.offload(size, lambda: _frame(self._format.event(choice, span)))
 
     def _size(self, choice: Choice, tokens: list[Token]) -> int:
-        rows = (len(tokens) + len(choice.scores)) * max(1, choice.job.logprobs_per_token)
-        return rows + len(choice.job.prompt) * self._format.echoes
+        rows = (len(tokens) + len(choice.scores)) * max(1, choice.req.logprobs_per_token)
+        return rows + len(choice.req.prompt) * self._format.echoes
 
 
 def _frame(event: Any) -> bytes:
     return b"data: %b\n\n" % encode_json(event)
 
 
-def _raise_if_failed(job: Job, finish: Finish | None) -> None:
+def _raise_if_failed(req: TokenizedRequest, finish: Finish | None) -> None:
     if finish is not None and finish.reason == "refused":
-        field = finish.field or job.grammar_field
+        field = finish.field or req.grammar_field
         raise HttpError(400, f"{field} is refused: {finish.message}", field)
     if finish is not None and finish.reason == "error":
         raise HttpError(503, f"generation failed: {finish.message}", code="generation_failed")

@@ -1,4 +1,4 @@
-"""The sampling fields that all generation routes share, and the jobs that they describe."""
+"""The sampling fields that all generation routes share, and the requests that they describe."""
 
 import secrets
 from dataclasses import dataclass
@@ -28,7 +28,7 @@ _PASSED_THROUGH = (
 
 
 @dataclass(frozen=True)
-class Job:
+class TokenizedRequest:
     """One sample of one prompt."""
 
     id: str
@@ -39,7 +39,7 @@ class Job:
     grammar_field: str = ""  # to blame if a worker refuses the grammar
     resumed: tuple[int, ...] = ()  # output tokens that an earlier request emitted
     detokenizer: Detokenizer | None = None  # has read those, and is for one choice to go on with
-    aliases: tuple[str, ...] = ()  # ids that it shares with other jobs, and can be aborted by
+    aliases: tuple[str, ...] = ()  # ids that it shares with other requests, and can be aborted by
     with_logprobs: bool = False
 
     @property
@@ -61,7 +61,7 @@ class Recipe:
     n: int
     vocab_size: int
 
-    def jobs(
+    def reqs(
         self,
         id: str,
         prompt: list[int],
@@ -69,8 +69,8 @@ class Recipe:
         batch_id: str = "",
         with_logprobs: bool = False,
         **route_params: Any,
-    ) -> list[Job]:
-        """The `n` jobs for a prompt.
+    ) -> list[TokenizedRequest]:
+        """The `n` requests for a prompt.
 
         `route_params` are the SamplingParams that each route spells in its own way, and its defaults for the others.
         """
@@ -80,7 +80,7 @@ class Recipe:
         values.setdefault("seed", secrets.randbits(53))  # survives a client that holds numbers as doubles
         params = SamplingParams(**values)
         return [
-            Job(
+            TokenizedRequest(
                 id if self.n == 1 else f"{id}_{choice}",
                 prompt,
                 replace(params, choice=choice),

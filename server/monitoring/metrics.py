@@ -31,7 +31,7 @@ _RANK_COUNTERS = {
 
 
 class Histogram:
-    """Unlike the library's, it takes no lock and records a whole burst in one call."""
+    """Unlike the library's, it takes no lock and records a step's tokens in one call."""
 
     def __init__(self, name: str, help: str) -> None:
         self._name = name

@@ -13,7 +13,7 @@ from engine.errors import RequestError
 from engine.request import Token
 from server.generation.choice import Choice, Span
 from server.generation.reply import Reply
-from server.generation.sampling import Job
+from server.generation.sampling import TokenizedRequest
 from server.model import ServedModel
 from server.protocol.body import Integer, Items, OrEmpty, read_body
 from server.protocol.constraints import Constraint
@@ -60,7 +60,9 @@ class ChatRequest(OpenAIRequest, Conversation):
     def constraints(self) -> list[Constraint]:
         return self._for_whole_reply
 
-    def prepare(self, model: ServedModel, id: str, context_length: int | None) -> tuple[list[Job], Expected]:
+    def prepare(
+        self, model: ServedModel, id: str, context_length: int | None
+    ) -> tuple[list[TokenizedRequest], Expected]:
         offer, given = self.offer(), super().constraints()
         prompt = self.input_ids or model.encode_prompt(self.text(model), context_length, templated=True)
         expected = self._expected_reasoning(model, prompt)
@@ -74,7 +76,7 @@ class ChatRequest(OpenAIRequest, Conversation):
         if expected.reasoning:
             preamble = partial(ReasoningPreamble, expected.reasoning, expected.opened, recipe.text.stop)
         text = replace(recipe.text, marker_ids=frozenset(marker_ids), preamble=preamble)
-        jobs = replace(recipe, text=text).jobs(
+        reqs = replace(recipe, text=text).reqs(
             id,
             prompt,
             self.cache_salt,
@@ -86,8 +88,8 @@ class ChatRequest(OpenAIRequest, Conversation):
             **model.chat_defaults,
         )
         if offer and offer.forced and not offer.single:
-            jobs = [replace(job, detokenizer=UntilRepeat(model.tokenizer, text, prompt, expected)) for job in jobs]
-        return jobs, expected
+            reqs = [replace(req, detokenizer=UntilRepeat(model.tokenizer, text, prompt, expected)) for req in reqs]
+        return reqs, expected
 
     def _expected_reasoning(self, model: ServedModel, prompt: list[int]) -> Expected:
         """The prompt's end says whether the reply is inside its reasoning, past it, or free to begin it."""
@@ -114,8 +116,8 @@ async def chat_completions(request: Request) -> Response:
     format, context_length = ChatFormat(service.model, body), service.router.context_length
     spelling = SPELLING | {"prompt": "input_ids" if body.input_ids else "messages", "max_new_tokens": body.limit_field}
     with spelled(spelling):
-        jobs, format.expected = await offloaded(request, lambda: body.prepare(service.model, format.id, context_length))
-    return Reply(service, jobs, format, bool(body.stream), spelling)
+        reqs, format.expected = await offloaded(request, lambda: body.prepare(service.model, format.id, context_length))
+    return Reply(service, reqs, format, bool(body.stream), spelling)
 
 
 class ChatFormat(OpenAIFormat):
@@ -188,17 +190,17 @@ class ChatFormat(OpenAIFormat):
         if delta.reasoning or (self.expected.reasoning and not streamed):
             message["reasoning_content"] = delta.reasoning or None
         if delta.calls:
-            message["tool_calls"] = [self._call(choice.job, call, streamed) for call in delta.calls]
+            message["tool_calls"] = [self._call(choice.req, call, streamed) for call in delta.calls]
         return message
 
-    def _call(self, job: Job, call: Call, streamed: bool) -> dict[str, Any]:
+    def _call(self, req: TokenizedRequest, call: Call, streamed: bool) -> dict[str, Any]:
         entry: dict[str, Any] = {"index": call.index} if streamed else {}
         if call.name is None:
             return entry | {"function": {"arguments": call.arguments}}
         # An id comes from the request, so that a seed replays it with the rest of the reply.
-        self._id_hash = self._id_hash or hashlib.sha256(b"[%b," % encode_json(job.prompt))
+        self._id_hash = self._id_hash or hashlib.sha256(b"[%b," % encode_json(req.prompt))
         digest = self._id_hash.copy()
-        digest.update(b"%d,%d,%d]" % (job.params.seed, job.params.choice, call.index))
+        digest.update(b"%d,%d,%d]" % (req.params.seed, req.params.choice, call.index))
         function = {"name": call.name, "arguments": call.arguments}
         return entry | {"id": f"call_{digest.hexdigest()[:24]}", "type": "function", "function": function}
 

@@ -7,7 +7,7 @@ from fastapi import APIRouter, Request, Response
 from engine.request import Token
 from server.generation.choice import Choice, Span
 from server.generation.reply import Reply
-from server.generation.sampling import Job, as_batch
+from server.generation.sampling import TokenizedRequest, as_batch
 from server.model import ServedModel
 from server.protocol.body import Integer, Items, read_body
 from server.routes.openai import SPELLING, OpenAIFormat, OpenAIRequest, finite
@@ -40,10 +40,10 @@ async def completions(request: Request) -> Response:
     format = CompletionFormat(service.model, body, prompts)
     context_length = service.router.context_length
     encoded = await service.model.encode_prompts(prompts, context_length, body.add_special_tokens is not False)
-    jobs: list[Job] = []
+    reqs: list[TokenizedRequest] = []
     recipe = body.recipe(service.model, body.min_tokens)
     for index, prompt in enumerate(encoded):
-        jobs += recipe.jobs(
+        reqs += recipe.reqs(
             format.id if len(prompts) == 1 else f"{format.id}_{index}",
             prompt,
             body.cache_salt,
@@ -54,7 +54,7 @@ async def completions(request: Request) -> Response:
             top_logprobs=int(body.logprobs or 0),
             score_from=1 if body.echo and format.with_logprobs and len(prompt) > 1 else None,
         )
-    return Reply(service, jobs, format, bool(body.stream), SPELLING | {"top_logprobs": "logprobs"})
+    return Reply(service, reqs, format, bool(body.stream), SPELLING | {"top_logprobs": "logprobs"})
 
 
 class CompletionFormat(OpenAIFormat):
@@ -84,7 +84,7 @@ class CompletionFormat(OpenAIFormat):
             columns = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
             content["logprobs"] = {name: [row[place] for row in rows] for place, name in enumerate(columns)}
         if len(self._prompts) > 1:  # each prompt draws a seed of its own
-            content["seed"] = choice.job.params.seed
+            content["seed"] = choice.req.params.seed
         return content
 
     def _prompt_text(self, choice: Choice) -> str:
@@ -92,7 +92,7 @@ class CompletionFormat(OpenAIFormat):
         return prompt if isinstance(prompt, str) else self.tokenizer.decode(prompt)
 
     def _prompt_rows(self, choice: Choice) -> list[tuple[Any, ...]]:
-        first, text = choice.job.prompt[0], self._prompt_text(choice)
+        first, text = choice.req.prompt[0], self._prompt_text(choice)
         detokenizer = Detokenizer(self.tokenizer, TextOptions(skip_special_tokens=False))
         # A BOS token that the tokenizer added has a row, but no place in the text.
         if first not in self.tokenizer.special_ids or text.startswith(self.tokenizer.token_text(first)):

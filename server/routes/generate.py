@@ -9,7 +9,7 @@ from engine.errors import RequestError
 from server.generation.choice import Choice, Span
 from server.generation.reply import Format, Reply
 from server.generation.resume import resumed
-from server.generation.sampling import Job, Recipe, SamplingFields, as_batch
+from server.generation.sampling import Recipe, SamplingFields, TokenizedRequest, as_batch
 from server.model import ServedModel
 from server.protocol.body import Body, Integer, Items, Name, read_body
 from server.protocol.constraints import Constraint
@@ -125,7 +125,7 @@ async def generate(request: Request) -> Response:
         encoded = await service.model.encode_prompts(prompts, service.router.context_length)
 
     recipes = await _recipes(service.model, samplings)
-    jobs: list[Job] = []
+    reqs: list[TokenizedRequest] = []
     labels = service.model.tokenizer if body.return_text_in_logprobs else None
     for prompt, sampling, recipe, rid, with_logprobs, start, top, probe_ids, masks in zip(
         encoded,
@@ -142,7 +142,7 @@ async def generate(request: Request) -> Response:
         if with_logprobs and not -1 <= start <= len(prompt):
             raise RequestError("logprob_start_len", f"must be -1 or lie within the prompt's {len(prompt)} tokens")
         wanted = Wanted(with_logprobs, start, labels, masks, (sampling.custom_params or CustomParams()).flat_masks)
-        jobs += recipe.jobs(
+        reqs += recipe.reqs(
             rid,
             prompt,
             body.cache_salt,
@@ -158,8 +158,8 @@ async def generate(request: Request) -> Response:
         )
         format.rows += [TokenRows(wanted) for _ in range(sampling.n or 1)]
     if body.resume_ids:
-        jobs = await _resume(service, jobs, body.resume_ids_per_reply(len(jobs)))
-    return Reply(service, jobs, format, bool(body.stream), spelling)
+        reqs = await _resume(service, reqs, body.resume_ids_per_reply(len(reqs)))
+    return Reply(service, reqs, format, bool(body.stream), spelling)
 
 
 async def _recipes(model: ServedModel, samplings: list[NativeSampling]) -> list[Recipe]:
@@ -178,11 +178,13 @@ def _request_ids(body: GenerateRequest, count: int, batched: bool) -> list[str]:
     return [f"{rid}_{index}" for index in range(count)] if batched else [rid]
 
 
-async def _resume(service: Service, jobs: list[Job], resume_ids: list[list[int]]) -> list[Job]:
+async def _resume(
+    service: Service, reqs: list[TokenizedRequest], resume_ids: list[list[int]]
+) -> list[TokenizedRequest]:
     model, length = service.model, service.router.context_length or service.model.config.max_positions
     return await model.offload(
-        sum(len(ids) + sum(map(len, job.text.stop)) for job, ids in zip(jobs, resume_ids, strict=True) if ids),
-        lambda: [resumed(job, ids, model, length) for job, ids in zip(jobs, resume_ids, strict=True)],
+        sum(len(ids) + sum(map(len, req.text.stop)) for req, ids in zip(reqs, resume_ids, strict=True) if ids),
+        lambda: [resumed(req, ids, model, length) for req, ids in zip(reqs, resume_ids, strict=True)],
     )
 
 

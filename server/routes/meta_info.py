@@ -9,25 +9,25 @@ from server.text.tokenizer import Tokenizer
 
 
 def meta_info(choice: Choice) -> dict[str, Any]:
-    tally, count = choice.stream.tally, len(choice.tokens)
+    stats, count = choice.stream.stats, len(choice.tokens)
     versions = version_spans(choice.stream.versions, count)
     return {
-        "id": choice.job.id,
+        "id": choice.req.id,
         "finish_reason": _finish_reason(choice),
-        "prompt_tokens": len(choice.job.prompt),
+        "prompt_tokens": len(choice.req.prompt),
         "completion_tokens": count,
-        "cached_tokens": tally.cached_tokens,
+        "cached_tokens": stats.cached_tokens,
         "e2e_latency": choice.elapsed,
-        "seed": choice.job.params.seed,
+        "seed": choice.req.params.seed,
         "weight_version": versions[-1]["version"] if versions else choice.scored_by or choice.stream.weight_version,
         "weight_versions": versions,
         "input_weight_version": choice.scored_by,
-        "num_retractions": tally.retractions,
+        "num_retractions": stats.retractions,
         "num_failovers": choice.stream.failovers,
-        "spec_verify_ct": tally.verify_steps,
-        "spec_accept_length": count / tally.verify_steps if tally.verify_steps else 0.0,
-        "spec_accept_token_num": tally.accepted_tokens,
-        "spec_draft_token_num": tally.drafted_tokens,
+        "spec_verify_ct": stats.verify_steps,
+        "spec_accept_length": count / stats.verify_steps if stats.verify_steps else 0.0,
+        "spec_accept_token_num": stats.accepted_tokens,
+        "spec_draft_token_num": stats.drafted_tokens,
     }
 
 
@@ -41,7 +41,7 @@ def output_logprobs(tokens: list[Token], labels: Tokenizer | None) -> dict[str, 
 
 def input_logprobs(choice: Choice, start: int, labels: Tokenizer | None) -> dict[str, list[Any]]:
     """Rows for the prompt from position `start`. As in SGLang, the first has no logprob wherever it lies."""
-    prompt, params, scores = choice.job.prompt, choice.job.params, choice.scores
+    prompt, params, scores = choice.req.prompt, choice.req.params, choice.scores
     first = [_row(id, None, labels) for id in prompt[start : start + 1]] if start >= 0 else []
     rows: dict[str, list[Any]] = {
         "input_token_logprobs": [*first, *(_row(token.id, token.logprob, labels) for token in scores)],
@@ -81,5 +81,5 @@ def _finish_reason(choice: Choice) -> dict[str, Any] | None:
     if choice.finish.reason == "stop":
         return {"type": "stop", "matched": choice.matched}
     if choice.finish.reason == "length":
-        return {"type": "length", "length": len(choice.job.resumed) + len(choice.tokens)}
+        return {"type": "length", "length": len(choice.req.resumed) + len(choice.tokens)}
     return {"type": "abort", "message": choice.finish.message}

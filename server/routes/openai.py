@@ -105,14 +105,14 @@ class OpenAIFormat(Format):
 
     def usage(self, choices: list[Choice]) -> dict[str, Any]:
         # A prompt counts once, however many samples it has.
-        firsts = [choice for choice in choices if choice.job.params.choice == 0] or choices
-        prompt = sum(len(choice.job.prompt) for choice in firsts)
+        firsts = [choice for choice in choices if choice.req.params.choice == 0] or choices
+        prompt = sum(len(choice.req.prompt) for choice in firsts)
         completion = sum(len(choice.tokens) for choice in choices)
         return {
             "prompt_tokens": prompt,
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
-            "prompt_tokens_details": {"cached_tokens": sum(choice.stream.tally.cached_tokens for choice in firsts)},
+            "prompt_tokens_details": {"cached_tokens": sum(choice.stream.stats.cached_tokens for choice in firsts)},
         }
 
     def whole(self, choices: list[Choice]) -> Any:
@@ -136,7 +136,7 @@ class OpenAIFormat(Format):
         return [self._envelope(self.chunk_object, choices[0], []) | {"usage": self.usage(choices)}]
 
     def _envelope(self, kind: str, choice: Choice, entries: list[dict[str, Any]]) -> dict[str, Any]:
-        return {**self._header, "object": kind, "seed": choice.job.params.seed, "choices": entries}
+        return {**self._header, "object": kind, "seed": choice.req.params.seed, "choices": entries}
 
     def _entry(self, choice: Choice, span: Span, streamed: bool) -> dict[str, Any]:
         entry = {"index": choice.index, **self.content(choice, span, streamed), "finish_reason": None}
@@ -145,7 +145,7 @@ class OpenAIFormat(Format):
         if self._return_token_ids:
             entry |= {name: [token.id for token in span.tokens] for name in self.token_id_fields}
         if self._return_prompt_ids and span.start == 0:
-            entry["prompt_token_ids"] = choice.job.prompt
+            entry["prompt_token_ids"] = choice.req.prompt
         return entry
 
 

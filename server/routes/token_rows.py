@@ -68,7 +68,7 @@ class TokenRows:
         return fields
 
     def _rows(self, choice: Choice, tokens: list[Token]) -> dict[str, list[Any]]:
-        wanted, probe_ids = self._wanted, choice.job.params.probe_ids
+        wanted, probe_ids = self._wanted, choice.req.params.probe_ids
         rows: dict[str, list[Any]] = {}
         if wanted.logprobs:
             # slime's trainer compares these with its own, which it takes within the mask.

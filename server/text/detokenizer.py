@@ -1,6 +1,6 @@
 """Turns a reply's tokens into text as they come, and ends it at a stop string.
 
-It works a token at a time on bytes, so the text cannot depend on how tokens were grouped into bursts.
+It works a token at a time on bytes, so the text cannot depend on how tokens were grouped into steps.
 """
 
 import codecs

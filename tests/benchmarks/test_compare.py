@@ -8,7 +8,7 @@ import pytest
 from baton.bench.load.results import Result
 from baton.bench.prompts import Dialect
 from benchmarks import trials
-from benchmarks.compare import Score, Seat, parse, play, rows
+from benchmarks.compare import Score, Endpoint, parse, play, rows
 from benchmarks.contenders import Contender, contenders_of
 from benchmarks.limits import Ceiling, Machine
 from benchmarks.servers import serving
@@ -34,8 +34,10 @@ def test_rounds_alternate_with_equal_requests_and_a_short_reply_gives_no_figure(
     with ExitStack() as stack:
         servers = {name: stack.enter_context(imitation(answering(name, 2 if name == "c" else 1))) for name in "abc"}
         scores = {name: Score((), None) for name in servers}
-        seats = [(Contender(name), Seat(each.url, None, Dialect()), scores[name]) for name, each in servers.items()]
-        play(trials.prefill(), 3, seats)
+        endpoints = [
+            (Contender(name), Endpoint(each.url, None, Dialect()), scores[name]) for name, each in servers.items()
+        ]
+        play(trials.prefill(), 3, endpoints)
     assert "".join(name for name, _ in order) == "abc" + "ba" + "ab"
     assert order[0][1] == order[1][1] != order[3][1] == order[4][1]
     assert [len(score.rounds) for score in scores.values()] == [3, 3, 0]
@@ -85,9 +87,9 @@ def test_each_side_gets_its_own_flags_for_a_load(tmp_path):
 def test_a_spinning_server_is_suspended_between_its_turns_and_still_ends(monkeypatch):
     monkeypatch.setattr("benchmarks.servers.Server.cores_in_use", lambda server, seconds: 1.0)
     with serving([sys.executable, "-c", HEALTHY]) as server:
-        seat, process = Seat(server.url, server, Dialect()), psutil.Process(server.pid)
+        endpoint, process = Endpoint(server.url, server, Dialect()), psutil.Process(server.pid)
         for _ in range(2):
-            with seat.awake():
+            with endpoint.awake():
                 assert process.status() != psutil.STATUS_STOPPED
             assert os.waitid(os.P_PID, server.pid, os.WSTOPPED).si_code == os.CLD_STOPPED
     assert not process.is_running()

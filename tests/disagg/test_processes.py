@@ -64,11 +64,11 @@ def test_a_drafter_accepts_the_same_drafts_from_pages_that_travelled(target, tmp
     colocated = replies_of(target, jobs, **settings, max_running_requests=1, disable_radix_cache=True)
     with Fleet(target, *ALL_REMOTE, *TINY_POOL, *as_flags(settings)) as fleet:
         alone = served(fleet, jobs, at_once=False)
-        assert fleet.metric("baton_spec_accepted_tokens_total") == sum(each.tally.accepted_tokens for each in colocated)
-        assert fleet.metric("baton_spec_draft_tokens_total") == sum(each.tally.drafted_tokens for each in colocated)
+        assert fleet.metric("baton_spec_accepted_tokens_total") == sum(each.stats.accepted_tokens for each in colocated)
+        assert fleet.metric("baton_spec_draft_tokens_total") == sum(each.stats.drafted_tokens for each in colocated)
         together = served_after_rivals(fleet, jobs)
         assert_same_bits(alone + together, replies_of(target, jobs + RIVALS + jobs))
-        assert [info["spec_verify_ct"] for info in alone] == [each.tally.verify_steps for each in colocated]
+        assert [info["spec_verify_ct"] for info in alone] == [each.stats.verify_steps for each in colocated]
         for counter in ("kv_transfer_bytes", "rebootstraps", "spec_accepted_tokens"):
             assert fleet.metric(f"baton_{counter}_total") > 0
         assert fleet.metric("baton_war_barrier_total", kind="event") > 0
@@ -76,8 +76,8 @@ def test_a_drafter_accepts_the_same_drafts_from_pages_that_travelled(target, tmp
         assert_all_pages_come_back(fleet)
 
 
-def test_text_and_usage_are_cut_inside_a_burst_as_they_are_without_a_drafter():
-    """The model drafts for itself, so every burst has five tokens and most of these ends fall inside one."""
+def test_text_and_usage_are_cut_inside_an_output_as_they_are_without_a_drafter():
+    """The model drafts for itself, so every output has five tokens and most of these ends fall inside one."""
     chat = {"messages": [{"role": "user", "content": "What is the capital of France?"}], "temperature": 0}
     counting = {"prompt": "one, two, three,", "temperature": 0, "max_tokens": 20, "logprobs": 1}
     requests = [("/v1/chat/completions", {**chat, "logprobs": True})]

@@ -51,7 +51,7 @@ def test_with_a_warm_cache(case):
         warm = generate(engine, jobs)
     assert warm == alone
     whole_pages = [0 if params.score_from else (len(prompt) - 1) // 16 * 16 for prompt, params in jobs]
-    assert [reply.tally.cached_tokens for reply in warm] == whole_pages
+    assert [reply.stats.cached_tokens for reply in warm] == whole_pages
     assert sum(whole_pages) > 0
 
 
@@ -60,7 +60,7 @@ def test_under_retraction(case):
     longest = max(len(prompt) + params.max_new_tokens for prompt, params in jobs)
     with running(model, **settings, max_total_tokens=longest + 48, page_size=4 if settings else 16) as engine:
         squeezed = generate(engine, jobs)
-    assert engine.scheduler.counters["rebootstraps"] == sum(reply.tally.retractions for reply in squeezed) > 0
+    assert engine.scheduler.counters["rebootstraps"] == sum(reply.stats.retractions for reply in squeezed) > 0
     assert squeezed == alone
 
 
@@ -71,7 +71,7 @@ def test_a_reply_can_be_resumed_from_its_tokens(tiny):
         (first,) = generate(engine, [(prompt, params)])
         longer = (prompt + first.ids[:50], replace(params, max_new_tokens=10))
         (warm,) = generate(engine, [longer])
-    assert warm.tally.cached_tokens == 48
+    assert warm.stats.cached_tokens == 48
     assert warm.tokens == replies_of(tiny, [longer])[0].tokens == first.tokens[50:]
 
 

@@ -53,7 +53,7 @@ class Messages:
 
 def _described(message: Message) -> str:
     if isinstance(message, wire.Report):
-        return f"Report(session={message.session}, number={message.number}, {message.standing}, {message.bursts})"
+        return f"Report(session={message.session}, number={message.number}, {message.applied}, {message.outputs})"
     if isinstance(message, wire.Register):
-        return f"Register(session={message.session}, {message.standing})"
+        return f"Register(session={message.session}, {message.applied})"
     return repr(message)

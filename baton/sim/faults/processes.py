@@ -8,7 +8,7 @@ from baton.sim.faults.stage import PATIENCE, POISON, TIMEOUT, Stage
 from baton.sim.rank import Rank
 from disagg.routing.desired import Desired
 from disagg.weights.errors import UpdateFailed
-from engine.schedule.sequence import Job
+from engine.schedule.sequence import Sequence
 
 
 class Processes:
@@ -19,45 +19,45 @@ class Processes:
     def expose_to_poison(self, rank: Rank) -> None:
         on_admit = rank.engine.scheduler.on_admit
 
-        def admit(job: Job) -> None:
-            on_admit(job)
-            if job.request.cache_salt == POISON:
+        def admit(seq: Sequence) -> None:
+            on_admit(seq)
+            if seq.request.cache_salt == POISON:
                 self._stage.poisonings += 1
-                self._stage.later(0.0, partial(self._replace, rank.seat.worker, "poisoned"))
+                self._stage.later(0.0, partial(self._replace, rank.info.worker, "poisoned"))
                 rank.host.wait_until(self._clock.now + PATIENCE)
 
         rank.engine.scheduler.on_admit = admit
 
     def kill(self) -> None:
         if rank := self._stage.victim():
-            self._replace(rank.seat.worker, "killed")
+            self._replace(rank.info.worker, "killed")
 
     def drain(self) -> None:
         with suppress(UpdateFailed):
-            if (rank := self._stage.victim()) and self._cluster.fleet.drain(worker := rank.seat.worker):
+            if (rank := self._stage.victim()) and self._cluster.fleet.drain(worker := rank.info.worker):
                 self._stage.rules.drained.add(worker)
                 self._stage.later(self._rng.choice((0.0, 0.2, TIMEOUT)), partial(self._replace, worker, "drained"))
 
     def freeze(self) -> None:
         if (victim := self._stage.victim()) and not victim.host.process.is_frozen:
-            self._stage.note(f"worker {victim.seat.worker} is frozen", "frozen")
+            self._stage.note(f"worker {victim.info.worker} is frozen", "frozen")
             duration = self._stage.duration()
             self._stage.blows += 1  # its ranks may be given up one after the other
-            for rank in self._cluster.ranks_of(victim.seat.worker):
+            for rank in self._cluster.ranks_of(victim.info.worker):
                 rank.host.process.is_frozen = True
                 self._stage.later(duration, rank.host.process.thaw)
 
     def slow_down(self, is_wedged: bool) -> None:
         """A step outlasts the timeout. That is no blow, unless the device finishes no kernel meanwhile."""
-        if busy := [rank for rank in self._cluster.ranks.values() if rank.host.team.free_at > self._clock.now]:
+        if busy := [rank for rank in self._cluster.ranks.values() if rank.host.group.free_at > self._clock.now]:
             rank, kind = self._rng.choice(busy), "wedged" if is_wedged else "slow step"
             self._stage.note(f"{rank.name}: {kind}", kind)
-            team = rank.host.team
-            team.delay(1.5 * TIMEOUT * team.size)
+            group = rank.host.group
+            group.delay(1.5 * TIMEOUT * group.size)
             if is_wedged:
                 self._stage.blows += 1
-                team.wedged_until = team.free_at
-            self._stage.later(team.free_at - self._clock.now, lambda: None)
+                group.wedged_until = group.free_at
+            self._stage.later(group.free_at - self._clock.now, lambda: None)
 
     def restart_router(self) -> None:
         self._stage.note("the router restarts", "router restart")
@@ -74,7 +74,7 @@ class Processes:
         if self._cluster.fleet.control.state.weights.file:
             self._stage.seen["update outlived every process"] += 1
         self.restart_router()
-        for worker in sorted({rank.seat.worker for rank in self._cluster.ranks.values()}):
+        for worker in sorted({rank.info.worker for rank in self._cluster.ranks.values()}):
             self._replace(worker, "killed")
 
     def move_router(self) -> None:

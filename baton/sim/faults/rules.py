@@ -12,7 +12,7 @@ from disagg import wire
 from disagg.routing.record import Record
 from engine.loop import Vote
 from engine.request import SamplingParams, Token
-from engine.schedule.sequence import Job, Lease
+from engine.schedule.sequence import BlockTable, Sequence
 
 
 def require(holds: object, promise: str) -> None:
@@ -73,7 +73,7 @@ class Rules:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self._contents: dict[bytes, list[int]] = {}  # of each page name, on any rank
-        self._last_running: dict[str, tuple[str, list[Lease]]] = {}
+        self._last_running: dict[str, tuple[str, list[BlockTable]]] = {}
         self._credit: dict[tuple[str, str, int], int] = {}
         self.drained: set[str] = set()  # workers whose drain was acknowledged
         self._left: wire.State | None = None  # by the last router
@@ -83,19 +83,19 @@ class Rules:
         scheduler, loop = rank.engine.scheduler, rank.engine.loop
         on_admit, vote = scheduler.on_admit, loop.vote
 
-        def checked_admit(job: Job) -> None:
-            is_oldest = all(job.priority < other.priority for other in scheduler.waiting)
+        def checked_admit(seq: Sequence) -> None:
+            is_oldest = all(seq.priority < other.priority for other in scheduler.waiting)
             require(is_oldest, f"{rank.name} admitted a request out of order")
-            on_admit(job)
+            on_admit(seq)
 
         def checked_vote(mine: Vote) -> list[Vote]:
-            if len(rank.host.team.ballot) == rank.host.team.size - 1:
-                states = {each.worker.follower.standing.serial for each in self._cluster.ranks_of(rank.seat.worker)}
-                require(len(states) == 1, f"the ranks of {rank.seat.worker} vote in different states")
+            if len(rank.host.group.ballot) == rank.host.group.size - 1:
+                states = {each.worker.reconciler.applied.serial for each in self._cluster.ranks_of(rank.info.worker)}
+                require(len(states) == 1, f"the ranks of {rank.info.worker} vote in different states")
             return vote(mine)
 
         scheduler.on_admit = checked_admit
-        if rank.seat.voters > 1:
+        if rank.info.voters > 1:
             loop.vote = checked_vote
 
     def after_step(self, step: StepReport) -> None:
@@ -107,10 +107,10 @@ class Rules:
 
     def on_message(self, sender: str, receiver: str, message: Message) -> None:
         if isinstance(message, wire.Fetch | wire.Credit):
-            fill = sender, receiver, message.fill
-            self._credit[fill] = max(message.credit, self._credit.get(fill, 0))
+            transfer = sender, receiver, message.transfer
+            self._credit[transfer] = max(message.credit, self._credit.get(transfer, 0))
         elif isinstance(message, wire.Pages) and message.count:
-            credit = self._credit[receiver, sender, message.fill]
+            credit = self._credit[receiver, sender, message.transfer]
             require(message.first + message.count <= credit, f"{sender} sent pages without credit")
 
     def before_restart(self) -> None:
@@ -132,7 +132,7 @@ class Rules:
         fleet = self._cluster.fleet
         wanted = fleet.control.state.paused, weights_number(fleet.control.state.weights.version)
         for member in fleet.membership.ready():
-            require(member.seat.worker not in self.drained, f"{member.id} serves though it was drained")
+            require(member.info.worker not in self.drained, f"{member.id} serves though it was drained")
             if rank := self._cluster.ranks.get(member.id):
                 actual = rank.engine.scheduler.paused, rank.engine.model.weights
                 require(actual == wanted, f"a control call returned before {rank.name} had followed it")
@@ -142,19 +142,19 @@ class Rules:
         for rank in self._cluster.ranks.values():
             self._check_accounts(rank)
             cache = rank.engine.scheduler.cache
-            require(not cache.pool.in_use and not cache.fills, f"{rank.name} leaked pages")
+            require(not cache.pool.in_use and not cache.transfers, f"{rank.name} leaked pages")
         self.after_call()
 
     def _check_accounts(self, rank: Rank) -> None:
         scheduler, pool = rank.engine.scheduler, rank.engine.scheduler.cache.pool
-        held = Counter(chain.from_iterable([lease.pages for lease in scheduler.running]))
+        held = Counter(chain.from_iterable([table.pages for table in scheduler.running]))
         require(pool.holders == held, f"{rank.name} counts holders that its pages do not have")
         require(pool.in_use + pool.cached + pool.blank == pool.total, f"{rank.name} lost a page, or freed one twice")
-        rows = sorted(scheduler.free_rows + [lease.row for lease in scheduler.running])
+        rows = sorted(scheduler.free_rows + [table.row for table in scheduler.running])
         require(rows == list(range(scheduler.limits.rows)), f"{rank.name} lost a row, or freed one twice")
-        for fill in scheduler.cache.fills.values():
-            is_awaited = all(page in held and not pool.is_sealed(page) for page in fill.pages)
-            require(is_awaited, f"{rank.name} keeps a fill for pages that nobody waits for")
+        for transfer in scheduler.cache.transfers.values():
+            is_awaited = all(page in held and not pool.is_sealed(page) for page in transfer.pages)
+            require(is_awaited, f"{rank.name} keeps a transfer for pages that nobody waits for")
 
     def _check_names(self, rank: Rank) -> None:
         model, contents = rank.engine.model, self._contents
@@ -169,9 +169,9 @@ class Rules:
     def _check_retractions(self, rank: Rank) -> None:
         """A change of weights retracts by another rule."""
         scheduler = rank.engine.scheduler
-        identity, leases = self._last_running.get(rank.name, ("", []))
+        identity, tables = self._last_running.get(rank.name, ("", []))
         self._last_running[rank.name] = scheduler.identity, scheduler.running[:]
         has_retracted = False
-        for lease in leases if identity == scheduler.identity else ():
-            require(not (has_retracted and lease.live), f"{rank.name} retracted a request that was not its youngest")
-            has_retracted |= not lease.live and scheduler.jobs.get(lease.job.request.id) is lease.job
+        for table in tables if identity == scheduler.identity else ():
+            require(not (has_retracted and table.live), f"{rank.name} retracted a request that was not its youngest")
+            has_retracted |= not table.live and scheduler.seqs.get(table.seq.request.id) is table.seq

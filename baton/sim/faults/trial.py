@@ -103,7 +103,7 @@ class Trial:
         return (
             not (self._stage.open_faults or fleet.control.calls or fleet.records)
             and all(reply.has_ended for reply in self.clients.replies)
-            and all(rank.name in serving and not rank.engine.scheduler.jobs for rank in ranks)
+            and all(rank.name in serving and not rank.engine.scheduler.seqs for rank in ranks)
         )
 
     def _watch(self, rank: Rank) -> None:

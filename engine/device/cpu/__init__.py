@@ -13,7 +13,7 @@ from engine.device.cpu import arguments as args
 from engine.device.cpu import build
 from engine.device.cpu.arena import Arena, reserve
 from engine.device.cpu.arguments import Fields, array, integers, real, table
-from engine.device.cpu.busy_flags import board_path
+from engine.device.cpu.busy_flags import busy_flags_path
 from engine.device.cpu.library import choose_tier
 from engine.device.cpu.runtime import Runtime
 from engine.device.host import HostDevice
@@ -29,11 +29,11 @@ class CpuDevice(HostDevice):
         self,
         threads: int | None = None,
         tier: str | None = None,
-        board: Path | None = None,
+        busy_flags: Path | None = None,
         quantized: bool = False,
         files: SharedFiles | None = None,
     ) -> None:
-        """`threads` is the most that a kernel uses. Devices with the same `board` divide the cores between them.
+        """`threads` is the most that a kernel uses. Devices with the same `busy_flags` divide the cores between them.
 
         Those with the same `files` keep one copy of each matrix.
         """
@@ -44,7 +44,7 @@ class CpuDevice(HostDevice):
         self.weight_bytes = 1 + 2 / QUANTIZATION_GROUP if quantized else 2
         self._weights = Arena(files, threads)
         self._packing = build.fingerprint(), quantized
-        self._runtime = Runtime(tier, threads, max(cores, threads), board or board_path())
+        self._runtime = Runtime(tier, threads, max(cores, threads), busy_flags or busy_flags_path())
         self.forward_stream, self.schedule_stream, self.copy_stream = self._runtime.streams
         self._submit: Callable[[Fields], None] = self._runtime.streams[0].submit
 

@@ -20,7 +20,7 @@ from torch import Tensor
 
 from engine.device.cpu import arguments
 from engine.device.cpu.arguments import Fields
-from engine.device.cpu.busy_flags import BOARD_SLOTS, open_board
+from engine.device.cpu.busy_flags import FLAG_SLOTS, open_busy_flags
 from engine.device.cpu.library import load_library
 from engine.device.interface import Event, KernelTime, Stream
 from engine.errors import LaunchError
@@ -30,14 +30,14 @@ _KERNEL_TIME = struct.Struct("Pqq")
 
 
 class Runtime:
-    def __init__(self, tier: str, threads: int, cores: int, board: Path) -> None:
+    def __init__(self, tier: str, threads: int, cores: int, busy_flags: Path) -> None:
         self.library = load_library()
         self.closed = False
         self.host_failure: BaseException | None = None
         self._tier = tier.encode()
         self._kernels: dict[str, Fields] = {}
-        self._flags = (ctypes.c_int64 * BOARD_SLOTS).from_buffer(open_board(board))
-        self.handle: int = self.library.open(threads, cores, self._flags, BOARD_SLOTS)
+        self._flags = (ctypes.c_int64 * FLAG_SLOTS).from_buffer(open_busy_flags(busy_flags))
+        self.handle: int = self.library.open(threads, cores, self._flags, FLAG_SLOTS)
         if not self.handle:
             raise LaunchError(f"cannot start {threads} compute threads: lower --threads")
         weakref.finalize(self, self.library.free, self.handle).atexit = False

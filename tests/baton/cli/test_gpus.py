@@ -5,7 +5,7 @@ import pytest
 from baton.cli import serve, worker
 from baton.options import gpus
 from disagg.workers.topology import workers_on_one_host
-from engine.device.cuda import seat
+from engine.device.cuda import info
 
 
 def parsed(monkeypatch, count, flags="", command=serve, **variables):
@@ -33,7 +33,7 @@ def test_each_rank_gets_a_gpu_of_its_own(monkeypatch, count, flags, roles):
     settings = parsed(monkeypatch, count, flags)
     workers = workers_on_one_host(settings)
     assert [each.disaggregation_mode for each in workers] == roles
-    taken = [seat(each, count)[0] + rank for each in workers for rank in range(each.ranks)]
+    taken = [info(each, count)[0] + rank for each in workers for rank in range(each.ranks)]
     assert len(set(taken)) == len(taken) and max(taken) < count
     assert (settings.device, settings.mem_fraction_static, settings.chunked_prefill_size) == ("cuda", 0.9, 2048)
 

@@ -34,18 +34,18 @@ def prompt(token, length=4):
 
 
 def serve(cluster, prompts, new_tokens):
-    """Send them all at once. Gives each one's record, and the time since then and the size of each of its bursts."""
-    began, records, bursts = cluster.clock.now, {}, {id: [] for id in prompts}
+    """Send them all at once. Gives each one's record, and the time since then and the size of each of its outputs."""
+    began, records, outputs = cluster.clock.now, {}, {id: [] for id in prompts}
 
     def on_change(record):
         records[record.id] = record
-        if fresh := len(record.tokens) - sum(size for _, size in bursts[record.id]):
-            bursts[record.id].append((cluster.clock.now - began, fresh))
+        if fresh := len(record.tokens) - sum(size for _, size in outputs[record.id]):
+            outputs[record.id].append((cluster.clock.now - began, fresh))
 
     for id, tokens in prompts.items():
         cluster.submit(Submission(id, tokens, SamplingParams(new_tokens)), on_change, pytest.fail)
     assert cluster.clock.run(lambda: sum(bool(each.finish) for each in records.values()) == len(prompts), began + 600)
-    return records, bursts
+    return records, outputs
 
 
 def times(layout, prompts, new_tokens):
@@ -53,15 +53,15 @@ def times(layout, prompts, new_tokens):
         return {id: [time for time, _ in each] for id, each in serve(cluster, prompts, new_tokens)[1].items()}
 
 
-def test_three_bursts_of_three_keep_their_order_and_the_step_lists_each_request_once_and_sorted():
+def test_three_outputs_of_three_keep_their_order_and_the_step_lists_each_request_once_and_sorted():
     steps, prompts = [], {"c": prompt(1), "a": prompt(2), "b": prompt(3)}
     with Cluster(drafting(2), checked=True) as cluster:
         cluster.on_step = steps.append
-        records, bursts = serve(cluster, prompts, new_tokens=10)
+        records, outputs = serve(cluster, prompts, new_tokens=10)
     together = [step for step in steps if step.batch.lengths == [3, 3, 3]]
     assert len(together) >= 2 and all(step.requests == ["a#1", "b#2", "c#0"] for step in together)
     for id, tokens in prompts.items():
-        assert [size for _, size in bursts[id]] == [1, 3, 3, 3]
+        assert [size for _, size in outputs[id]] == [1, 3, 3, 3]
         assert records[id].tokens == expected_reply(tokens, SamplingParams(10), LIMITS.context_length).tokens
 
 
@@ -112,9 +112,9 @@ def test_a_prompt_costs_its_chunks_and_a_cached_one_only_its_tail():
 def test_a_small_pool_retracts_and_takes_longer():
     prompts = {id: prompt(index) for index, id in enumerate("abc")}
     with Cluster(Layout((replace(ONE, limits=replace(LIMITS, context_length=128, pages=8)),))) as cluster:
-        records, bursts = serve(cluster, prompts, 100)
-    assert (records["a"].tally.retractions, records["c"].tally.retractions > 0) == (0, True)
-    assert bursts["c"][-1][0] > 1.5 * times(Layout((ONE,)), prompts, 100)["c"][-1]
+        records, outputs = serve(cluster, prompts, 100)
+    assert (records["a"].stats.retractions, records["c"].stats.retractions > 0) == (0, True)
+    assert outputs["c"][-1][0] > 1.5 * times(Layout((ONE,)), prompts, 100)["c"][-1]
 
 
 @pytest.mark.parametrize("dp_attention", [False, True])
@@ -129,8 +129,8 @@ def test_pages_queue_for_a_link_at_either_end(prefills, decodes):
     slow = replace(ONE, costs=FlatCosts(step=1e-4), link=Link(0.0, 10 << 20))
     layout = Layout((replace(slow, role="prefill", count=prefills), replace(slow, role="decode", count=decodes)))
     with Cluster(layout) as cluster:
-        bursts = serve(cluster, {id: prompt(index, 161) for index, id in enumerate("ab")}, 1)[1]
-        assert max(each[0][0] for each in bursts.values()) == pytest.approx(2.0, abs=0.01)  # 20 pages of 1 MiB
+        outputs = serve(cluster, {id: prompt(index, 161) for index, id in enumerate("ab")}, 1)[1]
+        assert max(each[0][0] for each in outputs.values()) == pytest.approx(2.0, abs=0.01)  # 20 pages of 1 MiB
         assert cluster.counters()["kv_transfer_bytes"] == 20 << 20
         for rank in cluster.usage().ranks:
             busy, ranks = (rank.link_out, prefills) if rank.role == "prefill" else (rank.link_in, decodes)
@@ -146,8 +146,8 @@ def test_a_router_that_cannot_keep_up_sets_the_pace():
 
 def test_drafts_are_accepted_at_the_given_rate():
     with Cluster(drafting(1, acceptance=0.3)) as cluster:
-        tally = serve(cluster, {"a": prompt(1)}, 1000)[0]["a"].tally
-    assert tally.accepted_tokens / tally.drafted_tokens == pytest.approx(0.3, abs=0.05)
+        stats = serve(cluster, {"a": prompt(1)}, 1000)[0]["a"].stats
+    assert stats.accepted_tokens / stats.drafted_tokens == pytest.approx(0.3, abs=0.05)
 
 
 @dataclass(frozen=True)

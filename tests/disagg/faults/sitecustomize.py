@@ -62,16 +62,16 @@ if "turnstile" in FAULTS:  # a worker takes only as many steps as a file allows 
         global steps_taken
         allowed = json.loads(Path(os.environ["TEST_TURNSTILE"]).read_text())[os.environ["BATON_DISAGGREGATION_MODE"]]
         planned = plan(self) if steps_taken < allowed else Planned(Plan(), [])
-        steps_taken += bool(planned.leases)
+        steps_taken += bool(planned.tables)
         return planned
 
     Scheduler.plan = gated_plan
 
 if "slow-rank" in FAULTS:  # the second rank of a worker is late to learn of each new state
     from disagg.workers import rank
-    from disagg.workers.reconciler import Follower
+    from disagg.workers.reconciler import Reconciler
 
-    hear, first_heard, ranks, join = Follower.hear, {}, [], rank._join_team
+    hear, first_heard, ranks, join = Reconciler.hear, {}, [], rank._join_group
 
     def note_rank(settings, place):
         ranks.append(place.rank)
@@ -82,22 +82,22 @@ if "slow-rank" in FAULTS:  # the second rank of a worker is late to learn of eac
         if not is_late:
             hear(self, state)
 
-    Follower.hear, rank._join_team = hear_late, note_rank
+    Reconciler.hear, rank._join_group = hear_late, note_rank
 
 if "endless-collective" in FAULTS:  # as on a GPU, where one that lacks a peer waits with no deadline
-    from engine.parallel.group import Team
+    from engine.parallel.group import RankGroup
 
     def wait_for_ever(self, parts):
         while not self.failure:
             time.sleep(0.01)
 
-    Team.all_gather = wait_for_ever
+    RankGroup.all_gather = wait_for_ever
 
 if "poison" in FAULTS:
     healthy_plan = Scheduler.plan
 
     def poisoned_plan(self):
-        if any(lease.job.tokens[0] == DOOMED for lease in self.running):
+        if any(table.job.tokens[0] == DOOMED for table in self.running):
             os._exit(1)
         return healthy_plan(self)
 

@@ -8,7 +8,7 @@ from disagg.routing.desired import MemoryStore
 from disagg.routing.fleet import Fleet
 from disagg.routing.record import Submission
 from engine.identity import Identity
-from engine.request import Burst, SamplingParams, Token
+from engine.request import RequestOutput, SamplingParams, Token
 from engine.settings import Settings
 
 IDENTITY = Identity(2, "cpu/avx2", "bfloat16", 16, "model", "none", "llguidance 1", "weights-a")
@@ -18,7 +18,7 @@ PARAMS = SamplingParams(max_new_tokens=10)
 class Bench:
     def __init__(self, *workers, store=None, **settings):
         self.sent, self.closed, self.now = [], set(), 0.0
-        self.sessions, self.standings = {}, {}
+        self.sessions, self.applied = {}, {}
         self.store = store or MemoryStore()
         self.fleet = Fleet(Settings(**settings), "words", self._send, self.store, count(1).__next__)
         for worker in workers:
@@ -33,23 +33,23 @@ class Bench:
 
     def join(
         self, id, role="decode", session=1, identity=IDENTITY, context=100, endpoint=None, tokenizer="words",
-        worker=None, standing=None, voters=1,
+        worker=None, applied=None, voters=1,
     ):  # fmt: skip
-        """Without a `standing`, it is already in the fleet's state."""
-        self.sessions[id], self.standings[id] = session, standing or self._matching()
-        seat, stats = wire.Seat(worker or id, 1, role, 0, (1,), voters), wire.Stats(pages_total=100)
+        """Without `applied`, it is already in the fleet's state."""
+        self.sessions[id], self.applied[id] = session, applied or self._matching()
+        info, stats = wire.RankInfo(worker or id, 1, role, 0, (1,), voters), wire.Stats(pages_total=100)
         self.hear(
-            id, wire.Register(session, seat, identity, tokenizer, 50, context, stats, endpoint, {}, self.standings[id])
+            id, wire.Register(session, info, identity, tokenizer, 50, context, stats, endpoint, {}, self.applied[id])
         )
 
-    def report(self, id, *bursts, progress=None, **stats):
+    def report(self, id, *outputs, progress=None, **stats):
         stats = wire.Stats(pages_total=100, **stats)
-        self.hear(id, wire.Report(self.sessions[id], stats, progress, list(bursts), self.standings[id]))
+        self.hear(id, wire.Report(self.sessions[id], stats, progress, list(outputs), self.applied[id]))
 
     def follow(self, *workers, prepared=None):
         """They enter the state that the router wants now."""
         for id in workers:
-            self.standings[id] = self._matching(prepared)
+            self.applied[id] = self._matching(prepared)
             self.report(id)
 
     def call(self, steps):
@@ -74,11 +74,13 @@ class Bench:
 
     def _matching(self, prepared=None):
         state = self.fleet.control.state
-        return wire.Standing(state.serial, state.weights, prepared)
+        return wire.AppliedState(state.serial, state.weights, prepared)
 
 
-def burst(record, start, *ids, finish=None):
-    return Burst(record.request.id, record.request.attempt, start, [Token(id, -1.0) for id in ids], finish=finish)
+def output(record, start, *ids, finish=None):
+    return RequestOutput(
+        record.request.id, record.request.attempt, start, [Token(id, -1.0) for id in ids], finish=finish
+    )
 
 
 def ids(record):

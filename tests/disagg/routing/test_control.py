@@ -5,14 +5,14 @@ from msgspec.structs import replace
 
 from disagg import wire
 from disagg.routing.fleet import HOLD_SECONDS
-from tests.disagg.routing.bench import IDENTITY, Bench, burst, ids
+from tests.disagg.routing.bench import IDENTITY, Bench, ids, output
 
 GOOD = wire.Prepared("file", "digest")
 
 
 def test_a_call_returns_when_every_rank_has_followed_or_is_lost_and_never_waits_for_a_newcomer():
     bench = Bench("a", "b")
-    bench.join("newcomer", standing=wire.Standing())
+    bench.join("newcomer", applied=wire.AppliedState())
     outcome = bench.call(bench.fleet.control.pause("in_place"))
     bench.follow("a")
     assert outcome == []
@@ -41,14 +41,14 @@ def test_an_update_moves_no_request_until_all_are_ready_and_places_none_until_al
     record = bench.submit()
     outcome = bench.call(bench.fleet.control.update("file", "v1"))
     bench.follow("a", prepared=GOOD)
-    bench.report("a", burst(record, 3, 7))
-    late = burst(record, 4, 8)
+    bench.report("a", output(record, 3, 7))
+    late = output(record, 4, 8)
     bench.follow("b", prepared=GOOD)
     bench.report("a", late)
     bench.follow("a")
     assert (record.worker, outcome) == (None, [])
     bench.follow("b")
-    bench.report(record.worker.id, burst(record, 4, 9))
+    bench.report(record.worker.id, output(record, 4, 9))
     assert (ids(record), record.versions, outcome) == ([7, 9], [("default", 0), ("v1", 1)], [None])
 
 
@@ -103,9 +103,9 @@ def test_a_new_router_adopts_the_newest_weights_whoever_comes_first():
     newer, older = wire.Weights("v2", "b", "2", staged_at=20), wire.Weights("v1", "a", "1", 10, labelled_at=30)
     bench = Bench("fresh")
     bench.join(
-        "newer", standing=wire.Standing(99, newer), identity=replace(IDENTITY, checkpoint="launched with others")
+        "newer", applied=wire.AppliedState(99, newer), identity=replace(IDENTITY, checkpoint="launched with others")
     )
-    bench.join("older", standing=wire.Standing(98, older))
+    bench.join("older", applied=wire.AppliedState(98, older))
     assert bench.last(wire.Heartbeat)[1].state.weights == newer
     assert bench.submit().worker is None
     bench.hear("fresh", wire.ReadWeights("b", 0))
@@ -117,7 +117,7 @@ def test_a_new_router_adopts_the_newest_weights_whoever_comes_first():
 def test_an_update_that_reaches_a_new_router_before_its_workers_does_not_keep_them_out():
     bench, theirs = Bench(), wire.Weights("v1", "a", "1", staged_at=20)
     outcome = bench.call(bench.fleet.control.update("file", "v2"))
-    bench.join("a", standing=wire.Standing(99, theirs))
+    bench.join("a", applied=wire.AppliedState(99, theirs))
     state = bench.last(wire.Heartbeat)[1].state
     assert (state.weights, state.staging) == (theirs, "file")
     bench.follow("a", prepared=GOOD), bench.follow("a")

@@ -7,8 +7,8 @@ from disagg import wire
 from disagg.routing.fleet import HOLD_SECONDS, Overloaded, Unavailable
 from disagg.routing.record import Submission
 from engine.errors import RequestError
-from engine.request import Burst, Finish, SamplingParams, Token
-from tests.disagg.routing.bench import IDENTITY, PARAMS, Bench, burst, ids
+from engine.request import Finish, RequestOutput, SamplingParams, Token
+from tests.disagg.routing.bench import IDENTITY, PARAMS, Bench, ids, output
 
 MASKED = replace(PARAMS, mask="selected")
 
@@ -80,14 +80,14 @@ def test_admission():
         bench.submit("third")
     bench.fleet.end(first, Finish("abort"))
     again = bench.submit()
-    bench.report("a", burst(first, 3, 9))
+    bench.report("a", output(first, 3, 9))
     assert ids(first) == ids(again) == []
 
 
-def test_a_repeated_burst_is_dropped_and_a_gap_forces_a_rebootstrap():
+def test_a_repeated_output_is_dropped_and_a_gap_forces_a_rebootstrap():
     bench = Bench("a")
     record = bench.submit()
-    bench.report("a", burst(record, 3, 7), burst(record, 3, 7), burst(record, 5, 9), burst(record, 4, 8))
+    bench.report("a", output(record, 3, 7), output(record, 3, 7), output(record, 5, 9), output(record, 4, 8))
     request = bench.last(wire.Submit)[1].request
     assert (ids(record), request.tokens, request.attempt) == ([7], [1, 2, 3, 7], 1)
 
@@ -95,15 +95,15 @@ def test_a_repeated_burst_is_dropped_and_a_gap_forces_a_rebootstrap():
 def test_a_closed_socket_moves_a_request_with_its_tokens_and_its_place_in_line():
     bench = Bench("a", "b")
     record, other = bench.submit(), bench.submit("other")
-    bench.report("a", burst(record, 3, 7, 8), counters={"steps": 2})
-    late = burst(record, 5, 9)
+    bench.report("a", output(record, 3, 7, 8), counters={"steps": 2})
+    late = output(record, 5, 9)
     bench.closed.add("a")
     bench.tick()
     worker, submit = bench.last(wire.Submit)
     assert (worker, submit.request.tokens, submit.request.prompt_length) == ("b", [1, 2, 3, 7, 8], 3)
     assert submit.request.arrival < other.request.arrival
     bench.report("a", late)
-    bench.report("b", burst(record, 5, 4, finish=Finish("stop")), counters={"steps": 1})
+    bench.report("b", output(record, 5, 4, finish=Finish("stop")), counters={"steps": 1})
     assert (ids(record), record.failovers, bench.fleet.counters["steps"]) == ([7, 8, 4], 1, 3)
     assert bench.last(wire.Rejoin) == ("a", wire.Rejoin(1))
 
@@ -139,13 +139,13 @@ def test_a_request_at_two_crashes_runs_alone_and_fails_after_two_more_without_it
     company = []
     for session in range(2, 6):
         while not killer.worker:  # a neighbour is being tried first
-            bench.report("a", burst(before, before.position, 7))
+            bench.report("a", output(before, before.position, 7))
         company.append([record.id for record in (before, killer, after) if record.worker])
         bench.join("a", session=session)
     assert company == [["before", "killer", "after"]] * 2 + [["killer"]] * 2
     assert (killer.finish.reason, before.finish, after.finish) == ("error", None, None)
     assert (after.request.alone, before.worker) == (True, None)
-    bench.report("a", burst(after, 3, 7))
+    bench.report("a", output(after, 3, 7))
     assert before.worker is after.worker is not None
 
 
@@ -157,7 +157,7 @@ def test_a_suspect_empties_every_rank_of_one_worker_and_the_others_go_on():
     others = [bench.submit(str(index)) for index in range(4)]
     bench.closed.add("first")
     bench.tick()
-    assert suspect.worker.seat.worker == "a"
+    assert suspect.worker.info.worker == "a"
     assert {record.worker.id for record in others} == {"b"}
 
 
@@ -180,7 +180,7 @@ def test_resumed_tokens_count_towards_the_limit_and_may_have_ended_the_request()
     with pytest.raises(RequestError, match="resume_ids"):
         bench.fleet.submit(Submission("bad", [1], params, "", [50]))
     record = bench.fleet.submit(Submission("open", [1], params, "", [4]))
-    bench.report("a", burst(record, 2, 5))
+    bench.report("a", output(record, 2, 5))
     bench.join("a", session=2)
     request = bench.last(wire.Submit)[1].request
     assert (ids(record), request.tokens, request.prompt_length) == ([5], [1, 4, 5], 1)
@@ -189,7 +189,7 @@ def test_resumed_tokens_count_towards_the_limit_and_may_have_ended_the_request()
 def test_masks_past_the_budget_end_the_request_and_none_is_cut_short():
     bench = Bench("a", max_mask_bytes=30)
     record, token = bench.submit(params=MASKED), Token(7, -1.0, mask=bytes(8), mask_logprobs=bytes(4))
-    bench.report("a", Burst(record.request.id, 0, 3, [token] * 3))
+    bench.report("a", RequestOutput(record.request.id, 0, 3, [token] * 3))
     assert record.tokens == [token] * 2
     assert (record.finish.reason, "--max-mask-bytes" in record.finish.message) == ("refused", True)
     assert bench.last(wire.Abort)[1].id == record.request.id
@@ -198,11 +198,13 @@ def test_masks_past_the_budget_end_the_request_and_none_is_cut_short():
 def test_past_the_budget_of_all_masks_the_largest_request_ends_and_a_closed_one_frees_its_share():
     bench, token = Bench("a", max_total_mask_bytes=60), Token(7, -1.0, mask=bytes(10))
     done, large, small = (bench.submit(id, MASKED) for id in ("done", "large", "small"))
-    bench.report("a", Burst(done.request.id, 0, 3, [token] * 5, finish=Finish("stop")))
+    bench.report("a", RequestOutput(done.request.id, 0, 3, [token] * 5, finish=Finish("stop")))
     bench.fleet.close(done)
-    bench.report("a", Burst(large.request.id, 0, 3, [token] * 4), Burst(small.request.id, 0, 3, [token] * 2))
+    bench.report(
+        "a", RequestOutput(large.request.id, 0, 3, [token] * 4), RequestOutput(small.request.id, 0, 3, [token] * 2)
+    )
     assert large.finish is None
-    bench.report("a", Burst(small.request.id, 0, 5, [token]))
+    bench.report("a", RequestOutput(small.request.id, 0, 5, [token]))
     assert ("--max-total-mask-bytes" in large.finish.message, small.finish) == (True, None)
 
 
@@ -215,12 +217,12 @@ def test_an_abort_reaches_the_samples_of_a_request_and_no_namesake():
     assert [record.id for record in records if record.finish] == ["r_0"]
 
 
-def test_a_burst_of_an_earlier_attempt_is_dropped_though_it_fits():
+def test_an_output_of_an_earlier_attempt_is_dropped_though_it_fits():
     bench = Bench("a")
     record = bench.submit()
-    late = burst(record, 3, 7)
+    late = output(record, 3, 7)
     bench.call(bench.fleet.control.pause("retract")), bench.follow("a"), bench.call(bench.fleet.control.resume())
-    bench.report("a", late, burst(record, 3, 8))
+    bench.report("a", late, output(record, 3, 8))
     assert ids(record) == [8]
 
 
@@ -233,7 +235,7 @@ def test_heartbeats_list_the_live_prefill_workers():
     assert bench.last(wire.Heartbeat)[1].prefill_endpoints == []
 
 
-def test_a_team_that_falls_silent_is_given_up_once_and_the_others_still_get_their_heartbeat():
+def test_a_group_that_falls_silent_is_given_up_once_and_the_others_still_get_their_heartbeat():
     bench = Bench("other")
     bench.join("a.0", worker="a", voters=2), bench.join("a.1", worker="a", voters=2)
     bench.now = 11

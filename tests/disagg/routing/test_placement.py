@@ -3,14 +3,14 @@
 from msgspec.structs import replace
 
 from engine.request import Finish
-from tests.disagg.routing.bench import PARAMS, Bench, burst
+from tests.disagg.routing.bench import PARAMS, Bench, output
 
 HISTORY = [7] * 40
 
 
 def finish(bench, record, *reply):
     worker = record.worker.id
-    bench.report(worker, burst(record, record.position, *reply, finish=Finish("stop")))
+    bench.report(worker, output(record, record.position, *reply, finish=Finish("stop")))
     return worker
 
 

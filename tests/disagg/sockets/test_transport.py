@@ -11,7 +11,7 @@ import zmq
 
 from disagg import wire
 from disagg.sockets.transport import Dialer, Listener, host_and_port, open_context
-from disagg.workers.idle import Doorbell
+from disagg.workers.idle import GroupSleeper
 from engine.errors import LaunchError
 from engine.request import Request, SamplingParams
 from engine.settings import Settings
@@ -119,12 +119,12 @@ def _has_ipv6():
 def test_a_rank_drops_and_counts_garbage_and_still_hears_a_ring(context_of):
     frames = malformed_frames()
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:
-        bell = Doorbell(Listener(context_of(), f"ipc://{folder}/bell-0"), [], lambda: 7)
-        other = Dialer(context_of(), f"ipc://{folder}/bell-0", "1")
-        for frame in (*frames, wire.encode(wire.Ring(7))):
+        sleeper = GroupSleeper(Listener(context_of(), f"ipc://{folder}/sleeper-0"), [], lambda: 7)
+        other = Dialer(context_of(), f"ipc://{folder}/sleeper-0", "1")
+        for frame in (*frames, wire.encode(wire.Wake(7))):
             other.socket.send(frame, zmq.NOBLOCK)
-        until(lambda: bell.sleep([], 0.1))
-    assert bell.counters["dropped_messages"] == len(frames)
+        until(lambda: sleeper.sleep([], 0.1))
+    assert sleeper.counters["dropped_messages"] == len(frames)
 
 
 def test_a_worker_drops_and_counts_garbage_from_its_router_and_its_prefill_worker(context_of, tiny):
@@ -139,11 +139,11 @@ def test_a_worker_drops_and_counts_garbage_from_its_router_and_its_prefill_worke
 
         name = worker.wait_until(lambda: heard(wire.Register), LAUNCH_SECONDS)
         router.send(name, wire.Heartbeat([prefill.endpoint], wire.State(serial=1), session=1, number=1))
-        worker.wait_until(lambda: prefill.send(name, wire.NoSuchFill(0)))
+        worker.wait_until(lambda: prefill.send(name, wire.NoSuchTransfer(0)))
         for listener in (router, prefill):
             for frame in frames:
                 listener.socket.send_multipart([name.encode(), frame])
         dropped = 2 * len(frames)
         worker.wait_until(lambda: heard(wire.Report, lambda it: it.stats.counters.get("dropped_messages") == dropped))
         router.send(name, wire.Submit(Request("after", [5], 1, SamplingParams(max_new_tokens=1)), session=1, number=2))
-        worker.wait_until(lambda: heard(wire.Report, lambda it: any(burst.tokens for burst in it.bursts)))
+        worker.wait_until(lambda: heard(wire.Report, lambda it: any(output.tokens for output in it.outputs)))

@@ -1,4 +1,4 @@
-"""Schedulers, fetchers and suppliers together, on a network that delays, loses and repeats messages."""
+"""Schedulers, receivers and senders together, on a network that delays, loses and repeats messages."""
 
 import random
 from collections import Counter, deque
@@ -7,9 +7,9 @@ import pytest
 
 from baton.sim.models import VOCAB
 from disagg import wire
-from disagg.transfer import fetcher, supplier
-from disagg.transfer.receiver import Fetcher
-from disagg.transfer.sender import Supplier
+from disagg.transfer import receiver, sender
+from disagg.transfer.receiver import KvReceiver
+from disagg.transfer.sender import KvSender
 from engine.limits import Limits
 from engine.request import Request, SamplingParams
 from tests.engines import Reply
@@ -25,15 +25,15 @@ class Site:
         self.promptness = promptness
         self.rng, self.loss, self.now = random.Random(seed), loss, 0.0
         self.decode = simulated_engine(limits, seed, overlap)
-        self.fetcher = Fetcher(self.decode.scheduler, self.decode, self._to_prefill, threshold, TIMEOUT)
+        self.receiver = KvReceiver(self.decode.scheduler, self.decode, self._to_prefill, threshold, TIMEOUT)
         self.prefills = {f"p{index}": simulated_engine(limits, seed, overlap) for index in range(prefills)}
-        self.suppliers = {
-            name: Supplier(engine.scheduler, engine, self._to_decode(name), VOCAB, TIMEOUT)
+        self.senders = {
+            name: KvSender(engine.scheduler, engine, self._to_decode(name), VOCAB, TIMEOUT)
             for name, engine in self.prefills.items()
         }
         self.outward, self.inward = deque(), deque()
         self.frozen, self.sent, self.replies = set(), [], {}
-        self.fetcher.set_endpoints(list(self.prefills), self.now)
+        self.receiver.set_endpoints(list(self.prefills), self.now)
 
     def submit(self, id, prompt, params, salt=""):
         self.replies[id] = Reply()
@@ -43,17 +43,17 @@ class Site:
         self.now += TICK
         self._deliver_pages()
         self.decode.loop.step(self._during_step)
-        self.fetcher.check(self.now)
-        self.fetcher.begin(self.now)
-        for burst in self.decode.scheduler.take_bursts():
-            self.replies[burst.id].take(burst)
+        self.receiver.check(self.now)
+        self.receiver.begin(self.now)
+        for output in self.decode.scheduler.take_outputs():
+            self.replies[output.id].take(output)
         while self.outward and self.rng.random() < 0.9:
             name, frame = self.outward.popleft()
-            self.suppliers[name].receive("d", wire.decode(frame, wire.to_prefill), self.now)
+            self.senders[name].receive("d", wire.decode(frame, wire.to_prefill), self.now)
         for name in sorted(self.prefills.keys() - self.frozen):
             self.prefills[name].loop.step()
-            self.suppliers[name].supply(self.now)
-            self.suppliers[name].borrow(self.now)
+            self.senders[name].supply(self.now)
+            self.senders[name].borrow(self.now)
 
     def run_until(self, done):
         for _ in range(20_000):
@@ -66,7 +66,7 @@ class Site:
         engines = [self.decode, *self.prefills.values()]
         self.run_until(lambda: not any(engine.scheduler.jobs for engine in engines))
         assert [engine.scheduler.cache.pool.in_use for engine in engines] == [0] * len(engines)
-        assert not self.decode.scheduler.cache.fills
+        assert not self.decode.scheduler.cache.transfers
 
     def _copies(self):
         return self.rng.choice((0, 2)) if self.rng.random() < self.loss else 1
@@ -84,19 +84,19 @@ class Site:
         return send
 
     def _during_step(self):
-        self.fetcher.begin(self.now, between_steps=False)
+        self.receiver.begin(self.now, between_steps=False)
         self._deliver_pages()
 
     def _deliver_pages(self):
         while self.inward and self.rng.random() < self.promptness:
             name, frame, payload = self.inward.popleft()
-            self.fetcher.receive(name, wire.decode(frame, wire.to_decode), payload, self.now)
+            self.receiver.receive(name, wire.decode(frame, wire.to_decode), payload, self.now)
 
 
 @pytest.fixture(autouse=True)
 def small_windows(monkeypatch):
-    monkeypatch.setattr(fetcher, "CREDIT_BYTES", 96)
-    monkeypatch.setattr(supplier, "MESSAGE_BYTES", 64)
+    monkeypatch.setattr(receiver, "CREDIT_BYTES", 96)
+    monkeypatch.setattr(sender, "MESSAGE_BYTES", 64)
 
 
 def random_run(seed):
@@ -126,7 +126,7 @@ def random_run(seed):
             del expected[victim]
     site.drain()
     assert {id: site.replies[id] for id in expected} == expected, f"seed {seed}"
-    return site.decode.scheduler.counters + site.fetcher.counters
+    return site.decode.scheduler.counters + site.receiver.counters
 
 
 def test_no_load_loses_a_request_changes_a_reply_or_leaks_a_page():
@@ -137,21 +137,21 @@ def test_no_load_loses_a_request_changes_a_reply_or_leaks_a_page():
     )
 
 
-def test_a_fill_is_computed_at_once_but_sent_only_after_the_step_in_flight():
+def test_a_transfer_is_computed_at_once_but_sent_only_after_the_step_in_flight():
     site, prompt, params = Site(Limits(CONTEXT, 40, 4, 4, 64, 0)), [1, 2, 3] * 3, SamplingParams(max_new_tokens=2)
     site.submit("a", prompt, params)
     site.decode.loop.step()
-    assert site.fetcher.has_new_fills
-    site.fetcher.begin(site.now, between_steps=False)
-    assert not site.fetcher.has_new_fills
-    prefill, supplier = site.prefills["p0"], site.suppliers["p0"]
-    supplier.receive("d", *site.sent, site.now)
+    assert site.receiver.has_new_transfers
+    site.receiver.begin(site.now, between_steps=False)
+    assert not site.receiver.has_new_transfers
+    prefill, sender = site.prefills["p0"], site.senders["p0"]
+    sender.receive("d", *site.sent, site.now)
     for _ in range(3):
         prefill.loop.step()
-        supplier.supply(site.now)
+        sender.supply(site.now)
     assert prefill.scheduler.counters["prefill_tokens"] == 8 and not site.inward
     site.drain()
-    assert site.fetcher.counters["remote_prefill_tokens"] == 8
+    assert site.receiver.counters["remote_prefill_tokens"] == 8
     assert site.replies["a"] == expected_reply(prompt, params, CONTEXT)
 
 
@@ -190,23 +190,26 @@ def fetches(site):
 def test_pages_arrive_while_the_prefill_is_still_running_and_the_tail_is_local():
     site = Site(LIMITS)
     site.submit("a", PROMPT, PARAMS)
-    site.run_until(lambda: site.fetcher.counters["kv_transfer_bytes"])
+    site.run_until(lambda: site.receiver.counters["kv_transfer_bytes"])
     assert site.prefills["p0"].scheduler.counters["prefill_tokens"] < 40
     site.drain()
     assert site.replies["a"] == EXPECTED
-    assert (site.fetcher.counters["remote_prefill_tokens"], site.decode.scheduler.counters["prefill_tokens"]) == (40, 3)
+    assert (site.receiver.counters["remote_prefill_tokens"], site.decode.scheduler.counters["prefill_tokens"]) == (
+        40,
+        3,
+    )
 
 
-def test_decoding_goes_on_while_a_fill_is_awaited():
+def test_decoding_goes_on_while_a_transfer_is_awaited():
     site = Site(LIMITS)
     site.frozen.add("p0")
     site.submit("long", PROMPT, PARAMS)
     site.submit("short", [1], SamplingParams(max_new_tokens=20))
     site.run_until(lambda: site.replies["short"].finish)
-    assert site.decode.scheduler.cache.fills and not site.replies["long"].tokens
+    assert site.decode.scheduler.cache.transfers and not site.replies["long"].tokens
 
 
-def test_requests_share_a_fill_and_it_outlives_the_first_of_them():
+def test_requests_share_a_transfer_and_it_outlives_the_first_of_them():
     site = Site(LIMITS)
     site.submit("a", PROMPT, PARAMS)
     site.submit("b", PROMPT, PARAMS)
@@ -223,11 +226,11 @@ def test_only_missing_pages_cross_and_a_salt_keeps_tenants_apart():
         site.submit(id, prompt, PARAMS, salt)
         site.drain()
     assert [fetch.first for fetch in fetches(site)] == [0, 5, 0]
-    assert [reply.tally.cached_tokens for reply in site.replies.values()] == [0, 20, 0]
-    assert site.fetcher.counters["kv_transfer_bytes"] == (5 + 5 + 10) * site.decode.page_bytes
+    assert [reply.stats.cached_tokens for reply in site.replies.values()] == [0, 20, 0]
+    assert site.receiver.counters["kv_transfer_bytes"] == (5 + 5 + 10) * site.decode.page_bytes
 
 
-def test_a_supplier_sends_no_more_than_its_credit():
+def test_a_sender_sends_no_more_than_its_credit():
     site = Site(LIMITS)
     site._deliver_pages = lambda: None
     site.submit("a", PROMPT, PARAMS)
@@ -254,7 +257,7 @@ def _freezing_the_first(site, send):
 @pytest.mark.parametrize("prefills", [1, 2])
 def test_a_silent_prefill_worker_is_replaced_by_another_or_by_the_decode_worker(prefills):
     site = Site(LIMITS, prefills)
-    site.fetcher._send = _freezing_the_first(site, site._to_prefill)
+    site.receiver._send = _freezing_the_first(site, site._to_prefill)
     site.submit("a", PROMPT, PARAMS)
     site.drain()
     assert site.replies["a"] == EXPECTED
@@ -278,8 +281,8 @@ def test_a_prefill_worker_borrows_the_last_reply_instead_of_computing_it():
     site.submit("second", second, PARAMS)
     site.drain()
     assert site.replies["second"] == expected_reply(second, PARAMS, CONTEXT)
-    assert site.replies["second"].tally.cached_tokens == 28
-    assert site.fetcher.counters["kv_lent_bytes"] == 5 * site.decode.page_bytes
+    assert site.replies["second"].stats.cached_tokens == 28
+    assert site.receiver.counters["kv_lent_bytes"] == 5 * site.decode.page_bytes
 
 
 def test_a_prefill_worker_with_other_weights_sends_no_page():
@@ -287,27 +290,29 @@ def test_a_prefill_worker_with_other_weights_sends_no_page():
     site.prefills["p0"].scheduler.change_weights("other")
     site.submit("a", PROMPT, PARAMS)
     site.drain()
-    assert (site.replies["a"], len(fetches(site)), site.fetcher.counters["kv_transfer_bytes"]) == (EXPECTED, 1, 0)
+    assert (site.replies["a"], len(fetches(site)), site.receiver.counters["kv_transfer_bytes"]) == (EXPECTED, 1, 0)
 
 
-def test_a_prefill_worker_that_changes_its_weights_first_ends_the_fill_it_was_sending():
+def test_a_prefill_worker_that_changes_its_weights_first_ends_the_transfer_it_was_sending():
     site = Site(LIMITS)
     site.submit("a", PROMPT, PARAMS)
-    site.run_until(lambda: site.fetcher.counters["kv_transfer_bytes"])
+    site.run_until(lambda: site.receiver.counters["kv_transfer_bytes"])
     site.prefills["p0"].loop.settle()
     site.prefills["p0"].replace_weights(None, "1", None)
     site.drain()
     assert site.replies["a"] == EXPECTED
-    assert 0 < site.fetcher.counters["remote_prefill_tokens"] < 40
+    assert 0 < site.receiver.counters["remote_prefill_tokens"] < 40
 
 
 def test_pages_that_are_cut_short_are_not_written_and_their_sender_is_given_up():
     site = Site(LIMITS)
     site.submit("a", PROMPT, PARAMS)
     site.run_until(lambda: fetches(site))
-    site.fetcher.receive("p0", wire.Pages(fetches(site)[0].fill, 0, 2), memoryview(bytes(site.decode.page_bytes)), 0)
+    site.receiver.receive(
+        "p0", wire.Pages(fetches(site)[0].transfer, 0, 2), memoryview(bytes(site.decode.page_bytes)), 0
+    )
     site.drain()
-    assert (site.replies["a"], site.fetcher.counters["kv_transfer_bytes"]) == (EXPECTED, 0)
+    assert (site.replies["a"], site.receiver.counters["kv_transfer_bytes"]) == (EXPECTED, 0)
 
 
 @pytest.mark.parametrize(("first", "count", "lent"), [(3, 2, 2), (4, 2, 0), (5, 1, 0), (-1, 2, 0)])
@@ -318,13 +323,13 @@ def test_only_complete_pages_are_lent(first, count, lent):
     site.frozen.add("p0")
     site.submit("five more", PROMPT, PARAMS)
     site.run_until(lambda: len(fetches(site)) == 2)
-    site.fetcher.receive("p0", wire.Borrow(fetches(site)[1].fill, 7, first, count), memoryview(b""), site.now)
+    site.receiver.receive("p0", wire.Borrow(fetches(site)[1].transfer, 7, first, count), memoryview(b""), site.now)
     assert (site.sent[-1].loan, len(site.sent[-1].data)) == (7, lent * site.decode.page_bytes)
 
 
 def test_a_long_prompt_leaves_the_device_in_few_copies(monkeypatch):
     """In the proportions of an 8B model, whose page fills a message."""
-    for module, name, pages in ((fetcher, "CREDIT", 32), (supplier, "READ", 16), (supplier, "MESSAGE", 1)):
+    for module, name, pages in ((receiver, "CREDIT", 32), (sender, "READ", 16), (sender, "MESSAGE", 1)):
         monkeypatch.setattr(module, f"{name}_BYTES", 8 * pages)
     site, reads = Site(Limits(300, 300, 1, 1, 128), promptness=0.7), []
     read_pages = site.prefills["p0"].read_pages

@@ -1,4 +1,4 @@
-"""New weights reach every rank: in teams, on other hosts, after a freeze, and after the router has restarted."""
+"""New weights reach every rank: in groups, on other hosts, after a freeze, and after the router has restarted."""
 
 import os
 import shutil
@@ -63,11 +63,11 @@ def test_weights_that_overflow_when_they_are_rounded_are_refused(tiny, tmp_path)
         engine.weights.examine(tmp_path / "w", lambda numbers: None)
 
 
-def test_teams_change_their_weights_together_while_they_serve(target, tmp_path):
+def test_groups_change_their_weights_together_while_they_serve(target, tmp_path):
     new = tiny_model(tmp_path / "new", seed=4, num_hidden_layers=TARGET_LAYERS)
     settings = {**drafter_settings("EAGLE", tmp_path), "speculative_num_steps": 2}  # it shares the target's embedding
-    teams = ("--dp-size", 2, "--enable-dp-attention", "--prefill-tp-size", 2)
-    flags, env = (*ALL_REMOTE, *teams, *as_flags(settings)), planted("slow-rank")
+    groups = ("--dp-size", 2, "--enable-dp-attention", "--prefill-tp-size", 2)
+    flags, env = (*ALL_REMOTE, *groups, *as_flags(settings)), planted("slow-rank")
     with Fleet(target, *flags, env=env) as fleet, ThreadPoolExecutor(1) as pool:
         streaming = pool.submit(served, fleet, mixed_jobs(count=2, new_tokens=400))
         fleet.wait_until(lambda: all(each["running"] for each in fleet.workers() if each["role"] == "decode"))
@@ -81,7 +81,7 @@ def test_teams_change_their_weights_together_while_they_serve(target, tmp_path):
         assert any(len(info["weight_versions"]) > 1 for info in streaming.result(120))
         infos, fresh = served(fleet, JOBS, at_once=False), replies_of(new, JOBS, **settings)
         assert_same_bits(infos, fresh)
-        assert [info["spec_accept_token_num"] for info in infos] == [each.tally.accepted_tokens for each in fresh]
+        assert [info["spec_accept_token_num"] for info in infos] == [each.stats.accepted_tokens for each in fresh]
         assert [each["weight_version"] for each in fleet.workers()] == ["v3"] * 4
         assert_all_pages_come_back(fleet)
 

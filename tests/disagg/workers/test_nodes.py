@@ -42,12 +42,12 @@ def wait_for_one_worker(fleet, version="default"):
 
 
 def test_two_nodes_serve_take_an_update_and_meet_again_after_one_dies(fleet, tiny, tmp_path):
-    team = ("--tp-size", 2, "--nnodes", 2, "--dist-init-addr", free_address(), "--worker-timeout", 2)
+    group = ("--tp-size", 2, "--nnodes", 2, "--dist-init-addr", free_address(), "--worker-timeout", 2)
     new = tiny_model(tmp_path / "new", seed=3)
     with ExitStack() as stack:
 
         def node(rank):
-            flags = (*fleet.worker_flags, *team, "--node-rank", rank, "--weights-dir", tmp_path / f"node{rank}")
+            flags = (*fleet.worker_flags, *group, "--node-rank", rank, "--weights-dir", tmp_path / f"node{rank}")
             return stack.enter_context(Command(*flags, env=KEY))
 
         second = node(1)
@@ -79,9 +79,9 @@ def test_ranks_whose_devices_wait_for_ever_end_by_themselves(fleet):
     ("change", "reason"), [({}, "differ in their checkpoint"), ({"num_key_value_heads": 3}, "rank 1 could not start")]
 )
 def test_nodes_that_differ_say_so(fleet, tmp_path, change, reason):
-    team = (*fleet.worker_flags, "--tp-size", 2, "--nnodes", 2, "--dist-init-addr", free_address())
+    group = (*fleet.worker_flags, "--tp-size", 2, "--nnodes", 2, "--dist-init-addr", free_address())
     other = ("--node-rank", 1, "--model-path", tiny_model(tmp_path, seed=3, **change))
-    with Command(*team, env=KEY) as first, Command(*team, *other, env=KEY) as second:
+    with Command(*group, env=KEY) as first, Command(*group, *other, env=KEY) as second:
         assert (first.process.wait(120), second.process.wait(120)) == (1, 1)
         assert reason in first.log() + second.log()
 

@@ -59,8 +59,8 @@ def test_a_head_drafts_the_same_beside_a_divided_target(target, tmp_path):
     with Fleet(target, *ALL_REMOTE, "--tp-size", 2, "--prefill-tp-size", 2, *as_flags(settings)) as fleet:
         infos = served(fleet, JOBS)
     assert_same_bits(infos, one_rank)
-    assert [info["spec_accept_token_num"] for info in infos] == [each.tally.accepted_tokens for each in one_rank]
-    assert sum(each.tally.accepted_tokens for each in one_rank) > 0
+    assert [info["spec_accept_token_num"] for info in infos] == [each.stats.accepted_tokens for each in one_rank]
+    assert sum(each.stats.accepted_tokens for each in one_rank) > 0
 
 
 @pytest.mark.parametrize(

@@ -18,13 +18,15 @@ def _seeded() -> None:
 
 @pytest.fixture
 def open_kind(tmp_path: Path) -> Iterator[Callable[..., Device]]:
-    """Opens "reference" or a tier. Each has a board of its own, so that it really uses the threads it is given."""
+    """Opens "reference" or a tier. Each has busy flags of its own, so that it really uses the threads it is given."""
     opened: list[Device] = []
 
     def open_one(kind: str, threads: int = 2, quantized: bool = False) -> Device:
-        board = tmp_path / f"board-{len(opened)}"
+        busy_flags = tmp_path / f"flags-{len(opened)}"
         opened.append(
-            ReferenceDevice(quantized=quantized) if kind == "reference" else CpuDevice(threads, kind, board, quantized)
+            ReferenceDevice(quantized=quantized)
+            if kind == "reference"
+            else CpuDevice(threads, kind, busy_flags, quantized)
         )
         return opened[-1]
 

@@ -25,7 +25,7 @@ def test_a_step_is_launched_before_the_previous_one_finishes(tiny, device, overl
             if len(steps) > 1:
                 previous_was_running.append(not steps[-2].publish_ready.wait(0))
             result = step.result
-            step.result = lambda meanwhile: (gate.set(), result(meanwhile))[1]
+            step.result = lambda on_wait: (gate.set(), result(on_wait))[1]
             return step
 
         engine.executor.launch = held_launch

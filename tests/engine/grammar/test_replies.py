@@ -64,14 +64,14 @@ def test_speculation_and_retraction_change_nothing(target, plain, tmp_path, draf
     settings = drafter_settings(drafter, tmp_path) | {"speculative_num_steps": 3} if drafter else {}
     replies = replies_of(target, JOBS, max_total_tokens=640, **settings)
     assert replies == plain
-    assert sum(reply.tally.retractions for reply in replies) > 0
+    assert sum(reply.stats.retractions for reply in replies) > 0
     if drafter:
-        accepted = sum(reply.tally.accepted_tokens for reply in replies)
-        assert 0 < accepted < sum(reply.tally.drafted_tokens for reply in replies)
+        accepted = sum(reply.stats.accepted_tokens for reply in replies)
+        assert 0 < accepted < sum(reply.stats.drafted_tokens for reply in replies)
 
 
 def test_a_refused_grammar_ends_only_its_own_request(target, plain):
     first, refused, second = replies_of(target, [JOBS[0], job(0, {"contains": {}}), JOBS[1]])
     assert [first, second] == plain[:2]
     assert (refused.finish.reason, refused.finish.message) == ("refused", "contains at # cannot be enforced")
-    assert len(refused.bursts) == 1
+    assert len(refused.outputs) == 1

@@ -17,20 +17,20 @@ def add(scheduler, length, new_tokens=32, emitted=0):
 
 def burst(lengths, shared=True, **request):
     scheduler = Scheduler(Limits(4096, 2000, PAGE, 64, 512), "weights", DraftLength(0))
-    scheduler.cache.fill_threshold, scheduler.shares_cores = 64, lambda: shared
+    scheduler.cache.transfer_threshold, scheduler.shares_cores = 64, lambda: shared
     for length in lengths:
         add(scheduler, length, **request)
-    assert rows(scheduler) == 0 and len(scheduler.cache.fills) == len(lengths)
+    assert rows(scheduler) == 0 and len(scheduler.cache.transfers) == len(lengths)
     return scheduler
 
 
-def fill_next(scheduler):
-    fill = next(iter(scheduler.cache.fills.values()))
-    scheduler.cache.filled(fill, len(fill.pages))
+def transfer_next(scheduler):
+    transfer = next(iter(scheduler.cache.transfers.values()))
+    scheduler.cache.filled(transfer, len(transfer.pages))
 
 
 def rows(scheduler):
-    return len(scheduler.plan().leases)
+    return len(scheduler.plan().tables)
 
 
 @pytest.mark.parametrize(
@@ -51,35 +51,35 @@ def test_how_many_rows_the_first_step_has(lengths, options, first_step):
     scheduler = burst(lengths, **options)
     for _ in range(first_step):
         assert rows(scheduler) == 0
-        fill_next(scheduler)
+        transfer_next(scheduler)
     assert rows(scheduler) == first_step
 
 
 def test_a_local_prompt_starts_at_once_and_nothing_waits_beside_a_running_stream():
     scheduler = burst([128] * 16)
-    fill_next(scheduler)
+    transfer_next(scheduler)
     add(scheduler, 40)
     assert rows(scheduler) == 2
-    fill_next(scheduler)
+    transfer_next(scheduler)
     assert rows(scheduler) == 3
 
 
 def test_later_arrivals_cannot_stretch_the_wait():
     scheduler = burst([128, 513, 513])
-    fill_next(scheduler)
+    transfer_next(scheduler)
     waited = 0
     while not rows(scheduler):
         add(scheduler, 513), add(scheduler, 513)
-        fill_next(scheduler)
+        transfer_next(scheduler)
         waited += 512
     assert waited == 2048
 
 
 def test_the_wait_ends_with_the_prefill_worker():
     scheduler = burst([128] * 16)
-    fill_next(scheduler)
+    transfer_next(scheduler)
     assert rows(scheduler) == 0
-    scheduler.cache.fill_threshold = None
-    for fill in list(scheduler.cache.fills.values()):
-        scheduler.cache.abandon(fill)
+    scheduler.cache.transfer_threshold = None
+    for transfer in list(scheduler.cache.transfers.values()):
+        scheduler.cache.abandon(transfer)
     assert rows(scheduler) == 5

@@ -18,11 +18,11 @@ def add(engine, arrival, prompt, new_tokens):
 
 
 def finish(engine):
-    bursts = []
+    outputs = []
     for _ in range(1000):
         if not engine.loop.step():
-            return bursts
-        bursts += engine.scheduler.take_bursts()
+            return outputs
+        outputs += engine.scheduler.take_outputs()
     raise AssertionError("no end")
 
 
@@ -41,16 +41,16 @@ def test_no_step_is_spent_past_a_known_end():
 
 def test_a_shortage_retracts_the_youngest_and_never_the_oldest():
     engine = engine_with([([1], 36), ([2], 36), ([3], 36)], pages=10)
-    bursts = finish(engine)
-    assert {burst.id for burst in bursts if burst.tally and burst.tally.retractions} == {"1", "2"}
-    assert [burst.id for burst in bursts if burst.finish] == ["0", "1", "2"]
+    outputs = finish(engine)
+    assert {output.id for output in outputs if output.stats and output.stats.retractions} == {"1", "2"}
+    assert [output.id for output in outputs if output.finish] == ["0", "1", "2"]
 
 
 def test_an_older_request_that_comes_back_takes_a_younger_ones_pages():
     engine = engine_with([([1] * 30, 9)], pages=10, step_tokens=64)
     engine.loop.step()
     add(engine, -1, [2] * 30, 9)
-    assert [burst.id for burst in finish(engine) if burst.finish] == ["-1", "0"]
+    assert [output.id for output in finish(engine) if output.finish] == ["-1", "0"]
 
 
 def test_a_prompt_sent_many_times_at_once_is_computed_once():

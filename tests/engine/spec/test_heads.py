@@ -42,8 +42,8 @@ def test_a_heads_logits_match_its_definition(kind, target, tmp_path):
         generate(engine, [(list(range(20, 33)), SamplingParams(max_new_tokens=0))])  # the rest starts from its pages
         records = record_drafts(engine)
         (reply,) = generate(engine, [(list(range(20, 45)), params)])
-    assert reply.tally.cached_tokens == 12
-    assert 0 < reply.tally.accepted_tokens < reply.tally.drafted_tokens
+    assert reply.stats.cached_tokens == 12
+    assert 0 < reply.stats.accepted_tokens < reply.stats.drafted_tokens
     assert len(records) >= 3 * STEPS
     for tokens, drafts, logits in records:
         torch.testing.assert_close(logits, head.logits(target, tokens, drafts), atol=2e-4, rtol=0)

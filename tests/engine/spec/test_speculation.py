@@ -26,15 +26,15 @@ def drafter(request, tmp_path_factory):
 
 
 def drafts(replies):
-    return [(each.tally.verify_steps, each.tally.drafted_tokens, each.tally.accepted_tokens) for each in replies]
+    return [(each.stats.verify_steps, each.stats.drafted_tokens, each.stats.accepted_tokens) for each in replies]
 
 
 def assert_some_accepted_and_some_rejected(replies):
     for greedy in (True, False):
-        tallies = [
-            reply.tally for reply, (_, params) in zip(replies, JOBS, strict=True) if (params.temperature == 0) == greedy
+        stats = [
+            reply.stats for reply, (_, params) in zip(replies, JOBS, strict=True) if (params.temperature == 0) == greedy
         ]
-        assert 0 < sum(each.accepted_tokens for each in tallies) < sum(each.drafted_tokens for each in tallies)
+        assert 0 < sum(each.accepted_tokens for each in stats) < sum(each.drafted_tokens for each in stats)
 
 
 @pytest.mark.parametrize(
@@ -51,7 +51,7 @@ def test_replies_are_unchanged_cold_and_warm(target, plain, drafter, variant):
     with running(target, **drafter, **variant) as engine:
         cold, warm = generate(engine, JOBS), generate(engine, JOBS)
     assert cold == warm == plain
-    assert sum(reply.tally.cached_tokens for reply in warm) > 0
+    assert sum(reply.stats.cached_tokens for reply in warm) > 0
     if variant:  # an adaptive length depends on timing
         assert_some_accepted_and_some_rejected(cold)
 
@@ -59,7 +59,7 @@ def test_replies_are_unchanged_cold_and_warm(target, plain, drafter, variant):
 def test_replies_are_unchanged_under_retraction(target, plain, drafter):
     replies = replies_of(target, JOBS, **drafter, speculative_num_steps=3, max_total_tokens=208)
     assert replies == plain
-    assert sum(reply.tally.retractions for reply in replies) > 0
+    assert sum(reply.stats.retractions for reply in replies) > 0
     assert_some_accepted_and_some_rejected(replies)
 
 
@@ -86,8 +86,8 @@ def test_draft_kv_is_kept_up_while_the_length_is_zero(target, drafter, device):
             tokens = prompt + reply.ids
             job = engine.scheduler.add(Request("again", tokens, len(tokens), SamplingParams(max_new_tokens=0)), True)
             engine.loop.step()
-            assert job.lease.sealed >= 4
-            return bytes(engine.executor.read_pages(job.lease.pages[: job.lease.sealed]))
+            assert job.table.sealed >= 4
+            return bytes(engine.executor.read_pages(job.table.pages[: job.table.sealed]))
 
     assert pages_after([3]) == pages_after([0]) == pages_after([0, 0, 1, 3, 2])
 
@@ -108,7 +108,7 @@ def test_a_model_drafting_for_itself_has_every_draft_accepted(target, real):
 
 
 @pytest.mark.parametrize("cut", range(2, 8))
-def test_a_burst_is_cut_at_the_right_token(tmp_path, cut):
+def test_an_output_is_cut_at_the_right_token(tmp_path, cut):
     model, prompt, params = tiny_model(tmp_path), [1, 2, 3], SamplingParams(max_new_tokens=12, seed=2)
     (whole,) = replies_of(model, [(prompt, params)])
     assert len(set(whole.ids[:8])) == 8
@@ -118,7 +118,7 @@ def test_a_burst_is_cut_at_the_right_token(tmp_path, cut):
     replies += replies_of(model, [(prompt, params)], **settings, context_length=len(prompt) + cut)
     assert [reply.tokens for reply in replies] == [whole.tokens[:cut]] * 3
     assert [reply.finish.reason for reply in replies] == ["stop", "length", "length"]
-    assert [1 + reply.tally.verify_steps + reply.tally.accepted_tokens for reply in replies] == [cut] * 3
+    assert [1 + reply.stats.verify_steps + reply.stats.accepted_tokens for reply in replies] == [cut] * 3
 
 
 @pytest.mark.parametrize("graph", ["single", "per-step"])

@@ -60,7 +60,7 @@ def test_the_trace_shows_the_overlap(tiny, tmp_path, device, overlap):
             gate = threading.Event()
             engine.device.forward_stream.call(lambda: gate.wait(DEADLINE))
             result = (step := launch(plan, after_pause)).result
-            step.result = lambda meanwhile: (gate.set(), result(meanwhile))[1]
+            step.result = lambda on_wait: (gate.set(), result(on_wait))[1]
             return step
 
         engine.executor.launch = held_launch

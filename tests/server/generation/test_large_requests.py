@@ -7,13 +7,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from engine.request import Finish, SamplingParams, Tally, Token
+from engine.request import Finish, RequestStats, SamplingParams, Token
 from engine.settings import Settings
 from server.generation.admission import admit
 from server.generation.choice import Choice
 from server.generation.logprob_budget import LogprobBudget
 from server.generation.reply import Format, Reply
-from server.generation.sampling import Job
+from server.generation.sampling import TokenizedRequest
 from server.limits import MAX_REQUEST_TOKENS
 from server.monitoring.metrics import Latencies
 from server.routes.completions import CompletionFormat, CompletionRequest
@@ -112,7 +112,7 @@ def test_prompts_share_what_their_sampling_fields_make(tmp_path):
 
 def test_the_default_limit_leaves_room_for_ordinary_use():
     def is_watched(count, length, **params):
-        jobs = [Job("", [5] * length, SamplingParams(**params), TextOptions(), with_logprobs=True)] * count
+        jobs = [TokenizedRequest("", [5] * length, SamplingParams(**params), TextOptions(), with_logprobs=True)] * count
         return LogprobBudget(jobs, Settings().max_reply_logprobs, 1 << 17, "logprobs")._is_at_risk
 
     assert not is_watched(1, 10, top_logprobs=20) and not is_watched(16, 10)
@@ -150,8 +150,8 @@ class Stream:
         self.finish = self.finish or Finish("abort")
 
 
-def admitted(tmp_path, jobs, meanwhile):
-    """The choices. `meanwhile` is given them in the event loop's next round."""
+def admitted(tmp_path, jobs, on_wait):
+    """The choices. `on_wait` is given them in the event loop's next round."""
     latencies = SimpleNamespace(request=SimpleNamespace(observe=lambda seconds: None))
     service = SimpleNamespace(
         router=SimpleNamespace(submit=Stream),
@@ -162,7 +162,7 @@ def admitted(tmp_path, jobs, meanwhile):
 
     async def run():
         choices = []
-        asyncio.get_running_loop().call_soon(meanwhile, choices)
+        asyncio.get_running_loop().call_soon(on_wait, choices)
         await admit(service, SimpleNamespace(id="", hold=lambda places, tokens: None), jobs, 0.0, choices)
         return choices
 
@@ -170,7 +170,10 @@ def admitted(tmp_path, jobs, meanwhile):
 
 
 def samples(count, length, **params):
-    return [Job("", [5] * length, SamplingParams(choice=each, **params), TextOptions()) for each in range(count)]
+    return [
+        TokenizedRequest("", [5] * length, SamplingParams(choice=each, **params), TextOptions())
+        for each in range(count)
+    ]
 
 
 @pytest.mark.parametrize(("aborted", "finished"), [(1, 1), (2, 6)])
@@ -240,9 +243,9 @@ def test_a_long_prompt_is_echoed_off_the_event_loop(tmp_path, streamed):
         metrics=SimpleNamespace(generated_tokens=0),
         open_logprobs=None,
     )
-    job, stream = Job("", prompt, SamplingParams(), TextOptions()), Stream()
+    job, stream = TokenizedRequest("", prompt, SamplingParams(), TextOptions()), Stream()
     stream.tokens, stream.finish = [Token(prompt[0], -1.0)], Finish("length")
-    stream.tally, stream.versions = Tally(), [("0", 0)]
+    stream.stats, stream.versions = RequestStats(), [("0", 0)]
     format = CompletionFormat(model, CompletionRequest(prompt=prompt, echo=True), [prompt])
     reply = Reply(service, [job], format, streamed, {})
     reply._choices.append(Choice(0, job, stream, model.tokenizer, Latencies(), 0.0))

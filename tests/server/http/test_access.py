@@ -203,12 +203,12 @@ async def test_a_bug_is_a_500_that_leads_to_the_log(caplog):
 
 async def test_open_bodies_share_one_budget_and_give_it_back(monkeypatch):
     monkeypatch.setattr(gate, "MAX_OPEN_BODY_BYTES", 100)
-    client, meanwhile = client_of(), []
+    client, on_wait = client_of(), []
 
     async def slow_body():
         yield b"x" * 60
-        meanwhile.append((await client.post("/tokenize", content=b"x" * 60)).status_code)
+        on_wait.append((await client.post("/tokenize", content=b"x" * 60)).status_code)
 
     assert (await client.post("/tokenize", content=slow_body())).status_code == 400  # it is not JSON
-    assert meanwhile == [429]
+    assert on_wait == [429]
     assert (await client.post("/tokenize", content=b"x" * 100)).status_code == 400

@@ -7,7 +7,7 @@ import json
 import pytest
 
 from engine.errors import RequestError
-from engine.request import Finish, Tally
+from engine.request import Finish, RequestStats
 from server.generation.choice import Choice
 from server.monitoring.metrics import Latencies
 from server.routes.chat import ChatFormat, ChatRequest
@@ -110,7 +110,7 @@ def reply(model, text, ending="stop", **fields):
         body = request(**fields)
         format, stream = ChatFormat(model, body), ScriptedStream(bursts, Finish(ending))
         (job,), format.expected = body.prepare(model, "id", None)
-        stream.tally, stream.versions, stream.scores, stream.failovers = Tally(), [("0", 0)], [], 0
+        stream.stats, stream.versions, stream.scores, stream.failovers = RequestStats(), [("0", 0)], [], 0
         stream.scored_by = None
         choice, deltas = Choice(0, job, stream, model.tokenizer, Latencies(), 0.0), []
         while len(bursts) > 1 and choice.finish is None:

@@ -8,7 +8,7 @@ from engine.request import Finish, SamplingParams
 from engine.weights.files import model_folder
 from server.generation.choice import Choice
 from server.generation.resume import resumed
-from server.generation.sampling import Job
+from server.generation.sampling import TokenizedRequest
 from server.monitoring.metrics import Latencies
 from server.text.detokenizer import TextOptions
 from server.text.tokenizer import Tokenizer
@@ -42,6 +42,6 @@ def test_any_cut_gives_the_undisturbed_text():
         start = rng.randrange(len(text))
         stops = (text[start : start + rng.randint(1, 8)] + rng.choice(["", "?"]),) * rng.choice([0, 1, 1, 1])
         options = TextOptions(stops, keep_stop=rng.random() < 0.3, min_tokens=rng.choice([0, 0, 5]))
-        job = Job("id", [100], SamplingParams(), options)
+        job = TokenizedRequest("id", [100], SamplingParams(), options)
         held += asyncio.run(check_every_cut(tokenizer, job, tokenizer.encode(text)))
     assert held > 200

@@ -12,7 +12,7 @@ from tokenizers import decoders, models, normalizers, processors
 from engine.request import Finish, SamplingParams, Token
 from engine.weights.files import model_folder
 from server.generation.choice import Choice
-from server.generation.sampling import Job
+from server.generation.sampling import TokenizedRequest
 from server.monitoring.metrics import Latencies
 from server.text.detokenizer import Detokenizer, TextOptions
 from server.text.tokenizer import Tokenizer
@@ -82,7 +82,7 @@ def follow(
 ) -> tuple[str, list[int], str, str | int | None]:
     """What a streaming client sees: the text, the ids, why it ended, and on what."""
     stream = ScriptedStream(bursts, Finish(reason))
-    choice = Choice(0, Job("id", prompt, SamplingParams(), options), stream, tokenizer, Latencies(), 0.0)
+    choice = Choice(0, TokenizedRequest("id", prompt, SamplingParams(), options), stream, tokenizer, Latencies(), 0.0)
 
     async def read() -> list:
         spans = []

@@ -14,7 +14,7 @@ struct Runtime {
     Pool pool;
     Stream streams[3] = {{pool, true}, {pool, false}, {pool, false}};
 
-    Runtime(int threads, const Board& board) : pool(threads, board) {}
+    Runtime(int threads, const BusyFlags& busy_flags) : pool(threads, busy_flags) {}
 };
 
 // Null if this CPU cannot run the tier.
@@ -57,8 +57,8 @@ EXPORT void baton_pack(char* packed, const Bf16* source, int64_t first_row, int6
 }
 
 // Null if the threads cannot be started.
-EXPORT Runtime* baton_open(int threads, int cores, Board::Flag* flags, int slots) {
-    auto runtime = std::make_unique<Runtime>(threads, Board(flags, slots, cores));
+EXPORT Runtime* baton_open(int threads, int cores, BusyFlags::Flag* flags, int slots) {
+    auto runtime = std::make_unique<Runtime>(threads, BusyFlags(flags, slots, cores));
     try {
         runtime->pool.start();
         for (Stream& stream : runtime->streams) stream.start();
@@ -77,7 +77,7 @@ EXPORT void baton_free(Runtime* runtime) { delete runtime; }
 
 EXPORT int baton_share(Runtime* runtime) { return runtime->pool.last_share(); }
 
-EXPORT bool baton_shares_cores(Runtime* runtime) { return runtime->pool.board().has_others(); }
+EXPORT bool baton_shares_cores(Runtime* runtime) { return runtime->pool.busy_flags().has_others(); }
 
 EXPORT int64_t baton_progress(Runtime* runtime) {
     int64_t kernels = 0;

@@ -12,8 +12,8 @@ from baton.sim.faults.seeds import main, run_seeds
 from baton.sim.faults.trial import Trial
 from disagg.routing.control import Control
 from disagg.routing.fleet import Fleet
-from disagg.transfer.receiver import Fetcher
-from disagg.transfer.sender import Supplier
+from disagg.transfer.receiver import KvReceiver
+from disagg.transfer.sender import KvSender
 from disagg.weights.steps import Silence, Step
 from disagg.workers.worker import Worker
 from engine.loop import Loop
@@ -35,24 +35,24 @@ MECHANISMS = (
 
 # A method, a piece of its source, what replaces that, and what the failure says.
 BUGS = {
-    "a repeated burst is appended again": (
-        *(Fleet._take_burst, "burst.start == record.position", "burst.start <= record.position"),
+    "a repeated output is appended again": (
+        *(Fleet._take_output, "output.start == record.position", "output.start <= record.position"),
         "request r",
     ),
     "a page that straddles an update is named": (
-        *(PrefixCache.seal, "[] if lease.mixed else ", ""),
+        *(PrefixCache.seal, "[] if table.mixed else ", ""),
         "KV of other weights",
     ),
     "pages may arrive while a step in flight still writes to them": (
-        *(Fetcher.begin, "has_credit=between_steps", "has_credit=True"),
+        *(KvReceiver.begin, "has_credit=between_steps", "has_credit=True"),
         "page",
     ),
     "no pages are reserved for the step in flight": (
         *(Scheduler._decode, " + sum(in_flight)", ""),
         "writes past the pages",
     ),
-    "a closed fill keeps its pages": (
-        *(Supplier._drop, "self._scheduler.abort(order.job.request.id)", "pass"),
+    "a closed transfer keeps its pages": (
+        *(KvSender._drop, "self._scheduler.abort(order.seq.request.id)", "pass"),
         "never came to rest",
     ),
     "a lost command goes unnoticed": (

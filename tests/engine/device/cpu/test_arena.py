@@ -47,7 +47,7 @@ def new_device(files, tmp_path):
     with ExitStack() as cleanup:
 
         def new(**options):
-            device = CpuDevice(2, board=tmp_path / "board", **{"files": files, **options})
+            device = CpuDevice(2, busy_flags=tmp_path / "flags", **{"files": files, **options})
             cleanup.callback(device.close)
             return device
 

@@ -11,14 +11,14 @@ import pytest
 import torch
 
 from engine.device.cpu import CpuDevice
-from engine.device.cpu.busy_flags import BOARD_SLOTS, board_path, open_board
+from engine.device.cpu.busy_flags import FLAG_SLOTS, busy_flags_path, open_busy_flags
 from tests.engine.device.support import DEADLINE, count_of, finish
 
 
 @pytest.fixture
-def board(tmp_path, monkeypatch):
+def busy_flags(tmp_path, monkeypatch):
     monkeypatch.setattr("engine.device.cpu.usable_cores", lambda: 5)
-    return tmp_path / "board"
+    return tmp_path / "flags"
 
 
 def launch_work(device):
@@ -38,16 +38,16 @@ def share_of(device):
     return device.threads_in_use()
 
 
-def flags(board):
-    return [flag for (flag,) in struct.iter_unpack("q", board.read_bytes()) if flag]
+def flags(busy_flags):
+    return [flag for (flag,) in struct.iter_unpack("q", busy_flags.read_bytes()) if flag]
 
 
-def test_an_idle_workers_cores_go_to_a_busy_one(board):
-    with closing(CpuDevice(board=board)) as first, closing(CpuDevice(board=board)) as second:
+def test_an_idle_workers_cores_go_to_a_busy_one(busy_flags):
+    with closing(CpuDevice(busy_flags=busy_flags)) as first, closing(CpuDevice(busy_flags=busy_flags)) as second:
         assert share_of(first) == 5
 
         def shares_while_both_are_busy():
-            eventually(lambda: not flags(board))
+            eventually(lambda: not flags(busy_flags))
             started, gate = threading.Event(), threading.Event()
             launch_work(first)
             first.forward_stream.call(lambda: (started.set(), gate.wait(DEADLINE)))
@@ -57,13 +57,13 @@ def test_an_idle_workers_cores_go_to_a_busy_one(board):
             return share
 
         eventually(lambda: shares_while_both_are_busy() == 2)  # the odd core stays with the earlier worker
-        eventually(lambda: not flags(board))
+        eventually(lambda: not flags(busy_flags))
         assert share_of(second) == 5
 
 
-@pytest.mark.parametrize("others, share", [(1, 2), (2, 1), (BOARD_SLOTS, 1)])
-def test_the_flags_of_killed_workers_expire(board, others, share):
-    with closing(CpuDevice(board=board)) as device, closing(open_board(board)) as shared:
+@pytest.mark.parametrize("others, share", [(1, 2), (2, 1), (FLAG_SLOTS, 1)])
+def test_the_flags_of_killed_workers_expire(busy_flags, others, share):
+    with closing(CpuDevice(busy_flags=busy_flags)) as device, closing(open_busy_flags(busy_flags)) as shared:
 
         def share_beside_others():
             shared[: 8 * others] = struct.pack("q", time.monotonic_ns() + 200_000_000) * others
@@ -73,31 +73,31 @@ def test_the_flags_of_killed_workers_expire(board, others, share):
         eventually(lambda: share_of(device) == 5)
 
 
-def test_garbage_on_the_board_is_ignored_and_threads_is_a_cap(board):
-    with closing(open_board(board)) as shared:
+def test_garbage_on_the_board_is_ignored_and_threads_is_a_cap(busy_flags):
+    with closing(open_busy_flags(busy_flags)) as shared:
         shared[:] = b"\x7f" * len(shared)
-    with closing(CpuDevice(threads=3, board=board)) as device:
+    with closing(CpuDevice(threads=3, busy_flags=busy_flags)) as device:
         assert share_of(device) == 3
 
 
 @pytest.mark.parametrize("problem", ["link", "public", "no folder"])
-def test_a_board_that_is_not_private_is_left_alone(board, problem, caplog):
-    other = board.with_name("other")
+def test_a_board_that_is_not_private_is_left_alone(busy_flags, problem, caplog):
+    other = busy_flags.with_name("other")
     other.touch(0o600)
     if problem == "link":
-        board.symlink_to(other)
+        busy_flags.symlink_to(other)
     elif problem == "public":
         other.chmod(0o666)
-    path = {"link": board, "public": other, "no folder": board / "board"}[problem]
-    with closing(CpuDevice(board=path)) as device:
+    path = {"link": busy_flags, "public": other, "no folder": busy_flags / "flags"}[problem]
+    with closing(CpuDevice(busy_flags=path)) as device:
         assert share_of(device) == 5
     assert other.read_bytes() == b"" and "--threads" in caplog.text
 
 
 @pytest.mark.skipif(not Path("/proc/self/task").exists(), reason="reads thread states from /proc")
-def test_idle_threads_sleep_and_end_on_close(board):
+def test_idle_threads_sleep_and_end_on_close(busy_flags):
     before = set(os.listdir("/proc/self/task"))
-    with closing(CpuDevice(board=board)) as device:
+    with closing(CpuDevice(busy_flags=busy_flags)) as device:
         share_of(device)
         threads = set(os.listdir("/proc/self/task")) - before
         assert len(threads) == 4 + 3
@@ -119,12 +119,12 @@ def test_workers_pinned_apart_use_different_boards(monkeypatch):
     paths = []
     for allowed in ({0, 1}, {2, 3}, {1, 0}):
         monkeypatch.setattr(os, "sched_getaffinity", lambda _, allowed=allowed: allowed, raising=False)
-        paths.append(board_path())
+        paths.append(busy_flags_path())
     assert paths[0] == paths[2] != paths[1]
 
 
-def test_a_device_shares_its_cores_only_while_another_is_busy(board):
-    with closing(CpuDevice(board=board)) as first, closing(CpuDevice(board=board)) as second:
+def test_a_device_shares_its_cores_only_while_another_is_busy(busy_flags):
+    with closing(CpuDevice(busy_flags=busy_flags)) as first, closing(CpuDevice(busy_flags=busy_flags)) as second:
         assert not second.shares_cores()
         seen = []
 

@@ -13,7 +13,7 @@ bool is_up(Nanoseconds expiry, Nanoseconds time) { return expiry > time && expir
 
 }  // namespace
 
-int Board::claim_share() {
+int BusyFlags::claim_share() {
     const Nanoseconds time = now();
     if (time < next_count_) return share_;
     next_count_ = time + kCountInterval;
@@ -27,20 +27,20 @@ int Board::claim_share() {
     return share_ = std::max(1, cores_ / busy + (ahead < cores_ % busy));
 }
 
-bool Board::has_others() const {
+bool BusyFlags::has_others() const {
     const Nanoseconds time = now();
     for (int slot = 0; slot < slots_; ++slot)
         if (slot != slot_ && is_up(flags_[slot], time)) return true;
     return false;
 }
 
-void Board::release() {
+void BusyFlags::release() {
     if (slot_ >= 0) flags_[slot_].compare_exchange_strong(expiry_, 0);
     slot_ = -1;
     next_count_ = 0;
 }
 
-void Board::raise_flag(Nanoseconds time) {
+void BusyFlags::raise_flag(Nanoseconds time) {
     const Nanoseconds expiry = time + kLease;
     if (slot_ >= 0 && !flags_[slot_].compare_exchange_strong(expiry_, expiry)) slot_ = -1;  // expired and taken
     for (int slot = 0; slot_ < 0 && slot < slots_; ++slot) {

@@ -7,12 +7,12 @@ namespace baton {
 
 // A flag is the time at which it expires, so a worker that is killed needs no cleaning up after.
 // Nobody owns a slot: a worker that turns busy takes any that is down.
-class Board {
+class BusyFlags {
 public:
     using Flag = std::atomic<Nanoseconds>;
 
-    Board(Flag* flags, int slots, int cores) : flags_(flags), slots_(slots), cores_(cores) {}
-    Board(const Board& other) : Board(other.flags_, other.slots_, other.cores_) {}
+    BusyFlags(Flag* flags, int slots, int cores) : flags_(flags), slots_(slots), cores_(cores) {}
+    BusyFlags(const BusyFlags& other) : BusyFlags(other.flags_, other.slots_, other.cores_) {}
 
     // Keep this worker's flag up, and say how many cores are its to use.
     int claim_share();

@@ -39,7 +39,7 @@ void Pool::close() {
 }
 
 int Pool::share() {
-    const int threads = std::min(board_.claim_share(), int(lanes_.size()));
+    const int threads = std::min(busy_flags_.claim_share(), int(lanes_.size()));
     if (threads != share_) share_ = threads;
     return threads;
 }

@@ -24,13 +24,13 @@ std::thread start_thread(const char* name, std::function<void()> body);
 
 class Pool {
 public:
-    Pool(int threads, const Board& board) : board_(board), lanes_(threads) {}
+    Pool(int threads, const BusyFlags& busy_flags) : busy_flags_(busy_flags), lanes_(threads) {}
     ~Pool() { close(); }
 
     void start();
     void close();
-    const Board& board() const { return board_; }
-    void rest() { board_.release(); }
+    const BusyFlags& busy_flags() const { return busy_flags_; }
+    void rest() { busy_flags_.release(); }
 
     // How many threads a kernel may use now. For the forward stream's thread; others ask for the latest answer.
     int share();
@@ -66,7 +66,7 @@ private:
     void sweep(int own_lane);
     void help(int lane);
 
-    Board board_;
+    BusyFlags busy_flags_;
     std::vector<Lane> lanes_;
     std::vector<std::thread> helpers_;
     std::atomic<bool> closing_{false};
