@@ -81,9 +81,9 @@ def _start(engine: Engine, load: Load, new_tokens: int) -> None:
     started: set[str] = set()
     while len(started) < load.streams:
         assert engine.loop.step(), "the engine stopped"
-        for burst in engine.scheduler.take_bursts():
-            assert not burst.finish or burst.finish.reason == "length", burst.finish
-            started |= {burst.id} if burst.tokens else set()
+        for output in engine.scheduler.take_outputs():
+            assert not output.finish or output.finish.reason == "length", output.finish
+            started |= {output.id} if output.tokens else set()
 
 
 def _step_seconds(engine: Engine, load: Load) -> float:
@@ -91,7 +91,7 @@ def _step_seconds(engine: Engine, load: Load) -> float:
     began, emitted = time.perf_counter(), 0
     for _ in range(load.steps):
         engine.loop.step()
-        emitted += sum(len(burst.tokens) for burst in engine.scheduler.take_bursts())
+        emitted += sum(len(output.tokens) for output in engine.scheduler.take_outputs())
     seconds = time.perf_counter() - began
     engine.loop.settle()
     assert emitted == load.steps * load.streams, f"{emitted} tokens came in {load.steps} steps"
@@ -114,4 +114,4 @@ def _clear(engine: Engine) -> None:
     for id in list(engine.scheduler.jobs):
         engine.scheduler.abort(id)
     while engine.loop.step():
-        engine.scheduler.take_bursts()
+        engine.scheduler.take_outputs()

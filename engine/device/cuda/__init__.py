@@ -38,7 +38,7 @@ def open_cuda(settings: Settings, dtype: torch.dtype, interpreted: bool) -> "Cud
 
 def seat(settings: Settings, gpus: int) -> tuple[int, int]:
     """This rank's GPU, and how many ranks use it. The caller has added its number on this host to `base_gpu_id`."""
-    if (ranks := settings.team_size // settings.nnodes) > gpus:
+    if (ranks := settings.group_size // settings.nnodes) > gpus:
         raise LaunchError(f"{ranks} ranks that share a model need a GPU each, but there are {gpus}")
     if gpus == 1:
         return 0, settings.workers_per_host

@@ -186,7 +186,7 @@ class Gpu(Runtime):
     def connect(self, store: Any, rank: int, ranks: int) -> None:
         backend: Any = torch.distributed.ProcessGroupNCCL
         options = backend.Options()
-        options._timeout = timedelta(days=7)  # the team's deadline is on progress, not on time
+        options._timeout = timedelta(days=7)  # the group's deadline is on progress, not on time
         self._nccl, self._rank = backend(store, rank, ranks, options), rank
         # The first collective makes the communicator, which cannot happen inside a capture.
         shares = self.zeros((ranks, 1), torch.float32)

@@ -62,7 +62,11 @@ def _nothing(*arguments):
 def sized(runtime, shape, memory=80 << 30, sharers=1, source=None, **settings):
     """The settings, loader and limits of a worker's first rank, with a GPU's defaults."""
     settings, config = Settings(**GPU_DEFAULTS | settings), parse_config(shape, shape["architectures"][0])
-    device, split, source = CudaDevice(runtime, torch.bfloat16), Split(0, settings.team_size), source or DrafterSource()
+    device, split, source = (
+        CudaDevice(runtime, torch.bfloat16),
+        Split(0, settings.group_size),
+        source or DrafterSource(),
+    )
     device.own_memory = memory, sharers
     peers = SimpleNamespace(rank=0) if split.ranks > 1 else None
     sharding = Sharding(peers, attention=Split() if settings.pools_tokens else split, mlp=split)
@@ -80,5 +84,5 @@ def hollow_executor(runtime, shape, source=None, **settings):
         Workspace(loader.device, limits, loader.sharding.local(loader.config).page_width), loader.decoder()
     )
     executor = DeviceExecutor(target, source.load(target), settings)
-    loader.device.connect(None, 0, settings.team_size)
+    loader.device.connect(None, 0, settings.group_size)
     return executor

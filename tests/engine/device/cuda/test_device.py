@@ -143,7 +143,7 @@ def test_a_head_changes_no_reply(target, tmp_path, name):
     jobs, head = JOBS[slice(None) if ON_GPU else slice(6, None)], drafter_settings(name, tmp_path)
     drafted = replies_of(target, jobs, **CUDA, **head, speculative_num_steps=2)
     assert drafted == replies_of(target, jobs, **CUDA)
-    assert sum(reply.tally.accepted_tokens for reply in drafted) > 0
+    assert sum(reply.stats.accepted_tokens for reply in drafted) > 0
 
 
 @thorough

@@ -81,7 +81,7 @@ class TestTinyModel(unittest.TestCase):
         with running(self.model, **self.cuda, page_size=4, disable_graph=True) as engine:
             alone = [generate(engine, [job])[0] for job in JOBS]
         self.check_equal(alone)
-        self.assertGreater(sum(reply.tally.cached_tokens for reply in alone), 0)
+        self.assertGreater(sum(reply.stats.cached_tokens for reply in alone), 0)
 
     def test_a_drafter_and_small_chunks_change_nothing(self):
         drafter = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": str(self.drafter)}
@@ -94,7 +94,7 @@ class TestTinyModel(unittest.TestCase):
     def check_speculation(self, **settings):
         self.check_equal(replies := replies_of(self.model, JOBS, **self.cuda, **settings))
         accepted, drafted = (
-            sum(getattr(each.tally, f"{n}_tokens") for each in replies) for n in ("accepted", "drafted")
+            sum(getattr(each.stats, f"{n}_tokens") for each in replies) for n in ("accepted", "drafted")
         )
         self.assertTrue(0 < accepted < drafted, f"{accepted} of {drafted} drafts were accepted")
         return replies
@@ -108,7 +108,7 @@ class TestTinyModelInFloat32(TestTinyModel):
         """A broken drafter changes no reply, so its drafts are compared too."""
         expected = replies_of(self.model, JOBS, device="reference", dtype="float32", **settings)
         self.assertEqual(
-            [each.tally for each in super().check_speculation(**settings)], [each.tally for each in expected]
+            [each.stats for each in super().check_speculation(**settings)], [each.stats for each in expected]
         )
 
     def test_tokens_are_the_reference_devices(self):
