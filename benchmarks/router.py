@@ -58,7 +58,7 @@ def router(model: str, slots: int, step_seconds: float, *flags: str) -> Iterator
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:
         endpoint = f"ipc://{folder}/router"
         command = [sys.executable, "-P", "-m", "baton", "router", "--model-path", model, *flags]
-        settings = Settings(model_path=model, router=endpoint, max_running_requests=slots)
+        settings = Settings.of(model_path=model, router=endpoint, max_running_requests=slots)
         worker = multiprocessing.Process(
             target=MockWorker(settings, step_seconds, slots).run, args=(bool,), daemon=True
         )

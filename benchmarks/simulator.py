@@ -33,7 +33,7 @@ def layout_of(prefills: int, decodes: int, drafts: int = 0) -> Layout:
         Workers("prefill", prefills, limits, costs),
         Workers("decode" if prefills else "null", decodes, limits, costs),
     )
-    settings = Settings(
+    settings = Settings.of(
         max_queued_requests=1 << 20,
         speculative_algorithm="NGRAM" if drafts else None,
         speculative_num_steps=drafts or None,

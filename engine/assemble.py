@@ -57,12 +57,12 @@ def assemble(
     group: RankGroup | None = None,
 ) -> Engine:
     """Raises LaunchError, before reading weights wherever it can. `source` replaces the settings' drafter."""
-    folder = model_folder(settings.model_path)
+    folder = model_folder(settings.model.model_path)
     config, checkpoint = load_config(folder), Checkpoint(folder)
     sharding = _sharding(settings, group)
     sharding.check(config)
-    source = source or choose_drafter(settings, config, folder)
-    device = open_device(settings)
+    source = source or choose_drafter(settings.speculation, config, folder)
+    device = open_device(settings.compute, settings.parallel)
     try:
         if group and not device.splits_exactly:
             raise LaunchError(f"the {device.name} device cannot share a model among ranks exactly; use --device cpu")
@@ -74,15 +74,17 @@ def assemble(
         drafter = source.load(target)
         weights = LiveWeights(loader, drafter.identity, limits.page_size)
         if group and group.rank == 0 and not sharding.pools_tokens:
-            executor: DeviceExecutor = LeadingExecutor(target, drafter, settings, group)
+            executor: DeviceExecutor = LeadingExecutor(target, drafter, settings.compute, settings.speculation, group)
         else:
-            executor = DeviceExecutor(target, drafter, settings)
+            executor = DeviceExecutor(target, drafter, settings.compute, settings.speculation)
     except BaseException:
         device.close()
         raise
-    scheduler = Scheduler(limits, weights.identity.digest, source.draft_length(), not settings.disable_radix_cache)
+    scheduler = Scheduler(
+        limits, weights.identity.digest, source.draft_length(), not settings.cache.disable_radix_cache
+    )
     scheduler.shares_cores = device.shares_cores
-    loop = Loop(scheduler, executor, overlap=not settings.disable_overlap_schedule)
+    loop = Loop(scheduler, executor, overlap=not settings.schedule.disable_overlap_schedule)
     if group:
         group.connect_device, executor.watchdog = device.connect, group.watchdog
     if group and sharding.pools_tokens:
@@ -94,7 +96,7 @@ def _sharding(settings: Settings, group: RankGroup | None) -> Sharding:
     if not group:
         return WHOLE
     split = Split(group.rank, group.size)
-    return Sharding(group, attention=Split() if settings.pools_tokens else split, mlp=split)
+    return Sharding(group, attention=Split() if settings.parallel.pools_tokens else split, mlp=split)
 
 
 def _report_reads(checkpoints: list[Checkpoint], progress: Callable[[float], object]) -> None:

@@ -78,11 +78,11 @@ def dense_size(config: ModelConfig) -> int:
 
 def step_token_bytes(config: ModelConfig, settings: Settings, on_cuda: bool) -> int:
     """Of activations, for each token that a step may hold."""
-    real, rounded = _REAL_BYTES, 2 if on_cuda and settings.dtype != "float32" else _REAL_BYTES
-    hidden, queries, ranks = config.hidden_size, config.heads * config.head_dim, settings.group_size
-    pooled, heads_split = (ranks, 1) if settings.pools_tokens else (1, ranks)
+    real, rounded = _REAL_BYTES, 2 if on_cuda and settings.compute.dtype != "float32" else _REAL_BYTES
+    hidden, queries, ranks = config.hidden_size, config.heads * config.head_dim, settings.parallel.group_size
+    pooled, heads_split = (ranks, 1) if settings.parallel.pools_tokens else (1, ranks)
     attention = real * (hidden + (queries + config.kv_width) // heads_split) + rounded * (hidden + queries)
-    mlp = rounded * (hidden + dense_size(config)) + real * hidden * settings.pools_tokens
+    mlp = rounded * (hidden + dense_size(config)) + real * hidden * settings.parallel.pools_tokens
     # A GPU's collectives give each rank a share with room for every row.
     shares = real * hidden * pooled + rounded * (queries + dense_size(config))
     if experts := config.experts:
@@ -91,7 +91,7 @@ def step_token_bytes(config: ModelConfig, settings: Settings, on_cuda: bool) -> 
         mlp += results + routing + real * (hidden + experts.size) + on_cuda * rounded * experts.per_token * experts.size
         shares += ranks * results
     # A head also holds three of the target's hidden states and a pair of its own, each again rounded.
-    head = (real * 6 + rounded * 5) * hidden if settings.speculative_draft_model_path else 0
+    head = (real * 6 + rounded * 5) * hidden if settings.speculation.speculative_draft_model_path else 0
     return _models(settings) * (attention + mlp * pooled) + head + (shares * pooled if on_cuda and ranks > 1 else 0)
 
 
@@ -109,40 +109,46 @@ def _table_bytes(limits: Limits, settings: Settings) -> int:
 
 def _models(settings: Settings) -> int:
     """A drafter's activations are taken to be as wide as its target's."""
-    return 2 if settings.speculative_draft_model_path else 1
+    return 2 if settings.speculation.speculative_draft_model_path else 1
 
 
 def host_memory(settings: Settings, free: int) -> tuple[int, int]:
     """The bytes of a host that has `free`, and how many ranks share them."""
-    return int(settings.host_memory * GIB) if settings.host_memory else free, settings.workers_per_host
+    return int(
+        settings.parallel.host_memory * GIB
+    ) if settings.parallel.host_memory else free, settings.parallel.workers_per_host
 
 
 def weight_sharers(settings: Settings) -> int:
     """How many ranks answer for one copy of the weights, on a device that shares them."""
-    return settings.weight_sharers or (settings.workers_per_host if settings.group_size == 1 else 1)
+    return settings.parallel.weight_sharers or (
+        settings.parallel.workers_per_host if settings.parallel.group_size == 1 else 1
+    )
 
 
 def fit_limits(
     settings: Settings, model_positions: int, drafts: int, footprint: Footprint, memory: int, sharers: int
 ) -> Limits:
     """`memory` is what `sharers` ranks have between them, on their host or their GPU."""
-    if (settings.context_length or 0) > model_positions:
-        raise LaunchError(f"--context-length {settings.context_length} is more than the model's {model_positions}")
+    if (settings.model.context_length or 0) > model_positions:
+        raise LaunchError(
+            f"--context-length {settings.model.context_length} is more than the model's {model_positions}"
+        )
     wanted = Limits(
-        context_length=settings.context_length or model_positions,
+        context_length=settings.model.context_length or model_positions,
         pages=0,
-        page_size=settings.page_size,
-        rows=settings.max_running_requests,
-        step_tokens=settings.chunked_prefill_size,
+        page_size=settings.cache.page_size,
+        rows=settings.schedule.max_running_requests,
+        step_tokens=settings.schedule.chunked_prefill_size,
         drafts=drafts,
     )
     share = memory // sharers
     fixed = footprint.without_pages(wanted, settings)
     page_bytes = footprint.per_page_token * wanted.page_size
-    if settings.max_total_tokens:
-        pages, allowed = settings.max_total_tokens // wanted.page_size, share
+    if settings.cache.max_total_tokens:
+        pages, allowed = settings.cache.max_total_tokens // wanted.page_size, share
     else:
-        allowed = int(share * settings.mem_fraction_static)
+        allowed = int(share * settings.cache.mem_fraction_static)
         pages = min((allowed - fixed) // page_bytes, wanted.rows * wanted.pages_for(wanted.row_length))
         pages = max(pages, wanted.pages_for(2 + wanted.slack))
     if fixed + pages * page_bytes > allowed:
@@ -152,8 +158,10 @@ def fit_limits(
             f" {sharers} worker(s); see --mem-fraction-static, --max-total-tokens, --prefill-workers"
         )
     held = pages * wanted.page_size - wanted.slack
-    least = min(model_positions, SHORTEST_GPU_CONTEXT) if footprint.on_gpu and not settings.max_total_tokens else 2
-    if held < (needed := settings.context_length or least):
+    least = (
+        min(model_positions, SHORTEST_GPU_CONTEXT) if footprint.on_gpu and not settings.cache.max_total_tokens else 2
+    )
+    if held < (needed := settings.model.context_length or least):
         raise LaunchError(
             f"the KV pool has {pages * wanted.page_size} tokens, but one request needs"
             f" {needed + wanted.slack}; see --max-total-tokens and --context-length"

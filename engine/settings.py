@@ -1,6 +1,9 @@
-"""Every setting, defined once. Flags, config keys and BATON_ variables are all made from these fields."""
+"""Every setting, defined once. A field's name is its flag, its config key and its BATON_ variable.
 
-from dataclasses import dataclass, field, fields
+A class takes the group that it reads. Only the code that puts a process together takes all of `Settings`.
+"""
+
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, Literal
 
 from engine.errors import LaunchError
@@ -21,25 +24,37 @@ def secret(help: str) -> Any:
     return field(default=None, repr=False, metadata=setting(None, help).metadata)
 
 
-def check_ranges(group: Any) -> None:
-    for each in fields(group):
-        value, low, high = getattr(group, each.name), each.metadata["low"], each.metadata["high"]
-        if value is not None and low is not None and not low <= value <= (high or float("inf")):
-            allowed = f"at least {low}" if high is None else f"between {low} and {high}"
-            raise LaunchError(f"--{each.name.replace('_', '-')} must be {allowed}, got {value}")
+@dataclass(frozen=True)
+class SettingsGroup:
+    """Its fields are made by `setting`."""
+
+    def __post_init__(self) -> None:
+        for each in fields(self):
+            value, low, high = getattr(self, each.name), each.metadata["low"], each.metadata["high"]
+            if value is not None and low is not None and not low <= value <= (high or float("inf")):
+                allowed = f"at least {low}" if high is None else f"between {low} and {high}"
+                raise LaunchError(f"--{each.name.replace('_', '-')} must be {allowed}, got {value}")
 
 
 @dataclass(frozen=True)
-class Settings:
-    # The model
+class ModelSettings(SettingsGroup):
+    """What is served, and how its text is read."""
+
     model_path: str = setting("", "Hugging Face name or folder of the model.", aliases=("model",))
     served_model_name: str | None = setting(None, "The name that clients use. Default: the model path.")
     chat_template: str | None = setting(None, "A Jinja file to use instead of the model's chat template.")
     context_length: int | None = setting(
         None, "Most tokens in a prompt and its reply. Default: the model's, or what the pool holds if less.", low=2
     )
+    tool_call_parser: str | None = setting(None, "Format of the model's tool calls. Default: from its chat template.")
+    reasoning_parser: str | None = setting(None, "Format of the model's reasoning. Default: from its chat template.")
+    trust_remote_code: bool = setting(False, "Accepted and ignored: a model's code is never run.")
 
-    # The router
+
+@dataclass(frozen=True)
+class HttpSettings(SettingsGroup):
+    """The router's HTTP server, and who may call it."""
+
     host: str = setting("127.0.0.1", "Address to serve HTTP on.")
     port: int = setting(30000, "Port to serve HTTP on.", low=0, high=65535)
     allowed_origins: list[str] | None = setting(
@@ -48,42 +63,53 @@ class Settings:
     allowed_hosts: list[str] | None = setting(
         None, "Further `Host` names that a server without an API key answers to, or * for all."
     )
-    max_queued_requests: int = setting(4096, "Most open requests; more get a 429.", low=1)
-    max_queued_tokens: int = setting(1 << 26, "Most prompt tokens, times n, in open requests; more get a 429.", low=1)
-    max_reply_logprobs: int = setting(1 << 22, "Most logprobs in one reply; it fails past that.", low=1)
     incremental_streaming_output: bool = setting(False, "Stream only what is new from /generate.")
-    max_mask_bytes: int = setting(256 << 20, "Most bytes of sampling masks in one choice; it fails past that.", low=1)
-    max_total_mask_bytes: int = setting(2 << 30, "Most bytes of masks in all open requests; the largest fails.", low=1)
     shutdown_timeout: float = setting(30.0, "Seconds that open streams get to finish after a SIGTERM.", low=0)
     client_timeout: float = setting(
         60.0, "Seconds that a client may take to send a request, or go without reading its reply.", low=0.1
     )
-    status_interval: float = setting(10.0, "Seconds between status lines while there is activity. 0 is off.", low=0)
-    tool_call_parser: str | None = setting(None, "Format of the model's tool calls. Default: from its chat template.")
-    reasoning_parser: str | None = setting(None, "Format of the model's reasoning. Default: from its chat template.")
-
-    # Keys
     api_key: str | None = secret("The key that clients must send. Health routes and metrics need none.")
     api_key_file: str | None = setting(None, "A file that holds the API key.")
     admin_api_key: str | None = secret("The key for routes that pause, update, abort or drain. Default: the API key.")
     admin_api_key_file: str | None = setting(None, "A file that holds the admin key.")
     allow_unauthenticated_admin: bool = setting(False, "With no key, serve admin routes on any address.")
-    cluster_key: str | None = secret("Authenticates and encrypts worker links. Required for any over TCP.")
-    cluster_key_file: str | None = setting(None, "A file that holds the cluster key.")
 
-    # The fleet
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.allow_unauthenticated_admin and (self.api_key or self.admin_api_key):
+            raise LaunchError("--allow-unauthenticated-admin cannot go with --api-key or --admin-api-key")
+
+
+@dataclass(frozen=True)
+class AdmissionSettings(SettingsGroup):
+    """How much the router takes on."""
+
+    max_queued_requests: int = setting(4096, "Most open requests; more get a 429.", low=1)
+    max_queued_tokens: int = setting(1 << 26, "Most prompt tokens, times n, in open requests; more get a 429.", low=1)
+    max_reply_logprobs: int = setting(1 << 22, "Most logprobs in one reply; it fails past that.", low=1)
+    max_mask_bytes: int = setting(256 << 20, "Most bytes of sampling masks in one choice; it fails past that.", low=1)
+    max_total_mask_bytes: int = setting(2 << 30, "Most bytes of masks in all open requests; the largest fails.", low=1)
+
+
+@dataclass(frozen=True)
+class FleetSettings(SettingsGroup):
+    """Which workers there are, and how they reach the router and each other."""
+
     prefill_workers: int = setting(
         1,
         "Prefill workers to start. 0 makes the others colocated engines, and is the default if no GPU is spare.",
         low=0,
     )
     decode_workers: int = setting(1, "Decode workers to start.", low=1)
+    prefill_tp_size: int = setting(1, "Tensor-parallel ranks in each prefill worker of `serve`.", low=1, high=256)
     disaggregation_mode: Role = setting("null", "This worker's role; null does both.")
     router: str | None = setting(None, "The router's worker endpoint, for a worker to dial.")
     worker_endpoint: str | None = setting(None, "Where the router listens for workers (ipc://PATH or tcp://H:P).")
     kv_host: str | None = setting(
         None, "This host's address, for other workers to dial over TCP. Default: the one that faces the router."
     )
+    cluster_key: str | None = secret("Authenticates and encrypts worker links. Required for any over TCP.")
+    cluster_key_file: str | None = setting(None, "A file that holds the cluster key.")
     local_prefill_tokens: int = setting(
         64, "A decode worker that lacks fewer tokens than this computes them itself.", low=0
     )
@@ -93,6 +119,19 @@ class Settings:
     health_dir: str | None = setting(
         None, "Folder in which a worker shows `baton health` that it advances. With it, a wedged worker exits."
     )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.cluster_key is not None and len(self.cluster_key) < _SHORTEST_CLUSTER_KEY:
+            raise LaunchError(
+                f"--cluster-key must have at least {_SHORTEST_CLUSTER_KEY} characters; `openssl rand -hex 32` makes one"
+            )
+
+
+@dataclass(frozen=True)
+class StateSettings(SettingsGroup):
+    """Weight updates, and the router's saved state."""
+
     weights_dir: str | None = setting(
         None,
         "Folder for this host's copy of updated weights. Default: one in the router's `--state-store` if that is given,"
@@ -111,7 +150,11 @@ class Settings:
         5.0, "Seconds of silence that end a step whose buckets come without a pause and leave tensors out.", low=0.1
     )
 
-    # A worker's ranks. With `serve` these size the decode workers.
+
+@dataclass(frozen=True)
+class ParallelSettings(SettingsGroup):
+    """A worker's ranks, and what they share on a host. With `serve` these size the decode workers."""
+
     dp_size: int = setting(
         1,
         "Data-parallel ranks in a worker, each with its own requests and KV.",
@@ -123,14 +166,55 @@ class Settings:
     tp_size: int = setting(
         1, "Tensor-parallel ranks that share each request.", aliases=("tensor_parallel_size",), low=1, high=256
     )
-    prefill_tp_size: int = setting(1, "Tensor-parallel ranks in each prefill worker of `serve`.", low=1, high=256)
     nnodes: int = setting(1, "Hosts that share this worker's ranks. Each runs `baton worker`.", low=1, high=256)
     node_rank: int = setting(0, "Which of those hosts this is.", low=0)
     dist_init_addr: str | None = setting(
         None, "HOST:PORT on node 0, where the nodes meet.", aliases=("nccl_init_addr",)
     )
+    host_memory: float | None = setting(
+        None, "GiB for all workers on this host. Default: what the machine or container has free.", low=0.001
+    )
+    workers_per_host: int = setting(1, "Ranks, of all workers, that share this host's memory. `serve` sets it.", low=1)
+    weight_sharers: int | None = setting(
+        None,
+        "Ranks on this host that hold the same weights as this one, and on the cpu device need memory for one copy."
+        " `serve` sets it. Default: `--workers-per-host`, or 1 if ranks divide the model.",
+        low=1,
+    )
 
-    # Each rank
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.pools_tokens and self.tp_size not in (1, self.dp_size):
+            raise LaunchError("with --enable-dp-attention, --tp-size must equal --dp-size or be left out")
+        if self.node_rank >= self.nnodes:
+            raise LaunchError("--node-rank must be less than --nnodes")
+        if self.nnodes > 1 and (self.group_size == 1 or self.group_size != self.ranks):
+            raise LaunchError(
+                "--nnodes needs ranks that share one model: --tp-size, or --dp-size with --enable-dp-attention."
+                " Start independent ranks as separate workers"
+            )
+        if self.ranks % self.nnodes:
+            raise LaunchError(f"{self.ranks} ranks cannot be divided among {self.nnodes} nodes")
+
+    @property
+    def pools_tokens(self) -> bool:
+        return self.enable_dp_attention and self.dp_size > 1
+
+    @property
+    def group_size(self) -> int:
+        """How many ranks meet in each collective."""
+        return self.dp_size if self.pools_tokens else self.tp_size
+
+    @property
+    def ranks(self) -> int:
+        """Processes in a worker."""
+        return self.dp_size if self.pools_tokens else self.dp_size * self.tp_size
+
+
+@dataclass(frozen=True)
+class ComputeSettings(SettingsGroup):
+    """A rank's device, and the numbers that it computes with."""
+
     device: Literal["auto", "cpu", "cuda", "reference"] = setting(
         "auto", "Where to compute. auto is cuda if there is a GPU, and otherwise cpu."
     )
@@ -144,6 +228,15 @@ class Settings:
         None, "Round the weights to this format as they load. Replies change slightly, and stay exact. Not on cuda."
     )
     threads: int | None = setting(None, "Most compute threads per worker. Default: one per core.", low=1, high=1024)
+    disable_weight_sharing: bool = setting(False, "On the cpu device, give each rank its own copy of the weights.")
+    disable_graph: bool = setting(False, "Launch kernels one by one.", aliases=("disable_cuda_graph",))
+
+
+@dataclass(frozen=True)
+class CacheSettings(SettingsGroup):
+    """A rank's KV pool."""
+
+    page_size: int = setting(16, "Tokens in a KV page.", low=1, high=1024)
     max_total_tokens: int | None = setting(None, "Tokens in a worker's KV pool. Default: what memory allows.", low=1)
     mem_fraction_static: float = setting(
         0.7,
@@ -151,27 +244,24 @@ class Settings:
         low=0.0001,
         high=1,
     )
-    host_memory: float | None = setting(
-        None, "GiB for all workers on this host. Default: what the machine or container has free.", low=0.001
-    )
-    workers_per_host: int = setting(1, "Ranks, of all workers, that share this host's memory. `serve` sets it.", low=1)
-    weight_sharers: int | None = setting(
-        None,
-        "Ranks on this host that hold the same weights as this one, and on the cpu device need memory for one copy."
-        " `serve` sets it. Default: `--workers-per-host`, or 1 if ranks divide the model.",
-        low=1,
-    )
-    page_size: int = setting(16, "Tokens in a KV page.", low=1, high=1024)
+    disable_radix_cache: bool = setting(False, "Never reuse KV pages between requests.")
+
+
+@dataclass(frozen=True)
+class ScheduleSettings(SettingsGroup):
+    """What goes into a step."""
+
     max_running_requests: int = setting(256, "Most requests that a worker runs at once.", low=1, high=65536)
     chunked_prefill_size: int = setting(
         512, "Most tokens in one step. On a GPU the default is 2048.", low=1, high=65536
     )
     disable_overlap_schedule: bool = setting(False, "Finish each step before planning the next.")
-    disable_radix_cache: bool = setting(False, "Never reuse KV pages between requests.")
-    disable_weight_sharing: bool = setting(False, "On the cpu device, give each rank its own copy of the weights.")
-    disable_graph: bool = setting(False, "Launch kernels one by one.", aliases=("disable_cuda_graph",))
 
-    # Speculation
+
+@dataclass(frozen=True)
+class SpeculationSettings(SettingsGroup):
+    """The drafter."""
+
     speculative_algorithm: Literal["EAGLE", "EAGLE3", "STANDALONE", "NGRAM"] | None = setting(
         None, "How to draft tokens. It changes the speed and never the reply."
     )
@@ -190,63 +280,8 @@ class Settings:
         "single", "Replay a step's draft passes as one graph, or as one graph each."
     )
 
-    log_level: Literal["debug", "info", "warning", "error"] = setting("info", "How much to log.")
-    profile: str | None = setting(None, "A file to write a Chrome trace of every rank's host and device to.")
-    profile_megabytes: int = setting(256, "The size at which the trace stops growing.", low=1)
-    trust_remote_code: bool = setting(False, "Accepted and ignored: a model's code is never run.")
-    enable_metrics: bool = setting(False, "Accepted and ignored: /metrics is always on.")
-
     def __post_init__(self) -> None:
-        check_ranges(self)
-        if self.pools_tokens and self.tp_size not in (1, self.dp_size):
-            raise LaunchError("with --enable-dp-attention, --tp-size must equal --dp-size or be left out")
-        self._check_nodes()
-        self._check_speculation()
-        self._check_keys()
-
-    def public(self) -> dict[str, Any]:
-        """Every setting but the keys."""
-        return {each.name: getattr(self, each.name) for each in fields(self) if each.name not in SECRETS}
-
-    @property
-    def pools_tokens(self) -> bool:
-        return self.enable_dp_attention and self.dp_size > 1
-
-    @property
-    def group_size(self) -> int:
-        """How many ranks meet in each collective."""
-        return self.dp_size if self.pools_tokens else self.tp_size
-
-    @property
-    def ranks(self) -> int:
-        """Processes in a worker."""
-        return self.dp_size if self.pools_tokens else self.dp_size * self.tp_size
-
-    @property
-    def draft_steps(self) -> int | None:
-        """None if the number adapts."""
-        return self.speculative_num_steps or (self.speculative_num_draft_tokens or 1) - 1 or None
-
-    def _check_nodes(self) -> None:
-        if self.node_rank >= self.nnodes:
-            raise LaunchError("--node-rank must be less than --nnodes")
-        if self.nnodes > 1 and (self.group_size == 1 or self.group_size != self.ranks):
-            raise LaunchError(
-                "--nnodes needs ranks that share one model: --tp-size, or --dp-size with --enable-dp-attention."
-                " Start independent ranks as separate workers"
-            )
-        if self.ranks % self.nnodes:
-            raise LaunchError(f"{self.ranks} ranks cannot be divided among {self.nnodes} nodes")
-
-    def _check_keys(self) -> None:
-        if self.cluster_key is not None and len(self.cluster_key) < _SHORTEST_CLUSTER_KEY:
-            raise LaunchError(
-                f"--cluster-key must have at least {_SHORTEST_CLUSTER_KEY} characters; `openssl rand -hex 32` makes one"
-            )
-        if self.allow_unauthenticated_admin and (self.api_key or self.admin_api_key):
-            raise LaunchError("--allow-unauthenticated-admin cannot go with --api-key or --admin-api-key")
-
-    def _check_speculation(self) -> None:
+        super().__post_init__()
         algorithm, path = self.speculative_algorithm, self.speculative_draft_model_path
         if self.speculative_eagle_topk > 1:
             raise LaunchError("--speculative-eagle-topk above 1 is not supported: drafts are chains, not trees")
@@ -259,5 +294,56 @@ class Settings:
         if algorithm and bool(path) == (algorithm == "NGRAM"):
             raise LaunchError(f"{algorithm} {'takes no' if path else 'needs a'} --speculative-draft-model-path")
 
+    @property
+    def draft_steps(self) -> int | None:
+        """None if the number adapts."""
+        return self.speculative_num_steps or (self.speculative_num_draft_tokens or 1) - 1 or None
 
-SECRETS = tuple(each.name for each in fields(Settings) if not each.repr)
+
+@dataclass(frozen=True)
+class ObservabilitySettings(SettingsGroup):
+    """Logs and traces."""
+
+    log_level: Literal["debug", "info", "warning", "error"] = setting("info", "How much to log.")
+    status_interval: float = setting(10.0, "Seconds between status lines while there is activity. 0 is off.", low=0)
+    profile: str | None = setting(None, "A file to write a Chrome trace of every rank's host and device to.")
+    profile_megabytes: int = setting(256, "The size at which the trace stops growing.", low=1)
+    enable_metrics: bool = setting(False, "Accepted and ignored: /metrics is always on.")
+
+
+@dataclass(frozen=True)
+class Settings:
+    model: ModelSettings = ModelSettings()
+    http: HttpSettings = HttpSettings()
+    admission: AdmissionSettings = AdmissionSettings()
+    fleet: FleetSettings = FleetSettings()
+    state: StateSettings = StateSettings()
+    parallel: ParallelSettings = ParallelSettings()
+    compute: ComputeSettings = ComputeSettings()
+    cache: CacheSettings = CacheSettings()
+    schedule: ScheduleSettings = ScheduleSettings()
+    speculation: SpeculationSettings = SpeculationSettings()
+    observability: ObservabilitySettings = ObservabilitySettings()
+
+    @staticmethod
+    def of(**values: Any) -> "Settings":
+        """From flags' names: `Settings.of(model_path="m", tp_size=2)`."""
+        return Settings().replace(**values)
+
+    def replace(self, **values: Any) -> "Settings":
+        changes: dict[str, dict[str, Any]] = {}
+        for name, value in values.items():
+            changes.setdefault(_GROUP_OF[name], {})[name] = value
+        return replace(self, **{group: replace(getattr(self, group), **each) for group, each in changes.items()})
+
+    def flat(self) -> dict[str, Any]:
+        """By flags' names, keys included."""
+        return {name: value for group in asdict(self).values() for name, value in group.items()}
+
+    def public(self) -> dict[str, Any]:
+        return {name: value for name, value in self.flat().items() if name not in SECRETS}
+
+
+GROUPS: dict[str, Any] = {name: type(group) for name, group in vars(Settings()).items()}
+_GROUP_OF = {each.name: name for name, group in GROUPS.items() for each in fields(group)}
+SECRETS = tuple(each.name for group in GROUPS.values() for each in fields(group) if not each.repr)

@@ -51,7 +51,7 @@ def size_rank(
     device.reserve(
         footprint.without_pages(limits, settings) + limits.pages * limits.page_size * footprint.per_page_token
     )
-    if not settings.context_length and limits.context_length < config.max_positions:
+    if not settings.model.context_length and limits.context_length < config.max_positions:
         log.warning("context length is %d, what the KV pool holds", limits.context_length)
     if sharding.pools_tokens:
         limits = replace(limits, pooled_rank=sharding.mlp.rank, pooled_ranks=sharding.mlp.ranks)
@@ -80,7 +80,7 @@ def _own_share(settings: Settings, loader: Loader, source: DrafterSource) -> tup
     device, weights = loader.device, _weight_bytes(loader, source, loader.sharding)
     # What another worker has loaded is missing from the free memory, and must not be paid for twice.
     loaded = int(loader.numbers(loader.sharding) * device.weight_bytes) if loader.is_loaded_on_host() else 0
-    if device.room_to_share() >= (weights - loaded) * settings.group_size:
+    if device.room_to_share() >= (weights - loaded) * settings.parallel.group_size:
         weights //= weight_sharers(settings)
     memory, sharers = device.own_memory or host_memory(settings, available_memory(shared=loaded))
     return memory, sharers, weights
@@ -91,19 +91,19 @@ def _set_ups_that_fit(
 ) -> Iterator[str]:
     """As flags, for a GPU to each rank. Those with the fewest GPUs come first."""
     config, alone = loader.config, {"prefill_workers": 0, "decode_workers": 1} if sharers > 1 else {}
-    fraction = max(settings.mem_fraction_static, GPU_DEFAULTS["mem_fraction_static"])
-    requests = settings.max_running_requests, min(settings.max_running_requests, _FEW_REQUESTS)
-    for ranks, rows in product(range(settings.group_size, _MOST_GPUS + 1), requests):
+    fraction = max(settings.cache.mem_fraction_static, GPU_DEFAULTS["mem_fraction_static"])
+    requests = settings.schedule.max_running_requests, min(settings.schedule.max_running_requests, _FEW_REQUESTS)
+    for ranks, rows in product(range(settings.parallel.group_size, _MOST_GPUS + 1), requests):
         wanted: dict[str, Any] = {"mem_fraction_static": fraction, "max_running_requests": rows, "tp_size": ranks}
-        wanted |= {"dp_size": 1} if settings.pools_tokens else {}
-        wanted |= {"prefill_tp_size": ranks} if settings.disaggregation_mode == "prefill" else {}
+        wanted |= {"dp_size": 1} if settings.parallel.pools_tokens else {}
+        wanted |= {"prefill_tp_size": ranks} if settings.fleet.disaggregation_mode == "prefill" else {}
         sharding = Sharding(None, attention=Split(0, ranks), mlp=Split(0, ranks))
         with suppress(LaunchError):
             sharding.check(config)
-            changed, page_width = replace(settings, **wanted), sharding.local(config).page_width + source.page_width
+            changed, page_width = settings.replace(**wanted), sharding.local(config).page_width + source.page_width
             footprint = _footprint(changed, loader, _weight_bytes(loader, source, sharding), page_width)
             limits = fit_limits(changed, config.max_positions, source.most_steps, footprint, memory, 1)
-            changes = alone | {name: value for name, value in wanted.items() if value != getattr(settings, name)}
+            changes = alone | {name: value for name, value in wanted.items() if value != settings.flat()[name]}
             flags = " ".join(f"--{name.replace('_', '-')} {value}" for name, value in changes.items())
             gpus = f"{ranks} such GPUs" if ranks > 1 else "one GPU"
             yield f"{flags}, with {gpus} for each worker and a context of {limits.context_length} tokens"

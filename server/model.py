@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from engine.errors import RequestError
 from engine.families.config import load_config
-from engine.settings import Settings
+from engine.settings import ModelSettings
 from server.files import read_optional_json
 from server.lanes import Lanes
 from server.limits import CHARACTERS_PER_TOKEN, MAX_REQUEST_TOKENS, MAX_SHORT_CONTEXT_CHARACTERS, MAX_TEXT_CHARACTERS
@@ -23,7 +23,7 @@ _CHAT_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty"
 
 
 class ServedModel:
-    def __init__(self, settings: Settings, folder: Path) -> None:
+    def __init__(self, settings: ModelSettings, folder: Path) -> None:
         self.name = settings.served_model_name or settings.model_path
         self.created = int(time.time())
         self.config = load_config(folder)

@@ -33,7 +33,7 @@ class Service:
 
     @property
     def request_token_limit(self) -> int:
-        return min(MAX_REQUEST_TOKENS, self.settings.max_queued_tokens)
+        return min(MAX_REQUEST_TOKENS, self.settings.admission.max_queued_tokens)
 
     def check_model_name(self, name: str | None) -> None:
         if name and name not in (self.model.name, "default"):  # SGLang's clients send that when they have no name
@@ -42,7 +42,7 @@ class Service:
 
     def check_choice_count(self, count: int, field: str) -> None:
         """A request that could not fit an empty queue gets a 400, since retrying a 429 would never help."""
-        limit = min(MAX_CHOICES, self.settings.max_queued_requests)
+        limit = min(MAX_CHOICES, self.settings.admission.max_queued_requests)
         if count > limit:
             raise RequestError(field, f"asks for {count} choices (prompts times n); the limit is {limit}")
 

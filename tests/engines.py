@@ -40,7 +40,7 @@ class Reply:
 
 @contextmanager
 def running(model, **settings):
-    engine = assemble(Settings(model_path=str(model), **{"device": "cpu", "max_total_tokens": 8192, **settings}))
+    engine = assemble(Settings.of(model_path=str(model), **{"device": "cpu", "max_total_tokens": 8192, **settings}))
     try:
         yield engine
     finally:

@@ -10,7 +10,7 @@ from engine.schedule.draft_length import DraftLength
 from engine.settings import Settings
 from tests.engines import Reply
 
-LAYOUTS = {overlap: Layout((), Settings(disable_overlap_schedule=not overlap)) for overlap in (False, True)}
+LAYOUTS = {overlap: Layout((), Settings.of(disable_overlap_schedule=not overlap)) for overlap in (False, True)}
 
 
 class RandomDraftLength(DraftLength):

@@ -40,6 +40,12 @@ def test_the_wheel_has_every_source_file_and_nothing_else(unbuilt):
     assert {name for name in zipfile.ZipFile(unbuilt[0]).namelist() if ".dist-info/" not in name} == sources
 
 
+@pytest.mark.parametrize("way", [("-c", "import baton"), ("-m", "baton", "serve", "--help")], ids=str)
+def test_it_starts_in_a_folder_with_a_server_of_its_own(way, tmp_path):
+    env = {**os.environ, "PYTHONPATH": str(ROOT)}
+    subprocess.run([sys.executable, *way], cwd=users_folder(tmp_path / "project"), env=env, check=True, timeout=60)
+
+
 def test_with_no_compiler_it_serves_from_a_users_folder_and_says_what_to_install(unbuilt, tiny, tmp_path, monkeypatch):
     wheel, printed = unbuilt
     assert "apt install g++" in printed

@@ -32,7 +32,10 @@ def parse(arguments: list[str]) -> tuple[Given, Scenario, Path]:
 
 def run(arguments: list[str]) -> None:
     given, scenario, output = parse(arguments)
-    settings, name = scenario.settings, fleet_name(scenario.settings.prefill_workers, scenario.settings.decode_workers)
+    settings, name = (
+        scenario.settings,
+        fleet_name(scenario.settings.fleet.prefill_workers, scenario.settings.fleet.decode_workers),
+    )
     with given.blaming(), Progress(name, "Simulating") as progress:
         prediction = predict(scenario, progress.show)
     load = scenario.load.as_json()
@@ -40,7 +43,7 @@ def run(arguments: list[str]) -> None:
         "version": PREDICTION_VERSION,
         "estimate": scenario.costs.estimate,
         "hardware": scenario.costs.hardware,
-        "settings": {name: getattr(settings, name) for name in FLEET_SETTINGS},
+        "settings": {name: settings.flat()[name] for name in FLEET_SETTINGS},
         "network_gbit_s": scenario.network_gbit_s,
         "draft_acceptance": given.values.get("draft_acceptance"),
         "load": load | {"trace": given.values["trace"]} if "trace" in load else load,  # the same from any folder

@@ -14,24 +14,21 @@ from baton.plan.cost_file import format_costs
 from baton.plan.options import OTHER_SETTINGS, SERVE_OPTIONS, Gpu
 from baton.plan.report import cost_table, heading
 from baton.plan.roofline import estimate
-from engine.settings import Settings, check_ranges, setting
+from engine.settings import Settings, SettingsGroup, setting
 from server.files import check_outputs, write_text
 
 
 @dataclass(frozen=True)
-class Profiling:
+class Profiling(SettingsGroup):
     output: str = setting("cost-model.json", "The file to write.")
     seconds: float = setting(40.0, "How long to time steps. Each shape is timed once at least.", low=0.1, high=86400)
-
-    def __post_init__(self) -> None:
-        check_ranges(self)
 
 
 def parse(arguments: list[str]) -> tuple[Given, Profiling, Gpu, Settings]:
     options = [*options_of(Profiling), *options_of(Gpu), *SERVE_OPTIONS]
     given = parse_options("profile", arguments, options, unlisted=OTHER_SETTINGS)
     profiling, gpu = given.build(Profiling), given.build(Gpu)
-    settings = given.build(Settings) if gpu.gpu else settings_for_this_host(given)
+    settings = given.settings() if gpu.gpu else settings_for_this_host(given)
     with given.blaming():
         check_outputs({"--output": Path(profiling.output)}, filter(None, [given.config]))
     return given, profiling, gpu, settings
@@ -51,10 +48,10 @@ def run(arguments: list[str]) -> None:
 
 def _measure(settings: Settings, seconds: float) -> tuple[CostModel, list[str]]:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it also stops the router that is timed
-    start_logging(settings.log_level, "profile")
+    start_logging(settings.observability.log_level, "profile")
     from baton.plan.measure import measure  # it imports torch
 
-    with Progress(settings.model_path, "Measuring") as progress:
+    with Progress(settings.model.model_path, "Measuring") as progress:
         costs, fits = measure(settings, seconds, progress.show)
     rows = [["The fit, against steps", "Shapes", "Measured, ms", "Median error", "Worst error"]]
     for fit in fits:

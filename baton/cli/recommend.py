@@ -15,14 +15,14 @@ from baton.bench.report import figure
 from baton.options import Given, parse_options
 from baton.options.config_file import FORMAT_VERSION
 from baton.options.option import flag_of, options_of
-from baton.plan.options import OTHER_SETTINGS, SCENARIO_OPTIONS, SERVE_OPTIONS, build_scenario, input_files
+from baton.plan.options import OTHER_SETTINGS, SCENARIO_OPTIONS, build_scenario, input_files
 from baton.plan.predict import Prediction
 from baton.plan.recommend import LEAST_GAIN, Candidate, Search
 from baton.plan.report import candidate_name, failure_notes, heading, search_panels, search_table
 from baton.plan.scenario import Scenario
 from engine.errors import LaunchError
 from engine.limits import GPU_DEFAULTS
-from engine.settings import Settings, check_ranges, setting
+from engine.settings import Settings, SettingsGroup, setting
 from server.files import check_outputs, write_text
 
 _SEARCHED = ("prefill_workers", "decode_workers")
@@ -31,7 +31,7 @@ _DRAFT_LENGTHS = "0,1,2,4"
 
 
 @dataclass(frozen=True)
-class Searching:
+class Searching(SettingsGroup):
     devices: int | None = setting(None, "The budget: GPUs, or CPU workers like the one profiled.", low=1, high=4096)
     chunk_sizes: list[str] | None = setting(None, f"Values of --chunked-prefill-size to try. Default: {_CHUNK_SIZES}.")
     draft_lengths: list[str] | None = setting(
@@ -39,9 +39,6 @@ class Searching:
     )
     output: str = setting("recommended.yaml", "The config to write for `baton serve`.")
     plot: str = setting("recommended.png", "The plot to write: .png, .svg or .pdf.")
-
-    def __post_init__(self) -> None:
-        check_ranges(self)
 
 
 _Space = tuple[int, list[int], list[int]]  # the devices, the chunk sizes and the draft lengths
@@ -82,14 +79,14 @@ def _space(searching: Searching, given: Given, settings: Settings) -> _Space:
         raise LaunchError("--devices must be given: how many there are to share out")
     if fixed := [name for name in _SEARCHED if name in given.values]:
         raise LaunchError(f"{flag_of(fixed[0])} is what this command chooses; give only --devices")
-    if searching.draft_lengths and not settings.speculative_algorithm:
+    if searching.draft_lengths and not settings.speculation.speculative_algorithm:
         raise LaunchError("--draft-lengths needs --speculative-algorithm")
     chunks: Iterable[object] = _CHUNK_SIZES.split(",")
     if "chunked_prefill_size" in given.values:
-        chunks = [settings.chunked_prefill_size]
+        chunks = [settings.schedule.chunked_prefill_size]
     drafts: Iterable[object] = _DRAFT_LENGTHS.split(",")
-    if settings.draft_steps or not settings.speculative_algorithm:
-        drafts = [settings.draft_steps or 0]
+    if settings.speculation.draft_steps or not settings.speculation.speculative_algorithm:
+        drafts = [settings.speculation.draft_steps or 0]
     return (
         searching.devices,
         sorted({whole("chunk_sizes", each, 1, 65536) for each in searching.chunk_sizes or chunks}),
@@ -126,7 +123,7 @@ def _verdict(search: Search, best: Candidate, scenario: Scenario) -> list[str]:
 
 def _serve_config(settings: Settings, comments: list[str]) -> str:
     chosen = (*_SEARCHED, *GPU_DEFAULTS)  # their defaults depend on the host
-    values = {each.name: getattr(settings, each.name) for each in SERVE_OPTIONS}
-    values = {name: value for name, value in values.items() if name in chosen or value != getattr(Settings, name)}
+    values, defaults = settings.public(), Settings().public()
+    values = {name: value for name, value in values.items() if name in chosen or value != defaults[name]}
     text = yaml.safe_dump({"version": FORMAT_VERSION} | values, sort_keys=False, width=sys.maxsize, allow_unicode=True)
     return "".join(f"# {' '.join(line.split())}\n" for line in comments) + text

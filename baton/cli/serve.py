@@ -3,7 +3,6 @@
 import os
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
-from dataclasses import replace
 
 from baton.console import start_logging
 from baton.launch.network import checked_endpoint, listen
@@ -26,9 +25,9 @@ from engine.weights.files import draft_folder, model_folder
 
 def parse(arguments: list[str], environment: Mapping[str, str] = os.environ) -> Settings:
     settings = settings_for_this_host(parse_options("serve", arguments, SETTINGS, environment))
-    if settings.disaggregation_mode != "null":
+    if settings.fleet.disaggregation_mode != "null":
         raise LaunchError("--disaggregation-mode is for `baton worker`; `serve` takes --prefill-workers")
-    if settings.nnodes > 1:
+    if settings.parallel.nnodes > 1:
         raise LaunchError("--nnodes is for `baton worker`; `serve` runs on one host")
     return settings
 
@@ -36,35 +35,41 @@ def parse(arguments: list[str], environment: Mapping[str, str] = os.environ) -> 
 def run(arguments: list[str]) -> None:
     stop = StopSignal()
     settings = parse(arguments)
-    endpoint = settings.worker_endpoint and checked_endpoint(settings, "worker_endpoint")
-    start_logging(settings.log_level, "router")
-    listener = listen(settings.host, settings.port)
+    endpoint = settings.fleet.worker_endpoint and checked_endpoint(settings.fleet, "worker_endpoint")
+    start_logging(settings.observability.log_level, "router")
+    listener = listen(settings.http.host, settings.http.port)
     placeholder = Placeholder(listener)
-    if settings.profile:
-        prepare_trace(settings.profile, afresh=False)
-    load_config(model_folder(settings.model_path, weights=False))  # refuse a model before downloading its weights
-    folder = model_folder(settings.model_path)
-    draft = settings.speculative_draft_model_path and str(draft_folder(settings.speculative_draft_model_path))
+    if settings.observability.profile:
+        prepare_trace(settings.observability.profile, afresh=False)
+    load_config(model_folder(settings.model.model_path, weights=False))  # refuse a model before downloading its weights
+    folder = model_folder(settings.model.model_path)
+    draft = settings.speculation.speculative_draft_model_path and str(
+        draft_folder(settings.speculation.speculative_draft_model_path)
+    )
 
     stop.defer()
     with ExitStack() as cleanup:
-        state = cleanup.enter_context(closing(open_store(settings)))
+        state = cleanup.enter_context(
+            closing(open_store(settings.state, settings.model.model_path, settings.http.port))
+        )
         if not endpoint:  # no worker of an earlier launch can join
             state.forget_workers()
-        if settings.profile:  # only now, so that a launch that is refused leaves the last trace alone
-            prepare_trace(settings.profile, afresh=True)
+        if settings.observability.profile:  # only now, so that a launch that is refused leaves the last trace alone
+            prepare_trace(settings.observability.profile, afresh=True)
         sockets = cleanup.enter_context(socket_folder())
         workers = Supervisor(sockets)
         cleanup.callback(workers.stop)
         endpoint = endpoint or f"ipc://{sockets}/router"
-        settings = replace(
-            settings,
+        settings = settings.replace(
             port=listener.getsockname()[1],
             weights_dir=state.weights_dir,
-            host_memory=settings.host_memory or available_memory() / 2**30,  # measured before any worker takes some
-            workers_per_host=max(settings.workers_per_host, sum(each.ranks for each in workers_on_one_host(settings))),
+            host_memory=settings.parallel.host_memory
+            or available_memory() / 2**30,  # measured before any worker takes some
+            workers_per_host=max(
+                settings.parallel.workers_per_host, sum(each.parallel.ranks for each in workers_on_one_host(settings))
+            ),
         )
-        resolved = replace(settings, model_path=str(folder), speculative_draft_model_path=draft, router=endpoint)
+        resolved = settings.replace(model_path=str(folder), speculative_draft_model_path=draft, router=endpoint)
         for each in workers_on_one_host(resolved):
             workers.start(each)
 

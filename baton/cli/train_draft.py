@@ -13,7 +13,7 @@ from baton.options import parse_options
 from baton.options.option import SETTINGS, by_name, flag_of, options_of
 from baton.train.prompt_file import Messages, parse_prompts
 from engine.errors import LaunchError, RequestError
-from engine.settings import Settings, setting
+from engine.settings import ModelSettings, Settings, setting
 from engine.weights.files import model_folder
 from server.files import read_text
 from server.model import ServedModel
@@ -45,13 +45,13 @@ def parse(arguments: list[str]) -> tuple[Training, Settings]:
     unused = [each for each in SETTINGS if each.name not in by_name(options)]
     given = parse_options("train-draft", arguments, options, unused=unused)
     for_target = {name: value for name, value in given.values.items() if name in _TARGET_SETTINGS}
-    return given.build(Training), replace(given, values=for_target).build(Settings)
+    return given.build(Training), replace(given, values=for_target).settings()
 
 
 def run(arguments: list[str]) -> None:
     started, (training, settings) = time.monotonic(), parse(arguments)
     multi_layer, output, seconds = training.enable_multi_layer_eagle, Path(training.output), 60 * training.minutes
-    text = ModelText(settings)
+    text = ModelText(settings.model)
     prompts = text.encode_file(Path(training.prompts)) if training.prompts else None
 
     # Read as torch loads. By default its threads spin for so long that training on a busy machine is ten times slower.
@@ -80,7 +80,7 @@ def run(arguments: list[str]) -> None:
         )
     algorithm = "EAGLE --enable-multi-layer-eagle" if multi_layer else "EAGLE3"
     print(
-        f"  baton serve --model-path {shlex.quote(settings.model_path)} --speculative-algorithm {algorithm}"
+        f"  baton serve --model-path {shlex.quote(settings.model.model_path)} --speculative-algorithm {algorithm}"
         f" --speculative-draft-model-path {shlex.quote(str(order.output))}"
     )
 
@@ -88,7 +88,7 @@ def run(arguments: list[str]) -> None:
 class ModelText:
     """Text as the server would give it to the model. Without a chat template, a prompt is its text alone."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: ModelSettings) -> None:
         model = ServedModel(settings, model_folder(settings.model_path, weights=False))
         self._tokenizer, self._template, self.eos_ids = model.tokenizer, model.template, model.eos_ids
         self._chat_encoder, self._vocab_size = model.chat_encoder, model.config.vocab_size

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import replace
 
 from baton.console import start_logging
 from baton.launch.network import checked_endpoint
@@ -23,9 +22,9 @@ def parse(arguments: list[str], environment: Mapping[str, str] = os.environ) -> 
 
 def run(arguments: list[str]) -> None:
     settings = parse(arguments)
-    settings = replace(settings, router=checked_endpoint(settings, "router"))
-    if settings.profile:
-        prepare_trace(settings.profile, afresh=False)
-    role = settings.disaggregation_mode
-    start_logging(settings.log_level, f"{'colocated' if role == 'null' else role}[{os.getpid()}]")
+    settings = settings.replace(router=checked_endpoint(settings.fleet, "router"))
+    if settings.observability.profile:
+        prepare_trace(settings.observability.profile, afresh=False)
+    role = settings.fleet.disaggregation_mode
+    start_logging(settings.observability.log_level, f"{'colocated' if role == 'null' else role}[{os.getpid()}]")
     run_worker(settings, launcher=os.environ)

@@ -17,8 +17,8 @@ def main(name: str, link_descriptor: str, folder: str) -> int:
     try:
         from disagg.workers.processes import run_worker
 
-        settings = Settings(**from_environment(os.environ))
-        start_logging(settings.log_level, f"{name}[{os.getpid()}]")
+        settings = Settings.of(**from_environment(os.environ))
+        start_logging(settings.observability.log_level, f"{name}[{os.getpid()}]")
         run_worker(settings)
     except LaunchError as error:
         report = str(error)

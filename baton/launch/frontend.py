@@ -57,11 +57,13 @@ def run_frontend(
     stop: StopSignal,
     workers: Supervisor | None,
 ) -> None:
-    model = ServedModel(settings, folder)
-    router = Router(settings, endpoint, tokenizer_digest(folder), state)
+    model = ServedModel(settings.model, folder)
+    router = Router(
+        settings.fleet, settings.admission, settings.model.context_length, endpoint, tokenizer_digest(folder), state
+    )
     raise_file_limit()
-    if not settings.api_key and not is_loopback(settings.host):
-        log.warning("anyone who can reach %s can use this server; --api-key prevents that", settings.host)
+    if not settings.http.api_key and not is_loopback(settings.http.host):
+        log.warning("anyone who can reach %s can use this server; --api-key prevents that", settings.http.host)
     uvloop.run(_run(settings, model, placeholder.hand_over(), router, stop, workers))
 
 
@@ -77,11 +79,13 @@ async def _run(
     await router.start()
     service = Service(settings, model, router, Metrics(router), launched=workers is None)
     app = create_app(service)
-    app.state.updater = updater = Updater(router, settings, model.config)
+    app.state.updater = updater = Updater(
+        router, settings.state, model.config, settings.model.model_path, settings.compute.base_gpu_id
+    )
     http = _http_server(Gate(app, service), service)
     listeners = [listener] + [listener.dup() for _ in range(_ACCEPTS_PER_ROUND - 1)]
     serving = asyncio.create_task(http.serve(listeners))
-    status = asyncio.create_task(log_status(router, service.metrics, settings.status_interval))
+    status = asyncio.create_task(log_status(router, service.metrics, settings.observability.status_interval))
     updater.start()
     try:
         if workers is not None:
@@ -113,7 +117,7 @@ async def _supervise(router: Router, workers: Supervisor | None) -> None:
 async def _finish_open_requests(service: Service, stop: StopSignal, workers: Supervisor | None) -> None:
     service.closing = True
     service.router.stop_admitting()
-    seconds = service.settings.shutdown_timeout
+    seconds = service.settings.http.shutdown_timeout
     deadline = time.monotonic() + seconds
     if service.open_exchanges and not stop.urgent:
         log.info(

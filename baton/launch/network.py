@@ -9,7 +9,7 @@ from pathlib import Path
 
 from baton.options.option import flag_of
 from engine.errors import LaunchError
-from engine.settings import Settings
+from engine.settings import FleetSettings
 
 BACKLOG = 4096  # trainers open hundreds of connections at once
 
@@ -36,7 +36,7 @@ def url_of(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-def checked_endpoint(settings: Settings, name: str) -> str:
+def checked_endpoint(settings: FleetSettings, name: str) -> str:
     """The worker endpoint in this setting, if only the fleet can use it: by its key, or by its folder."""
     endpoint, flag = getattr(settings, name) or "", flag_of(name)
     scheme, _, address = endpoint.partition("://")

@@ -31,11 +31,11 @@ class _Child:
     """One place in the fleet, and the process that fills it now."""
 
     def __init__(self, settings: Settings, folder: str) -> None:
-        self.name = "colocated" if settings.disaggregation_mode == "null" else settings.disaggregation_mode
-        self.ranks = settings.ranks
+        self.name = "colocated" if settings.fleet.disaggregation_mode == "null" else settings.fleet.disaggregation_mode
+        self.ranks = settings.parallel.ranks
         self.restart_at: float | None = None
         self.backoff = 0.0
-        self.patience = _MISSING_TIMEOUTS * settings.worker_timeout
+        self.patience = _MISSING_TIMEOUTS * settings.fleet.worker_timeout
         self._settings = settings
         self._folder = folder
         self.start()

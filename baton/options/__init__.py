@@ -13,6 +13,7 @@ from baton.options.flags import read_flags
 from baton.options.option import KEY_FILES, Option, by_name, checked_key, flag_of
 from baton.options.variables import CONFIG_VARIABLE, from_environment
 from engine.errors import LaunchError
+from engine.settings import GROUPS, Settings
 from server.files import read_text
 
 if TYPE_CHECKING:
@@ -32,6 +33,9 @@ class Given:
     def build(self, group: type[T]) -> T:
         with self.blaming():
             return group(**{each.name: self.values[each.name] for each in fields(group) if each.name in self.values})
+
+    def settings(self) -> Settings:
+        return Settings(**{name: self.build(group) for name, group in GROUPS.items()})
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> "Given":
         return replace(self, values={**defaults, **self.values})

@@ -4,7 +4,6 @@ import ctypes
 import os
 import subprocess
 import sys
-from dataclasses import replace
 
 from baton.options import Given
 from engine.errors import LaunchError
@@ -16,14 +15,14 @@ _SECONDS = 300
 
 
 def settings_for_this_host(given: Given) -> Settings:
-    settings = given.build(Settings)
-    if not (gpus := count_gpus(settings.device)):
+    settings = given.settings()
+    if not (gpus := count_gpus(settings.compute.device)):
         return settings
     # A model that its decode ranks divide may not fit a prefill worker of one rank.
-    fits = settings.group_size == 1 or "prefill_tp_size" in given.values
-    spare = gpus - settings.base_gpu_id - settings.decode_workers * settings.ranks
-    defaults = GPU_DEFAULTS | {"prefill_workers": int(fits and spare >= settings.prefill_tp_size)}
-    return replace(given.with_defaults(defaults).build(Settings), device="cuda")
+    fits = settings.parallel.group_size == 1 or "prefill_tp_size" in given.values
+    spare = gpus - settings.compute.base_gpu_id - settings.fleet.decode_workers * settings.parallel.ranks
+    defaults = GPU_DEFAULTS | {"prefill_workers": int(fits and spare >= settings.fleet.prefill_tp_size)}
+    return given.with_defaults(defaults).settings().replace(device="cuda")
 
 
 def count_gpus(device: str) -> int:

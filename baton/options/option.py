@@ -8,7 +8,7 @@ from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 from baton.usage import first_word
 from engine.errors import LaunchError
-from engine.settings import SECRETS, Settings
+from engine.settings import GROUPS, SECRETS
 
 KEY_FILES = {f"{name}_file": name for name in SECRETS}
 NEVER_EMPTY = {*SECRETS, *KEY_FILES}  # an unset shell variable must not leave a server open
@@ -86,6 +86,5 @@ def by_name(options: Iterable[Option]) -> dict[str, Option]:
     return {name: option for option in options for name in (*option.aliases, option.name)}
 
 
-SETTINGS = options_of(
-    Settings, **{one: (other,) for file, key in KEY_FILES.items() for one, other in ((file, key), (key, file))}
-)
+_RIVALS = {one: (other,) for file, key in KEY_FILES.items() for one, other in ((file, key), (key, file))}
+SETTINGS = [option for group in GROUPS.values() for option in options_of(group, **_RIVALS)]

@@ -36,7 +36,7 @@ def to_environment(settings: Settings) -> dict[str, str]:
     """This process's environment, changed so that a worker reads these settings from it, less the HTTP keys."""
     ours = {CONFIG_VARIABLE, *map(variable_of, by_name(SETTINGS))}
     environment = {name: value for name, value in os.environ.items() if name not in ours}
-    for option in SETTINGS:
-        if (value := getattr(settings, option.name)) != option.default and option.name not in HTTP_KEYS:
+    for option, value in zip(SETTINGS, settings.flat().values(), strict=True):
+        if value != option.default and option.name not in HTTP_KEYS:
             environment[variable_of(option.name)] = str(value)
     return environment

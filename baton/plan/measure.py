@@ -38,24 +38,24 @@ class Fit(NamedTuple):
 
 
 def measure(settings: Settings, seconds: float, progress: Callable[[float], object]) -> tuple[CostModel, list[Fit]]:
-    if settings.group_size > 1:
-        flag = "--enable-dp-attention" if settings.pools_tokens else "--tp-size"
+    if settings.parallel.group_size > 1:
+        flag = "--enable-dp-attention" if settings.parallel.pools_tokens else "--tp-size"
         raise LaunchError(f"{flag} cannot be measured, only estimated with --gpu")
-    folder, host_memory = model_folder(settings.model_path), available_memory()
+    folder, host_memory = model_folder(settings.model.model_path), available_memory()
     config = load_config(folder)
-    source = choose_drafter(settings, config, folder)
+    source = choose_drafter(settings.speculation, config, folder)
     router = time_router(folder, min(1, seconds / _FULL_SECONDS), lambda done: progress(0.1 * done))
-    context_length = settings.context_length or min(_CONTEXT_LENGTH, config.max_positions)
-    pool = settings.max_total_tokens or _POOL_CONTEXTS * max(context_length, _CONTEXT_LENGTH)
+    context_length = settings.model.context_length or min(_CONTEXT_LENGTH, config.max_positions)
+    pool = settings.cache.max_total_tokens or _POOL_CONTEXTS * max(context_length, _CONTEXT_LENGTH)
     engine = assemble(
-        replace(settings, context_length=context_length, max_total_tokens=pool),
+        settings.replace(context_length=context_length, max_total_tokens=pool),
         lambda done: progress(0.1 + 0.05 * done),
         source,
     )
     try:
         gc.freeze()  # as a worker does
         device, cores = engine.device, usable_cores()
-        on_cpu, threads = device.own_memory is None, settings.threads or cores
+        on_cpu, threads = device.own_memory is None, settings.compute.threads or cores
         shapes = choose_shapes(
             replace(engine.limits, rows=min(engine.limits.rows, _CPU_ROWS)) if on_cpu else engine.limits
         )
@@ -63,7 +63,7 @@ def measure(settings: Settings, seconds: float, progress: Callable[[float], obje
         timings = time_shapes(engine, shapes, seconds, one_thread, lambda done: progress(0.15 + 0.85 * done))
         target = fit_target(engine, timings, int(Checkpoint(folder).numbers * device.weight_bytes))
         draft_bytes = int(sum(each.numbers for each in source.checkpoints) * device.weight_bytes)
-        drafter = fit_drafter(engine, timings, draft_bytes) if settings.speculative_algorithm else None
+        drafter = fit_drafter(engine, timings, draft_bytes) if settings.speculation.speculative_algorithm else None
         host, transfer = time_host(engine, shares_core=on_cpu and threads >= cores), time_transfer(engine)
     finally:
         engine.device.close()

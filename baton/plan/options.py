@@ -14,7 +14,7 @@ from baton.plan.roofline import CARDS, Card, costed_settings, estimate
 from baton.plan.scenario import DRAFTER_SETTINGS, Scenario
 from engine.errors import LaunchError
 from engine.limits import GPU_DEFAULTS
-from engine.settings import SECRETS, Settings, check_ranges, setting
+from engine.settings import SECRETS, Settings, SettingsGroup, setting
 from server.files import read_text
 
 # Keys are left out, so that no file that these commands write can hold one, or silently lack one.
@@ -30,7 +30,7 @@ OTHER_SETTINGS = [each.name for each in SERVE_OPTIONS if each.name not in FLEET_
 
 
 @dataclass(frozen=True)
-class Gpu:
+class Gpu(SettingsGroup):
     gpu: str | None = setting(None, f"Estimate for this card: {', '.join(CARDS)}, or another with its figures.")
     gpu_memory_gb: float | None = setting(None, "The card's memory.", low=0.001, high=1e6)
     gpu_bandwidth_gb_s: float | None = setting(None, "The card's memory bandwidth.", low=0.1, high=1e6)
@@ -41,7 +41,7 @@ class Gpu:
     gpu_efficiency: float = setting(0.7, "The share of each of the card's figures that is reached.", low=0.01, high=1)
 
     def __post_init__(self) -> None:
-        check_ranges(self)
+        super().__post_init__()
         if not self.gpu and (given := [name for name, value in vars(self).items() if value != getattr(Gpu, name)]):
             raise LaunchError(f"{flag_of(given[0])} needs --gpu, the card's name")
 
@@ -56,7 +56,7 @@ class Gpu:
 
 
 @dataclass(frozen=True)
-class Simulation:
+class Simulation(SettingsGroup):
     cost_model: str | None = setting(None, "A file from `baton profile`, in place of --gpu.")
     network_gbit_s: float | None = setting(
         None, "Each rank's link, if workers are on separate hosts. Default: they share one.", low=0.001, high=1e6
@@ -64,9 +64,6 @@ class Simulation:
     draft_acceptance: float | None = setting(
         None, "The chance that a draft is accepted, once those before it were.", low=0, high=1
     )
-
-    def __post_init__(self) -> None:
-        check_ranges(self)
 
 
 SCENARIO_OPTIONS = [
@@ -85,13 +82,13 @@ def build_scenario(given: Given) -> Scenario:
         from_file = read_costs(given.path("cost_model")) if simulation.cost_model else None
     on_gpus = not from_file or from_file.settings.get("device") == "cuda"
     completed = _with_settings_of(from_file, given) if from_file else given
-    settings = completed.with_defaults(GPU_DEFAULTS if on_gpus else {}).build(Settings)
+    settings = completed.with_defaults(GPU_DEFAULTS if on_gpus else {}).settings()
     with given.blaming():
-        if settings.disaggregation_mode != "null":
+        if settings.fleet.disaggregation_mode != "null":
             raise LaunchError("--disaggregation-mode is for `baton worker`; a fleet takes --prefill-workers")
-        if settings.speculative_algorithm and simulation.draft_acceptance is None:
+        if settings.speculation.speculative_algorithm and simulation.draft_acceptance is None:
             raise LaunchError("--speculative-algorithm needs --draft-acceptance, such as 0.7")
-        if simulation.draft_acceptance is not None and not settings.speculative_algorithm:
+        if simulation.draft_acceptance is not None and not settings.speculation.speculative_algorithm:
             raise LaunchError("--draft-acceptance needs --speculative-algorithm, even if a drafter was profiled")
         costs_of = (lambda _: from_file) if from_file else cache(partial(estimate, gpu.card(), gpu.gpu_efficiency))
     load, targets = build_load(given), build_targets(given)

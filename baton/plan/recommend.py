@@ -24,11 +24,10 @@ class Candidate(NamedTuple):
 
     def applied_to(self, settings: Settings) -> Settings:
         prefill, decode = self.workers
-        settings = replace(settings, prefill_workers=prefill, decode_workers=decode, chunked_prefill_size=self.chunk)
+        settings = settings.replace(prefill_workers=prefill, decode_workers=decode, chunked_prefill_size=self.chunk)
         if self.drafts:
-            return replace(settings, speculative_num_steps=self.drafts, speculative_num_draft_tokens=None)
-        return replace(
-            settings,
+            return settings.replace(speculative_num_steps=self.drafts, speculative_num_draft_tokens=None)
+        return settings.replace(
             speculative_algorithm=None,
             speculative_draft_model_path=None,
             speculative_num_steps=None,
@@ -47,9 +46,12 @@ class Search:
 
     def run(self, devices: int, chunks: Sequence[int], drafts: Sequence[int]) -> Candidate:
         settings = self._scenario.settings
-        if not (most := devices // settings.ranks):
-            raise LaunchError(f"--devices is {devices}, but one worker takes {settings.ranks}")
-        splits = [((devices - each * settings.ranks) // settings.prefill_tp_size, each) for each in range(1, most + 1)]
+        if not (most := devices // settings.parallel.ranks):
+            raise LaunchError(f"--devices is {devices}, but one worker takes {settings.parallel.ranks}")
+        splits = [
+            ((devices - each * settings.parallel.ranks) // settings.fleet.prefill_tp_size, each)
+            for each in range(1, most + 1)
+        ]
         best = self._climb([(0, most)], chunks, drafts)
         if splits := [split for split in splits if split[0]]:
             rival = self._climb(splits, chunks, drafts)

@@ -73,18 +73,21 @@ def model_shape(model_path: str) -> ModelConfig:
 
 def estimate(card: Card, efficiency: float, settings: Settings) -> CostModel:
     """For one rank of a worker with these settings, which reaches `efficiency` of each published figure."""
-    if settings.quantization or settings.device not in ("auto", "cuda"):
+    if settings.compute.quantization or settings.compute.device not in ("auto", "cuda"):
         raise LaunchError("--gpu estimates the cuda device, so it takes no other --device and no --quantization")
-    config = model_shape(settings.model_path)
-    attention_ranks, mlp_ranks = 1 if settings.pools_tokens else settings.tp_size, settings.group_size
+    config = model_shape(settings.model.model_path)
+    attention_ranks, mlp_ranks = (
+        1 if settings.parallel.pools_tokens else settings.parallel.tp_size,
+        settings.parallel.group_size,
+    )
     if config.kv_heads % attention_ranks or (config.experts and config.experts.count % mlp_ranks):
         raise LaunchError(f"--tp-size or --dp-size: the model's KV heads or experts cannot be divided by {mlp_ranks}")
-    roof = _Roof(card, efficiency, 4 if settings.dtype == "float32" else 2)
+    roof = _Roof(card, efficiency, 4 if settings.compute.dtype == "float32" else 2)
     return CostModel(
         version=VERSION,
         estimate=True,
         hardware=f"{card.name} at {efficiency:.0%} of its published figures",
-        settings=costed_settings(replace(settings, device="cuda")),
+        settings=costed_settings(settings.replace(device="cuda")),
         vocab_size=config.vocab_size,
         max_positions=config.max_positions,
         memory_bytes=int(card.memory_gb * 1e9),
@@ -94,7 +97,7 @@ def estimate(card: Card, efficiency: float, settings: Settings) -> CostModel:
         transfer=_TRANSFER,
         router=_ROUTER,
         drafter=_drafter(roof, config, settings),
-        most_drafts=MOST_ADAPTIVE_STEPS if settings.speculative_algorithm else 0,
+        most_drafts=MOST_ADAPTIVE_STEPS if settings.speculation.speculative_algorithm else 0,
     )
 
 
@@ -102,11 +105,11 @@ def costed_settings(settings: Settings) -> dict[str, str | int | bool | None]:
     """Those that change what a step costs."""
     names = ["model_path", "device", "quantization", "threads", "disable_graph", "tp_size"]
     names += ["speculative_algorithm", "speculative_draft_model_path", "enable_multi_layer_eagle"]
-    dtype = "bfloat16" if settings.dtype == "auto" else settings.dtype
-    pooling = {"enable_dp_attention": settings.pools_tokens} | (
-        {"dp_size": settings.dp_size} if settings.pools_tokens else {}
+    dtype = "bfloat16" if settings.compute.dtype == "auto" else settings.compute.dtype
+    pooling = {"enable_dp_attention": settings.parallel.pools_tokens} | (
+        {"dp_size": settings.parallel.dp_size} if settings.parallel.pools_tokens else {}
     )
-    return {name: getattr(settings, name) for name in names} | pooling | {"dtype": dtype}
+    return {name: settings.flat()[name] for name in names} | pooling | {"dtype": dtype}
 
 
 def window_of(config: ModelConfig) -> Window | None:
@@ -115,13 +118,13 @@ def window_of(config: ModelConfig) -> Window | None:
 
 
 def _drafter(roof: "_Roof", target: ModelConfig, settings: Settings) -> Network | None:
-    match settings.speculative_algorithm:
+    match settings.speculation.speculative_algorithm:
         case None:
             return None
         case "NGRAM":
             return Network(0, 0, [], [], 0.0, 0.0)
         case "STANDALONE":
-            return roof.network(model_shape(settings.speculative_draft_model_path or ""), 1, 1)
+            return roof.network(model_shape(settings.speculation.speculative_draft_model_path or ""), 1, 1)
     return roof.network(replace(target, windows=(0,), experts=None, tied_embeddings=True), 1, 1)  # a head: one block
 
 

@@ -95,7 +95,7 @@ def _mocked_router(folder: Path) -> Iterator[tuple[str, psutil.Process, MockWork
     with ExitStack() as cleanup:
         sockets = cleanup.enter_context(socket_folder())
         endpoint, state = f"ipc://{sockets}/router", Path(sockets).as_uri()  # not the user's saved state
-        settings = Settings(
+        settings = Settings.of(
             model_path=str(folder),
             port=0,
             worker_endpoint=endpoint,

@@ -35,24 +35,26 @@ class Scenario:
     def layout(self) -> Layout:
         """Raises LaunchError if `baton serve` would, for lack of memory."""
         settings, costs = self.settings, self.costs
-        if (ranks := settings.prefill_workers + settings.decode_workers * settings.dp_size) > MOST_WORKERS:
+        if (
+            ranks := settings.fleet.prefill_workers + settings.fleet.decode_workers * settings.parallel.dp_size
+        ) > MOST_WORKERS:
             raise LaunchError(f"--decode-workers and the others make {ranks} ranks, but a router takes {MOST_WORKERS}")
-        workers = [self._workers(serving_worker(settings), settings.decode_workers)]
-        if settings.prefill_workers:
-            workers.insert(0, self._workers(prefill_worker(settings), settings.prefill_workers))
+        workers = [self._workers(serving_worker(settings), settings.fleet.decode_workers)]
+        if settings.fleet.prefill_workers:
+            workers.insert(0, self._workers(prefill_worker(settings), settings.fleet.prefill_workers))
         target, *drafter = _networks(costs, settings)
-        heads_split = 1 if settings.pools_tokens else settings.tp_size
+        heads_split = 1 if settings.parallel.pools_tokens else settings.parallel.tp_size
         token_bytes = target.kv_bytes_per_token * heads_split + sum(each.kv_bytes_per_token for each in drafter)
         router = costs.router
         return Layout(
             workers=tuple(workers),
             settings=settings,
-            page_bytes=max(1, token_bytes * settings.page_size),
+            page_bytes=max(1, token_bytes * settings.cache.page_size),
             router=RouterCosts(
                 request=router.per_request,
                 rank=router.per_request_and_rank,
                 prompt_token=router.per_prompt_token,
-                message=router.per_message + router.per_message_and_prefill_worker * settings.prefill_workers,
+                message=router.per_message + router.per_message_and_prefill_worker * settings.fleet.prefill_workers,
                 output=router.per_burst,
             ),
             acceptance=self.draft_acceptance,
@@ -67,12 +69,12 @@ class Scenario:
         if self.network_gbit_s:
             bandwidth = min(costs.transfer.encrypted_bytes_per_second, self.network_gbit_s * 1e9 / 8)
         return Workers(
-            role=settings.disaggregation_mode,
+            role=settings.fleet.disaggregation_mode,
             count=count,
             limits=_limits(costs, settings),
             costs=RankCosts(costs),
-            dp_size=settings.dp_size,
-            dp_attention=settings.pools_tokens,
+            dp_size=settings.parallel.dp_size,
+            dp_attention=settings.parallel.pools_tokens,
             link=Link(costs.transfer.latency, bandwidth),
             shares_core=costs.host.shares_core,
         )
@@ -81,9 +83,9 @@ class Scenario:
 def _check_match(costs: CostModel, settings: Settings) -> None:
     """A drafter that was measured may be left unused. Nothing else may differ."""
     for name, wanted in costed_settings(settings).items():
-        is_unused = name in DRAFTER_SETTINGS and not settings.speculative_algorithm
+        is_unused = name in DRAFTER_SETTINGS and not settings.speculation.speculative_algorithm
         if (made_with := costs.settings.get(name, wanted)) != wanted and wanted != "auto" and not is_unused:
-            is_prefill = name == "tp_size" and settings.disaggregation_mode == "prefill"
+            is_prefill = name == "tp_size" and settings.fleet.disaggregation_mode == "prefill"
             raise LaunchError(
                 f"--{'prefill-' * is_prefill}{name.replace('_', '-')} is {wanted}, but the cost model was made with"
                 f" {made_with}; make another with `baton profile`"
@@ -91,7 +93,11 @@ def _check_match(costs: CostModel, settings: Settings) -> None:
 
 
 def _networks(costs: CostModel, settings: Settings) -> list[Network]:
-    return [costs.target, costs.drafter] if settings.speculative_algorithm and costs.drafter else [costs.target]
+    return (
+        [costs.target, costs.drafter]
+        if settings.speculation.speculative_algorithm and costs.drafter
+        else [costs.target]
+    )
 
 
 def _limits(costs: CostModel, settings: Settings) -> Limits:
@@ -108,13 +114,15 @@ def _limits(costs: CostModel, settings: Settings) -> Limits:
         per_output=output_bytes(costs.vocab_size, settings, on_cuda=device == "cuda"),
         on_gpu=device == "cuda",
     )
-    drafts = (settings.draft_steps or costs.most_drafts) if settings.speculative_algorithm else 0
+    drafts = (
+        (settings.speculation.draft_steps or costs.most_drafts) if settings.speculation.speculative_algorithm else 0
+    )
     try:
         return fit_limits(settings, costs.max_positions, drafts, footprint, memory, sharers)
     except LaunchError as error:
-        if settings.disaggregation_mode != "prefill":
+        if settings.fleet.disaggregation_mode != "prefill":
             raise
         # The decode workers, which come first, did fit.
         raise LaunchError(
-            f"--prefill-tp-size {settings.tp_size} is too few ranks for a prefill worker: {error}"
+            f"--prefill-tp-size {settings.parallel.tp_size} is too few ranks for a prefill worker: {error}"
         ) from None

@@ -12,7 +12,7 @@ from disagg.sockets.transport import Dialer, Listener, open_context
 from disagg.transfer.sender import MESSAGE_BYTES
 from engine.assemble import Engine
 from engine.errors import LaunchError
-from engine.settings import Settings
+from engine.settings import FleetSettings
 
 _ROUNDS = 20
 _MESSAGES = 4
@@ -36,7 +36,7 @@ def time_transfer(engine: Engine) -> Transfer:
 
 def _time_link(endpoint: str) -> tuple[float, float]:
     """Bytes a second, and the seconds that an empty message takes."""
-    settings = Settings(cluster_key=secrets.token_hex(16))
+    settings = FleetSettings(cluster_key=secrets.token_hex(16))
     with ExitStack() as cleanup:
         sending, receiving = open_context(settings), open_context(settings)
         cleanup.callback(sending.destroy)

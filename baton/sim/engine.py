@@ -73,14 +73,16 @@ class SimulatedEngine:
         draft_length: DraftLength | None = None,
     ) -> None:
         settings = layout.settings
-        adapts = limits.drafts and not settings.draft_steps
+        adapts = limits.drafts and not settings.speculation.draft_steps
         draft_length = draft_length or (
-            AdaptiveDraftLength(limits.drafts) if adapts else DraftLength(min(settings.draft_steps or 0, limits.drafts))
+            AdaptiveDraftLength(limits.drafts)
+            if adapts
+            else DraftLength(min(settings.speculation.draft_steps or 0, limits.drafts))
         )
         self.identity = Identity(NUMERICS_VERSION, "simulated", "int64", limits.page_size, "model", "none", "", "0")
-        reuses_pages = not settings.disable_radix_cache
+        reuses_pages = not settings.cache.disable_radix_cache
         self.scheduler = _ReportingScheduler(limits, self.identity.digest, draft_length, reuses_pages)
-        self.loop = Loop(self.scheduler, self, overlap=not settings.disable_overlap_schedule)
+        self.loop = Loop(self.scheduler, self, overlap=not settings.schedule.disable_overlap_schedule)
         self.executor, self.model, self.host, self.limits = self, model, host, limits
         self.page_bytes = model.page_bytes
         self.counters: Counter[str] = Counter()

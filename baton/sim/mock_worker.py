@@ -23,8 +23,8 @@ _COUNTERS = dict.fromkeys(("steps", "prompt_tokens", "cached_tokens", "prefill_t
 
 class MockWorker:
     def __init__(self, settings: Settings, step_seconds: float, quorum: int = 0) -> None:
-        """It runs the oldest `settings.max_running_requests` of its requests, once it has had `quorum` at a time."""
-        folder, self.name = model_folder(settings.model_path, weights=False), f"mock-{os.getpid()}-{id(self)}"
+        """It runs the oldest --max-running-requests of its requests, once it has had `quorum` at a time."""
+        folder, self.name = model_folder(settings.model.model_path, weights=False), f"mock-{os.getpid()}-{id(self)}"
         self.step_seconds = step_seconds
         self.messages = 0  # to and from the router, without the echoes
         self.echoes = 0  # further reports with each step's tokens, as the other ranks of a large fleet would send
@@ -35,7 +35,9 @@ class MockWorker:
         self._registration = wire.Register(
             session=1,
             info=wire.RankInfo(self.name, os.getpid(), "null", 0, (os.getpid(),)),
-            identity=Identity(NUMERICS_VERSION, "mock", "bfloat16", settings.page_size, "mock", "none", "", "mock"),
+            identity=Identity(
+                NUMERICS_VERSION, "mock", "bfloat16", settings.cache.page_size, "mock", "none", "", "mock"
+            ),
             tokenizer=tokenizer_digest(folder),
             vocab_size=load_config(folder).vocab_size,
             context_length=CONTEXT_LENGTH,
@@ -43,8 +45,8 @@ class MockWorker:
         )
 
     def run(self, is_stopped: Callable[[], bool]) -> None:
-        context = open_context(self._settings)
-        router, stepped = Dialer(context, self._settings.router or "", self.name), time.monotonic()
+        context = open_context(self._settings.fleet)
+        router, stepped = Dialer(context, self._settings.fleet.router or "", self.name), time.monotonic()
         router.send(self._registration)
         while not is_stopped():
             wait = min(stepped + self.step_seconds - time.monotonic(), wire.HEARTBEAT_SECONDS)
@@ -55,7 +57,7 @@ class MockWorker:
                 stepped = max(stepped + self.step_seconds, now - self.step_seconds)
                 outputs += self._step()
             if outputs or messages:
-                running = min(len(self._requests), self._settings.max_running_requests)
+                running = min(len(self._requests), self._settings.schedule.max_running_requests)
                 stats = wire.Stats(running, len(self._requests) - running)
                 router.send(wire.Report(1, stats, None, outputs, self._applied))
                 self.messages += len(messages) + 1
@@ -78,7 +80,7 @@ class MockWorker:
         if len(self._requests) < self._quorum:
             return []
         self._quorum, outputs = 0, []
-        for request, position in list(islice(self._requests.values(), self._settings.max_running_requests)):
+        for request, position in list(islice(self._requests.values(), self._settings.schedule.max_running_requests)):
             is_last = position + 1 >= request.prompt_length + (request.params.max_new_tokens or 0)
             token, finish = Token(token_at(position), -1.0), Finish("length") if is_last else None
             outputs.append(RequestOutput(request.id, request.attempt, position, [token], finish=finish))

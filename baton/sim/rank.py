@@ -67,12 +67,12 @@ class Rank:
         engine, settings = self.engine, layout.settings
         if self.info.role == "decode":
             dial: Callable[[str], Any] = sockets.dial
-            links = DecodeLinks(dial, settings, engine.scheduler, engine)
+            links = DecodeLinks(dial, settings.fleet, engine.scheduler, engine)
             links.receiver.fit(layout.page_bytes)
             return links
         if self.info.role == "prefill":
             listener: Any = sockets.listen()
-            sender = KvSender(engine.scheduler, engine, listener.send, layout.vocab_size, settings.worker_timeout)
+            sender = KvSender(engine.scheduler, engine, listener.send, layout.vocab_size, settings.fleet.worker_timeout)
             sender.fit(layout.page_bytes)
             return PrefillLinks(listener, sender)
         return KvLinks()

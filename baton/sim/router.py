@@ -10,6 +10,7 @@ from baton.sim.rank import TOKENIZER
 from disagg import wire
 from disagg.routing.desired import StateStore
 from disagg.routing.fleet import Fleet, Overloaded, Unavailable
+from disagg.routing.membership import Membership
 from disagg.routing.record import Record, Submission
 from engine.errors import RequestError
 
@@ -20,7 +21,9 @@ class SimulatedRouter:
         self.is_up = True
         self._clock, self._network, self._costs = clock, network, layout.router
         self._started = clock.now
-        self.fleet = Fleet(layout.settings, TOKENIZER, self._send, store, lambda: 1 + int(clock.now * 1e9))
+        settings = layout.settings
+        membership = Membership(TOKENIZER, settings.model.context_length, settings.fleet.worker_timeout)
+        self.fleet = Fleet(settings.admission, membership, self._send, store, lambda: 1 + int(clock.now * 1e9))
         network.nodes[ROUTER] = Node(clock, Link(), self.deliver)
         self._tick()
 

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import copy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -88,10 +88,10 @@ class _Job:
         self._state = state = folder.resume(self._kind.kind, digest)
         origin = started - state.seconds
         self._now: Clock = lambda: clock() - origin
-        self._target = model_folder(order.settings.model_path)
+        self._target = model_folder(order.settings.model.model_path)
         self._config = load_config(self._target)
         context_length = min(_CONTEXT_LENGTH, self._config.max_positions)
-        self._settings = replace(order.settings, context_length=context_length, mem_fraction_static=0.5)
+        self._settings = order.settings.replace(context_length=context_length, mem_fraction_static=0.5)
         self._supply: Supply = (
             WrittenPrompts(text, context_length, state.held_out)
             if order.prompts is None
@@ -153,8 +153,8 @@ class _Job:
         # A batch is no wider than the time can fill with whole replies.
         tokens = self._seconds_left()[0] * _WEIGHTS_PER_SECOND / Checkpoint(self._target).numbers
         rows = min(max(int(tokens / (4 * REPLY_TOKENS)), 2), _MOST_ROWS)
-        settings = replace(
-            self._settings, disable_overlap_schedule=True, disable_radix_cache=True, max_running_requests=rows
+        settings = self._settings.replace(
+            disable_overlap_schedule=True, disable_radix_cache=True, max_running_requests=rows
         )
         with self._engine(settings, recorder) as engine:
             # Not the whole identity: a job may go on with another device or release.
@@ -227,7 +227,7 @@ class _Job:
     def _training_round(self) -> tuple[int, int]:
         """Gives the steps so far and the size of the draft vocabulary."""
         state, order = self._state, self._order
-        torch.set_num_threads(order.settings.threads or usable_cores())  # a device leaves torch one
+        torch.set_num_threads(order.settings.compute.threads or usable_cores())  # a device leaves torch one
         samples = [sample for shard in self._folder.shards(state) for sample in read_shard(shard)]
         trainer = Trainer(self._kind, self._target, samples, order.draft_vocab_size, self._folder.checkpoint)
         if state.trained < state.generated:
@@ -270,8 +270,7 @@ class _Job:
     def _measure(self) -> float | None:
         if self._now() + self._load_seconds > self._end:
             return None
-        settings = replace(
-            self._settings,
+        settings = self._settings.replace(
             speculative_algorithm="EAGLE" if self._order.multi_layer else "EAGLE3",
             enable_multi_layer_eagle=self._order.multi_layer,
             speculative_draft_model_path=str(self._folder.path.resolve()),

@@ -21,7 +21,7 @@ from disagg.wire import HOW_TO_START_AFRESH
 from engine.errors import LaunchError
 from engine.identity import digest_of
 from engine.machine.locks import try_lock
-from engine.settings import Settings
+from engine.settings import StateSettings
 
 log = logging.getLogger(__name__)
 
@@ -44,9 +44,9 @@ class InUse(LaunchError):
 
 
 class FileStore:
-    def __init__(self, folder: Path, settings: Settings) -> None:
+    def __init__(self, folder: Path, settings: StateSettings, model_path: str) -> None:
         """Raises LaunchError. It changes nothing that is saved until `begin`."""
-        self.folder, self.is_fresh, self._model_path = folder, settings.fresh, settings.model_path
+        self.folder, self.is_fresh, self._model_path = folder, settings.fresh, model_path
         self.weights_dir = settings.weights_dir or (str(folder / "weights") if settings.state_store else None)
         self.weights = WeightStore(self.weights_dir)
         self._owner, self._earlier_weights = digest_of(os.path.realpath(folder))[:16], self.weights
@@ -177,12 +177,12 @@ class FileStore:
                 weights.keep_only(self.desired.weights.file, self._owner)
 
 
-def open_store(settings: Settings) -> FileStore:
-    """`settings.port` is the one that was asked for. Raises LaunchError."""
+def open_store(settings: StateSettings, model_path: str, port: int) -> FileStore:
+    """`port` is the one that was asked for. Raises LaunchError."""
     if settings.state_store:
-        return FileStore(_folder_of(settings.state_store), settings)
-    folder = _default_folder(settings)
-    return FileStore(folder, settings) if settings.port else _for_any_port(folder, settings)
+        return FileStore(_folder_of(settings.state_store), settings, model_path)
+    folder = _default_folder(model_path, port)
+    return FileStore(folder, settings, model_path) if port else _for_any_port(folder, settings, model_path)
 
 
 def _folder_of(url: str) -> Path:
@@ -192,17 +192,16 @@ def _folder_of(url: str) -> Path:
     return Path(os.path.realpath(folder))
 
 
-def _default_folder(settings: Settings) -> Path:
+def _default_folder(model: str, port: int) -> Path:
     """One for each host, port and model: hosts may share a home."""
     home = os.environ.get("XDG_STATE_HOME", "")
     home = home if os.path.isabs(home) else os.path.expanduser("~/.local/state")
-    model = settings.model_path
     model = os.path.realpath(path) if os.path.exists(path := os.path.expanduser(model)) else model
-    name = re.sub(r"[^\w.-]", "_", f"{socket.gethostname()}-{settings.port}-{Path(model).name[:40]}", flags=re.ASCII)
+    name = re.sub(r"[^\w.-]", "_", f"{socket.gethostname()}-{port}-{Path(model).name[:40]}", flags=re.ASCII)
     return Path(home, "baton", f"{name}-{digest_of(model)[:8]}")
 
 
-def _for_any_port(stem: Path, settings: Settings) -> FileStore:
+def _for_any_port(stem: Path, settings: StateSettings, model_path: str) -> FileStore:
     """Several servers of one model may run with --port 0, so their folders are numbered."""
     stopped = [path.parent for path in sorted(stem.parent.glob(f"{stem.name}-*/{_STATE}")) if not _is_held(path.parent)]
     if len(stopped) > 1 and not settings.fresh:
@@ -212,7 +211,9 @@ def _for_any_port(stem: Path, settings: Settings) -> FileStore:
         )
     for number in count(1):
         with suppress(InUse):
-            return FileStore(stopped.pop() if stopped else stem.with_name(f"{stem.name}-{number}"), settings)
+            return FileStore(
+                stopped.pop() if stopped else stem.with_name(f"{stem.name}-{number}"), settings, model_path
+            )
     raise AssertionError
 
 

@@ -18,7 +18,7 @@ from disagg.routing.record import CRASHES_BEFORE_FAILURE, Record, Submission
 from disagg.routing.relay import WeightRelay
 from engine.errors import RequestError
 from engine.request import Finish, Request, RequestOutput, SamplingParams, check_request
-from engine.settings import Settings
+from engine.settings import AdmissionSettings
 
 log = logging.getLogger(__name__)
 
@@ -37,14 +37,14 @@ class Unavailable(Exception):
 class Fleet:
     def __init__(
         self,
-        settings: Settings,
-        tokenizer: str,
+        settings: AdmissionSettings,
+        membership: Membership,
         send: Callable[[str, wire.Message | wire.Refused], bool],
         store: StateStore,
         stamp: Callable[[], int],
     ) -> None:
         """`send` gives False if the worker's socket is closed. `store` and `stamp` are for `Control`."""
-        self.membership = Membership(tokenizer, settings.context_length, settings.worker_timeout)
+        self.membership = membership
         self.control = Control(self.membership, self, store, stamp)
         self.counters = self.membership.counters
         self.records: dict[str, Record] = {}  # by the id on the wire, which is never reused; oldest first

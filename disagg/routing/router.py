@@ -10,7 +10,7 @@ from disagg.clock import WatchClock
 from disagg.routing.control import Call, PauseMode
 from disagg.routing.file_store import FileStore
 from disagg.routing.fleet import ABORTED, Fleet, Overloaded, Unavailable
-from disagg.routing.membership import WorkerStatus
+from disagg.routing.membership import Membership, WorkerStatus
 from disagg.routing.record import Record, Submission
 from disagg.sockets.transport import Listener, open_context
 from disagg.weights.download import read_chunk
@@ -18,7 +18,7 @@ from disagg.weights.errors import UpdateFailed
 from disagg.weights.served_copy import ServedCopy
 from disagg.weights.store import Staged
 from engine.request import Finish, RequestStats, SamplingParams, Token
-from engine.settings import Settings
+from engine.settings import AdmissionSettings, FleetSettings
 
 __all__ = ["COUNTER_HELP", "Overloaded", "PauseMode", "Router", "Stream", "Unavailable", "WorkerStatus"]
 
@@ -90,14 +90,23 @@ class Stream:
 
 
 class Router:
-    def __init__(self, settings: Settings, endpoint: str, tokenizer: str, state: FileStore) -> None:
+    def __init__(
+        self,
+        settings: FleetSettings,
+        admission: AdmissionSettings,
+        context_length: int | None,
+        endpoint: str,
+        tokenizer: str,
+        state: FileStore,
+    ) -> None:
         """`tokenizer` is the digest that workers must have."""
         self._context = open_context(settings)
         self._listener = Listener(self._context, endpoint)
         self.endpoint = self._listener.endpoint
         self._clock = WatchClock()
         state.begin()
-        self._fleet = Fleet(settings, tokenizer, self._send, state, time.time_ns)
+        membership = Membership(tokenizer, context_length, settings.worker_timeout)
+        self._fleet = Fleet(admission, membership, self._send, state, time.time_ns)
         self._state, self.store = state, state.weights
         self._copy = ServedCopy(self.store, self._fleet.relay.ask, settings.worker_timeout)
         self._fleet.relay.take_own = lambda chunk: self._copy.receive(chunk, self._clock())

@@ -18,7 +18,7 @@ from disagg.weights.tensors import Stored, checkpoint_digest, list_tensors
 from disagg.weights.update import Bucket, Draft, Update
 from engine.errors import LaunchError
 from engine.families.config import ModelConfig, load_config
-from engine.settings import Settings
+from engine.settings import StateSettings
 from engine.weights.files import model_folder, weight_files
 
 log = logging.getLogger(__name__)
@@ -48,8 +48,10 @@ def _to_the_end(method: _Call[P, T]) -> _Call[P, T]:
 class Updater:
     """Its methods raise UpdateFailed, and then the fleet serves what it served before."""
 
-    def __init__(self, router: Router, settings: Settings, config: ModelConfig) -> None:
+    def __init__(self, router: Router, settings: StateSettings, config: ModelConfig, model_path: str, gpu: int) -> None:
+        """`gpu` is the one on which it joins a trainer's NCCL group."""
         self._router, self._settings, self._config = router, settings, config
+        self._model_path, self._gpu = model_path, gpu
         self._groups: dict[str, Group] = {}
         self._update: Update | None = None
         self._served_step: Step | None = None
@@ -149,7 +151,7 @@ class Updater:
         if not old and len(self._groups) >= MAX_GROUPS:
             raise UpdateFailed(f"the fleet is in {MAX_GROUPS} groups already; destroy one first")
         try:
-            group = self._groups[spec.name] = Group(spec, self._settings)
+            group = self._groups[spec.name] = Group(spec, self._settings.trainer_timeout, self._gpu)
         except OSError as error:
             raise UpdateFailed(f"cannot start a process to join the group: {error}") from None
         await asyncio.gather(group.join(), *([old.leave("another trainer took the group's name")] if old else []))
@@ -312,7 +314,7 @@ class Updater:
             return list_tensors([staged.path])
         if not self._router.launch_checkpoint:
             raise UpdateFailed("the router's host has no copy of the served weights, so an update needs every tensor")
-        tensors = list_tensors(weight_files(model_folder(self._settings.model_path)))
+        tensors = list_tensors(weight_files(model_folder(self._model_path)))
         weights = {name: stored for name, stored in tensors.items() if not is_ignored(name)}
         if checkpoint_digest(weights) != self._router.launch_checkpoint:
             raise UpdateFailed("the router's launch checkpoint is not the workers', so an update needs every tensor")

@@ -12,7 +12,7 @@ import zmq
 from disagg import wire
 from disagg.sockets.curve import Curve, Handshakes, greets
 from engine.errors import LaunchError
-from engine.settings import Settings
+from engine.settings import FleetSettings
 
 log = logging.getLogger(__name__)
 
@@ -26,11 +26,11 @@ _REDIAL_SECONDS = 1  # the longest pause between attempts
 
 
 class _Context(zmq.Context[zmq.Socket[bytes]]):
-    settings: Settings = Settings()
+    settings: FleetSettings = FleetSettings()
     curve: Curve | None = None  # made for the first TCP socket
 
 
-def open_context(settings: Settings) -> zmq.Context[Any]:
+def open_context(settings: FleetSettings) -> zmq.Context[Any]:
     """For all the sockets of one process."""
     context = _Context()
     context.settings = settings
@@ -57,7 +57,7 @@ class _Socket:
         self.socket.set_hwm(QUEUE_MESSAGES)
         self.socket.setsockopt(zmq.LINGER, 0)
         self.socket.setsockopt(zmq.MAXMSGSIZE, _LONGEST_FRAME)
-        self._settings = context.settings if isinstance(context, _Context) else Settings()
+        self._settings = context.settings if isinstance(context, _Context) else FleetSettings()
         self._handshakes: Handshakes | None = None
 
     def close(self) -> None:

@@ -10,7 +10,7 @@ from disagg import wire
 from disagg.transfer.receiver import KvReceiver, PageStore
 from disagg.transfer.sender import KvSender
 from engine.schedule.scheduler import Scheduler
-from engine.settings import Settings
+from engine.settings import FleetSettings
 
 if TYPE_CHECKING:
     import zmq
@@ -45,7 +45,7 @@ class KvLinks:
 
 class DecodeLinks(KvLinks):
     def __init__(
-        self, dial: Callable[[str], Dialer], settings: Settings, scheduler: Scheduler, store: PageStore
+        self, dial: Callable[[str], Dialer], settings: FleetSettings, scheduler: Scheduler, store: PageStore
     ) -> None:
         self._dial = dial
         self._dialers: dict[str, Dialer] = {}

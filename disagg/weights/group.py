@@ -9,23 +9,22 @@ import msgspec
 
 from disagg.weights.errors import UpdateFailed
 from disagg.weights.orders import Join, Order, Probe, Receive, Report
-from engine.settings import Settings
 
 _START_SECONDS = 120  # to import torch on a busy host
 _PROBE_SECONDS = 5
 
 
 class Group:
-    def __init__(self, join: Join, settings: Settings) -> None:
+    def __init__(self, join: Join, timeout: float, gpu: int) -> None:
         self.spec = join
         self.left = ""  # why, once the fleet is no longer in the group
-        self._timeout = settings.trainer_timeout
+        self._timeout = timeout
         self._turn = asyncio.Lock()
         self._unread = b""
         self._link, theirs = socket.socketpair()
         self._link.setblocking(False)
         with theirs:
-            arguments = ["disagg.weights.receiver", str(theirs.fileno()), str(settings.base_gpu_id)]
+            arguments = ["disagg.weights.receiver", str(theirs.fileno()), str(gpu)]
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", *arguments],
                 stdin=subprocess.DEVNULL,

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from disagg.clock import WatchClock
 from engine.errors import LaunchError
-from engine.settings import Settings
+from engine.settings import FleetSettings
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +22,7 @@ _LOADING = 0.0
 class Health:
     """One rank's file in `--health-dir`. Without that setting it does nothing."""
 
-    def __init__(self, settings: Settings, name: str) -> None:
+    def __init__(self, settings: FleetSettings, name: str) -> None:
         """`name` is WORKER.RANK. Raises LaunchError."""
         self._timeout = settings.worker_timeout
         self._progress: int | None = None

@@ -24,17 +24,19 @@ class Place:
 
 
 def new_worker_id(settings: Settings) -> str:
-    return f"{settings.disaggregation_mode}-{secrets.token_hex(4)}"
+    return f"{settings.fleet.disaggregation_mode}-{secrets.token_hex(4)}"
 
 
 def places_on_this_node(settings: Settings, cleanup: ExitStack) -> list[Place]:
-    count, spans_hosts = settings.ranks // settings.nnodes, settings.nnodes > 1
+    count, spans_hosts = settings.parallel.ranks // settings.parallel.nnodes, settings.parallel.nnodes > 1
     worker = "" if spans_hosts else new_worker_id(settings)
-    address = RendezvousAddress(*_address(settings.dist_init_addr or ""), spans_hosts=True) if spans_hosts else None
+    address = (
+        RendezvousAddress(*_address(settings.parallel.dist_init_addr or ""), spans_hosts=True) if spans_hosts else None
+    )
     places = []
     for local_rank in range(count):
-        rank = settings.node_rank * count + local_rank
-        if settings.group_size > 1 and rank % settings.group_size == 0:
+        rank = settings.parallel.node_rank * count + local_rank
+        if settings.parallel.group_size > 1 and rank % settings.parallel.group_size == 0:
             address = _hosted(address if address and spans_hosts else RendezvousAddress("127.0.0.1", 0), cleanup)
         elif address:
             address = replace(address, listener=None)
@@ -49,10 +51,10 @@ def place_under_torchrun(
     rank, size, local_rank, local_size = (
         int(variables[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
     )
-    settings = replace(settings, workers_per_host=max(settings.workers_per_host, local_size))
-    if settings.ranks == 1:
+    settings = settings.replace(workers_per_host=max(settings.parallel.workers_per_host, local_size))
+    if settings.parallel.ranks == 1:
         return settings, Place(new_worker_id(settings), os.getpid(), 0, local_rank)
-    if (settings.ranks, settings.group_size) != (size, size):
+    if (settings.parallel.ranks, settings.parallel.group_size) != (size, size):
         raise LaunchError(
             f"torchrun started {size} ranks: give --tp-size {size}, or --dp-size {size} --enable-dp-attention"
         )
@@ -60,7 +62,7 @@ def place_under_torchrun(
     address = RendezvousAddress(variables["MASTER_ADDR"], int(variables["MASTER_PORT"]), size > local_size, prefix=life)
     if rank == 0 and variables.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
         address = _hosted(address, cleanup)
-    return replace(settings, nnodes=size // local_size, node_rank=0), Place("", os.getpid(), rank, local_rank, address)
+    return settings.replace(nnodes=size // local_size, node_rank=0), Place("", os.getpid(), rank, local_rank, address)
 
 
 def _hosted(address: RendezvousAddress, cleanup: ExitStack) -> RendezvousAddress:

@@ -9,7 +9,6 @@ import socket
 import subprocess
 import sys
 from collections.abc import Mapping
-from dataclasses import replace
 
 import msgspec
 import psutil
@@ -28,13 +27,13 @@ _GRACE_SECONDS = 2.0
 
 def run_worker(settings: Settings, launcher: Mapping[str, str] | None = None) -> None:
     """Serve until SIGTERM or SIGINT. Raises LaunchError. `launcher` is an environment that torchrun may have set."""
-    if not settings.router:
+    if not settings.fleet.router:
         raise LaunchError("a worker needs --router, the router's worker endpoint")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as cleanup:
         if launcher and "TORCHELASTIC_RUN_ID" in launcher:
             _run_alone(*place_under_torchrun(settings, launcher, cleanup))
-        elif settings.ranks == 1:
+        elif settings.parallel.ranks == 1:
             run_rank(settings, Place(new_worker_id(settings), os.getpid()))
         else:
             _run_ranks(_agreed(settings), places_on_this_node(settings, cleanup))
@@ -51,13 +50,12 @@ def _run_alone(settings: Settings, place: Place) -> None:
 
 def _agreed(settings: Settings) -> Settings:
     """Settle once whatever the ranks could each see differently."""
-    draft = settings.speculative_draft_model_path
-    return replace(
-        settings,
-        model_path=str(model_folder(settings.model_path)),
+    draft = settings.speculation.speculative_draft_model_path
+    return settings.replace(
+        model_path=str(model_folder(settings.model.model_path)),
         speculative_draft_model_path=draft and str(draft_folder(draft)),
-        host_memory=settings.host_memory or available_memory() / GIB,
-        workers_per_host=max(settings.workers_per_host, settings.ranks // settings.nnodes),
+        host_memory=settings.parallel.host_memory or available_memory() / GIB,
+        workers_per_host=max(settings.parallel.workers_per_host, settings.parallel.ranks // settings.parallel.nnodes),
     )
 
 
@@ -96,10 +94,10 @@ def _end(processes: list[subprocess.Popen[bytes]], links: list[socket.socket]) -
 def _be_a_rank(parent: Parent) -> None:
     """The parent sends one line, and hears back only why this rank ended."""
     settings, place = msgspec.json.decode(parent.next_line(), type=tuple[Settings, Place])
-    layout = f"%(asctime)s %(levelname)s {place.worker or settings.disaggregation_mode}.{place.rank}: %(message)s"
+    layout = f"%(asctime)s %(levelname)s {place.worker or settings.fleet.disaggregation_mode}.{place.rank}: %(message)s"
     logging.basicConfig(format=layout)
     for package in ("engine", "disagg"):
-        logging.getLogger(package).setLevel(settings.log_level.upper())
+        logging.getLogger(package).setLevel(settings.observability.log_level.upper())
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         run_rank(settings, place)

@@ -39,17 +39,17 @@ def run_rank(settings: Settings, place: Place) -> None:
     group = None if place.worker else _join_group(settings, place)
     if group:
         place = replace(place, worker=group.rendezvous.exchange("worker", new_worker_id(settings))[0])
-    follows = place.rank % settings.group_size > 0 and not settings.pools_tokens
+    follows = place.rank % settings.parallel.group_size > 0 and not settings.parallel.pools_tokens
     name = f"{place.worker}.{place.rank}"
-    voters = settings.dp_size if settings.pools_tokens else 1
+    voters = settings.parallel.dp_size if settings.parallel.pools_tokens else 1
     info = wire.RankInfo(
-        place.worker, place.worker_pid, settings.disaggregation_mode, place.rank, (os.getpid(),), voters
+        place.worker, place.worker_pid, settings.fleet.disaggregation_mode, place.rank, (os.getpid(),), voters
     )
-    health = Health(settings, name)
+    health = Health(settings.fleet, name)
     with contextlib.ExitStack() as cleanup:
-        context = open_context(settings)
+        context = open_context(settings.fleet)
         cleanup.callback(context.destroy)
-        router = None if follows else Dialer(context, settings.router or "", name)
+        router = None if follows else Dialer(context, settings.fleet.router or "", name)
 
         def progress(fraction: float) -> None:
             if router:
@@ -66,14 +66,18 @@ def run_rank(settings: Settings, place: Place) -> None:
         group = group or _join_group(settings, place)
         try:
             engine = assemble(
-                replace(settings, base_gpu_id=settings.base_gpu_id + place.local_rank), progress, group=group
+                settings.replace(base_gpu_id=settings.compute.base_gpu_id + place.local_rank), progress, group=group
             )
         except LaunchError as error:
             if group:
                 group.rendezvous.give_up(str(error))
             raise
         cleanup.callback(engine.device.close)
-        tracer = cleanup.enter_context(trace_engine(engine, settings, name)) if settings.profile else None
+        tracer = (
+            cleanup.enter_context(trace_engine(engine, settings.observability, name))
+            if settings.observability.profile
+            else None
+        )
         gc.freeze()  # or each full collection walks all of torch, in the middle of a step
         sleeper = IdleSleeper()
         try:
@@ -84,7 +88,7 @@ def run_rank(settings: Settings, place: Place) -> None:
                     if tracer:
                         tracer.time_waits(group, "broadcast", "await leader")
                     follow(engine.executor, engine.weights, group)
-                elif settings.pools_tokens:
+                elif settings.parallel.pools_tokens:
                     sleeper = _group_sleeper(settings, group, context, name)
                 else:
                     info = wire.RankInfo(place.worker, place.worker_pid, info.role, place.rank, pids)
@@ -111,8 +115,8 @@ def run_rank(settings: Settings, place: Place) -> None:
 def _join_group(settings: Settings, place: Place) -> "RankGroup | None":
     from engine.parallel.group import RankGroup
 
-    size = settings.group_size
-    return RankGroup(place.rank % size, size, place.address, settings.worker_timeout) if place.address else None
+    size = settings.parallel.group_size
+    return RankGroup(place.rank % size, size, place.address, settings.fleet.worker_timeout) if place.address else None
 
 
 def _traits(settings: Settings, engine: "Engine") -> dict[str, object]:
@@ -120,12 +124,16 @@ def _traits(settings: Settings, engine: "Engine") -> dict[str, object]:
     return {
         **{name.replace("_", " "): value for name, value in asdict(engine.weights.identity).items()},
         "limits": replace(engine.limits, pooled_rank=0),
-        "flags": (settings.disaggregation_mode, settings.pools_tokens, settings.disable_overlap_schedule),
+        "flags": (
+            settings.fleet.disaggregation_mode,
+            settings.parallel.pools_tokens,
+            settings.schedule.disable_overlap_schedule,
+        ),
     }
 
 
 def _group_sleeper(settings: Settings, group: "RankGroup", context: zmq.Context[Any], name: str) -> GroupSleeper:
-    listener = Listener(context, endpoint_beside(settings.router or "", f"{name}.wake"))
+    listener = Listener(context, endpoint_beside(settings.fleet.router or "", f"{name}.wake"))
     others = [each for each in group.rendezvous.exchange("wake", listener.endpoint) if each != listener.endpoint]
     return GroupSleeper(listener, [Dialer(context, each, name) for each in others], lambda: group.votes)
 
@@ -141,11 +149,11 @@ def _worker(
     from engine.grammar.compiler import GrammarCompiler
 
     vocab_size, weights = engine.config.vocab_size, engine.weights
-    clock, store = WatchClock(), WeightStore(settings.weights_dir)
+    clock, store = WatchClock(), WeightStore(settings.state.weights_dir)
     compiler = GrammarCompiler(engine.folder, vocab_size)
     cleanup.callback(compiler.close)
     download = partial(
-        Download, store=store, send=router.send, examine=weights.examine, timeout=settings.worker_timeout
+        Download, store=store, send=router.send, examine=weights.examine, timeout=settings.fleet.worker_timeout
     )
     reconciler = Reconciler(engine.scheduler, download)
     cleanup.callback(reconciler.close)
@@ -167,11 +175,11 @@ def _worker(
 
 
 def _links(settings: Settings, engine: "Engine", context: zmq.Context[Any], name: str) -> KvLinks:
-    if settings.disaggregation_mode == "decode":
-        return DecodeLinks(partial(Dialer, context, name=name), settings, engine.scheduler, engine.executor)
-    if settings.disaggregation_mode == "prefill":
-        listener = Listener(context, endpoint_beside(settings.router or "", name))
-        timeout, vocab_size = settings.worker_timeout, engine.config.vocab_size
+    if settings.fleet.disaggregation_mode == "decode":
+        return DecodeLinks(partial(Dialer, context, name=name), settings.fleet, engine.scheduler, engine.executor)
+    if settings.fleet.disaggregation_mode == "prefill":
+        listener = Listener(context, endpoint_beside(settings.fleet.router or "", name))
+        timeout, vocab_size = settings.fleet.worker_timeout, engine.config.vocab_size
         return PrefillLinks(listener, KvSender(engine.scheduler, engine.executor, listener.send, vocab_size, timeout))
     return KvLinks()
 

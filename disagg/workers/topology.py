@@ -1,33 +1,33 @@
 """The workers that one set of settings asks for, as `baton serve` starts them and the simulator models them."""
 
-from dataclasses import replace
 from itertools import accumulate
 
-from engine.settings import Settings
+from engine.settings import ParallelSettings, Settings
 
 
-def serving_worker(fleet: Settings) -> Settings:
+def serving_worker(settings: Settings) -> Settings:
     """A decode worker, or a colocated one if the fleet has no prefill workers."""
-    return replace(fleet, disaggregation_mode="decode" if fleet.prefill_workers else "null")
+    return settings.replace(disaggregation_mode="decode" if settings.fleet.prefill_workers else "null")
 
 
-def prefill_worker(fleet: Settings) -> Settings:
-    return replace(fleet, disaggregation_mode="prefill", dp_size=1, tp_size=fleet.prefill_tp_size)
+def prefill_worker(settings: Settings) -> Settings:
+    return settings.replace(disaggregation_mode="prefill", dp_size=1, tp_size=settings.fleet.prefill_tp_size)
 
 
-def workers_on_one_host(fleet: Settings) -> list[Settings]:
+def workers_on_one_host(settings: Settings) -> list[Settings]:
     """Prefill workers first. Each has its own GPUs, and knows how many share its weights."""
-    workers = [prefill_worker(fleet)] * fleet.prefill_workers + [serving_worker(fleet)] * fleet.decode_workers
-    first_gpus = accumulate((each.ranks for each in workers), initial=fleet.base_gpu_id)
+    workers = [prefill_worker(settings)] * settings.fleet.prefill_workers + [
+        serving_worker(settings)
+    ] * settings.fleet.decode_workers
+    parallel, sharers = [each.parallel for each in workers], settings.parallel.weight_sharers
+    first_gpus = accumulate((each.ranks for each in parallel), initial=settings.compute.base_gpu_id)
     return [
-        replace(each, base_gpu_id=gpu, weight_sharers=fleet.weight_sharers or _groups_like(each, workers))
+        each.replace(base_gpu_id=gpu, weight_sharers=sharers or _groups_like(each.parallel, parallel))
         for each, gpu in zip(workers, first_gpus, strict=False)
     ]
 
 
-def _groups_like(worker: Settings, workers: list[Settings]) -> int:
+def _groups_like(worker: ParallelSettings, workers: list[ParallelSettings]) -> int:
     """How many divide the model in the same way, and so hold the same matrices."""
-    alike = [
-        each for each in workers if (each.group_size, each.pools_tokens) == (worker.group_size, worker.pools_tokens)
-    ]
-    return sum(each.ranks // each.group_size for each in alike)
+    split = worker.group_size, worker.pools_tokens
+    return sum(each.ranks // each.group_size for each in workers if (each.group_size, each.pools_tokens) == split)

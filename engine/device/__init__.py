@@ -12,12 +12,14 @@ from engine.device.interface import Device
 from engine.device.reference import ReferenceDevice
 from engine.errors import LaunchError
 from engine.machine.shared_files import SharedFiles
-from engine.settings import Settings
+from engine.settings import ComputeSettings, ParallelSettings
 
 log = logging.getLogger(__name__)
 
+_ONE_RANK = ParallelSettings()
 
-def open_device(settings: Settings) -> Device:
+
+def open_device(settings: ComputeSettings, parallel: ParallelSettings = _ONE_RANK) -> Device:
     # torch's own pool would spin beside ours, and its sums change with its size.
     torch.set_num_threads(1)
     dtype = torch.bfloat16 if settings.dtype == "auto" else getattr(torch, settings.dtype)
@@ -25,7 +27,7 @@ def open_device(settings: Settings) -> Device:
     if settings.device == "reference":
         return ReferenceDevice(dtype, quantized)
     if settings.device == "cuda" or (settings.device == "auto" and torch.cuda.is_available()):
-        return _open_cuda(settings, dtype)
+        return _open_cuda(settings, parallel, dtype)
     if dtype != torch.bfloat16:
         problem = f"the cpu device has no {settings.dtype}: use --dtype bfloat16 or --device reference"
     else:
@@ -40,7 +42,7 @@ def open_device(settings: Settings) -> Device:
     return ReferenceDevice(dtype, quantized)
 
 
-def _open_cuda(settings: Settings, dtype: torch.dtype) -> Device:
+def _open_cuda(settings: ComputeSettings, parallel: ParallelSettings, dtype: torch.dtype) -> Device:
     if settings.quantization:
         raise LaunchError(
             f"the cuda device has no --quantization {settings.quantization}: leave it out, or use --device cpu"
@@ -53,4 +55,4 @@ def _open_cuda(settings: Settings, dtype: torch.dtype) -> Device:
         raise LaunchError("the cuda device needs triton: pip install triton, or use --device cpu")
     from engine.device.cuda import open_cuda  # only now, since importing triton takes time
 
-    return open_cuda(settings, dtype, interpreted)
+    return open_cuda(settings, parallel, dtype, interpreted)

@@ -5,13 +5,21 @@ from functools import partial
 from engine.cache.future_map import FutureMap
 from engine.device.interface import Device, Event
 from engine.execute.graphs import Launch, replayable
-from engine.settings import Settings
+from engine.settings import ComputeSettings, SpeculationSettings
 from engine.spec.drafter import Drafter
 
 
 class DraftRunner:
-    def __init__(self, device: Device, drafter: Drafter, futures: FutureMap, settings: Settings) -> None:
-        self._device, self._drafter, self._futures, self._settings = device, drafter, futures, settings
+    def __init__(
+        self,
+        device: Device,
+        drafter: Drafter,
+        futures: FutureMap,
+        compute: ComputeSettings,
+        speculation: SpeculationSettings,
+    ) -> None:
+        self._device, self._drafter, self._futures = device, drafter, futures
+        self._records, self._as_one = not compute.disable_graph, speculation.speculative_draft_graph == "single"
         self._graphs: list[list[Launch]] = []  # for each number of drafts
 
     def prepare(self, most_steps: int) -> None:
@@ -30,9 +38,9 @@ class DraftRunner:
 
     def _capture(self, steps: int) -> list[Launch]:
         passes = self._passes(steps)
-        if self._settings.speculative_draft_graph == "single":
+        if self._as_one:
             passes = [partial(_launch_all, passes)]
-        return [replayable(self._device, launch, not self._settings.disable_graph) for launch in passes]
+        return [replayable(self._device, launch, self._records) for launch in passes]
 
 
 def _launch_all(passes: list[Launch]) -> None:

@@ -22,7 +22,7 @@ from engine.execute.staging import Staging
 from engine.layers.decoder import Decoder
 from engine.loop import POLL_SECONDS, OnWait
 from engine.schedule.plan import Masks, Plan, Result
-from engine.settings import Settings
+from engine.settings import ComputeSettings, SpeculationSettings
 from engine.spec.drafter import Drafter
 from engine.weights.checkpoint import Entry, list_file
 
@@ -55,7 +55,9 @@ class DeviceStep:
 
 
 class DeviceExecutor:
-    def __init__(self, target: Decoder, drafter: Drafter, settings: Settings) -> None:
+    def __init__(
+        self, target: Decoder, drafter: Drafter, compute: ComputeSettings, speculation: SpeculationSettings
+    ) -> None:
         self.space = space = target.space
         self.device = device = space.device
         self.counters: Counter[str] = Counter()
@@ -64,7 +66,7 @@ class DeviceExecutor:
         self.watchdog: Callable[[float], Callable[[], None]] = lambda poll_seconds: lambda: None
         self.futures = FutureMap(space)
         self.barrier = Barrier(device, self.counters)
-        self.draft_runner = DraftRunner(device, drafter, self.futures, settings)
+        self.draft_runner = DraftRunner(device, drafter, self.futures, compute, speculation)
         self._stagings = cycle([Staging(space, self.futures), Staging(space, self.futures)])
         self._committed: DeviceStep | None = None
         self._uploads: deque[tuple[Event, Tensor]] = deque()  # pages, alive until the device has copied them
@@ -89,7 +91,7 @@ class DeviceExecutor:
         device.prepare(lambda: [launch() for launch in launches])
         self.draft_runner.prepare(space.limits.drafts)
         self._lay_out, self._forward, self._restrict, self._sample = (
-            replayable(device, launch, not settings.disable_graph) for launch in launches
+            replayable(device, launch, not compute.disable_graph) for launch in launches
         )
 
     def wait(self, event: Event, on_wait: OnWait = lambda: None) -> None:

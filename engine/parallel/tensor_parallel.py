@@ -18,7 +18,7 @@ from engine.execute.executor import DeviceExecutor, DeviceStep
 from engine.layers.decoder import Decoder
 from engine.parallel.group import RankGroup
 from engine.schedule.plan import Masks, Plan, Result
-from engine.settings import Settings
+from engine.settings import ComputeSettings, SpeculationSettings
 from engine.spec.drafter import Drafter
 from engine.weights.checkpoint import Entry, list_file
 from engine.weights.live import LiveWeights
@@ -54,8 +54,15 @@ Command = Launch | Sample | Collect | ReadPages | WritePages | ReplaceWeights
 
 
 class LeadingExecutor(DeviceExecutor):
-    def __init__(self, target: Decoder, drafter: Drafter, settings: Settings, group: RankGroup) -> None:
-        super().__init__(target, drafter, settings)
+    def __init__(
+        self,
+        target: Decoder,
+        drafter: Drafter,
+        compute: ComputeSettings,
+        speculation: SpeculationSettings,
+        group: RankGroup,
+    ) -> None:
+        super().__init__(target, drafter, compute, speculation)
         self._group, config = group, target.weights.config
         self._layers = config.layers
         # A rank's page starts with its heads of each of the target's layers. The rest, the drafter's, all ranks have.

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from engine.errors import LaunchError
 from engine.families.config import ModelConfig
-from engine.settings import Settings
+from engine.settings import SpeculationSettings
 from engine.spec.drafter import DrafterSource
 from engine.spec.head_layout import read_head
 from engine.spec.heads import HeadSource
@@ -13,7 +13,7 @@ from engine.spec.standalone import StandaloneSource
 from engine.weights.files import draft_folder
 
 
-def choose_drafter(settings: Settings, target: ModelConfig, target_folder: Path) -> DrafterSource:
+def choose_drafter(settings: SpeculationSettings, target: ModelConfig, target_folder: Path) -> DrafterSource:
     algorithm, steps = settings.speculative_algorithm, settings.draft_steps
     if algorithm is None:
         return DrafterSource()

@@ -6,12 +6,12 @@ from contextlib import contextmanager, suppress
 from engine.assemble import Engine
 from engine.device.interface import Stream
 from engine.schedule.plan import Plan
-from engine.settings import Settings
+from engine.settings import ObservabilitySettings
 from engine.trace.tracer import Arguments, Tracer
 
 
 @contextmanager
-def trace_engine(engine: Engine, settings: Settings, rank: str) -> Iterator[Tracer]:
+def trace_engine(engine: Engine, settings: ObservabilitySettings, rank: str) -> Iterator[Tracer]:
     assert settings.profile
     loop, scheduler, executor = engine.loop, engine.scheduler, engine.executor
     tracer = Tracer(settings.profile, settings.profile_megabytes * 10**6, rank, engine.device)

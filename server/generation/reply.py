@@ -71,7 +71,7 @@ class Reply(Response):
         self._rests_until = 0.0
         context_length = service.router.context_length or service.model.config.max_positions
         field = spelling.get("logprobs", "logprobs")
-        self._budget = LogprobBudget(reqs, service.settings.max_reply_logprobs, context_length, field)
+        self._budget = LogprobBudget(reqs, service.settings.admission.max_reply_logprobs, context_length, field)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange: Exchange = scope["state"]["exchange"]

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from starlette.datastructures import Headers
 from starlette.types import Scope
 
-from engine.settings import Settings
+from engine.settings import HttpSettings
 from server.http.sites import Sites, host_name, is_from_a_page
 from server.protocol.responses import HttpError
 
@@ -33,7 +33,7 @@ def is_loopback(host: str) -> bool:
 
 
 class Access:
-    def __init__(self, settings: Settings, sites: Sites, has_route: Callable[[Scope], bool]) -> None:
+    def __init__(self, settings: HttpSettings, sites: Sites, has_route: Callable[[Scope], bool]) -> None:
         self._sites = sites
         self._has_route = has_route
         self._client_key = _digest(settings.api_key)

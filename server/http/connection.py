@@ -21,7 +21,7 @@ class Connection(HttpToolsProtocol):
     def __init__(self, service: Service, **arguments: Any) -> None:
         super().__init__(**arguments)
         self._metrics = service.metrics
-        self._timeout = service.settings.client_timeout
+        self._timeout = service.settings.http.client_timeout
         self._checks_receiving: int | None = 0  # None between requests, when uvicorn's keep-alive timeout holds
         self._checks_blocked = 0
         self._unsent = 0

@@ -70,8 +70,8 @@ class Gate:
         self.body_bytes = 0  # of all open requests
         self._app = app
         self._service = service
-        sites = Sites(service.settings)
-        self._access = Access(service.settings, sites, self._has_route)
+        sites = Sites(service.settings.http)
+        self._access = Access(service.settings.http, sites, self._has_route)
         self._outermost = sites.with_cors(self._serve)  # a preflight has no key, and a page must be able to read a 401
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -112,7 +112,7 @@ class Gate:
             )
 
     def check_room(self, places: int, tokens: int) -> None:
-        settings, router = self._service.settings, self._service.router
+        settings, router = self._service.settings.admission, self._service.router
         if places > 0 and (taken := router.open_requests + self.places) + places > settings.max_queued_requests:
             message = f"{taken} requests are open, of at most {settings.max_queued_requests}"
             raise HttpError(429, message, code="overloaded")

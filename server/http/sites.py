@@ -13,7 +13,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
 from engine.errors import LaunchError
-from engine.settings import Settings
+from engine.settings import HttpSettings
 from server.protocol.responses import HttpError
 
 # Nobody can register these, so no outsider can point one at the server. Nor a name without a dot.
@@ -25,7 +25,7 @@ _DEFAULT_PORTS = {"http": "80", "https": "443"}
 
 
 class Sites:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: HttpSettings) -> None:
         self._origins = frozenset(map(_allowed_origin, settings.allowed_origins or ()))
         hosts = set(map(_allowed_host, settings.allowed_hosts or ()))
         self._hosts = hosts | {"localhost", settings.host.lower(), socket.gethostname().lower()}

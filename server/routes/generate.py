@@ -193,7 +193,7 @@ class NativeFormat(Format):
         super().__init__()
         self.rows: list[TokenRows] = []  # by choice
         self._several = several
-        self._incremental = service.settings.incremental_streaming_output
+        self._incremental = service.settings.http.incremental_streaming_output
 
     def note(self, choice: Choice, span: Span) -> None:
         self.rows[choice.index].catch_up(choice)

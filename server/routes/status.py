@@ -62,8 +62,8 @@ async def model_info(request: Request) -> Response:
     service = service_of(request)
     return Json(
         {
-            "model_path": service.settings.model_path,
-            "tokenizer_path": service.settings.model_path,
+            "model_path": service.settings.model.model_path,
+            "tokenizer_path": service.settings.model.model_path,
             "served_model_name": service.model.name,
             "is_generation": True,
             "architectures": [service.model.config.architecture],

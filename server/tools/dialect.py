@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from engine.errors import RequestError
-from engine.settings import Settings
+from engine.settings import ModelSettings
 from server.text.template import ChatTemplate
 from server.tools import formats
 from server.tools.history import Message, as_plain_turns, text_of, with_short_ids, with_single_calls
@@ -29,7 +29,7 @@ _SIGNS = {  # of each format, in a template's own writing of that call
 
 
 class Dialect:
-    def __init__(self, template: ChatTemplate | None, settings: Settings) -> None:
+    def __init__(self, template: ChatTemplate | None, settings: ModelSettings) -> None:
         self._template = template
         self._source = "\n".join(template.sources) if template else ""
         self.reasoning = formats.chosen(

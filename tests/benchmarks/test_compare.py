@@ -8,7 +8,7 @@ import pytest
 from baton.bench.load.results import Result
 from baton.bench.prompts import Dialect
 from benchmarks import trials
-from benchmarks.compare import Score, Endpoint, parse, play, rows
+from benchmarks.compare import Endpoint, Score, parse, play, rows
 from benchmarks.contenders import Contender, contenders_of
 from benchmarks.limits import Ceiling, Machine
 from benchmarks.servers import serving

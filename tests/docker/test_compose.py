@@ -73,15 +73,23 @@ def test_a_file_needs_only_the_two_keys_and_shows_neither(compose, file, tmp_pat
     assert not any(key in result.stdout for key in KEYS.values())
     for name, service in services.items():
         settings = settings_of(service, tmp_path / name)
-        assert settings.cluster_key == KEYS["BATON_CLUSTER_KEY"]
-        assert bool(settings.api_key) == ("ports" in service) == (name == "router") == (len(service["secrets"]) == 2)
+        assert settings.fleet.cluster_key == KEYS["BATON_CLUSTER_KEY"]
+        assert (
+            bool(settings.http.api_key) == ("ports" in service) == (name == "router") == (len(service["secrets"]) == 2)
+        )
         assert service["image"] == f"baton:{services['router']['build']['target']}"
         if name == "router":
-            assert [each["target"] for each in service["ports"]] == [settings.port]
-            assert seconds(service["stop_grace_period"]) > settings.shutdown_timeout
+            assert [each["target"] for each in service["ports"]] == [settings.http.port]
+            assert seconds(service["stop_grace_period"]) > settings.http.shutdown_timeout
             assert service["depends_on"].keys() == services.keys() - {"router"}
         else:
-            assert service["healthcheck"]["test"] == ["CMD", "baton", "health", "--health-dir", settings.health_dir]
+            assert service["healthcheck"]["test"] == [
+                "CMD",
+                "baton",
+                "health",
+                "--health-dir",
+                settings.fleet.health_dir,
+            ]
 
 
 @pytest.mark.parametrize("file", FILES)
@@ -115,7 +123,11 @@ def test_every_rank_has_a_gpu_of_its_own(compose, file, adds_one, gpus, tmp_path
     assert sorted(gpu for each in services.values() for gpu in gpus_of(each)) == list(range(gpus))
     for name in services.keys() - {"router"}:
         settings = settings_of(services[name], tmp_path / name)
-        assert (settings.device, settings.base_gpu_id, settings.ranks) == ("cuda", 0, len(gpus_of(services[name])))
+        assert (settings.compute.device, settings.compute.base_gpu_id, settings.parallel.ranks) == (
+            "cuda",
+            0,
+            len(gpus_of(services[name])),
+        )
         assert name in services["router"]["depends_on"]
 
 

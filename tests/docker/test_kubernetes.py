@@ -53,23 +53,26 @@ def test_the_router_has_time_to_finish_its_streams(tmp_path):
     pod = PODS["baton-router"]
     settings, (container,) = settings_of(pod, tmp_path), pod["spec"]["containers"]
     pause = int(container["lifecycle"]["preStop"]["exec"]["command"][1])
-    assert pod["spec"]["terminationGracePeriodSeconds"] > pause + settings.shutdown_timeout
+    assert pod["spec"]["terminationGracePeriodSeconds"] > pause + settings.http.shutdown_timeout
     ports = {each["name"]: each["containerPort"] for each in container["ports"]}
-    assert (settings.port, settings.worker_endpoint) == (ports["http"], f"tcp://0.0.0.0:{ports['workers']}")
-    assert settings.api_key and pod["spec"]["enableServiceLinks"] is False
+    assert (settings.http.port, settings.fleet.worker_endpoint) == (ports["http"], f"tcp://0.0.0.0:{ports['workers']}")
+    assert settings.http.api_key and pod["spec"]["enableServiceLinks"] is False
 
 
 @pytest.mark.parametrize("role", ["prefill", "decode"])
 def test_a_worker_dials_the_router_and_is_probed_where_it_reports(role, tmp_path):
     pod = PODS[f"baton-{role}"]
     settings, (container,) = settings_of(pod, tmp_path), pod["spec"]["containers"]
-    assert (settings.disaggregation_mode, settings.ranks) == (role, container["resources"]["limits"]["nvidia.com/gpu"])
-    assert [settings.router] == [
+    assert (settings.fleet.disaggregation_mode, settings.parallel.ranks) == (
+        role,
+        container["resources"]["limits"]["nvidia.com/gpu"],
+    )
+    assert [settings.fleet.router] == [
         f"tcp://{each['metadata']['name']}:{port['port']}"
         for each in OBJECTS
         for port in each["spec"].get("ports", [])
         if port["targetPort"] == "workers"
     ]
     for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
-        assert container[probe]["exec"]["command"] == ["baton", "health", "--health-dir", settings.health_dir]
+        assert container[probe]["exec"]["command"] == ["baton", "health", "--health-dir", settings.fleet.health_dir]
     assert pod["spec"]["enableServiceLinks"] is False

@@ -9,7 +9,7 @@ MODEL = Footprint(weights=GIB, per_page_token=MIB, per_step_token=0, per_output=
 
 
 def fit(memory=10 * GIB, drafts=0, workers_per_host=1, **settings):
-    settings = Settings(**{"mem_fraction_static": 0.5, **settings})
+    settings = Settings.of(**{"mem_fraction_static": 0.5, **settings})
     return fit_limits(settings, 8192, drafts, MODEL, memory, workers_per_host)
 
 

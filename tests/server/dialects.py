@@ -2,7 +2,7 @@
 
 import json
 
-from engine.settings import Settings
+from engine.settings import ModelSettings
 from server.model import ServedModel
 from tests.checkpoints import byte_tokenizer
 
@@ -59,7 +59,7 @@ def served_model(folder, source, **settings):
     shape = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
     config = {"architectures": ["LlamaForCausalLM"], "vocab_size": 256 + len(ID), "max_position_embeddings": 4096}
     (folder / "config.json").write_text(json.dumps(config | shape))
-    return ServedModel(Settings(**settings), write_text_files(folder, source))
+    return ServedModel(ModelSettings(**settings), write_text_files(folder, source))
 
 
 def tool(name, parameters=None, **more):

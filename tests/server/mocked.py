@@ -16,7 +16,7 @@ def mocked_fleet(model, *flags, step_seconds=0.001):
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:
         endpoint, stopped = f"ipc://{folder}/router", threading.Event()
         with Fleet(model, "--worker-endpoint", endpoint, *flags, command="router") as fleet:
-            worker = MockWorker(Settings(model_path=str(model), router=endpoint), step_seconds)
+            worker = MockWorker(Settings.of(model_path=str(model), router=endpoint), step_seconds)
             thread = threading.Thread(target=worker.run, args=(stopped.is_set,))
             thread.start()
             try:

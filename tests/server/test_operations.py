@@ -13,7 +13,7 @@ import pytest
 import zmq
 
 from disagg.sockets.transport import Dialer, open_context
-from engine.settings import Settings
+from engine.settings import FleetSettings
 from server.app import ROUTERS
 from server.http.access import OPEN_PATHS
 from tests.fleet import LAUNCH_SECONDS, Command, Fleet
@@ -125,7 +125,7 @@ def test_garbage_to_a_listener_is_dropped_and_counted(fleet, role):
             while stranger.recv(1000):
                 pass
     fleet.wait_until(lambda: fleet.metric("baton_dropped_messages_total") == before + 1)
-    context = open_context(Settings(cluster_key=CLUSTER_KEY))
+    context = open_context(FleetSettings(cluster_key=CLUSTER_KEY))
     member = Dialer(context, f"tcp://127.0.0.1:{port}", "member")
     for frame in frames:
         member.socket.send(frame, zmq.NOBLOCK)

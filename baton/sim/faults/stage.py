@@ -32,7 +32,7 @@ def random_layout(seed: int, rng: Random) -> Layout:
         return Workers(role, count, limits, costs, ranks, rng.random() < 0.7, link)
 
     prefills, decodes = rng.choice((0, 1, 1, 2)), rng.choice((1, 1, 2))
-    settings = Settings(
+    settings = Settings.of(
         worker_timeout=TIMEOUT,
         local_prefill_tokens=rng.choice((0, 0, 10)),
         max_queued_requests=rng.choice((4, 64, 64)),

@@ -5,7 +5,6 @@ import pytest
 from baton.cli import serve, worker
 from baton.options import gpus
 from disagg.workers.topology import workers_on_one_host
-from engine.device.cuda import info
 
 
 def parsed(monkeypatch, count, flags="", command=serve, **variables):
@@ -14,6 +13,10 @@ def parsed(monkeypatch, count, flags="", command=serve, **variables):
     monkeypatch.setattr(gpus, "_ASK_TORCH", f"print('a warning'); print({count})")
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     return command.parse(["--model-path", "m", *flags.split()], variables)
+
+
+def defaults_of(settings):
+    return settings.cache.mem_fraction_static, settings.schedule.chunked_prefill_size
 
 
 @pytest.mark.parametrize(
@@ -30,29 +33,33 @@ def parsed(monkeypatch, count, flags="", command=serve, **variables):
     ],
 )
 def test_each_rank_gets_a_gpu_of_its_own(monkeypatch, count, flags, roles):
+    from engine.device.cuda import seat  # not as tests are collected: triton must first hear of its interpreter
+
     settings = parsed(monkeypatch, count, flags)
     workers = workers_on_one_host(settings)
-    assert [each.disaggregation_mode for each in workers] == roles
-    taken = [info(each, count)[0] + rank for each in workers for rank in range(each.ranks)]
+    assert [each.fleet.disaggregation_mode for each in workers] == roles
+    taken = [
+        seat(each.compute, each.parallel, count)[0] + rank for each in workers for rank in range(each.parallel.ranks)
+    ]
     assert len(set(taken)) == len(taken) and max(taken) < count
-    assert (settings.device, settings.mem_fraction_static, settings.chunked_prefill_size) == ("cuda", 0.9, 2048)
+    assert (settings.compute.device, *defaults_of(settings)) == ("cuda", 0.9, 2048)
 
 
 def test_what_the_user_sets_stays(monkeypatch):
     settings = parsed(monkeypatch, 1, "--prefill-workers 1 --mem-fraction-static 0.7", BATON_CHUNKED_PREFILL_SIZE="512")
-    assert (settings.prefill_workers, settings.mem_fraction_static, settings.chunked_prefill_size) == (1, 0.7, 512)
+    assert (settings.fleet.prefill_workers, *defaults_of(settings)) == (1, 0.7, 512)
 
 
 def test_a_worker_that_is_started_alone_has_the_same_defaults(monkeypatch):
     settings = parsed(monkeypatch, 1, command=worker)
-    assert (settings.mem_fraction_static, settings.chunked_prefill_size) == (0.9, 2048)
+    assert defaults_of(settings) == (0.9, 2048)
 
 
 @pytest.mark.parametrize("count, flags", [(0, ""), (1, "--device cpu")])
 def test_cpus_keep_their_own_defaults(monkeypatch, count, flags):
     settings = parsed(monkeypatch, count, flags)
-    assert (settings.prefill_workers, settings.mem_fraction_static, settings.chunked_prefill_size) == (1, 0.7, 512)
-    assert settings.device != "cuda"
+    assert (settings.fleet.prefill_workers, *defaults_of(settings)) == (1, 0.7, 512)
+    assert settings.compute.device != "cuda"
 
 
 def test_torch_is_asked_rightly(monkeypatch):

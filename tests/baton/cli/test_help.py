@@ -30,4 +30,4 @@ def test_the_examples_in_a_help_are_accepted(command, tmp_path, monkeypatch, cap
         assert name == (command or "serve")
         parsed = cli.module_of(name).parse(arguments)
         if name in ENDPOINTS:
-            checked_endpoint(parsed, ENDPOINTS[name])
+            checked_endpoint(parsed.fleet, ENDPOINTS[name])

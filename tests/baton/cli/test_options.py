@@ -12,7 +12,7 @@ from baton.options.variables import from_environment, to_environment
 from baton.plan.scenario import Scenario
 from engine import request
 from engine.errors import LaunchError
-from engine.settings import Settings
+from engine.settings import FleetSettings, Settings
 from server import limits
 
 ROOT = Path(__file__).parents[3]
@@ -26,8 +26,8 @@ def parse(*flags: object, **environment: str) -> Settings:
 def test_flag_beats_variable_beats_file(tmp_path: Path) -> None:
     (config := tmp_path / "c.yaml").write_text("port: 1\nthreads: 1\npage_size: 1\ndisable_graph: yes\n")
     settings = parse("--config", config, "--port", 3, "--disable-cuda-graph=false", BATON_PORT="2", BATON_THREADS="2")
-    assert settings == Settings(port=3, threads=2, page_size=1)
-    assert parse(BATON_CONFIG=str(config)).disable_graph
+    assert settings == Settings.of(port=3, threads=2, page_size=1)
+    assert parse(BATON_CONFIG=str(config)).compute.disable_graph
 
 
 @pytest.mark.parametrize(
@@ -43,7 +43,7 @@ def test_flag_beats_variable_beats_file(tmp_path: Path) -> None:
 )
 def test_a_file_reads_the_same_however_it_was_saved(tmp_path: Path, content: bytes) -> None:
     (tmp_path / "c.yaml").write_bytes(content)
-    assert parse("--config", tmp_path / "c.yaml") == Settings(model_path="007", host_memory=2.0)
+    assert parse("--config", tmp_path / "c.yaml") == Settings.of(model_path="007", host_memory=2.0)
 
 
 @pytest.mark.parametrize(
@@ -96,13 +96,13 @@ def test_only_a_near_miss_among_variables_gets_a_warning(capsys: pytest.CaptureF
 
 def test_a_child_gets_exactly_its_settings(monkeypatch: pytest.MonkeyPatch) -> None:
     monkeypatch.setenv("BATON_THREADS", "7")
-    settings = Settings(model_path="a b", host_memory=1 / 3, disable_graph=True, disaggregation_mode="decode")
-    assert Settings(**from_environment(to_environment(settings))) == settings
+    settings = Settings.of(model_path="a b", host_memory=1 / 3, disable_graph=True, disaggregation_mode="decode")
+    assert Settings.of(**from_environment(to_environment(settings))) == settings
 
 
 def test_a_tcp_endpoint_needs_the_cluster_key_and_a_local_one_a_private_folder() -> None:
     def checked(endpoint: str, key: str | None = KEY) -> str:
-        return checked_endpoint(Settings(router=endpoint, cluster_key=key), "router")
+        return checked_endpoint(FleetSettings(router=endpoint, cluster_key=key), "router")
 
     assert [checked(f"tcp://{host}:5") for host in ("*", "[::1]")] == ["tcp://0.0.0.0:5", "tcp://[::1]:5"]
     for endpoint in ("tcp://127.0.0.1", "tcp://:5", "127.0.0.1:5", "ipc://", "ipc://@abstract"):
@@ -124,9 +124,9 @@ def test_a_tcp_endpoint_needs_the_cluster_key_and_a_local_one_a_private_folder()
 def test_a_key_file_reads_the_same_however_it_was_saved(tmp_path: Path, content: bytes) -> None:
     (path := tmp_path / "key").write_bytes(content)
     settings = parse("--api-key-file", path, "--cluster-key-file", path, BATON_ADMIN_API_KEY_FILE=str(path))
-    assert settings == Settings(api_key=KEY, admin_api_key=KEY, cluster_key=KEY)
-    assert parse("--api-key-file", path, BATON_API_KEY="weaker").api_key == KEY
-    assert parse("--api-key", "stronger", BATON_API_KEY_FILE=str(path)).api_key == "stronger"
+    assert settings == Settings.of(api_key=KEY, admin_api_key=KEY, cluster_key=KEY)
+    assert parse("--api-key-file", path, BATON_API_KEY="weaker").http.api_key == KEY
+    assert parse("--api-key", "stronger", BATON_API_KEY_FILE=str(path)).http.api_key == "stronger"
 
 
 @pytest.mark.parametrize(
@@ -181,8 +181,8 @@ def test_an_empty_variable_never_leaves_a_server_open() -> None:
 
 def test_a_worker_gets_the_cluster_key_alone(monkeypatch: pytest.MonkeyPatch) -> None:
     monkeypatch.setenv("BATON_API_KEY", "inherited")
-    settings = Settings(api_key="client", admin_api_key="admin", cluster_key=KEY)
-    assert Settings(**from_environment(to_environment(settings))) == Settings(cluster_key=KEY)
+    settings = Settings.of(api_key="client", admin_api_key="admin", cluster_key=KEY)
+    assert Settings.of(**from_environment(to_environment(settings))) == Settings.of(cluster_key=KEY)
     assert worker.parse(["--api-key-file", "/only/on/the/router"], {}) == Settings()
     assert repr(settings) == repr(Settings()) and settings.public() == Settings().public()
 
@@ -204,7 +204,7 @@ def test_example_configs_load(path: Path, tmp_path: Path, monkeypatch: pytest.Mo
         (scenario,) = (each for each in module_of(command).parse(["--config", str(path)]) if isinstance(each, Scenario))
         assert scenario.layout().workers
     else:
-        assert parse("--config", path).model_path.startswith("HuggingFaceTB/")
+        assert parse("--config", path).model.model_path.startswith("HuggingFaceTB/")
 
 
 def test_the_table_of_limits_is_current() -> None:

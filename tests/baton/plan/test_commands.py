@@ -152,7 +152,7 @@ def test_it_recommends_either_kind_of_fleet(capsys, network, advice, prefill_wor
     assert all("ESTIMATE" in Path(name).read_text() for name in ("recommended.yaml", "p.svg"))
     sizes = {"prefill_workers": prefill_workers, "decode_workers": 2 - prefill_workers, "chunked_prefill_size": 2048}
     written = serve.parse(["--config", "recommended.yaml"], {})
-    assert written == Settings(model_path="Qwen/Qwen3-8B", port=99, mem_fraction_static=0.9, **sizes)
+    assert written == Settings.of(model_path="Qwen/Qwen3-8B", port=99, mem_fraction_static=0.9, **sizes)
 
 
 def test_a_recommendation_says_what_it_could_not_compare_and_what_it_left_unserved(capsys):

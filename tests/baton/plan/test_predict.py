@@ -34,7 +34,7 @@ COSTS = CostModel(
 
 def scenario(load, costs=COSTS, extras=(), **settings):
     load = Load.parse({"requests": 1, "input_tokens": 100, "output_tokens": 11} | load)
-    settings = Settings(**{"prefill_workers": 0} | settings)
+    settings = Settings.of(**{"prefill_workers": 0} | settings)
     return Scenario(settings, lambda _: costs, load, make_requests(load), **dict(extras))
 
 

@@ -13,7 +13,7 @@ H100 = CARDS["h100"]
 
 
 def costs(model=LLAMA, **settings):
-    return estimate(H100, 1.0, Settings(model_path=str(model), **settings))
+    return estimate(H100, 1.0, Settings.of(model_path=str(model), **settings))
 
 
 def seconds(model, rows=1, start=0, length=1, ranks=1):

@@ -24,7 +24,7 @@ ONE = Workers("null", 1, LIMITS, FlatCosts(step=0.1), link=INSTANT)
 
 
 def drafting(drafts, acceptance=1.0, adapts=False, costs=ONE.costs):
-    settings = Settings(speculative_algorithm="NGRAM", speculative_num_steps=None if adapts else drafts)
+    settings = Settings.of(speculative_algorithm="NGRAM", speculative_num_steps=None if adapts else drafts)
     workers = replace(ONE, limits=replace(LIMITS, drafts=drafts), costs=costs)
     return Layout((workers,), settings, acceptance=acceptance, vocab_size=VOCAB)
 
@@ -98,7 +98,7 @@ def test_the_cost_of_a_replay_follows_steps_and_requests_and_not_tokens():
 )
 def test_overlap_hides_the_host_unless_it_shares_the_core(overlaps, shares_core, period):
     workers = replace(ONE, costs=FlatCosts(step=0.1, turn=0.03), shares_core=shares_core)
-    moments = times(Layout((workers,), Settings(disable_overlap_schedule=not overlaps)), {"a": prompt(1)}, 12)["a"]
+    moments = times(Layout((workers,), Settings.of(disable_overlap_schedule=not overlaps)), {"a": prompt(1)}, 12)["a"]
     assert moments[9] - moments[1] == pytest.approx(8 * period)
 
 

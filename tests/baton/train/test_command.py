@@ -6,7 +6,7 @@ import pytest
 
 from baton.cli import main
 from baton.cli.train_draft import ModelText
-from engine.settings import Settings
+from engine.settings import ModelSettings
 from server.routes.conversation import Conversation
 from tests.server.dialects import ID, served_model
 
@@ -57,7 +57,7 @@ def test_prompts_get_the_ids_that_the_server_gives_them(tmp_path):
     parts = [{"type": "text", "text": each} for each in ("Rain", "", "4 degrees")]
     chats = [{"messages": [{"role": "user", "content": each}]} for each in ("What is <b> or <eos>?", parts)]
     path.write_text("\n".join(map(json.dumps, chats)))
-    text = ModelText(Settings(model_path=str(tmp_path)))
+    text = ModelText(ModelSettings(model_path=str(tmp_path)))
     served = [model.chat_encoder.encode(Conversation.model_validate(each).text(model)) for each in chats]
     assert text.encode_file(path) == served and ID["<eos>"] not in served[0]
     assert [id for id in text.encode_opener("Why <b>") if id >= 256] == [ID["<turn>"]]

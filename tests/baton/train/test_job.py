@@ -33,7 +33,7 @@ class Run:
         self.now, self.steps, self.phases = 0.0, Counter(), []
 
     def __call__(self):
-        return train_draft(self.order, ModelText(self.order.settings), self.on_progress, lambda: self.now)
+        return train_draft(self.order, ModelText(self.order.settings.model), self.on_progress, lambda: self.now)
 
     def on_progress(self, phase, spent, detail):
         self.now += STEP_SECONDS[phase]
@@ -56,7 +56,7 @@ def interrupt(order, phase, step):
 
 @pytest.fixture
 def order(target, tmp_path):
-    return Order(Settings(model_path=str(target), threads=1), tmp_path / "head", 100, prompts=PROMPTS)
+    return Order(Settings.of(model_path=str(target), threads=1), tmp_path / "head", 100, prompts=PROMPTS)
 
 
 @pytest.mark.parametrize("multi_layer", [False, True])
@@ -134,7 +134,7 @@ def test_an_unfinished_job_of_another_sort_is_refused_and_kept(order, tmp_path):
         ({"multi_layer": True}, "kind EAGLE3, not multi-layer"),
         ({"prompts": None}, "other prompts"),
         ({"prompts": PROMPTS[1:]}, "other prompts"),
-        ({"settings": Settings(model_path=str(other))}, "another model"),
+        ({"settings": Settings.of(model_path=str(other))}, "another model"),
     ]:
         with pytest.raises(LaunchError, match=message):
             Run(replace(order, **change))()
@@ -189,7 +189,7 @@ def test_an_untrained_head_is_never_published(order):
 
 
 def test_held_out_prompts_are_never_trained_on(order):
-    supply = GivenPrompts(ModelText(order.settings), 96, PROMPTS + PROMPTS)
+    supply = GivenPrompts(ModelText(order.settings.model), 96, PROMPTS + PROMPTS)
     held_out = [task.prompt for task in supply.held_out_tasks()]
     tasks = list(islice(supply.tasks(0), 500))
     assert sorted(held_out + [task.prompt for task in tasks if task.params.temperature == 0]) == sorted(PROMPTS)
@@ -197,12 +197,12 @@ def test_held_out_prompts_are_never_trained_on(order):
 
 
 def test_a_long_prompt_keeps_its_two_ends(order):
-    task = WrittenPrompts(ModelText(order.settings), 16, []).task(list(range(100)), 0)
+    task = WrittenPrompts(ModelText(order.settings.model), 16, []).task(list(range(100)), 0)
     assert (task.prompt, task.params.max_new_tokens) == ([0, 1, 2, 3, 96, 97, 98, 99], 8)
 
 
 def test_a_written_prompt_ends_with_a_whole_sentence_and_is_answered_unless_held_out(order):
-    text = ModelText(order.settings)
+    text = ModelText(order.settings.model)
     assert text.decode(text.encode_opener("How do")) == "user: How do"
     held_out = text.encode_chat([{"role": "user", "content": "How do bees fly?"}])
     supply = WrittenPrompts(text, 512, [held_out])

@@ -33,7 +33,7 @@ PROMPTS = [[(7 * index + 11 * position) % 256 for position in range(5 + 3 * inde
 def recorded(model, kind, prompts=PROMPTS):
     """Three rows and small chunks, so that rows are reused and prompts are split."""
     recorder = Recorder(kind.recorded_layers(load_config(model)))
-    settings = Settings(
+    settings = Settings.of(
         model_path=str(model),
         max_running_requests=3,
         chunked_prefill_size=8,

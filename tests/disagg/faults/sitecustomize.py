@@ -97,7 +97,7 @@ if "poison" in FAULTS:
     healthy_plan = Scheduler.plan
 
     def poisoned_plan(self):
-        if any(table.job.tokens[0] == DOOMED for table in self.running):
+        if any(table.seq.tokens[0] == DOOMED for table in self.running):
             os._exit(1)
         return healthy_plan(self)
 

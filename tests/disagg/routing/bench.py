@@ -6,6 +6,7 @@ from disagg import wire
 from disagg.routing.control import Call
 from disagg.routing.desired import MemoryStore
 from disagg.routing.fleet import Fleet
+from disagg.routing.membership import Membership
 from disagg.routing.record import Submission
 from engine.identity import Identity
 from engine.request import RequestOutput, SamplingParams, Token
@@ -20,7 +21,9 @@ class Bench:
         self.sent, self.closed, self.now = [], set(), 0.0
         self.sessions, self.applied = {}, {}
         self.store = store or MemoryStore()
-        self.fleet = Fleet(Settings(**settings), "words", self._send, self.store, count(1).__next__)
+        settings = Settings.of(**settings)
+        membership = Membership("words", settings.model.context_length, settings.fleet.worker_timeout)
+        self.fleet = Fleet(settings.admission, membership, self._send, self.store, count(1).__next__)
         for worker in workers:
             self.join(worker)
 

@@ -37,9 +37,10 @@ def launch(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
     with ExitStack() as cleanup:
 
-        def launch(**settings):
-            settings = {"model_path": "org/model", "weights_dir": str(tmp_path / "weights"), **settings}
-            store = cleanup.enter_context(closing(open_store(Settings(**settings))))
+        def launch(**flags):
+            settings = Settings.of(**{"model_path": "org/model", "weights_dir": str(tmp_path / "weights"), **flags})
+            opened = open_store(settings.state, settings.model.model_path, settings.http.port)
+            store = cleanup.enter_context(closing(opened))
             store.begin()
             return store
 

@@ -14,7 +14,7 @@ from disagg.sockets.transport import Dialer, Listener, host_and_port, open_conte
 from disagg.workers.idle import GroupSleeper
 from engine.errors import LaunchError
 from engine.request import Request, SamplingParams
-from engine.settings import Settings
+from engine.settings import FleetSettings
 from tests.fleet import LAUNCH_SECONDS, Command
 from tests.garbage import malformed_frames
 
@@ -27,7 +27,7 @@ def context_of():
     with ExitStack() as cleanup:
 
         def opened(key=KEY, **settings):
-            cleanup.callback((context := open_context(Settings(cluster_key=key, **settings))).destroy)
+            cleanup.callback((context := open_context(FleetSettings(cluster_key=key, **settings))).destroy)
             return context
 
         yield opened

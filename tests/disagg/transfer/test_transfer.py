@@ -64,7 +64,7 @@ class Site:
 
     def drain(self):
         engines = [self.decode, *self.prefills.values()]
-        self.run_until(lambda: not any(engine.scheduler.jobs for engine in engines))
+        self.run_until(lambda: not any(engine.scheduler.seqs for engine in engines))
         assert [engine.scheduler.cache.pool.in_use for engine in engines] == [0] * len(engines)
         assert not self.decode.scheduler.cache.transfers
 
@@ -171,7 +171,7 @@ def test_names_that_move_between_equal_pages_never_mix_two_chains(prefills):
             for _ in range(rng.choice((0, 1, 3))):
                 site.tick()
             if (running := site.decode.scheduler.running) and rng.random() < 0.3:
-                site.decode.scheduler.abort(victim := rng.choice(running).job.request.id)
+                site.decode.scheduler.abort(victim := rng.choice(running).seq.request.id)
                 del expected[victim]
         site.drain()
         assert {id: site.replies[id] for id in expected} == expected, f"seed {seed}"

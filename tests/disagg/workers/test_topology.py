@@ -15,4 +15,4 @@ from engine.settings import Settings
     ],
 )
 def test_only_ranks_that_divide_the_model_alike_count_as_sharing_it(flags, sharers):
-    assert [each.weight_sharers for each in workers_on_one_host(Settings(**flags))] == sharers
+    assert [each.parallel.weight_sharers for each in workers_on_one_host(Settings.of(**flags))] == sharers

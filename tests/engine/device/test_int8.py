@@ -10,7 +10,7 @@ from engine.device import open_device
 from engine.device.cpu.library import available_tiers
 from engine.device.reference.quantization import quantized_activations, quantized_weights
 from engine.errors import LaunchError
-from engine.settings import Settings
+from engine.settings import ComputeSettings
 from tests.engine.device.support import batch_of, finish, same_bits, scattered_rows
 from tests.engine.device.test_layers import run_linear
 
@@ -78,4 +78,4 @@ def test_embed_returns_the_rounded_table_that_was_packed_last(cpu):
 
 def test_cuda_refuses_it():
     with pytest.raises(LaunchError, match="the cuda device has no --quantization int8"):
-        open_device(Settings(device="cuda", quantization="int8"))
+        open_device(ComputeSettings(device="cuda", quantization="int8"))

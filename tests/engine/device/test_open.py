@@ -8,11 +8,11 @@ from engine.device import open_device
 from engine.device.cpu import build
 from engine.device.cpu.library import available_tiers, load_library
 from engine.errors import LaunchError
-from engine.settings import Settings
+from engine.settings import ComputeSettings
 
 
 def name_of(**settings):
-    with closing(open_device(Settings(**settings))) as device:
+    with closing(open_device(ComputeSettings(**settings))) as device:
         return device.name
 
 

@@ -11,7 +11,7 @@ PAGE = 16
 
 
 def add(scheduler, length, new_tokens=32, emitted=0):
-    number = len(scheduler.jobs)
+    number = len(scheduler.seqs)
     scheduler.add(Request(str(number), [number] * length, length - emitted, SamplingParams(new_tokens), number))
 
 

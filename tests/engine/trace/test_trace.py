@@ -11,7 +11,7 @@ import pytest
 
 from benchmarks.trace_summary import read_trace
 from engine.request import Grammar, SamplingParams
-from engine.settings import Settings
+from engine.settings import ObservabilitySettings
 from engine.trace.probes import trace_engine
 from tests.engines import generate, mixed_jobs, replies_of, running
 from tests.fleet import Command, Fleet
@@ -40,7 +40,7 @@ def assert_nested(spans):
 
 
 def traced(engine, jobs, folder):
-    with trace_engine(engine, Settings(profile=str(folder / "trace.json")), "rank"):
+    with trace_engine(engine, ObservabilitySettings(profile=str(folder / "trace.json")), "rank"):
         replies = generate(engine, jobs)
         engine.executor.wait_until_idle()
     tracks = read_trace(folder / "trace.json")["rank"]

@@ -105,7 +105,7 @@ def test_the_logprobs_of_all_open_replies_are_limited(router, mocked):
 def test_prompts_share_what_their_sampling_fields_make(tmp_path):
     body = CompletionRequest(prompt="", regex="a+", logit_bias={"5": 1.0}, stop="b")
     recipe = body.recipe(served_model(tmp_path, "plain"), None)
-    (first,), (second,) = (recipe.jobs("id", [id], None) for id in (5, 6))
+    (first,), (second,) = (recipe.reqs("id", [id], None) for id in (5, 6))
     assert first.params.grammar is second.params.grammar and first.params.logit_bias is second.params.logit_bias
     assert first.text.stop_strings is second.text.stop_strings and first.params.seed != second.params.seed
 
@@ -113,7 +113,7 @@ def test_prompts_share_what_their_sampling_fields_make(tmp_path):
 def test_the_default_limit_leaves_room_for_ordinary_use():
     def is_watched(count, length, **params):
         jobs = [TokenizedRequest("", [5] * length, SamplingParams(**params), TextOptions(), with_logprobs=True)] * count
-        return LogprobBudget(jobs, Settings().max_reply_logprobs, 1 << 17, "logprobs")._is_at_risk
+        return LogprobBudget(jobs, Settings().admission.max_reply_logprobs, 1 << 17, "logprobs")._is_at_risk
 
     assert not is_watched(1, 10, top_logprobs=20) and not is_watched(16, 10)
     assert not is_watched(64, 4096, top_logprobs=10, score_from=1, max_new_tokens=1)

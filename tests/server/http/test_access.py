@@ -24,7 +24,7 @@ def anyio_backend():
 
 def client_of(**settings):
     router, metrics = SimpleNamespace(open_requests=0), SimpleNamespace(responses=Counter())
-    app = create_app(service := Service(Settings(**settings), None, router, metrics, launched=True))
+    app = create_app(service := Service(Settings.of(**settings), None, router, metrics, launched=True))
     app.add_api_route(BROKEN, lambda: 1 / 0)
     app.add_api_route(NEW, lambda: None)
     transport = httpx.ASGITransport(gate.Gate(app, service), raise_app_exceptions=False)

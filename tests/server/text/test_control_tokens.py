@@ -9,7 +9,7 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from engine.errors import RequestError
-from engine.settings import Settings
+from engine.settings import ModelSettings
 from engine.weights.files import model_folder
 from server.model import ServedModel
 from server.routes.conversation import Conversation
@@ -208,7 +208,7 @@ def test_the_built_in_tool_format_writes_its_own_tags_as_tokens(tmp_path):
     backend = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
     backend.add_special_tokens(["<tool_call>"])
     backend.save(str(tmp_path / "tokenizer.json"))
-    model = ServedModel(Settings(), tmp_path)
+    model = ServedModel(ModelSettings(), tmp_path)
     assert ID["<tool_call>"] in model.tokenizer.special_ids
     call = {"role": "assistant", "content": "<tool_call>", "tool_calls": [{"function": {"name": "<tool_call>"}}]}
     ids = chat_ids(model, messages=[{"role": "user", "content": "<tool_call>"}, call], tools=[tool("f")])
