@@ -67,7 +67,7 @@ def engine_of(folder: Path, **settings: Any) -> Iterator[Engine]:
     """With a GPU's defaults."""
     gc.collect()  # torch keeps an earlier engine's memory for that engine's streams
     torch.cuda.empty_cache()
-    engine = assemble(Settings(str(folder), device="cuda", **GPU_DEFAULTS | settings))
+    engine = assemble(Settings.of(model_path=str(folder), device="cuda", **GPU_DEFAULTS | settings))
     with closing(engine.device):
         yield engine
 

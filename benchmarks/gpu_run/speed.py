@@ -111,7 +111,7 @@ def _prefill_seconds(engine: Engine, load: Load, rehearses: bool) -> float:
 
 
 def _clear(engine: Engine) -> None:
-    for id in list(engine.scheduler.jobs):
+    for id in list(engine.scheduler.seqs):
         engine.scheduler.abort(id)
     while engine.loop.step():
         engine.scheduler.take_outputs()

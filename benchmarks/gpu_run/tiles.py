@@ -20,7 +20,7 @@ from engine.device.cuda.launcher import Launcher
 from engine.device.cuda.runtime import Launch
 from engine.device.interface import Matrix
 from engine.families.config import ModelConfig, parse_config
-from engine.settings import Settings
+from engine.settings import ComputeSettings
 from engine.weights.loader import upload
 
 _COPIES = 8  # of each matrix or layer of pages, taken in turn, so that none stays in the cache
@@ -31,7 +31,7 @@ def run(stage: Stage) -> None:
     config, toy = parse_config(shape_of(stage, "dense"), "LlamaForCausalLM"), stage.rehearses
     hidden, inner, queries = config.hidden_size, config.intermediate_size, config.heads * config.head_dim
     matrices = [(1, queries + config.kv_width, hidden), (1, hidden, queries), (2, inner, hidden), (1, hidden, inner)]
-    with closing(device := open_device(Settings(device="cuda"))):
+    with closing(device := open_device(ComputeSettings(device="cuda"))):
         assert isinstance(device, CudaDevice)
         timer = Timer(device, toy)
         for halves, outputs, inputs in [(1, 16, 2048), (2, 16, 64)] if toy else matrices:

@@ -14,7 +14,7 @@ from engine.device.cuda.launcher import Launcher, Scratch, power_of_two
 from engine.device.cuda.runtime import Launch, Runtime
 from engine.device.interface import Device, Matrix
 from engine.errors import LaunchError
-from engine.settings import Settings
+from engine.settings import ComputeSettings, ParallelSettings
 
 _COLLECTIVES = exchange.all_gather_columns, exchange.all_gather_rows
 
@@ -27,21 +27,23 @@ class Operation(NamedTuple):
     kwargs: dict[str, Any]
 
 
-def open_cuda(settings: Settings, dtype: torch.dtype, interpreted: bool) -> "CudaDevice":
+def open_cuda(
+    settings: ComputeSettings, parallel: ParallelSettings, dtype: torch.dtype, interpreted: bool
+) -> "CudaDevice":
     if interpreted:
         return CudaDevice(Interpreter(), dtype)
-    index, sharers = seat(settings, torch.cuda.device_count())
+    index, sharers = seat(settings, parallel, torch.cuda.device_count())
     device = CudaDevice(gpu := Gpu(index), dtype)
     device.own_memory = gpu.memory, sharers
     return device
 
 
-def seat(settings: Settings, gpus: int) -> tuple[int, int]:
+def seat(settings: ComputeSettings, parallel: ParallelSettings, gpus: int) -> tuple[int, int]:
     """This rank's GPU, and how many ranks use it. The caller has added its number on this host to `base_gpu_id`."""
-    if (ranks := settings.group_size // settings.nnodes) > gpus:
+    if (ranks := parallel.group_size // parallel.nnodes) > gpus:
         raise LaunchError(f"{ranks} ranks that share a model need a GPU each, but there are {gpus}")
     if gpus == 1:
-        return 0, settings.workers_per_host
+        return 0, parallel.workers_per_host
     if settings.base_gpu_id >= gpus:
         raise LaunchError(
             f"a rank needs GPU {settings.base_gpu_id}, but there are {gpus}: start fewer, or lower --base-gpu-id"

@@ -95,8 +95,8 @@ def describe(kernel, compiler):
 if __name__ == "__main__":
     compiler = Compiler(int(sys.argv[1]))
     if len(sys.argv) > 2:
-        settings = Settings(**json.loads(sys.argv[2]), max_total_tokens=1024)
-        assemble_engine(CudaDevice(compiler, getattr(torch, settings.dtype)), settings)
+        settings = Settings.of(**json.loads(sys.argv[2]), max_total_tokens=1024)
+        assemble_engine(CudaDevice(compiler, getattr(torch, settings.compute.dtype)), settings)
     else:
         launch_everything(compiler)
     for each in compiler.kernels.values():

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from engine.device import open_device
 from engine.device.reference import ReferenceDevice
-from engine.settings import Settings
+from engine.settings import ComputeSettings
 from tests.engine.device.cuda.target import DTYPES
 from tests.engine.device.support import finish
 
@@ -51,7 +51,7 @@ class FromHost:
 
 
 def _open(dtype):
-    return closing(open_device(Settings(device="cuda", dtype=dtype)))
+    return closing(open_device(ComputeSettings(device="cuda", dtype=dtype)))
 
 
 @pytest.fixture(params=DTYPES)

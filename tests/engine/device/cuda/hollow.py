@@ -61,15 +61,15 @@ def _nothing(*arguments):
 
 def sized(runtime, shape, memory=80 << 30, sharers=1, source=None, **settings):
     """The settings, loader and limits of a worker's first rank, with a GPU's defaults."""
-    settings, config = Settings(**GPU_DEFAULTS | settings), parse_config(shape, shape["architectures"][0])
+    settings, config = Settings.of(**GPU_DEFAULTS | settings), parse_config(shape, shape["architectures"][0])
     device, split, source = (
         CudaDevice(runtime, torch.bfloat16),
-        Split(0, settings.group_size),
+        Split(0, settings.parallel.group_size),
         source or DrafterSource(),
     )
     device.own_memory = memory, sharers
     peers = SimpleNamespace(rank=0) if split.ranks > 1 else None
-    sharding = Sharding(peers, attention=Split() if settings.pools_tokens else split, mlp=split)
+    sharding = Sharding(peers, attention=Split() if settings.parallel.pools_tokens else split, mlp=split)
     zero = torch.zeros((), dtype=torch.bfloat16)
     checkpoint = Checkpoint([(name, size, partial(zero.expand, size)) for name, size in tensor_shapes(config).items()])
     checkpoint.keeps_digests = False
@@ -83,6 +83,6 @@ def hollow_executor(runtime, shape, source=None, **settings):
     target = Decoder(
         Workspace(loader.device, limits, loader.sharding.local(loader.config).page_width), loader.decoder()
     )
-    executor = DeviceExecutor(target, source.load(target), settings)
-    loader.device.connect(None, 0, settings.group_size)
+    executor = DeviceExecutor(target, source.load(target), settings.compute, settings.speculation)
+    loader.device.connect(None, 0, settings.parallel.group_size)
     return executor

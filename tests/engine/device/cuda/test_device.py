@@ -13,7 +13,7 @@ from engine.device.buffers import INT, REAL
 from engine.device.cuda import seat
 from engine.errors import LaunchError
 from engine.request import Grammar, SamplingParams
-from engine.settings import Settings
+from engine.settings import ComputeSettings, ParallelSettings
 from engine.weights.loader import upload
 from tests.checkpoints import EOS, tiny_model
 from tests.engine.device.cuda.pretend import OnGpu, pretend_gpu
@@ -46,17 +46,17 @@ def run_python(program, **environment):
 def test_what_cannot_run_says_why(monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET")
     with pytest.raises(LaunchError, match="needs an NVIDIA GPU"):
-        open_device(Settings(device="cuda"))
+        open_device(ComputeSettings(device="cuda"))
 
 
 def test_each_rank_has_its_own_gpu_unless_there_is_only_one():
-    assert seat(Settings(base_gpu_id=3, workers_per_host=4), gpus=1) == (0, 4)
-    assert seat(Settings(base_gpu_id=3, workers_per_host=4, tp_size=2), gpus=4) == (3, 1)
-    assert seat(Settings(base_gpu_id=1, tp_size=4, nnodes=2), gpus=2) == (1, 1)
+    assert seat(ComputeSettings(base_gpu_id=3), ParallelSettings(workers_per_host=4), gpus=1) == (0, 4)
+    assert seat(ComputeSettings(base_gpu_id=3), ParallelSettings(workers_per_host=4, tp_size=2), gpus=4) == (3, 1)
+    assert seat(ComputeSettings(base_gpu_id=1), ParallelSettings(tp_size=4, nnodes=2), gpus=2) == (1, 1)
     with pytest.raises(LaunchError, match="needs GPU 2, but there are 2"):
-        seat(Settings(base_gpu_id=2), gpus=2)
+        seat(ComputeSettings(base_gpu_id=2), ParallelSettings(), gpus=2)
     with pytest.raises(LaunchError, match="need a GPU each"):
-        seat(Settings(tp_size=2), gpus=1)
+        seat(ComputeSettings(), ParallelSettings(tp_size=2), gpus=1)
 
 
 def test_the_cpu_device_needs_no_triton(tiny):
