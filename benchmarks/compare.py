@@ -1,6 +1,11 @@
 """Measures this machine's limits, then Baton beside its peers, over HTTP, in alternating rounds.
 
 python -m benchmarks.compare --llama-server PATH --gguf 135M-bf16.gguf [--vllm PATH] [flags for baton serve]
+
+decode is one stream of 16 tokens in and 128 out, prefill 1,024 in and 1 out, and serve16 16 at once, 128 in and 128
+out. In interference, four streams run while four 1,536-token prompts arrive, and the peers use 64-token chunks.
+"Limit" is the share of the best speed that the machine's bandwidth and arithmetic allow. A lead above 1 is better for
+Baton, for latencies too. All servers start together, so they must fit in memory together.
 """
 
 import argparse

@@ -9,7 +9,7 @@ from engine.identity import Identity
 from engine.request import Request, RequestOutput
 from engine.settings import Role
 
-PROTOCOL_VERSION = 2
+PROTOCOL_VERSION = 2  #: Messages between processes (the first byte of each)
 _REFUSAL = 0  # in place of a version: the rest is text, which every release can read
 
 HEARTBEAT_SECONDS = 0.25

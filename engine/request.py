@@ -6,11 +6,11 @@ from msgspec import Struct
 
 from engine.errors import RequestError
 
-MAX_LOGIT_BIAS = 1024
-MAX_STOP_TOKENS = 256
-MAX_TOP_LOGPROBS = 128
-MAX_PROBES = 4096
-MAX_PROBE_LOGPROBS = 1 << 22  # in one reply: probes times positions
+MAX_LOGIT_BIAS = 1024  #: Entries in `logit_bias`
+MAX_STOP_TOKENS = 256  #: Stop token ids, EOS included
+MAX_TOP_LOGPROBS = 128  #: Top logprobs
+MAX_PROBES = 4096  #: Ids in `token_ids_logprob`
+MAX_PROBE_LOGPROBS = 1 << 22  #: Those ids times the positions of a choice
 
 
 class Grammar(Struct, frozen=True):

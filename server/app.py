@@ -33,6 +33,7 @@ _description = cache(lambda: describe(ROUTERS))
 
 @_own_routes.get("/openapi.json", include_in_schema=False)
 async def openapi() -> Response:
+    """Gives the schema of every request."""
     return Json(await asyncio.to_thread(_description))
 
 

@@ -16,7 +16,7 @@ from baton.bench.run import Run
 from engine.errors import LaunchError
 from server.files import write_text
 
-REPORT_VERSION = 1
+REPORT_VERSION = 1  #: The results of `baton bench` (`version`)
 
 
 class Findings:

@@ -14,7 +14,7 @@ from baton.plan.scenario import Scenario
 from engine.settings import setting
 from server.files import check_outputs, write_text
 
-PREDICTION_VERSION = 1
+PREDICTION_VERSION = 1  #: A prediction (`version`)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from baton.options.option import NEVER_EMPTY, Option
 from engine.errors import LaunchError, suggestion
 from server.files import read_text
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 1  #: A config file (`version`, which is optional)
 
 
 def read_config(path: Path, known: Mapping[str, Option]) -> tuple[dict[str, Any], dict[str, str]]:

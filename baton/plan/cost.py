@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 
 from baton.sim.layout import Batch
 
-VERSION = 1
+VERSION = 1  #: A cost model (`version`)
 
 Seconds = Annotated[float, Meta(ge=0, le=1e6)]
 Rate = Annotated[float, Meta(ge=1, le=1e15)]

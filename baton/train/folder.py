@@ -16,7 +16,7 @@ from engine.errors import LaunchError
 from engine.families.config import read_json
 from engine.weights.torch_file import TorchFileError, read_torch_file
 
-STATE_VERSION = 2
+STATE_VERSION = 2  #: An unfinished training job (`version` in `baton-training/state.json`)
 _WORK = "baton-training"
 
 

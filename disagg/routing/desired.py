@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from disagg import wire
 
-MOST_DRAINS = 1024  # a worker that was killed never says that it has gone, so the oldest are forgotten
+MOST_DRAINS = 1024  #: Drains that are remembered, since a killed worker never says that it has gone
 
 
 class Origin(Struct, frozen=True):

@@ -25,7 +25,7 @@ from engine.settings import StateSettings
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 1  #: Saved state (`version` in `state.json`)
 _STATE, _LOCK = "state.json", "state.lock"
 
 

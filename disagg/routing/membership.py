@@ -13,7 +13,7 @@ from engine.settings import Role
 
 log = logging.getLogger(__name__)
 
-MOST_WORKERS = 4096
+MOST_WORKERS = 4096  #: Ranks on one router
 _LOADING_SILENCE = 600.0  # a worker says nothing while it imports torch or reads one huge tensor
 
 

@@ -23,7 +23,7 @@ from engine.weights.files import model_folder, weight_files
 
 log = logging.getLogger(__name__)
 
-MAX_GROUPS = 64
+MAX_GROUPS = 64  #: Trainers' process groups
 _WATCH_SECONDS = 0.1
 
 P = ParamSpec("P")

@@ -23,8 +23,9 @@ from engine.weights.tokenizer import load_tokenizer
 
 __all__ = ["GrammarCompiler", "GrammarError"]
 
-COMPILE_SECONDS, QUICK_SECONDS = 20.0, 1.0  # of CPU time, so that load is never taken for the grammar's fault
-CACHE_BYTES = 256 << 20
+COMPILE_SECONDS = 20.0  #: CPU time to compile a grammar
+QUICK_SECONDS = 1.0  # of CPU time, so that load is never taken for the grammar's fault
+CACHE_BYTES = 256 << 20  #: A worker's cache of grammars
 GROWTH_BYTES = 256 << 20  # of a compile process, which has caches of its own, before it is replaced
 Compiled = tuple[Callable[[], Matcher], int]  # and its size
 

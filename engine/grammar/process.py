@@ -19,7 +19,8 @@ from engine.grammar.libraries import BYTES, STACK_BYTES, Program, Vocabulary, co
 from engine.grammar.programs import programs
 from engine.request import Grammar
 
-MEMORY_BYTES, COMPILED_BYTES = 1 << 30, 64 << 20
+MEMORY_BYTES = 1 << 30  #: Memory to compile a grammar
+COMPILED_BYTES = 64 << 20  #: A compiled EBNF grammar
 SAFE_CHARACTERS = 1 << 16  # of Lark: too few to overflow a stack, and llguidance's own limits bound the rest
 
 

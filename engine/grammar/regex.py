@@ -14,7 +14,7 @@ from typing import Any
 from engine.grammar.errors import GrammarError
 from engine.grammar.lark import NOTHING, accepts, counts
 
-MOST_COUNT = 1_000_000
+MOST_COUNT = 1_000_000  #: A count in a regular expression
 # By whether a match has passed ^ and whether it has passed $: its expression, and whether it can be empty.
 Forms = dict[tuple[bool, bool], tuple[str, bool]]
 

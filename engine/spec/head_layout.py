@@ -11,7 +11,7 @@ from engine.weights.checkpoint import Checkpoint
 
 HeadKind = Literal["EAGLE", "EAGLE3", "multi-layer EAGLE"]
 
-FORMAT_VERSION = 1  # of what `baton train-draft` writes, under `baton_head_version` in config.json
+FORMAT_VERSION = 1  #: A trained draft head (`baton_head_version` in `config.json`)
 
 _BLOCK = re.compile(r"(midlayer|transformer|(?:model\.)?layers\.\d+)\.")
 

@@ -17,7 +17,7 @@ from engine.errors import LaunchError
 
 log = logging.getLogger(__name__)
 
-VERSION = 1
+VERSION = 1  #: A `--profile` trace (`args.version` of the first event)
 _MARK = b'[{"ph":"M","pid":0,"name":"baton_trace",'
 _LONGEST_LINE = 1024
 

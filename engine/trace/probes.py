@@ -1,4 +1,4 @@
-"""Which parts of an engine are spans of its trace. docs/profiling.md says what each means."""
+"""Which parts of an engine are spans of its trace."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress

@@ -106,6 +106,7 @@ class ChatRequest(OpenAIRequest, Conversation):
 
 @routes.post("/v1/chat/completions")
 async def chat_completions(request: Request) -> Response:
+    """Answers a conversation, as OpenAI does."""
     service, body = service_of(request), await read_body(request, ChatRequest)
     service.check_model_name(body.model)
     service.check_choice_count(body.n or 1, "n")

@@ -33,6 +33,7 @@ class CompletionRequest(OpenAIRequest):
 
 @routes.post("/v1/completions")
 async def completions(request: Request) -> Response:
+    """Continues a text, as OpenAI does."""
     service, body = service_of(request), await read_body(request, CompletionRequest)
     service.check_model_name(body.model)
     prompts, _ = as_batch(body.prompt)

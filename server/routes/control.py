@@ -40,6 +40,7 @@ def outcome(handler: Callable[[Request], Awaitable[dict[str, Any]]]) -> Callable
         message = f"{content['message']}; serving weight version {version}"
         return Json({"success": status == 200, **content, "message": message, "weight_version": version}, status)
 
+    route.__doc__ = handler.__doc__
     return route
 
 
@@ -65,6 +66,7 @@ class DrainRequest(Body):
 @routes.post("/pause_generation")
 @outcome
 async def pause_generation(request: Request) -> dict[str, Any]:
+    """Pauses every worker."""
     await updater_of(request).pause((await read_optional_body(request, PauseRequest)).mode or "abort")
     return {"message": "generation is paused", "status": "ok"}
 
@@ -72,6 +74,7 @@ async def pause_generation(request: Request) -> dict[str, Any]:
 @routes.post("/continue_generation")
 @outcome
 async def continue_generation(request: Request) -> dict[str, Any]:
+    """Ends all pauses, and the open update."""
     await read_optional_body(request, ContinueRequest)
     try:
         await updater_of(request).resume()
@@ -84,6 +87,7 @@ async def continue_generation(request: Request) -> dict[str, Any]:
 @routes.post("/abort_request")
 @outcome
 async def abort_request(request: Request) -> dict[str, Any]:
+    """Ends the request `rid`, or all with `abort_all`."""
     router, body = service_of(request).router, await read_optional_body(request, AbortRequest)
     if body.abort_all:
         router.abort_all()
@@ -97,6 +101,7 @@ async def abort_request(request: Request) -> dict[str, Any]:
 @routes.api_route("/flush_cache", methods=["GET", "POST"])
 @outcome
 async def flush_cache(request: Request) -> dict[str, Any]:
+    """Forgets the cached prefixes."""
     await service_of(request).router.flush()
     return {"message": "the cache is flushed"}
 
@@ -104,6 +109,7 @@ async def flush_cache(request: Request) -> dict[str, Any]:
 @routes.post("/drain_worker")
 @outcome
 async def drain_worker(request: Request) -> dict[str, Any]:
+    """Takes the worker `id` out of service."""
     body = await read_body(request, DrainRequest)
     if not service_of(request).router.drain(body.id):
         raise HttpError(404, f"there is no worker {body.id}", "id")

@@ -17,7 +17,7 @@ from server.tools.history import text_of
 
 T = TypeVar("T")
 
-MAX_MESSAGES = 16384
+MAX_MESSAGES = 16384  #: Messages
 
 
 class HistoryItem(Body):

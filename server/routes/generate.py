@@ -105,6 +105,7 @@ def _is_nested(ids: list[Any] | None) -> bool:
 
 @routes.post("/generate")
 async def generate(request: Request) -> Response:
+    """Continues a text, as SGLang does."""
     service, body = service_of(request), await read_body(request, GenerateRequest)
     if body.text and body.input_ids:
         raise RequestError("text", "and input_ids cannot both be given")

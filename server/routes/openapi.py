@@ -77,6 +77,7 @@ def _operation(route: APIRoute) -> dict[str, Any]:
     kinds += ["text/event-stream"] * (route.path in GENERATION_PATHS)
     refusal = {"application/json": {"schema": {"$ref": _SCHEMAS + "Error"}}}
     operation: dict[str, Any] = {
+        "description": route.description,
         "parameters": [
             {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
             for name in route.param_convertors

@@ -27,6 +27,7 @@ _SGLANG_SETTINGS = {
 
 @routes.get("/health")
 async def health(request: Request) -> Response:
+    """Answers 200 once the launch is complete, and 503 before."""
     if not service_of(request).launched:
         raise HttpError(503, "the workers are still starting")
     return Json({"status": "ok"})
@@ -35,6 +36,7 @@ async def health(request: Request) -> Response:
 @routes.get("/ready")
 @routes.get("/health_generate")
 async def ready(request: Request) -> Response:
+    """Answers 200 if a request would be served now."""
     if not service_of(request).router.ready:
         raise HttpError(503, "no worker can serve a request now")
     return Json({"status": "ok"})
@@ -42,16 +44,19 @@ async def ready(request: Request) -> Response:
 
 @routes.get("/metrics")
 async def metrics(request: Request) -> Response:
+    """Gives the metrics, in Prometheus's format."""
     return Response(service_of(request).metrics.page(), media_type="text/plain; version=0.0.4; charset=utf-8")
 
 
 @routes.get("/v1/models")
 async def models(request: Request) -> Response:
+    """Lists the served model, with its `max_model_len`."""
     return Json({"object": "list", "data": [_model_card(service_of(request))]})
 
 
 @routes.get("/v1/models/{name:path}")
 async def model(request: Request, name: str) -> Response:
+    """Describes the served model."""
     service_of(request).check_model_name(name)
     return Json(_model_card(service_of(request)))
 
@@ -59,6 +64,7 @@ async def model(request: Request, name: str) -> Response:
 @routes.get("/model_info")
 @routes.get("/get_model_info")
 async def model_info(request: Request) -> Response:
+    """Gives the model's path, architecture and context length."""
     service = service_of(request)
     return Json(
         {
@@ -77,22 +83,26 @@ async def model_info(request: Request) -> Response:
 
 @routes.get("/get_weight_version")
 async def weight_version(request: Request) -> Response:
+    """Gives the label of the served weights."""
     return Json({"weight_version": service_of(request).router.weight_version})
 
 
 @routes.get("/v1/loads")
 async def loads(request: Request) -> Response:
+    """Counts the open requests."""
     return Json({"loads": [{"num_reqs": service_of(request).router.open_requests}]})
 
 
 @routes.get("/server_info")
 async def server_info(request: Request) -> Response:
+    """Gives the release, the settings and each rank's state."""
     return Json(_server_info(service_of(request)))
 
 
 @routes.get("/get_server_info")
 async def server_info_for_trainers(request: Request) -> Response:
-    """miles demands the address that it dialed, and gives an engine `tp_size` ranks in its group."""
+    """Gives `/server_info` as trainers expect it: one rank, at the address that they dialed."""
+    # miles demands the address that it dialed, and gives an engine `tp_size` ranks in its group.
     dialed = {"host": request.url.hostname, "port": request.url.port or 80}
     return Json(_server_info(service_of(request)) | dialed | {"tp_size": 1, "dp_size": 1})
 

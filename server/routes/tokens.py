@@ -14,7 +14,7 @@ from server.service import service_of
 
 routes = APIRouter()
 
-MAX_TOKENS_TO_DECODE = 1 << 20
+MAX_TOKENS_TO_DECODE = 1 << 20  #: Tokens to detokenize
 
 
 class TokenizeRequest(Conversation):
@@ -32,6 +32,7 @@ class DetokenizeRequest(Body):
 @routes.post("/tokenize")
 @routes.post("/v1/tokenize")
 async def tokenize(request: Request) -> Response:
+    """Gives the `tokens` of a `prompt`, or of chat's `messages`."""
     service, body = service_of(request), await read_body(request, TokenizeRequest)
     service.check_model_name(body.model)
     if (body.prompt is None) == (not body.messages):
@@ -66,6 +67,7 @@ def _within_limits(texts: list[str], field: str, longest: int) -> list[str]:
 @routes.post("/detokenize")
 @routes.post("/v1/detokenize")
 async def detokenize(request: Request) -> Response:
+    """Gives the text of `tokens`."""
     service, body = service_of(request), await read_body(request, DetokenizeRequest)
     service.check_model_name(body.model)
     tokenizer = service.model.tokenizer
@@ -87,6 +89,7 @@ async def detokenize(request: Request) -> Response:
 
 @routes.get("/tokenizer_info")
 async def tokenizer_info(request: Request) -> Response:
+    """Gives the named tokens and the chat template."""
     model = service_of(request).model
     named = model.tokenizer.named_tokens
     return Json(

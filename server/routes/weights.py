@@ -108,6 +108,7 @@ class VersionRequest(Body):
 @routes.post("/update_weights_from_disk")
 @outcome
 async def update_weights_from_disk(request: Request) -> dict[str, Any]:
+    """Serves the checkpoint at `model_path`."""
     body = await read_body(request, DiskRequest)
     await updater_of(request).load(body.model_path, body.weight_version, bool(body.abort_all_requests))
     return {"message": "the weights are updated"}
@@ -116,6 +117,7 @@ async def update_weights_from_disk(request: Request) -> dict[str, Any]:
 @routes.post("/update_weight_version")
 @outcome
 async def update_weight_version(request: Request) -> dict[str, Any]:
+    """Labels the newest weights `new_version`."""
     body = await read_body(request, VersionRequest)
     if body.abort_all_requests:
         service_of(request).router.abort_running()
@@ -126,6 +128,7 @@ async def update_weight_version(request: Request) -> dict[str, Any]:
 @routes.post("/init_weights_update_group")
 @outcome
 async def init_weights_update_group(request: Request) -> dict[str, Any]:
+    """Joins a trainer's process group."""
     body = await read_body(request, InitRequest)
     if body.rank_offset >= body.world_size:
         raise RequestError("rank_offset", f"must be less than world_size ({body.world_size})")
@@ -139,6 +142,7 @@ async def init_weights_update_group(request: Request) -> dict[str, Any]:
 @routes.post("/destroy_weights_update_group")
 @outcome
 async def destroy_weights_update_group(request: Request) -> dict[str, Any]:
+    """Leaves that group."""
     body = await read_optional_body(request, GroupRequest)
     await updater_of(request).leave(body.group_name)
     return {"message": f"the fleet is not in group {body.group_name}"}
@@ -147,6 +151,7 @@ async def destroy_weights_update_group(request: Request) -> dict[str, Any]:
 @routes.post("/update_weights_from_distributed")
 @outcome
 async def update_weights_from_distributed(request: Request) -> dict[str, Any]:
+    """Receives one bucket of tensors."""
     try:
         body = await read_body(request, BucketRequest)
     except Exception as error:  # bad JSON, a bad field, or a body cut short
@@ -160,6 +165,7 @@ async def update_weights_from_distributed(request: Request) -> dict[str, Any]:
 @routes.post("/begin_weight_update")
 @outcome
 async def begin_weight_update(request: Request) -> dict[str, Any]:
+    """Opens an update of several buckets."""
     await read_optional_body(request, BeginRequest)
     await updater_of(request).begin()
     return {"message": "an update is open"}
@@ -168,6 +174,7 @@ async def begin_weight_update(request: Request) -> dict[str, Any]:
 @routes.post("/end_weight_update")
 @outcome
 async def end_weight_update(request: Request) -> dict[str, Any]:
+    """Commits the buckets so far."""
     await read_optional_body(request, Body)
     await updater_of(request).end()
     return {"message": "the update has ended"}
@@ -176,7 +183,7 @@ async def end_weight_update(request: Request) -> dict[str, Any]:
 @routes.post("/post_process_weights")
 @outcome
 async def post_process_weights(request: Request) -> dict[str, Any]:
-    """miles asks for this after every update."""
+    """Does nothing. miles calls it after every update."""
     return {"message": "weights are packed when they are committed, so there is nothing to do"}
 
 

@@ -8,7 +8,7 @@ from engine.errors import RequestError
 from server.protocol.body import Body, Items, OrEmpty
 from server.tools.formats import NAME_CHARACTER
 
-MAX_TOOLS = 1024
+MAX_TOOLS = 1024  #: Tools
 _NAME = re.compile(NAME_CHARACTER + "{1,128}")
 
 

@@ -10,7 +10,7 @@ from baton.bench.load.fields import LoadError, number, shown, whole
 from baton.bench.load.request import Piece, Request
 from engine.errors import LaunchError
 
-VERSION = 1
+VERSION = 1  #: A recorded load (`version` on each line)
 
 
 class _Line(NamedTuple):

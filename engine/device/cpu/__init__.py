@@ -1,4 +1,4 @@
-"""The cpu device: C++ kernels on native threads. docs/cpu.md describes it."""
+"""The cpu device: C++ kernels on native threads. KV is bf16, weights bf16 or int8, and activations fp32."""
 
 from collections.abc import Callable
 from functools import partial

@@ -7,7 +7,8 @@ from engine.grammar.schema.formats import FORMATS
 from engine.grammar.schema.scalars import scalar
 from engine.grammar.schema.shape import COUNTED, KINDS, Schemas, Shape
 
-MOST_SHAPES, MOST_WORK = 4096, 200_000  # the work is a few seconds
+MOST_SHAPES = 4096  #: Alternatives for one value in a schema, multiplied out
+MOST_WORK = 200_000  # a few seconds
 
 _OPPOSITES = {"minimum": "exclusiveMaximum", "maximum": "exclusiveMinimum", "pattern": "notPattern"}
 _OPPOSITES |= {opposite: keyword for keyword, opposite in _OPPOSITES.items()}
