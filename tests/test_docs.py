@@ -1,4 +1,4 @@
-"""What the docs name is there: pages, headings, files, commands and flags."""
+"""What the docs name is there: pages, headings, files, commands and flags. What the code offers is in the docs."""
 
 import re
 import subprocess
@@ -10,6 +10,13 @@ from pathlib import Path
 
 import pytest
 
+from docs import generate
+from engine import request
+from server import limits
+from server.app import ROUTERS
+from server.routes import weights
+from server.routes.openapi import describe
+
 ROOT = Path(__file__).parents[1]
 PAGES = [
     *(ROOT / f"{name}.md" for name in ("README", "CONTRIBUTING", "CHANGELOG")),
@@ -17,6 +24,10 @@ PAGES = [
 ]
 TOP = "baton|engine|disagg|server|tests|benchmarks|configs|docker|docs"
 NOT_IN_THE_REPOSITORY = {"docker/.env", "docker/baton.env", "docker/more.yaml"}  # the user writes them
+OTHER_PROGRAMS_FLAGS = {
+    *("--backend", "--network", "--no-recreate", "--shm-size", "--short"),
+    *("--rollout-external-engine-addrs", "--sglang-router-ip"),
+}
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
@@ -67,3 +78,38 @@ def test_commands_have_their_flags(page):
     text = page.read_text().replace("\\\n", "")
     for command, rest in re.findall(r"(?:^|[`/ ])baton ([a-z][\w-]*)([^`\n#]*)", text, re.MULTILINE):
         assert set(re.findall(r"--[\w-]+", rest)) <= flags_of(command), f"baton {command}{rest}"
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if page.stem not in ("CHANGELOG", "cuda")], ids=lambda page: page.name
+)
+def test_flags_and_metrics_exist(page):
+    """The changelog also names those that are gone, and the cuda page those of the GPU run."""
+    ours = set().union(*map(flags_of, ("serve", "bench", "predict", "recommend", "train-draft")))
+    assert set(re.findall(r"`(--[\w-]+)", prose(page))) - ours - OTHER_PROGRAMS_FLAGS == set()
+    assert [name for name in re.findall(r"`baton_\w+`", prose(page)) if name not in generate.PAGE.read_text()] == []
+
+
+def test_the_reference_is_current():
+    assert generate.PAGE.read_text() == generate.page(), "run: python -m docs.generate"
+
+
+def test_the_reference_has_every_limit_on_a_request():
+    listed = {name: value for name, value, _ in generate.constants()}
+    for module in (limits, request):
+        for name, value in vars(module).items():
+            assert not name.startswith("MAX_") or listed.get(name) == value, f"give {name} a comment that begins #:"
+
+
+def test_the_reference_has_every_route_that_baton_implements():
+    undescribed = {route.path for router in ROUTERS for route in router.routes if not route.description}
+    assert undescribed == set(weights._LACKING), "give the handler a docstring"
+
+
+def test_the_manual_names_every_field_of_a_request():
+    manual = " ".join(page.read_text() for page in PAGES if page.parent.name == "docs")
+    words = set(re.findall(r"\w+", " ".join(re.findall(r"`[^`]+`", manual.replace("```", "`")))))
+    schemas = describe(ROUTERS)["components"]["schemas"]
+    bodies = [schema for name, schema in schemas.items() if name.endswith(("Request", "Sampling"))]
+    fields = {field for body in bodies for field in body["properties"]}
+    assert "temperature" in fields and fields - words == set()

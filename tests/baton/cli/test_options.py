@@ -6,14 +6,11 @@ from pathlib import Path
 import pytest
 
 from baton.cli import main, module_of, serve, worker
-from baton.cli.reference import with_current_table
 from baton.launch.network import checked_endpoint
 from baton.options.variables import from_environment, to_environment
 from baton.plan.scenario import Scenario
-from engine import request
 from engine.errors import LaunchError
 from engine.settings import FleetSettings, Settings
-from server import limits
 
 ROOT = Path(__file__).parents[3]
 KEY = "s3cret-0123456789abcdef"
@@ -205,17 +202,3 @@ def test_example_configs_load(path: Path, tmp_path: Path, monkeypatch: pytest.Mo
         assert scenario.layout().workers
     else:
         assert parse("--config", path).model.model_path.startswith("HuggingFaceTB/")
-
-
-def test_the_table_of_limits_is_current() -> None:
-    page = (ROOT / "docs/limits.md").read_text()
-    for module in (limits, request):
-        for name, value in vars(module).items():
-            if name.startswith("MAX_"):
-                sizes = (f"{value / 1024**power:g} {unit}iB" for power, unit in enumerate("KMG", 1))
-                assert any(f" {each}" in page for each in (f"{value:,}", *sizes)), name
-
-
-def test_the_table_of_settings_is_current() -> None:
-    page = (ROOT / "docs/configuration.md").read_text()
-    assert page == with_current_table(page), "run: python -m baton.cli.reference docs/configuration.md"

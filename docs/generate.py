@@ -1,0 +1,111 @@
+"""Writes docs/reference.md from the code: `python -m docs.generate`.
+
+Flags bring their help, routes their handlers' docstrings and metrics their help. A limit or a format's version is a
+constant whose comment begins `#:`.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import fields
+from pathlib import Path
+from unittest.mock import MagicMock
+
+from baton.options.option import SETTINGS, flag_of
+from engine.settings import GROUPS, SettingsGroup
+from server.app import ROUTERS
+from server.http.access import OPEN_PATHS, is_admin
+from server.monitoring.metrics import Metrics
+
+ROOT = Path(__file__).parents[1]
+PAGE = ROOT / "docs/reference.md"
+Row = tuple[str, ...]
+
+
+def page() -> str:
+    limits = [(note, amount(name, value)) for name, value, note in constants() if "VERSION" not in name]
+    formats = [(note, str(value)) for name, value, note in constants() if "VERSION" in name]
+    groups = "\n\n".join(
+        f"### {name.capitalize()}\n\n{table(('Flag', 'Meaning'), flags(group))}".replace("### Http", "### HTTP")
+        for name, group in GROUPS.items()
+    )
+    return f"""# Reference
+
+`python -m docs.generate` writes this page from the code.
+
+## Flags
+
+These are the [settings](start.md#settings) of `baton serve`, `baton router` and `baton worker`. \
+`baton --help` lists the other commands.
+
+{groups}
+
+## Routes
+
+{table(("Route", "[Key](security.md#keys)", "What it does"), routes())}
+
+## Metrics
+
+Series of a single rank have the labels `worker`, `role` and `rank`.
+
+{table(("Series", "Meaning"), metrics())}
+
+## Limits
+
+[Flags](#admission) set further limits.
+
+{table(("What", "At most"), limits)}
+
+## Formats
+
+{table(("Format, and where its version is", "Version"), formats)}
+"""
+
+
+def table(header: Row, rows: Iterable[Row]) -> str:
+    first, *rest = ("| " + " | ".join(cell.replace("|", r"\|") for cell in row) + " |" for row in (header, *rows))
+    return "\n".join([first, "|---" * len(header) + "|", *rest])
+
+
+def flags(group: type[SettingsGroup]) -> Iterator[Row]:
+    own = {field.name for field in fields(group)}
+    for option in (each for each in SETTINGS if each.name in own):
+        names = ", ".join(f"`{flag_of(name)}`" for name in (option.name, *option.aliases))
+        choices = f" Values: {', '.join(f'`{each}`' for each in option.choices)}." if option.choices else ""
+        has_default = option.default not in (None, "", ()) and option.default is not False
+        yield names, option.help + choices + (f" Default: `{option.default}`." if has_default else "")
+
+
+def routes() -> Iterator[Row]:
+    """A handler without a docstring only says why Baton lacks that route."""
+    paths = defaultdict(list)
+    for route in (route for router in ROUTERS for route in router.routes if route.description):
+        key = "none" if route.path in OPEN_PATHS else "admin" if is_admin(route.path) else "API"
+        paths[",".join(sorted(route.methods)), key, route.description].append(route.path_format)
+    for (methods, key, description), names in paths.items():
+        yield f"{methods} " + ", ".join(f"`{name}`" for name in sorted(names, key=len)), key, description
+
+
+def metrics() -> Iterator[Row]:
+    yield from (
+        (f"`{name}`", help) for name, help in re.findall(r"# HELP (\S+) (.*)", Metrics(MagicMock()).page().decode())
+    )
+
+
+def constants() -> Iterator[tuple[str, float, str]]:
+    """They are read as text, because some of their modules take seconds to import."""
+    for package in ("server", "engine", "disagg", "baton"):
+        for path in sorted((ROOT / package).rglob("*.py")):
+            for name, arithmetic, note in re.findall(r"^(\w+) = (.*)  #: (.*)", path.read_text(), re.MULTILINE):
+                yield name, eval(arithmetic, {}), note
+
+
+def amount(name: str, value: float) -> str:
+    if name.endswith("BYTES"):
+        power = (int(value).bit_length() - 1) // 10
+        return f"{value / 1024**power:g} {('B', 'KiB', 'MiB', 'GiB')[power]}"
+    return f"{value:g} s" if name.endswith("SECONDS") else f"{value:,}"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())
