@@ -1,7 +1,6 @@
 """The real `Fleet` on a simulated thread, which does one thing at a time."""
 
 from collections.abc import Callable
-from functools import partial
 
 from baton.sim.clock import Action, Clock, Resource
 from baton.sim.layout import Layout, Link
@@ -11,7 +10,7 @@ from disagg import wire
 from disagg.routing.desired import StateStore
 from disagg.routing.fleet import Fleet, Overloaded, Unavailable
 from disagg.routing.membership import Membership
-from disagg.routing.record import Record, Submission
+from disagg.routing.record import OnChange, Submission
 from engine.errors import RequestError
 
 
@@ -27,20 +26,14 @@ class SimulatedRouter:
         network.nodes[ROUTER] = Node(clock, Link(), self.deliver)
         self._tick()
 
-    def submit(
-        self, submission: Submission, on_change: Callable[[Record], object], on_refusal: Callable[[Exception], object]
-    ) -> None:
-        """It waits its turn. `on_change` hears of its acceptance, of each output, and of its end."""
+    def submit(self, submission: Submission, on_change: OnChange, on_refusal: Callable[[Exception], object]) -> None:
+        """It waits its turn."""
 
         def admit() -> None:
             try:
-                record = self.fleet.submit(submission)
+                self.fleet.submit(submission, on_change)
             except (Overloaded, Unavailable, RequestError) as error:
                 on_refusal(error)
-                return
-            record.on_change = partial(on_change, record)
-            if record.finish:
-                record.on_change()
 
         costs, ranks = self._costs, len(self.fleet.membership.ready("decode", "null"))
         self._do(costs.request + costs.prompt_token * len(submission.prompt) + costs.rank * ranks, admit)

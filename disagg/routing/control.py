@@ -1,6 +1,6 @@
 """The one state that the router wants its ranks in, and the calls that change it, one at a time. No I/O and no clock.
 
-A call is a generator that yields what it waits for. It waits only for ranks in service, so a lost rank never holds it.
+A call is a generator that yields while it waits. It waits only for ranks in service, so a lost rank never holds it.
 What must outlive the router is saved before any rank hears of it, and a call that cannot save it changes nothing.
 """
 
@@ -8,8 +8,7 @@ import logging
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from msgspec.structs import replace
 
@@ -21,7 +20,7 @@ from disagg.weights.errors import UpdateFailed
 log = logging.getLogger(__name__)
 
 PauseMode = Literal["abort", "retract", "in_place"]
-_Steps = Iterator[Callable[[], bool]]
+Steps = Iterator[None]
 
 
 class Requests(Protocol):
@@ -32,11 +31,9 @@ class Requests(Protocol):
     def caches_emptied(self) -> None: ...
 
 
-@dataclass
-class Call:
-    steps: _Steps
+class Call(NamedTuple):
+    steps: Steps
     on_done: Callable[[UpdateFailed | None], object]
-    can_go_on: Callable[[], bool] = lambda: True
 
 
 class Control:
@@ -86,9 +83,10 @@ class Control:
         self.notice(member)
 
     def advance(self) -> None:
-        while self.calls and (call := self.calls[0]).can_go_on():
+        while self.calls:
             try:
-                call.can_go_on = next(call.steps)
+                next(self.calls[0].steps)
+                return
             except (StopIteration, UpdateFailed) as end:
                 self.calls.popleft().on_done(end if isinstance(end, UpdateFailed) else None)
 
@@ -114,31 +112,32 @@ class Control:
         with suppress(UpdateFailed):  # their commit could not be saved either, and will say so
             self._save(has_buckets=has_buckets)
 
-    def pause(self, mode: PauseMode) -> _Steps:
+    def pause(self, mode: PauseMode) -> Steps:
         self._save(paused=True)
         if mode == "abort":
             self._requests.abort_running()
         elif mode == "retract":
             self._requests.retract_all()
-        yield self._change(paused=True)
+        yield from self._enter(paused=True)
 
-    def resume(self) -> _Steps:
+    def resume(self) -> Steps:
         self._save(paused=False)
-        yield self._change(paused=False)
+        yield from self._enter(paused=False)
 
-    def flush(self) -> _Steps:
+    def flush(self) -> Steps:
         self._requests.caches_emptied()
-        yield self._change(flushes=self.state.flushes + 1)
+        yield from self._enter(flushes=self.state.flushes + 1)
 
-    def relabel(self, version: str) -> _Steps:
+    def relabel(self, version: str) -> Steps:
         weights = replace(self.state.weights, version=version, labelled_at=self._after(self.state.weights.labelled_at))
         self._save_weights(weights)
-        yield self._change(weights=weights)
+        yield from self._enter(weights=weights)
 
-    def update(self, file: str, version: str | None, abort_running: bool = False) -> _Steps:
+    def update(self, file: str, version: str | None, abort_running: bool = False) -> Steps:
         """Every rank fetches and examines the file while it goes on serving. Only then does any load it."""
         self._change(staging=file)
-        yield lambda: self._is_behind() or self._verdict(file) is not None
+        while not (self._is_behind() or self._verdict(file)):
+            yield
         if self._is_behind():  # ranks with newer weights follow no state of ours until we adopt those
             yield from self._adopt()
             yield from self.update(file, version, abort_running)
@@ -161,7 +160,7 @@ class Control:
     def _is_behind(self) -> bool:
         return self._newest.is_newer_than(self.state.weights)
 
-    def _adopt(self) -> _Steps:
+    def _adopt(self) -> Steps:
         if self._is_behind():
             try:
                 self._save_weights(self._newest)
@@ -169,13 +168,13 @@ class Control:
                 log.error("%s", error)
             yield from self._swap(self._newest)
 
-    def _swap(self, weights: wire.Weights) -> _Steps:
+    def _swap(self, weights: wire.Weights) -> Steps:
         """A rank that cannot load them ends, so none is left serving the old."""
         if not self.state.paused:  # whatever is still on a rank during a pause was left in place on purpose
             self._requests.retract_all()
         self._requests.caches_emptied()
         self._is_swapping = True
-        yield self._change(weights=weights, staging=None)
+        yield from self._enter(weights=weights, staging=None)
         self._is_swapping = False
         log.info("serving weights %r", weights.version)
 
@@ -204,10 +203,14 @@ class Control:
             except OSError as error:
                 raise UpdateFailed(str(error)) from None
 
-    def _change(self, **changes: Any) -> Callable[[], bool]:
-        """Gives the test that every rank has followed."""
+    def _change(self, **changes: Any) -> None:
         self.state = replace(self.state, serial=self.state.serial + 1, **changes)
-        return lambda: all(rank.applied.serial == self.state.serial for rank in self._membership.ready())
+
+    def _enter(self, **changes: Any) -> Steps:
+        """Change the state, and wait until every rank has followed."""
+        self._change(**changes)
+        while not all(rank.applied.serial == self.state.serial for rank in self._membership.ready()):
+            yield
 
     def _after(self, earlier: int) -> int:
         return max(self._stamp(), earlier + 1)

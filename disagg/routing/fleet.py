@@ -14,8 +14,7 @@ from disagg.routing.desired import StateStore
 from disagg.routing.mask_budget import MaskBudget
 from disagg.routing.membership import Member, Membership
 from disagg.routing.placement import Placement
-from disagg.routing.record import CRASHES_BEFORE_FAILURE, Record, Submission
-from disagg.routing.relay import WeightRelay
+from disagg.routing.record import CRASHES_BEFORE_FAILURE, OnChange, Record, Submission
 from engine.errors import RequestError
 from engine.request import Finish, Request, RequestOutput, SamplingParams, check_request
 from engine.settings import AdmissionSettings
@@ -42,6 +41,7 @@ class Fleet:
         send: Callable[[str, wire.Message | wire.Refused], bool],
         store: StateStore,
         stamp: Callable[[], int],
+        observe: Callable[[str, float], object] = lambda histogram, seconds: None,
     ) -> None:
         """`send` gives False if the worker's socket is closed. `store` and `stamp` are for `Control`."""
         self.membership = membership
@@ -49,11 +49,9 @@ class Fleet:
         self.counters = self.membership.counters
         self.records: dict[str, Record] = {}  # by the id on the wire, which is never reused; oldest first
         self.is_admitting = True
-        self.observe: Callable[[str, float], object] = lambda name, value: None
-        self.relay = WeightRelay(self.membership, send)
         self._masks = MaskBudget(settings.max_mask_bytes, settings.max_total_mask_bytes)
         self._placement = Placement(self.membership, self._tell)
-        self._settings, self._send = settings, send
+        self._settings, self._send, self._observe = settings, send, observe
         self._by_id: dict[str, Record] = {}
         self._arrivals = self._arrivals_before_pause = 0
         self._unreachable: set[str] = set()
@@ -61,14 +59,35 @@ class Fleet:
         self._last_able_to_serve = self._last_had_ranks = 0.0
         self._last_refused = ""
 
-    # Requests
-
     @property
     def has_workers(self) -> bool:
         return bool(self.membership.ready("decode", "null"))
 
+    @property
+    def ready(self) -> bool:
+        """A new request would be served."""
+        return self.is_admitting and self.has_workers and not self.paused
+
+    @property
+    def paused(self) -> bool:
+        return self.control.state.paused
+
+    @property
+    def weight_version(self) -> str:
+        return self.control.state.weights.version
+
+    @property
+    def context_length(self) -> int | None:
+        return self.membership.context_length if self.membership.identity else None
+
+    @property
+    def open_requests(self) -> int:
+        return len(self.records)
+
+    # Requests
+
     def check(self, prompt: list[int], params: SamplingParams, resumed: Sequence[int] = ()) -> int:
-        """Gives the context length."""
+        """Gives the context length. Raises RequestError or Unavailable."""
         context_length, vocab_size = self.membership.context_length, self.membership.vocab_size
         if not self.is_admitting:
             raise Unavailable("the server is shutting down")
@@ -79,7 +98,8 @@ class Fleet:
             raise RequestError("resume_ids", f"has a token id outside the vocabulary (0 to {vocab_size - 1})")
         return context_length
 
-    def submit(self, submission: Submission) -> Record:
+    def submit(self, submission: Submission, on_change: OnChange = lambda record: None) -> Record:
+        """Raises what `check` does, or Overloaded."""
         id, prompt, params, cache_salt, resumed, trace, aliases = submission
         room = self.check(prompt, params, resumed) - len(prompt)
         if id in self._by_id:
@@ -93,7 +113,7 @@ class Fleet:
         tokens = [*prompt, *resumed] if resumed else prompt  # a prompt's samples share one list
         name = f"{id}#{arrival}{trace and '@'}{trace}"
         request = Request(name, tokens, len(prompt), params, arrival, cache_salt=cache_salt)
-        record = self.records[request.id] = self._by_id[id] = Record(id, request, aliases)
+        record = self.records[request.id] = self._by_id[id] = Record(id, request, aliases, on_change)
         if resumed and resumed[-1] in params.stop_token_ids:
             self._finish(record, Finish("stop"))
         elif resumed and len(resumed) >= most:
@@ -149,7 +169,8 @@ class Fleet:
             self._settle()
         return bool(ranks)
 
-    def receive(self, sender: str, frame: bytes, now: float) -> None:
+    def receive(self, sender: str, frame: bytes, now: float) -> wire.ReadWeights | wire.WeightBytes | None:
+        """Gives back a member's message about a weights file, since that needs the disk."""
         try:
             match message := wire.decode(frame, wire.to_router):
                 case wire.Report():
@@ -161,8 +182,8 @@ class Fleet:
                 case wire.Leaving() if member := self.membership.members.get(sender):
                     self._take_out(member.info.worker)
                     self.control.forget_drain(member.info.worker)
-                case wire.ReadWeights() | wire.WeightBytes():
-                    self.relay.receive(sender, message)
+                case wire.ReadWeights() | wire.WeightBytes() if sender in self.membership.members:
+                    return message
         except wire.Refused as reason:
             self._refuse(sender, reason)
         except wire.Garbage as reason:
@@ -170,6 +191,7 @@ class Fleet:
             if isinstance(reason, wire.OtherVersion):
                 self._refuse(sender, reason)
         self._settle()
+        return None
 
     def tick(self, now: float) -> None:
         """Call every HEARTBEAT_SECONDS."""
@@ -195,7 +217,7 @@ class Fleet:
             told = self._heartbeat.prefill_endpoints, self._heartbeat.state
             if told != (self.membership.kv_endpoints(), self.control.state):
                 self._broadcast()
-            if not self.control.state.paused:
+            if not self.paused:
                 self._arrivals_before_pause = self._arrivals
             if not self.control.holds_requests:
                 self._placement.dispatch()
@@ -242,7 +264,7 @@ class Fleet:
         member.reports = message.number
         self.control.notice(member)
         for name, value in message.observations:
-            self.observe(name, value)
+            self._observe(name, value)
         for output in message.outputs:
             record = self.records.get(output.id)
             if record and record.worker is member and output.attempt == record.request.attempt:
@@ -258,7 +280,7 @@ class Fleet:
             if kept.finish:
                 self._finish(record, kept.finish, abort=kept is not output)
             else:
-                record.on_change()
+                record.on_change(record)
             for largest, finish in self._masks.evictions() if has_masks else ():
                 self.end(largest, finish)
 
@@ -303,4 +325,4 @@ class Fleet:
         self._placement.remove(record, abort)
         del self.records[record.request.id], self._by_id[record.id]
         record.finish = finish
-        record.on_change()
+        record.on_change(record)

@@ -12,6 +12,9 @@ CRASHES_BEFORE_ISOLATION = 2
 CRASHES_BEFORE_FAILURE = 4
 
 
+OnChange = Callable[["Record"], object]  # hears of a request's acceptance, of each output, and of its end
+
+
 class Submission(NamedTuple):
     """A request as a client gives it."""
 
@@ -25,9 +28,8 @@ class Submission(NamedTuple):
 
 
 class Record:
-    def __init__(self, id: str, request: Request, aliases: Sequence[str] = ()) -> None:
-        self.id = id
-        self.aliases = aliases
+    def __init__(self, id: str, request: Request, aliases: Sequence[str], on_change: OnChange) -> None:
+        self.id, self.aliases, self.on_change = id, aliases, on_change
         self.request = request  # of the current attempt
         self.tokens: list[Token] = []
         self.position = len(request.tokens)  # of its next token
@@ -41,7 +43,6 @@ class Record:
         self.is_accepted = False
         self.worker: Member | None = None
         self.page_names: list[bytes] = []  # as far as they have been needed; the list may be shared, so never changed
-        self.on_change: Callable[[], object] = lambda: None
         self._given = request.tokens  # the prompt, and any tokens that it resumes from
 
     @property

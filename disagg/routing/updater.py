@@ -5,9 +5,10 @@ import functools
 import logging
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
-from typing import Any, Concatenate, Literal, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from disagg.clock import WatchClock
+from disagg.routing.control import PauseMode
 from disagg.routing.router import Router
 from disagg.weights.errors import UpdateFailed
 from disagg.weights.group import Group
@@ -50,6 +51,7 @@ class Updater:
 
     def __init__(self, router: Router, settings: StateSettings, config: ModelConfig, model_path: str, gpu: int) -> None:
         """`gpu` is the one on which it joins a trainer's NCCL group."""
+        self._fleet, self._control, self._weights = router.fleet, router.fleet.control, router.weights
         self._router, self._settings, self._config = router, settings, config
         self._model_path, self._gpu = model_path, gpu
         self._groups: dict[str, Group] = {}
@@ -57,7 +59,7 @@ class Updater:
         self._served_step: Step | None = None
         self._begun = False
         # Why buckets were dropped while their trainer was not asking. It is told when it ends or labels the update.
-        self._untold = "the router restarted" if router.has_buckets else ""
+        self._untold = "the router restarted" if self._control.has_buckets else ""
         self._clock = WatchClock()
         self._silence = Silence(settings.bucket_timeout, settings.trainer_timeout, self._clock())
         self._watcher: asyncio.Task[None] | None = None
@@ -80,28 +82,28 @@ class Updater:
     @property
     def _is_held(self) -> bool:
         """Whether the trainer will say when its update ends."""
-        return self._begun or self._router.paused
+        return self._begun or self._fleet.paused
 
     # Pauses and versions
 
     @_to_the_end
-    async def pause(self, mode: Literal["abort", "retract", "in_place"]) -> None:
+    async def pause(self, mode: PauseMode) -> None:
         async with self._turn:
-            await self._router.pause(mode)
+            await self._router.call(self._control.pause(mode))
 
     @_to_the_end
     async def resume(self) -> None:
         """Ends the open update, and then the pause even if that failed. The caller may not be the trainer."""
         async with self._turn:
             if (update := self._update) and await update.is_midway(self._begun):
-                await self._router.resume()
+                await self._router.call(self._control.resume())
                 why = f"the update has {update.extent}, and its trainer seems to have more to send"
                 raise UpdateFailed(f"{why}, so it stays open; if that is all of it, call /end_weight_update")
             try:
                 await self._end_for_trainer()
             finally:
                 self._update = None
-                await self._router.resume()
+                await self._router.call(self._control.resume())
 
     @_to_the_end
     async def relabel(self, version: str) -> None:
@@ -114,7 +116,7 @@ class Updater:
             if update:
                 update.version = version
             else:
-                await self._router.relabel(version)
+                await self._router.call(self._control.relabel(version))
 
     # From disk
 
@@ -129,11 +131,11 @@ class Updater:
                 return list_tensors(weight_files(folder))
 
             try:
-                draft = Draft.create(self._router.store, schema)
+                draft = Draft.create(self._weights.store, schema)
             except OSError as error:
                 raise UpdateFailed(f"cannot stage the weights: {error}") from None
             await self._complete(draft, schema, checkpoint)
-            await self._router.commit(draft.staged, version, abort_requests)
+            await self._router.call(self._control.update(draft.staged.id, version, abort_requests), draft.staged)
             self._untold, self._served_step = "", None
             if self._update:
                 self._update.fail("weights from disk replaced its first buckets")
@@ -196,13 +198,13 @@ class Updater:
             raise UpdateFailed(reason)
         await update.receive(group, bucket, self._is_held)
         if bucket.abort_requests:
-            self._router.abort_running()
+            self._fleet.abort_running()
         if self._is_held:
             return False
         async with self._turn:
             if update is not self._update or self._is_held:
                 return False
-            if update.step.is_blank and update.version in (None, self._router.weight_version):
+            if update.step.is_blank and update.version in (None, self._fleet.weight_version):
                 update.fail("it changes nothing")
                 self._update = None
             elif update.is_whole:
@@ -220,7 +222,7 @@ class Updater:
         if self._update:
             self._update.drop_if_abandoned()
             return self._update
-        update = self._update = Update(self._router.store, self._schema(), self._served_step)
+        update = self._update = Update(self._weights.store, self._schema(), self._served_step)
         if self._untold and self._is_held:  # this may be the rest of it
             update.fail(self._untold)
         self._untold = ""
@@ -248,7 +250,7 @@ class Updater:
                 await self._commit(self._update)
         finally:
             self._begun = False
-            if not (self._update and self._update.is_superseded and self._router.paused):  # or its rest may follow
+            if not (self._update and self._update.is_superseded and self._fleet.paused):  # or its rest may follow
                 self._update = None
 
     async def _commit(self, update: Update) -> None:
@@ -256,7 +258,7 @@ class Updater:
             log.info("committing an update of %s", update.extent)
             has_all = update.schema.required <= draft.writer.entries.keys()
             await self._complete(draft, update.schema, dict if has_all else self._served_checkpoint)
-            await self._router.commit(draft.staged, update.version)
+            await self._router.call(self._control.update(draft.staged.id, update.version), draft.staged)
             self._served_step = update.step
 
     # Deadlines
@@ -283,21 +285,21 @@ class Updater:
         """Generation goes on with the last weights that were committed, under their own label."""
         async with self._turn:
             reason = f"the trainer was silent for {self._settings.trainer_timeout:g} s"
-            log.warning("ending the %s: %s", "pause" if self._router.paused else "update", reason)
+            log.warning("ending the %s: %s", "pause" if self._fleet.paused else "update", reason)
             update, self._update, self._begun = self._update, None, False
             if update and not update.is_superseded:
                 self._untold = update.failure or reason
                 await update.give_up(reason)
-            await self._router.resume()
+            await self._router.call(self._control.resume())
 
     def _note_buckets(self) -> None:
         """So that a router that restarts does not pass for one that has them."""
-        self._router.note_buckets(bool(self._untold or (self._update and not self._update.is_superseded)))
+        self._control.note_buckets(bool(self._untold or (self._update and not self._update.is_superseded)))
 
     # Staging
 
     def _schema(self) -> Schema:
-        return Schema(self._router.tensor_shapes, self._config)
+        return Schema(self._fleet.membership.tensor_shapes, self._config)
 
     async def _complete(self, draft: Draft, schema: Schema, checkpoint: Callable[[], dict[str, Stored]]) -> None:
         """Take whatever the draft lacks from a checkpoint, or release it."""
@@ -310,13 +312,13 @@ class Updater:
             raise
 
     def _served_checkpoint(self) -> dict[str, Stored]:
-        if staged := self._router.staged:
+        if staged := self._weights.staged:
             return list_tensors([staged.path])
-        if not self._router.launch_checkpoint:
+        if self._control.state.weights.file or not (identity := self._fleet.membership.identity):
             raise UpdateFailed("the router's host has no copy of the served weights, so an update needs every tensor")
         tensors = list_tensors(weight_files(model_folder(self._model_path)))
         weights = {name: stored for name, stored in tensors.items() if not is_ignored(name)}
-        if checkpoint_digest(weights) != self._router.launch_checkpoint:
+        if checkpoint_digest(weights) != identity.checkpoint:
             raise UpdateFailed("the router's launch checkpoint is not the workers', so an update needs every tensor")
         return tensors
 

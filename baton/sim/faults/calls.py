@@ -1,11 +1,10 @@
 """An operator's and a trainer's control calls."""
 
-from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import count
 
 from baton.sim.faults.stage import TIMEOUT, Stage
-from disagg.routing.control import Call, PauseMode
+from disagg.routing.control import Call, PauseMode, Steps
 from disagg.weights.errors import UpdateFailed
 from disagg.weights.steps import Silence
 
@@ -56,7 +55,7 @@ class Calls:
         store.fault = OSError("disk full")
         self._stage.later(self._stage.duration(), lambda: setattr(store, "fault", None))
 
-    def _call(self, name: str, steps: Iterator[Callable[[], bool]], aborts: bool = False) -> None:
+    def _call(self, name: str, steps: Steps, aborts: bool = False) -> None:
         def on_done(error: UpdateFailed | None) -> None:
             # A request that this ends while it is being submitted hears of it a moment later.
             self._clock.after(0.0, partial(self._stage.aborting_calls.discard, steps))

@@ -8,6 +8,8 @@ from disagg.routing.desired import MemoryStore
 from disagg.routing.fleet import Fleet
 from disagg.routing.membership import Membership
 from disagg.routing.record import Submission
+from disagg.routing.relay import WeightRelay
+from disagg.weights.store import WeightStore
 from engine.identity import Identity
 from engine.request import RequestOutput, SamplingParams, Token
 from engine.settings import Settings
@@ -24,6 +26,7 @@ class Bench:
         settings = Settings.of(**settings)
         membership = Membership("words", settings.model.context_length, settings.fleet.worker_timeout)
         self.fleet = Fleet(settings.admission, membership, self._send, self.store, count(1).__next__)
+        self._relay = WeightRelay(WeightStore("/no/such/folder"), self.fleet.membership, self._send, 1.0)
         for worker in workers:
             self.join(worker)
 
@@ -32,7 +35,8 @@ class Bench:
         return worker not in self.closed
 
     def hear(self, id, message):
-        self.fleet.receive(id, wire.encode(message), self.now)
+        if about_weights := self.fleet.receive(id, wire.encode(message), self.now):
+            self._relay.receive(id, about_weights, self.now)
 
     def join(
         self, id, role="decode", session=1, identity=IDENTITY, context=100, endpoint=None, tokenizer="words",

@@ -64,7 +64,7 @@ BUGS = {
         "matcher",
     ),
     "a control call returns when one rank has followed": (
-        *(Control._change, "lambda: all(", "lambda: any("),
+        *(Control._enter, "not all(", "not any("),
         "returned before",
     ),
     "an update is not saved": (
