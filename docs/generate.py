@@ -15,7 +15,7 @@ from baton.options.option import SETTINGS, flag_of
 from engine.settings import GROUPS, SettingsGroup
 from server.app import ROUTERS
 from server.http.access import OPEN_PATHS, is_admin
-from server.monitoring.metrics import Metrics
+from server.monitoring.metrics import Latencies, Metrics
 
 ROOT = Path(__file__).parents[1]
 PAGE = ROOT / "docs/reference.md"
@@ -88,7 +88,8 @@ def routes() -> Iterator[Row]:
 
 def metrics() -> Iterator[Row]:
     yield from (
-        (f"`{name}`", help) for name, help in re.findall(r"# HELP (\S+) (.*)", Metrics(MagicMock()).page().decode())
+        (f"`{name}`", help)
+        for name, help in re.findall(r"# HELP (\S+) (.*)", Metrics(MagicMock(), Latencies()).page().decode())
     )
 
 

@@ -9,7 +9,7 @@ from fastapi import APIRouter, FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from disagg.routing.router import Overloaded, Unavailable
+from disagg.routing.fleet import Overloaded, Unavailable
 from engine.errors import RequestError
 from server.protocol.responses import HttpError, Json
 from server.routes import chat, completions, control, generate, status, tokens, weights

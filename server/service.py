@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from starlette.requests import Request
 
+from disagg.routing.fleet import Fleet
 from disagg.routing.router import Router
 from engine.errors import RequestError
 from engine.settings import Settings
@@ -30,6 +31,10 @@ class Service:
     launched: bool = False  # every worker that was started with the router has been ready
     closing: bool = False  # a signal has come, and only open requests are served
     open_exchanges: int = 0  # HTTP requests being answered, other than for health and metrics
+
+    @property
+    def fleet(self) -> Fleet:
+        return self.router.fleet
 
     @property
     def request_token_limit(self) -> int:

@@ -29,7 +29,7 @@ from server.http.access import is_loopback
 from server.http.connection import Connection
 from server.http.gate import Gate
 from server.model import ServedModel
-from server.monitoring.metrics import Metrics
+from server.monitoring.metrics import Latencies, Metrics
 from server.monitoring.status_log import log_status
 from server.service import Service
 
@@ -58,13 +58,20 @@ def run_frontend(
     workers: Supervisor | None,
 ) -> None:
     model = ServedModel(settings.model, folder)
+    latencies = Latencies()
     router = Router(
-        settings.fleet, settings.admission, settings.model.context_length, endpoint, tokenizer_digest(folder), state
+        settings.fleet,
+        settings.admission,
+        settings.model.context_length,
+        endpoint,
+        tokenizer_digest(folder),
+        state,
+        latencies.observe,
     )
     raise_file_limit()
     if not settings.http.api_key and not is_loopback(settings.http.host):
         log.warning("anyone who can reach %s can use this server; --api-key prevents that", settings.http.host)
-    uvloop.run(_run(settings, model, placeholder.hand_over(), router, stop, workers))
+    uvloop.run(_run(settings, model, placeholder.hand_over(), router, latencies, stop, workers))
 
 
 async def _run(
@@ -72,12 +79,13 @@ async def _run(
     model: ServedModel,
     listener: socket.socket,
     router: Router,
+    latencies: Latencies,
     stop: StopSignal,
     workers: Supervisor | None,
 ) -> None:
     url = url_of(listener)
     await router.start()
-    service = Service(settings, model, router, Metrics(router), launched=workers is None)
+    service = Service(settings, model, router, Metrics(router.fleet, latencies), launched=workers is None)
     app = create_app(service)
     app.state.updater = updater = Updater(
         router, settings.state, model.config, settings.model.model_path, settings.compute.base_gpu_id
@@ -85,7 +93,7 @@ async def _run(
     http = _http_server(Gate(app, service), service)
     listeners = [listener] + [listener.dup() for _ in range(_ACCEPTS_PER_ROUND - 1)]
     serving = asyncio.create_task(http.serve(listeners))
-    status = asyncio.create_task(log_status(router, service.metrics, settings.observability.status_interval))
+    status = asyncio.create_task(log_status(router.fleet, service.metrics, settings.observability.status_interval))
     updater.start()
     try:
         if workers is not None:
@@ -109,14 +117,14 @@ async def _run(
 
 async def _supervise(router: Router, workers: Supervisor | None) -> None:
     if workers is not None:
-        workers.kill_missing(router.workers())
+        workers.kill_missing(router.fleet.membership.statuses())
         workers.restart_dead()
     await asyncio.sleep(_POLL_SECONDS)
 
 
 async def _finish_open_requests(service: Service, stop: StopSignal, workers: Supervisor | None) -> None:
     service.closing = True
-    service.router.stop_admitting()
+    service.fleet.is_admitting = False
     seconds = service.settings.http.shutdown_timeout
     deadline = time.monotonic() + seconds
     if service.open_exchanges and not stop.urgent:
@@ -149,7 +157,7 @@ async def _wait_for_workers(service: Service, workers: Supervisor, stop: StopSig
     with Progress(service.model.name) as progress:
         while not stop.received:
             workers.check_launch()
-            ours = [worker for worker in service.router.workers() if worker.worker_pid in pids]
+            ours = [worker for worker in service.fleet.membership.statuses() if worker.worker_pid in pids]
             if sum(worker.state == "ready" for worker in ours) == ranks:
                 service.launched = True
                 return

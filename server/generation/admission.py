@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from disagg.routing.record import Submission
+from disagg.routing.stream import Stream
 from engine.errors import RequestError
 from server.generation.choice import Choice
 from server.generation.sampling import TokenizedRequest
@@ -21,7 +22,7 @@ async def admit(
     service: Service, exchange: Exchange, reqs: list[TokenizedRequest], arrived: float, choices: list[Choice]
 ) -> None:
     """Submit the requests into `choices`, which the caller closes whether or not this raises."""
-    router, tokens = service.router, sum(req.length for req in reqs)
+    tokens = sum(req.length for req in reqs)
     if tokens > (limit := service.request_token_limit):
         raise RequestError("prompt", f"asks for {tokens} tokens (prompt tokens times n); the limit is {limit}")
     # A bad prompt late in a batch must not start the earlier ones.
@@ -29,7 +30,7 @@ async def admit(
         if index:
             await asyncio.sleep(0)
         for req in batch:
-            router.check(req.prompt, req.params, req.resumed)
+            service.fleet.check(req.prompt, req.params, req.resumed)
     exchange.hold(len(reqs), tokens)
     is_aborted = False
     for index, batch in enumerate(_batches(reqs)):
@@ -48,7 +49,7 @@ def _submit(service: Service, trace: str, req: TokenizedRequest, earlier: list[C
     if params.choice and params.score_from is not None:  # scoring bypasses the cache, so only the first sample does it
         params, scorer = replace(params, score_from=None), earlier[-params.choice].stream
     submission = Submission(req.id, req.prompt, params, req.cache_salt, req.resumed, trace, req.aliases)
-    stream = service.router.submit(submission)
+    stream = Stream(service.fleet, submission)
     return Choice(len(earlier), req, stream, service.model.tokenizer, service.metrics.latencies, arrived, scorer)
 
 

@@ -4,7 +4,7 @@ import time
 from io import StringIO
 from typing import NamedTuple
 
-from disagg.routing.router import Stream
+from disagg.routing.stream import Stream
 from engine.request import Finish, Token
 from server.generation.sampling import TokenizedRequest
 from server.monitoring.metrics import Latencies

@@ -69,7 +69,7 @@ class Reply(Response):
         self._spelling = spelling
         self._choices: list[Choice] = []
         self._rests_until = 0.0
-        context_length = service.router.context_length or service.model.config.max_positions
+        context_length = service.fleet.context_length or service.model.config.max_positions
         field = spelling.get("logprobs", "logprobs")
         self._budget = LogprobBudget(reqs, service.settings.admission.max_reply_logprobs, context_length, field)
 

@@ -112,8 +112,8 @@ class Gate:
             )
 
     def check_room(self, places: int, tokens: int) -> None:
-        settings, router = self._service.settings.admission, self._service.router
-        if places > 0 and (taken := router.open_requests + self.places) + places > settings.max_queued_requests:
+        settings, fleet = self._service.settings.admission, self._service.fleet
+        if places > 0 and (taken := fleet.open_requests + self.places) + places > settings.max_queued_requests:
             message = f"{taken} requests are open, of at most {settings.max_queued_requests}"
             raise HttpError(429, message, code="overloaded")
         if tokens > 0 and self.tokens + tokens > settings.max_queued_tokens:

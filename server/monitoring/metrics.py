@@ -10,10 +10,25 @@ from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from disagg.routing.router import COUNTER_HELP, Router
+from disagg.routing.fleet import Fleet
 
 _BOUNDS = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0, 2.0, 5.0, 10.0, 20.0, 60.0, 300.0)
 
+COUNTER_HELP = {
+    "baton_steps_total": "Forward passes committed.",
+    "baton_prefill_tokens_total": "Tokens whose KV was computed outside decoding, on any worker.",
+    "baton_remote_prefill_tokens_total": "Tokens that prefill workers computed for decode workers.",
+    "baton_kv_transfer_bytes_total": "Bytes of KV pages that decode workers received.",
+    "baton_kv_lent_bytes_total": "Bytes of KV pages that decode workers lent to prefill workers.",
+    "baton_rebootstraps_total": "Requests retracted: for lack of pages, by a pause, or by a weight update.",
+    "baton_failovers_total": "Requests moved off a lost or draining worker.",
+    "baton_spec_draft_tokens_total": "Drafts verified.",
+    "baton_spec_accepted_tokens_total": "Drafts accepted.",
+    "baton_guard_syncs_total": "Steps that waited for the previous one to be committed, for a grammar on any rank.",
+    "baton_war_barrier_total": "Waits of the schedule stream for a step in flight: on its event, or on a fence.",
+    "baton_device_idle_seconds_total": "Time that devices spent between steps while there was work.",
+    "baton_dropped_messages_total": "Messages between processes that could not be read.",
+}
 _RANK_LABELS = ("worker", "role", "rank")
 _RANK_GAUGES = {
     "running": ("baton_running_requests", "Requests that a rank is running."),
@@ -55,40 +70,49 @@ class Latencies:
         )
         self.inter_token = Histogram("baton_inter_token_latency_seconds", "Between the tokens of a reply.")
         self.request = Histogram("baton_e2e_request_latency_seconds", "From a request's arrival to its end.")
+        # These two have the names that workers report them under.
+        self.queue_seconds = Histogram("baton_queue_time_seconds", "From reaching a worker to getting KV pages.")
+        self.transfer_seconds = Histogram("baton_kv_transfer_seconds", "From asking for pages to having them all.")
+
+    def observe(self, name: str, seconds: float) -> None:
+        if histogram := vars(self).get(name):
+            histogram.observe(seconds)
 
 
 class Metrics(Collector):
-    def __init__(self, router: Router) -> None:
-        self.latencies = Latencies()
+    def __init__(self, fleet: Fleet, latencies: Latencies) -> None:
+        self.latencies = latencies
         self.generated_tokens = 0
         self.responses: Counter[int] = Counter()  # by status; 0 if the client left first
         self.stalled_clients = Counter(reading=0, sending=0)
-        self._router = router
-        self._observed = {
-            "queue_seconds": Histogram("baton_queue_time_seconds", "From reaching a worker to getting KV pages."),
-            "transfer_seconds": Histogram("baton_kv_transfer_seconds", "From asking for pages to having them all."),
-        }
-        router.on_observation = self._observe
+        self._fleet = fleet
 
     def page(self) -> bytes:
         return generate_latest(self)
 
     def collect(self) -> Iterator[Metric]:
-        counters = {name: CounterMetricFamily(name, help) for name, help in COUNTER_HELP.items()}
-        for name, labels, value in self._router.counters():
-            counters[name].add_sample(name, labels, value)
-        yield from counters.values()
+        yield from self._of_fleet()
         yield from self._of_router()
         yield from self._of_ranks()
-        for histogram in (*vars(self.latencies).values(), *self._observed.values()):
+        for histogram in vars(self.latencies).values():
             yield histogram.family()
 
-    def _observe(self, name: str, seconds: float) -> None:
-        if histogram := self._observed.get(name):
-            histogram.observe(seconds)
+    def _of_fleet(self) -> Iterator[Metric]:
+        for name, help in COUNTER_HELP.items():
+            key, family = name.removeprefix("baton_").removesuffix("_total"), CounterMetricFamily(name, help)
+            if key == "war_barrier":
+                for kind in ("event", "fence"):
+                    family.add_sample(name, {"kind": kind}, self._fleet.counters[f"{key}_{kind}"])
+            elif key == "guard_syncs":
+                for member in self._fleet.membership.ready("decode", "null"):
+                    labels = {"worker": member.info.worker, "rank": str(member.info.rank)}
+                    family.add_sample(name, labels, member.stats.counters.get(key, 0))
+            else:
+                family.add_sample(name, {}, self._fleet.counters[key])
+            yield family
 
     def _of_router(self) -> Iterator[Metric]:
-        yield GaugeMetricFamily("baton_open_requests", "Choices admitted and not ended.", self._router.open_requests)
+        yield GaugeMetricFamily("baton_open_requests", "Choices admitted and not ended.", self._fleet.open_requests)
         yield CounterMetricFamily("baton_generated_tokens_total", "Tokens in replies.", self.generated_tokens)
         yield _counts(
             "baton_http_responses_total", "Responses, but not to health or metrics.", "status", self.responses
@@ -96,7 +120,7 @@ class Metrics(Collector):
         yield _counts("baton_stalled_clients_total", "Clients that were cut off.", "stopped", self.stalled_clients)
 
     def _of_ranks(self) -> Iterator[Metric]:
-        ranks = [([str(each.id), each.role, str(each.rank)], each) for each in self._router.workers()]
+        ranks = [([str(each.id), each.role, str(each.rank)], each) for each in self._fleet.membership.statuses()]
         for field, (name, help) in _RANK_GAUGES.items():
             gauge = GaugeMetricFamily(name, help, labels=_RANK_LABELS)
             for labels, rank in ranks:

@@ -5,7 +5,8 @@ import logging
 import time
 from collections import Counter
 
-from disagg.routing.router import Router, WorkerStatus
+from disagg.routing.fleet import Fleet
+from disagg.routing.membership import WorkerStatus
 from server.monitoring.metrics import Metrics
 
 log = logging.getLogger(__name__)
@@ -14,34 +15,34 @@ _Totals = Counter[tuple[str, str]]  # by rank, so that one which leaves takes no
 _RANK_COUNTERS = ("prompt_tokens", "cached_tokens", "spec_draft_tokens", "spec_accepted_tokens")
 
 
-async def log_status(router: Router, metrics: Metrics, interval: float) -> None:
-    before, began = _totals(router, metrics), time.monotonic()
+async def log_status(fleet: Fleet, metrics: Metrics, interval: float) -> None:
+    before, began = _totals(fleet, metrics), time.monotonic()
     while interval:
         await asyncio.sleep(interval)
-        totals, now, new = _totals(router, metrics), time.monotonic(), Counter[str]()
+        totals, now, new = _totals(fleet, metrics), time.monotonic(), Counter[str]()
         for (_, name), count in (totals - before).items():
             new[name] += count
-        if new or router.open_requests:
-            log.info("%s", _line(router, new, now - began))
+        if new or fleet.open_requests:
+            log.info("%s", _line(fleet, new, now - began))
         before, began = totals, now
 
 
-def _serving(router: Router) -> list[WorkerStatus]:
+def _serving(fleet: Fleet) -> list[WorkerStatus]:
     """Tensor-parallel followers repeat their leader's figures, and are left out."""
-    return [rank for rank in router.workers() if rank.role != "prefill" and rank.leads]
+    return [rank for rank in fleet.membership.statuses() if rank.role != "prefill" and rank.leads]
 
 
-def _totals(router: Router, metrics: Metrics) -> _Totals:
+def _totals(fleet: Fleet, metrics: Metrics) -> _Totals:
     totals = Counter({("", "tokens"): metrics.generated_tokens, ("", "429"): metrics.responses[429]})
-    for rank in _serving(router):
+    for rank in _serving(fleet):
         totals.update({(f"{rank.id}.{rank.rank}", name): int(rank.counters.get(name, 0)) for name in _RANK_COUNTERS})
     return totals
 
 
-def _line(router: Router, new: Counter[str], seconds: float) -> str:
-    ranks = _serving(router)
+def _line(fleet: Fleet, new: Counter[str], seconds: float) -> str:
+    ranks = _serving(fleet)
     parts = [
-        f"{router.open_requests} open",
+        f"{fleet.open_requests} open",
         f"{sum(rank.running for rank in ranks)} running",
         f"{sum(rank.queued for rank in ranks)} queued",
         f"{new['prompt_tokens'] / seconds:.1f} prompt tok/s",
@@ -55,4 +56,4 @@ def _line(router: Router, new: Counter[str], seconds: float) -> str:
         parts.append(f"drafts accepted {new['spec_accepted_tokens'] / new['spec_draft_tokens']:.0%}")
     if new["429"]:
         parts.append(f"{new['429']} refused for overload")
-    return ", ".join([*parts, "paused"] if router.paused else parts)
+    return ", ".join([*parts, "paused"] if fleet.paused else parts)

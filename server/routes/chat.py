@@ -114,7 +114,7 @@ async def chat_completions(request: Request) -> Response:
         raise RequestError("top_logprobs", "needs logprobs to be true")
     if body.return_sampling_mask and not body.return_meta_info:
         raise RequestError("return_sampling_mask", "needs return_meta_info to be true")
-    format, context_length = ChatFormat(service.model, body), service.router.context_length
+    format, context_length = ChatFormat(service.model, body), service.fleet.context_length
     spelling = SPELLING | {"prompt": "input_ids" if body.input_ids else "messages", "max_new_tokens": body.limit_field}
     with spelled(spelling):
         reqs, format.expected = await offloaded(request, lambda: body.prepare(service.model, format.id, context_length))

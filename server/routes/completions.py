@@ -39,7 +39,7 @@ async def completions(request: Request) -> Response:
     prompts, _ = as_batch(body.prompt)
     service.check_choice_count(len(prompts) * (body.n or 1), "prompt")
     format = CompletionFormat(service.model, body, prompts)
-    context_length = service.router.context_length
+    context_length = service.fleet.context_length
     encoded = await service.model.encode_prompts(prompts, context_length, body.add_special_tokens is not False)
     reqs: list[TokenizedRequest] = []
     recipe = body.recipe(service.model, body.min_tokens)

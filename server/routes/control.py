@@ -5,6 +5,7 @@ from typing import Any, Literal, TypeVar
 
 from fastapi import APIRouter, Request, Response
 
+from disagg.routing.fleet import ABORTED
 from disagg.routing.updater import Updater
 from disagg.weights.errors import UpdateFailed
 from engine.errors import RequestError
@@ -36,7 +37,7 @@ def outcome(handler: Callable[[Request], Awaitable[dict[str, Any]]]) -> Callable
             field = error.field if isinstance(error, RequestError) else None
             refusal = error if isinstance(error, HttpError) else HttpError(400, str(error), field)
             status, content = refusal.status, {"message": str(error), **refusal.envelope()}
-        version = service_of(request).router.weight_version
+        version = service_of(request).fleet.weight_version
         message = f"{content['message']}; serving weight version {version}"
         return Json({"success": status == 200, **content, "message": message, "weight_version": version}, status)
 
@@ -79,7 +80,7 @@ async def continue_generation(request: Request) -> dict[str, Any]:
     try:
         await updater_of(request).resume()
     except UpdateFailed as error:
-        state = "is still paused" if service_of(request).router.paused else "continues"
+        state = "is still paused" if service_of(request).fleet.paused else "continues"
         raise UpdateFailed(f"{error}; generation {state}") from None
     return {"message": "generation continues", "status": "ok"}
 
@@ -88,13 +89,13 @@ async def continue_generation(request: Request) -> dict[str, Any]:
 @outcome
 async def abort_request(request: Request) -> dict[str, Any]:
     """Ends the request `rid`, or all with `abort_all`."""
-    router, body = service_of(request).router, await read_optional_body(request, AbortRequest)
+    fleet, body = service_of(request).fleet, await read_optional_body(request, AbortRequest)
     if body.abort_all:
-        router.abort_all()
+        fleet.end_all(ABORTED)
         return {"message": "every request has ended"}
     if not body.rid:
         raise RequestError("rid", "or abort_all is required")
-    router.abort(body.rid)
+    fleet.abort(body.rid)
     return {"message": f"request {body.rid} has ended"}
 
 
@@ -102,7 +103,8 @@ async def abort_request(request: Request) -> dict[str, Any]:
 @outcome
 async def flush_cache(request: Request) -> dict[str, Any]:
     """Forgets the cached prefixes."""
-    await service_of(request).router.flush()
+    router = service_of(request).router
+    await router.call(router.fleet.control.flush())
     return {"message": "the cache is flushed"}
 
 
@@ -111,6 +113,6 @@ async def flush_cache(request: Request) -> dict[str, Any]:
 async def drain_worker(request: Request) -> dict[str, Any]:
     """Takes the worker `id` out of service."""
     body = await read_body(request, DrainRequest)
-    if not service_of(request).router.drain(body.id):
+    if not service_of(request).fleet.drain(body.id):
         raise HttpError(404, f"there is no worker {body.id}", "id")
     return {"message": f"worker {body.id} is draining"}

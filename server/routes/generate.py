@@ -123,7 +123,7 @@ async def generate(request: Request) -> Response:
     service.check_choice_count(sum(sampling.n or 1 for sampling in samplings), source)
     format = NativeFormat(service, batched or (samplings[0].n or 1) > 1)
     with spelled(spelling):
-        encoded = await service.model.encode_prompts(prompts, service.router.context_length)
+        encoded = await service.model.encode_prompts(prompts, service.fleet.context_length)
 
     recipes = await _recipes(service.model, samplings)
     reqs: list[TokenizedRequest] = []
@@ -182,7 +182,7 @@ def _request_ids(body: GenerateRequest, count: int, batched: bool) -> list[str]:
 async def _resume(
     service: Service, reqs: list[TokenizedRequest], resume_ids: list[list[int]]
 ) -> list[TokenizedRequest]:
-    model, length = service.model, service.router.context_length or service.model.config.max_positions
+    model, length = service.model, service.fleet.context_length or service.model.config.max_positions
     return await model.offload(
         sum(len(ids) + sum(map(len, req.text.stop)) for req, ids in zip(reqs, resume_ids, strict=True) if ids),
         lambda: [resumed(req, ids, model, length) for req, ids in zip(reqs, resume_ids, strict=True)],

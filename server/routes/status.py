@@ -37,7 +37,7 @@ async def health(request: Request) -> Response:
 @routes.get("/health_generate")
 async def ready(request: Request) -> Response:
     """Answers 200 if a request would be served now."""
-    if not service_of(request).router.ready:
+    if not service_of(request).fleet.ready:
         raise HttpError(503, "no worker can serve a request now")
     return Json({"status": "ok"})
 
@@ -74,9 +74,9 @@ async def model_info(request: Request) -> Response:
             "is_generation": True,
             "architectures": [service.model.config.architecture],
             "vocab_size": service.model.config.vocab_size,
-            "context_length": service.router.context_length,
+            "context_length": service.fleet.context_length,
             "preferred_sampling_params": service.model.chat_defaults,
-            "weight_version": service.router.weight_version,
+            "weight_version": service.fleet.weight_version,
         }
     )
 
@@ -84,13 +84,13 @@ async def model_info(request: Request) -> Response:
 @routes.get("/get_weight_version")
 async def weight_version(request: Request) -> Response:
     """Gives the label of the served weights."""
-    return Json({"weight_version": service_of(request).router.weight_version})
+    return Json({"weight_version": service_of(request).fleet.weight_version})
 
 
 @routes.get("/v1/loads")
 async def loads(request: Request) -> Response:
     """Counts the open requests."""
-    return Json({"loads": [{"num_reqs": service_of(request).router.open_requests}]})
+    return Json({"loads": [{"num_reqs": service_of(request).fleet.open_requests}]})
 
 
 @routes.get("/server_info")
@@ -112,11 +112,11 @@ def _server_info(service: Service) -> dict[str, Any]:
         **_SGLANG_SETTINGS,
         **service.settings.public(),
         "served_model_name": service.model.name,
-        "context_length": service.router.context_length,
+        "context_length": service.fleet.context_length,
         "disaggregation_mode": "null",  # to a client, the fleet is one engine
-        "weight_version": service.router.weight_version,
+        "weight_version": service.fleet.weight_version,
         "version": _VERSION,
-        "workers": service.router.workers(),
+        "workers": service.fleet.membership.statuses(),
     }
 
 
@@ -126,5 +126,5 @@ def _model_card(service: Service) -> dict[str, Any]:
         "object": "model",
         "created": service.model.created,
         "owned_by": "baton",
-        "max_model_len": service.router.context_length,
+        "max_model_len": service.fleet.context_length,
     }

@@ -37,7 +37,7 @@ async def tokenize(request: Request) -> Response:
     service.check_model_name(body.model)
     if (body.prompt is None) == (not body.messages):
         raise RequestError("prompt", "and messages cannot both be given" if body.messages else "is required")
-    tokenizer, limit = service.model.tokenizer, service.router.context_length
+    tokenizer, limit = service.model.tokenizer, service.fleet.context_length
     longest = service.model.text_limit(limit)
 
     def answer() -> Response:

@@ -120,7 +120,7 @@ async def update_weight_version(request: Request) -> dict[str, Any]:
     """Labels the newest weights `new_version`."""
     body = await read_body(request, VersionRequest)
     if body.abort_all_requests:
-        service_of(request).router.abort_running()
+        service_of(request).fleet.abort_running()
     await updater_of(request).relabel(body.new_version)
     return {"message": f"the newest weights are labelled {body.new_version}", "new_version": body.new_version}
 

@@ -4,6 +4,7 @@ import asyncio
 import threading
 from contextlib import ExitStack
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 
@@ -154,7 +155,7 @@ def admitted(tmp_path, jobs, on_wait):
     """The choices. `on_wait` is given them in the event loop's next round."""
     latencies = SimpleNamespace(request=SimpleNamespace(observe=lambda seconds: None))
     service = SimpleNamespace(
-        router=SimpleNamespace(submit=Stream),
+        fleet=None,
         model=served_model(tmp_path, "plain"),
         metrics=SimpleNamespace(latencies=latencies),
         request_token_limit=MAX_REQUEST_TOKENS,
@@ -166,7 +167,8 @@ def admitted(tmp_path, jobs, on_wait):
         await admit(service, SimpleNamespace(id="", hold=lambda places, tokens: None), jobs, 0.0, choices)
         return choices
 
-    return asyncio.run(run())
+    with patch("server.generation.admission.Stream", Stream):
+        return asyncio.run(run())
 
 
 def samples(count, length, **params):
@@ -206,7 +208,7 @@ def test_a_reply_rests_after_large_events_for_as_long_as_all_its_choices_sent(tm
         pass
 
     service = SimpleNamespace(
-        router=SimpleNamespace(context_length=9),
+        fleet=SimpleNamespace(context_length=9),
         model=served_model(tmp_path, "plain"),
         settings=Settings(),
         turns=SimpleNamespace(take=ignore),
@@ -236,7 +238,7 @@ def test_a_long_prompt_is_echoed_off_the_event_loop(tmp_path, streamed):
     prompt, decode = model.tokenizer.encode("ab" * 2000), model.tokenizer.decode
     model.tokenizer.decode = lambda ids: threads.append(threading.current_thread()) or decode(ids)
     service = SimpleNamespace(
-        router=SimpleNamespace(context_length=4096),
+        fleet=SimpleNamespace(context_length=4096),
         model=model,
         settings=Settings(),
         turns=SimpleNamespace(take=send),
