@@ -35,7 +35,7 @@ COMMANDS = {
 
 def description_of(command: str) -> str:
     summary, example = COMMANDS[command]
-    return f"{summary}\n\nexample:\n  baton {command} {example}"
+    return f"{summary}\n\n\b\nexample:\n  baton {command} {example}"  # \b keeps click from wrapping it
 
 
 def first_word(text: str) -> str:

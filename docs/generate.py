@@ -11,8 +11,8 @@ from dataclasses import fields
 from pathlib import Path
 from unittest.mock import MagicMock
 
-from baton.options.option import SETTINGS, flag_of
-from engine.settings import GROUPS, SettingsGroup
+from baton.options.option import SETTINGS
+from engine.settings import GROUPS, SettingsGroup, flag_of
 from server.app import ROUTERS
 from server.http.access import OPEN_PATHS, is_admin
 from server.monitoring.metrics import Latencies, Metrics

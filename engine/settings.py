@@ -13,10 +13,22 @@ Role = Literal["prefill", "decode", "null"]
 _SHORTEST_CLUSTER_KEY = 16
 
 
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
 def setting(
-    default: Any, help: str, *, aliases: tuple[str, ...] = (), low: float | None = None, high: float | None = None
+    default: Any,
+    help: str,
+    *,
+    aliases: tuple[str, ...] = (),
+    low: float | None = None,
+    high: float | None = None,
+    positive: bool = False,
 ) -> Any:
-    return field(default=default, metadata={"help": help, "aliases": aliases, "low": low, "high": high})
+    """In a list, the bounds are for each item."""
+    metadata = {"help": help, "aliases": aliases, "low": low, "high": high, "positive": positive}
+    return field(default=default, metadata=metadata)
 
 
 def secret(help: str) -> Any:
@@ -30,10 +42,13 @@ class SettingsGroup:
 
     def __post_init__(self) -> None:
         for each in fields(self):
-            value, low, high = getattr(self, each.name), each.metadata["low"], each.metadata["high"]
-            if value is not None and low is not None and not low <= value <= (high or float("inf")):
-                allowed = f"at least {low}" if high is None else f"between {low} and {high}"
-                raise LaunchError(f"--{each.name.replace('_', '-')} must be {allowed}, got {value}")
+            given, low, high = getattr(self, each.name), each.metadata["low"], each.metadata["high"]
+            for value in given if isinstance(given, list) else [] if given is None else [given]:
+                if low is not None and not low <= value <= (high or float("inf")):
+                    allowed = f"at least {low}" if high is None else f"between {low} and {high}"
+                    raise LaunchError(f"{flag_of(each.name)} must be {allowed}, got {value}")
+                if each.metadata["positive"] and not value > 0:
+                    raise LaunchError(f"{flag_of(each.name)} must be a number above 0, got {value:g}")
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ from engine.limits import (
 )
 from engine.machine.memory import available_memory
 from engine.parallel.group import RankGroup
-from engine.settings import Settings
+from engine.settings import Settings, flag_of
 from engine.spec.drafter import DrafterSource
 from engine.weights.loader import Loader
 from engine.weights.sharding import Sharding, Split
@@ -104,6 +104,6 @@ def _set_ups_that_fit(
             footprint = _footprint(changed, loader, _weight_bytes(loader, source, sharding), page_width)
             limits = fit_limits(changed, config.max_positions, source.most_steps, footprint, memory, 1)
             changes = alone | {name: value for name, value in wanted.items() if value != settings.flat()[name]}
-            flags = " ".join(f"--{name.replace('_', '-')} {value}" for name, value in changes.items())
+            flags = " ".join(f"{flag_of(name)} {value}" for name, value in changes.items())
             gpus = f"{ranks} such GPUs" if ranks > 1 else "one GPU"
             yield f"{flags}, with {gpus} for each worker and a context of {limits.context_length} tokens"

@@ -6,26 +6,26 @@ import re
 import signal
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 from urllib.parse import urlsplit
 
 import uvloop
 
 from baton.bench.client import first_model, open_session
 from baton.bench.findings import Findings, say, title_of
-from baton.bench.load.description import Load
-from baton.bench.load.fields import LoadError, number, whole
+from baton.bench.load.description import MAX_REQUESTS, Load
 from baton.bench.load.generate import make_requests
 from baton.bench.load.results import Targets
-from baton.bench.options import LOAD_OPTIONS, as_flags, build_load, build_targets
+from baton.bench.options import LOAD_OPTIONS, build_load
 from baton.bench.plot import check_plot_path
 from baton.bench.prompts import TOKEN_IDS, Dialect, Form, token_ids_below
 from baton.bench.run import Run, fresh_salt, warm_up
 from baton.console import Progress
 from baton.launch.network import raise_file_limit
 from baton.options import parse_options
-from baton.options.option import SETTINGS, flag_of, options_of
-from engine.settings import setting
+from baton.options.option import SETTINGS, options_of
+from engine.errors import LaunchError
+from engine.settings import SettingsGroup, flag_of, setting
 from server.files import check_outputs, read_text
 
 _SWEEPS = {"rates": "rate", "concurrencies": "concurrency"}
@@ -34,19 +34,25 @@ _KEY_HELP = {"api_key": "The server's key.", "api_key_file": "A file that holds 
 
 
 @dataclass(frozen=True)
-class Bench:
+class Bench(SettingsGroup):
     base_url: str = setting("http://127.0.0.1:30000", "The server's address, with or without /v1.")
     model: str | None = setting(None, "The model to ask for. Default: the first that the server lists.")
     prompts: Literal["auto", "ids", "text", "chat"] = setting(
         "auto", "Completions of token ids or of text, or chat. auto tries ids, then text."
     )
-    vocab_size: int | None = setting(None, f"Needed for token ids if the model has fewer than {TOKEN_IDS.stop:,}.")
+    vocab_size: int | None = setting(
+        None, f"Needed for token ids if the model has fewer than {TOKEN_IDS.stop:,}.", low=2, high=1 << 31
+    )
     extra_body: str = setting("", 'A JSON object of fields for every request, such as {"temperature": 0.7}.')
     salt: str | None = setting(None, "Decides the prompts' tokens. Default: new for each run, so that no cache helps.")
-    timeout: float = setting(600.0, "Seconds after which a request has failed.")
-    max_failed_share: float = setting(0.0, "The exit status is 1 if more than this share of a run's requests fail.")
-    rates: list[str] | None = setting(None, "A sweep: one run at each of these rates, such as 1,2,4.")
-    concurrencies: list[str] | None = setting(None, "A sweep: one run at each of these concurrencies.")
+    timeout: float = setting(600.0, "Seconds after which a request has failed.", positive=True)
+    max_failed_share: float = setting(
+        0.0, "The exit status is 1 if more than this share of a run's requests fail.", low=0, high=1
+    )
+    rates: list[float] | None = setting(None, "A sweep: one run at each of these rates, such as 1,2,4.", positive=True)
+    concurrencies: list[int] | None = setting(
+        None, "A sweep: one run at each of these concurrencies.", low=1, high=MAX_REQUESTS
+    )
     output: str | None = setting(None, "A file for the results, as JSON.")
     record: str | None = setting(None, "A file for a trace of what was sent, for --trace or `baton predict`.")
     plot: str | None = setting(None, "A .png, .svg or .pdf file for a plot of the sweep.")
@@ -68,12 +74,9 @@ class Plan(NamedTuple):
 def parse(arguments: list[str]) -> Plan:
     keys = [replace(each, help=_KEY_HELP[each.name]) for each in SETTINGS if each.name in _KEY_HELP]
     given = parse_options("bench", arguments, [*options_of(Bench), *keys, *LOAD_OPTIONS])
-    bench, load, targets = given.build(Bench), build_load(given), build_targets(given)
-    with as_flags(given):
+    bench, load, targets = given.build(Bench), build_load(given), given.build(Targets)
+    with given.blaming():
         base_url, dialect, loads = _base_url(bench.base_url), _dialect(bench), _loads(bench, load)
-        number("timeout", bench.timeout)
-        if not 0 <= bench.max_failed_share <= 1:
-            raise LoadError("max_failed_share", f"must be from 0 to 1, got {bench.max_failed_share:g}")
         _check_files(bench, [load.trace, given.config])
     return Plan(bench, given.values.get("api_key"), base_url, dialect, loads, targets)
 
@@ -128,7 +131,7 @@ def _base_url(text: str) -> str:
     except ValueError:
         usable = False
     if not usable or parts.username is not None or parts.query:
-        raise LoadError("base_url", "must look like http://127.0.0.1:30000, with no user, key or query in it")
+        raise LaunchError("--base-url must look like http://127.0.0.1:30000, with no user, key or query in it")
     path = re.sub(r"(/chat)?/completions$", "", parts.path.rstrip("/"))
     return f"{parts.scheme}://{parts.netloc}{path}" + ("" if re.search(r"/v\d", path) else "/v1")
 
@@ -139,31 +142,27 @@ def _dialect(bench: Bench) -> Dialect:
     except ValueError:
         extra = None
     if not isinstance(extra, dict):
-        raise LoadError("extra_body", 'must be a JSON object, such as {"temperature": 0.7}')
+        raise LaunchError('--extra-body must be a JSON object, such as {"temperature": 0.7}')
     if own := extra.keys() & {"prompt", "messages", "stream", "n"}:
-        raise LoadError("extra_body", f"cannot set {min(own)}: each request is one streamed reply to the load's prompt")
-    size = TOKEN_IDS.stop if bench.vocab_size is None else whole("vocab_size", bench.vocab_size, 2, 1 << 31)
-    return Dialect(token_ids=token_ids_below(size), extra=extra)
+        raise LaunchError(f"--extra-body cannot set {min(own)}: each request streams one reply to its own prompt")
+    return Dialect(token_ids=token_ids_below(bench.vocab_size or TOKEN_IDS.stop), extra=extra)
 
 
 def _loads(bench: Bench, load: Load) -> list[Load]:
     if (sweep := bench.sweep) is None:
         return [load]
     if bench.rates and bench.concurrencies:
-        raise LoadError("rates", "cannot go with --concurrencies")
+        raise LaunchError("--rates cannot go with --concurrencies")
     if getattr(load, swept := _SWEEPS[sweep]) is not None:
-        raise LoadError(sweep, f"cannot go with {flag_of(swept)}")
-    check = number if swept == "rate" else whole
-    values = dict.fromkeys(check(sweep, each) for each in getattr(bench, sweep))
-    changes: list[dict[str, Any]] = [{swept: value} for value in values]
-    return [replace(load, **change) for change in changes]
+        raise LaunchError(f"--{sweep} cannot go with {flag_of(swept)}")
+    return [replace(load, **{swept: value}) for value in dict.fromkeys(getattr(bench, sweep))]
 
 
 def _check_files(bench: Bench, inputs: list[str | Path | None]) -> None:
     if bench.plot and not bench.sweep:
-        raise LoadError("plot", "needs a sweep: give --rates or --concurrencies")
+        raise LaunchError("--plot needs a sweep: give --rates or --concurrencies")
     if bench.record and bench.sweep:
-        raise LoadError("record", "takes one run, not a sweep")
+        raise LaunchError("--record takes one run, not a sweep")
     if bench.plot:
         check_plot_path(Path(bench.plot))
     outputs = {flag_of(field): Path(name) for field in _FILES if (name := getattr(bench, field))}

@@ -11,14 +11,14 @@ from baton.plan.options import FLEET_SETTINGS, OTHER_SETTINGS, SCENARIO_OPTIONS,
 from baton.plan.predict import predict
 from baton.plan.report import fleet_name, heading, prediction_table
 from baton.plan.scenario import Scenario
-from engine.settings import setting
+from engine.settings import SettingsGroup, setting
 from server.files import check_outputs, write_text
 
 PREDICTION_VERSION = 1  #: A prediction (`version`)
 
 
 @dataclass(frozen=True)
-class Predicting:
+class Predicting(SettingsGroup):
     output: str = setting("prediction.json", "The file to write.")
 
 

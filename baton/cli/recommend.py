@@ -1,20 +1,17 @@
 """`baton recommend`: searches for the best fleet, and writes its config for `baton serve`."""
 
 import sys
-from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 import yaml
 
-from baton.bench.load.fields import whole
 from baton.bench.load.results import Targets
-from baton.bench.options import as_flags
 from baton.bench.plot import check_plot_path, draw
 from baton.bench.report import figure
 from baton.options import Given, parse_options
 from baton.options.config_file import FORMAT_VERSION
-from baton.options.option import flag_of, options_of
+from baton.options.option import options_of
 from baton.plan.options import OTHER_SETTINGS, SCENARIO_OPTIONS, build_scenario, input_files
 from baton.plan.predict import Prediction
 from baton.plan.recommend import LEAST_GAIN, Candidate, Search
@@ -22,20 +19,22 @@ from baton.plan.report import candidate_name, failure_notes, heading, search_pan
 from baton.plan.scenario import Scenario
 from engine.errors import LaunchError
 from engine.limits import GPU_DEFAULTS
-from engine.settings import Settings, SettingsGroup, setting
+from engine.settings import Settings, SettingsGroup, flag_of, setting
 from server.files import check_outputs, write_text
 
 _SEARCHED = ("prefill_workers", "decode_workers")
-_CHUNK_SIZES = "128,512,2048"
-_DRAFT_LENGTHS = "0,1,2,4"
+_CHUNK_SIZES = [128, 512, 2048]
+_DRAFT_LENGTHS = [0, 1, 2, 4]
 
 
 @dataclass(frozen=True)
 class Searching(SettingsGroup):
     devices: int | None = setting(None, "The budget: GPUs, or CPU workers like the one profiled.", low=1, high=4096)
-    chunk_sizes: list[str] | None = setting(None, f"Values of --chunked-prefill-size to try. Default: {_CHUNK_SIZES}.")
-    draft_lengths: list[str] | None = setting(
-        None, f"Drafts per step to try; 0 is no drafter. Default: {_DRAFT_LENGTHS}."
+    chunk_sizes: list[int] | None = setting(
+        None, f"Values of --chunked-prefill-size to try. Default: {str(_CHUNK_SIZES)[1:-1]}.", low=1, high=65536
+    )
+    draft_lengths: list[int] | None = setting(
+        None, f"Drafts per step to try; 0 is no drafter. Default: {str(_DRAFT_LENGTHS)[1:-1]}.", low=0, high=16
     )
     output: str = setting("recommended.yaml", "The config to write for `baton serve`.")
     plot: str = setting("recommended.png", "The plot to write: .png, .svg or .pdf.")
@@ -48,7 +47,7 @@ def parse(arguments: list[str]) -> tuple[Given, Searching, Scenario, _Space]:
     options = [*options_of(Searching), *SCENARIO_OPTIONS]
     given = parse_options("recommend", arguments, options, unlisted=[*OTHER_SETTINGS, *_SEARCHED])
     searching, scenario = given.build(Searching), build_scenario(given)
-    with as_flags(given):
+    with given.blaming():
         space = _space(searching, given, scenario.settings)
         check_plot_path(Path(searching.plot))
         check_outputs({"--output": Path(searching.output), "--plot": Path(searching.plot)}, input_files(given))
@@ -59,7 +58,7 @@ def run(arguments: list[str]) -> None:
     given, searching, scenario, space = parse(arguments)
     settings, output, plot = scenario.settings, Path(searching.output), Path(searching.plot).expanduser()
     search = Search(scenario, _show_progress)
-    with as_flags(given):
+    with given.blaming():
         best = search.run(*space)
     print(heading(scenario.costs), search_table(search.tried), sep="\n\n", end="\n\n")
     if not search.tried[best].summary.goodput:
@@ -81,16 +80,13 @@ def _space(searching: Searching, given: Given, settings: Settings) -> _Space:
         raise LaunchError(f"{flag_of(fixed[0])} is what this command chooses; give only --devices")
     if searching.draft_lengths and not settings.speculation.speculative_algorithm:
         raise LaunchError("--draft-lengths needs --speculative-algorithm")
-    chunks: Iterable[object] = _CHUNK_SIZES.split(",")
-    if "chunked_prefill_size" in given.values:
-        chunks = [settings.schedule.chunked_prefill_size]
-    drafts: Iterable[object] = _DRAFT_LENGTHS.split(",")
-    if settings.speculation.draft_steps or not settings.speculation.speculative_algorithm:
-        drafts = [settings.speculation.draft_steps or 0]
+    chunks = [settings.schedule.chunked_prefill_size] if "chunked_prefill_size" in given.values else _CHUNK_SIZES
+    steps = settings.speculation.draft_steps
+    drafts = [steps or 0] if steps or not settings.speculation.speculative_algorithm else _DRAFT_LENGTHS
     return (
         searching.devices,
-        sorted({whole("chunk_sizes", each, 1, 65536) for each in searching.chunk_sizes or chunks}),
-        sorted({whole("draft_lengths", each, 0, 16) for each in searching.draft_lengths or drafts}),
+        sorted({*(searching.chunk_sizes or chunks)}),
+        sorted({*(searching.draft_lengths or drafts)}),
     )
 
 

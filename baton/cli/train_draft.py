@@ -10,10 +10,10 @@ from pathlib import Path
 
 from baton.console import ProgressLine, start_logging
 from baton.options import parse_options
-from baton.options.option import SETTINGS, by_name, flag_of, options_of
+from baton.options.option import SETTINGS, by_name, options_of
 from baton.train.prompt_file import Messages, parse_prompts
 from engine.errors import LaunchError, RequestError
-from engine.settings import ModelSettings, Settings, setting
+from engine.settings import ModelSettings, Settings, SettingsGroup, setting
 from engine.weights.files import model_folder
 from server.files import read_text
 from server.model import ServedModel
@@ -24,19 +24,19 @@ _BREAK = "\ue000"  # a private character that marks where a rendered conversatio
 
 
 @dataclass(frozen=True)
-class Training:
+class Training(SettingsGroup):
     output: str = setting("", "A new or empty folder for the head, or one with an unfinished job.")
-    minutes: float = setting(30.0, "Time for the whole job, earlier runs of it included.")
+    minutes: float = setting(30.0, "Time for the whole job, earlier runs of it included.", positive=True)
     prompts: str | None = setting(None, "A file with a prompt on each line, as text or JSON. Default: the model's.")
-    draft_vocab_size: int | None = setting(None, "Tokens that the head can draft. Default: enough for most replies.")
+    draft_vocab_size: int | None = setting(
+        None, "Tokens that the head can draft. Default: enough for most replies.", low=2
+    )
     enable_multi_layer_eagle: bool = setting(False, "Give the head a separate layer for each draft step.")
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if not self.output:
             raise LaunchError("no output given: pass --output with a folder for the head")
-        for name, above in (("minutes", 0), ("draft_vocab_size", 1)):
-            if (value := getattr(self, name)) is not None and value <= above:
-                raise LaunchError(f"{flag_of(name)} must be more than {above}, got {value:g}")
 
 
 def parse(arguments: list[str]) -> tuple[Training, Settings]:

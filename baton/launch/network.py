@@ -7,9 +7,8 @@ import socket
 from contextlib import suppress
 from pathlib import Path
 
-from baton.options.option import flag_of
 from engine.errors import LaunchError
-from engine.settings import FleetSettings
+from engine.settings import FleetSettings, flag_of
 
 BACKLOG = 4096  # trainers open hundreds of connections at once
 

@@ -1,25 +1,25 @@
-"""Makes flags, BATON_ variables and config keys from dataclasses of settings. Flag beats variable beats file."""
+"""Makes flags, BATON_ variables and config keys from groups of settings. Flag beats variable beats file."""
 
 import os
 import re
+import sys
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
+
+import click
 
 from baton.options.config_file import read_config
-from baton.options.flags import read_flags
-from baton.options.option import KEY_FILES, Option, by_name, checked_key, flag_of
-from baton.options.variables import CONFIG_VARIABLE, from_environment
-from engine.errors import LaunchError
-from engine.settings import GROUPS, Settings
+from baton.options.flags import Flag, flag_for, read_flags
+from baton.options.option import CONFIG_VARIABLE, KEY_FILES, Option, by_name, checked_key, variable_of
+from engine.errors import LaunchError, suggestion
+from engine.settings import GROUPS, Settings, SettingsGroup, flag_of
 from server.files import read_text
 
-if TYPE_CHECKING:
-    from _typeshed import DataclassInstance
-
-T = TypeVar("T", bound="DataclassInstance")
+T = TypeVar("T", bound=SettingsGroup)
+_FILE, _DEFAULT = click.ParameterSource.DEFAULT_MAP, click.ParameterSource.DEFAULT
 
 
 @dataclass(frozen=True)
@@ -66,25 +66,44 @@ def parse_options(
     unused: Sequence[Option] = (),
 ) -> Given:
     """`unlisted` options are left out of --help. `unused` ones may be in a shared file, and are dropped."""
-    known = by_name([*unused, *options])
-    flags = read_flags(command, arguments, options, unlisted)
-    config = flags.pop("config", None) or environment.get(CONFIG_VARIABLE)
-    from_file, places = read_config(Path(config), known) if config else ({}, {})
-    from_flags = {name: known[name].parse(text, flag_of(name)) for name, text in flags.items()}
-    from_variables = from_environment(environment, options)
-    values: dict[str, Any] = {}
-    for layer in (from_file, from_variables, from_flags):
-        replaced = {other for name in layer for other in known[name].replaces}
-        values = {name: value for name, value in values.items() if name not in replaced} | layer
-    for option in unused:
-        values.pop(option.name, None)
+    known, sample = by_name([*unused, *options]), options[0].name
+    places: dict[str, str] = {}
+
+    def take_config(context: click.Context, flag: click.Parameter, path: str | None) -> Path | None:
+        if path:
+            context.default_map, found = read_config(Path(path), known)
+            places.update(found)
+        return Path(path) if path else None
+
+    help = "A YAML file of settings."
+    config = Flag(
+        ["--config"], envvar=[CONFIG_VARIABLE], metavar="FILE", help=help, is_eager=True, callback=take_config
+    )
+    flags = {option.name: flag_for(option, option.name in unlisted) for option in options}
+    epilog = f"Every flag is also a key of the --config file and a variable: {sample}, {variable_of(sample)}."
+    context = read_flags(command, arguments, [config, *flags.values()], epilog, obj=environment)
+    _warn_of_near_misses(environment, by_name(options))
+    sources = {name: source for name in flags if (source := context.get_parameter_source(name)) and source != _DEFAULT}
+    replaced = {old for new in sources for old in known[new].replaces if sources[new] < sources.get(old, _DEFAULT)}
+    places = {name: place for name, place in places.items() if sources.get(name) == _FILE and name not in replaced}
+    values = {
+        name: known[name].parse(context.params[name], flags[name].variable or flag_of(name))
+        for name in sources
+        if name not in replaced and known[name] not in unused
+    }
     for file, key in KEY_FILES.items():
         if path := values.pop(file, None):
             if key in values:
                 raise LaunchError(f"give {flag_of(key)} or {flag_of(file)}, not both")
             values[key] = _read_key(Path(path), flag_of(file))
-    places = {name: places[name] for name in places.keys() & values.keys() - from_variables.keys() - from_flags.keys()}
-    return Given(values, places, Path(config) if config else None)
+    return Given(values, places, context.params["config"])
+
+
+def _warn_of_near_misses(environment: Mapping[str, str], known: Collection[str]) -> None:
+    """Other parts of Baton have variables of their own, so only a near miss is worth a word."""
+    for name in sorted(environment.keys() - set(map(variable_of, known))):
+        if name.startswith("BATON_") and (hint := suggestion(name.removeprefix("BATON_").lower(), known, cutoff=0.85)):
+            print(f"baton: ignoring {name}; did you mean {variable_of(hint)}?", file=sys.stderr)
 
 
 def _read_key(path: Path, flag: str) -> str:

@@ -12,25 +12,26 @@ from server.files import read_text
 FORMAT_VERSION = 1  #: A config file (`version`, which is optional)
 
 
-def read_config(path: Path, known: Mapping[str, Option]) -> tuple[dict[str, Any], dict[str, str]]:
-    """The values by their options' names, and where each one is."""
-    values: dict[str, Any] = {}
+def read_config(path: Path, known: Mapping[str, Option]) -> tuple[dict[str, str], dict[str, str]]:
+    """The texts by their options' names, and where each one is. A null is left out."""
+    texts: dict[str, str] = {}
     places: dict[str, str] = {}
     for key, value in _entries(path):
         place = f"{path}, line {key.start_mark.line + 1}:"
         option = known.get(name := str(key.value).strip().lower().lstrip("-").replace("-", "_"))
-        text = _text(key, value, place, takes_list=option is None or option.kind is list)
+        text = _text(key, value, place, takes_list=option is None or option.is_list)
         if _is_version(key.value):
             continue
         if option is None:
             hint = suggestion(name, known)
             raise LaunchError(f"{place} unknown key {key.value!r}" + (f"; did you mean {hint}?" if hint else ""))
-        if option.name in values:
+        if option.name in places:
             raise LaunchError(f"{place} {option.name} is set twice")
-        is_default = text is None and option.name not in NEVER_EMPTY
-        values[option.name] = option.default if is_default else option.parse(text or "", f"{place} {key.value}")
+        if text is not None or option.name in NEVER_EMPTY:
+            texts[option.name] = text or ""
+            option.parse(text or "", f"{place} {key.value}")  # even if a flag overrides it
         places[option.name] = place
-    return values, places
+    return texts, places
 
 
 def _entries(path: Path) -> list[tuple[Any, Any]]:

@@ -1,58 +1,74 @@
-"""The command line. No refusal quotes a value that could be a key."""
+"""The command line, through click. No refusal quotes a value that could be a key."""
 
-import argparse
-from collections.abc import Collection, Sequence
-from typing import Any, NoReturn
+import re
+import sys
+from typing import Any
 
-from baton.options.option import Option, by_name, flag_of
-from baton.options.variables import variable_of
+import click
+
+from baton.options.option import NEVER_EMPTY, Option, variable_of
 from baton.usage import description_of, first_word
 from engine.errors import LaunchError, suggestion
-from engine.settings import SECRETS
+from engine.settings import SECRETS, flag_of
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise LaunchError(message)
+class Flag(click.Option):
+    """Takes text from the command line, or else from the variables in the context's `obj`."""
+
+    variable = ""  # the one that gave its value
+
+    def resolve_envvar_value(self, ctx: click.Context) -> str | None:
+        for variable in self.envvar or ():
+            if (text := ctx.obj.get(variable)) or (text is not None and self.name in NEVER_EMPTY):
+                self.variable = variable
+                return text
+        return None
 
 
-def read_flags(
-    command: str, arguments: list[str], options: Sequence[Option], unlisted: Collection[str]
-) -> dict[str, str]:
-    """The text of each flag that was given, by its option's name."""
-    sample = options[0].name
-    parser = _Parser(
-        prog=f"baton {command}",
-        usage="%(prog)s [flags]",
-        description=description_of(command),
-        epilog=f"Every flag is also a key of the --config file and a variable: {sample}, {variable_of(sample)}.",
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        argument_default=argparse.SUPPRESS,
-        allow_abbrev=False,
+def flag_for(option: Option, hidden: bool) -> Flag:
+    names, help = (option.name, *option.aliases), option.help
+    shape: dict[str, Any] = {
+        "metavar": "|".join(option.choices) or option.kind.__name__.upper() + ",..." * option.is_list
+    }
+    if option.kind is bool:  # takes a value too, so that a flag can turn off what a file turned on
+        shape = {"metavar": "[BOOL]", "is_flag": False, "flag_value": "true"}
+    elif option.default not in (None, ""):
+        help += f" Default: {option.default}."
+    return Flag(
+        [option.name, *map(flag_of, names)], envvar=[*map(variable_of, names)], help=help, hidden=hidden, **shape
     )
-    parser.add_argument("--config", metavar="FILE", help="A YAML file of settings.")
-    for option in options:
-        shape: dict[str, Any] = {"metavar": "|".join(map(str, option.choices)) or option.kind.__name__.upper()}
-        help = option.help
-        if option.kind is bool:  # takes a value too, so that a flag can turn off what a file turned on
-            shape |= {"nargs": "?", "const": "true"}
-        elif option.default not in (None, ""):
-            help += f" Default: {option.default}."
-        help = argparse.SUPPRESS if option.name in unlisted else help.replace("%", "%%")
-        parser.add_argument(*map(flag_of, (option.name, *option.aliases)), help=help, **shape)
-    parsed, unknown = parser.parse_known_args([_with_dashes(each) for each in arguments])
-    if unknown and not unknown[0].startswith("--") and any(name in parsed for name in SECRETS):
-        raise LaunchError("unexpected argument, not shown as it may be part of a key; a key has no spaces")
-    if unknown and not unknown[0].startswith("-"):
-        advice = "a model is given with --model-path" if "model_path" in by_name(options) else "see --help"
-        raise LaunchError(f"unexpected argument {first_word(unknown[0])}; {advice}")
-    if unknown:
-        flag = first_word(unknown[0])
-        hint = suggestion(flag.lstrip("-").replace("-", "_"), [*by_name(options), "config"])
-        raise LaunchError(f"unknown flag {flag}; " + (f"did you mean {flag_of(hint)}?" if hint else "see --help"))
-    return vars(parsed)
 
 
-def _with_dashes(argument: str) -> str:
-    flag, equals, value = argument.partition("=")
-    return flag.replace("_", "-") + equals + value if flag.startswith("--") else argument
+def read_flags(command: str, arguments: list[str], flags: list[Any], epilog: str = "", **more: Any) -> click.Context:
+    try:
+        context = click.Command(command, params=flags, help=description_of(command), epilog=epilog).make_context(
+            f"baton {command}",
+            ["--help" if each == "-h" else each for each in arguments],  # or click would find it inside `-threads`
+            token_normalize_func=lambda flag: flag.replace("_", "-"),
+            ignore_unknown_options=True,
+            allow_extra_args=True,
+            max_content_width=120,
+            **more,
+        )
+    except click.exceptions.Exit:
+        sys.exit()
+    except click.BadOptionUsage as error:
+        raise LaunchError(f"{error.option_name}: expected one argument") from None
+    for name, text in context.params.items():
+        if text in arguments and re.match(r"-[-a-z]\S*$", text):  # as in `--api-key $UNSET --fresh`
+            raise LaunchError(f"{flag_of(name)}: expected one argument")
+    if context.args:
+        raise LaunchError(
+            _complaint(first_word(context.args[0]), context.params, [name for each in flags for name in each.opts])
+        )
+    return context
+
+
+def _complaint(word: str, texts: dict[str, str | None], flags: list[str]) -> str:
+    if not word.startswith("--") and any(texts.get(name) is not None for name in SECRETS):
+        return "unexpected argument, not shown as it may be part of a key; a key has no spaces"
+    if not word.startswith("-"):
+        advice = "a model is given with --model-path" if "model_path" in texts else "see --help"
+        return f"unexpected argument {word}; {advice}"
+    hint = suggestion(word.lstrip("-").replace("_", "-"), [each.lstrip("-") for each in flags])
+    return f"unknown flag {word}; " + (f"did you mean --{hint}?" if hint else "see --help")

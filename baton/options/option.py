@@ -3,29 +3,35 @@
 import math
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, fields
-from typing import Any, Literal, get_args, get_origin, get_type_hints
+from typing import Any, Literal, get_args, get_origin
+
+import click
 
 from baton.usage import first_word
 from engine.errors import LaunchError
 from engine.settings import GROUPS, SECRETS
 
+CONFIG_VARIABLE = "BATON_CONFIG"
 KEY_FILES = {f"{name}_file": name for name in SECRETS}
 NEVER_EMPTY = {*SECRETS, *KEY_FILES}  # an unset shell variable must not leave a server open
 HTTP_KEYS = ("api_key", "admin_api_key")
-_BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
+_TYPES: dict[type, Any] = {bool: click.BOOL, int: click.INT, float: click.FLOAT}
+_EXPECTED = {bool: "true or false", int: "a whole number", float: "a number"}
 
 
-def flag_of(name: str) -> str:
-    return "--" + name.replace("_", "-")
+def variable_of(name: str) -> str:
+    return "BATON_" + name.upper()
 
 
 @dataclass(frozen=True)
 class Option:
     name: str
     aliases: tuple[str, ...]
-    kind: type
-    choices: tuple[Any, ...]
+    kind: Any  # of each item, in a list. A class of our own has `parse(source, text)`
+    is_list: bool
+    choices: tuple[str, ...]
     default: Any
     help: str
     replaces: tuple[str, ...] = ()  # other ways to say the same, which it overrides as it does a weaker value
@@ -34,27 +40,22 @@ class Option:
         """The value that `text` spells. `source` tells the user where it came from."""
         if self.name in SECRETS:
             return checked_key(text, source)
-        items = re.findall(r"[^,\s]+", text)
-        if self.kind is list and (listed := re.fullmatch(r"""\s*\[\s*(["'].*["'])?\s*\]\s*""", text, re.DOTALL)):
-            return re.findall(r"""[^,\s"']+""", listed[1] or "")  # JSON, as vLLM takes it
-        if not items and (self.name in KEY_FILES or self.kind is list):
+        if self.is_list and (listed := re.fullmatch(r"""\s*\[\s*(["'].*["'])?\s*\]\s*""", text, re.DOTALL)):
+            items = re.findall(r"""[^,\s"']+""", listed[1] or "")  # JSON, as vLLM takes it
+        elif not (items := re.findall(r"[^,\s]+", text)) and (self.is_list or self.name in KEY_FILES):
             raise LaunchError(f"{source} is empty")
-        if self.kind is list:
-            return items
-        word = text.strip().lower()
-        try:
-            if self.choices:
-                return {str(choice).lower(): choice for choice in self.choices}[word]
-            value = _BOOLEANS[word] if self.kind is bool else self.kind(text)
-            if self.kind is not float or math.isfinite(value):
-                return value
-        except (KeyError, ValueError):
-            pass
-        expected = {bool: "true or false", int: "a whole number", float: "a number"}.get(self.kind)
-        if self.choices:
-            expected = "one of " + ", ".join(map(str, self.choices))
-        shown = first_word(text)
-        raise LaunchError(f"{source} must be {expected}, got {shown!r}" + " and more" * (shown != text.strip()))
+        return [self._parse_one(each, source) for each in items] if self.is_list else self._parse_one(text, source)
+
+    def _parse_one(self, text: str, source: str) -> Any:
+        if not self.choices and self.kind not in _EXPECTED:
+            return text if self.kind is str else self.kind.parse(source, text)
+        word = text.strip()
+        kind: Any = _TYPES.get(self.kind) or click.Choice(self.choices, case_sensitive=False)
+        with suppress(click.BadParameter):  # its message would quote all of the text
+            if word and (self.kind is not float or math.isfinite(kind(word))):
+                return kind(word)
+        expected, shown = _EXPECTED.get(self.kind, f"one of {', '.join(self.choices)}"), first_word(text)
+        raise LaunchError(f"{source} must be {expected}, got {shown!r}" + " and more" * (shown != word))
 
 
 def checked_key(text: str, source: str) -> str:
@@ -69,21 +70,19 @@ def checked_key(text: str, source: str) -> str:
 
 
 def options_of(group: Any, **replaces: tuple[str, ...]) -> list[Option]:
-    """`group` is a dataclass whose fields are made by `setting`."""
-    options, hints = [], get_type_hints(group)
+    """`group` is a `SettingsGroup`."""
+    options = []
     for each in fields(group):
-        hint = hints[each.name]
-        if type(None) in get_args(hint):
-            hint = get_args(hint)[0]
-        choices = get_args(hint) if get_origin(hint) is Literal else ()
-        kind = type(choices[0]) if choices else get_origin(hint) or hint
+        hint = get_args(each.type)[0] if type(None) in get_args(each.type) else each.type
+        choices, is_list = get_args(hint) if get_origin(hint) is Literal else (), get_origin(hint) is list
+        kind, rivals = str if choices else get_args(hint)[0] if is_list else hint, replaces.get(each.name, ())
         aliases, help = each.metadata["aliases"], each.metadata["help"]
-        options.append(Option(each.name, aliases, kind, choices, each.default, help, replaces.get(each.name, ())))
+        options.append(Option(each.name, aliases, kind, is_list, choices, each.default, help, rivals))
     return options
 
 
 def by_name(options: Iterable[Option]) -> dict[str, Option]:
-    return {name: option for option in options for name in (*option.aliases, option.name)}
+    return {name: option for option in options for name in (option.name, *option.aliases)}
 
 
 _RIVALS = {one: (other,) for file, key in KEY_FILES.items() for one, other in ((file, key), (key, file))}

@@ -1,20 +1,21 @@
 """The flags and config keys that the planning commands share: serve's own, the hardware's and the load's."""
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from functools import cache, partial
 from pathlib import Path
 
 from baton.bench.load.generate import make_requests
-from baton.bench.options import LOAD_OPTIONS, build_load, build_targets
+from baton.bench.load.results import Targets
+from baton.bench.options import LOAD_OPTIONS, build_load
 from baton.options import Given
-from baton.options.option import SETTINGS, flag_of, options_of
+from baton.options.option import SETTINGS, options_of
 from baton.plan.cost import CostModel
 from baton.plan.cost_file import read_costs
 from baton.plan.roofline import CARDS, Card, costed_settings, estimate
 from baton.plan.scenario import DRAFTER_SETTINGS, Scenario
 from engine.errors import LaunchError
 from engine.limits import GPU_DEFAULTS
-from engine.settings import SECRETS, Settings, SettingsGroup, setting
+from engine.settings import SECRETS, Settings, SettingsGroup, flag_of, setting
 from server.files import read_text
 
 # Keys are left out, so that no file that these commands write can hold one, or silently lack one.
@@ -91,7 +92,7 @@ def build_scenario(given: Given) -> Scenario:
         if simulation.draft_acceptance is not None and not settings.speculation.speculative_algorithm:
             raise LaunchError("--draft-acceptance needs --speculative-algorithm, even if a drafter was profiled")
         costs_of = (lambda _: from_file) if from_file else cache(partial(estimate, gpu.card(), gpu.gpu_efficiency))
-    load, targets = build_load(given), build_targets(given)
+    load, targets = build_load(given), given.build(Targets)
     requests, acceptance = make_requests(load, read_text), simulation.draft_acceptance or 0.0
     return Scenario(settings, costs_of, load, requests, targets, simulation.network_gbit_s, acceptance)
 
@@ -103,10 +104,9 @@ def input_files(given: Given) -> list[Path]:
 
 def _with_settings_of(costs: CostModel, given: Given) -> Given:
     """What the user leaves out is as it was profiled. A drafter is used only if it is asked for."""
-    values = {name: value for name, value in given.values.items() if value is not None}
-    drafts, defaults = values.get("speculative_algorithm") == costs.settings.get("speculative_algorithm"), {}
+    drafts, defaults = given.values.get("speculative_algorithm") == costs.settings.get("speculative_algorithm"), {}
     for option in SERVE_OPTIONS:
         value = costs.settings.get(option.name)
         if value is not None and (drafts or option.name not in DRAFTER_SETTINGS):
             defaults[option.name] = option.parse(str(value), f"{given.path('cost_model')}: settings.{option.name}")
-    return replace(given, values=defaults | values)
+    return given.with_defaults(defaults)

@@ -14,7 +14,7 @@ import psutil
 import uvloop
 
 from baton.bench.client import open_session
-from baton.bench.load.description import Load
+from baton.bench.load.description import Lengths, Load
 from baton.bench.load.generate import make_requests
 from baton.bench.prompts import Dialect
 from baton.bench.run import Run, fresh_salt
@@ -62,8 +62,8 @@ def time_router(folder: Path, scale: float, progress: Callable[[float], object])
     with _mocked_router(folder) as (url, process, worker):
         for index, trial in enumerate(_TRIALS):
             requests = max(1, int(trial.requests * scale))
-            lengths = {"input_tokens": trial.input_tokens, "output_tokens": trial.output_tokens}
-            load = Load.parse({"requests": requests, "concurrency": trial.concurrency, **lengths})
+            prompt, reply = (Lengths(each, each) for each in (trial.input_tokens, trial.output_tokens))
+            load = Load(requests=requests, concurrency=trial.concurrency, input_tokens=prompt, output_tokens=reply)
             worker.step_seconds, worker.echoes = trial.step_seconds, trial.echoes
             messages, before = worker.messages, sum(process.cpu_times()[:2])
             run = uvloop.run(_send(url, load))

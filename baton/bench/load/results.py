@@ -3,15 +3,14 @@
 import math
 from array import array
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from baton.bench.load.fields import known_values, number
-from engine.settings import setting
+from engine.settings import SettingsGroup, setting
 
 Floats = NDArray[np.float64]
 
@@ -44,22 +43,13 @@ class Result:
 
 
 @dataclass(frozen=True)
-class Targets:
+class Targets(SettingsGroup):
     """A request is good if it completes within every target that is set."""
 
-    ttft_ms: float | None = setting(None, "Goodput target: a request's time to its first token.")
-    tpot_ms: float | None = setting(None, "Goodput target: a request's mean time for each later token.")
-    gap_ms: float | None = setting(None, "Goodput target: a request's longest wait between tokens.")
-    e2e_ms: float | None = setting(None, "Goodput target: a request's time to its last token.")
-
-    def __post_init__(self) -> None:
-        for each in fields(self):
-            if (value := getattr(self, each.name)) is not None:
-                object.__setattr__(self, each.name, number(each.name, value))
-
-    @classmethod
-    def parse(cls, values: Mapping[str, Any]) -> "Targets":
-        return cls(**known_values(values, [each.name for each in fields(cls)]))
+    ttft_ms: float | None = setting(None, "Goodput target: a request's time to its first token.", positive=True)
+    tpot_ms: float | None = setting(None, "Goodput target: a request's mean time for each later token.", positive=True)
+    gap_ms: float | None = setting(None, "Goodput target: a request's longest wait between tokens.", positive=True)
+    e2e_ms: float | None = setting(None, "Goodput target: a request's time to its last token.", positive=True)
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,12 @@
 """Traces, one JSON object on each line: Mooncake's, and ours, which adds conversations and pieces of any length."""
 
 import json
+import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from baton.bench.load.description import MAX_TOKENS
-from baton.bench.load.fields import LoadError, number, shown, whole
 from baton.bench.load.request import Piece, Request
 from engine.errors import LaunchError
 
@@ -43,7 +43,7 @@ def parse_trace(name: str, text: str, block_tokens: int) -> list[Request]:
             continue
         try:
             lines.append(_line(json.loads(raw), f"line {place}", block_tokens))
-        except LoadError as error:
+        except LaunchError as error:
             raise LaunchError(f"{name}, line {place}: {error}") from None
         except (ValueError, RecursionError) as error:
             detail = f" ({error.msg}, column {error.colno})" if isinstance(error, json.JSONDecodeError) else ""
@@ -64,35 +64,35 @@ def parse_trace(name: str, text: str, block_tokens: int) -> list[Request]:
 
 def _line(values: Any, own_name: str, block_tokens: int) -> _Line:
     if not isinstance(values, dict):
-        raise LoadError("a line", "must be an object with timestamp, input_length and output_length")
+        raise LaunchError("a line must be an object with timestamp, input_length and output_length")
     values = {key: value for key, value in values.items() if value is not None}
-    if whole("version", values.get("version", VERSION)) > VERSION:
-        raise LoadError("version", f"is {values['version']}, and this release of Baton reads only {VERSION}; upgrade")
+    if _whole("version", values.get("version", VERSION)) > VERSION:
+        raise LaunchError(f"version is {values['version']}, and this release of Baton reads only {VERSION}; upgrade")
     for field in ("timestamp", "input_length", "output_length"):
         if field not in values:
-            raise LoadError(field, "is missing")
-    length = whole("input_length", values["input_length"], most=MAX_TOKENS)
+            raise LaunchError(f"{field} is missing")
+    length = _whole("input_length", values["input_length"], most=MAX_TOKENS)
     if "pieces" in values:
         pieces = _pieces(values["pieces"], length)
     else:
         pieces = _blocks(values.get("hash_ids", []), length, block_tokens, own_name)
     return _Line(
-        number("timestamp", values["timestamp"], zero=True) / 1000,
+        _number("timestamp", values["timestamp"]) / 1000,
         _name("conversation", values.get("conversation", own_name)),
-        number("delay", values.get("delay", 0), zero=True) / 1000,
+        _number("delay", values.get("delay", 0)) / 1000,
         pieces,
-        max(1, whole("output_length", values["output_length"], least=0, most=MAX_TOKENS)),
+        max(1, _whole("output_length", values["output_length"], least=0, most=MAX_TOKENS)),
     )
 
 
 def _blocks(ids: Any, length: int, block_tokens: int, own_name: str) -> tuple[Piece, ...]:
     """What has no id is shared with nothing: the whole prompt, or a last block that is not full."""
     if not isinstance(ids, list):
-        raise LoadError("hash_ids", f"must be a list, got {shown(ids)}")
+        raise LaunchError(f"hash_ids must be a list, got {_shown(ids)}")
     starts = range(0, length, block_tokens)
     if ids and len(ids) not in (length // block_tokens, len(starts)):
         problem = f"has {len(ids)} ids, but an input_length of {length} is {len(starts)} blocks of {block_tokens}"
-        raise LoadError("hash_ids", f"{problem}; for another size, set block_tokens")
+        raise LaunchError(f"hash_ids {problem}; for another size, set block_tokens")
     pieces = [Piece(_name("hash_ids", id), min(block_tokens, length - at)) for id, at in zip(ids, starts, strict=False)]
     rest = length - len(ids) * block_tokens
     return (*pieces, Piece(own_name, rest)) if rest > 0 else tuple(pieces)
@@ -100,10 +100,10 @@ def _blocks(ids: Any, length: int, block_tokens: int, own_name: str) -> tuple[Pi
 
 def _pieces(pairs: Any, length: int) -> tuple[Piece, ...]:
     if not isinstance(pairs, list) or not all(isinstance(each, list) and len(each) == 2 for each in pairs):
-        raise LoadError("pieces", f"must be a list of [name, length] pairs, got {shown(pairs)}")
-    pieces = tuple(Piece(_name("pieces", name), whole("a length in pieces", size)) for name, size in pairs)
+        raise LaunchError(f"pieces must be a list of [name, length] pairs, got {_shown(pairs)}")
+    pieces = tuple(Piece(_name("pieces", name), _whole("a length in pieces", size)) for name, size in pairs)
     if (total := sum(piece.length for piece in pieces)) != length:
-        raise LoadError("pieces", f"add up to {total} tokens, but input_length is {length}")
+        raise LaunchError(f"pieces add up to {total} tokens, but input_length is {length}")
     return pieces
 
 
@@ -112,4 +112,32 @@ def _name(field: str, value: Any) -> int | str:
         return int(value)
     if type(value) is int or (isinstance(value, str) and value.isprintable()):
         return value
-    raise LoadError(field, f"takes whole numbers or strings, got {shown(value)}")
+    raise LaunchError(f"{field} takes whole numbers or strings, got {_shown(value)}")
+
+
+def _shown(value: object) -> str:
+    text = repr(value)
+    return text if len(text) <= 40 else f"{text[:37]}..."
+
+
+def _number(field: str, value: Any) -> float:
+    """A finite number from 0. Text that spells one will do."""
+    try:
+        found = math.nan if isinstance(value, bool) else float(value)
+    except (TypeError, ValueError, OverflowError):
+        found = math.nan
+    if not math.isfinite(found) or found < 0:
+        raise LaunchError(f"{field} must be a number of at least 0, got {_shown(value)}")
+    return found
+
+
+def _whole(field: str, value: Any, least: int = 1, most: int | None = None) -> int:
+    try:
+        found = int(value) if isinstance(value, str) or int(value) == value else None
+    except (TypeError, ValueError, OverflowError):
+        found = None
+    if found is None or isinstance(value, bool) or found < least:
+        raise LaunchError(f"{field} must be a whole number of at least {least}, got {_shown(value)}")
+    if most is not None and found > most:
+        raise LaunchError(f"{field} must be at most {most:,}, got {_shown(value)}")
+    return found

@@ -50,6 +50,11 @@ def test_what_the_user_sets_stays(monkeypatch):
     assert (settings.fleet.prefill_workers, *defaults_of(settings)) == (1, 0.7, 512)
 
 
+def test_a_null_in_a_file_leaves_a_gpu_its_default(monkeypatch, tmp_path):
+    (tmp_path / "c.yaml").write_text("mem_fraction_static:\nchunked_prefill_size: null")
+    assert defaults_of(parsed(monkeypatch, 1, f"--config {tmp_path}/c.yaml")) == (0.9, 2048)
+
+
 def test_a_worker_that_is_started_alone_has_the_same_defaults(monkeypatch):
     settings = parsed(monkeypatch, 1, command=worker)
     assert defaults_of(settings) == (0.9, 2048)

@@ -24,7 +24,7 @@ def test_the_examples_in_a_help_are_accepted(command, tmp_path, monkeypatch, cap
     monkeypatch.setenv("HOME", str(tmp_path))
     with contextlib.suppress(SystemExit):
         cli.module_of(command).parse(["--help"]) if command else cli.main(["--help"])
-    examples = re.findall(r"^example:\n  baton (.*)", capsys.readouterr().out, re.MULTILINE)
+    examples = re.findall(r"^ *example:\n +baton (.*)", capsys.readouterr().out, re.MULTILINE)
     assert examples
     for name, *arguments in map(shlex.split, examples):
         assert name == (command or "serve")

@@ -72,6 +72,8 @@ def test_a_bad_file_is_refused_with_its_line(tmp_path: Path, content: str, messa
         ("serve --host-memory nan", "--host-memory must be a number"),
         ("serve --port 70000", "--port must be between"),
         ("serve --port", "--port: expected one argument"),
+        ("serve -threads 2", "did you mean --threads?"),
+        ("serve --fresh=", "--fresh must be true or false"),
         ("serve my/model", "--model-path"),
         ("serve --config /no/such.yaml", "cannot read /no/such.yaml"),
         ("serve --disaggregation-mode decode", "is for `baton worker`"),
@@ -84,6 +86,16 @@ def test_a_bad_command_line_gets_one_line(flags: str, message: str) -> None:
     result = subprocess.run([sys.executable, "-m", "baton", *flags.split()], capture_output=True, timeout=60)
     (line,) = result.stderr.decode().splitlines()
     assert result.returncode == 1 and message in line
+
+
+def test_a_flag_may_be_spelled_in_any_of_its_ways() -> None:
+    flags = "--tensor_parallel_size=2", "--fresh", "--device", "CPU", "--allowed-hosts", '["a", "b"]', "--host=-x"
+    expected = Settings.of(tp_size=2, fresh=True, device="cpu", allowed_hosts=["a", "b"], host="-x", dp_size=3)
+    assert parse(*flags, BATON_DATA_PARALLEL_SIZE="3") == expected
+    with pytest.raises(LaunchError, match="BATON_DATA_PARALLEL_SIZE must be a whole number"):
+        parse(BATON_DATA_PARALLEL_SIZE="x")
+    with pytest.raises(LaunchError, match="--port must be between 0 and 65535, got -1"):
+        parse("--port", -1)
 
 
 def test_only_a_near_miss_among_variables_gets_a_warning(capsys: pytest.CaptureFixture[str]) -> None:
@@ -130,6 +142,7 @@ def test_a_key_file_reads_the_same_however_it_was_saved(tmp_path: Path, content:
     ("flags", "file", "message"),
     [
         (["--api-key", ""], "", "--api-key is empty"),
+        (["--api-key", "--fresh"], "", "--api-key: expected one argument"),
         (["--api-key-file", ""], "", "--api-key-file is empty"),
         (["--api-key", "a", KEY], "", "unexpected argument"),
         ([f"--api-key {KEY}"], "", "unknown flag --api-key"),

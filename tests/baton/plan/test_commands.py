@@ -128,7 +128,7 @@ def test_a_flag_for_the_hardware_beats_either_kind_in_a_config():
 @pytest.mark.parametrize("written", ["64, 256", "[64, 256]", "\n  - 64\n  - 256"])
 def test_a_config_may_spell_a_list_as_yaml_does(written):
     Path("c.yaml").write_text(f"{ESTIMATED}devices: 2\nchunk_sizes: {written}")
-    assert recommend.parse(["--config", "c.yaml"])[1].chunk_sizes == ["64", "256"]
+    assert recommend.parse(["--config", "c.yaml"])[1].chunk_sizes == [64, 256]
 
 
 def test_another_card_takes_its_figures(capsys):

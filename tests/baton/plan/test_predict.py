@@ -3,7 +3,6 @@
 import pytest
 from msgspec.structs import replace
 
-from baton.bench.load.description import Load
 from baton.bench.load.generate import make_requests
 from baton.bench.load.results import Targets
 from baton.plan.cost import CostModel, Host, Network, Router, Transfer
@@ -12,6 +11,7 @@ from baton.plan.recommend import Candidate, Search
 from baton.plan.scenario import Scenario
 from engine.errors import LaunchError
 from engine.settings import Settings
+from tests.baton.loads import load_of
 
 # A step takes 20 ms, and 1 ms for each token. A drafter's pass takes 1 ms.
 COSTS = CostModel(
@@ -33,7 +33,7 @@ COSTS = CostModel(
 
 
 def scenario(load, costs=COSTS, extras=(), **settings):
-    load = Load.parse({"requests": 1, "input_tokens": 100, "output_tokens": 11} | load)
+    load = load_of({"requests": 1, "input_tokens": 100, "output_tokens": 11} | load)
     settings = Settings.of(**{"prefill_workers": 0} | settings)
     return Scenario(settings, lambda _: costs, load, make_requests(load), **dict(extras))
 

@@ -38,7 +38,7 @@ def test_a_run_with_prompts_that_the_model_writes(target, tmp_path):
     ("flags", "message"),
     [
         ("", "pass --output"),
-        ("--output head --minutes 0", "--minutes must be more than 0"),
+        ("--output head --minutes 0", "--minutes must be a number above 0"),
         ("--output head --minutes nan", "--minutes must be a number"),
         ("--output head --prompts absent.txt", "cannot read absent.txt"),
         ("--output head --epochs 3", "--epochs"),

@@ -5,11 +5,12 @@ from statistics import mean, stdev
 
 import pytest
 
-from baton.bench.load.description import Lengths, Load, LoadError
+from baton.bench.load.description import Lengths, Load
 from baton.bench.load.generate import make_requests
 from baton.bench.load.request import Pacer
 from baton.bench.load.trace import format_trace
 from engine.errors import LaunchError
+from tests.baton.loads import load_of
 
 IDS = range(100, 30000)
 LINE = {"timestamp": 0, "input_length": 600, "output_length": 5, "hash_ids": [7, 8]}
@@ -17,7 +18,7 @@ LINE = {"timestamp": 0, "input_length": 600, "output_length": 5, "hash_ids": [7,
 
 def replay(*lines, **fields):
     text = "\n".join(each if isinstance(each, str) else json.dumps(each) for each in lines)
-    return make_requests(Load.parse({"trace": "t.jsonl", **fields}), lambda path: text)
+    return make_requests(load_of({"trace": "t.jsonl", **fields}), lambda path: text)
 
 
 def test_a_seed_fixes_the_requests_and_the_rate_changes_only_their_times():
@@ -32,14 +33,14 @@ def test_a_seed_fixes_the_requests_and_the_rate_changes_only_their_times():
 
 
 def test_prompts_share_their_prefix_and_nothing_else():
-    load = Load.parse({"kind": "shared_prefix", "prefixes": "3", "prefix-tokens": 20, "input_tokens": 6})
+    load = load_of({"kind": "shared-prefix", "prefixes": "3", "prefix-tokens": 20, "input_tokens": 6})
     prompts = [each.tokens(IDS) for each in make_requests(load)]
     assert {len(each) for each in prompts} == {26}
     assert len({tuple(each[:20]) for each in prompts}) == 3
     assert len({tuple(each[20:]) for each in prompts}) == 64
     assert all(token in IDS for each in prompts for token in each)
     assert make_requests(load)[0].tokens(IDS, salt=1)[:20] not in [each[:20] for each in prompts]
-    assert Load.parse(json.loads(json.dumps(load.as_json()))) == load
+    assert load_of(json.loads(json.dumps(load.as_json()))) == load
 
 
 def test_a_conversation_keeps_its_place_until_its_last_turn_ends():
@@ -63,21 +64,20 @@ def test_a_free_place_does_not_bring_an_arrival_forward():
     ("values", "message"),
     [
         ({"kind": "zipf"}, "kind must be one of random"),
-        ({"rate": "nan"}, "rate must be a number above 0"),
+        ({"rate": "nan"}, "rate must be a number, got 'nan'"),
         ({"rate": 0}, "rate must be a number above 0"),
         ({"concurrency": 1.5}, "concurrency must be a whole number"),
         ({"requests": True}, "requests must be a whole number"),
-        ({"input_tokens": "9-3"}, "input_tokens must be a count"),
-        ({"output_tokens": -4}, "output_tokens must be a count"),
+        ({"input_tokens": "9-3"}, "input-tokens must be a count"),
+        ({"output_tokens": -4}, "output-tokens must be a count"),
         ({"turns": 2}, "turns has no effect on a random load"),
         ({"kind": "trace"}, "trace must name a file"),
-        ({"reqests": 3}, "reqests is not known; did you mean requests"),
+        ({"reqests": 3}, "reqests; did you mean --requests"),
     ],
 )
 def test_a_bad_description_names_the_field(values, message):
-    with pytest.raises(LoadError, match=message) as caught:
-        Load.parse(values)
-    assert caught.value.field == message.split()[0]
+    with pytest.raises(LaunchError, match=f"--{message}"):
+        load_of(values)
 
 
 def test_equal_hash_ids_give_equal_tokens():
@@ -104,7 +104,7 @@ def test_a_trace_can_be_stretched_cut_and_run_at_a_fixed_concurrency():
 
 @pytest.mark.parametrize("fields", [{"kind": "shared-prefix"}, {"kind": "multi-turn", "think_seconds": 0.25}])
 def test_a_recorded_trace_gives_the_same_requests(fields):
-    requests = make_requests(Load.parse({"requests": 9, "input_tokens": "5-50", **fields}))
+    requests = make_requests(load_of({"requests": 9, "input_tokens": "5-50", **fields}))
     expected = [each if each.turn else replace(each, wait=index) for index, each in enumerate(requests)]
     assert replay(*format_trace(enumerate(requests))) == expected
 

@@ -24,13 +24,13 @@ def test_tokens_of_a_burst_share_its_wait():
 
 @pytest.mark.parametrize(
     ("targets", "good"),
-    [({}, 3), ({"ttft_ms": 1000}, 2), ({"tpot_ms": 999}, 2), ({"gap_ms": 999}, 1), ({"e2e_ms": "2000"}, 1)],
+    [({}, 3), ({"ttft_ms": 1000}, 2), ({"tpot_ms": 999}, 2), ({"gap_ms": 999}, 1), ({"e2e_ms": 2000}, 1)],
 )
 def test_goodput_counts_completed_requests_within_the_targets(targets, good):
     cut = result(0, (0.5, 100))
     cut.fail(10, "cut")
     results = [result(0, (1, 1), (2, 1), (3, 1)), result(0, (3, 1), (4, 4)), result(0, (1, 1)), cut, result(0)]
-    summary = summarize(results, Targets.parse(targets))
+    summary = summarize(results, Targets(**targets))
     assert (summary.good_requests, summary.goodput, summary.good_share) == (good, good / 10, good / 5)
     assert (summary.completed, summary.output_tokens, summary.failures) == (3, 9, {"cut": 1, "no tokens": 1})
 
