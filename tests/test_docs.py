@@ -25,7 +25,7 @@ PAGES = [
 TOP = "baton|engine|disagg|server|tests|benchmarks|configs|docker|docs"
 NOT_IN_THE_REPOSITORY = {"docker/.env", "docker/baton.env", "docker/more.yaml"}  # the user writes them
 OTHER_PROGRAMS_FLAGS = {
-    *("--backend", "--network", "--no-recreate", "--shm-size", "--short"),
+    *("--backend", "--network", "--no-recreate", "--shm-size", "--short", "--loads", "--vllm"),
     *("--rollout-external-engine-addrs", "--sglang-router-ip"),
 }
 
