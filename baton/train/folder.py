@@ -3,7 +3,7 @@
 import fcntl
 import os
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from msgspec import Struct
 
 from engine.errors import LaunchError
 from engine.families.config import read_json
+from engine.machine.files import write_whole
 from engine.weights.torch_file import TorchFileError, read_torch_file
 
 STATE_VERSION = 2  #: An unfinished training job (`version` in `baton-training/state.json`)
@@ -97,19 +98,6 @@ class Folder:
     def finish(self) -> None:
         self._state.unlink()  # first, so that a kill cannot leave a state whose files are gone
         shutil.rmtree(self._work)
-
-
-def write_whole(path: Path, write: Callable[[Path], object]) -> None:
-    partial = path.with_name(f"{path.name}.partial")
-    write(partial)
-    with partial.open("rb") as file:
-        os.fsync(file.fileno())
-    partial.replace(path)
-    folder = os.open(path.parent, os.O_RDONLY)
-    try:
-        os.fsync(folder)  # or a power cut could undo the new name, and keep the deletions that follow it
-    finally:
-        os.close(folder)
 
 
 def write_tensors(path: Path, tensors: dict[str, Any]) -> None:

@@ -9,11 +9,12 @@ from safetensors.torch import save
 
 from baton.train.batches import Batch, batches
 from baton.train.corpus import Sample
-from baton.train.folder import read_tensors, write_tensors, write_whole
+from baton.train.folder import read_tensors, write_tensors
 from baton.train.muon import Muon
 from baton.train.students import Student
 from baton.train.teacher import Distillation, Teacher, choose_vocabulary
 from engine.families.config import load_config
+from engine.machine.files import write_whole
 from engine.spec.head_layout import FORMAT_VERSION
 from engine.weights.checkpoint import Checkpoint
 

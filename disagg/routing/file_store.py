@@ -16,10 +16,11 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from disagg.routing.desired import Desired
-from disagg.weights.store import WeightStore, sync_folder
+from disagg.weights.store import WeightStore
 from disagg.wire import HOW_TO_START_AFRESH
 from engine.errors import LaunchError
 from engine.identity import digest_of
+from engine.machine.files import sync_folder, write_whole
 from engine.machine.locks import try_lock
 from engine.settings import StateSettings
 
@@ -155,21 +156,13 @@ class FileStore:
             raise LaunchError(f"cannot read {path}: {error}; {HOW_TO_START_AFRESH}") from None
 
     def _write(self, desired: Desired) -> None:
-        path, draft = self.folder / _STATE, self.folder / f"{_STATE}.new"
-        try:
-            if desired == Desired():
-                path.unlink(missing_ok=True)
-            else:
-                contents = _Contents(FORMAT_VERSION, self._model_path, str(self.weights.folder), desired)
-                with draft.open("wb") as file:
-                    file.write(msgspec.json.format(msgspec.json.encode(contents)) + b"\n")
-                    file.flush()
-                    os.fsync(file.fileno())
-                draft.replace(path)
-        finally:
-            with suppress(OSError):
-                draft.unlink()
-        sync_folder(self.folder)
+        if desired == Desired():
+            (self.folder / _STATE).unlink(missing_ok=True)
+            sync_folder(self.folder)
+        else:
+            contents = _Contents(FORMAT_VERSION, self._model_path, str(self.weights.folder), desired)
+            text = msgspec.json.format(msgspec.json.encode(contents)) + b"\n"
+            write_whole(self.folder / _STATE, lambda path: path.write_bytes(text))
 
     def _let_go_of_other_weights(self) -> None:
         for weights in {each.folder: each for each in (self._earlier_weights, self.weights)}.values():

@@ -12,18 +12,10 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
+from engine.machine.files import sync_folder
 from engine.machine.locks import try_lock
 
 _FILE_NAME = re.compile(r"[0-9a-f]{32}\.(safetensors|part)")
-
-
-def sync_folder(folder: Path) -> None:
-    with suppress(OSError):  # some file systems cannot
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
 
 
 class Staged:
