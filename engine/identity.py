@@ -1,5 +1,7 @@
 """What computes a reply's bits and lays out its pages. Ranks with equal identities are interchangeable."""
 
+from collections.abc import Iterable, Mapping
+
 import xxhash
 from msgspec import Struct
 from msgspec.structs import astuple
@@ -33,3 +35,15 @@ class Identity(Struct, frozen=True):
 
 def digest_of(*parts: object) -> str:
     return xxhash.xxh3_128_hexdigest(repr(list(parts)).encode())
+
+
+def tensor_digest(dtype: str, chunks: Iterable[bytes | memoryview]) -> str:
+    """`dtype` is as torch prints it."""
+    digest = xxhash.xxh3_128()
+    for chunk in chunks:
+        digest.update(chunk)
+    return dtype + digest.hexdigest()
+
+
+def weights_digest(tensor_digests: Mapping[str, str]) -> str:
+    return digest_of(*sorted(tensor_digests.items()))

@@ -9,9 +9,9 @@ from itertools import groupby
 from pathlib import Path
 
 import msgspec
-import xxhash
 
 from disagg.weights.errors import UpdateFailed
+from engine.identity import tensor_digest, weights_digest
 
 Shape = tuple[int, ...]
 
@@ -69,13 +69,11 @@ def checkpoint_digest(tensors: Mapping[str, Stored]) -> str:
     """What a worker's `Checkpoint` makes of the same tensors."""
     digests, torch_names = {}, {stored: name for name, stored in DTYPES.items()}
     for name, stored in tensors.items():
-        digest = xxhash.xxh3_128()
         with stored.path.open("rb") as file:
             file.seek(stored.start)
-            for start in range(0, stored.entry.size, _CHUNK_BYTES):
-                digest.update(file.read(min(_CHUNK_BYTES, stored.entry.size - start)))
-        digests[name] = f"torch.{torch_names.get(stored.entry.dtype)}{digest.hexdigest()}"
-    return xxhash.xxh3_128_hexdigest(repr(sorted(digests.items())).encode())
+            sizes = (min(_CHUNK_BYTES, left) for left in range(stored.entry.size, 0, -_CHUNK_BYTES))
+            digests[name] = tensor_digest(f"torch.{torch_names.get(stored.entry.dtype)}", map(file.read, sizes))
+    return weights_digest(digests)
 
 
 def _read_header(path: Path) -> dict[str, Stored]:

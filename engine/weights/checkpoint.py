@@ -6,11 +6,11 @@ from functools import partial
 from pathlib import Path
 
 import torch
-import xxhash
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from engine.errors import LaunchError
+from engine.identity import tensor_digest, weights_digest
 from engine.weights.files import weight_files, weight_map
 from engine.weights.torch_file import TorchFileError, read_torch_file
 
@@ -56,8 +56,7 @@ class Checkpoint:
             raise LaunchError(f"{name} in {self.folder} has shape {list(self.shapes[name])}; expected {list(shape)}")
         tensor = self._readers[name]()
         if self.keeps_digests:
-            digest = xxhash.xxh3_128_hexdigest(tensor.view(-1).view(torch.uint8).numpy().data)
-            self._digests[name] = f"{tensor.dtype}{digest}"
+            self._digests[name] = tensor_digest(str(tensor.dtype), [tensor.view(-1).view(torch.uint8).numpy().data])
         self.on_read(tensor.numel())
         return tensor
 
@@ -66,7 +65,7 @@ class Checkpoint:
         unused = [name for name in self.shapes.keys() - self._digests if not name.endswith((".inv_freq", *ignored))]
         if unused:
             raise LaunchError(f"{self.folder} has {len(unused)} tensors that are not supported, such as {min(unused)}")
-        return xxhash.xxh3_128_hexdigest(repr(sorted(self._digests.items())).encode())
+        return weights_digest(self._digests)
 
 
 def _list_folder(folder: Path) -> list[Entry]:
