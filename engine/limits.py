@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from engine.errors import LaunchError
 from engine.families.config import ModelConfig
-from engine.settings import Settings
+from engine.settings import ParallelSettings, Settings, SpeculationSettings
 
 GIB = 1 << 30
 GPU_DEFAULTS = {"mem_fraction_static": 0.9, "chunked_prefill_size": 2048}
@@ -66,9 +66,9 @@ class Footprint:
     per_output: int  # `output_bytes`
     on_gpu: bool = False
 
-    def without_pages(self, limits: Limits, settings: Settings) -> int:
+    def without_pages(self, limits: Limits, speculation: SpeculationSettings) -> int:
         steps = limits.pass_tokens * self.per_step_token + limits.outputs * self.per_output
-        return self.weights + steps + self.on_gpu * _table_bytes(limits, settings)
+        return self.weights + steps + self.on_gpu * _table_bytes(limits, speculation)
 
 
 def dense_size(config: ModelConfig) -> int:
@@ -76,54 +76,51 @@ def dense_size(config: ModelConfig) -> int:
     return 0 if config.experts and len(config.experts.layers) == config.layers else config.intermediate_size
 
 
-def step_token_bytes(config: ModelConfig, settings: Settings, on_cuda: bool) -> int:
+def step_token_bytes(config: ModelConfig, settings: Settings, on_gpu: bool) -> int:
     """Of activations, for each token that a step may hold."""
-    real, rounded = _REAL_BYTES, 2 if on_cuda and settings.compute.dtype != "float32" else _REAL_BYTES
-    hidden, queries, ranks = config.hidden_size, config.heads * config.head_dim, settings.parallel.group_size
-    pooled, heads_split = (ranks, 1) if settings.parallel.pools_tokens else (1, ranks)
+    parallel, speculation = settings.parallel, settings.speculation
+    real, rounded = _REAL_BYTES, 2 if on_gpu and settings.compute.dtype != "float32" else _REAL_BYTES
+    hidden, queries, ranks = config.hidden_size, config.heads * config.head_dim, parallel.group_size
+    pooled, heads_split = (ranks, 1) if parallel.pools_tokens else (1, ranks)
     attention = real * (hidden + (queries + config.kv_width) // heads_split) + rounded * (hidden + queries)
-    mlp = rounded * (hidden + dense_size(config)) + real * hidden * settings.parallel.pools_tokens
+    mlp = rounded * (hidden + dense_size(config)) + real * hidden * parallel.pools_tokens
     # A GPU's collectives give each rank a share with room for every row.
     shares = real * hidden * pooled + rounded * (queries + dense_size(config))
     if experts := config.experts:
         results = real * experts.per_token * hidden
         routing = real * 3 * (experts.count + experts.per_token)
-        mlp += results + routing + real * (hidden + experts.size) + on_cuda * rounded * experts.per_token * experts.size
+        mlp += results + routing + real * (hidden + experts.size) + on_gpu * rounded * experts.per_token * experts.size
         shares += ranks * results
     # A head also holds three of the target's hidden states and a pair of its own, each again rounded.
-    head = (real * 6 + rounded * 5) * hidden if settings.speculation.speculative_draft_model_path else 0
-    return _models(settings) * (attention + mlp * pooled) + head + (shares * pooled if on_cuda and ranks > 1 else 0)
+    head = (real * 6 + rounded * 5) * hidden if speculation.speculative_draft_model_path else 0
+    return _models(speculation) * (attention + mlp * pooled) + head + (shares * pooled if on_gpu and ranks > 1 else 0)
 
 
-def output_bytes(vocab_size: int, settings: Settings, on_cuda: bool) -> int:
+def output_bytes(vocab_size: int, speculation: SpeculationSettings, on_gpu: bool) -> int:
     """Of logits and the sampler's scratch, for each output that a step may have."""
     sampler = _REAL_BYTES * _CUDA_SAMPLER_ROWS * vocab_size + vocab_size // 4 + _CUDA_OUTPUT_BYTES
-    return _REAL_BYTES * _models(settings) * vocab_size + on_cuda * sampler
+    return _REAL_BYTES * _models(speculation) * vocab_size + on_gpu * sampler
 
 
-def _table_bytes(limits: Limits, settings: Settings) -> int:
+def _table_bytes(limits: Limits, speculation: SpeculationSettings) -> int:
     """Of the rows' tokens and pages, and of rotations. A host backs only the part of a row that is used."""
     per_row = limits.row_length + limits.pages_for(limits.row_length)
-    return _REAL_BYTES * (limits.rows * per_row + _models(settings) * limits.row_length * _ROTATION_WIDTH)
+    return _REAL_BYTES * (limits.rows * per_row + _models(speculation) * limits.row_length * _ROTATION_WIDTH)
 
 
-def _models(settings: Settings) -> int:
+def _models(speculation: SpeculationSettings) -> int:
     """A drafter's activations are taken to be as wide as its target's."""
-    return 2 if settings.speculation.speculative_draft_model_path else 1
+    return 2 if speculation.speculative_draft_model_path else 1
 
 
-def host_memory(settings: Settings, free: int) -> tuple[int, int]:
+def host_memory(parallel: ParallelSettings, free: int) -> tuple[int, int]:
     """The bytes of a host that has `free`, and how many ranks share them."""
-    return int(
-        settings.parallel.host_memory * GIB
-    ) if settings.parallel.host_memory else free, settings.parallel.workers_per_host
+    return int(parallel.host_memory * GIB) if parallel.host_memory else free, parallel.workers_per_host
 
 
-def weight_sharers(settings: Settings) -> int:
+def weight_sharers(parallel: ParallelSettings) -> int:
     """How many ranks answer for one copy of the weights, on a device that shares them."""
-    return settings.parallel.weight_sharers or (
-        settings.parallel.workers_per_host if settings.parallel.group_size == 1 else 1
-    )
+    return parallel.weight_sharers or (parallel.workers_per_host if parallel.group_size == 1 else 1)
 
 
 def fit_limits(
@@ -143,7 +140,7 @@ def fit_limits(
         drafts=drafts,
     )
     share = memory // sharers
-    fixed = footprint.without_pages(wanted, settings)
+    fixed = footprint.without_pages(wanted, settings.speculation)
     page_bytes = footprint.per_page_token * wanted.page_size
     if settings.cache.max_total_tokens:
         pages, allowed = settings.cache.max_total_tokens // wanted.page_size, share

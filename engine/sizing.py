@@ -49,7 +49,8 @@ def size_rank(
             raise LaunchError(f"{error}. This fits: {advice}") from None
         raise
     device.reserve(
-        footprint.without_pages(limits, settings) + limits.pages * limits.page_size * footprint.per_page_token
+        footprint.without_pages(limits, settings.speculation)
+        + limits.pages * limits.page_size * footprint.per_page_token
     )
     if not settings.model.context_length and limits.context_length < config.max_positions:
         log.warning("context length is %d, what the KV pool holds", limits.context_length)
@@ -59,13 +60,13 @@ def size_rank(
 
 
 def _footprint(settings: Settings, loader: Loader, weights: int, page_width: int) -> Footprint:
-    device, config, on_cuda = loader.device, loader.config, loader.device.name.startswith("cuda")
+    device, config, on_gpu = loader.device, loader.config, loader.device.own_memory is not None
     return Footprint(
         weights=weights,
         per_page_token=page_width * device.dtype.itemsize,
-        per_step_token=step_token_bytes(config, settings, on_cuda),
-        per_output=output_bytes(config.vocab_size, settings, on_cuda),
-        on_gpu=device.own_memory is not None,
+        per_step_token=step_token_bytes(config, settings, on_gpu),
+        per_output=output_bytes(config.vocab_size, settings.speculation, on_gpu),
+        on_gpu=on_gpu,
     )
 
 
@@ -81,8 +82,8 @@ def _own_share(settings: Settings, loader: Loader, source: DrafterSource) -> tup
     # What another worker has loaded is missing from the free memory, and must not be paid for twice.
     loaded = int(loader.numbers(loader.sharding) * device.weight_bytes) if loader.is_loaded_on_host() else 0
     if device.room_to_share() >= (weights - loaded) * settings.parallel.group_size:
-        weights //= weight_sharers(settings)
-    memory, sharers = device.own_memory or host_memory(settings, available_memory(shared=loaded))
+        weights //= weight_sharers(settings.parallel)
+    memory, sharers = device.own_memory or host_memory(settings.parallel, available_memory(shared=loaded))
     return memory, sharers, weights
 
 

@@ -76,7 +76,7 @@ def measure(settings: Settings, seconds: float, progress: Callable[[float], obje
         vocab_size=config.vocab_size,
         max_positions=config.max_positions,
         memory_bytes=device.own_memory[0] if device.own_memory else host_memory,
-        activation_bytes_per_token=step_token_bytes(config, settings, device.name.startswith("cuda")),
+        activation_bytes_per_token=step_token_bytes(config, settings, on_gpu=not on_cpu),
         target=target,
         host=host,
         transfer=transfer,

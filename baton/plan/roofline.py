@@ -91,7 +91,7 @@ def estimate(card: Card, efficiency: float, settings: Settings) -> CostModel:
         vocab_size=config.vocab_size,
         max_positions=config.max_positions,
         memory_bytes=int(card.memory_gb * 1e9),
-        activation_bytes_per_token=step_token_bytes(config, settings, on_cuda=True),
+        activation_bytes_per_token=step_token_bytes(config, settings, on_gpu=True),
         target=roof.network(config, attention_ranks, mlp_ranks),
         host=_HOST,
         transfer=_TRANSFER,

@@ -103,15 +103,17 @@ def _networks(costs: CostModel, settings: Settings) -> list[Network]:
 def _limits(costs: CostModel, settings: Settings) -> Limits:
     networks, device = _networks(costs, settings), costs.settings.get("device")
     # A card has its memory to itself, whatever its host has.
-    memory, sharers = (costs.memory_bytes, 1) if device == "cuda" else host_memory(settings, costs.memory_bytes)
+    memory, sharers = (
+        (costs.memory_bytes, 1) if device == "cuda" else host_memory(settings.parallel, costs.memory_bytes)
+    )
     weights = sum(each.weight_bytes for each in networks)
     if device == "cpu":  # a host's workers map one copy
-        weights //= weight_sharers(settings)
+        weights //= weight_sharers(settings.parallel)
     footprint = Footprint(
         weights=weights,
         per_page_token=max(1, sum(each.kv_bytes_per_token for each in networks)),
         per_step_token=costs.activation_bytes_per_token,
-        per_output=output_bytes(costs.vocab_size, settings, on_cuda=device == "cuda"),
+        per_output=output_bytes(costs.vocab_size, settings.speculation, on_gpu=device == "cuda"),
         on_gpu=device == "cuda",
     )
     drafts = (

@@ -14,9 +14,7 @@ def usable_cores(root: Path = Path("/")) -> int:
 
 
 def allowed_cores() -> list[int]:
-    if hasattr(os, "sched_getaffinity"):
-        return sorted(os.sched_getaffinity(0))
-    return list(range(os.cpu_count() or 1))
+    return sorted(os.sched_getaffinity(0))
 
 
 def _quotas(root: Path) -> Iterator[float]:
