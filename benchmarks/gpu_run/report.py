@@ -4,6 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+from engine.machine.files import write_whole
+
 VERSION = 1
 _ERROR_LINES, _ERRORS, _LOG_LINES, _TABLE_ROWS = 6, 5, 25, 16
 
@@ -16,9 +18,7 @@ def read(path: Path) -> dict[str, Any]:
 
 
 def write(path: Path, value: dict[str, Any]) -> None:
-    """A kill leaves the old file or the new."""
-    (partial := path.with_suffix(".partial")).write_text(json.dumps(value, indent=1))
-    partial.replace(path)
+    write_whole(path, lambda partial: partial.write_text(json.dumps(value, indent=1)))
 
 
 def summary(name: str, stage: dict[str, Any], out: Path) -> str:
