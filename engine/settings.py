@@ -4,7 +4,7 @@ A class takes the group that it reads. Only the code that puts a process togethe
 """
 
 from dataclasses import asdict, dataclass, field, fields, replace
-from typing import Any, Literal
+from typing import Any, Literal, dataclass_transform
 
 from engine.errors import LaunchError
 
@@ -36,9 +36,13 @@ def secret(help: str) -> Any:
     return field(default=None, repr=False, metadata=setting(None, help).metadata)
 
 
+@dataclass_transform(frozen_default=True)
 @dataclass(frozen=True)
 class SettingsGroup:
-    """Its fields are made by `setting`."""
+    """Each subclass is a frozen dataclass, whose fields are made by `setting`."""
+
+    def __init_subclass__(cls) -> None:
+        dataclass(frozen=True)(cls)
 
     def __post_init__(self) -> None:
         for each in fields(self):
@@ -51,7 +55,6 @@ class SettingsGroup:
                     raise LaunchError(f"{flag_of(each.name)} must be a number above 0, got {value:g}")
 
 
-@dataclass(frozen=True)
 class ModelSettings(SettingsGroup):
     """What is served, and how its text is read."""
 
@@ -66,7 +69,6 @@ class ModelSettings(SettingsGroup):
     trust_remote_code: bool = setting(False, "Accepted and ignored: a model's code is never run.")
 
 
-@dataclass(frozen=True)
 class HttpSettings(SettingsGroup):
     """The router's HTTP server, and who may call it."""
 
@@ -95,7 +97,6 @@ class HttpSettings(SettingsGroup):
             raise LaunchError("--allow-unauthenticated-admin cannot go with --api-key or --admin-api-key")
 
 
-@dataclass(frozen=True)
 class AdmissionSettings(SettingsGroup):
     """How much the router takes on."""
 
@@ -106,7 +107,6 @@ class AdmissionSettings(SettingsGroup):
     max_total_mask_bytes: int = setting(2 << 30, "Most bytes of masks in all open requests; the largest fails.", low=1)
 
 
-@dataclass(frozen=True)
 class FleetSettings(SettingsGroup):
     """Which workers there are, and how they reach the router and each other."""
 
@@ -143,7 +143,6 @@ class FleetSettings(SettingsGroup):
             )
 
 
-@dataclass(frozen=True)
 class StateSettings(SettingsGroup):
     """Weight updates, and the router's saved state."""
 
@@ -166,7 +165,6 @@ class StateSettings(SettingsGroup):
     )
 
 
-@dataclass(frozen=True)
 class ParallelSettings(SettingsGroup):
     """A worker's ranks, and what they share on a host. With `serve` these size the decode workers."""
 
@@ -226,7 +224,6 @@ class ParallelSettings(SettingsGroup):
         return self.dp_size if self.pools_tokens else self.dp_size * self.tp_size
 
 
-@dataclass(frozen=True)
 class ComputeSettings(SettingsGroup):
     """A rank's device, and the numbers that it computes with."""
 
@@ -247,7 +244,6 @@ class ComputeSettings(SettingsGroup):
     disable_graph: bool = setting(False, "Launch kernels one by one.", aliases=("disable_cuda_graph",))
 
 
-@dataclass(frozen=True)
 class CacheSettings(SettingsGroup):
     """A rank's KV pool."""
 
@@ -262,7 +258,6 @@ class CacheSettings(SettingsGroup):
     disable_radix_cache: bool = setting(False, "Never reuse KV pages between requests.")
 
 
-@dataclass(frozen=True)
 class ScheduleSettings(SettingsGroup):
     """What goes into a step."""
 
@@ -273,7 +268,6 @@ class ScheduleSettings(SettingsGroup):
     disable_overlap_schedule: bool = setting(False, "Finish each step before planning the next.")
 
 
-@dataclass(frozen=True)
 class SpeculationSettings(SettingsGroup):
     """The drafter."""
 
@@ -315,7 +309,6 @@ class SpeculationSettings(SettingsGroup):
         return self.speculative_num_steps or (self.speculative_num_draft_tokens or 1) - 1 or None
 
 
-@dataclass(frozen=True)
 class ObservabilitySettings(SettingsGroup):
     """Logs and traces."""
 

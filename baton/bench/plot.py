@@ -14,7 +14,6 @@ class Curve(NamedTuple):
     name: str
     xs: Sequence[float]
     ys: Sequence[float]  # NaN leaves a point out
-    joined: bool = True
     notes: Sequence[str] = ()  # one beside each point
 
 
@@ -40,8 +39,7 @@ def draw(path: Path, title: str, panels: Sequence[Panel]) -> None:
     figure.suptitle(title, parse_math=False)
     for axes, panel in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True):
         for curve in panel.curves:
-            style = "o-" if curve.joined else "o"
-            axes.plot(curve.xs, curve.ys, style, label=curve.name, markersize=4, clip_on=False)
+            axes.plot(curve.xs, curve.ys, "o-", label=curve.name, markersize=4, clip_on=False)
             for note, *point in zip(curve.notes, curve.xs, curve.ys, strict=False):
                 axes.annotate(note, point, xytext=(4, 4), textcoords="offset points", fontsize="x-small")
         if panel.target is not None:

@@ -4,7 +4,7 @@ import asyncio
 import json
 import re
 import signal
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal, NamedTuple
 from urllib.parse import urlsplit
@@ -33,7 +33,6 @@ _FILES = ("output", "record", "plot")
 _KEY_HELP = {"api_key": "The server's key.", "api_key_file": "A file that holds the server's key."}
 
 
-@dataclass(frozen=True)
 class Bench(SettingsGroup):
     base_url: str = setting("http://127.0.0.1:30000", "The server's address, with or without /v1.")
     model: str | None = setting(None, "The model to ask for. Default: the first that the server lists.")

@@ -1,7 +1,7 @@
 """`baton predict`: simulates one fleet under one load."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 
 from baton.console import Progress
@@ -17,7 +17,6 @@ from server.files import check_outputs, write_text
 PREDICTION_VERSION = 1  #: A prediction (`version`)
 
 
-@dataclass(frozen=True)
 class Predicting(SettingsGroup):
     output: str = setting("prediction.json", "The file to write.")
 

@@ -1,7 +1,6 @@
 """`baton profile`: writes a cost model, measured on this machine or estimated for a GPU."""
 
 import signal
-from dataclasses import dataclass
 from pathlib import Path
 
 from baton.bench.report import columns, figure
@@ -18,7 +17,6 @@ from engine.settings import Settings, SettingsGroup, setting
 from server.files import check_outputs, write_text
 
 
-@dataclass(frozen=True)
 class Profiling(SettingsGroup):
     output: str = setting("cost-model.json", "The file to write.")
     seconds: float = setting(40.0, "How long to time steps. Each shape is timed once at least.", low=0.1, high=86400)

@@ -1,7 +1,6 @@
 """`baton recommend`: searches for the best fleet, and writes its config for `baton serve`."""
 
 import sys
-from dataclasses import dataclass
 from pathlib import Path
 
 import yaml
@@ -27,7 +26,6 @@ _CHUNK_SIZES = [128, 512, 2048]
 _DRAFT_LENGTHS = [0, 1, 2, 4]
 
 
-@dataclass(frozen=True)
 class Searching(SettingsGroup):
     devices: int | None = setting(None, "The budget: GPUs, or CPU workers like the one profiled.", low=1, high=4096)
     chunk_sizes: list[int] | None = setting(

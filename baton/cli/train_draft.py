@@ -5,25 +5,20 @@ import shlex
 import signal
 import sys
 import time
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from baton.console import ProgressLine, start_logging
 from baton.options import parse_options
 from baton.options.option import SETTINGS, by_name, options_of
-from baton.train.prompt_file import Messages, parse_prompts
-from engine.errors import LaunchError, RequestError
-from engine.settings import ModelSettings, Settings, SettingsGroup, setting
-from engine.weights.files import model_folder
-from server.files import read_text
-from server.model import ServedModel
+from baton.train.text import ModelText
+from engine.errors import LaunchError
+from engine.settings import Settings, SettingsGroup, setting
 
 _TARGET_SETTINGS = ("model_path", "chat_template", "device", "threads")
 _PLAIN_LINE_SECONDS = 30
-_BREAK = "\ue000"  # a private character that marks where a rendered conversation is cut off
 
 
-@dataclass(frozen=True)
 class Training(SettingsGroup):
     output: str = setting("", "A new or empty folder for the head, or one with an unfinished job.")
     minutes: float = setting(30.0, "Time for the whole job, earlier runs of it included.", positive=True)
@@ -83,49 +78,6 @@ def run(arguments: list[str]) -> None:
         f"  baton serve --model-path {shlex.quote(settings.model.model_path)} --speculative-algorithm {algorithm}"
         f" --speculative-draft-model-path {shlex.quote(str(order.output))}"
     )
-
-
-class ModelText:
-    """Text as the server would give it to the model. Without a chat template, a prompt is its text alone."""
-
-    def __init__(self, settings: ModelSettings) -> None:
-        model = ServedModel(settings, model_folder(settings.model_path, weights=False))
-        self._tokenizer, self._template, self.eos_ids = model.tokenizer, model.template, model.eos_ids
-        self._chat_encoder, self._vocab_size = model.chat_encoder, model.config.vocab_size
-
-    def encode_opener(self, opener: str) -> list[int]:
-        text = self._render([{"role": "user", "content": opener + _BREAK}])
-        return self._encode(text[: len(text.partition(_BREAK)[0])])  # only a slice keeps the template's marks
-
-    def encode_chat(self, messages: Messages) -> list[int]:
-        return self._encode(self._render(messages))
-
-    def decode(self, ids: list[int]) -> str:
-        shown = (id for id in ids if id not in self._tokenizer.special_ids and id not in self.eos_ids)
-        return b"".join(map(self._tokenizer.token_bytes, shown)).decode(errors="ignore")
-
-    def encode_file(self, path: Path) -> list[list[int]]:
-        prompts = []
-        for line, messages in parse_prompts(path, read_text(path)):
-            try:
-                prompts.append(self.encode_chat(messages))
-            except LaunchError as error:
-                raise LaunchError(f"{path}, line {line}: {error}") from None
-        return prompts
-
-    def _render(self, messages: Messages) -> str:
-        if self._template is None:
-            return "\n\n".join(each["content"] for each in messages)
-        try:
-            return self._template.render(messages, True, {})
-        except RequestError as error:
-            raise LaunchError(str(error)) from None
-
-    def _encode(self, text: str) -> list[int]:
-        ids = self._chat_encoder.encode(text) if self._template else self._tokenizer.encode(text)
-        if not ids or max(ids) >= self._vocab_size:
-            raise LaunchError(f"the tokenizer gives no tokens, or tokens that the model lacks, for {text[:60]!r}")
-        return ids
 
 
 class _Progress(ProgressLine):

@@ -1,6 +1,6 @@
 """The flags and config keys that the planning commands share: serve's own, the hardware's and the load's."""
 
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from functools import cache, partial
 from pathlib import Path
 
@@ -30,7 +30,6 @@ FLEET_SETTINGS = (
 OTHER_SETTINGS = [each.name for each in SERVE_OPTIONS if each.name not in FLEET_SETTINGS]
 
 
-@dataclass(frozen=True)
 class Gpu(SettingsGroup):
     gpu: str | None = setting(None, f"Estimate for this card: {', '.join(CARDS)}, or another with its figures.")
     gpu_memory_gb: float | None = setting(None, "The card's memory.", low=0.001, high=1e6)
@@ -56,7 +55,6 @@ class Gpu(SettingsGroup):
         return Card(self.gpu or "", **figures)
 
 
-@dataclass(frozen=True)
 class Simulation(SettingsGroup):
     cost_model: str | None = setting(None, "A file from `baton profile`, in place of --gpu.")
     network_gbit_s: float | None = setting(

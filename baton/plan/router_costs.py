@@ -4,8 +4,10 @@ import subprocess
 import sys
 import threading
 import time
+import timeit
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import count
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
@@ -132,9 +134,7 @@ def _time_decisions(workers: int) -> tuple[float, float]:
 
 
 def _median_cpu_seconds(action: Callable[[int], object]) -> float:
-    samples = []
-    for index in range(2 * _LARGE_FLEET):
-        began = time.thread_time()
-        action(index)
-        samples.append(time.thread_time() - began)
-    return median(samples)
+    indices = count()
+    return median(
+        timeit.repeat(lambda: action(next(indices)), timer=time.thread_time, number=1, repeat=2 * _LARGE_FLEET)
+    )

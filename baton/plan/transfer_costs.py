@@ -1,7 +1,7 @@
 """Times the KV transfer: copies of pages, and the real sockets with both of their ends in this process."""
 
 import secrets
-import time
+import timeit
 from collections.abc import Callable
 from contextlib import ExitStack
 
@@ -64,9 +64,4 @@ def _await(end: Listener | Dialer, messages: int) -> None:
 
 
 def _best_seconds(action: Callable[[], object]) -> float:
-    samples = []
-    for _ in range(_ROUNDS):
-        began = time.perf_counter()
-        action()
-        samples.append(time.perf_counter() - began)
-    return min(samples)
+    return min(timeit.repeat(action, number=1, repeat=_ROUNDS))

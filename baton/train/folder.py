@@ -15,6 +15,7 @@ from msgspec import Struct
 from engine.errors import LaunchError
 from engine.families.config import read_json
 from engine.machine.files import write_whole
+from engine.machine.locks import try_lock
 from engine.weights.torch_file import TorchFileError, read_torch_file
 
 STATE_VERSION = 2  #: An unfinished training job (`version` in `baton-training/state.json`)
@@ -56,10 +57,8 @@ class Folder:
         self._work.mkdir(parents=True, exist_ok=True)
         lock = os.open(self._work, os.O_RDONLY)
         try:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise LaunchError(f"another train-draft is writing to {self.path}") from None
+            if not try_lock(lock, self._work, fcntl.LOCK_EX):
+                raise LaunchError(f"another train-draft is writing to {self.path}")
             yield
         finally:
             os.close(lock)

@@ -18,9 +18,10 @@ from baton.train.clock import Clock, Deadline
 from baton.train.corpus import CorpusWriter, Sample, read_shard
 from baton.train.folder import Folder
 from baton.train.generate import Reply, Task, generate
-from baton.train.prompts import REPLY_TOKENS, GivenPrompts, Supply, Text, WrittenPrompts
+from baton.train.prompts import REPLY_TOKENS, GivenPrompts, Supply, WrittenPrompts
 from baton.train.recorder import Recorder
 from baton.train.students import Eagle3Student, MultiLayerStudent, Student
+from baton.train.text import ModelText
 from baton.train.trainer import Trainer
 from engine.assemble import Engine, assemble
 from engine.errors import LaunchError
@@ -67,7 +68,7 @@ OnProgress = Callable[[str, float, str], object]
 
 
 def train_draft(
-    order: Order, text: Text, on_progress: OnProgress, clock: Clock = time.monotonic, started: float | None = None
+    order: Order, text: ModelText, on_progress: OnProgress, clock: Clock = time.monotonic, started: float | None = None
 ) -> Report:
     """`started` is when, by `clock`, this run began."""
     started, folder = clock() if started is None else started, Folder(order.output)
@@ -80,7 +81,7 @@ def train_draft(
 
 class _Job:
     def __init__(
-        self, order: Order, text: Text, folder: Folder, on_progress: OnProgress, clock: Clock, started: float
+        self, order: Order, text: ModelText, folder: Folder, on_progress: OnProgress, clock: Clock, started: float
     ) -> None:
         self._order, self._folder, self._on_progress = order, folder, on_progress
         self._kind: type[Student] = MultiLayerStudent if order.multi_layer else Eagle3Student

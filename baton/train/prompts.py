@@ -6,11 +6,10 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterator
 from itertools import count
-from typing import Protocol
 
 from baton.train import seeds
 from baton.train.generate import Reply, Task
-from baton.train.prompt_file import Messages
+from baton.train.text import ModelText
 from engine.errors import LaunchError
 from engine.request import SamplingParams
 
@@ -20,22 +19,8 @@ _TEMPERATURE = 0.8  # of the replies that are not greedy
 _WHOLE_SENTENCES = re.compile(r".*[.?!](?=\s|$)", re.DOTALL)
 
 
-class Text(Protocol):
-    """The model's tokenizer and chat template."""
-
-    eos_ids: tuple[int, ...]
-
-    def encode_opener(self, opener: str) -> list[int]:
-        """A conversation that breaks off inside the user's first message."""
-
-    def encode_chat(self, messages: Messages) -> list[int]:
-        """A conversation, ready for the assistant's reply."""
-
-    def decode(self, ids: list[int]) -> str: ...
-
-
 class Supply(ABC):
-    def __init__(self, text: Text, context_length: int) -> None:
+    def __init__(self, text: ModelText, context_length: int) -> None:
         self._text, self._context_length = text, context_length
 
     @abstractmethod
@@ -75,7 +60,7 @@ class Supply(ABC):
 class GivenPrompts(Supply):
     """Goes round the prompts as often as time allows. Only the first round has greedy replies, which would repeat."""
 
-    def __init__(self, text: Text, context_length: int, prompts: list[list[int]]) -> None:
+    def __init__(self, text: ModelText, context_length: int, prompts: list[list[int]]) -> None:
         super().__init__(text, context_length)
         distinct = sorted({tuple(self.task(prompt, 0).prompt) for prompt in prompts})
         if len(distinct) < 2:
@@ -97,7 +82,7 @@ class GivenPrompts(Supply):
 class WrittenPrompts(Supply):
     """The model finishes a user's message from its first words, which even a small model does well."""
 
-    def __init__(self, text: Text, context_length: int, held_out: list[list[int]]) -> None:
+    def __init__(self, text: ModelText, context_length: int, held_out: list[list[int]]) -> None:
         super().__init__(text, context_length)
         self._held_out = held_out
         self._ready: deque[tuple[list[int], float]] = deque()

@@ -3,7 +3,7 @@
 import random
 import re
 from contextlib import suppress
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, fields
 from typing import Any, Literal, NamedTuple, get_args
 
 from engine.errors import LaunchError
@@ -51,7 +51,6 @@ class Lengths(NamedTuple):
         return str(self.low) if self.low == self.high else f"{self.low}-{self.high}"
 
 
-@dataclass(frozen=True)
 class Load(SettingsGroup):
     """Without `rate` or `concurrency`, everything arrives at once, or a trace at its own times.
 

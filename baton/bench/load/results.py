@@ -42,7 +42,6 @@ class Result:
         return sum(self.counts)
 
 
-@dataclass(frozen=True)
 class Targets(SettingsGroup):
     """A request is good if it completes within every target that is set."""
 

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from baton.cli import main
-from baton.cli.train_draft import ModelText
+from baton.train.text import ModelText
 from engine.settings import ModelSettings
 from server.routes.conversation import Conversation
 from tests.server.dialects import ID, served_model

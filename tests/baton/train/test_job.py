@@ -9,13 +9,13 @@ from itertools import islice
 import pytest
 import torch
 
-from baton.cli.train_draft import ModelText
 from baton.train.corpus import read_shard
 from baton.train.folder import Folder
 from baton.train.generate import Reply
 from baton.train.job import Order, train_draft
 from baton.train.prompts import GivenPrompts, WrittenPrompts
 from baton.train.students import Eagle3Student
+from baton.train.text import ModelText
 from baton.train.trainer import Trainer
 from engine.errors import LaunchError
 from engine.settings import Settings
