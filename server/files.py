@@ -4,10 +4,8 @@ import codecs
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
 
 from engine.errors import LaunchError
-from engine.families.config import read_json
 
 
 def read_text(path: Path) -> str:
@@ -24,11 +22,6 @@ def read_text(path: Path) -> str:
     if "\0" in text:
         raise LaunchError(f"{path} is not UTF-8 text; save the file as UTF-8")
     return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-def read_optional_json(path: Path) -> dict[str, Any]:
-    """The object in a JSON file, or an empty one if there is no such file."""
-    return read_json(path) if path.is_file() else {}
 
 
 def check_outputs(outputs: Mapping[str, Path], inputs: Iterable[Path]) -> None:

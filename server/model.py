@@ -6,9 +6,8 @@ from pathlib import Path
 from typing import TypeVar
 
 from engine.errors import RequestError
-from engine.families.config import load_config
+from engine.families.config import load_config, read_optional_json
 from engine.settings import ModelSettings
-from server.files import read_optional_json
 from server.lanes import Lanes
 from server.limits import CHARACTERS_PER_TOKEN, MAX_REQUEST_TOKENS, MAX_SHORT_CONTEXT_CHARACTERS, MAX_TEXT_CHARACTERS
 from server.text.control import ChatEncoder

@@ -107,8 +107,7 @@ def load_config(folder: Path) -> ModelConfig:
     named = raw.get("architectures") or [f"{str(raw.get('model_type', '')).title().replace('_', '')}ForCausalLM"]
     if not isinstance(named, list) or named[0] not in ARCHITECTURES:
         raise LaunchError(f"the architecture {named} of {folder} is not supported; these are: {ARCHITECTURES}")
-    generation = folder / "generation_config.json"
-    return parse_config(raw, named[0], read_json(generation) if generation.exists() else {})
+    return parse_config(raw, named[0], read_optional_json(folder / "generation_config.json"))
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -119,6 +118,11 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise LaunchError(f"{path} must hold a JSON object")
     return value
+
+
+def read_optional_json(path: Path) -> dict[str, Any]:
+    """The object in a JSON file, or an empty one if there is no such file."""
+    return read_json(path) if path.is_file() else {}
 
 
 def parse_config(raw: dict[str, Any], architecture: str, generation: dict[str, Any] | None = None) -> ModelConfig:

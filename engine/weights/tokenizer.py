@@ -13,7 +13,7 @@ from typing import Any
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from engine.errors import LaunchError
-from engine.families.config import read_json
+from engine.families.config import read_optional_json
 
 Config = dict[str, Any]
 
@@ -53,11 +53,13 @@ def declared_digest(folder: Path) -> bytes:
     """Of the tokens that the files beside tokenizer.json declare."""
     config = _config(folder)
     declared = {key: value for key, value in config.items() if key.endswith(("_token", "_tokens", "_tokens_decoder"))}
-    return hashlib.blake2b(repr((sorted(declared.items()), _optional(folder / "added_tokens.json"))).encode()).digest()
+    return hashlib.blake2b(
+        repr((sorted(declared.items()), read_optional_json(folder / "added_tokens.json"))).encode()
+    ).digest()
 
 
 def _assembled(saved: Tokenizer, folder: Path) -> LoadedTokenizer:
-    config, model = _config(folder), _optional(folder / "config.json")
+    config, model = _config(folder), read_optional_json(folder / "config.json")
     kind = _class_name(saved, config, model)
     backend = saved
     if kind in _CLASSES:
@@ -91,18 +93,14 @@ def _assembled(saved: Tokenizer, folder: Path) -> LoadedTokenizer:
     return LoadedTokenizer(backend, spellings)
 
 
-def _optional(path: Path) -> Config:
-    return read_json(path) if path.is_file() else {}
-
-
 def _config(folder: Path) -> Config:
     """`added_tokens_decoder` replaced the two older files, which count only without it."""
-    config = _optional(folder / "tokenizer_config.json")
+    config = read_optional_json(folder / "tokenizer_config.json")
     if "additional_special_tokens" in config and not config.get("extra_special_tokens"):
         config["extra_special_tokens"] = config.pop("additional_special_tokens")
     if "added_tokens_decoder" in config:
         return config
-    for key, value in _optional(folder / "special_tokens_map.json").items():
+    for key, value in read_optional_json(folder / "special_tokens_map.json").items():
         if key == "extra_special_tokens" and isinstance(value, list):
             value = [*(config.get(key) or ()), *value]
         config[key] = value | {"special": True} if key.endswith("_token") and isinstance(value, dict) else value
@@ -123,7 +121,7 @@ def _declared(saved: Tokenizer, config: Config, folder: Path, special: set[str])
     if "added_tokens_decoder" in config:
         tokens = {int(id): _token(token) for id, token in config["added_tokens_decoder"].items()}
     else:
-        older = _optional(folder / "added_tokens.json")
+        older = read_optional_json(folder / "added_tokens.json")
         tokens = {id: AddedToken(text, special=text in special) for text, id in older.items()}
         tokens |= saved.get_added_tokens_decoder()
     return [tokens[id] for id in sorted(tokens)]

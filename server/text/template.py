@@ -13,8 +13,9 @@ from jinja2.nodes import Node
 from jinja2.parser import Parser
 
 from engine.errors import LaunchError, RequestError
+from engine.families.config import read_optional_json
 from engine.weights.files import TEMPLATE_FILES
-from server.files import read_optional_json, read_text
+from server.files import read_text
 from server.text.authored import Spellings, is_own, joined, own
 from server.text.sandbox import Sandbox
 from server.text.tokenizer import Tokenizer

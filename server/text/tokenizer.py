@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 
+from engine.families.config import read_optional_json
 from engine.grammar.spelling import Spelling
 from engine.weights.tokenizer import load_tokenizer
-from server.files import read_optional_json
 
 
 class Tokenizer:
