@@ -1,6 +1,6 @@
 """What a request is and what comes back for it. Every process shares these types."""
 
-from typing import Literal
+from typing import Annotated, Literal, NamedTuple, get_args, get_origin, get_type_hints
 
 from msgspec import Struct
 
@@ -22,22 +22,32 @@ class Grammar(Struct, frozen=True):
     marker_ids: tuple[int, ...] = ()  # special tokens that count as their text, such as Mistral's [TOOL_CALLS]
 
 
+class Between(NamedTuple):
+    """The values that a request may give a parameter."""
+
+    low: float
+    high: float
+
+
 class SamplingParams(Struct, frozen=True, omit_defaults=True):
-    max_new_tokens: int | None = None  # None runs to the context limit; 0 only computes the prompt
-    min_new_tokens: int = 0
-    temperature: float = 1.0  # 0 is greedy
-    top_k: int = 0  # 0 is off
-    top_p: float = 1.0
-    min_p: float = 0.0
-    repetition_penalty: float = 1.0
+    """Kernels read a field from the column of the same name in `IntParam` or `RealParam` (engine/device/buffers.py)."""
+
+    # None runs to the context limit; 0 only computes the prompt.
+    max_new_tokens: Annotated[int | None, Between(0, 2**63 - 1)] = None
+    min_new_tokens: Annotated[int, Between(0, 2**31 - 1)] = 0
+    temperature: Annotated[float, Between(0, 100)] = 1.0  # 0 is greedy
+    top_k: Annotated[int, Between(0, 2**63 - 1)] = 0  # 0 is off
+    top_p: Annotated[float, Between(0, 1)] = 1.0
+    min_p: Annotated[float, Between(0, 1)] = 0.0
+    repetition_penalty: Annotated[float, Between(0.01, 100)] = 1.0
     repetition_counts_prompt: bool = True  # the other two penalties never do
-    frequency_penalty: float = 0.0
-    presence_penalty: float = 0.0
+    frequency_penalty: Annotated[float, Between(-2, 2)] = 0.0
+    presence_penalty: Annotated[float, Between(-2, 2)] = 0.0
     logit_bias: dict[int, float] = {}
     stop_token_ids: tuple[int, ...] = ()  # the model's EOS is here too, unless it is ignored
-    seed: int = 0  # taken modulo 2**64
+    seed: Annotated[int, Between(-(2**63), 2**64 - 1)] = 0  # taken modulo 2**64
     choice: int = 0  # which of a prompt's n samples this is
-    top_logprobs: int = 0
+    top_logprobs: Annotated[int, Between(0, MAX_TOP_LOGPROBS)] = 0
     score_from: int | None = None  # the first prompt position that gets a logprob, 1 or more
     grammar: Grammar | None = None
     mask: Literal["selected", "support"] | None = None  # report each token's mask, with one logprob or with all
@@ -101,19 +111,8 @@ class RequestOutput(Struct, frozen=True, omit_defaults=True, gc=False, rename={"
     finish: Finish | None = None
 
 
-_RANGES: dict[str, tuple[float, float]] = {
-    "temperature": (0, 100),
-    "top_p": (0, 1),
-    "min_p": (0, 1),
-    "repetition_penalty": (0.01, 100),
-    "frequency_penalty": (-2, 2),
-    "presence_penalty": (-2, 2),
-    "top_logprobs": (0, MAX_TOP_LOGPROBS),
-    "top_k": (0, 2**63 - 1),
-    "max_new_tokens": (0, 2**63 - 1),
-    "min_new_tokens": (0, 2**31 - 1),
-    "seed": (-(2**63), 2**64 - 1),
-}
+_HINTS = get_type_hints(SamplingParams, include_extras=True)
+_RANGES = {name: get_args(hint)[1] for name, hint in _HINTS.items() if get_origin(hint) is Annotated}
 
 
 def check_request(prompt: list[int], params: SamplingParams, vocab_size: int, context_length: int) -> None:

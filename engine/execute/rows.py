@@ -14,6 +14,9 @@ from engine.schedule.plan import Binding, Plan
 _INT32_MAX = 2**31 - 1
 # Below this, dividing by the temperature overflows float32. The distribution is the greedy one long before.
 _LOWEST_TEMPERATURE = 1e-12
+# A column holds the sampling parameter of its name, unless it is worked out below.
+_INTS = [(column, column.name.lower()) for column in IntParam]
+_REALS = [column.name.lower() for column in RealParam]
 
 
 def row_writes(plan: Plan, rows: Rows) -> Iterator[tuple[Tensor, Tensor]]:
@@ -48,7 +51,6 @@ def _ints(binding: Binding) -> list[int]:
         IntParam.PROMPT_LENGTH: binding.prompt_length,
         IntParam.MIN_LENGTH: min(binding.prompt_length + params.min_new_tokens, _INT32_MAX),
         IntParam.TOP_K: min(params.top_k, _INT32_MAX),
-        IntParam.TOP_LOGPROBS: params.top_logprobs,
         IntParam.BIAS_COUNT: len(params.logit_bias),
         IntParam.STOP_COUNT: len(params.stop_token_ids),
         IntParam.NOISE_LOW: noise_low,
@@ -57,17 +59,11 @@ def _ints(binding: Binding) -> list[int]:
         IntParam.PROBE_COUNT: len(params.probe_ids),
         IntParam.REPETITION_START: 0 if params.repetition_counts_prompt else binding.prompt_length,
     }
-    return [values[column] for column in IntParam]
+    return [values[column] if column in values else getattr(params, name) for column, name in _INTS]
 
 
 def _reals(binding: Binding) -> list[float]:
     params = binding.params
-    values = {
-        RealParam.TEMPERATURE: max(params.temperature, _LOWEST_TEMPERATURE) if params.temperature else 0.0,
-        RealParam.TOP_P: params.top_p,
-        RealParam.MIN_P: params.min_p,
-        RealParam.REPETITION_PENALTY: params.repetition_penalty,
-        RealParam.FREQUENCY_PENALTY: params.frequency_penalty,
-        RealParam.PRESENCE_PENALTY: params.presence_penalty,
-    }
-    return [values[column] for column in RealParam]
+    values = [getattr(params, name) for name in _REALS]
+    values[RealParam.TEMPERATURE] = max(params.temperature, _LOWEST_TEMPERATURE) if params.temperature else 0.0
+    return values
