@@ -12,7 +12,7 @@ from engine.execute.executor import DeviceExecutor
 from engine.families.config import ModelConfig, load_config
 from engine.layers.decoder import Decoder
 from engine.limits import Limits
-from engine.loop import Loop, OnWait
+from engine.loop import Loop, OnWait, vote_alone
 from engine.parallel.group import RankGroup
 from engine.parallel.tensor_parallel import LeadingExecutor
 from engine.schedule.scheduler import Scheduler
@@ -20,6 +20,8 @@ from engine.settings import Settings
 from engine.sizing import size_rank
 from engine.spec.choose import choose_drafter
 from engine.spec.drafter import DrafterSource
+from engine.trace.chrome import ChromeTracer
+from engine.trace.tracer import NO_TRACER
 from engine.weights.checkpoint import Checkpoint
 from engine.weights.files import model_folder
 from engine.weights.live import LiveWeights
@@ -38,6 +40,10 @@ class Engine:
     scheduler: Scheduler
     loop: Loop
 
+    def close(self) -> None:
+        self.loop.tracer.close()
+        self.device.close()
+
     def progress(self) -> int:
         """Grows with each kernel, each grammar mask and each tensor of an update."""
         return self.device.progress() + self.scheduler.masks_built + self.weights.tensors_loaded
@@ -55,13 +61,25 @@ def assemble(
     progress: Callable[[float], object] = lambda fraction: None,
     source: DrafterSource | None = None,
     group: RankGroup | None = None,
+    name: str = "",
 ) -> Engine:
-    """Raises LaunchError, before reading weights wherever it can. `source` replaces the settings' drafter."""
+    """Raises LaunchError, before reading weights wherever it can.
+
+    `source` replaces the settings' drafter. Only a rank with a `name` writes the settings' trace.
+    """
+    read = total = 0
+
+    def on_read(numbers: int) -> None:
+        nonlocal read
+        if total:  # sizing reads a few tensors first
+            read += numbers
+            progress(min(1.0, read / total))
+
     folder = model_folder(settings.model.model_path)
-    config, checkpoint = load_config(folder), Checkpoint(folder)
+    config, checkpoint = load_config(folder), Checkpoint(folder, on_read)
     sharding = _sharding(settings, group)
     sharding.check(config)
-    source = source or choose_drafter(settings.speculation, config, folder)
+    source = source or choose_drafter(settings.speculation, config, folder, on_read)
     device = open_device(settings.compute, settings.parallel)
     try:
         if group and not device.splits_exactly:
@@ -69,26 +87,23 @@ def assemble(
         loader = Loader(device, checkpoint, config, sharding)
         page_width = sharding.local(config).page_width + source.page_width
         limits = size_rank(settings, loader, source, page_width, group)
-        _report_reads([checkpoint, *source.checkpoints], progress)
+        total = sum(each.numbers for each in [checkpoint, *source.checkpoints])
         target = Decoder(Workspace(device, limits, page_width), loader.decoder())
         drafter = source.load(target)
         weights = LiveWeights(loader, drafter.identity, limits.page_size)
+        path, most_bytes = settings.observability.profile, settings.observability.profile_megabytes * 10**6
+        tracer = ChromeTracer(path, most_bytes, name, device) if path and name else NO_TRACER
+        parts = target, drafter, settings.compute, settings.speculation, tracer
         if group and group.rank == 0 and not sharding.pools_tokens:
-            executor: DeviceExecutor = LeadingExecutor(target, drafter, settings.compute, settings.speculation, group)
+            executor: DeviceExecutor = LeadingExecutor(*parts, group)
         else:
-            executor = DeviceExecutor(target, drafter, settings.compute, settings.speculation)
+            executor = DeviceExecutor(*parts, group.watchdog) if group else DeviceExecutor(*parts)
     except BaseException:
         device.close()
         raise
-    scheduler = Scheduler(
-        limits, weights.identity.digest, source.draft_length(), not settings.cache.disable_radix_cache
-    )
-    scheduler.shares_cores = device.shares_cores
-    loop = Loop(scheduler, executor, overlap=not settings.schedule.disable_overlap_schedule)
-    if group:
-        group.connect_device, executor.watchdog = device.connect, group.watchdog
-    if group and sharding.pools_tokens:
-        loop.vote = group.vote
+    reuses_pages, overlaps = not settings.cache.disable_radix_cache, not settings.schedule.disable_overlap_schedule
+    scheduler = Scheduler(limits, weights.identity.digest, source.draft_length(), reuses_pages, device.shares_cores)
+    loop = Loop(scheduler, executor, overlaps, group.vote if group and sharding.pools_tokens else vote_alone, tracer)
     return Engine(folder, config, weights, limits, device, executor, scheduler, loop)
 
 
@@ -97,15 +112,3 @@ def _sharding(settings: Settings, group: RankGroup | None) -> Sharding:
         return WHOLE
     split = Split(group.rank, group.size)
     return Sharding(group, attention=Split() if settings.parallel.pools_tokens else split, mlp=split)
-
-
-def _report_reads(checkpoints: list[Checkpoint], progress: Callable[[float], object]) -> None:
-    total, read = sum(each.numbers for each in checkpoints), 0
-
-    def on_read(numbers: int) -> None:
-        nonlocal read
-        read += numbers
-        progress(min(1.0, read / total))
-
-    for each in checkpoints:
-        each.on_read = on_read

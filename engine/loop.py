@@ -2,10 +2,12 @@
 
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from engine.schedule.plan import Masks, Plan, Result
 from engine.schedule.scheduler import Planned, Scheduler
+from engine.trace.tracer import NO_TRACER, Tracer
 
 OnWait = Callable[[], object]  # called as the host starts to wait for a step, and then at each poll
 POLL_SECONDS = 0.05  # each takes a core from the kernels, and what it brings in cannot be planned before the step ends
@@ -34,12 +36,21 @@ class Vote(NamedTuple):
     offer: int = 0  # the number of a change that this rank is ready to make, such as a pause or new weights
 
 
+def vote_alone(mine: Vote) -> list[Vote]:
+    return [mine]
+
+
+@dataclass
 class Loop:
     """Ranks that share collectives act on all their votes together, and never on what only one of them knows."""
 
-    def __init__(self, scheduler: Scheduler, executor: Executor, overlap: bool) -> None:
-        self.scheduler, self.executor, self.overlap = scheduler, executor, overlap
-        self.vote: Callable[[Vote], list[Vote]] = lambda mine: [mine]  # a group replaces it with its all-gather
+    scheduler: Scheduler
+    executor: Executor
+    overlap: bool
+    vote: Callable[[Vote], list[Vote]] = vote_alone  # in a group, its all-gather
+    tracer: Tracer = NO_TRACER
+
+    def __post_init__(self) -> None:
         self.counters: Counter[str] = Counter()
         self.agreed = False  # at the last step, every rank made the same offer
         self._in_flight: tuple[Planned, Step] | None = None
@@ -47,23 +58,24 @@ class Loop:
 
     def step(self, on_wait: OnWait = lambda: None, offer: int = 0) -> bool:
         """Launch step N, then commit step N-1. False if no rank has anything to do until input comes."""
-        planned = self.scheduler.plan()
-        plan, busy = planned.plan, bool(self._in_flight or self.scheduler.has_outputs)
-        votes = self.vote(Vote(plan.tokens, guard=plan.masked and bool(self._in_flight), busy=busy, offer=offer))
-        self.agreed = all(vote.offer == offer for vote in votes)
-        plan.rank_tokens = [vote.tokens for vote in votes]
-        launched = None
+        with self.tracer.host("plan"):
+            planned = self.scheduler.plan()
+        plan, masked, overlaps = planned.plan, planned.plan.masked, bool(self._in_flight)
+        with self.tracer.host("vote"):
+            votes = self.vote(Vote(plan.tokens, masked and overlaps, overlaps or self.scheduler.has_outputs, offer))
+        plan.rank_tokens, guards, busy, offers = map(list, zip(*votes, strict=True))
+        self.agreed, launched = set(offers) == {offer}, None
         if any(plan.rank_tokens):  # from here the plan is frozen: a row that ends still runs, and is dropped
             step = self.executor.launch(plan, self._paused)
-            if any(vote.guard for vote in votes):
+            if any(guards):
                 self._guard(on_wait)
-            step.sample(self.scheduler.masks(planned, step.drafts(on_wait), on_wait) if plan.masked else {})
+            step.sample(self._masks(planned, step.drafts(on_wait), on_wait) if masked else {})
             launched = planned, step
         self._commit(on_wait)
         self._in_flight, self._paused = launched, not launched
         if not self.overlap:
             self._commit(on_wait)
-        return bool(launched) or any(vote.busy for vote in votes)
+        return bool(launched) or any(busy)
 
     def settle(self, on_wait: OnWait = lambda: None) -> None:
         """Leave no step in flight."""
@@ -72,9 +84,16 @@ class Loop:
 
     def _guard(self, on_wait: OnWait) -> None:
         self.counters["guard_syncs"] += 1
-        self._commit(on_wait)
+        with self.tracer.host("guard"):
+            self._commit(on_wait)
+
+    def _masks(self, planned: Planned, drafts: list[list[int]], on_wait: OnWait) -> Masks:
+        with self.tracer.host("masks"):
+            return self.scheduler.masks(planned, drafts, on_wait)
 
     def _commit(self, on_wait: OnWait) -> None:
         if self._in_flight:
             (planned, step), self._in_flight = self._in_flight, None
-            self.scheduler.commit(planned, step.result(on_wait))
+            result = step.result(on_wait)
+            with self.tracer.host("commit"):
+                self.scheduler.commit(planned, result)

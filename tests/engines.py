@@ -40,11 +40,13 @@ class Reply:
 
 @contextmanager
 def running(model, **settings):
-    engine = assemble(Settings.of(model_path=str(model), **{"device": "cpu", "max_total_tokens": 8192, **settings}))
+    engine = assemble(
+        Settings.of(model_path=str(model), **{"device": "cpu", "max_total_tokens": 8192, **settings}), name="rank"
+    )
     try:
         yield engine
     finally:
-        engine.device.close()
+        engine.close()
 
 
 @cache

@@ -2,6 +2,7 @@
 
 import random
 
+from baton.sim.device import Timing
 from baton.sim.engine import SimulatedEngine
 from baton.sim.layout import Layout
 from baton.sim.models import CheckedModel, hashes_of, token_after
@@ -21,7 +22,7 @@ class RandomDraftLength(DraftLength):
 def simulated_engine(limits, seed=0, overlap=True):
     rng = random.Random(seed)
     lengths = RandomDraftLength(limits.drafts, rng)
-    return SimulatedEngine(LAYOUTS[overlap], limits, CheckedModel(limits), rng, draft_length=lengths)
+    return SimulatedEngine(LAYOUTS[overlap], limits, CheckedModel(limits), rng, Timing(), draft_length=lengths)
 
 
 def expected_reply(prompt, params, context_length):

@@ -1,13 +1,12 @@
 """A whole fleet on one virtual clock."""
 
-from collections.abc import Callable
-from functools import partial
 from itertools import count
 from typing import NamedTuple, Self
 
 from baton.sim.clock import Clock, Resource
 from baton.sim.device import RankGroup
-from baton.sim.layout import Batch, Layout, Workers
+from baton.sim.hooks import NO_HOOKS, Hooks
+from baton.sim.layout import Layout, Workers
 from baton.sim.models import BlankModel, CheckedModel, Model
 from baton.sim.network import ROUTER, Message, Network
 from baton.sim.rank import Rank
@@ -19,13 +18,6 @@ from engine.errors import LaunchError
 from engine.settings import Role
 
 _START_SECONDS = 60.0
-
-
-class StepReport(NamedTuple):
-    rank: str
-    time: float
-    batch: Batch
-    requests: list[str]  # those that it committed work for, by their ids on the wire: sorted, and each once
 
 
 class RankUsage(NamedTuple):
@@ -48,16 +40,14 @@ class Usage(NamedTuple):
 class Cluster:
     """Entering it waits until every worker is in service. With `checked`, pages have contents and replies are real."""
 
-    def __init__(self, layout: Layout, checked: bool = False) -> None:
+    def __init__(self, layout: Layout, checked: bool = False, hooks: Hooks = NO_HOOKS) -> None:
         self.layout, self.clock = layout, Clock()
         self.ranks: dict[str, Rank] = {}
-        self.on_start: Callable[[Rank], object] = lambda rank: None
-        self._checked, self._numbers = checked, count()
-        self._on_step: Callable[[StepReport], object] | None = None
+        self._checked, self._hooks, self._numbers = checked, hooks, count()
         self._page_scale = layout.page_bytes / self._model(layout.workers[0]).page_bytes
-        self.network = Network(self.clock, self._page_scale)
+        self.network = Network(self.clock, self._page_scale, hooks)
         self.store = MemoryStore()
-        self._start_router()
+        self.router = SimulatedRouter(self.clock, self.network, layout, self.store)
         for workers in layout.workers:
             for _ in range(workers.count):
                 self.start(workers)
@@ -75,16 +65,6 @@ class Cluster:
     def fleet(self) -> Fleet:
         return self.router.fleet
 
-    @property
-    def on_step(self) -> Callable[[StepReport], object] | None:
-        return self._on_step
-
-    @on_step.setter
-    def on_step(self, callback: Callable[[StepReport], object]) -> None:
-        self._on_step = callback
-        for rank in self.ranks.values():
-            self._watch(rank)
-
     def usage(self) -> Usage:
         return Usage(self._busy(self.router.thread), [self._usage(rank) for rank in self.ranks.values()])
 
@@ -100,10 +80,8 @@ class Cluster:
         for index in range(workers.dp_size):
             info = wire.RankInfo(worker, 0, workers.role, index, (0,), voters)
             group = shared if voters > 1 else RankGroup(self.clock, 1)
-            rank = Rank(self.clock, self.network, self.layout, workers, info, group, self._model(workers))
+            rank = Rank(self.clock, self.network, self.layout, workers, info, group, self._model(workers), self._hooks)
             self.ranks[rank.name] = rank
-            self._watch(rank)
-            self.on_start(rank)
         return worker
 
     def ranks_of(self, worker: str) -> list[Rank]:
@@ -118,10 +96,11 @@ class Cluster:
         """What is on its way to the old one is lost. What workers send meanwhile waits in their queues."""
         self.router.is_up = False
         queued: list[tuple[str, Message, bytes, memoryview]] = []
-        self.network.nodes[ROUTER].deliver = lambda *message: queued.append(message)
+        nodes = self.network.nodes
+        nodes[ROUTER] = nodes[ROUTER]._replace(deliver=lambda *message: queued.append(message))
 
         def start() -> None:
-            self._start_router()
+            self.router = SimulatedRouter(self.clock, self.network, self.layout, self.store)
             for message in queued:
                 self.router.deliver(*message)
 
@@ -132,26 +111,11 @@ class Cluster:
         for rank in self.ranks.values():
             rank.host.process.kill()
 
-    def _start_router(self) -> None:
-        self.router = SimulatedRouter(self.clock, self.network, self.layout, self.store)
-        self.submit = self.router.submit
-
     def _model(self, workers: Workers) -> Model:
         return CheckedModel(workers.limits) if self._checked else BlankModel(self.layout.vocab_size)
 
-    def _watch(self, rank: Rank) -> None:
-        if self._on_step:
-            rank.engine.scheduler.on_commit = partial(self._report, self._on_step, rank)
-
-    def _report(self, callback: Callable[[StepReport], object], rank: Rank, requests: list[str]) -> None:
-        callback(StepReport(rank.name, self.clock.now, rank.engine.last_batch, requests))
-
     def _usage(self, rank: Rank) -> RankUsage:
-        device, outward, inward = (
-            self._busy(rank.host.group),
-            self._busy(rank.node.outward),
-            self._busy(rank.node.inward),
-        )
+        device, outward, inward = self._busy(rank.host.group), *map(self._busy, (rank.node.outward, rank.node.inward))
         return RankUsage(rank.name, rank.info.role, device, rank.host.busy, outward, inward, rank.engine.peak_pages)
 
     def _busy(self, part: RankGroup | Resource) -> float:

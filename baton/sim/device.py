@@ -1,15 +1,19 @@
 """When things happen on a rank: its host's waits, its device's passes, and the votes of ranks that run in lockstep."""
 
 from collections import deque
-from collections.abc import Callable
 from dataclasses import dataclass
 from math import inf
 
 from baton.sim.clock import Clock, Process
+from baton.sim.hooks import Hooks
 from baton.sim.layout import Batch, Workers
 from baton.sim.models import Violation
+from baton.sim.network import Sockets
 from disagg import wire
+from disagg.workers.session import Session
 from engine.loop import POLL_SECONDS, OnWait, Vote
+
+_LOAD_SECONDS = 0.05  # to replace the weights
 
 
 @dataclass
@@ -32,7 +36,7 @@ class RankGroup:
         self.busy = self.free_at = 0.0
         self.wedged_until = 0.0
         self.ballot: dict[Host, Vote] = {}
-        self.is_rung = False
+        self.is_woken = False
         self._clock, self._kernels = clock, 0
         self._passes: deque[Pass] = deque([Pass(launches=size, ready_at=0.0)], maxlen=2)
 
@@ -66,68 +70,96 @@ class RankGroup:
             host.process.wake_at(self._clock.now)
 
 
-class Host:
-    """The thread of one rank's loop. It is also that rank's `IdleSleeper`."""
+class Timing:
+    """When an engine's work is done: here, at once."""
 
-    def __init__(
-        self, clock: Clock, workers: Workers, group: RankGroup, main: Callable[[], object], has_mail: Callable[[], bool]
-    ) -> None:
-        self.process = Process(clock, main)
-        self.group = group
-        self.busy = 0.0
-        self.launches = 0
-        self._clock, self._workers, self._has_mail = clock, workers, has_mail
-        group.hosts.append(self)
+    def launch(self, batch: Batch) -> Pass:
+        return Pass()
+
+    def wait_for(self, launched: Pass, on_wait: OnWait) -> None:
+        pass
+
+    def copy(self, size: int) -> None:
+        pass
+
+    def load_weights(self, on_wait: OnWait) -> None:
+        pass
+
+    def vote(self, mine: Vote) -> list[Vote]:
+        return [mine]
+
+
+@dataclass(eq=False)
+class Host(Timing):
+    """The thread of one rank's loop. It is also that rank's `Sleeper`."""
+
+    clock: Clock
+    workers: Workers
+    group: RankGroup
+    process: Process
+    sockets: Sockets
+    session: Session
+    hooks: Hooks
+    busy: float = 0.0
+    launches: int = 0
 
     def spend(self, seconds: float) -> None:
         if seconds:
             self.busy += seconds
-            if self._workers.shares_core:
+            if self.workers.shares_core:
                 self.group.delay(seconds)
-            self.wait_until(self._clock.now + seconds)
+            self.wait_until(self.clock.now + seconds)
 
     def wait_until(self, time: float) -> None:
-        while self._clock.now < time:
+        while self.clock.now < time:
             self.process.wait(time)
 
     def copy(self, size: int) -> None:
-        self.spend(self._workers.costs.copy(size))
+        self.spend(self.workers.costs.copy(size))
 
     def launch(self, batch: Batch) -> Pass:
-        costs = self._workers.costs
+        costs = self.workers.costs
         self.spend(costs.host(batch))
         self.launches += 1
-        return self.group.launch(costs.forward(batch), costs.draft(batch) if self._workers.limits.drafts else 0.0)
+        return self.group.launch(costs.forward(batch), costs.draft(batch) if self.workers.limits.drafts else 0.0)
 
     def wait_for(self, launched: Pass, on_wait: OnWait) -> None:
         """Of the executor's polls, it makes only those that find a message, and one for each heartbeat."""
-        clock = self._clock
+        clock = self.clock
         while clock.now < launched.ready_at:
             until = min(launched.ready_at, clock.now + wire.HEARTBEAT_SECONDS)
-            self.process.wait(until, POLL_SECONDS, self._has_mail())
+            self.process.wait(until, POLL_SECONDS, self.sockets.unread > 0)
             if clock.now < launched.ready_at:
                 on_wait()
 
-    def vote(self, mine: Vote, on_wait: OnWait) -> list[Vote]:
+    def load_weights(self, on_wait: OnWait) -> None:
+        self.wait_until(self.group.free_at)
+        self.spend(_LOAD_SECONDS)
+        on_wait()
+
+    def vote(self, mine: Vote) -> list[Vote]:
+        if self.group.size == 1:
+            return [mine]
         group, ballot = self.group, self.group.ballot
         ballot[self] = mine
         if len(ballot) == group.size:
+            self.hooks.on_last_vote(self.sockets.name)
             if any(host.launches != self.launches for host in group.hosts):
                 raise Violation("the ranks of a group have run different numbers of steps")
-            group.ballot, group.is_rung = {}, False
+            group.ballot, group.is_woken = {}, False
             group.wake()
         while len(ballot) < group.size:
-            self.process.wait(self._clock.now + wire.HEARTBEAT_SECONDS)
+            self.process.wait(self.clock.now + wire.HEARTBEAT_SECONDS)
             if len(ballot) < group.size:
-                on_wait()
+                self.session.keep_alive(group.progress())
         return [ballot[host] for host in group.hosts]
 
-    def sleep(self, sockets: object, seconds: float) -> bool:
-        if not (self.group.is_rung or self._has_mail()):
-            self.process.wait(self._clock.now + seconds, poll=0.0)
-        return self.group.is_rung
+    def sleep(self, seconds: float) -> bool:
+        if not (self.group.is_woken or self.sockets.unread > 0):
+            self.process.wait(self.clock.now + seconds, poll=0.0)
+        return self.group.is_woken
 
     def wake_peers(self) -> None:
         if self.group.size > 1:
-            self.group.is_rung = True
+            self.group.is_woken = True
             self.group.wake()

@@ -1,13 +1,15 @@
 """The real scheduler and loop over an executor that has a cost model in place of a device."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from random import Random
 
 from msgspec.structs import replace
 
-from baton.sim.device import Host, Pass
+from baton.sim.device import Pass, Timing
+from baton.sim.hooks import NO_HOOKS, Hooks, StepReport
 from baton.sim.layout import Batch, Layout
 from baton.sim.models import Model, Resolved, Violation
 from engine.identity import NUMERICS_VERSION, Identity
@@ -16,8 +18,7 @@ from engine.loop import Loop, OnWait
 from engine.schedule.draft_length import AdaptiveDraftLength, DraftLength
 from engine.schedule.plan import Masks, Plan, Result
 from engine.schedule.scheduler import Planned, Scheduler
-
-_LOAD_SECONDS = 0.05  # to replace the weights
+from engine.schedule.sequence import BlockTable
 
 
 @dataclass
@@ -28,7 +29,7 @@ class _Step:
     plan: Plan
     rows: Resolved
     batch: Batch
-    launched: Pass | None
+    launched: Pass
     masks: Masks = field(default_factory=dict)
 
     def drafts(self, on_wait: OnWait) -> list[list[int]]:
@@ -40,28 +41,32 @@ class _Step:
     def result(self, on_wait: OnWait) -> Result:
         engine, launched = self.engine, self.launched
         on_wait()
-        if engine.host and launched:
-            engine.host.wait_for(launched, on_wait)
+        engine.timing.wait_for(launched, on_wait)
         engine.uncommitted -= 1
         engine.last_batch = self.batch
-        return Result(engine.model.run(self.plan, self.rows, self.masks), launched.seconds if launched else 0.0)
+        return Result(engine.model.run(self.plan, self.rows, self.masks), launched.seconds)
 
 
-class _ReportingScheduler(Scheduler):
-    on_commit: Callable[[list[str]], object] | None = None
+class _WatchedScheduler(Scheduler):
+    def __init__(self, engine: "SimulatedEngine", draft_length: DraftLength, reuse_pages: bool) -> None:
+        super().__init__(engine.limits, engine.identity.digest, draft_length, reuse_pages, engine.hooks.shares_cores)
+        self._engine = engine
 
     def commit(self, planned: Planned, result: Result) -> None:
-        if not self.on_commit:
-            return super().commit(planned, result)
+        engine, on_step = self._engine, self._engine.hooks.on_step
         # A request has one block table, and a block table one place in a plan, however many tokens it gains.
-        requests = sorted([table.seq.request.id for table in planned.tables if table.live])
+        requests = sorted([table.seq.request.id for table in planned.tables if table.live]) if on_step else []
         super().commit(planned, result)
-        self.on_commit(requests)
-        return None
+        if on_step:
+            on_step(StepReport(engine.name, engine.last_batch, requests))
+
+    def _start(self, table: BlockTable) -> None:
+        super()._start(table)
+        self._engine.hooks.on_admit(self._engine.name, table.seq)
 
 
 class SimulatedEngine:
-    """It is its own executor and page store. Without a `host`, steps take no time."""
+    """It is its own executor and page store."""
 
     def __init__(
         self,
@@ -69,21 +74,22 @@ class SimulatedEngine:
         limits: Limits,
         model: Model,
         rng: Random,
-        host: Host | None = None,
+        timing: Timing,
+        name: str = "",
+        hooks: Hooks = NO_HOOKS,
         draft_length: DraftLength | None = None,
     ) -> None:
-        settings = layout.settings
-        adapts = limits.drafts and not settings.speculation.draft_steps
+        settings, steps = layout.settings, layout.settings.speculation.draft_steps or 0
         draft_length = draft_length or (
             AdaptiveDraftLength(limits.drafts)
-            if adapts
-            else DraftLength(min(settings.speculation.draft_steps or 0, limits.drafts))
+            if limits.drafts and not steps
+            else DraftLength(min(steps, limits.drafts))
         )
+        self.executor, self.model, self.timing, self.limits = self, model, timing, limits
+        self.name, self.hooks = name, hooks
         self.identity = Identity(NUMERICS_VERSION, "simulated", "int64", limits.page_size, "model", "none", "", "0")
-        reuses_pages = not settings.cache.disable_radix_cache
-        self.scheduler = _ReportingScheduler(limits, self.identity.digest, draft_length, reuses_pages)
-        self.loop = Loop(self.scheduler, self, overlap=not settings.schedule.disable_overlap_schedule)
-        self.executor, self.model, self.host, self.limits = self, model, host, limits
+        self.scheduler = _WatchedScheduler(self, draft_length, not settings.cache.disable_radix_cache)
+        self.loop = Loop(self.scheduler, self, not settings.schedule.disable_overlap_schedule, timing.vote)
         self.page_bytes = model.page_bytes
         self.counters: Counter[str] = Counter()
         self.idle_seconds = 0.0
@@ -95,14 +101,11 @@ class SimulatedEngine:
     def keep_alive(self) -> None:
         pass
 
-    def replace_weights(self, path: object, digest: str, on_wait: OnWait) -> None:
+    def replace_weights(self, path: Path, digest: str, on_wait: OnWait) -> None:
         """A digest is the number of the weights."""
         if self.uncommitted:
             raise Violation("weights were overwritten under a step")
-        if self.host:
-            self.host.wait_until(self.host.group.free_at)
-            self.host.spend(_LOAD_SECONDS)
-            on_wait()
+        self.timing.load_weights(on_wait)
         self.model.weights = int(digest)
         self.identity = replace(self.identity, checkpoint=digest)
         self.scheduler.change_weights(self.identity.digest)
@@ -112,16 +115,14 @@ class SimulatedEngine:
         self.peak_pages = max(self.peak_pages, self.scheduler.cache.pool.in_use)
         rows, decoding, outputs = self._resolve(plan)
         batch = Batch(rows.starts, rows.lengths, decoding, outputs, plan.draft_steps, sum(plan.rank_tokens))
-        return _Step(self, plan, rows, batch, self.host.launch(batch) if self.host else None)
+        return _Step(self, plan, rows, batch, self.timing.launch(batch))
 
     def read_pages(self, pages: Sequence[int]) -> memoryview:
-        if self.host:
-            self.host.copy(len(pages) * self._layout.page_bytes)
+        self.timing.copy(len(pages) * self._layout.page_bytes)
         return self.model.read_pages(pages)
 
     def write_pages(self, pages: Sequence[int], data: memoryview) -> None:
-        if self.host:
-            self.host.copy(len(pages) * self._layout.page_bytes)
+        self.timing.copy(len(pages) * self._layout.page_bytes)
         self.model.write_pages(pages, data)
 
     def _resolve(self, plan: Plan) -> tuple[Resolved, int, int]:

@@ -1,94 +1,104 @@
-"""A worker without a model. It speaks the wire protocol and gives each running request one token a step."""
+"""A worker without a model: the real `Worker` and sockets around the simulator's engine, paced by the real clock."""
 
 import os
 import time
-from collections.abc import Callable
-from itertools import islice
+from concurrent.futures import Future
+from contextlib import closing, suppress
+from functools import partial
+from itertools import count
+from random import Random
 
-import zmq
-from msgspec.structs import replace
-
+from baton.sim.device import Pass, Timing
+from baton.sim.engine import SimulatedEngine
+from baton.sim.layout import Layout
+from baton.sim.models import BlankModel, HashingMatcher, Resolved
 from disagg import wire
-from disagg.sockets.transport import Dialer, open_context
+from disagg.clock import WatchClock
+from disagg.sockets.transport import Sockets
+from disagg.transfer.links import KvLinks
+from disagg.weights.download import Download
+from disagg.weights.store import WeightStore
+from disagg.workers.idle import IdleSleeper
+from disagg.workers.session import Session
+from disagg.workers.worker import Worker
 from engine.families.config import load_config
-from engine.identity import NUMERICS_VERSION, Identity
-from engine.request import Finish, Request, RequestOutput, Token
+from engine.limits import Limits
+from engine.loop import OnWait
+from engine.request import Grammar, Token
+from engine.schedule.plan import Masks, Outcome, Plan
 from engine.settings import Settings
 from engine.weights.files import model_folder, tokenizer_digest
 
-CONTEXT_LENGTH = 1 << 20
+CONTEXT_LENGTH, _PAGE_SIZE, _PAGES = 1 << 20, 1 << 10, 1 << 16
 _VOCABULARY = 200  # ids that every tokenizer has
-_COUNTERS = dict.fromkeys(("steps", "prompt_tokens", "cached_tokens", "prefill_tokens", "device_idle_seconds"), 0.0)
+_POLL_SECONDS = 0.005
 
 
-class MockWorker:
+class MockWorker(Timing, IdleSleeper):
     def __init__(self, settings: Settings, step_seconds: float, quorum: int = 0) -> None:
-        """It runs the oldest --max-running-requests of its requests, once it has had `quorum` at a time."""
-        folder, self.name = model_folder(settings.model.model_path, weights=False), f"mock-{os.getpid()}-{id(self)}"
+        """It gives each running request one token a step, once it has had `quorum` requests at a time."""
         self.step_seconds = step_seconds
-        self.messages = 0  # to and from the router, without the echoes
-        self.echoes = 0  # further reports with each step's tokens, as the other ranks of a large fleet would send
-        self._settings = settings
-        self._quorum = quorum
-        self._requests: dict[str, tuple[Request, int]] = {}  # each with the position of its next token
-        self._applied = wire.AppliedState()
-        self._registration = wire.Register(
-            session=1,
-            info=wire.RankInfo(self.name, os.getpid(), "null", 0, (os.getpid(),)),
-            identity=Identity(
-                NUMERICS_VERSION, "mock", "bfloat16", settings.cache.page_size, "mock", "none", "", "mock"
-            ),
-            tokenizer=tokenizer_digest(folder),
-            vocab_size=load_config(folder).vocab_size,
-            context_length=CONTEXT_LENGTH,
-            stats=wire.Stats(),
+        self.echoes = 0  # further reports with each step, as the other ranks of a large fleet would send
+        self._quorum, self._echoed, self._stepped, self._is_stopped = quorum, 0, time.monotonic(), False
+        folder, name = model_folder(settings.model.model_path, weights=False), f"mock-{os.getpid()}-{id(self)}"
+        super().__init__(sockets := Sockets(settings.fleet, name))
+        self.session = session = Session(sockets.dial(settings.fleet.router or ""), WatchClock())
+        vocab_size, rows = load_config(folder).vocab_size, settings.schedule.max_running_requests
+        layout = Layout((), settings.replace(disable_overlap_schedule=True))  # so a row is free as its request ends
+        limits = Limits(CONTEXT_LENGTH, _PAGES, _PAGE_SIZE, rows, CONTEXT_LENGTH)
+        engine = SimulatedEngine(layout, limits, _CountingModel(vocab_size), Random(), self)
+        info = wire.RankInfo(name, os.getpid(), "null", 0, (os.getpid(),))
+        hello = wire.Register(
+            0, info, engine.identity, tokenizer_digest(folder), vocab_size, CONTEXT_LENGTH, wire.Stats()
         )
+        store, timeout = WeightStore(settings.state.weights_dir), settings.fleet.worker_timeout
+        download = partial(Download, store=store, send=session.router.send, examine=lambda *_: "0", timeout=timeout)
+        self._worker = Worker(hello, engine, session, KvLinks(), count().__next__, _compile, download)
 
-    def run(self, is_stopped: Callable[[], bool]) -> None:
-        context = open_context(self._settings.fleet)
-        router, stepped = Dialer(context, self._settings.fleet.router or "", self.name), time.monotonic()
-        router.send(self._registration)
-        while not is_stopped():
-            wait = min(stepped + self.step_seconds - time.monotonic(), wire.HEARTBEAT_SECONDS)
-            zmq.select([router.socket], [], [], max(wait, 0.001))
-            messages = [wire.decode(frame, wire.to_worker) for frame, _ in router.receive()]
-            outputs = [output for message in messages if (output := self._obey(message))]
-            if (now := time.monotonic()) >= stepped + self.step_seconds:
-                stepped = max(stepped + self.step_seconds, now - self.step_seconds)
-                outputs += self._step()
-            if outputs or messages:
-                running = min(len(self._requests), self._settings.schedule.max_running_requests)
-                stats = wire.Stats(running, len(self._requests) - running)
-                router.send(wire.Report(1, stats, None, outputs, self._applied))
-                self.messages += len(messages) + 1
-                for _ in range(self.echoes if any(output.tokens for output in outputs) else 0):
-                    router.send(wire.Report(1, replace(stats, counters=_COUNTERS), None, [], self._applied))
-        context.destroy()
+    @property
+    def messages(self) -> int:
+        """To and from the router, without the echoes."""
+        return self.session.commands + self.session.reports - self._echoed
 
-    def _obey(self, message: wire.ToWorker) -> RequestOutput | None:
-        match message:
-            case wire.Submit(request):
-                self._requests[request.id] = request, len(request.tokens)
-                return RequestOutput(request.id, request.attempt, len(request.tokens))
-            case wire.Abort(id):
-                self._requests.pop(id, None)
-            case wire.Heartbeat(state=state):
-                self._applied = wire.AppliedState(state.serial, state.weights)
-        return None
+    def run(self) -> None:
+        with closing(self._sockets), suppress(InterruptedError):
+            self._worker.run(self)
 
-    def _step(self) -> list[RequestOutput]:
-        if len(self._requests) < self._quorum:
-            return []
-        self._quorum, outputs = 0, []
-        for request, position in list(islice(self._requests.values(), self._settings.schedule.max_running_requests)):
-            is_last = position + 1 >= request.prompt_length + (request.params.max_new_tokens or 0)
-            token, finish = Token(token_at(position), -1.0), Finish("length") if is_last else None
-            outputs.append(RequestOutput(request.id, request.attempt, position, [token], finish=finish))
-            self._requests[request.id] = request, position + 1
-            if is_last:
-                del self._requests[request.id]
-        return outputs
+    def stop(self) -> None:
+        self._is_stopped = True
+
+    def sleep(self, seconds: float) -> bool:
+        if self._is_stopped:
+            raise InterruptedError
+        return super().sleep(seconds)
+
+    def wait_for(self, launched: Pass, on_wait: OnWait) -> None:
+        seqs = self._worker.engine.loop.scheduler.seqs
+        while True:
+            seconds, now = self.step_seconds, time.monotonic()  # another thread may change the pace
+            if self._is_stopped:
+                raise InterruptedError
+            if (left := self._stepped + seconds - now) <= 0 and len(seqs) >= self._quorum:
+                break
+            time.sleep(left if 0 < left < _POLL_SECONDS else _POLL_SECONDS)
+            on_wait()
+        self._quorum, self._stepped = 0, max(self._stepped + seconds, now - seconds)
+        for _ in range(self.echoes):
+            self.session.keep_alive(self._worker.progress())
+            self._echoed += 1
+
+
+class _CountingModel(BlankModel):
+    def run(self, plan: Plan, rows: Resolved, masks: Masks) -> list[Outcome]:
+        tokens = ([Token(token_at(start + length), -1.0)] for start, length, _ in zip(*rows, strict=True))
+        pairs = zip(plan.work, tokens, strict=True)
+        return [Outcome(token * work.samples, token * (work.outputs - work.samples), 0) for work, token in pairs]
 
 
 def token_at(position: int) -> int:
     return 32 + position % _VOCABULARY
+
+
+def _compile(grammar: Grammar) -> Future[HashingMatcher]:
+    (future := Future[HashingMatcher]()).set_result(HashingMatcher())
+    return future

@@ -174,7 +174,7 @@ class HashingMatcher:
         self._hash = 0
 
     def advance(self, tokens: Sequence[int]) -> None:
-        self._hash = zlib.crc32(bytes(tokens), self._hash)
+        self._hash = zlib.crc32(bytes([token % 256 for token in tokens]), self._hash)
 
     def fill(self, masks: np.ndarray, drafts: Sequence[int]) -> None:
         masks.view(np.uint32)[0, 0] = self._hash

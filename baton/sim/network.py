@@ -3,8 +3,10 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from typing import NamedTuple
 
 from baton.sim.clock import Clock, Resource
+from baton.sim.hooks import Hooks
 from baton.sim.layout import Link
 from disagg import wire
 
@@ -13,24 +15,25 @@ _NO_PAYLOAD = memoryview(b"")
 
 Message = wire.Message | wire.Refused
 Deliver = Callable[[str, Message, bytes, memoryview], object]  # takes the sender, and a message with its frames
-# Takes a sender, a receiver and a message, and gives a delay for each copy that arrives. The first holds up its
-# connection, and the others come out of order.
-Tamper = Callable[[str, str, Message], Sequence[float]]
 
 
-class Node:
-    def __init__(self, clock: Clock, link: Link, deliver: Deliver) -> None:
-        self.link, self.deliver = link, deliver
-        self.outward, self.inward = Resource(clock), Resource(clock)
-        self.last_arrivals: dict[str, float] = {}  # by sender
+class Node(NamedTuple):
+    link: Link
+    deliver: Deliver
+    outward: Resource
+    inward: Resource
+    last_arrivals: dict[str, float]  # by sender
 
 
 class Network:
-    def __init__(self, clock: Clock, page_scale: float) -> None:
+    def __init__(self, clock: Clock, page_scale: float, hooks: Hooks) -> None:
         """Each byte of a simulated page stands for `page_scale` bytes."""
         self.nodes: dict[str, Node] = {}
-        self.tamper: Tamper | None = None
-        self._clock, self._page_scale = clock, page_scale
+        self._clock, self._page_scale, self._tamper = clock, page_scale, hooks.tamper
+
+    def join(self, name: str, link: Link, deliver: Deliver) -> Node:
+        self.nodes[name] = Node(link, deliver, Resource(self._clock), Resource(self._clock), {})
+        return self.nodes[name]
 
     def send(self, sender: str, receiver: str, message: Message, payload: memoryview | None = None) -> bool:
         """False if the receiver's socket is closed."""
@@ -38,7 +41,7 @@ class Network:
         if not target:
             return False
         frame, payload = wire.encode(message), payload or _NO_PAYLOAD
-        delays = self.tamper(sender, receiver, message) if self.tamper else (0.0,)
+        delays = self._tamper(sender, receiver, message)
         deliver = partial(target.deliver, sender, message, frame, payload)
         if ROUTER in (sender, receiver):  # a connection of its own, which pages cannot hold up
             link = (target if sender == ROUTER else source).link
@@ -96,7 +99,6 @@ class Sockets:
 
 
 class Dialer:
-    socket = None
     is_cut_off = False
 
     def __init__(self, sockets: Sockets, peer: str) -> None:
@@ -121,8 +123,6 @@ class Dialer:
 
 
 class Listener:
-    socket = None
-
     def __init__(self, sockets: Sockets) -> None:
         self.inbox: deque[tuple[str, bytes]] = deque()
         self.endpoint, self._sockets = sockets.name, sockets

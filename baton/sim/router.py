@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from baton.sim.clock import Action, Clock, Resource
 from baton.sim.layout import Layout, Link
-from baton.sim.network import ROUTER, Message, Network, Node
+from baton.sim.network import ROUTER, Message, Network
 from baton.sim.rank import TOKENIZER
 from disagg import wire
 from disagg.routing.desired import StateStore
@@ -23,7 +23,7 @@ class SimulatedRouter:
         settings = layout.settings
         membership = Membership(TOKENIZER, settings.model.context_length, settings.fleet.worker_timeout)
         self.fleet = Fleet(settings.admission, membership, self._send, store, lambda: 1 + int(clock.now * 1e9))
-        network.nodes[ROUTER] = Node(clock, Link(), self.deliver)
+        network.join(ROUTER, Link(), self.deliver)
         self._tick()
 
     def submit(self, submission: Submission, on_change: OnChange, on_refusal: Callable[[Exception], object]) -> None:

@@ -12,7 +12,7 @@ from disagg.routing.file_store import FileStore
 from disagg.routing.fleet import Fleet
 from disagg.routing.membership import Membership
 from disagg.routing.relay import WeightRelay
-from disagg.sockets.transport import Listener, open_context
+from disagg.sockets.transport import Listener, Sockets
 from disagg.weights.errors import UpdateFailed
 from disagg.weights.store import Staged
 from engine.request import Finish
@@ -33,8 +33,8 @@ class Router:
         observe: Callable[[str, float], object],
     ) -> None:
         """`tokenizer` is the digest that workers must have."""
-        self._context = open_context(settings)
-        self._listener = Listener(self._context, endpoint)
+        self._sockets = Sockets(settings)
+        self._listener = Listener(self._sockets, endpoint)
         self.endpoint = self._listener.endpoint
         self._clock = WatchClock()
         state.begin()
@@ -63,7 +63,7 @@ class Router:
             self._state.renew_mark()
             log.info("%s stays for the next launch (%d MB); --fresh deletes it", staged.path, staged.size // 10**6)
         self._keep_served_file()
-        self._context.destroy()
+        self._sockets.close()
 
     async def call(self, steps: Steps, staged: Staged | None = None) -> None:
         """Run a call of `fleet.control` in its turn, even if the caller is cancelled, and then release `staged`.

@@ -25,16 +25,38 @@ _CONNECT_SECONDS = 2  # then a new attempt, which looks the name up again; TCP's
 _REDIAL_SECONDS = 1  # the longest pause between attempts
 
 
-class _Context(zmq.Context[zmq.Socket[bytes]]):
-    settings: FleetSettings = FleetSettings()
-    curve: Curve | None = None  # made for the first TCP socket
+class Sockets:
+    """All those of one process. Peers know a rank by its `name`."""
 
+    def __init__(self, settings: FleetSettings, name: str = "") -> None:
+        self.settings, self.name = settings, name
+        self.context: zmq.Context[Any] = zmq.Context()
+        self.open: list[zmq.Socket[bytes]] = []
+        self._curve: Curve | None = None  # made for the first TCP socket
 
-def open_context(settings: FleetSettings) -> zmq.Context[Any]:
-    """For all the sockets of one process."""
-    context = _Context()
-    context.settings = settings
-    return context
+    def dial(self, endpoint: str) -> "Dialer":
+        return Dialer(self, endpoint, self.name)
+
+    def listen(self, suffix: str = "") -> "Listener":
+        """For other ranks: in the router's folder, or on a free port of the address that faces it."""
+        router = self.settings.router or ""
+        is_local = router.startswith("ipc://")
+        return Listener(self, f"{router}.{self.name}{suffix}" if is_local else f"{router.rpartition(':')[0]}:*")
+
+    def wait(self, seconds: float) -> None:
+        """Until one has a message, or the time is up."""
+        zmq.select(self.open, [], [], seconds)
+
+    def curve_for(self, endpoint: str) -> Curve | None:
+        if endpoint.startswith("ipc://"):
+            return None
+        if not self.settings.cluster_key:
+            raise LaunchError(f"{endpoint} needs --cluster-key or --cluster-key-file, the same on every host")
+        self._curve = self._curve or Curve(self.context, self.settings.cluster_key)
+        return self._curve
+
+    def close(self) -> None:
+        self.context.destroy()
 
 
 def host_and_port(endpoint: str) -> tuple[str, str]:
@@ -42,28 +64,21 @@ def host_and_port(endpoint: str) -> tuple[str, str]:
     return host.strip("[]"), port
 
 
-def _curve_of(context: zmq.Context[Any], endpoint: str) -> Curve | None:
-    if endpoint.startswith("ipc://"):
-        return None
-    if not isinstance(context, _Context) or not context.settings.cluster_key:
-        raise LaunchError(f"{endpoint} needs --cluster-key or --cluster-key-file, the same on every host")
-    context.curve = context.curve or Curve(context, context.settings.cluster_key)
-    return context.curve
-
-
 class _Socket:
-    def __init__(self, context: zmq.Context[Any], kind: int) -> None:
-        self.socket = context.socket(kind)
+    def __init__(self, sockets: Sockets, kind: int) -> None:
+        self.socket = sockets.context.socket(kind)
         self.socket.set_hwm(QUEUE_MESSAGES)
         self.socket.setsockopt(zmq.LINGER, 0)
         self.socket.setsockopt(zmq.MAXMSGSIZE, _LONGEST_FRAME)
-        self._settings = context.settings if isinstance(context, _Context) else FleetSettings()
+        self._settings, self._open = sockets.settings, sockets.open
+        self._open.append(self.socket)
         self._handshakes: Handshakes | None = None
 
     def close(self) -> None:
         if self._handshakes:
             self.socket.disable_monitor()
             self._handshakes.close()
+        self._open.remove(self.socket)
         self.socket.close()
 
     def _limit_silence(self) -> None:
@@ -98,12 +113,10 @@ class _Socket:
 
 
 class Listener(_Socket):
-    """Many peers dial in, each under its own name."""
-
-    def __init__(self, context: zmq.Context[Any], endpoint: str) -> None:
+    def __init__(self, sockets: Sockets, endpoint: str) -> None:
         """`tcp://HOST:*` is a free port on the address of ours that faces HOST."""
-        curve = _curve_of(context, endpoint)
-        super().__init__(context, zmq.ROUTER)
+        curve = sockets.curve_for(endpoint)
+        super().__init__(sockets, zmq.ROUTER)
         self.socket.setsockopt(zmq.ROUTER_MANDATORY, 1)
         self.socket.setsockopt(zmq.ROUTER_HANDOVER, 1)
         self._next_warning = 0.0
@@ -181,18 +194,16 @@ def _refuse_if_taken(endpoint: str) -> None:
 
 
 class Dialer(_Socket):
-    """One peer, which may come and go."""
-
-    def __init__(self, context: zmq.Context[Any], endpoint: str, name: str) -> None:
-        curve = _curve_of(context, endpoint)
-        super().__init__(context, zmq.DEALER)
+    def __init__(self, sockets: Sockets, endpoint: str, name: str) -> None:
+        curve = sockets.curve_for(endpoint)
+        super().__init__(sockets, zmq.DEALER)
         settings = self._settings
         if curve and endpoint == settings.router and settings.disaggregation_mode == "prefill" and not settings.kv_host:
             _facing(host_and_port(endpoint)[0])  # its listener will need this, when its group can no longer wait
         self.socket.setsockopt(zmq.ROUTING_ID, name.encode())
         self._endpoint = endpoint
         self._rejections = 0
-        self.is_cut_off = False  # as of the last `receive`, it has had no connection for longer than one takes to make
+        self.is_cut_off = False
         if curve:
             curve.secure_dialer(self.socket)
             self._limit_silence()

@@ -1,21 +1,13 @@
 """A worker's KV connections: the sockets around a receiver or a sender. A colocated worker has none."""
 
-from __future__ import annotations
-
 from collections import Counter
-from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from disagg import wire
+from disagg.sockets.interface import Dialer, Listener, Sockets
 from disagg.transfer.receiver import KvReceiver, PageStore
 from disagg.transfer.sender import KvSender
 from engine.schedule.scheduler import Scheduler
 from engine.settings import FleetSettings
-
-if TYPE_CHECKING:
-    import zmq
-
-    from disagg.sockets.transport import Dialer, Listener
 
 
 class KvLinks:
@@ -30,9 +22,6 @@ class KvLinks:
         """The last plan made something to send, which should not wait for the step in flight."""
         return False
 
-    def sockets(self) -> list[zmq.Socket[bytes]]:
-        return []
-
     def follow(self, heartbeat: wire.Heartbeat, now: float) -> None:
         pass
 
@@ -45,25 +34,23 @@ class KvLinks:
 
 class DecodeLinks(KvLinks):
     def __init__(
-        self, dial: Callable[[str], Dialer], settings: FleetSettings, scheduler: Scheduler, store: PageStore
+        self, sockets: Sockets, settings: FleetSettings, scheduler: Scheduler, store: PageStore, nominal_bytes: int
     ) -> None:
-        self._dial = dial
+        self._sockets = sockets
         self._dialers: dict[str, Dialer] = {}
-        self.receiver = KvReceiver(scheduler, store, self._send, settings.local_prefill_tokens, settings.worker_timeout)
+        threshold, timeout = settings.local_prefill_tokens, settings.worker_timeout
+        self.receiver = KvReceiver(scheduler, store, self._send, threshold, timeout, nominal_bytes)
         self.counters, self.observations = self.receiver.counters, self.receiver.observations
 
     @property
     def has_news(self) -> bool:
         return self.receiver.has_new_transfers
 
-    def sockets(self) -> list[zmq.Socket[bytes]]:
-        return [dialer.socket for dialer in self._dialers.values()]
-
     def follow(self, heartbeat: wire.Heartbeat, now: float) -> None:
         for endpoint in sorted(self._dialers.keys() - heartbeat.prefill_endpoints):
             self._dialers.pop(endpoint).close()
         for endpoint in sorted(heartbeat.prefill_endpoints - self._dialers.keys()):
-            self._dialers[endpoint] = self._dial(endpoint)
+            self._dialers[endpoint] = self._sockets.dial(endpoint)
         reachable = [each for each in heartbeat.prefill_endpoints if not self._dialers[each].is_cut_off]
         self.receiver.set_endpoints(reachable, now)
 
@@ -89,9 +76,6 @@ class PrefillLinks(KvLinks):
         self._listener, self._sender = listener, sender
         self.endpoint = listener.endpoint
 
-    def sockets(self) -> list[zmq.Socket[bytes]]:
-        return [self._listener.socket]
-
     def receive(self, now: float) -> None:
         for peer, frame in self._listener.receive():
             try:
@@ -103,3 +87,21 @@ class PrefillLinks(KvLinks):
         self._sender.supply(now)
         if between_steps:
             self._sender.borrow(now)
+
+
+def open_links(
+    settings: FleetSettings,
+    sockets: Sockets,
+    scheduler: Scheduler,
+    store: PageStore,
+    vocab_size: int,
+    nominal_bytes: int = 0,
+) -> KvLinks:
+    """A simulated page stands for `nominal_bytes`, and messages and credit are counted in those."""
+    if settings.disaggregation_mode == "decode":
+        return DecodeLinks(sockets, settings, scheduler, store, nominal_bytes)
+    if settings.disaggregation_mode == "prefill":
+        listener = sockets.listen()
+        sender = KvSender(scheduler, store, listener.send, vocab_size, settings.worker_timeout, nominal_bytes)
+        return PrefillLinks(listener, sender)
+    return KvLinks()

@@ -44,6 +44,7 @@ class KvReceiver:
         send: Callable[[str, wire.Message], object],
         threshold: int,
         timeout: float,
+        nominal_bytes: int = 0,
     ) -> None:
         self.counters: Counter[str] = Counter()
         self.observations: list[tuple[str, float]] = []
@@ -52,10 +53,7 @@ class KvReceiver:
         self._threshold, self._timeout = threshold, timeout
         self._fetches: dict[int, _Fetch] = {}
         self._shunned_until: dict[str, float] = {}  # for each prefill worker that the router lists
-        self.fit(store.page_bytes)
-
-    def fit(self, page_bytes: int) -> None:
-        """Count credit in pages of this size."""
+        page_bytes = nominal_bytes or store.page_bytes
         self._window = max(1, CREDIT_BYTES // page_bytes)
 
     def set_endpoints(self, endpoints: list[str], now: float) -> None:

@@ -49,16 +49,14 @@ class KvSender:
         send: Callable[[str, wire.Message, memoryview | None], bool],
         vocab_size: int,
         timeout: float,
+        nominal_bytes: int = 0,
     ) -> None:
         self._scheduler, self._store, self._send = scheduler, store, send
         self._vocab_size, self._timeout = vocab_size, timeout
         self._identity = scheduler.identity
         self._orders: dict[tuple[str, int], _Order] = {}
         self._loans: dict[int, _Loan] = {}
-        self.fit(store.page_bytes)
-
-    def fit(self, page_bytes: int) -> None:
-        """Fill messages with pages of this size."""
+        page_bytes = nominal_bytes or store.page_bytes
         self._batch, self._loan_batch = max(1, MESSAGE_BYTES // page_bytes), max(1, LOAN_BYTES // page_bytes)
         self._read_batch = max(1, READ_BYTES // page_bytes)
 

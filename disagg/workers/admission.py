@@ -3,22 +3,24 @@
 import logging
 from collections.abc import Callable
 from concurrent.futures import Future
+from functools import partial
 from typing import Any
 
 from engine.grammar.errors import GrammarError
 from engine.request import Finish, Grammar, Request, RequestOutput
 from engine.schedule.constraint import Constraint, Matcher
 from engine.schedule.scheduler import Scheduler
-from engine.schedule.sequence import Sequence
 
 log = logging.getLogger(__name__)
+
+Compile = Callable[[Grammar], Future[Any]]  # of a Matcher; futures are invariant
 
 
 class Admission:
     def __init__(
         self,
         scheduler: Scheduler,
-        compile: Callable[[Grammar], Future[Any]],  # of a Matcher; futures are invariant
+        compile: Compile,
         vocab_size: int,
         clock: Callable[[], float] = lambda: 0.0,
     ) -> None:
@@ -27,8 +29,6 @@ class Admission:
         self._scheduler, self._compile, self._vocab_size = scheduler, compile, vocab_size
         self._answers: list[RequestOutput] = []
         self._clock = clock
-        self._queued_at: dict[str, float] = {}
-        scheduler.on_admit = self._leaves_queue
 
     def submit(self, request: Request) -> None:
         self.abort(request.id)
@@ -41,7 +41,6 @@ class Admission:
     def abort(self, id: str) -> None:
         if id in self.compiling:
             self.compiling.pop(id)[1].cancel()
-        self._queued_at.pop(id, None)
         self._scheduler.abort(id)
 
     def abort_all(self) -> None:
@@ -68,14 +67,12 @@ class Admission:
         return answers + self._scheduler.take_outputs()
 
     def _accept(self, request: Request, constraint: Constraint | None) -> None:
-        self._scheduler.add(request, constraint=constraint)
+        on_start = None if request.attempt else partial(self._leaves_queue, self._clock())
+        self._scheduler.add(request, constraint=constraint, on_start=on_start)
         self._answer(request, None)
-        if not request.attempt:
-            self._queued_at[request.id] = self._clock()
 
-    def _leaves_queue(self, seq: Sequence) -> None:
-        if (since := self._queued_at.pop(seq.request.id, None)) is not None:
-            self.observations.append(("queue_seconds", self._clock() - since))
+    def _leaves_queue(self, since: float) -> None:
+        self.observations.append(("queue_seconds", self._clock() - since))
 
     def _answer(self, request: Request, finish: Finish | None) -> None:
         self._answers.append(RequestOutput(request.id, request.attempt, len(request.tokens), finish=finish))

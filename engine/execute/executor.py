@@ -24,7 +24,11 @@ from engine.loop import POLL_SECONDS, OnWait
 from engine.schedule.plan import Masks, Plan, Result
 from engine.settings import ComputeSettings, SpeculationSettings
 from engine.spec.drafter import Drafter
+from engine.trace.tracer import NO_TRACER, Tracer
 from engine.weights.checkpoint import Entry, list_file
+
+# Gives a function to call after each poll of one wait. A group's raises if the wait can never end.
+Watchdog = Callable[[], Callable[[], None]]
 
 
 @dataclass
@@ -46,24 +50,31 @@ class DeviceStep:
         return self.layout.drafts()
 
     def sample(self, masks: Masks) -> None:
-        self.executor.sample(self, masks)
+        with self.executor.tracer.host("launch sample"):
+            self.executor.sample(self, masks)
 
     def result(self, on_wait: OnWait) -> Result:
         on_wait()
         self.executor.wait(self.publish_ready, on_wait)
-        return self.executor.collect(self)
+        with self.executor.tracer.host("collect"):
+            return self.executor.collect(self)
 
 
 class DeviceExecutor:
     def __init__(
-        self, target: Decoder, drafter: Drafter, compute: ComputeSettings, speculation: SpeculationSettings
+        self,
+        target: Decoder,
+        drafter: Drafter,
+        compute: ComputeSettings,
+        speculation: SpeculationSettings,
+        tracer: Tracer = NO_TRACER,
+        watchdog: Watchdog = lambda: lambda: None,
     ) -> None:
         self.space = space = target.space
         self.device = device = space.device
         self.counters: Counter[str] = Counter()
         self.idle_seconds = 0.0
-        # Gives a function to call after each poll of one wait. A group's raises if the wait can never end.
-        self.watchdog: Callable[[float], Callable[[], None]] = lambda poll_seconds: lambda: None
+        self.tracer, self._watchdog = tracer, watchdog
         self.futures = FutureMap(space)
         self.barrier = Barrier(device, self.counters)
         self.draft_runner = DraftRunner(device, drafter, self.futures, compute, speculation)
@@ -95,10 +106,11 @@ class DeviceExecutor:
         )
 
     def wait(self, event: Event, on_wait: OnWait = lambda: None) -> None:
-        check = self.watchdog(POLL_SECONDS)
-        while not event.wait(POLL_SECONDS):
-            on_wait()
-            check()
+        check = self._watchdog()
+        with self.tracer.waiting("wait"):
+            while not event.wait(POLL_SECONDS):
+                on_wait()
+                check()
 
     def wait_until_idle(self, on_wait: OnWait = lambda: None) -> None:
         """A drafter outlasts its step's commit."""
@@ -113,6 +125,10 @@ class DeviceExecutor:
         yield list_file(path)
 
     def launch(self, plan: Plan, after_pause: bool) -> DeviceStep:
+        with self.tracer.launch(plan, after_pause):
+            return self._launch(plan, after_pause)
+
+    def _launch(self, plan: Plan, after_pause: bool) -> DeviceStep:
         staging, writes = next(self._stagings), list(row_writes(plan, self.space.batch.rows))
         if writes:
             self._write_rows(writes)
@@ -122,7 +138,8 @@ class DeviceExecutor:
         self._lay_out()
         layout = Layout(self.space, plan) if plan.masked else None
         started = self.device.forward_stream.record()  # any earlier, and a wait for the host would count as work
-        self._forward()
+        with self.tracer.queued("forward", "forward pass"):
+            self._forward()
         return DeviceStep(self, plan, staging, writes, after_pause, layout, started)
 
     def sample(self, step: DeviceStep, masks: Masks) -> None:
@@ -130,12 +147,14 @@ class DeviceExecutor:
         if step.layout and masks:
             step.copies += self._masker.upload(step.layout, masks)
             self._restrict()
-        self._sample()
+        with self.tracer.queued("forward", "sample and publish"):
+            self._sample()
         step.staging.download(step.plan)
         step.details = self._reader.download(step.plan)
         step.publish_ready = stream.record()
         self.device.expect(step.plan.tokens + len(step.plan.work) * (step.plan.draft_steps + 1))
-        shared_read_done = self.draft_runner.run(step.plan.draft_steps)
+        with self.tracer.queued("forward", "draft and stash"):
+            shared_read_done = self.draft_runner.run(step.plan.draft_steps)
         self.barrier.arm(shared_read_done)
         step.done = shared_read_done or stream.record()
 
@@ -158,22 +177,26 @@ class DeviceExecutor:
 
     def read_pages(self, pages: Sequence[int]) -> memoryview:
         """The bytes of sealed pages."""
-        return self.load_pages(pages).view(-1).view(torch.uint8).numpy().data
+        with self.tracer.host("KV send", len(pages)):
+            return self.load_pages(pages).view(-1).view(torch.uint8).numpy().data
 
     def write_pages(self, pages: Sequence[int], data: memoryview) -> None:
         """Fill pages that no uncommitted step has used. The host does not wait, and must leave `data` as it is."""
-        self.store_pages(pages, torch.frombuffer(data, dtype=self.device.dtype).view(-1, self.page_width))
+        with self.tracer.host("KV receive", len(pages)):
+            self.store_pages(pages, torch.frombuffer(data, dtype=self.device.dtype).view(-1, self.page_width))
 
     def load_pages(self, pages: Sequence[int]) -> Tensor:
         stream = self._page_stream()
-        staged = stream.download_rows(self.space.pages, pages)
+        with self.tracer.queued("copy", "copies", len(pages)):
+            staged = stream.download_rows(self.space.pages, pages)
         self.wait(stream.record())
         return staged
 
     def store_pages(self, pages: Sequence[int], staged: Tensor) -> None:
         self._release_uploads()
         stream = self._page_stream()
-        stream.upload_rows(self.space.pages, pages, staged)
+        with self.tracer.queued("copy", "copies", len(pages)):
+            stream.upload_rows(self.space.pages, pages, staged)
         self._uploads.append((copied := stream.record(), staged))
         self.device.forward_stream.wait(copied)
 
@@ -190,9 +213,7 @@ class DeviceExecutor:
     def _write_rows(self, writes: list[tuple[Tensor, Tensor]]) -> None:
         stream = self.device.schedule_stream
         self.barrier.hold(stream)
-        self._queue_copies(stream, writes)
+        with self.tracer.queued("schedule", "copies", len(writes)):
+            for target, source in writes:
+                stream.copy(target, source)
         self.device.forward_stream.wait(stream.record())
-
-    def _queue_copies(self, stream: Stream, pairs: list[tuple[Tensor, Tensor]]) -> None:
-        for target, source in pairs:
-            stream.copy(target, source)

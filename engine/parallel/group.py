@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 from torch._C._distributed_c10d import PrefixStore, ProcessGroupGloo
 
+from engine import loop
+from engine.device.interface import Device
 from engine.errors import LaunchError
 from engine.loop import Vote
-from engine.parallel.address import RendezvousAddress
 from engine.parallel.rendezvous import POLL_SECONDS, Rendezvous
 
 log = logging.getLogger(__name__)
@@ -30,17 +31,16 @@ class GroupFailure(Exception):
 class RankGroup:
     """The host's collectives run beside the previous step's, so each of the two has a process group of its own."""
 
-    def __init__(self, rank: int, size: int, address: RendezvousAddress, deadline: float) -> None:
-        self.rank, self.size = rank, size
+    def __init__(self, rendezvous: Rendezvous, deadline: float, on_wait: Callable[[int], object]) -> None:
+        """`on_wait` gets the group's progress at each poll of a collective that the host waits for."""
+        self.rendezvous, self.rank, self.size = rendezvous, rendezvous.rank, rendezvous.size
         self.votes = 0
         self.failure: GroupFailure | None = None
-        self.while_host_waits: Callable[[], object] = lambda: None
-        self.connect_device: Callable[[PrefixStore, int, int], object] = lambda store, rank, size: None
-        self.rendezvous, self._deadline = Rendezvous(address, rank, size), deadline
+        self._deadline, self._on_wait = deadline, on_wait
         self.progress = self.rendezvous.progress
         self._scratch = torch.empty(0)  # kept, since aligned blocks of ever new sizes fragment the heap
 
-    def connect(self, own_progress: Callable[[], int], traits: dict[str, object]) -> tuple[int, ...]:
+    def connect(self, device: Device, own_progress: Callable[[], int], traits: dict[str, object]) -> tuple[int, ...]:
         """Call it once the weights are loaded, and before any collective. Gives every rank's process id.
 
         Raises LaunchError unless all ranks have the same `traits`.
@@ -59,7 +59,7 @@ class RankGroup:
         )
         for group in (self._host, self._forward):
             group._set_default_timeout(_FOR_EVER)
-        self.connect_device(PrefixStore("device", store), self.rank, self.size)
+        device.connect(PrefixStore("device", store), self.rank, self.size)
         return pids
 
     # On the forward stream
@@ -113,7 +113,7 @@ class RankGroup:
             raise self.failure
         log.debug("rank %d: %s %s of %d", self.rank, lane, name, size)
         try:
-            if self._completes(start(), self.while_host_waits if lane == "host" else lambda: None):
+            if self._completes(start(), lane):
                 return
             why = f"missed the deadline of {self._deadline:g} s"
         except RuntimeError:
@@ -121,7 +121,7 @@ class RankGroup:
         self.failure = self.failure or GroupFailure(f"another rank {why} in a {lane} {name}")
         raise self.failure
 
-    def _completes(self, work: Any, on_wait: Callable[[], object]) -> bool:
+    def _completes(self, work: Any, lane: str) -> bool:
         is_stalled = self._stall_test(self._deadline / POLL_SECONDS)
         while not self.failure:
             try:
@@ -129,15 +129,16 @@ class RankGroup:
             except RuntimeError:  # the poll timed out, or the collective failed
                 if work.is_completed():
                     return work.wait()
-            on_wait()
+            if lane == "host":
+                self._on_wait(self.progress())
             if is_stalled():
                 break
         return False
 
-    def watchdog(self, poll_seconds: float) -> Callable[[], None]:
+    def watchdog(self) -> Callable[[], None]:
         """For a wait on the device, whose own collectives may have no deadline. Ours, which say more, come first."""
         seconds = 2 * self._deadline
-        is_stalled = self._stall_test(seconds / poll_seconds)
+        is_stalled = self._stall_test(seconds / loop.POLL_SECONDS)
 
         def check() -> None:
             if is_stalled():

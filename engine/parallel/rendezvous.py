@@ -27,7 +27,7 @@ class Rendezvous:
     def __init__(self, address: RendezvousAddress, rank: int, size: int) -> None:
         """Waits for the store for as long as it takes, so that nodes can start in any order."""
         self.spans_hosts = address.spans_hosts
-        self._rank, self._size = rank, size
+        self.rank, self.size = rank, size
         self._progress = 0
         waits = False
         while not self._join(address):
@@ -38,9 +38,9 @@ class Rendezvous:
 
     def exchange(self, topic: str, mine: str) -> list[str]:
         """What each rank says. One that is killed meanwhile is seen by its parent, or when it comes back."""
-        keys = [f"{topic}/{rank}" for rank in range(self._size)]
+        keys = [f"{topic}/{rank}" for rank in range(self.size)]
         try:
-            self.store.set(keys[self._rank], mine)
+            self.store.set(keys[self.rank], mine)
             for poll in count():
                 if self.store.check(keys):
                     break
@@ -58,7 +58,7 @@ class Rendezvous:
     def give_up(self, why: str) -> None:
         """End the waits of the other ranks."""
         with suppress(DistError):
-            self.store.compare_set("failed", "", f"rank {self._rank} could not start: {why}")
+            self.store.compare_set("failed", "", f"rank {self.rank} could not start: {why}")
 
     def watch_progress(self, own: Callable[[], int]) -> None:
         """From a thread, since this rank's loop may be the one that waits, and the store's rank the one that hangs."""
@@ -87,7 +87,7 @@ class Rendezvous:
                 address.host, address.port, None, hosts, _STORE_TIMEOUT, False, master_listen_fd=address.listener
             )
             self.store: Store = PrefixStore(address.prefix, store)
-            if self.store.add(f"joined/{self._rank}", 1) == 1:
+            if self.store.add(f"joined/{self.rank}", 1) == 1:
                 return True
             self.give_up("it was restarted")  # this is the store of the group's last life, which has yet to end
         except (OSError, DistError) as error:

@@ -20,6 +20,7 @@ from engine.parallel.group import RankGroup
 from engine.schedule.plan import Masks, Plan, Result
 from engine.settings import ComputeSettings, SpeculationSettings
 from engine.spec.drafter import Drafter
+from engine.trace.tracer import Tracer
 from engine.weights.checkpoint import Entry, list_file
 from engine.weights.live import LiveWeights
 
@@ -60,9 +61,10 @@ class LeadingExecutor(DeviceExecutor):
         drafter: Drafter,
         compute: ComputeSettings,
         speculation: SpeculationSettings,
+        tracer: Tracer,
         group: RankGroup,
     ) -> None:
-        super().__init__(target, drafter, compute, speculation)
+        super().__init__(target, drafter, compute, speculation, tracer, group.watchdog)
         self._group, config = group, target.weights.config
         self._layers = config.layers
         # A rank's page starts with its heads of each of the target's layers. The rest, the drafter's, all ranks have.
@@ -75,9 +77,9 @@ class LeadingExecutor(DeviceExecutor):
     def keep_alive(self) -> None:
         self._group.broadcast()
 
-    def launch(self, plan: Plan, after_pause: bool) -> DeviceStep:
+    def _launch(self, plan: Plan, after_pause: bool) -> DeviceStep:
         self._tell(Launch(plan))
-        return super().launch(plan, after_pause)
+        return super()._launch(plan, after_pause)
 
     def sample(self, step: DeviceStep, masks: Masks) -> None:
         self._tell(Sample(masks))
@@ -118,7 +120,9 @@ def follow(executor: DeviceExecutor, weights: LiveWeights, group: RankGroup) -> 
     commands: msgspec.msgpack.Decoder[Command] = msgspec.msgpack.Decoder(Command)
     steps: deque[DeviceStep] = deque()
     while True:
-        match commands.decode(data) if (data := group.broadcast()) else None:
+        with executor.tracer.waiting("await leader"):
+            data = group.broadcast()
+        match commands.decode(data) if data else None:
             case Launch(plan):
                 steps.append(executor.launch(plan, after_pause=True))
             case Sample(masks):

@@ -16,7 +16,7 @@ from engine.schedule.draft_length import DraftLength
 from engine.schedule.gathering import is_worth_waiting
 from engine.schedule.plan import Binding, Mapping, Masks, Outcome, Plan, Result, Work
 from engine.schedule.prefix_cache import PrefixCache
-from engine.schedule.sequence import BlockTable, Sequence
+from engine.schedule.sequence import BlockTable, OnStart, Sequence
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,14 @@ class Planned(NamedTuple):
 
 
 class Scheduler:
-    def __init__(self, limits: Limits, identity: str, draft_length: DraftLength, reuse_pages: bool = True) -> None:
+    def __init__(
+        self,
+        limits: Limits,
+        identity: str,
+        draft_length: DraftLength,
+        reuse_pages: bool = True,
+        shares_cores: Callable[[], bool] = lambda: False,
+    ) -> None:
         assert limits.pages_for(limits.row_length) <= limits.pages, "the oldest request must fit alone"
         self.limits = limits
         self.cache = PrefixCache(limits)
@@ -40,17 +47,19 @@ class Scheduler:
         self.masks_built = 0
         self.identity = identity
         self.paused = False
-        self.on_admit: Callable[[Sequence], object] = lambda seq: None
-        self.shares_cores: Callable[[], bool] = lambda: False
-        self._draft_length = draft_length
+        self._draft_length, self._shares_cores = draft_length, shares_cores
         self._private_salts = None if reuse_pages else count()
         self.free_rows = list(reversed(range(limits.rows)))
         self._outputs: list[RequestOutput] = []
 
-    def add(self, request: Request, keep_pages: bool = False, constraint: Constraint | None = None) -> Sequence:
+    def add(
+        self, request: Request, keep_pages: bool = False, constraint: Constraint | None = None, on_start: OnStart = None
+    ) -> Sequence:
         """Queue a request, in place of any earlier attempt. With `keep_pages` it stays until it is aborted."""
         self.abort(request.id)
-        seq = Sequence(request, self.limits.context_length, self._chain_start(request), keep_pages, constraint)
+        seq = Sequence(
+            request, self.limits.context_length, self._chain_start(request), keep_pages, constraint, on_start
+        )
         self.seqs[request.id] = seq
         insort(self.waiting, seq, key=_SEQ_PRIORITY)
         return seq
@@ -87,7 +96,7 @@ class Scheduler:
         if self.paused:
             return Planned(Plan(), [])
         self._admit()
-        if is_worth_waiting(self.running, self.cache) and self.shares_cores():
+        if is_worth_waiting(self.running, self.cache) and self._shares_cores():
             return Planned(Plan(), [])
         plan, tables = Plan(), []
         plan.draft_steps = self._draft_length.choose(len(self.running))
@@ -159,15 +168,21 @@ class Scheduler:
             # A spare page for each older row, or the newcomer would be retracted at once.
             seq.table = self.cache.reserve(seq, self.free_rows[-1], spare=older)
             if seq.table:
-                del self.waiting[0], self.free_rows[-1]
-                insort(self.running, seq.table, key=_TABLE_PRIORITY)
-                self.counters["prompt_tokens"] += len(seq.tokens)
-                self.counters["cached_tokens"] += seq.table.found * self.limits.page_size
-                self.on_admit(seq)
+                self._start(seq.table)
             elif older < len(self.running):
                 self._retract(self.running[-1])
             else:
                 return
+
+    def _start(self, table: BlockTable) -> None:
+        seq = table.seq
+        del self.waiting[0], self.free_rows[-1]
+        insort(self.running, table, key=_TABLE_PRIORITY)
+        self.counters["prompt_tokens"] += len(seq.tokens)
+        self.counters["cached_tokens"] += table.found * self.limits.page_size
+        if seq.on_start and not seq.has_started:
+            seq.on_start()
+        seq.has_started = True
 
     def _decode(self, table: BlockTable, tokens: int, outputs: int, draft_steps: int) -> Work | None:
         seq, in_flight = table.seq, table.in_flight

@@ -1,5 +1,6 @@
 """A request on a worker: what lasts (the sequence), and what a retraction takes away (its block table)."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from math import isnan
 
@@ -10,6 +11,7 @@ from engine.schedule.plan import Outcome
 
 _MOST_LOST_TRANSFERS = 2
 _NO_STATS = RequestStats()
+OnStart = Callable[[], object] | None  # called when a sequence first leaves the queue
 
 
 class Sequence:
@@ -20,6 +22,7 @@ class Sequence:
         chain_start: bytes,
         keeps_pages: bool,
         constraint: Constraint | None,
+        on_start: OnStart,
     ) -> None:
         self.request = request
         self.params = request.params
@@ -27,6 +30,7 @@ class Sequence:
         self.tokens = list(request.tokens)
         self.keeps_pages = keeps_pages  # it stays, with its pages, until it is aborted
         self.constraint = constraint
+        self.on_start, self.has_started = on_start, False
         self.table: BlockTable | None = None
         self.tokens_computed = 0  # of its own token list, on any worker
         self.lost_transfers = 0  # its prefill worker was lost while computing them

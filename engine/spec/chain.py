@@ -33,7 +33,7 @@ class ChainDrafter(Drafter):
         floor: float | None,
         tap: Tap | None = None,
     ) -> None:
-        self.identity, self.tap = identity, tap
+        super().__init__(identity, tap)
         self._space, self._stages, self._repeat, self._floor = space, list(stages), repeat, floor
 
     def passes(self, futures: FutureMap, steps: int) -> list[Pass]:

@@ -10,10 +10,13 @@ from engine.spec.head_layout import read_head
 from engine.spec.heads import HeadSource
 from engine.spec.ngram import NgramSource
 from engine.spec.standalone import StandaloneSource
+from engine.weights.checkpoint import OnRead
 from engine.weights.files import draft_folder
 
 
-def choose_drafter(settings: SpeculationSettings, target: ModelConfig, target_folder: Path) -> DrafterSource:
+def choose_drafter(
+    settings: SpeculationSettings, target: ModelConfig, target_folder: Path, on_read: OnRead = lambda numbers: None
+) -> DrafterSource:
     algorithm, steps = settings.speculative_algorithm, settings.draft_steps
     if algorithm is None:
         return DrafterSource()
@@ -21,8 +24,8 @@ def choose_drafter(settings: SpeculationSettings, target: ModelConfig, target_fo
         return NgramSource(steps)
     folder = draft_folder(settings.speculative_draft_model_path or "")
     if algorithm == "STANDALONE":
-        return StandaloneSource(steps, folder, target, target_folder)
-    layout = read_head(folder, target)
+        return StandaloneSource(steps, folder, target, target_folder, on_read)
+    layout = read_head(folder, target, on_read)
     if layout.kind != ("multi-layer EAGLE" if settings.enable_multi_layer_eagle else algorithm):
         flags = "EAGLE --enable-multi-layer-eagle" if layout.kind == "multi-layer EAGLE" else f"{layout.kind} alone"
         raise LaunchError(f"{folder} holds a head of the kind {layout.kind}: use --speculative-algorithm {flags}")

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from engine.cache.future_map import FutureMap
 from engine.layers.decoder import Decoder, Tap
@@ -14,8 +15,9 @@ Pass = Callable[[], object]
 CONFIDENCE_FLOOR = math.log(0.15)
 
 
+@dataclass(eq=False)
 class Drafter:
-    identity = ""  # of whatever it stores in pages
+    identity: str = ""  # of whatever it stores in pages
     tap: Tap | None = None  # sees the target's hidden states during its forward pass
 
     def passes(self, futures: FutureMap, steps: int) -> list[Pass]:

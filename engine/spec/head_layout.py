@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from engine.errors import LaunchError
 from engine.families.config import ModelConfig, parse_config, read_json
-from engine.weights.checkpoint import Checkpoint
+from engine.weights.checkpoint import Checkpoint, OnRead
 
 HeadKind = Literal["EAGLE", "EAGLE3", "multi-layer EAGLE"]
 
@@ -27,12 +27,12 @@ class HeadLayout:
     norm_before_residual: bool
 
 
-def read_head(folder: Path, target: ModelConfig) -> HeadLayout:
+def read_head(folder: Path, target: ModelConfig, on_read: OnRead = lambda numbers: None) -> HeadLayout:
     """Raises LaunchError if the head does not fit the target."""
     outer = read_json(folder / "config.json")
     if outer.get("baton_head_version", FORMAT_VERSION) != FORMAT_VERSION:
         raise LaunchError(f"the head's format version is {outer['baton_head_version']}; we read {FORMAT_VERSION}")
-    checkpoint = Checkpoint(folder)
+    checkpoint = Checkpoint(folder, on_read)
     if "model.embed_tokens.weight" in checkpoint and "model.norm.weight" in checkpoint:
         raise LaunchError(f"{folder} holds a whole model, not a head: use --speculative-algorithm STANDALONE")
     kind = _kind(checkpoint)

@@ -10,15 +10,17 @@ from engine.families.config import ModelConfig, load_config
 from engine.layers.decoder import Decoder
 from engine.spec.chain import ChainDrafter, Stage
 from engine.spec.drafter import Drafter, DrafterSource
-from engine.weights.checkpoint import Checkpoint
+from engine.weights.checkpoint import Checkpoint, OnRead
 from engine.weights.loader import Loader
 
 
 class StandaloneSource(DrafterSource):
-    def __init__(self, steps: int | None, folder: Path, target: ModelConfig, target_folder: Path) -> None:
+    def __init__(
+        self, steps: int | None, folder: Path, target: ModelConfig, target_folder: Path, on_read: OnRead
+    ) -> None:
         super().__init__(steps)
         self._config = load_config(folder)
-        self.checkpoints = [Checkpoint(folder)]
+        self.checkpoints = [Checkpoint(folder, on_read)]
         self.page_width = self._config.page_width
         ours, theirs = _vocabulary(folder), _vocabulary(target_folder)
         if ours and theirs:

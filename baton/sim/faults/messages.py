@@ -1,7 +1,6 @@
 """Messages that are lost, late or repeated, and partitions."""
 
 from collections import Counter
-from collections.abc import Sequence
 from functools import partial
 from typing import Literal
 
@@ -17,7 +16,6 @@ class Messages:
         self._stage, self._cluster, self._rng = stage, stage.cluster, stage.rng
         self._cuts: Counter[tuple[str, str]] = Counter()
         self._noises: list[tuple[Noise, bool]] = []  # and whether it spares the router's connections
-        stage.cluster.network.tamper = self._tamper
 
     def partition(self) -> None:
         """Neither end is told that messages were lost."""
@@ -32,8 +30,7 @@ class Messages:
         self._noises.append(noise := (kind, self._rng.random() < 0.4))
         self._stage.later(self._rng.choice((0.03, 0.3)), partial(self._noises.remove, noise))
 
-    def _tamper(self, sender: str, receiver: str, message: Message) -> Sequence[float]:
-        self._stage.rules.on_message(sender, receiver, message)
+    def tamper(self, sender: str, receiver: str, message: Message) -> tuple[float, ...]:
         fate = "partitioned" if self._cuts.get((sender, receiver)) else None
         for kind, spares_router in self._noises:
             if not (spares_router and ROUTER in (sender, receiver)) and self._rng.random() < 0.15:

@@ -16,17 +16,11 @@ class Processes:
         self._stage, self._cluster, self._clock, self._rng = stage, stage.cluster, stage.cluster.clock, stage.rng
         self._clients = clients
 
-    def expose_to_poison(self, rank: Rank) -> None:
-        on_admit = rank.engine.scheduler.on_admit
-
-        def admit(seq: Sequence) -> None:
-            on_admit(seq)
-            if seq.request.cache_salt == POISON:
-                self._stage.poisonings += 1
-                self._stage.later(0.0, partial(self._replace, rank.info.worker, "poisoned"))
-                rank.host.wait_until(self._clock.now + PATIENCE)
-
-        rank.engine.scheduler.on_admit = admit
+    def on_admit(self, rank: Rank, seq: Sequence) -> None:
+        if seq.request.cache_salt == POISON:
+            self._stage.poisonings += 1
+            self._stage.later(0.0, partial(self._replace, rank.info.worker, "poisoned"))
+            rank.host.wait_until(self._clock.now + PATIENCE)
 
     def kill(self) -> None:
         if rank := self._stage.victim():

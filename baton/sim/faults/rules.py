@@ -4,13 +4,13 @@ from collections import Counter
 from dataclasses import dataclass, field
 from itertools import chain
 
-from baton.sim.cluster import Cluster, StepReport
+from baton.sim.cluster import Cluster
+from baton.sim.hooks import StepReport
 from baton.sim.models import CheckedModel, Violation, hash_on, hashes_of, token_after
 from baton.sim.network import Message
 from baton.sim.rank import Rank
 from disagg import wire
 from disagg.routing.record import Record
-from engine.loop import Vote
 from engine.request import SamplingParams, Token
 from engine.schedule.sequence import BlockTable, Sequence
 
@@ -79,24 +79,14 @@ class Rules:
         self._left: wire.State | None = None  # by the last router
         self._has_lost_state = False
 
-    def watch(self, rank: Rank) -> None:
-        scheduler, loop = rank.engine.scheduler, rank.engine.loop
-        on_admit, vote = scheduler.on_admit, loop.vote
+    def on_admit(self, rank: str, seq: Sequence) -> None:
+        waiting = self._cluster.ranks[rank].engine.scheduler.waiting
+        require(all(seq.priority < other.priority for other in waiting), f"{rank} admitted a request out of order")
 
-        def checked_admit(seq: Sequence) -> None:
-            is_oldest = all(seq.priority < other.priority for other in scheduler.waiting)
-            require(is_oldest, f"{rank.name} admitted a request out of order")
-            on_admit(seq)
-
-        def checked_vote(mine: Vote) -> list[Vote]:
-            if len(rank.host.group.ballot) == rank.host.group.size - 1:
-                states = {each.worker.reconciler.applied.serial for each in self._cluster.ranks_of(rank.info.worker)}
-                require(len(states) == 1, f"the ranks of {rank.info.worker} vote in different states")
-            return vote(mine)
-
-        scheduler.on_admit = checked_admit
-        if rank.info.voters > 1:
-            loop.vote = checked_vote
+    def on_last_vote(self, rank: str) -> None:
+        worker = self._cluster.ranks[rank].info.worker
+        states = {each.worker.reconciler.applied.serial for each in self._cluster.ranks_of(worker)}
+        require(len(states) == 1, f"the ranks of {worker} vote in different states")
 
     def after_step(self, step: StepReport) -> None:
         rank = self._cluster.ranks[step.rank]

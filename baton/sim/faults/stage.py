@@ -6,6 +6,7 @@ from random import Random
 
 from baton.sim.cluster import Cluster
 from baton.sim.faults.rules import Rules
+from baton.sim.hooks import Hooks
 from baton.sim.layout import FlatCosts, Layout, Link, RouterCosts, Workers
 from baton.sim.models import VOCAB
 from baton.sim.rank import Rank
@@ -53,9 +54,9 @@ def random_layout(seed: int, rng: Random) -> Layout:
 
 
 class Stage:
-    def __init__(self, seed: int, log: Callable[[str], object] | None) -> None:
+    def __init__(self, seed: int, log: Callable[[str], object] | None, hooks: Hooks) -> None:
         self.rng, self.log = Random(seed), log
-        self.cluster = Cluster(random_layout(seed, self.rng), checked=True)
+        self.cluster = Cluster(random_layout(seed, self.rng), checked=True, hooks=hooks)
         self.rules = Rules(self.cluster)
         self.seen: Counter[str] = Counter()  # faults that struck, and mechanisms that ran
         self.open_faults = self.poisonings = 0

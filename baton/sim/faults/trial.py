@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Callable
 from functools import partial
 
-from baton.sim.cluster import StepReport
 from baton.sim.faults.calls import Calls
 from baton.sim.faults.clients import Clients
 from baton.sim.faults.messages import Messages, Noise
@@ -12,9 +11,11 @@ from baton.sim.faults.processes import Processes
 from baton.sim.faults.rules import require
 from baton.sim.faults.stage import PATIENCE, Stage
 from baton.sim.faults.trainers import Trainers
+from baton.sim.hooks import Hooks, StepReport
 from baton.sim.layout import Batch
-from baton.sim.rank import Rank
+from baton.sim.network import Message
 from disagg.routing.control import PauseMode
+from engine.schedule.sequence import Sequence
 
 _ACTIONS = 14
 
@@ -23,15 +24,13 @@ class Trial:
     """Each seed draws on a few kinds of fault, since many at once would leave no work in flight for them to hit."""
 
     def __init__(self, seed: int, log: Callable[[str], object] | None = None) -> None:
-        self._stage = stage = Stage(seed, log)
+        hooks = Hooks(self._on_step, self._on_admit, self._on_last_vote, self._shares_cores, self._tamper)
+        self._stage = stage = Stage(seed, log, hooks)
         self.cluster, self.seen, self._clock = stage.cluster, stage.seen, stage.cluster.clock
         self.clients, self.calls = Clients(stage), Calls(stage)
         self._processes, self._messages = Processes(stage, self.clients), Messages(stage)
         self._trainers = Trainers(stage, self.calls)
         self._pace = self.cluster.layout.workers[0].costs.forward(Batch([0], [8], 0, 1, 0, 8))
-        self.cluster.on_step, self.cluster.on_start = self._on_step, self._watch
-        for rank in self.cluster.ranks.values():
-            self._watch(rank)
 
     def run(self) -> Counter[str]:
         """Raises Violation, or whatever the real code raises."""
@@ -106,10 +105,16 @@ class Trial:
             and all(rank.name in serving and not rank.engine.scheduler.seqs for rank in ranks)
         )
 
-    def _watch(self, rank: Rank) -> None:
-        self._stage.rules.watch(rank)
-        rank.engine.scheduler.shares_cores = self._shares_cores
-        self._processes.expose_to_poison(rank)
+    def _on_admit(self, rank: str, seq: Sequence) -> None:
+        self._stage.rules.on_admit(rank, seq)
+        self._processes.on_admit(self.cluster.ranks[rank], seq)
+
+    def _on_last_vote(self, rank: str) -> None:
+        self._stage.rules.on_last_vote(rank)
+
+    def _tamper(self, sender: str, receiver: str, message: Message) -> tuple[float, ...]:
+        self._stage.rules.on_message(sender, receiver, message)
+        return self._messages.tamper(sender, receiver, message)
 
     def _shares_cores(self) -> bool:
         """A scheduler asks only when it would wait for more of a burst."""

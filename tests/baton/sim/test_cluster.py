@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import pytest
 
 from baton.sim.cluster import Cluster
+from baton.sim.hooks import Hooks
 from baton.sim.layout import FlatCosts, Layout, Link, RouterCosts, Workers
 from baton.sim.models import VOCAB
 from disagg import wire
@@ -43,7 +44,7 @@ def serve(cluster, prompts, new_tokens):
             outputs[record.id].append((cluster.clock.now - began, fresh))
 
     for id, tokens in prompts.items():
-        cluster.submit(Submission(id, tokens, SamplingParams(new_tokens)), on_change, pytest.fail)
+        cluster.router.submit(Submission(id, tokens, SamplingParams(new_tokens)), on_change, pytest.fail)
     assert cluster.clock.run(lambda: sum(bool(each.finish) for each in records.values()) == len(prompts), began + 600)
     return records, outputs
 
@@ -55,8 +56,7 @@ def times(layout, prompts, new_tokens):
 
 def test_three_outputs_of_three_keep_their_order_and_the_step_lists_each_request_once_and_sorted():
     steps, prompts = [], {"c": prompt(1), "a": prompt(2), "b": prompt(3)}
-    with Cluster(drafting(2), checked=True) as cluster:
-        cluster.on_step = steps.append
+    with Cluster(drafting(2), checked=True, hooks=Hooks(steps.append)) as cluster:
         records, outputs = serve(cluster, prompts, new_tokens=10)
     together = [step for step in steps if step.batch.lengths == [3, 3, 3]]
     assert len(together) >= 2 and all(step.requests == ["a#1", "b#2", "c#0"] for step in together)
@@ -72,8 +72,7 @@ def calls_made(layout, requests, new_tokens):
     def count_call(frame, event, argument):
         counts["calls"] += event == "call" and frame.f_code.co_filename != __file__
 
-    with Cluster(layout) as cluster:
-        cluster.on_step = lambda step: counts.update(steps=1, listed=len(step.requests))
+    with Cluster(layout, hooks=Hooks(lambda step: counts.update(steps=1, listed=len(step.requests)))) as cluster:
         sys.setprofile(count_call)
         try:
             serve(cluster, {str(index): [index % VOCAB, index // VOCAB] for index in range(requests)}, new_tokens)
@@ -159,17 +158,22 @@ class DearDrafts(FlatCosts):
 @pytest.mark.parametrize(("costs", "usual"), [(FlatCosts(), 3), (DearDrafts(), 0)])
 def test_the_real_policy_finds_the_draft_length_that_the_costs_favour(costs, usual):
     lengths = Counter()
-    with Cluster(drafting(3, acceptance=0.9, adapts=True, costs=costs)) as cluster:
-        cluster.on_step = lambda step: lengths.update([step.batch.draft_steps])
+    with Cluster(
+        drafting(3, acceptance=0.9, adapts=True, costs=costs),
+        hooks=Hooks(lambda step: lengths.update([step.batch.draft_steps])),
+    ) as cluster:
         serve(cluster, {"a": prompt(1)}, 400)
     assert len(lengths) > 1 and lengths[usual] > 0.8 * lengths.total()
 
 
 def test_an_idle_fleet_sends_only_heartbeats_and_takes_no_step():
     sent = Counter()
-    with Cluster(Layout((replace(ONE, role="prefill", count=4), replace(ONE, role="decode", count=4)))) as cluster:
+    hooks = Hooks(tamper=lambda sender, receiver, message: sent.update([type(message).__name__]) or (0.0,))
+    with Cluster(
+        Layout((replace(ONE, role="prefill", count=4), replace(ONE, role="decode", count=4))), hooks=hooks
+    ) as cluster:
         cluster.clock.run(deadline=1.1)
-        cluster.network.tamper = lambda sender, receiver, message: sent.update([type(message).__name__]) or (0.0,)
+        sent.clear()
         cluster.clock.run(deadline=21.1)
         assert len(cluster.fleet.membership.ready()) == 8
         assert not any(rank.device or rank.host for rank in cluster.usage().ranks)
@@ -186,8 +190,7 @@ def test_an_old_heartbeat_that_comes_again_is_not_obeyed():
     def repeat_the_pause(sender, receiver, message):
         return (0.0, 0.5) if isinstance(message, wire.Heartbeat) and message.state.paused else (0.0,)
 
-    with Cluster(Layout((replace(ONE, link=Link(latency=0.01)),))) as cluster:
-        cluster.network.tamper = repeat_the_pause
+    with Cluster(Layout((replace(ONE, link=Link(latency=0.01)),)), hooks=Hooks(tamper=repeat_the_pause)) as cluster:
         control, scheduler = cluster.fleet.control, cluster.ranks["null-0.0"].engine.scheduler
         cluster.fleet.call(Call(control.pause("in_place"), print)), cluster.fleet.call(Call(control.resume(), print))
         assert cluster.clock.run(lambda: not control.calls, deadline=0.4)

@@ -71,18 +71,18 @@ if "slow-rank" in FAULTS:  # the second rank of a worker is late to learn of eac
     from disagg.workers import rank
     from disagg.workers.reconciler import Reconciler
 
-    hear, first_heard, ranks, join = Reconciler.hear, {}, [], rank._join_group
+    hear, first_heard, ranks, join = Reconciler.hear, {}, [], rank._meet
 
-    def note_rank(settings, place):
+    def note_rank(size, place):
         ranks.append(place.rank)
-        return join(settings, place)
+        return join(size, place)
 
     def hear_late(self, state):
         is_late = ranks == [1] and time.monotonic() < first_heard.setdefault(state, time.monotonic()) + 0.3
         if not is_late:
             hear(self, state)
 
-    Reconciler.hear, rank._join_group = hear_late, note_rank
+    Reconciler.hear, rank._meet = hear_late, note_rank
 
 if "endless-collective" in FAULTS:  # as on a GPU, where one that lacks a peer waits with no deadline
     from engine.parallel.group import RankGroup

@@ -4,13 +4,14 @@ import select
 import socket
 import tempfile
 import time
+from collections import Counter
 from contextlib import ExitStack, suppress
 
 import pytest
 import zmq
 
 from disagg import wire
-from disagg.sockets.transport import Dialer, Listener, host_and_port, open_context
+from disagg.sockets.transport import Dialer, Listener, Sockets, host_and_port
 from disagg.workers.idle import GroupSleeper
 from engine.errors import LaunchError
 from engine.request import Request, SamplingParams
@@ -23,11 +24,11 @@ MESSAGE = wire.Abort("a prompt that nobody else may read")
 
 
 @pytest.fixture
-def context_of():
+def sockets_of():
     with ExitStack() as cleanup:
 
         def opened(key=KEY, **settings):
-            cleanup.callback((context := open_context(FleetSettings(cluster_key=key, **settings))).destroy)
+            cleanup.callback((context := Sockets(FleetSettings(cluster_key=key, **settings))).close)
             return context
 
         yield opened
@@ -41,11 +42,11 @@ def until(predicate):
     return result
 
 
-def test_messages_cross_both_ways_and_cannot_be_read_on_the_way(context_of):
-    listener, seen = Listener(context_of(), "tcp://localhost:*"), bytearray()
+def test_messages_cross_both_ways_and_cannot_be_read_on_the_way(sockets_of):
+    listener, seen = Listener(sockets_of(), "tcp://localhost:*"), bytearray()
     with socket.create_server(("127.0.0.1", 0)) as relay:
         relay.settimeout(30)
-        dialer = Dialer(context_of(), f"tcp://127.0.0.1:{relay.getsockname()[1]}", "worker")
+        dialer = Dialer(sockets_of(), f"tcp://127.0.0.1:{relay.getsockname()[1]}", "worker")
         with relay.accept()[0] as near, socket.create_connection(host_and_port(listener.endpoint)) as far:
 
             def relayed_to(receiver):
@@ -62,50 +63,50 @@ def test_messages_cross_both_ways_and_cannot_be_read_on_the_way(context_of):
 
 
 @pytest.mark.parametrize("stranger", ["another key", "no key", "only the listener's public key"])
-def test_a_listener_takes_nothing_from_a_stranger(context_of, stranger):
-    listener = Listener(context := context_of(), "tcp://127.0.0.1:*")
+def test_a_listener_takes_nothing_from_a_stranger(sockets_of, stranger):
+    listener = Listener(context := sockets_of(), "tcp://127.0.0.1:*")
     if stranger == "another key":
-        dealer = Dialer(context_of(OTHER_KEY), listener.endpoint, "stranger").socket
+        dealer = Dialer(sockets_of(OTHER_KEY), listener.endpoint, "stranger").socket
     else:
-        dealer = context_of().socket(zmq.DEALER)
+        dealer = sockets_of().context.socket(zmq.DEALER)
         dealer.linger = 0
         if stranger != "no key":
             dealer.curve_publickey, dealer.curve_secretkey = zmq.curve_keypair()
-            dealer.curve_serverkey = zmq.curve_public(context.curve._listener_secret)
+            dealer.curve_serverkey = zmq.curve_public(context.curve_for(listener.endpoint)._listener_secret)
         dealer.connect(listener.endpoint)
     with suppress(zmq.Again):  # if it has been turned away already
         dealer.send(wire.encode(MESSAGE), zmq.NOBLOCK)
     assert set(until(lambda: list(listener.receive()))) == {("", b"")}
 
 
-def test_only_the_link_to_the_router_gives_up_on_another_key(context_of):
-    listener = Listener(context_of(OTHER_KEY), "tcp://127.0.0.1:*")
-    to_router = Dialer(context_of(router=listener.endpoint), listener.endpoint, "a")
-    to_prefill = Dialer(context_of(), listener.endpoint, "b")
+def test_only_the_link_to_the_router_gives_up_on_another_key(sockets_of):
+    listener = Listener(sockets_of(OTHER_KEY), "tcp://127.0.0.1:*")
+    to_router = Dialer(sockets_of(router=listener.endpoint), listener.endpoint, "a")
+    to_prefill = Dialer(sockets_of(), listener.endpoint, "b")
     with pytest.raises(wire.Refused, match="cluster keys differ"):
         until(lambda: [*to_prefill.receive(), *to_router.receive()])
     assert not list(to_prefill.receive())
 
 
-def test_a_port_forwarder_with_no_router_behind_it_is_no_refusal(context_of):
+def test_a_port_forwarder_with_no_router_behind_it_is_no_refusal(sockets_of):
     with socket.create_server(("127.0.0.1", 0)) as forwarder:
         forwarder.settimeout(30)
         endpoint = f"tcp://127.0.0.1:{forwarder.getsockname()[1]}"
-        dialer = Dialer(context_of(router=endpoint), endpoint, "worker")
+        dialer = Dialer(sockets_of(router=endpoint), endpoint, "worker")
         for _ in range(8):
             forwarder.accept()[0].close()
             assert not list(dialer.receive())
 
 
-def test_tcp_without_a_key_is_refused(context_of):
+def test_tcp_without_a_key_is_refused(sockets_of):
     with pytest.raises(LaunchError, match="needs --cluster-key"):
-        Listener(context_of(None), "tcp://127.0.0.1:*")
+        Listener(sockets_of(None), "tcp://127.0.0.1:*")
 
 
-def test_a_worker_can_name_its_own_address(context_of):
-    listener = Listener(context_of(kv_host="::1" if _has_ipv6() else "127.0.0.2"), "tcp://127.0.0.1:*")
+def test_a_worker_can_name_its_own_address(sockets_of):
+    listener = Listener(sockets_of(kv_host="::1" if _has_ipv6() else "127.0.0.2"), "tcp://127.0.0.1:*")
     assert host_and_port(listener.endpoint)[0] in ("::1", "127.0.0.2")
-    (dialer := Dialer(context_of(), listener.endpoint, "worker")).send(MESSAGE)
+    (dialer := Dialer(sockets_of(), listener.endpoint, "worker")).send(MESSAGE)
     assert until(lambda: list(listener.receive())) == [("worker", wire.encode(MESSAGE))]
     dialer.close()
 
@@ -116,19 +117,21 @@ def _has_ipv6():
     return False
 
 
-def test_a_rank_drops_and_counts_garbage_and_still_hears_a_ring(context_of):
+def test_a_rank_drops_and_counts_garbage_and_still_hears_a_ring(sockets_of):
     frames = malformed_frames()
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:
-        sleeper = GroupSleeper(Listener(context_of(), f"ipc://{folder}/sleeper-0"), [], lambda: 7)
-        other = Dialer(context_of(), f"ipc://{folder}/sleeper-0", "1")
+        sleeper = GroupSleeper(
+            sockets := sockets_of(), Listener(sockets, f"ipc://{folder}/sleeper-0"), [], lambda: 7, Counter()
+        )
+        other = Dialer(sockets_of(), f"ipc://{folder}/sleeper-0", "1")
         for frame in (*frames, wire.encode(wire.Wake(7))):
             other.socket.send(frame, zmq.NOBLOCK)
-        until(lambda: sleeper.sleep([], 0.1))
+        until(lambda: sleeper.sleep(0.1))
     assert sleeper.counters["dropped_messages"] == len(frames)
 
 
-def test_a_worker_drops_and_counts_garbage_from_its_router_and_its_prefill_worker(context_of, tiny):
-    router, prefill = Listener(context_of(), "tcp://127.0.0.1:*"), Listener(context_of(), "tcp://127.0.0.1:*")
+def test_a_worker_drops_and_counts_garbage_from_its_router_and_its_prefill_worker(sockets_of, tiny):
+    router, prefill = Listener(sockets_of(), "tcp://127.0.0.1:*"), Listener(sockets_of(), "tcp://127.0.0.1:*")
     flags = ("--router", router.endpoint, "--cluster-key", KEY, "--disaggregation-mode", "decode")
     frames = malformed_frames()
     with Command("worker", "--model-path", tiny, *flags) as worker:

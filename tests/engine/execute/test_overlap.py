@@ -93,7 +93,7 @@ def test_pages_are_copied_only_after_the_drafter_of_a_committed_step_has_written
         engine.scheduler.add(Request("a", [1] * 20, 20, SamplingParams(max_new_tokens=1)))
         engine.loop.step()
         engine.loop.settle()
-        executor.watchdog = lambda poll_seconds: gate.set  # the drafter goes on once the host finds that it must wait
+        executor._watchdog = lambda: gate.set  # the drafter goes on once the host finds that it must wait
         executor.read_pages([0])
         had_to_wait = gate.is_set()
         gate.set()

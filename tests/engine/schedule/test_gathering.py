@@ -16,8 +16,8 @@ def add(scheduler, length, new_tokens=32, emitted=0):
 
 
 def burst(lengths, shared=True, **request):
-    scheduler = Scheduler(Limits(4096, 2000, PAGE, 64, 512), "weights", DraftLength(0))
-    scheduler.cache.transfer_threshold, scheduler.shares_cores = 64, lambda: shared
+    scheduler = Scheduler(Limits(4096, 2000, PAGE, 64, 512), "weights", DraftLength(0), shares_cores=lambda: shared)
+    scheduler.cache.transfer_threshold = 64
     for length in lengths:
         add(scheduler, length, **request)
     assert rows(scheduler) == 0 and len(scheduler.cache.transfers) == len(lengths)

@@ -11,8 +11,6 @@ import pytest
 
 from benchmarks.trace_summary import read_trace
 from engine.request import Grammar, SamplingParams
-from engine.settings import ObservabilitySettings
-from engine.trace.probes import trace_engine
 from tests.engines import generate, mixed_jobs, replies_of, running
 from tests.fleet import Command, Fleet
 from tests.served import ALL_REMOTE, assert_same_bits, served
@@ -40,9 +38,9 @@ def assert_nested(spans):
 
 
 def traced(engine, jobs, folder):
-    with trace_engine(engine, ObservabilitySettings(profile=str(folder / "trace.json")), "rank"):
-        replies = generate(engine, jobs)
-        engine.executor.wait_until_idle()
+    replies = generate(engine, jobs)
+    engine.executor.wait_until_idle()
+    engine.loop.tracer.close()
     tracks = read_trace(folder / "trace.json")["rank"]
     for spans in tracks.values():
         assert_nested(spans)
@@ -53,7 +51,9 @@ def traced(engine, jobs, folder):
 @pytest.mark.parametrize("overlap", [True, False])
 def test_the_trace_shows_the_overlap(tiny, tmp_path, device, overlap):
     """Each step is held until the host waits for it, so the order does not depend on who is faster."""
-    with running(tiny, device=device, disable_overlap_schedule=not overlap) as engine:
+    with running(
+        tiny, profile=str(tmp_path / "trace.json"), device=device, disable_overlap_schedule=not overlap
+    ) as engine:
         launch = engine.executor.launch
 
         def held_launch(plan, after_pause):
@@ -79,7 +79,9 @@ def test_the_trace_shows_the_overlap(tiny, tmp_path, device, overlap):
 def test_kernels_and_the_guard_are_spans_and_replies_keep_their_bits(tiny, tmp_path):
     digits = SamplingParams(max_new_tokens=8, seed=1, grammar=Grammar("regex", "[0-9]{20}", (0,)))
     jobs = [*mixed_jobs(count=8, new_tokens=10), ([1, 2], digits)]
-    with running(tiny, speculative_algorithm="NGRAM", speculative_num_steps=2) as engine:
+    with running(
+        tiny, profile=str(tmp_path / "trace.json"), speculative_algorithm="NGRAM", speculative_num_steps=2
+    ) as engine:
         replies, tracks = traced(engine, jobs, tmp_path)
     assert replies == replies_of(tiny, jobs)
     device, host = tracks["forward stream"], tracks["host"]
@@ -96,7 +98,7 @@ def test_kernels_and_the_guard_are_spans_and_replies_keep_their_bits(tiny, tmp_p
 @pytest.mark.parametrize("device", ["cpu", "reference"])
 def test_the_idle_counter_is_the_gaps_between_steps(tiny, tmp_path, device):
     """Without overlap, the device waits through each commit and plan."""
-    with running(tiny, device=device, disable_overlap_schedule=True) as engine:
+    with running(tiny, profile=str(tmp_path / "trace.json"), device=device, disable_overlap_schedule=True) as engine:
         plan, idle = engine.scheduler.plan, engine.executor.wait_until_idle
         engine.scheduler.plan = lambda: (idle(), time.sleep(0.02), plan())[2]
         _, tracks = traced(engine, [JOB], tmp_path)

@@ -15,7 +15,7 @@ from disagg.routing.fleet import Fleet
 from disagg.transfer.receiver import KvReceiver
 from disagg.transfer.sender import KvSender
 from disagg.weights.steps import Silence, Step
-from disagg.workers.worker import Worker
+from disagg.workers.session import Session
 from engine.loop import Loop
 from engine.schedule.prefix_cache import PrefixCache
 from engine.schedule.scheduler import Scheduler
@@ -56,11 +56,11 @@ BUGS = {
         "never came to rest",
     ),
     "a lost command goes unnoticed": (
-        *(Worker._obey, "message.number != self._commands", "False"),
+        *(Session.accepts, "command.number != self.commands", "False"),
         "never came to rest",
     ),
     "masks are built before the previous step is committed": (
-        *(Loop.step, "any(vote.guard for vote in votes)", "False"),
+        *(Loop.step, "any(guards)", "False"),
         "matcher",
     ),
     "a control call returns when one rank has followed": (

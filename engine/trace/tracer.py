@@ -1,0 +1,35 @@
+"""The spans that the code marks for `--profile`.  says what each means."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Literal
+
+from engine.schedule.plan import Plan
+
+Span = AbstractContextManager[None]
+StreamName = Literal["forward", "schedule", "copy"]
+_UNTIMED = nullcontext()
+
+
+class Tracer:
+    """This one records nothing, and reads no clock."""
+
+    def host(self, name: str, pages: int | None = None) -> Span:
+        return _UNTIMED
+
+    def launch(self, plan: Plan, after_pause: bool) -> Span:
+        """The host's span that begins a step."""
+        return _UNTIMED
+
+    def waiting(self, name: str) -> Span:
+        """The host has nothing to do, so the trace may be written on the way in."""
+        return _UNTIMED
+
+    def queued(self, stream: StreamName, name: str, count: int | None = None) -> Span:
+        """The work that is queued within it: `count` copies, or else a part of the latest step."""
+        return _UNTIMED
+
+    def close(self) -> None:
+        pass
+
+
+NO_TRACER = Tracer()
