@@ -59,9 +59,7 @@ def router(model: str, slots: int, step_seconds: float, *flags: str) -> Iterator
         endpoint = f"ipc://{folder}/router"
         command = [sys.executable, "-P", "-m", "baton", "router", "--model-path", model, *flags]
         settings = Settings.of(model_path=model, router=endpoint, max_running_requests=slots)
-        worker = multiprocessing.Process(
-            target=MockWorker(settings, step_seconds, slots).run, args=(bool,), daemon=True
-        )
+        worker = multiprocessing.Process(target=mock, args=(settings, step_seconds, slots), daemon=True)
         with serving([*command, "--worker-endpoint", endpoint]) as server:
             if hasattr(os, "sched_setaffinity"):
                 for thread in psutil.Process(server.pid).threads():
@@ -76,6 +74,10 @@ def router(model: str, slots: int, step_seconds: float, *flags: str) -> Iterator
                 yield server
             finally:
                 worker.kill()
+
+
+def mock(settings: Settings, step_seconds: float, quorum: int) -> None:
+    MockWorker(settings, step_seconds, quorum).run()
 
 
 class Reader(asyncio.Protocol):

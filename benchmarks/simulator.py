@@ -9,7 +9,8 @@ import time
 from statistics import median
 from typing import NamedTuple
 
-from baton.sim.cluster import Cluster, StepReport
+from baton.sim.cluster import Cluster
+from baton.sim.hooks import Hooks, StepReport
 from baton.sim.layout import FlatCosts, Layout, RouterCosts, Workers
 from disagg.routing.record import Record, Submission
 from engine.limits import Limits
@@ -49,7 +50,7 @@ def replay(layout: Layout, requests: int, clients: int, new_tokens: int) -> Run:
 
     def send() -> None:
         if prompts:
-            cluster.submit(Submission(str(len(prompts)), prompts.pop(), params), on_change, on_refusal)
+            cluster.router.submit(Submission(str(len(prompts)), prompts.pop(), params), on_change, on_refusal)
 
     def on_change(record: Record) -> None:
         if record.finish:
@@ -63,8 +64,7 @@ def replay(layout: Layout, requests: int, clients: int, new_tokens: int) -> Run:
         rows.append(len(step.requests))
 
     began = time.process_time()
-    with Cluster(layout) as cluster:
-        cluster.on_step = on_step
+    with Cluster(layout, hooks=Hooks(on_step)) as cluster:
         for _ in range(clients):
             send()
         cluster.clock.run(lambda: len(ended) == requests)

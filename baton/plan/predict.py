@@ -116,7 +116,7 @@ class _Replay:
 
         number = len(self.results)  # as a seed, it makes replies differ
         params = SamplingParams(max_new_tokens=request.output_tokens, seed=number)
-        self._cluster.submit(Submission(str(number), prompt, params), on_change, on_refusal)
+        self._cluster.router.submit(Submission(str(number), prompt, params), on_change, on_refusal)
 
     def _end(self, request: Request, history: list[int]) -> None:
         self.ended += 1

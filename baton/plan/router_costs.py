@@ -111,13 +111,13 @@ def _mocked_router(folder: Path) -> Iterator[tuple[str, psutil.Process, MockWork
         cleanup.callback(router.kill)
         if not (router.stdout and (announcement := router.stdout.readline())):
             raise LaunchError("the router that was to be timed did not start")
-        worker, stopped = MockWorker(settings, 0.01), threading.Event()
-        thread = threading.Thread(target=worker.run, args=(stopped.is_set,))
+        worker = MockWorker(settings, 0.01)
+        thread = threading.Thread(target=worker.run)
         thread.start()
         cleanup.callback(thread.join)
-        cleanup.callback(stopped.set)
+        cleanup.callback(worker.stop)
         deadline = time.monotonic() + _JOIN_SECONDS
-        while worker.messages < 4:  # by the second heartbeat it is in service
+        while worker.session.commands < 3:  # by the third heartbeat it is in service
             if time.monotonic() > deadline:
                 raise LaunchError("the router that was to be timed does not answer")
             time.sleep(0.02)

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from baton.plan.cost import Transfer
 from disagg import wire
 from disagg.sockets.folder import socket_folder
-from disagg.sockets.transport import Dialer, Listener, open_context
+from disagg.sockets.transport import Dialer, Listener, Sockets
 from disagg.transfer.sender import MESSAGE_BYTES
 from engine.assemble import Engine
 from engine.errors import LaunchError
@@ -38,9 +38,9 @@ def _time_link(endpoint: str) -> tuple[float, float]:
     """Bytes a second, and the seconds that an empty message takes."""
     settings = FleetSettings(cluster_key=secrets.token_hex(16))
     with ExitStack() as cleanup:
-        sending, receiving = open_context(settings), open_context(settings)
-        cleanup.callback(sending.destroy)
-        cleanup.callback(receiving.destroy)
+        sending, receiving = Sockets(settings), Sockets(settings)
+        cleanup.callback(sending.close)
+        cleanup.callback(receiving.close)
         sender = Listener(sending, endpoint)
         receiver = Dialer(receiving, sender.endpoint, "receiver")
 

@@ -20,9 +20,7 @@ class Recorder(DrafterSource):
         width = len(self._layers) * target.weights.config.hidden_size
         self._tapped = space.per_token(width)
         self._rows = torch.empty(space.limits.rows, space.limits.row_length, width, dtype=torch.bfloat16)
-        drafter = Drafter()
-        drafter.tap = self._tap
-        return drafter
+        return Drafter(tap=self._tap)
 
     def collect(self) -> None:
         """File the last step's states under their rows and positions."""

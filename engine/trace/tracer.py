@@ -1,4 +1,4 @@
-"""The spans that the code marks for `--profile`.  says what each means."""
+"""The spans that the code marks for `--profile`."""
 
 from contextlib import AbstractContextManager, nullcontext
 from typing import Literal

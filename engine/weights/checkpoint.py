@@ -18,16 +18,17 @@ _WEIGHT_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 
 Entry = tuple[str, tuple[int, ...], Callable[[], Tensor]]  # a tensor's name and shape, and what reads it
+OnRead = Callable[[int], object]  # takes the size of each tensor that has been read, in numbers
 
 
 class Checkpoint:
     """Hands each tensor out with its shape checked, and knows which were never asked for."""
 
-    def __init__(self, source: Path | Iterable[Entry]) -> None:
+    def __init__(self, source: Path | Iterable[Entry], on_read: OnRead = lambda numbers: None) -> None:
         """`source` is a folder, or the tensors of an update."""
         self.folder = source if isinstance(source, Path) else "the update"
         self.keeps_digests = True
-        self.on_read: Callable[[int], object] = lambda numbers: None
+        self._on_read = on_read
         self.shapes: dict[str, tuple[int, ...]] = {}
         self._readers: dict[str, Callable[[], Tensor]] = {}
         self._digests: dict[str, str] = {}
@@ -57,7 +58,7 @@ class Checkpoint:
         tensor = self._readers[name]()
         if self.keeps_digests:
             self._digests[name] = tensor_digest(str(tensor.dtype), [tensor.view(-1).view(torch.uint8).numpy().data])
-        self.on_read(tensor.numel())
+        self._on_read(tensor.numel())
         return tensor
 
     def finish(self, *ignored: str) -> str:

@@ -36,8 +36,7 @@ class LiveWeights:
 
     def examine(self, path: Path, on_read: Callable[[int], object]) -> str:
         """The digest of a checkpoint that `replace` can take. Raises LaunchError. Any thread may call it."""
-        checkpoint = Checkpoint(list_file(path))
-        checkpoint.on_read = on_read
+        checkpoint = Checkpoint(list_file(path), on_read)
         dtype = self._loader.device.dtype
         shapes = self.shapes | ({HEAD: self.shapes[EMBEDDING]} if HEAD in checkpoint else {})
         for name, shape in shapes.items():
@@ -54,7 +53,7 @@ class LiveWeights:
             self.tensors_loaded += 1
             on_wait()
 
-        checkpoint = Checkpoint(tensors)
-        checkpoint.on_read, checkpoint.keeps_digests = on_read, False
+        checkpoint = Checkpoint(tensors, on_read)
+        checkpoint.keeps_digests = False
         self._loader.reload(checkpoint)
         self.identity = replace(self.identity, checkpoint=digest)

@@ -14,14 +14,14 @@ HALTED = 1e6  # seconds a step: the worker accepts requests and gives no token
 @contextmanager
 def mocked_fleet(model, *flags, step_seconds=0.001):
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:
-        endpoint, stopped = f"ipc://{folder}/router", threading.Event()
+        endpoint = f"ipc://{folder}/router"
         with Fleet(model, "--worker-endpoint", endpoint, *flags, command="router") as fleet:
             worker = MockWorker(Settings.of(model_path=str(model), router=endpoint), step_seconds)
-            thread = threading.Thread(target=worker.run, args=(stopped.is_set,))
+            thread = threading.Thread(target=worker.run)
             thread.start()
             try:
                 fleet.wait_until(lambda: fleet.get("/ready").status_code == 200)
                 yield fleet, worker
             finally:
-                stopped.set()
+                worker.stop()
                 thread.join(30)

@@ -12,7 +12,7 @@ import psutil
 import pytest
 import zmq
 
-from disagg.sockets.transport import Dialer, open_context
+from disagg.sockets.transport import Dialer, Sockets
 from engine.settings import FleetSettings
 from server.app import ROUTERS
 from server.http.access import OPEN_PATHS
@@ -125,12 +125,12 @@ def test_garbage_to_a_listener_is_dropped_and_counted(fleet, role):
             while stranger.recv(1000):
                 pass
     fleet.wait_until(lambda: fleet.metric("baton_dropped_messages_total") == before + 1)
-    context = open_context(FleetSettings(cluster_key=CLUSTER_KEY))
+    context = Sockets(FleetSettings(cluster_key=CLUSTER_KEY))
     member = Dialer(context, f"tcp://127.0.0.1:{port}", "member")
     for frame in frames:
         member.socket.send(frame, zmq.NOBLOCK)
     fleet.wait_until(lambda: fleet.metric("baton_dropped_messages_total") == before + 1 + len(frames))
-    context.destroy()
+    context.close()
     transferred = fleet.metric("baton_kv_transfer_bytes_total")
     assert len(fleet.generate(**request(port))["output_ids"]) == 20
     assert fleet.metric("baton_kv_transfer_bytes_total") > transferred
