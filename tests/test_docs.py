@@ -85,7 +85,7 @@ def test_commands_have_their_flags(page):
 )
 def test_flags_and_metrics_exist(page):
     """The changelog also names those that are gone, and the cuda page those of the GPU run."""
-    ours = set().union(*map(flags_of, ("serve", "bench", "predict", "recommend", "train-draft")))
+    ours = set().union(*map(flags_of, ("serve", "bench", "profile", "predict", "recommend", "train-draft")))
     assert set(re.findall(r"`(--[\w-]+)", prose(page))) - ours - OTHER_PROGRAMS_FLAGS == set()
     assert [name for name in re.findall(r"`baton_\w+`", prose(page)) if name not in generate.PAGE.read_text()] == []
 
