@@ -14,8 +14,7 @@ from engine.cache.future_map import FutureMap
 from engine.device.interface import Event, Stream
 from engine.execute.barrier import Barrier
 from engine.execute.details import DetailCopy, DetailReader
-from engine.execute.draft_runner import DraftRunner
-from engine.execute.graphs import replayable
+from engine.execute.draft_runner import Capture, DraftRunner
 from engine.execute.masking import Layout, Masker
 from engine.execute.rows import row_writes
 from engine.execute.staging import Staging
@@ -77,7 +76,10 @@ class DeviceExecutor:
         self.tracer, self._watchdog = tracer, watchdog
         self.futures = FutureMap(space)
         self.barrier = Barrier(device, self.counters)
-        self.draft_runner = DraftRunner(device, drafter, self.futures, compute, speculation)
+        # Kernels read their sizes from device memory, so one graph serves every batch.
+        capture: Capture = (lambda launch: launch) if compute.disable_graph else device.capture
+        as_one = speculation.speculative_draft_graph == "single"
+        self.draft_runner = DraftRunner(device, drafter, self.futures, capture, as_one)
         self._stagings = cycle([Staging(space, self.futures), Staging(space, self.futures)])
         self._committed: DeviceStep | None = None
         self._uploads: deque[tuple[Event, Tensor]] = deque()  # pages, alive until the device has copied them
@@ -101,9 +103,7 @@ class DeviceExecutor:
         launches = lay_out, forward, self._masker.restrict, sample
         device.prepare(lambda: [launch() for launch in launches])
         self.draft_runner.prepare(space.limits.drafts)
-        self._lay_out, self._forward, self._restrict, self._sample = (
-            replayable(device, launch, not compute.disable_graph) for launch in launches
-        )
+        self._lay_out, self._forward, self._restrict, self._sample = map(capture, launches)
 
     def wait(self, event: Event, on_wait: OnWait = lambda: None) -> None:
         check = self._watchdog()

@@ -46,7 +46,7 @@ class CpuDevice(HostDevice):
         self._packing = build.fingerprint(), quantized
         self._runtime = Runtime(tier, threads, max(cores, threads), busy_flags or busy_flags_path())
         self.forward_stream, self.schedule_stream, self.copy_stream = self._runtime.streams
-        self._submit: Callable[[Fields], None] = self._runtime.streams[0].submit
+        self._captured: list[Fields] | None = None
 
     def call_among_kernels(self, function: Callable[[], object]) -> None:
         self._submit(self._runtime.encode_host_call(function))
@@ -76,14 +76,12 @@ class CpuDevice(HostDevice):
         return bool(self._weights.files and self._weights.files.has(self._name(weight(), None)))
 
     def capture(self, launch: Callable[[], object]) -> Callable[[], None]:
-        calls: list[Fields] = []
-        submit, self._submit = self._submit, calls.append
+        self._captured = []
         try:
             launch()
+            return partial(self._submit, args.join(*self._captured))
         finally:
-            self._submit = submit
-        graph = args.join(*calls)
-        return lambda: self._submit(graph)
+            self._captured = None
 
     def progress(self) -> int:
         return self._runtime.library.progress(self._runtime.handle)
@@ -188,3 +186,9 @@ class CpuDevice(HostDevice):
 
     def _launch(self, kernel: str, *fields: Fields) -> None:
         self._submit(self._runtime.encode(kernel, *fields))
+
+    def _submit(self, calls: Fields) -> None:
+        if self._captured is None:
+            self._runtime.streams[0].submit(calls)
+        else:
+            self._captured.append(calls)

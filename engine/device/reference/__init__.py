@@ -18,7 +18,7 @@ from engine.machine.processor import processor_model
 
 def _queued(kernel: Callable[..., None]) -> Callable[..., None]:
     def launch(device: "ReferenceDevice", *args: Any, **kwargs: Any) -> None:
-        device.launch(partial(kernel, *args, **kwargs))
+        device.call_among_kernels(partial(kernel, *args, **kwargs))
 
     return launch
 
@@ -34,10 +34,10 @@ class ReferenceDevice(HostDevice):
         self.dtype, self.quantized = dtype, quantized
         self._streams = ThreadStream(), ThreadStream(), ThreadStream()
         self.forward_stream, self.schedule_stream, self.copy_stream = self._streams
-        self.launch: Callable[[Callable[[], object]], None] = self.forward_stream.call
+        self._captured: list[Callable[[], object]] | None = None
 
     def call_among_kernels(self, function: Callable[[], object]) -> None:
-        self.launch(function)
+        (self.forward_stream.call if self._captured is None else self._captured.append)(function)
 
     def pack(self, weight: Tensor, up: Tensor | None = None, into: Matrix | None = None) -> Matrix:
         data = torch.cat([weight] if up is None else [weight, up]).to(self.dtype).float()
@@ -52,16 +52,15 @@ class ReferenceDevice(HostDevice):
         )
 
     def capture(self, launch: Callable[[], object]) -> Callable[[], None]:
-        kernels: list[Callable[[], object]] = []
-        self.launch = kernels.append
+        self._captured = kernels = []
         try:
             launch()
         finally:
-            self.launch = self.forward_stream.call
+            self._captured = None
 
         def replay() -> None:
             for kernel in kernels:
-                self.launch(kernel)
+                self.call_among_kernels(kernel)
 
         return replay
 
