@@ -17,6 +17,6 @@ def lazy_zeros(shape: tuple[int, ...], dtype: torch.dtype, huge_pages: bool = Fa
         return torch.zeros(shape, dtype=dtype)
     memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     if huge_pages:
-        with suppress(AttributeError, OSError):  # not every system has them
+        with suppress(OSError):  # not every kernel has them
             memory.madvise(mmap.MADV_HUGEPAGE)
     return torch.frombuffer(memory, dtype=dtype).view(shape)

@@ -6,7 +6,6 @@ import mmap
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from functools import partial
 
 import torch
@@ -76,8 +75,7 @@ class Arena:
     def _release(self, place: Tensor) -> None:
         """Leave private zeros there."""
         _map(place, mmap.PROT_READ | mmap.PROT_WRITE, _PRIVATE)
-        with suppress(AttributeError):  # not every system has them
-            _libc.madvise(place.data_ptr(), len(place), mmap.MADV_HUGEPAGE)
+        _libc.madvise(place.data_ptr(), len(place), mmap.MADV_HUGEPAGE)
         if self.files and (shared := self._shared.pop(place.data_ptr(), None)):
             self.files.release(shared[1])
 

@@ -5,7 +5,6 @@ import logging
 import mmap
 import os
 import stat
-import tempfile
 from pathlib import Path
 
 from engine.machine.cores import allowed_cores
@@ -18,9 +17,8 @@ _FILE_BYTES = FLAG_SLOTS * 8
 
 def busy_flags_path() -> Path:
     """One file per user and set of cores: workers that are pinned apart have nothing to share."""
-    folder = Path("/dev/shm") if os.access("/dev/shm", os.W_OK) else Path(tempfile.gettempdir())
     cores = hashlib.sha256(repr(allowed_cores()).encode()).hexdigest()[:8]
-    return folder / f"baton-cores-{os.getuid()}-{cores}"
+    return Path("/dev/shm") / f"baton-cores-{os.getuid()}-{cores}"
 
 
 def open_busy_flags(path: Path) -> mmap.mmap:
