@@ -1,5 +1,6 @@
 """Every message between processes. A frame is a protocol version, then MessagePack: nothing is unpickled."""
 
+from collections import Counter
 from typing import TypeVar
 
 import msgspec
@@ -276,3 +277,12 @@ def decode(frame: bytes, expected: msgspec.msgpack.Decoder[T]) -> T:
         return expected.decode(memoryview(frame)[1:])
     except (msgspec.MsgspecError, ValueError, RecursionError) as error:
         raise Garbage(str(error)) from None
+
+
+def read(frame: bytes, expected: msgspec.msgpack.Decoder[T], counters: Counter[str]) -> T | None:
+    """As `decode`, but garbage is counted and dropped."""
+    try:
+        return decode(frame, expected)
+    except Garbage:
+        counters["dropped_messages"] += 1
+        return None

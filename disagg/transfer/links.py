@@ -57,10 +57,8 @@ class DecodeLinks(KvLinks):
     def receive(self, now: float) -> None:
         for endpoint, dialer in self._dialers.items():
             for frame, payload in dialer.receive():
-                try:
-                    self.receiver.receive(endpoint, wire.decode(frame, wire.to_decode), payload, now)
-                except wire.Garbage:
-                    self.counters["dropped_messages"] += 1
+                if message := wire.read(frame, wire.to_decode, self.counters):
+                    self.receiver.receive(endpoint, message, payload, now)
 
     def advance(self, now: float, between_steps: bool) -> None:
         self.receiver.check(now)
@@ -78,10 +76,8 @@ class PrefillLinks(KvLinks):
 
     def receive(self, now: float) -> None:
         for peer, frame in self._listener.receive():
-            try:
-                self._sender.receive(peer, wire.decode(frame, wire.to_prefill), now)
-            except wire.Garbage:
-                self.counters["dropped_messages"] += 1
+            if message := wire.read(frame, wire.to_prefill, self.counters):
+                self._sender.receive(peer, message, now)
 
     def advance(self, now: float, between_steps: bool) -> None:
         self._sender.supply(now)

@@ -34,10 +34,8 @@ class GroupSleeper:
         self.sockets.wait(seconds)
         woken = False
         for _, frame in self.listener.receive():
-            try:
-                woken |= wire.decode(frame, wire.to_rank).votes == self.votes()
-            except wire.Garbage:
-                self.counters["dropped_messages"] += 1
+            if message := wire.read(frame, wire.to_rank, self.counters):
+                woken |= message.votes == self.votes()
         return woken
 
     def wake_peers(self) -> None:

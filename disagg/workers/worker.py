@@ -116,10 +116,8 @@ class Worker:
             if self._scheduler.has_outputs:  # a client is waiting for these
                 self._report(now, between_steps)
             for frame, _ in self.session.router.receive():
-                try:
-                    self._obey(wire.decode(frame, wire.to_worker), now)
-                except wire.Garbage:
-                    self.links.counters["dropped_messages"] += 1
+                if message := wire.read(frame, wire.to_worker, self.links.counters):
+                    self._obey(message, now)
             if self.session.is_over and between_steps:  # so a rank whose device is wedged never comes back
                 self._register()
             self.reconciler.advance(now, between_steps)
