@@ -150,8 +150,9 @@ def test_the_barrier_is_real_and_belongs_to_the_last_draft_pass(target, tmp_path
 def test_each_replay_path_is_the_one_named(target, tmp_path, graph, replays):
     settings = {**drafter_settings("multi-layer", tmp_path), "speculative_draft_graph": graph}
     with running(target, **settings) as engine:
-        replayed, capture = [], engine.device.capture
-        engine.device.capture = lambda launch: partial(lambda replay: replayed.append(replay()), capture(launch))
-        engine.executor.draft_runner.prepare(3)
-        engine.executor.draft_runner.run(3)
+        replayed, runner, capture = [], engine.executor.draft_runner, engine.device.capture
+        assert runner._capture == capture
+        runner._capture = lambda launch: partial(lambda replay: replayed.append(replay()), capture(launch))
+        runner.prepare(3)
+        runner.run(3)
     assert len(replayed) == replays  # the stash, then a graph for each layer
