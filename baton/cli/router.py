@@ -11,7 +11,7 @@ from baton.launch.placeholder import Placeholder
 from baton.launch.signals import StopSignal
 from baton.options import parse_options
 from baton.options.option import SETTINGS
-from disagg.routing.file_store import open_store
+from disagg.routing.state_folder import open_store
 from engine.settings import Settings
 from engine.weights.files import model_folder
 

@@ -12,7 +12,7 @@ from baton.launch.supervisor import Supervisor
 from baton.options import parse_options
 from baton.options.gpus import settings_for_this_host
 from baton.options.option import SETTINGS
-from disagg.routing.file_store import open_store
+from disagg.routing.state_folder import open_store
 from disagg.sockets.folder import socket_folder
 from disagg.workers.topology import workers_on_one_host
 from engine.errors import LaunchError

@@ -10,9 +10,8 @@ from baton.sim.layout import Layout, Workers
 from baton.sim.models import BlankModel, CheckedModel, Model
 from baton.sim.network import ROUTER, Message, Network
 from baton.sim.rank import Rank
-from baton.sim.router import SimulatedRouter
+from baton.sim.router import MemoryStore, SimulatedRouter
 from disagg import wire
-from disagg.routing.desired import MemoryStore
 from disagg.routing.fleet import Fleet
 from engine.errors import LaunchError
 from engine.settings import Role

@@ -1,17 +1,32 @@
 """The real `Fleet` on a simulated thread, which does one thing at a time."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, field
 
 from baton.sim.clock import Action, Clock, Resource
 from baton.sim.layout import Layout, Link
 from baton.sim.network import ROUTER, Message, Network
 from baton.sim.rank import TOKENIZER
 from disagg import wire
-from disagg.routing.desired import StateStore
+from disagg.routing.desired import Desired, StateStore
 from disagg.routing.fleet import Fleet, Overloaded, Unavailable
 from disagg.routing.membership import Membership
 from disagg.routing.record import OnChange, Submission
 from engine.errors import RequestError
+
+
+@dataclass
+class MemoryStore:
+    """For a router whose restarts are simulated."""
+
+    desired: Desired = field(default_factory=Desired)
+    is_fresh: bool = False
+    fault: OSError | None = None
+
+    def save(self, desired: Desired) -> None:
+        if self.fault:
+            raise self.fault
+        self.desired = desired
 
 
 class SimulatedRouter:

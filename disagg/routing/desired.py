@@ -1,6 +1,5 @@
 """What operators and trainers were told had succeeded, and so must outlive the router."""
 
-from dataclasses import dataclass, field
 from typing import Protocol
 
 from msgspec import Struct
@@ -31,17 +30,3 @@ class StateStore(Protocol):
 
     def save(self, desired: Desired) -> None:
         """All or nothing. Raises OSError."""
-
-
-@dataclass
-class MemoryStore:
-    """For a router whose restarts are simulated."""
-
-    desired: Desired = field(default_factory=Desired)
-    is_fresh: bool = False
-    fault: OSError | None = None
-
-    def save(self, desired: Desired) -> None:
-        if self.fault:
-            raise self.fault
-        self.desired = desired

@@ -4,12 +4,8 @@ import errno
 import fcntl
 import logging
 import os
-import re
-import socket
 from contextlib import suppress
-from itertools import count
 from pathlib import Path
-from urllib.parse import unquote
 
 import msgspec
 from msgspec import Struct
@@ -27,7 +23,7 @@ from engine.settings import StateSettings
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1  #: Saved state (`version` in `state.json`)
-_STATE, _LOCK = "state.json", "state.lock"
+STATE_FILE, LOCK_FILE = "state.json", "state.lock"
 
 
 class _Header(Struct):
@@ -87,7 +83,7 @@ class FileStore:
 
     def begin(self) -> None:
         """The launch has got far enough to discard what --fresh asks to. Raises LaunchError."""
-        if self.is_fresh and os.path.exists(self.folder / _STATE):
+        if self.is_fresh and os.path.exists(self.folder / STATE_FILE):
             try:
                 self.save(self.desired)
             except OSError as error:
@@ -125,7 +121,7 @@ class FileStore:
         lock, self._lock = self._lock, OSError(errno.EBADF, "the router has stopped")
         if isinstance(lock, int):
             with suppress(OSError):
-                (self.folder / _LOCK).unlink()
+                (self.folder / LOCK_FILE).unlink()
                 if not self._is_named:
                     self.folder.rmdir()
             os.close(lock)
@@ -136,8 +132,8 @@ class FileStore:
             if not self.folder.is_absolute():
                 raise OSError(errno.ENOENT, "this user has no home folder")
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            descriptor = os.open(self.folder / _LOCK, os.O_RDWR | os.O_CREAT, 0o600)
-            if try_lock(descriptor, self.folder / _LOCK, fcntl.LOCK_EX):
+            descriptor = os.open(self.folder / LOCK_FILE, os.O_RDWR | os.O_CREAT, 0o600)
+            if try_lock(descriptor, self.folder / LOCK_FILE, fcntl.LOCK_EX):
                 return descriptor
         except OSError as error:
             return error
@@ -145,7 +141,7 @@ class FileStore:
         raise InUse(f"another router keeps its state in {self.folder}; stop it, or give this one its own --state-store")
 
     def _read(self) -> _Contents | None:
-        if not os.path.exists(path := self.folder / _STATE):
+        if not os.path.exists(path := self.folder / STATE_FILE):
             return None
         try:
             text = path.read_bytes().removeprefix(b"\xef\xbb\xbf")
@@ -157,63 +153,17 @@ class FileStore:
 
     def _write(self, desired: Desired) -> None:
         if desired == Desired():
-            (self.folder / _STATE).unlink(missing_ok=True)
+            (self.folder / STATE_FILE).unlink(missing_ok=True)
             sync_folder(self.folder)
         else:
             contents = _Contents(FORMAT_VERSION, self._model_path, str(self.weights.folder), desired)
             text = msgspec.json.format(msgspec.json.encode(contents)) + b"\n"
-            write_whole(self.folder / _STATE, lambda path: path.write_bytes(text))
+            write_whole(self.folder / STATE_FILE, lambda path: path.write_bytes(text))
 
     def _let_go_of_other_weights(self) -> None:
         for weights in {each.folder: each for each in (self._earlier_weights, self.weights)}.values():
             with suppress(OSError):
                 weights.keep_only(self.desired.weights.file, self._owner)
-
-
-def open_store(settings: StateSettings, model_path: str, port: int) -> FileStore:
-    """`port` is the one that was asked for. Raises LaunchError."""
-    if settings.state_store:
-        return FileStore(_folder_of(settings.state_store), settings, model_path)
-    folder = _default_folder(model_path, port)
-    return FileStore(folder, settings, model_path) if port else _for_any_port(folder, settings, model_path)
-
-
-def _folder_of(url: str) -> Path:
-    folder = Path(os.path.expanduser(unquote(url.removeprefix("file://"))))
-    if not url.startswith("file://") or not folder.is_absolute() or "\0" in str(folder):
-        raise LaunchError("--state-store must be file:///DIR, with the folder's whole path")
-    return Path(os.path.realpath(folder))
-
-
-def _default_folder(model: str, port: int) -> Path:
-    """One for each host, port and model: hosts may share a home."""
-    home = os.environ.get("XDG_STATE_HOME", "")
-    home = home if os.path.isabs(home) else os.path.expanduser("~/.local/state")
-    model = os.path.realpath(path) if os.path.exists(path := os.path.expanduser(model)) else model
-    name = re.sub(r"[^\w.-]", "_", f"{socket.gethostname()}-{port}-{Path(model).name[:40]}", flags=re.ASCII)
-    return Path(home, "baton", f"{name}-{digest_of(model)[:8]}")
-
-
-def _for_any_port(stem: Path, settings: StateSettings, model_path: str) -> FileStore:
-    """Several servers of one model may run with --port 0, so their folders are numbered."""
-    stopped = [path.parent for path in sorted(stem.parent.glob(f"{stem.name}-*/{_STATE}")) if not _is_held(path.parent)]
-    if len(stopped) > 1 and not settings.fresh:
-        raise LaunchError(
-            f"{len(stopped)} servers of this model with --port 0 have left their state: {', '.join(map(str, stopped))}."
-            f" Choose one with --state-store file://FOLDER; {HOW_TO_START_AFRESH}"
-        )
-    for number in count(1):
-        with suppress(InUse):
-            return FileStore(
-                stopped.pop() if stopped else stem.with_name(f"{stem.name}-{number}"), settings, model_path
-            )
-    raise AssertionError
-
-
-def _is_held(folder: Path) -> bool:
-    with suppress(OSError), (folder / _LOCK).open("rb") as lock:
-        return not try_lock(lock.fileno(), folder / _LOCK, fcntl.LOCK_SH)
-    return False
 
 
 def _in_words(desired: Desired) -> str:

@@ -2,7 +2,6 @@
 
 import hashlib
 import hmac
-import socket
 import threading
 import time
 from collections.abc import Iterator
@@ -16,7 +15,6 @@ from zmq.utils.monitor import recv_monitor_message
 
 _FAILED = zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_AUTH
 _POLLIN = int(zmq.POLLIN)
-_GREETING_SECONDS = 0.5
 _monitors = count()  # ZMQ frees a closed socket's address only later
 
 
@@ -74,10 +72,3 @@ class Handshakes:
 
     def close(self) -> None:
         self._events.close()
-
-
-def greets(host: str, port: int) -> bool:
-    """Whether ZMQ answers there. A port forwarder with nothing behind it fails handshakes just as a wrong key does."""
-    with suppress(OSError), socket.create_connection((host, port), _GREETING_SECONDS) as probe:
-        return probe.recv(1) == b"\xff"
-    return False

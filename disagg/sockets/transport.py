@@ -1,16 +1,15 @@
 """ZMQ sockets that never block and never drop a message silently. Those over TCP need the cluster key."""
 
 import logging
-import socket
 import time
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any
 
 import zmq
 
 from disagg import wire
-from disagg.sockets.curve import Curve, Handshakes, greets
+from disagg.sockets.addresses import bindable, facing, greets, host_and_port, refuse_if_taken
+from disagg.sockets.curve import Curve, Handshakes
 from engine.errors import LaunchError
 from engine.settings import FleetSettings
 
@@ -57,11 +56,6 @@ class Sockets:
 
     def close(self) -> None:
         self.context.destroy()
-
-
-def host_and_port(endpoint: str) -> tuple[str, str]:
-    host, _, port = endpoint.removeprefix("tcp://").rpartition(":")
-    return host.strip("[]"), port
 
 
 class _Socket:
@@ -125,11 +119,11 @@ class Listener(_Socket):
                 curve.secure_listener(self.socket)
                 self._limit_silence()
                 self._handshakes = Handshakes(self.socket)
-                address = _bindable(endpoint, self._settings.kv_host)
+                address = bindable(endpoint, self._settings.kv_host)
                 self.socket.setsockopt(zmq.IPV6, "[" in address)
                 self.socket.bind(address)
             else:
-                _refuse_if_taken(endpoint)
+                refuse_if_taken(endpoint)
                 self.socket.bind(endpoint)
         except (zmq.ZMQError, OSError) as error:
             self.close()
@@ -157,49 +151,13 @@ class Listener(_Socket):
             log.warning("refused a connection to %s: it did not prove that it has the cluster key", self.endpoint)
 
 
-def _bindable(endpoint: str, own_host: str | None) -> str:
-    """ZMQ binds to addresses, not names."""
-    host, port = host_and_port(endpoint)
-    address = _resolve(host)[1][0] if port != "*" else _resolve(own_host)[1][0] if own_host else _facing(host)
-    return f"tcp://[{address}]:{port}" if ":" in address else f"tcp://{address}:{port}"
-
-
-def _resolve(host: str) -> tuple[int, Any]:
-    found = socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM)
-    family, *_, address = min(found, key=lambda each: each[0])  # IPv4 first, as a dialer resolves a name
-    return family, address
-
-
-def _facing(host: str) -> str:
-    """Our address on the way to a host. This waits, since a container has no name until it starts."""
-    has_warned = False
-    while True:
-        try:
-            family, address = _resolve(host)
-            with socket.socket(family, socket.SOCK_DGRAM) as probe:
-                probe.connect(address)  # sends nothing: it only looks up the route
-                return probe.getsockname()[0]
-        except OSError as error:
-            if not has_warned:
-                log.warning("cannot reach %s (%s); still trying", host, error.strerror)
-            has_warned = True
-            time.sleep(_REDIAL_SECONDS)
-
-
-def _refuse_if_taken(endpoint: str) -> None:
-    """ZMQ would replace the socket file of a listener that is still alive."""
-    with socket.socket(socket.AF_UNIX) as probe, suppress(OSError):
-        probe.connect(endpoint.removeprefix("ipc://"))
-        raise zmq.ZMQError(zmq.EADDRINUSE)
-
-
 class Dialer(_Socket):
     def __init__(self, sockets: Sockets, endpoint: str, name: str) -> None:
         curve = sockets.curve_for(endpoint)
         super().__init__(sockets, zmq.DEALER)
         settings = self._settings
         if curve and endpoint == settings.router and settings.disaggregation_mode == "prefill" and not settings.kv_host:
-            _facing(host_and_port(endpoint)[0])  # its listener will need this, when its group can no longer wait
+            facing(host_and_port(endpoint)[0])  # its listener will need this, when its group can no longer wait
         self.socket.setsockopt(zmq.ROUTING_ID, name.encode())
         self._endpoint = endpoint
         self._rejections = 0

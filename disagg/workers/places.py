@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
-from disagg.sockets.transport import host_and_port
+from disagg.sockets.addresses import host_and_port
 from engine.errors import LaunchError
 from engine.parallel.address import RendezvousAddress, listen_for_ranks
 from engine.settings import Settings

@@ -2,9 +2,9 @@
 
 from itertools import count
 
+from baton.sim.router import MemoryStore
 from disagg import wire
 from disagg.routing.control import Call
-from disagg.routing.desired import MemoryStore
 from disagg.routing.fleet import Fleet
 from disagg.routing.membership import Membership
 from disagg.routing.record import Submission

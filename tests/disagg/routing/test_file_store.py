@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from disagg import wire
 from disagg.routing.desired import Desired, Origin
-from disagg.routing.file_store import open_store
+from disagg.routing.state_folder import open_store
 from disagg.weights.store import WeightStore
 from disagg.weights.tensors import Writer
 from engine.errors import LaunchError

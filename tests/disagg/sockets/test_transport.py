@@ -11,7 +11,8 @@ import pytest
 import zmq
 
 from disagg import wire
-from disagg.sockets.transport import Dialer, Listener, Sockets, host_and_port
+from disagg.sockets.addresses import host_and_port
+from disagg.sockets.transport import Dialer, Listener, Sockets
 from disagg.workers.idle import GroupSleeper
 from engine.errors import LaunchError
 from engine.request import Request, SamplingParams
