@@ -23,6 +23,8 @@ class DetailReader:
             self._asking.pop(binding.row, None)
             if binding.params.mask or binding.params.probe_ids:
                 self._asking[binding.row] = binding.params
+        if not self._asking:
+            return None
         asking = {work.row: self._asking[work.row] for work in plan.work if work.row in self._asking}
         words = sum(
             work.outputs * len(params.probe_ids)

@@ -1,11 +1,14 @@
 """What the scheduler asks of a step, and what it gets back. Both are plain data."""
 
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import NamedTuple
 
 from msgspec import Struct
 
 from engine.request import SamplingParams, Token
+
+_LENGTH, _MASKED = attrgetter("length"), attrgetter("masked")
 
 
 class Binding(NamedTuple):
@@ -47,11 +50,11 @@ class Plan:
 
     @property
     def tokens(self) -> int:
-        return sum([work.length for work in self.work])
+        return sum(map(_LENGTH, self.work))
 
     @property
     def masked(self) -> bool:
-        return True in [work.masked for work in self.work]
+        return any(map(_MASKED, self.work))
 
 
 # By the index of a `Work`: for each token that it may sample, a bit for each allowed token id, in 32-bit words.

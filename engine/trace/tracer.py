@@ -1,13 +1,21 @@
 """The spans that the code marks for `--profile`."""
 
-from contextlib import AbstractContextManager, nullcontext
-from typing import Literal
+from contextlib import AbstractContextManager
+from typing import Literal, cast
 
 from engine.schedule.plan import Plan
 
-Span = AbstractContextManager[None]
+Span = AbstractContextManager[object]
 StreamName = Literal["forward", "schedule", "copy"]
-_UNTIMED = nullcontext()
+
+
+class _Untimed:
+    """As `nullcontext`, but a step enters a dozen, and this builtin takes any arguments without running Python."""
+
+    __enter__ = __exit__ = "".format
+
+
+_UNTIMED = cast(Span, _Untimed())
 
 
 class Tracer:

@@ -52,7 +52,8 @@ class ReferenceDevice(HostDevice):
         )
 
     def capture(self, launch: Callable[[], object]) -> Callable[[], None]:
-        self._captured = kernels = []
+        kernels: list[Callable[[], object]] = []
+        self._captured = kernels
         try:
             launch()
         finally:

@@ -11,6 +11,7 @@ import pytest
 
 from benchmarks.trace_summary import read_trace
 from engine.request import Grammar, SamplingParams
+from engine.trace.tracer import NO_TRACER
 from tests.engines import generate, mixed_jobs, replies_of, running
 from tests.fleet import Command, Fleet
 from tests.served import ALL_REMOTE, assert_same_bits, served
@@ -107,6 +108,11 @@ def test_the_idle_counter_is_the_gaps_between_steps(tiny, tmp_path, device):
     until_launch = sum(later.start - earlier.end for earlier, later in zip(drafts, launches[1:], strict=False))
     until_forward = sum(later.start - earlier.start for earlier, later in zip(drafts, passes[1:], strict=False))
     assert 0 < until_launch <= 1e9 * engine.executor.idle_seconds <= until_forward
+
+
+def test_without_a_trace_an_error_passes_through_a_span():
+    with pytest.raises(ZeroDivisionError), NO_TRACER.host("plan"):
+        raise ZeroDivisionError
 
 
 def test_serve_writes_one_trace_of_all_ranks_even_one_that_is_killed(tiny, tmp_path):
