@@ -3,6 +3,7 @@
 Every size that changes between steps lives in device memory, so one graph serves many steps.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum
@@ -149,6 +150,48 @@ class Routing:
         self.weights = new((tokens, per_token), REAL)
 
 
+@dataclass(frozen=True)
+class Scoring:
+    """How a router's logits rank and weigh experts. Of equals the first ranks highest, and NaN ranks lowest.
+
+    Weights are a softmax and ranks are the logits or, with `sigmoid`, both are each logit's sigmoid.
+    """
+
+    sigmoid: bool = False
+    bias: Tensor | None = None  # added to each expert's rank
+    groups: int = 1  # equal runs of experts, each ranked by the sum of its two highest ranks
+    kept_groups: int = 1  # the experts of the others rank lowest
+    scale: float = 1.0  # on the weights, once they are normalised
+    expert_scales: Tensor | None = None  # likewise, for each expert
+
+    def __post_init__(self) -> None:
+        if not self.sigmoid and (self.bias is not None or self.groups > 1):
+            raise ValueError("only a sigmoid router can have a selection bias or groups")
+        if not 1 <= self.kept_groups <= self.groups:
+            raise ValueError(f"a router cannot keep {self.kept_groups} of {self.groups} groups")
+
+
+SOFTMAX = Scoring()
+
+
+@dataclass(frozen=True)
+class Activation:
+    """g * sigmoid(slope * g + cubic * g^3) * (u + shift), for a gate g and an up projection u.
+
+    First g is clamped to at most `limit`, and u to within `limit` of 0.
+    """
+
+    slope: float = 1.0
+    cubic: float = 0.0
+    limit: float = math.inf
+    shift: float = 0.0
+
+
+SILU = Activation()
+_GELU_SLOPE = math.sqrt(8 / math.pi)  # (1 + tanh(z)) / 2 is sigmoid(2 z)
+GELU_TANH = Activation(_GELU_SLOPE, 0.044715 * _GELU_SLOPE)
+
+
 class TokenPool:
     """Where each data-parallel rank's tokens lie among those of all. A rank has room for as many as it voted."""
 
@@ -164,7 +207,8 @@ class Attention:
     heads: int
     kv_heads: int
     head_dim: int  # even
-    rotation: Tensor  # [positions, head_dim]: the cosines of a position's angles, then their sines
+    # [positions, n]: the cosines of a position's angles, then their sines. They turn the first n numbers of a head.
+    rotation: Tensor | None
     # [pages, kv_heads * 2 * page_size * head_dim] in the device's dtype, with a stride between pages.
     # Heads are outermost; the order within a head is the device's own. Unwritten slots hold any bits.
     kv: Tensor
@@ -173,3 +217,12 @@ class Attention:
     q_norm: Tensor | None = None  # RMS norm weights over each head, applied before rotation
     k_norm: Tensor | None = None
     eps: float = 0.0
+    v_norm: Tensor | None = None
+    scale: float | None = None  # on the product of a query and a key; positive. None is 1 / sqrt(head_dim)
+    soft_cap: float = 0.0  # a scaled score s becomes soft_cap * tanh(s / soft_cap); 0 is off
+    sinks: Tensor | None = None  # for each head, one more term of its softmax, which has no value
+    stores: bool = True  # if not, `kv` is an earlier layer's, and this one has only queries
+
+    @property
+    def qkv_width(self) -> int:
+        return (self.heads + 2 * self.kv_heads * self.stores) * self.head_dim

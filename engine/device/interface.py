@@ -12,7 +12,20 @@ from typing import Any, Protocol, Self
 import torch
 from torch import Tensor
 
-from engine.device.buffers import Attention, Batch, Details, Futures, Routing, Rows, Samples, Spans
+from engine.device.buffers import (
+    SILU,
+    SOFTMAX,
+    Activation,
+    Attention,
+    Batch,
+    Details,
+    Futures,
+    Routing,
+    Rows,
+    Samples,
+    Scoring,
+    Spans,
+)
 
 QUANTIZATION_GROUP = 32  # neighbouring inputs that share a scale, in a row of weights or of activations
 KernelTime = tuple[str, int, int]  # its name, and its start and end as `time.monotonic_ns`
@@ -180,17 +193,45 @@ class Device(ABC):
     def embed(self, out: Tensor, table: Matrix, batch: Batch) -> None: ...
 
     @abstractmethod
-    def rms_norm(self, out: Tensor, x: Tensor, weight: Tensor, eps: float, count: Tensor) -> None: ...
+    def rms_norm(self, out: Tensor, x: Tensor, weight: Tensor, eps: float, count: Tensor, add: bool = False) -> None:
+        """With `add`, out += the result. `out` may be `x`."""
 
     @abstractmethod
     def linear(
-        self, out: Tensor, x: Tensor, weight: Matrix, count: Tensor, bias: Tensor | None = None, add: bool = False
+        self,
+        out: Tensor,
+        x: Tensor,
+        weight: Matrix,
+        count: Tensor,
+        bias: Tensor | None = None,
+        add: bool = False,
+        scale: float = 1.0,
+        activation: Activation = SILU,
     ) -> None:
-        """out = x @ weight.T + bias, or silu(gate) * up for a gated matrix. With `add`, out += that."""
+        """out = scale * (x @ weight.T + bias). With `add`, out += that.
+
+        For a gated matrix it is scale * activation(gate, up), and `bias` holds the gates' and then the ups'.
+        """
+
+    def multiply(
+        self,
+        out: Tensor,
+        x: Tensor,
+        by: Tensor | float,
+        count: Tensor,
+        activation: Activation | None = None,
+        soft_cap: float = 0.0,
+        add: bool = False,
+    ) -> None:
+        """out = x * by, or activation(x, by); `by` is one number, or a matrix like `x`. `out` may be `x`.
+
+        A `soft_cap` turns each result y into soft_cap * tanh(y / soft_cap). With `add`, out += that.
+        """
+        raise NotImplementedError(f"{self.name} cannot multiply elementwise")
 
     @abstractmethod
     def rotate_and_store(self, qkv: Tensor, layer: Attention, batch: Batch) -> None:
-        """Normalise and rotate the queries in place, and write keys and values to their pages."""
+        """Normalise and rotate the queries in place, and write the layer's own keys and values to their pages."""
 
     @abstractmethod
     def attend(self, out: Tensor, qkv: Tensor, layer: Attention, batch: Batch, outputs_only: bool = False) -> None:
@@ -217,9 +258,12 @@ class Device(ABC):
         """Read the vector of the position before each token; zeros for position 0."""
 
     @abstractmethod
-    def route(self, routing: Routing, logits: Tensor, normalise: bool, count: Tensor) -> None:
-        """Choose each token's experts. Weights are a softmax over all, or over the chosen with `normalise`."""
+    def route(
+        self, routing: Routing, logits: Tensor, normalise: bool, count: Tensor, scoring: Scoring = SOFTMAX
+    ) -> None:
+        """Choose each token's experts, those that rank highest. `normalise` makes their weights sum to 1."""
 
+    @abstractmethod
     def run_experts(
         self,
         out: Tensor,
@@ -228,19 +272,17 @@ class Device(ABC):
         routing: Routing,
         spare: tuple[Tensor, Tensor],
         count: Tensor,
+        activation: Activation = SILU,
+        biases: tuple[Tensor, Tensor] | None = None,
     ) -> None:
-        """Fill the slots of `experts`, each a gated matrix and a down one. `spare` has room for the results of both."""
-        rows, inner = spare
-        for index, (gate_up, down) in experts.items():
-            routed = routing.counts[index : index + 1]
-            self.gather(rows, x, routing.tokens[index], routed)
-            self.linear(inner, rows, gate_up, routed)
-            self.linear(rows, inner, down, routed)
-            self.scatter(out, rows, routing.slots[index], routed)
+        """Fill the slots of `experts`, each a gated matrix and a down one. `spare` has room for the results of both.
+
+        `biases` are those of the same two matrices, with a row for each of `experts`, in its order.
+        """
 
     @abstractmethod
-    def combine(self, x: Tensor, expert_outputs: Tensor, routing: Routing, count: Tensor) -> None:
-        """x += the weighted sum of each token's slots, taken in expert order."""
+    def combine(self, x: Tensor, expert_outputs: Tensor, routing: Routing, count: Tensor, add: bool = True) -> None:
+        """x += the weighted sum of each token's slots, taken in expert order. Without `add`, x = that."""
 
     # Collectives. They run even when no row is live.
 

@@ -1,6 +1,6 @@
 """The cpu device: C++ kernels on native threads. KV is bf16, weights bf16 or int8, and activations fp32."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 
@@ -8,7 +8,22 @@ import torch
 import xxhash
 from torch import Tensor
 
-from engine.device.buffers import INT, REAL, Attention, Batch, Details, Futures, Routing, Rows, Samples, Spans
+from engine.device.buffers import (
+    INT,
+    REAL,
+    SILU,
+    SOFTMAX,
+    Activation,
+    Attention,
+    Batch,
+    Details,
+    Futures,
+    Routing,
+    Rows,
+    Samples,
+    Scoring,
+    Spans,
+)
 from engine.device.cpu import arguments as args
 from engine.device.cpu import build
 from engine.device.cpu.arena import Arena, reserve
@@ -100,18 +115,42 @@ class CpuDevice(HostDevice):
     def embed(self, out: Tensor, table: Matrix, batch: Batch) -> None:
         self._launch("embed", args.table(out, REAL, table.inputs), args.matrix(table), args.batch(batch))
 
-    def rms_norm(self, out: Tensor, x: Tensor, weight: Tensor, eps: float, count: Tensor) -> None:
-        width = x.shape[1]
-        self._launch("rms_norm", table(out, REAL, width), table(x), array(weight, REAL, width), real(eps), array(count))
+    def rms_norm(self, out: Tensor, x: Tensor, weight: Tensor, eps: float, count: Tensor, add: bool = False) -> None:
+        operands = table(out, REAL, x.shape[1]), table(x), array(weight, REAL, x.shape[1])
+        self._launch("rms_norm", *operands, real(eps), array(count), integers(add))
 
     def linear(
-        self, out: Tensor, x: Tensor, weight: Matrix, count: Tensor, bias: Tensor | None = None, add: bool = False
+        self,
+        out: Tensor,
+        x: Tensor,
+        weight: Matrix,
+        count: Tensor,
+        bias: Tensor | None = None,
+        add: bool = False,
+        scale: float = 1.0,
+        activation: Activation = SILU,
     ) -> None:
-        operands = table(out, REAL, weight.outputs), table(x, REAL, weight.inputs), args.matrix(weight)
-        self._launch("linear", *operands, array(count), array(bias, REAL, weight.outputs), integers(add))
+        operands = table(out, REAL, weight.outputs), table(x, REAL, weight.inputs), args.matrix(weight), array(count)
+        biases = array(bias, REAL, weight.outputs * (1 + weight.gated))
+        self._launch("linear", *operands, biases, integers(add), real(scale), args.activation(activation))
+
+    def multiply(
+        self,
+        out: Tensor,
+        x: Tensor,
+        by: Tensor | float,
+        count: Tensor,
+        activation: Activation | None = None,
+        soft_cap: float = 0.0,
+        add: bool = False,
+    ) -> None:
+        width, by = x.shape[1], torch.as_tensor(by, dtype=REAL)
+        factors = (table(by, REAL, width), array(None)) if by.dim() == 2 else (table(None), array(by, REAL, 1))
+        options = integers(activation is not None, add), args.activation(activation or SILU), real(soft_cap)
+        self._launch("multiply", table(out, REAL, width), table(x), *factors, array(count), *options)
 
     def rotate_and_store(self, qkv: Tensor, layer: Attention, batch: Batch) -> None:
-        heads = table(qkv, REAL, (layer.heads + 2 * layer.kv_heads) * layer.head_dim)
+        heads = table(qkv, REAL, layer.qkv_width)
         self._launch("rotate_and_store", heads, args.attention(layer, batch.rows.page_size), args.batch(batch))
 
     def attend(self, out: Tensor, qkv: Tensor, layer: Attention, batch: Batch, outputs_only: bool = False) -> None:
@@ -137,12 +176,32 @@ class CpuDevice(HostDevice):
         pages = table(slots, self.dtype, batch.rows.page_size * out.shape[1])
         self._launch("load_previous_hidden", table(out), pages, args.batch(batch))
 
-    def route(self, routing: Routing, logits: Tensor, normalise: bool, count: Tensor) -> None:
-        scores = table(logits, REAL, len(routing.counts))
-        self._launch("route", args.routing(routing), scores, integers(normalise), array(count))
+    def route(
+        self, routing: Routing, logits: Tensor, normalise: bool, count: Tensor, scoring: Scoring = SOFTMAX
+    ) -> None:
+        scores, rules = table(logits, REAL, len(routing.counts)), args.scoring(scoring, len(routing.counts))
+        self._launch("route", args.routing(routing), scores, integers(normalise), array(count), rules)
 
-    def combine(self, x: Tensor, expert_outputs: Tensor, routing: Routing, count: Tensor) -> None:
-        self._launch("combine", table(x), table(expert_outputs, REAL, x.shape[1]), args.routing(routing), array(count))
+    def run_experts(
+        self,
+        out: Tensor,
+        x: Tensor,
+        experts: Mapping[int, tuple[Matrix, Matrix]],
+        routing: Routing,
+        spare: tuple[Tensor, Tensor],
+        count: Tensor,
+        activation: Activation = SILU,
+        biases: tuple[Tensor, Tensor] | None = None,
+    ) -> None:
+        width, inner = x.shape[1], spare[1].shape[1]
+        operands = table(out, REAL, width), table(x), table(spare[1]), args.experts(experts, width, inner)
+        gate_up, down = biases or (None, None)
+        options = table(gate_up, REAL, 2 * inner), table(down, REAL, width), args.activation(activation)
+        self._launch("run_experts", *operands, args.routing(routing), array(count), *options)
+
+    def combine(self, x: Tensor, expert_outputs: Tensor, routing: Routing, count: Tensor, add: bool = True) -> None:
+        operands = table(x), table(expert_outputs, REAL, x.shape[1]), args.routing(routing)
+        self._launch("combine", *operands, array(count), integers(add))
 
     def restrict(self, logits: Tensor, allowed: Tensor, outputs: Tensor, count: Tensor) -> None:
         bits = table(allowed, INT, -(-logits.shape[1] // 32))

@@ -1,12 +1,26 @@
 """Lays out a kernel's arguments as the structs of native/kernels/buffers.h. Every field takes 8 bytes."""
 
 import struct
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from engine.device.buffers import INT, REAL, Attention, Batch, Details, Futures, Routing, Rows, Samples, Spans
+from engine.device.buffers import (
+    INT,
+    REAL,
+    Activation,
+    Attention,
+    Batch,
+    Details,
+    Futures,
+    Routing,
+    Rows,
+    Samples,
+    Scoring,
+    Spans,
+)
 from engine.device.interface import Matrix
 
 
@@ -35,7 +49,9 @@ def array(tensor: Tensor | None, dtype: torch.dtype = INT, size: int | None = No
     return integers(tensor.data_ptr(), tensor.numel(), owner=tensor)
 
 
-def table(tensor: Tensor, dtype: torch.dtype = REAL, columns: int | None = None) -> Fields:
+def table(tensor: Tensor | None, dtype: torch.dtype = REAL, columns: int | None = None) -> Fields:
+    if tensor is None:
+        return integers(0, 0, 0, 0)
     is_matrix = tensor.dim() == 2 and (tensor.stride(1) == 1 or tensor.shape[1] == 1)
     if tensor.dtype != dtype or not is_matrix or columns not in (None, tensor.shape[1]):
         raise ValueError(f"expected rows of {columns or 'some'} contiguous values of {dtype}, got {_describe(tensor)}")
@@ -46,6 +62,30 @@ def matrix(weight: Matrix) -> Fields:
     if weight.data.dtype != torch.uint8 or weight.data.dim() != 1:
         raise ValueError("the matrix was not packed by the cpu device")
     return integers(weight.data.data_ptr(), weight.outputs, weight.inputs, weight.gated, weight.quantized, owner=weight)
+
+
+def activation(each: Activation) -> Fields:
+    return join(*map(real, (each.slope, each.cubic, each.limit, each.shift)))
+
+
+def experts(each: Mapping[int, tuple[Matrix, Matrix]], width: int, inner: int) -> Fields:
+    """A kernel's arguments have a fixed size, so this points to the list."""
+    for gate_up, down in each.values():
+        shapes = [(part.inputs, part.outputs, part.gated) for part in (gate_up, down)]
+        if shapes != [(width, inner, True), (inner, width, False)]:
+            raise ValueError(f"expected an expert from {width} to {inner} gated values and back, got {shapes}")
+    if len({part.quantized for pair in each.values() for part in pair}) > 1:
+        raise ValueError("a layer's experts must all have one weight format")
+    listed = join(*(join(integers(number), *map(matrix, pair)) for number, pair in each.items()))
+    memory = torch.tensor(memoryview(listed.data).cast("q").tolist(), dtype=torch.int64)
+    return integers(memory.data_ptr(), len(each), owner=(memory, listed))
+
+
+def scoring(each: Scoring, count: int) -> Fields:
+    if count % each.groups or (each.kept_groups < each.groups and count < 2 * each.groups):
+        raise ValueError(f"{count} experts do not make {each.groups} equal groups of two or more")
+    by_expert = array(each.bias, REAL, count), array(each.expert_scales, REAL, count)
+    return join(integers(each.sigmoid, each.groups, each.kept_groups), real(each.scale), *by_expert)
 
 
 def rows(each: Rows) -> Fields:
@@ -89,14 +129,20 @@ def routing(each: Routing) -> Fields:
 def attention(layer: Attention, page_size: int) -> Fields:
     if layer.head_dim % 2 or layer.heads % layer.kv_heads:
         raise ValueError("head_dim must be even, and heads a multiple of kv_heads")
+    if layer.rotation is not None and (layer.rotation.shape[1] % 2 or layer.rotation.shape[1] > layer.head_dim):
+        raise ValueError("a rotation must turn an even part of a head")
+    if layer.scale is not None and not layer.scale > 0:
+        raise ValueError("the scale of attention must be positive")
     return join(
         integers(layer.heads, layer.kv_heads, layer.head_dim),
-        table(layer.rotation, REAL, layer.head_dim),
+        table(layer.rotation),
         table(layer.kv, torch.bfloat16, layer.kv_heads * 2 * page_size * layer.head_dim),
-        integers(layer.window, layer.first),
+        integers(layer.window, layer.first, layer.stores),
         array(layer.q_norm, REAL, layer.head_dim),
         array(layer.k_norm, REAL, layer.head_dim),
-        real(layer.eps),
+        array(layer.v_norm, REAL, layer.head_dim),
+        array(layer.sinks, REAL, layer.heads),
+        *map(real, (layer.eps, layer.scale or 0, layer.soft_cap)),
     )
 
 

@@ -1,20 +1,24 @@
 """The kernels of a mixture of experts. The experts themselves are plain linear layers."""
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor
 
-from engine.device.buffers import Routing
+from engine.device.buffers import SILU, SOFTMAX, Activation, Routing, Scoring
+from engine.device.interface import Matrix
+from engine.device.reference.layers import gather, linear, scatter
 
 
-def route(routing: Routing, logits: Tensor, normalise: bool, count: Tensor) -> None:
-    """A token takes the experts with the highest logits, the lowest of equals. NaN counts as lowest."""
+def route(routing: Routing, logits: Tensor, normalise: bool, count: Tensor, scoring: Scoring = SOFTMAX) -> None:
     live, chosen_per_token = int(count), routing.weights.shape[1]
     chosen = torch.empty(live, chosen_per_token, dtype=torch.long)
     for i in range(live):
-        ranked = logits[i].nan_to_num(-torch.inf, torch.inf, -torch.inf).sort(descending=True, stable=True).indices
-        chosen[i] = ranked[:chosen_per_token].sort().values
-        weights = logits[i].clone().softmax(dim=0)[chosen[i]]
-        routing.weights[i] = weights / weights.sum() if normalise else weights
+        scores = logits[i].clone().sigmoid() if scoring.sigmoid else logits[i].clone().softmax(dim=0)
+        chosen[i] = _highest(_ranks(scores if scoring.sigmoid else logits[i], scoring), chosen_per_token)
+        weights = scores[chosen[i]]
+        weights = (weights / (weights.sum() + 1e-20) if normalise else weights) * scoring.scale
+        routing.weights[i] = weights if scoring.expert_scales is None else weights * scoring.expert_scales[chosen[i]]
     routing.offsets[0] = 0
     for expert in range(len(routing.counts)):
         tokens, choices = (chosen == expert).nonzero(as_tuple=True)
@@ -24,9 +28,46 @@ def route(routing: Routing, logits: Tensor, normalise: bool, count: Tensor) -> N
         routing.counts[expert], routing.offsets[expert + 1] = len(tokens), routing.offsets[expert] + len(tokens)
 
 
-def combine(x: Tensor, expert_outputs: Tensor, routing: Routing, count: Tensor) -> None:
+def run_experts(
+    out: Tensor,
+    x: Tensor,
+    experts: Mapping[int, tuple[Matrix, Matrix]],
+    routing: Routing,
+    spare: tuple[Tensor, Tensor],
+    count: Tensor,
+    activation: Activation = SILU,
+    biases: tuple[Tensor, Tensor] | None = None,
+) -> None:
+    rows, inner = spare
+    for place, (index, (gate_up, down)) in enumerate(experts.items()):
+        routed = routing.counts[index : index + 1]
+        gather(rows, x, routing.tokens[index], routed)
+        linear(inner, rows, gate_up, routed, biases[0][place] if biases else None, activation=activation)
+        linear(rows, inner, down, routed, biases[1][place] if biases else None)
+        scatter(out, rows, routing.slots[index], routed)
+
+
+def combine(x: Tensor, expert_outputs: Tensor, routing: Routing, count: Tensor, add: bool = True) -> None:
     for i in range(int(count)):
         total = torch.zeros_like(x[i])
         for slot, weight in zip(routing.choices[i], routing.weights[i], strict=True):
             total += weight * expert_outputs[slot]
-        x[i] += total
+        x[i] = x[i] + total if add else total
+
+
+def _ranks(scores: Tensor, scoring: Scoring) -> Tensor:
+    ranks = _without_nan(scores if scoring.bias is None else scores + scoring.bias)
+    if scoring.kept_groups == scoring.groups:
+        return ranks
+    groups = ranks.view(scoring.groups, -1)
+    kept = _highest(_without_nan(groups.topk(2).values.sum(dim=1)), scoring.kept_groups)
+    return torch.full_like(groups, -torch.inf).index_copy(0, kept, groups[kept]).flatten()
+
+
+def _without_nan(ranks: Tensor) -> Tensor:
+    return ranks.nan_to_num(-torch.inf, torch.inf, -torch.inf)
+
+
+def _highest(ranks: Tensor, count: int) -> Tensor:
+    """Their indices, rising."""
+    return ranks.sort(descending=True, stable=True).indices[:count].sort().values

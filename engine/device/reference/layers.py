@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from engine.device.buffers import Attention, Batch
+from engine.device.buffers import SILU, Activation, Attention, Batch
 from engine.device.interface import Matrix
 from engine.device.reference.quantization import quantized_activations
 
@@ -14,31 +14,59 @@ def embed(out: Tensor, table: Matrix, batch: Batch) -> None:
     gather(out, table.data, batch.token_ids, batch.token_count)
 
 
-def rms_norm(out: Tensor, x: Tensor, weight: Tensor, eps: float, count: Tensor) -> None:
+def rms_norm(out: Tensor, x: Tensor, weight: Tensor, eps: float, count: Tensor, add: bool = False) -> None:
     for i in range(int(count)):
-        out[i] = _normalised(x[i], weight, eps)
+        y = _normalised(x[i], weight, eps)
+        out[i] = out[i] + y if add else y
 
 
 def linear(
-    out: Tensor, x: Tensor, weight: Matrix, count: Tensor, bias: Tensor | None = None, add: bool = False
+    out: Tensor,
+    x: Tensor,
+    weight: Matrix,
+    count: Tensor,
+    bias: Tensor | None = None,
+    add: bool = False,
+    scale: float = 1.0,
+    activation: Activation = SILU,
 ) -> None:
     for i in range(int(count)):
         row = quantized_activations(x[i]) if weight.quantized else x[i]
         y = torch.mv(weight.data, row.clone())  # the clone fixes the alignment, which BLAS's sums depend on
-        if weight.gated:
-            gate, up = y.chunk(2)
-            y = torch.nn.functional.silu(gate) * up
         if bias is not None:
             y = y + bias
+        if weight.gated:
+            gate, up = y.chunk(2)
+            y = _activated(gate, up, activation)
+        out[i] = out[i] + y * scale if add else y * scale
+
+
+def multiply(
+    out: Tensor,
+    x: Tensor,
+    by: Tensor | float,
+    count: Tensor,
+    activation: Activation | None = None,
+    soft_cap: float = 0.0,
+    add: bool = False,
+) -> None:
+    factors = torch.as_tensor(by, dtype=x.dtype)
+    for i in range(int(count)):
+        factor = factors[i] if factors.dim() == 2 else factors
+        y = _capped(_activated(x[i], factor, activation) if activation else x[i] * factor, soft_cap)
         out[i] = out[i] + y if add else y
 
 
 def rotate_and_store(qkv: Tensor, layer: Attention, batch: Batch) -> None:
     for i, row, position in _tokens(batch):
-        q, k, v = qkv[i].view(-1, layer.head_dim).split([layer.heads, layer.kv_heads, layer.kv_heads])
-        q[:] = _rotated(q, layer.q_norm, layer, position)
-        page, slot = _place(batch, row, position)
-        _pages(layer)[page, :, :, slot] = torch.stack([_rotated(k, layer.k_norm, layer, position), v], dim=1)
+        heads = qkv[i].view(-1, layer.head_dim)
+        heads[: layer.heads] = _rotated(heads[: layer.heads], layer.q_norm, layer, position)
+        if layer.stores:
+            k, v = heads[layer.heads :].split(layer.kv_heads)
+            if layer.v_norm is not None:
+                v = _normalised(v, layer.v_norm, layer.eps)
+            page, slot = _place(batch, row, position)
+            _pages(layer)[page, :, :, slot] = torch.stack([_rotated(k, layer.k_norm, layer, position), v], dim=1)
 
 
 def attend(out: Tensor, qkv: Tensor, layer: Attention, batch: Batch, outputs_only: bool = False) -> None:
@@ -52,7 +80,10 @@ def attend(out: Tensor, qkv: Tensor, layer: Attention, batch: Batch, outputs_onl
         kv = _pages(layer)[batch.rows.pages[row, seen // page_size], :, :, seen % page_size].float()
         keys, values = kv.permute(2, 1, 0, 3).contiguous()  # each [kv_heads, seen, head_dim]
         q = qkv[i, : layer.heads * layer.head_dim].clone().view(layer.kv_heads, -1, layer.head_dim)
-        weights = torch.softmax(q @ keys.mT * layer.head_dim**-0.5, dim=-1)
+        scores = _capped(q @ keys.mT * (layer.scale or layer.head_dim**-0.5), layer.soft_cap)
+        if layer.sinks is not None:
+            scores = torch.cat([scores, layer.sinks.view(layer.kv_heads, -1, 1)], dim=-1)
+        weights = torch.softmax(scores, dim=-1)[..., : len(seen)].contiguous()
         out[target] = (weights @ values).flatten()  # zeros if it sees nothing
 
 
@@ -101,9 +132,22 @@ def _normalised(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return x * torch.rsqrt(x.square().mean(dim=-1, keepdim=True) + eps) * weight
 
 
+def _activated(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
+    if activation == SILU:
+        return torch.nn.functional.silu(gate) * up
+    gate, up = gate.clamp(max=activation.limit), up.clamp(-activation.limit, activation.limit)
+    return gate * torch.sigmoid(gate * (activation.slope + activation.cubic * gate * gate)) * (up + activation.shift)
+
+
+def _capped(x: Tensor, cap: float) -> Tensor:
+    return torch.tanh(x / cap) * cap if cap else x
+
+
 def _rotated(heads: Tensor, norm: Tensor | None, layer: Attention, position: int) -> Tensor:
     if norm is not None:
         heads = _normalised(heads, norm, layer.eps)
+    if layer.rotation is None:
+        return heads
     cos, sin = layer.rotation[position].chunk(2)
-    a, b = heads.chunk(2, dim=-1)
-    return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1)
+    a, b, rest = heads.tensor_split([len(cos), 2 * len(cos)], dim=-1)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1)

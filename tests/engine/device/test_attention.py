@@ -22,6 +22,11 @@ class Case:
     window: int = 0
     first: int = 0
     norms: bool = False
+    rotated: int | None = None  # how much of a head, if not all
+    v_norm: bool = False
+    scale: float | None = None
+    soft_cap: float = 0.0
+    sinks: bool = False
 
     def inputs(self, rows):
         return torch.randn(rows, self.length, (self.heads + 2 * self.kv_heads) * self.head_dim)
@@ -36,6 +41,12 @@ CASES = [  # a segment is 256 positions
     Case(4, 2, 22, length=275, page_size=7, window=40, norms=True),
     Case(1, 1, 80, length=270, page_size=48, first=259),
 ]
+OPTION_CASES = [
+    Case(4, 2, 32, length=40, rotated=0, scale=1 / 64),
+    Case(2, 1, 48, length=40, page_size=7, rotated=20, scale=0.17, soft_cap=1.5),
+    Case(10, 2, 16, length=275, window=30, first=2, sinks=True, soft_cap=50),
+    Case(2, 2, 22, length=40, rotated=10, norms=True, v_norm=True, sinks=True, scale=0.1),
+]
 
 
 class Layer:
@@ -45,13 +56,21 @@ class Layer:
         self.device, self.qkv = device, qkv
         self.rows = scattered_rows(len(qkv), case.length, case.page_size)
         random_numbers = torch.Generator().manual_seed(2)
-        angles = torch.arange(case.length)[:, None] * torch.rand(case.head_dim // 2, generator=random_numbers)
+        rotated = case.head_dim if case.rotated is None else case.rotated
+        angles = torch.arange(case.length)[:, None] * torch.rand(rotated // 2, generator=random_numbers)
         q_norm, k_norm = torch.rand(2, case.head_dim, generator=random_numbers) + 0.5 if case.norms else (None, None)
         page_width = case.kv_heads * 2 * case.page_size * case.head_dim
         self.pages = torch.full((self.rows.pages.numel(), page_width + 6), math.nan, dtype=torch.bfloat16)
         rotation, kv = torch.cat([angles.cos(), angles.sin()], dim=1), self.pages[:, 2:-4]
         shape = case.heads, case.kv_heads, case.head_dim
-        self.layer = Attention(*shape, rotation, kv, case.window, case.first, q_norm, k_norm, eps=1e-6)
+        self.layer = Attention(
+            *(*shape, rotation if rotated else None, kv, case.window, case.first, q_norm, k_norm),
+            eps=1e-6,
+            v_norm=torch.rand(case.head_dim, generator=random_numbers) / 2 + 0.5 if case.v_norm else None,
+            scale=case.scale,
+            soft_cap=case.soft_cap,
+            sinks=torch.randn(case.heads, generator=random_numbers) * 3 if case.sinks else None,
+        )
 
     def step(self, tokens, outputs=None):
         """Returns the rotated queries and the attention's result."""
@@ -68,7 +87,7 @@ class Layer:
         return self.step([(row, at) for row in range(len(self.qkv)) for at in range(self.qkv.shape[1])], outputs)
 
 
-@pytest.mark.parametrize("case", CASES, ids=str)
+@pytest.mark.parametrize("case", CASES + OPTION_CASES, ids=str)
 def test_attention_matches_the_reference(cpu, reference, case):
     qkv = case.inputs(rows=1)
     (queries, got), (expected_queries, expected) = (Layer(device, case, qkv).prefill() for device in (cpu, reference))
@@ -93,7 +112,7 @@ def test_a_token_sees_exactly_its_window(cpu, case):
     assert_close(Layer(cpu, case, qkv).prefill()[1][:, -case.head_dim :], means, atol=1e-6, rtol=0)
 
 
-@pytest.mark.parametrize("case", CASES, ids=str)
+@pytest.mark.parametrize("case", CASES + OPTION_CASES, ids=str)
 def test_bits_do_not_depend_on_chunks_neighbours_or_threads(open_kind, tier, case):
     qkv, choices = case.inputs(rows=3), random.Random(0)
     whole = Layer(open_kind(tier, threads=1), case, qkv)
@@ -109,6 +128,40 @@ def test_bits_do_not_depend_on_chunks_neighbours_or_threads(open_kind, tier, cas
             if tokens:
                 assert same_bits(layer.step(tokens)[1], expected[tuple(zip(*tokens, strict=True))])
         assert same_bits(layer.pages, whole.pages)
+
+
+def check_scale_cap_and_sinks(device, atol):
+    """Two tokens whose products are 0 and 4, with values of 0 and 1. The third head's sink takes everything."""
+    case, qkv = Case(3, 1, 16, length=2, rotated=0, scale=0.5, soft_cap=3.0), torch.zeros(1, 2, 5, 16)
+    qkv[0, 1, :4, 0], qkv[0, 1, 4] = 2, 1
+    layer, weight = Layer(device, case, qkv.flatten(2)), math.exp(3 * math.tanh(2 / 3))
+    layer.pages = layer.pages.to(device.dtype)
+    layer.layer = replace(layer.layer, kv=layer.pages[:, 2:-4], sinks=torch.tensor([-200.0, 1.0, 200.0]))
+    expected = [weight / (1 + weight), weight / (1 + weight + math.e), 0]
+    assert layer.prefill()[1][1, ::16].tolist() == pytest.approx(expected, abs=atol)
+
+
+def check_reading_an_earlier_layer(layer):
+    """It gives what the earlier layer would with the same queries, and writes no page."""
+    (queries, expected), pages = layer.prefill(), layer.pages.clone()
+    layer.layer, layer.qkv = replace(layer.layer, stores=False), layer.qkv[..., : queries.shape[1]]
+    assert all(map(same_bits, (*layer.prefill(), layer.pages), (queries, expected, pages)))
+
+
+def test_scale_cap_and_sinks_follow_their_formulas(open_kind, kind):
+    check_scale_cap_and_sinks(open_kind(kind), atol=1e-6)
+
+
+def test_a_layer_can_read_the_pages_of_an_earlier_one(open_kind, kind):
+    case = OPTION_CASES[-1]
+    check_reading_an_earlier_layer(Layer(open_kind(kind), case, case.inputs(rows=2)))
+
+
+def test_a_partial_rotation_turns_the_start_of_a_head_as_if_it_were_all(open_kind, kind):
+    device, qkv = open_kind(kind), torch.randn(1, 9, 3, 48)
+    part = Layer(device, Case(1, 1, 48, length=9, rotated=20), qkv.flatten(2)).prefill()[0]
+    whole = Layer(device, Case(1, 1, 20, length=9), qkv[..., :20].flatten(2)).prefill()[0]
+    assert same_bits(part, torch.cat([whole, qkv[0, :, 0, 20:]], dim=1))
 
 
 @pytest.mark.parametrize("page_size", [1, 24, 64])

@@ -32,7 +32,8 @@ def test_a_number_moves_by_half_a_step_of_its_own_group_at_most(rounded):
 @pytest.mark.parametrize("gated", [False, True])
 def test_linear_matches_the_reference(cpu, open_kind, outputs, inputs, live, gated):
     weights = [torch.randn(outputs, inputs) / math.sqrt(inputs) for _ in range(1 + gated)]
-    x, bias, before = torch.randn(live + 2, inputs), torch.randn(outputs), torch.randn(live + 2, outputs)
+    x, before = torch.randn(live + 2, inputs), torch.randn(live + 2, outputs)
+    bias = torch.randn(outputs * (1 + gated))
     devices = cpu, open_kind("reference", quantized=True)
     assert_close(*(run_linear(device, x, weights, live, bias, before) for device in devices), atol=1e-5, rtol=1e-5)
 

@@ -10,10 +10,10 @@ from engine.device.buffers import INT
 from tests.engine.device.support import batch_of, column_slice, count_of, finish, same_bits, scattered_rows
 
 
-def run_linear(device, x, weights, live, bias=None, before=None):
+def run_linear(device, x, weights, live, bias=None, before=None, **options):
     outputs = len(weights[0])
     out = column_slice(torch.full((len(x), outputs), 7.0) if before is None else before)
-    device.linear(out, column_slice(x), device.pack(*weights), count_of(live), bias, add=before is not None)
+    device.linear(out, column_slice(x), device.pack(*weights), count_of(live), bias, add=before is not None, **options)
     finish(device)
     assert out._base[:, :3].isnan().all() and out._base[:, -4:].isnan().all()
     return out
@@ -25,7 +25,7 @@ def run_linear(device, x, weights, live, bias=None, before=None):
 def test_linear_matches_the_reference(cpu, reference, outputs, inputs, live, gated, extras):
     weights = [torch.randn(outputs, inputs) / math.sqrt(inputs) for _ in range(1 + gated)]
     x = torch.randn(live + 2, inputs).bfloat16().float()  # so that a tier that rounds its inputs loses nothing
-    bias, before = (torch.randn(outputs), torch.randn(live + 2, outputs)) if extras else (None, None)
+    bias, before = (torch.randn(outputs * (1 + gated)), torch.randn(live + 2, outputs)) if extras else (None, None)
     got, expected = (run_linear(device, x, weights, live, bias, before) for device in (cpu, reference))
     assert_close(got, expected, atol=1e-5, rtol=1e-5)
 

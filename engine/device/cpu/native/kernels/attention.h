@@ -69,7 +69,7 @@ class BlockAttention {
 public:
     BlockAttention(const Attend& args, const QueryBlock& block, int64_t kv_head)
         : args_(args), block_(block), kv_head_(kv_head), dim_(args.layer.head_dim), width_(args.padded_dim()),
-          scale_(1 / std::sqrt(float(dim_))) {
+          scale_(args.layer.scale != 0 ? float(args.layer.scale) : 1 / std::sqrt(float(dim_))) {
         const Attention& layer = args.layer;
         const int64_t group = args.group();
         for (int64_t q = 0, target = block.first / group, head = block.first % group; q < block.count; ++q) {
@@ -111,6 +111,9 @@ public:
         alignas(64) float scores[kBlockRows][kSegment];
         alignas(64) Operand weights[kBlockRows][kSegment];
         with_constant_rows(count, [&](auto rows) { score<rows()>(scores, operands, segment, range); });
+        if (const float cap = float(args_.layer.soft_cap); cap != 0)  // scores are not scaled yet
+            for (int64_t q = 0; q < count; ++q)
+                if (!seen[q].empty()) cap_scores(scores[q], seen[q], cap / scale_);
         for (int64_t q = 0; q < count; ++q)
             if (!seen[q].empty()) part.peaks[q] = mask_and_find_peak(scores[q], seen[q]);
         for (int64_t q = 0; q < count; ++q)
@@ -141,7 +144,12 @@ public:
 
     void write(Partial gathered) const {
         for (int64_t q = 0; q < block_.count; ++q) {
-            const float total = gathered.totals[q], *sum = gathered.mixed + q * width_;
+            const float* sum = gathered.mixed + q * width_;
+            float total = gathered.totals[q];
+            if (args_.layer.sinks.data != nullptr && total != 0) {
+                const float sink = args_.layer.sinks[kv_head_ * args_.group() + (block_.first + q) % args_.group()];
+                total += exp(at_most(88, splat(sink - gathered.peaks[q] * scale_)))[0];
+            }
             for (int64_t i = 0; i < dim_; i += kLanes)
                 store_some(outs_[q] + i, total == 0 ? Floats{} : load(sum + i) / total, dim_ - i);
         }

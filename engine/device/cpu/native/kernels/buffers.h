@@ -38,7 +38,7 @@ struct Array {
 
 template <class T>
 struct Table {
-    T* data;
+    T* data;  // likewise
     int64_t rows, columns, stride;
 
     Array<T> operator[](int64_t row) const {
@@ -137,13 +137,23 @@ struct Routing {
     Table<float> weights;
 };
 
+struct Scoring {
+    int64_t sigmoid, groups, kept_groups;
+    double scale;
+    Reals bias, expert_scales;
+};
+
+struct Activation {
+    double slope, cubic, limit, shift;
+};
+
 struct Attention {
     int64_t heads, kv_heads, head_dim;
     Table<float> rotation;
     Table<Bf16> kv;
-    int64_t window, first;
-    Reals q_norm, k_norm;
-    double eps;
+    int64_t window, first, stores;
+    Reals q_norm, k_norm, v_norm, sinks;
+    double eps, scale, soft_cap;  // a scale of 0 is the usual one
 };
 
 }  // namespace baton

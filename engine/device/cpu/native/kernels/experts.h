@@ -1,83 +1,121 @@
-// Routing tokens to experts, and adding up what the experts give back.
+// The experts' products. Many experts share each pass of the threads, and rows are read and written where they lie.
 #pragma once
 
-#include <algorithm>
-#include <limits>
+#include <vector>
 
-#include "../runtime/pool.h"
-#include "vector.h"
+#include "linear.h"
 
 namespace baton::BATON_TIER {
 
-struct Route {
-    Routing routing;
-    Activations logits;
-    int64_t normalise;
-    Count count;
+struct Expert {
+    int64_t number;
+    Matrix gate_up, down;
 };
 
-// Leaves the token's experts in `choices`, in rising order, and their weights beside them.
-inline void choose_experts(const Route& args, int64_t token) {
-    const Reals logits = args.logits[token], weights = args.routing.weights[token];
-    const Ints chosen = args.routing.choices[token];
-    require(chosen.size <= logits.size, "a token takes more experts than there are");
-    const auto rank = [&](int64_t expert) {
-        return logits[expert] == logits[expert] ? logits[expert] : -std::numeric_limits<float>::infinity();
-    };
-    for (int64_t taken = 0; taken < chosen.size; ++taken) {
-        int32_t best = -1;
-        for (int32_t expert = 0; expert < logits.size; ++expert)
-            if ((best < 0 || rank(expert) > rank(best)) && !std::count(chosen.data, chosen.data + taken, expert))
-                best = expert;
-        chosen[taken] = best;
-    }
-    const float highest = logits[chosen[0]];
-    const auto mass = [&](int64_t expert) { return exp(splat(std::max(logits[expert] - highest, -80.f)))[0]; };
-    std::sort(chosen.data, chosen.data + chosen.size);
-    float total = 0;
-    for (int64_t i = 0; i < (args.normalise ? chosen.size : logits.size); ++i)
-        total += mass(args.normalise ? chosen[i] : i);
-    for (int64_t i = 0; i < chosen.size; ++i) weights[i] = mass(chosen[i]) / total;
-}
-
-inline void route(const Route& args, const Context& context) {
-    const auto& [tokens, slots, counts, offsets, choices, weights] = args.routing;
-    const int64_t live = args.count;
-    context.pool.for_rows(live, args.logits.columns * choices.columns, [&](int64_t token) { choose_experts(args, token); });
-    std::fill_n(counts.data, counts.size, 0);
-    for (int64_t token = 0; token < live; ++token)
-        for (int64_t i = 0; i < choices.columns; ++i) ++counts[choices[token][i]];
-    offsets[0] = 0;
-    for (int64_t expert = 0; expert < counts.size; ++expert) offsets[expert + 1] = offsets[expert] + counts[expert];
-    std::fill_n(counts.data, counts.size, 0);
-    for (int64_t token = 0; token < live; ++token) {
-        for (int64_t i = 0; i < choices.columns; ++i) {
-            const int32_t expert = choices[token][i], place = counts[expert]++;
-            tokens[expert][place] = int32_t(token);
-            choices[token][i] = slots[expert][place] = offsets[expert] + place;
-        }
-    }
-}
-
-struct Combine {
-    Activations x, expert_outputs;
+struct RunExperts {
+    Activations out, x, inner;
+    Array<Expert> experts;
     Routing routing;
     Count count;
+    Table<float> gate_up_biases, down_biases;
+    Activation activation;
 };
 
-inline void combine(const Combine& args, const Context& context) {
-    const int64_t width = args.x.columns;
-    context.pool.for_rows(args.count, width * args.routing.choices.columns, [&](int64_t token) {
-        const Ints slots = args.routing.choices[token];
-        const Reals weights = args.routing.weights[token];
-        float* x = args.x[token].data;
-        for (int64_t i = 0; i < width; i += kLanes) {
-            Floats total{};
-            for (int64_t choice = 0; choice < slots.size; ++choice)
-                total += load_some(args.expert_outputs[slots[choice]].data + i, width - i) * weights[choice];
-            store_some(x + i, load_some(x + i, width - i) + total, width - i);
+// One expert's product in a pass. Blocks and tiles are numbered through the whole pass.
+struct Share {
+    Linear linear;
+    Ints index;  // which rows of `linear.x` it reads; optional
+    RowBlocks split;
+    int64_t first_block, first_tile;
+};
+
+// Products with matrices of one shape, each on rows of its own.
+template <class Product>
+class Pass {
+public:
+    void clear() { shares_.clear(), blocks_ = tiles_ = 0; }
+
+    void add(const Linear& linear, Ints index) {
+        const RowBlocks split(linear.out.rows, Product::kRows);
+        shares_.push_back({linear, index, split, blocks_, tiles_});
+        blocks_ += split.blocks, tiles_ += split.groups * linear.weight.panels();
+    }
+
+    // `following` is the pass whose weights to fetch while this one ends, or null.
+    void run(Pool& pool, const Pass* following) const {
+        if (shares_.empty()) return;
+        const Share& first = shares_[0];
+        const int64_t inputs = first.linear.weight.inputs, panels = first.linear.weight.panels();
+        const int64_t block_size = Product::block_size(inputs);
+        static thread_local Scratch<typename Product::Input> scratch;
+        auto* operands = scratch.take(blocks_ * block_size);
+        pool.for_rows(blocks_, first.split.block_rows * inputs / 2, [&](int64_t block) {
+            const auto& [linear, index, split, first_block, first_tile] = share_of(block, &Share::first_block);
+            for (int64_t row = 0; row < split.rows_in(block - first_block); ++row) {
+                const int64_t at = (block - first_block) * split.block_rows + row;
+                Product::fill(operands + block * block_size, row, linear.x[index.data ? index[at] : at].data, inputs);
+            }
+        });
+        pool.for_tiles(tiles_, [&](Tile tile) {
+            const auto& [linear, index, split, first_block, first_tile] = share_of(tile.index, &Share::first_tile);
+            const int64_t group = (tile.index - first_tile) / panels, panel = (tile.index - first_tile) % panels;
+            const int64_t begin = split.first_block(group), end = split.first_block(group + 1);
+            Upcoming upcoming{linear.weight.data, 0};
+            if (!tile.ends_lane) upcoming = {weights_of(tile.index + 1), end - begin};
+            else if (following != nullptr)
+                upcoming = {following->weights_of(lane_start(following->tiles_, tile.lane, tile.lanes)), end - begin};
+            multiply_tile<Product>(linear, split, operands + first_block * block_size, begin, end, panel, upcoming);
+        });
+    }
+
+private:
+    const Share& share_of(int64_t number, int64_t Share::*first) const {
+        return std::partition_point(shares_.begin(), shares_.end(),
+                                    [&](const Share& share) { return share.*first <= number; })[-1];
+    }
+
+    const char* weights_of(int64_t tile) const {
+        const Share& share = share_of(tile, &Share::first_tile);
+        return share.linear.weight.template panel<char>((tile - share.first_tile) % share.linear.weight.panels());
+    }
+
+    std::vector<Share> shares_;
+    int64_t blocks_ = 0, tiles_ = 0;
+};
+
+inline Activations rows_of(const Activations& all, int64_t first, int64_t count) {
+    require(first >= 0 && first + count <= all.rows, "an expert's rows are out of range");
+    return {all.data + first * all.stride, count, all.columns, all.stride};
+}
+
+// Two passes serve as many experts as `inner` has rows for, which in a decode step is usually all.
+template <class Product>
+void run_experts_with(const RunExperts& args, const Context& context) {
+    static thread_local Pass<Product> gate_ups, downs;
+    for (int64_t place = 0; place < args.experts.size;) {
+        gate_ups.clear(), downs.clear();
+        for (int64_t used = 0; place < args.experts.size; ++place) {
+            const auto& [number, gate_up, down] = args.experts[place];
+            const int64_t rows = args.routing.counts[number];
+            if (rows <= 0) continue;
+            if (used > 0 && used + rows > args.inner.rows) break;
+            const Activations inner = rows_of(args.inner, used, rows);
+            const Activations out = rows_of(args.out, args.routing.offsets[number], rows);
+            const auto bias = [&](const Table<float>& biases) { return biases.data ? biases[place] : Reals{}; };
+            gate_ups.add({inner, args.x, gate_up, {}, bias(args.gate_up_biases), false, 1, args.activation},
+                         args.routing.tokens[number]);
+            downs.add({out, inner, down, {}, bias(args.down_biases), false, 1, {}}, {});
+            used += rows;
         }
-    });
+        gate_ups.run(context.pool, &downs);
+        downs.run(context.pool, nullptr);
+    }
+}
+
+inline void run_experts(const RunExperts& args, const Context& context) {
+    if (args.count <= 0 || args.experts.size == 0) return;
+    if (!args.experts[0].down.quantized) return run_experts_with<PairProduct>(args, context);
+    if (!ran_without_vnni("run_experts", &args, context)) run_experts_with<ByteProduct>(args, context);
 }
 
 }  // namespace baton::BATON_TIER

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "../runtime/pool.h"
+#include "activation.h"
 #include "bytes.h"
 #include "product.h"
 #include "scratch.h"
@@ -15,11 +16,11 @@ struct Linear {
     Count count;
     Reals bias;
     int64_t add;
+    double scale;
+    Activation activation;
 };
 
 constexpr int kGroupBlocks = 16;  // few enough that a group's operands stay cached while the panels pass
-
-INLINE Floats silu(Floats x) { return x / (1.f + exp(-max(splat(-88.f), x))); }
 
 // The output's lines are often in another core's cache. They can travel while the block is multiplied.
 INLINE void prefetch_outputs(const Linear& args, int64_t first_row, int64_t rows, int64_t panel) {
@@ -35,14 +36,20 @@ inline void finish_block(const Linear& args, const float (*products)[kPanel], in
     const int64_t first = panel * args.weight.panel_outputs();
     const int64_t width = std::min(args.weight.panel_outputs(), args.weight.outputs - first);
     const bool gated = args.weight.gated, add = args.add;
-    const float* bias = args.bias.data;
+    const float *bias = args.bias.data, scale = float(args.scale);
+    const Gate gate(args.activation);
     const int64_t stride = args.out.stride;
     float* out = args.out.data + first_row * stride + first;
     for (int64_t row = 0; row < rows; ++row, out += stride) {
         for (int64_t i = 0; i < width; i += kLanes) {
             Floats value = load(&products[row][i]);
-            if (gated) value = silu(value) * load(&products[row][i + kPanel / 2]);
             if (bias != nullptr) value += load_some(bias + first + i, width - i);
+            if (gated) {
+                Floats up = load(&products[row][i + kPanel / 2]);
+                if (bias != nullptr) up += load_some(bias + args.weight.outputs + first + i, width - i);
+                value = gate(value, up);
+            }
+            value *= scale;
             if (add) value += load_some(out + i, width - i);
             store_some(out + i, value, width - i);
         }
@@ -72,8 +79,25 @@ inline Upcoming upcoming_after(Tile tile, const Matrix& weight, const Linear* fo
     return {matrix.panel<char>(next % matrix.panels()), known ? passes : 0};
 }
 
+// Not inlined, so that the experts share its code.
 template <class Product>
-void multiply(const Linear& args, const Context& context) {
+__attribute__((noinline)) void multiply_tile(const Linear& args, const RowBlocks& split,
+                                             const typename Product::Input* operands, int64_t begin, int64_t end,
+                                             int64_t panel, Upcoming upcoming) {
+    const int64_t block_size = Product::block_size(args.weight.inputs), chunks = args.weight.chunks();
+    const auto* weights = args.weight.panel<typename Product::Weights>(panel);
+    for (int64_t block = begin; block < end; ++block) {
+        alignas(64) float products[Product::kRows][kPanel];
+        prefetch_outputs(args, block * split.block_rows, split.rows_in(block), panel);
+        with_constant_rows<Product::kRows>(split.rows_in(block), [&](auto rows) {
+            Product::template multiply<rows()>(products, operands + block * block_size, weights, chunks, upcoming);
+        });
+        finish_block(args, products, block * split.block_rows, split.rows_in(block), panel);
+    }
+}
+
+template <class Product>
+void linear_with(const Linear& args, const Context& context) {
     const int64_t live = args.count;
     if (live <= 0) return;
     require(live <= args.out.rows && live <= args.x.rows, "the count exceeds the rows");
@@ -93,27 +117,23 @@ void multiply(const Linear& args, const Context& context) {
     context.pool.for_tiles(split.groups * panels, [&](Tile tile) {
         const int64_t group = tile.index / panels, panel = tile.index % panels;
         const int64_t begin = split.first_block(group), end = split.first_block(group + 1);
-        const auto* weights = weight.panel<typename Product::Weights>(panel);
-        Upcoming upcoming = upcoming_after(tile, weight, following, split.groups, end - begin);
-        for (int64_t block = begin; block < end; ++block) {
-            alignas(64) float products[Product::kRows][kPanel];
-            prefetch_outputs(args, block * split.block_rows, split.rows_in(block), panel);
-            with_constant_rows<Product::kRows>(split.rows_in(block), [&](auto rows) {
-                Product::template multiply<rows()>(products, operands + block * block_size, weights, weight.chunks(),
-                                                   upcoming);
-            });
-            finish_block(args, products, block * split.block_rows, split.rows_in(block), panel);
-        }
+        const Upcoming upcoming = upcoming_after(tile, weight, following, split.groups, end - begin);
+        multiply_tile<Product>(args, split, operands, begin, end, panel, upcoming);
     });
 }
 
-inline void linear(const Linear& args, const Context& context) {
-    if (!args.weight.quantized) return multiply<PairProduct>(args, context);
+// Where AVX-512 lacks its int8 products, the avx2 tier's kernel does the work. The bits are the same.
+inline bool ran_without_vnni([[maybe_unused]] const char* kernel, [[maybe_unused]] const void* args,
+                             [[maybe_unused]] const Context& context) {
 #if defined(__AVX512F__)
-    if (!__builtin_cpu_supports("avx512vnni"))  // the bits are the same
-        return kernel_named(avx2::kKernels, "linear")->run(&args, context);
+    if (!__builtin_cpu_supports("avx512vnni")) return kernel_named(avx2::kKernels, kernel)->run(args, context), true;
 #endif
-    multiply<ByteProduct>(args, context);
+    return false;
+}
+
+inline void linear(const Linear& args, const Context& context) {
+    if (!args.weight.quantized) return linear_with<PairProduct>(args, context);
+    if (!ran_without_vnni("linear", &args, context)) linear_with<ByteProduct>(args, context);
 }
 
 }  // namespace baton::BATON_TIER

@@ -4,8 +4,8 @@
 #include <cmath>
 
 #include "../runtime/pool.h"
+#include "activation.h"
 #include "panels.h"
-#include "vector.h"
 
 namespace baton::BATON_TIER {
 
@@ -25,15 +25,17 @@ inline void embed(const Embed& args, const Context& context) {
     });
 }
 
-inline void normalise(float* out, const float* x, const float* weight, int64_t width, float eps) {
+inline void normalise(float* out, const float* x, const float* weight, int64_t width, float eps, bool add = false) {
     Floats squares{};
     for (int64_t i = 0; i < width; i += kLanes) {
         const Floats value = load_some(x + i, width - i);
         squares = fma(value, value, squares);
     }
     const float scale = 1 / std::sqrt(sum_of_lanes(squares) / float(width) + eps);
-    for (int64_t i = 0; i < width; i += kLanes)
-        store_some(out + i, load_some(x + i, width - i) * scale * load_some(weight + i, width - i), width - i);
+    for (int64_t i = 0; i < width; i += kLanes) {
+        const Floats value = load_some(x + i, width - i) * scale * load_some(weight + i, width - i);
+        store_some(out + i, add ? load_some(out + i, width - i) + value : value, width - i);
+    }
 }
 
 struct RmsNorm {
@@ -41,11 +43,37 @@ struct RmsNorm {
     Reals weight;
     double eps;
     Count count;
+    int64_t add;
 };
 
 inline void rms_norm(const RmsNorm& args, const Context& context) {
     context.pool.for_rows(args.count, args.x.columns, [&](int64_t row) {
-        normalise(args.out[row].data, args.x[row].data, args.weight.data, args.x.columns, float(args.eps));
+        normalise(args.out[row].data, args.x[row].data, args.weight.data, args.x.columns, float(args.eps), args.add);
+    });
+}
+
+struct Multiply {
+    Activations out, x, factors;
+    Reals factor;  // if there are no `factors`
+    Count count;
+    int64_t gated, add;
+    Activation activation;
+    double soft_cap;
+};
+
+inline void multiply(const Multiply& args, const Context& context) {
+    const int64_t width = args.x.columns;
+    context.pool.for_rows(args.count, width, [&](int64_t row) {
+        const Gate gate(args.activation);
+        const float *x = args.x[row].data, *factors = args.factor.data == nullptr ? args.factors[row].data : nullptr;
+        float* out = args.out[row].data;
+        for (int64_t i = 0; i < width; i += kLanes) {
+            const Floats by = factors != nullptr ? load_some(factors + i, width - i) : splat(*args.factor.data);
+            Floats value = load_some(x + i, width - i);
+            value = args.gated ? gate(value, by) : value * by;
+            if (args.soft_cap != 0) value = capped(value, float(args.soft_cap));
+            store_some(out + i, args.add ? load_some(out + i, width - i) + value : value, width - i);
+        }
     });
 }
 

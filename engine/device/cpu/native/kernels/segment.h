@@ -2,6 +2,7 @@
 // Queries share loads but never sums, and a query's sums cover exactly the positions that it sees.
 #pragma once
 
+#include "activation.h"
 #include "pages.h"
 #include "product.h"
 
@@ -52,6 +53,11 @@ void score(float (*scores)[kSegment], const Operand* queries, const Segment& seg
         UNROLL for (int row = 0; row < Rows; ++row)
             UNROLL for (int v = 0; v < 2; ++v) store(&scores[row][position + v * kLanes], sums[row][v]);
     }
+}
+
+inline void cap_scores(float* scores, Range seen, float cap) {
+    for (int64_t i = seen.begin / kLanes * kLanes; i < seen.end; i += kLanes)
+        store(scores + i, capped(load(scores + i), cap));
 }
 
 // Drops the scores that lie beside `seen` in its first and last vector, and returns the highest of the rest.

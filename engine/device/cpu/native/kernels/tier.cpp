@@ -3,6 +3,7 @@
 #include "experts.h"
 #include "linear.h"
 #include "rotate.h"
+#include "routing.h"
 #include "rows.h"
 #include "sample.h"
 #include "tables.h"
@@ -13,6 +14,7 @@ constexpr Kernel kKernels[] = {
     kernel<Embed, embed>("embed"),
     kernel<RmsNorm, rms_norm>("rms_norm"),
     kernel<Linear, linear>("linear"),
+    kernel<Multiply, multiply>("multiply"),
     kernel<RotateAndStore, rotate_and_store>("rotate_and_store"),
     kernel<Attend, attend>("attend"),
     kernel<Gather, gather>("gather"),
@@ -21,6 +23,7 @@ constexpr Kernel kKernels[] = {
     kernel<Hidden, store_hidden>("store_hidden"),
     kernel<Hidden, load_previous_hidden>("load_previous_hidden"),
     kernel<Route, route>("route"),
+    kernel<RunExperts, run_experts>("run_experts"),
     kernel<Combine, combine>("combine"),
     kernel<Restrict, restrict>("restrict"),
     kernel<Sample, sample>("sample"),
