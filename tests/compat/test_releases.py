@@ -22,7 +22,12 @@ from tests.engines import replies_of
 from tests.fleet import Command, Fleet
 
 # What a release had and has been taken away on purpose, as a failure here names it, with the changelog's words for it.
-BROKEN: dict[str, dict[str, str]] = {"cf0f662": {}}
+BROKEN: dict[str, dict[str, str]] = {
+    "cf0f662": dict.fromkeys(
+        (f"scatter {field}" for field in fields_of({"ph": "", "pid": 0, "tid": 0, "name": "", "ts": 0, "dur": 0})),
+        "one `run_experts` span",
+    )
+}
 
 
 def releases_with(name):
