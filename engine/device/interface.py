@@ -213,6 +213,7 @@ class Device(ABC):
         For a gated matrix it is scale * activation(gate, up), and `bias` holds the gates' and then the ups'.
         """
 
+    @abstractmethod
     def multiply(
         self,
         out: Tensor,
@@ -227,7 +228,6 @@ class Device(ABC):
 
         A `soft_cap` turns each result y into soft_cap * tanh(y / soft_cap). With `add`, out += that.
         """
-        raise NotImplementedError(f"{self.name} cannot multiply elementwise")
 
     @abstractmethod
     def rotate_and_store(self, qkv: Tensor, layer: Attention, batch: Batch) -> None:

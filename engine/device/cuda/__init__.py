@@ -9,7 +9,17 @@ from torch import Tensor
 
 from engine.device.cuda.gpu import Gpu
 from engine.device.cuda.interpreter import Interpreter
-from engine.device.cuda.kernels import attention, bookkeeping, exchange, experts, linear, rotation, rows, sampling
+from engine.device.cuda.kernels import (
+    activation,
+    attention,
+    bookkeeping,
+    exchange,
+    experts,
+    linear,
+    rotation,
+    rows,
+    sampling,
+)
 from engine.device.cuda.launcher import Launcher, Scratch, power_of_two
 from engine.device.cuda.runtime import Launch, Runtime
 from engine.device.interface import Device, Matrix
@@ -148,6 +158,7 @@ class CudaDevice(Device):
     embed = _queued(rows.embed)
     rms_norm = _queued(rows.rms_norm)
     linear = _queued(linear.linear)
+    multiply = _queued(activation.multiply)
     rotate_and_store = _queued(rotation.rotate_and_store)
     attend = _queued(attention.attend)
     gather = _queued(rows.gather)

@@ -12,13 +12,14 @@ import triton.language as tl
 from torch import Tensor
 
 from engine.device.buffers import REAL, Attention, Batch
+from engine.device.cuda.kernels.activation import tanh
 from engine.device.cuda.kernels.attention_plan import FOLD, ITEM, SEGMENT, entries, plan_attention, token_of
 from engine.device.cuda.launcher import Launcher, power_of_two, strided, tiles
 
 _QUERIES = 64  # in a tile: the heads that share a KV head, for each of several tokens of one row
 _NOTHING = tl.constexpr(-1e30)  # the highest score before any is seen. It is finite, so it can be subtracted.
 _EXTRA = tl.constexpr(4)  # numbers after a part's sums: its top, its mass, and padding for wide loads
-_LOG2_E = 1.4426950408889634
+_LOG2_E = tl.constexpr(1.4426950408889634)
 _PART_BYTES = 64 << 20
 # For each generation of tensor cores, the KEYS and warps that fit its registers. Both decide bits.
 _BLOCKS, _OTHERS = {9: (64, 4), 10: (64, 8), 11: (64, 8)}, (32, 4)
@@ -40,7 +41,8 @@ def attend(
     """
     rows = on.rows(out, batch.output_index if outputs_only else batch.positions)
     group, dims = layer.heads // layer.kv_heads, max(power_of_two(layer.head_dim), 16)
-    queries, scale = max(_QUERIES, power_of_two(group)), _LOG2_E / math.sqrt(layer.head_dim)
+    queries, cap = max(_QUERIES, power_of_two(group)), layer.soft_cap * _LOG2_E.value  # scores are powers of 2
+    scale = (layer.scale or 1 / math.sqrt(layer.head_dim)) * _LOG2_E.value
     segments, width = tiles(batch.rows.pages.shape[1] * batch.rows.page_size, SEGMENT.value), dims + _EXTRA.value
     room = min(rows * segments, _PART_BYTES // (layer.heads * width * REAL.itemsize)) if segments > 1 else 0
     parts = on.scratch.take("attention parts", max(room, 1), layer.heads * width, REAL)
@@ -48,13 +50,14 @@ def attend(
     plan = plan_attention(on, batch, layer, outputs_only, rows, queries // group, room, spread * at_once)
     programs = min(rows * segments, max(at_once, min(rows, rows * group // queries + len(batch.spans.table))))
     pages = *strided(layer.kv), *strided(batch.rows.pages), batch.rows.page_size
-    results, shape = (*strided(out), parts, len(parts)), {"GROUP": group, "DIM": layer.head_dim, "DIMS": dims}
+    results = *strided(out), parts, len(parts), layer.sinks
+    shape = {"GROUP": group, "DIM": layer.head_dim, "DIMS": dims}
     operands = *results, plan.item_count, plan.items, *entries(batch, layer, outputs_only), *strided(qkv), scale, *pages
     keys, warps = _BLOCKS.get(on.runtime.capability // 10, _OTHERS)
     # A page number is loaded ahead of its keys, so each further block in flight takes two stages.
     blocks = (on.runtime.shared_memory // (dims * layer.kv.itemsize) - queries) // (2 * keys)
     options = {"num_stages": max(1, min(stages, 2 * blocks - 1)), "num_warps": warps}
-    on.launch(_attend, (layer.kv_heads, programs), *operands, keys, queries, **shape, **options)
+    on.launch(_attend, (layer.kv_heads, programs), *operands, cap, keys, queries, **shape, **options)
     if room:
         count = batch.output_count if outputs_only else batch.token_count
         on.launch(_fold_parts, (rows, layer.kv_heads), *results, plan.folds, count, power_of_two(group), **shape)
@@ -62,8 +65,8 @@ def attend(
 
 @triton.jit(do_not_specialize=["room", "indexed", "window", "first"])
 def _attend(
-    out, out_stride, parts, room, item_count, items, positions, index, indexed, window, first, qkv, qkv_stride, scale,
-    kv, page_stride, tables, table_stride, PAGE: tl.constexpr, KEYS: tl.constexpr,
+    out, out_stride, parts, room, sinks, item_count, items, positions, index, indexed, window, first, qkv, qkv_stride,
+    scale, kv, page_stride, tables, table_stride, PAGE: tl.constexpr, CAP: tl.constexpr, KEYS: tl.constexpr,
     QUERIES: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, DIMS: tl.constexpr,
 ):  # fmt: skip
     count, keys, dim = tl.load(item_count), kv + tl.program_id(0) * 2 * PAGE * DIM, tl.arange(0, DIMS)[None, :]
@@ -86,6 +89,8 @@ def _attend(
             key = keys + (page * page_stride + position % PAGE * DIM)[:, None] + dim
             loaded = written[:, None] & (dim < DIM)
             scores = tl.dot(q, tl.trans(tl.load(key, loaded, 0.0)), input_precision="ieee") * scale
+            if CAP > 0:
+                scores = CAP * tanh(scores * (1 / CAP))
             # Here, the last block's product has finished. A loop for each segment would empty the pipeline of loads.
             if start % SEGMENT.value == 0:
                 all_top, all_mass, all_sums = _fold(all_top, all_mass, all_sums, top, mass, sums)
@@ -103,7 +108,7 @@ def _attend(
         first_part = tl.load(item + 5)
         if first_part < 0:
             target = out + (entry.to(tl.int64) * out_stride + head * DIM)[:, None] + dim
-            tl.store(target, _mean(mass, sums), ours[:, None] & (dim < DIM))
+            tl.store(target, _mean(top, mass, sums, sinks, head), ours[:, None] & (dim < DIM))
         else:
             part = _part(parts, room, tl.program_id(0), first_part, tl.arange(0, QUERIES), GROUP, DIMS)
             tl.store(part[:, None] + dim, sums, ours[:, None])
@@ -113,7 +118,7 @@ def _attend(
 
 @triton.jit(do_not_specialize=["room"])
 def _fold_parts(
-    out, out_stride, parts, room, folds, count,
+    out, out_stride, parts, room, sinks, folds, count,
     HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, DIMS: tl.constexpr,
 ):  # fmt: skip
     entry = tl.program_id(0)
@@ -129,8 +134,9 @@ def _fold_parts(
         part = _part(parts, room, tl.program_id(1), first_part + turn * step, tl.minimum(lane, GROUP - 1), GROUP, DIMS)
         its_top, its_mass, its_sums = tl.load(part + DIMS), tl.load(part + DIMS + 1), tl.load(part[:, None] + dim)
         top, mass, sums = _fold(top, mass, sums, its_top, its_mass, its_sums)
-    target = out + (entry.to(tl.int64) * out_stride + (tl.program_id(1) * GROUP + lane) * DIM)[:, None] + dim
-    tl.store(target, _mean(mass, sums), (lane < GROUP)[:, None] & (dim < DIM))
+    head = tl.program_id(1) * GROUP + tl.minimum(lane, GROUP - 1)
+    target = out + (entry.to(tl.int64) * out_stride + head * DIM)[:, None] + dim
+    tl.store(target, _mean(top, mass, sums, sinks, head), (lane < GROUP)[:, None] & (dim < DIM))
 
 
 @triton.jit
@@ -165,6 +171,8 @@ def _fold(top, mass, sums, next_top, next_mass, next_sums):
 
 
 @triton.jit
-def _mean(mass, sums):
+def _mean(top, mass, sums, sinks, head):
     """Zeros for a token that sees nothing."""
+    if sinks is not None:
+        mass += tl.exp2(tl.load(sinks + head) * _LOG2_E - top)
     return sums * tl.where(mass == 0, 0.0, tl.div_rn(1.0, mass))[:, None]

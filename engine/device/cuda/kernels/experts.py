@@ -6,8 +6,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from engine.device.buffers import INT, Routing
-from engine.device.cuda.kernels.linear import choose_tile, packed, product, rounded
+from engine.device.buffers import INT, SILU, SOFTMAX, Activation, Routing, Scoring
+from engine.device.cuda.kernels.activation import formula
+from engine.device.cuda.kernels.linear import choose_tile, finished, packed, product, rounded
 from engine.device.cuda.kernels.rows import own_tile, row_tiles
 from engine.device.cuda.launcher import Launcher, power_of_two, strided, tiles
 from engine.device.interface import Matrix
@@ -16,29 +17,59 @@ _ROUTED_ROWS = 16
 _PAIRS = tl.constexpr(1024)
 
 
-def route(on: Launcher, routing: Routing, logits: Tensor, normalise: bool, count: Tensor) -> None:
+def route(
+    on: Launcher, routing: Routing, logits: Tensor, normalise: bool, count: Tensor, scoring: Scoring = SOFTMAX
+) -> None:
     rows, (experts, room), per_token = on.rows(logits, routing.weights), routing.tokens.shape, routing.weights.shape[1]
     picked = on.scratch.take("picked", rows, per_token, INT)
-    choice = picked, routing.weights, *strided(logits), count, experts, per_token, normalise
-    on.launch(_pick, (tiles(rows, _ROUTED_ROWS), 1), *choice, _ROUTED_ROWS, power_of_two(experts))
+    operands = picked, routing.weights, *strided(logits), count, experts, scoring.bias, scoring.expert_scales
+    rules = scoring.sigmoid, scoring.groups, scoring.kept_groups, per_token, normalise, scoring.scale
+    on.launch(_pick, (tiles(rows, _ROUTED_ROWS), 1), *operands, *rules, _ROUTED_ROWS, power_of_two(experts))
     lists = routing.tokens, routing.slots, room, routing.counts, routing.offsets, routing.choices
     on.launch(_assign, (experts,), *lists, picked, count, per_token)
 
 
 @triton.jit
+def _highest(ranks, label, free, COUNT: tl.constexpr):
+    """Which of the `free` lanes have the COUNT labels that rank highest. The lowest label wins a tie."""
+    left = free
+    for _ in range(COUNT):
+        best = tl.max(tl.where(left, ranks, -float("inf")), 1, keep_dims=True)
+        left &= label != tl.min(tl.where(left & (ranks == best), label, ranks.shape[1]), 1, keep_dims=True)
+    return free & ~left
+
+
+@triton.jit
+def _in_best_groups(ranks, expert, experts, inside, GROUPS: tl.constexpr, KEPT: tl.constexpr):
+    group, its_rank = expert // (experts // GROUPS), ranks
+    for each in range(GROUPS):
+        total = tl.sum(tl.where(_highest(ranks, expert, inside & (group == each), 2), ranks, 0.0), 1, keep_dims=True)
+        its_rank = tl.where(group == each, tl.where(total == total, total, -float("inf")), its_rank)
+    return _highest(its_rank, group, inside, KEPT)
+
+
+@triton.jit
 def _pick(
-    picked, weights, logits, stride, count, experts,
-    PER_TOKEN: tl.constexpr, NORMALISE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    picked, weights, logits, stride, count, experts, bias, scales, SIGMOID: tl.constexpr, GROUPS: tl.constexpr,
+    KEPT: tl.constexpr, PER_TOKEN: tl.constexpr, NORMALISE: tl.constexpr, SCALE: tl.constexpr, ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """Each token's experts, rising, and their weights."""
     token, expert, live, inside = own_tile(count, experts, ROWS, COLUMNS)
     scores = tl.load(logits + token * stride + expert, inside, -float("inf"))
-    ranked, free = tl.where(scores == scores, scores, -float("inf")), inside
-    for _ in range(PER_TOKEN):
-        best = tl.max(tl.where(free, ranked, -float("inf")), 1, keep_dims=True)
-        free &= expert != tl.min(tl.where(free & (ranked == best), expert, COLUMNS), 1, keep_dims=True)
-    chosen, shares = inside & ~free, tl.exp(scores - tl.max(ranked, 1, keep_dims=True))
-    shares /= tl.sum(tl.where(chosen, shares, 0.0) if NORMALISE else shares, 1, keep_dims=True)
+    if SIGMOID:
+        scores = 1 / (1 + tl.exp(-scores))
+    ranks = scores if bias is None else scores + tl.load(bias + expert, expert < experts, 0.0)
+    ranks = tl.where(ranks == ranks, ranks, -float("inf"))
+    if KEPT < GROUPS:
+        ranks = tl.where(_in_best_groups(ranks, expert, experts, inside, GROUPS, KEPT), ranks, -float("inf"))
+    chosen = _highest(ranks, expert, inside, PER_TOKEN)
+    shares = scores if SIGMOID else tl.exp(scores - tl.max(ranks, 1, keep_dims=True))
+    if NORMALISE or not SIGMOID:
+        shares /= tl.sum(tl.where(chosen, shares, 0.0) if NORMALISE else shares, 1, keep_dims=True) + 1e-20
+    shares *= SCALE
+    if scales is not None:
+        shares *= tl.load(scales + expert, expert < experts)
     pair = token * PER_TOKEN + tl.cumsum(chosen.to(tl.int32), 1) - 1
     tl.store(picked + pair, expert, chosen & live)
     tl.store(weights + pair, shares, chosen & live)
@@ -73,6 +104,8 @@ def run_experts(
     routing: Routing,
     spare: tuple[Tensor, Tensor],
     count: Tensor,
+    activation: Activation = SILU,
+    biases: tuple[Tensor, Tensor] | None = None,
 ) -> None:
     rows, gate_ups, downs = on.rows(x), *zip(*experts.values(), strict=True)
     slots, room = rows * routing.weights.shape[1], routing.tokens.shape[1]
@@ -80,7 +113,7 @@ def run_experts(
     expected = min(rows, tiles(2 * slots, len(routing.counts)))  # the tile suits twice an even share of the tokens
     busy, numbers = min(len(experts), slots), on.scratch.table(*experts)
     passes = (inner, rounded(on, x, gate_ups[0], rows, count), routing.tokens, gate_ups), (out, inner, None, downs)
-    for target, source, index, matrices in passes:
+    for (target, source, index, matrices), bias in zip(passes, biases or (None, None), strict=True):
         first = matrices[0]
         distances = ((each.data.data_ptr() - first.data.data_ptr()) // first.data.itemsize for each in matrices)
         tile = choose_tile(on, expected, first, busy)
@@ -91,14 +124,15 @@ def run_experts(
         )
         operands = *strided(target), *strided(source), *packed(first), on.scratch.table(*distances), index, room
         owners = numbers, len(experts), routing.offsets, power_of_two(len(experts))
-        on.launch(_experts, grid, *operands, *owners, first.gated, **tile.options())
+        gate = formula(activation) if first.gated else None
+        on.launch(_experts, grid, *operands, bias, *owners, gate, **tile.options())
 
 
 @triton.jit
 def _experts(
     out, out_stride, x, x_stride, weights, up_offset, stride, outputs, inputs, distances, index, room,
-    numbers, experts, offsets, EXPERTS: tl.constexpr,
-    GATED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    bias, numbers, experts, offsets, EXPERTS: tl.constexpr,
+    GATE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     """Programs take the experts' tiles of rows in order. `distances` lead from `weights` to each one's matrix."""
     lane = tl.arange(0, EXPERTS)
@@ -117,21 +151,23 @@ def _experts(
         row = tl.load(index + expert * room + at, live, 0)
     column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     weight_rows = weights + tl.multiple_of(tl.load(distances + place), 16) + column * stride
-    y = product(x + row.to(tl.int64) * x_stride, live, weight_rows, up_offset, 0, inputs, 0, GATED, DEPTH)
+    GATED: tl.constexpr = GATE is not None
+    y, up = product(x + row.to(tl.int64) * x_stride, live, weight_rows, up_offset, 0, inputs, 0, GATED, DEPTH)
+    y = finished(y, up, None if bias is None else bias + place * (1 + GATED) * outputs, column, outputs, GATE)
     inside = live[None, :] & (column < outputs)[:, None]
     tl.store(out + slot.to(tl.int64)[None, :] * out_stride + column[:, None], y, inside)
 
 
-def combine(on: Launcher, x: Tensor, expert_outputs: Tensor, routing: Routing, count: Tensor) -> None:
+def combine(on: Launcher, x: Tensor, expert_outputs: Tensor, routing: Routing, count: Tensor, add: bool = True) -> None:
     grid, shape = row_tiles(on.rows(x, routing.weights), x.shape[1])
     operands = *strided(x), *strided(expert_outputs), routing.choices, routing.weights
-    on.launch(_combine, grid, *operands, count, x.shape[1], routing.weights.shape[1], **shape)
+    on.launch(_combine, grid, *operands, count, x.shape[1], routing.weights.shape[1], add, **shape)
 
 
 @triton.jit
 def _combine(
     x, x_stride, results, result_stride, choices, weights, count, width,
-    PER_TOKEN: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    PER_TOKEN: tl.constexpr, ADD: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     token, column, live, inside = own_tile(count, width, ROWS, COLUMNS)
     total = tl.full((ROWS, COLUMNS), 0.0, tl.float32)
@@ -140,4 +176,4 @@ def _combine(
         weight = tl.load(weights + token * PER_TOKEN + choice, live)
         total += weight * tl.load(results + slot * result_stride + column, inside)
     target = x + token * x_stride + column
-    tl.store(target, tl.load(target, inside) + total, inside)
+    tl.store(target, tl.load(target, inside) + total if ADD else total, inside)

@@ -12,7 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from engine.device.buffers import INT, REAL
+from engine.device.buffers import INT, REAL, SILU, Activation
+from engine.device.cuda.kernels.activation import activated, formula
 from engine.device.cuda.kernels.rows import gather
 from engine.device.cuda.launcher import Launcher, power_of_two, strided, tiles
 from engine.device.interface import Matrix
@@ -90,7 +91,10 @@ def product(
     x_rows, live, weight_rows, up_offset, begin, end,
     PART: tl.constexpr, GATED: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
-    """[columns, rows]: the products of the rows that `weight_rows` and `x_rows` point to. A PART of 0 is all."""
+    """[columns, rows]: the products of the rows that `weight_rows` and `x_rows` point to, and of their up halves.
+
+    A PART of 0 is all.
+    """
     total = tl.full((weight_rows.shape[0], x_rows.shape[0]), 0.0, tl.float32)
     up, earlier = total, total
     for start in range(begin, end, DEPTH):
@@ -106,9 +110,18 @@ def product(
                 total = tl.minimum(tl.abs(total), 0.0)
     if PART:
         total = earlier + total
-    if GATED:
-        total = total / (1 + tl.exp(-total)) * up
-    return total
+    return total, up
+
+
+@triton.jit
+def finished(y, up, bias, column, outputs, GATE: tl.constexpr):
+    if bias is not None:
+        y += tl.load(bias + column, column < outputs)[:, None]
+    if GATE is not None:
+        if bias is not None:
+            up += tl.load(bias + outputs + column, column < outputs)[:, None]
+        y = activated(y, up, GATE)
+    return y
 
 
 def linear(
@@ -119,6 +132,8 @@ def linear(
     count: Tensor,
     bias: Tensor | None = None,
     add: bool = False,
+    scale: float = 1.0,
+    activation: Activation = SILU,
     tile: Tile | None = None,
 ) -> None:
     if (x.shape[1], out.shape[1]) != (weight.inputs, weight.outputs):
@@ -133,13 +148,14 @@ def linear(
         sums = on.scratch.take("sums", room, _MOST_PARTS * tile.rows * tile.columns, REAL)
         arrivals = on.scratch.take("arrivals", room, 1, INT)
     operands = *strided(out), *strided(x), *packed(weight), bias, count, sums, arrivals
-    on.launch(_linear, grid, *operands, grid[2], length if parts > 1 else 0, add, weight.gated, **tile.options())
+    shape = grid[2], length if parts > 1 else 0, scale, add, formula(activation) if weight.gated else None
+    on.launch(_linear, grid, *operands, *shape, **tile.options())
 
 
 @triton.jit
 def _linear(
     out, out_stride, x, x_stride, weights, up_offset, stride, outputs, inputs, bias, count, sums, arrivals,
-    PROGRAMS: tl.constexpr, PART: tl.constexpr, ADD: tl.constexpr, GATED: tl.constexpr,
+    PROGRAMS: tl.constexpr, PART: tl.constexpr, SCALE: tl.constexpr, ADD: tl.constexpr, GATE: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     first, end = tl.program_id(0) * ROWS, tl.load(count)
@@ -148,10 +164,10 @@ def _linear(
     row, column = first + tl.arange(0, ROWS), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     live, x_rows, weight_rows = row < end, x + row.to(tl.int64) * x_stride, weights + column.to(tl.int64) * stride
     if PROGRAMS == 1:
-        y = product(x_rows, live, weight_rows, up_offset, 0, inputs, PART, GATED, DEPTH)
+        y, up = product(x_rows, live, weight_rows, up_offset, 0, inputs, PART, GATE is not None, DEPTH)
     else:
         begin, tile = tl.program_id(2) * PART, tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
-        y = product(x_rows, live, weight_rows, up_offset, begin, tl.minimum(begin + PART, inputs), 0, GATED, DEPTH)
+        y, up = product(x_rows, live, weight_rows, up_offset, begin, tl.minimum(begin + PART, inputs), 0, False, DEPTH)
         cell = sums + (tile * PROGRAMS * ROWS + tl.arange(0, ROWS)[None, :]) * COLUMNS + tl.arange(0, COLUMNS)[:, None]
         tl.store(cell + tl.program_id(2) * ROWS * COLUMNS, y, live[None, :])
         tl.debug_barrier()  # so that one thread's release covers the stores of all
@@ -161,8 +177,7 @@ def _linear(
         y = tl.full((COLUMNS, ROWS), 0.0, tl.float32)
         for part in tl.static_range(PROGRAMS):
             y += tl.load(cell + part * ROWS * COLUMNS, live[None, :], 0.0, cache_modifier=".cg")
-    if bias is not None:
-        y += tl.load(bias + column, column < outputs)[:, None]
+    y = finished(y, up, bias, column, outputs, GATE) * SCALE
     target = out + row.to(tl.int64)[None, :] * out_stride + column[:, None]
     inside = live[None, :] & (column < outputs)[:, None]
     if ADD:

@@ -103,16 +103,25 @@ def _hidden(
         tl.store(vector, tl.load(slot, inside & (position >= 0), 0.0), inside)
 
 
-def rms_norm(on: Launcher, out: Tensor, x: Tensor, weight: Tensor, eps: float, count: Tensor) -> None:
+def rms_norm(
+    on: Launcher, out: Tensor, x: Tensor, weight: Tensor, eps: float, count: Tensor, add: bool = False
+) -> None:
     columns = max(power_of_two(x.shape[1]), 32)
     rows = max(_TILE // columns, 1)
     grid, operands = (tiles(on.rows(out, x), rows), 1), (*strided(out), *strided(x), weight, eps)
-    on.launch(_rms_norm, grid, *operands, count, x.shape[1], rows, columns, num_warps=8)
+    on.launch(_rms_norm, grid, *operands, count, x.shape[1], add, rows, columns, num_warps=8)
 
 
 @triton.jit
-def _rms_norm(out, out_stride, x, x_stride, weight, eps, count, width, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+def _rms_norm(
+    out, out_stride, x, x_stride, weight, eps, count, width,
+    ADD: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
     row, column, _, inside = own_tile(count, width, ROWS, COLUMNS)
     values = tl.load(x + row * x_stride + column, inside, 0.0)
     scale = tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / width + eps)
-    tl.store(out + row * out_stride + column, values * scale * tl.load(weight + column, column < width), inside)
+    y, target = values * scale * tl.load(weight + column, column < width), out + row * out_stride + column
+    if ADD:
+        y += tl.load(target, inside)
+    tl.debug_barrier()
+    tl.store(target, y, inside)

@@ -20,7 +20,7 @@ from triton.backends.compiler import GPUTarget
 
 from benchmarks.random_model import LLAMA_8B, QWEN3_30B_A3B
 from engine.assemble import assemble
-from engine.device.buffers import INT, Attention
+from engine.device.buffers import GELU_TANH, INT, Activation, Attention, Routing, Scoring
 from engine.device.cuda import CudaDevice
 from engine.device.cuda.launcher import compile_all
 from engine.settings import Settings
@@ -60,6 +60,18 @@ def launch_everything(compiler):
         for heads, kv_heads, dim in OTHER_HEADS:
             layer, qkv = Attention(heads, kv_heads, dim, x, space.pages), space.per_token((heads + 2 * kv_heads) * dim)
             device.attend(space.matrix_input(heads * dim), qkv, layer, batch)
+        vector, clamped = device.zeros((4096,), x.dtype), Activation(1.702, limit=7.0, shift=1.0)
+        options = {"v_norm": vector, "soft_cap": 50.0, "sinks": vector}
+        layer, qkv = Attention(64, 8, 64, space.per_token(32), space.pages, **options), space.per_token(80 * 64)
+        device.rotate_and_store(qkv, layer, batch)
+        device.attend(space.matrix_input(4096), qkv, layer, batch)
+        device.rms_norm(x, x, vector, 1e-6, count, add=True)
+        device.multiply(x, x, x, count, GELU_TANH, soft_cap=30.0)
+        routing = Routing(device.zeros, len(x), 256, 8)
+        device.route(routing, x[:, :256], True, count, Scoring(True, vector, 8, 4, 2.5, vector))
+        square = torch.zeros(()).expand(4096, 4096)
+        expert = device.pack(square, square), device.pack(square)
+        device.run_experts(x, x, {0: expert, 1: expert}, routing, (x, x), count, clamped, (x, x))
 
     device.prepare(the_rest)
 

@@ -31,7 +31,7 @@ class Layer(shared.Layer):
         self.layer = replace(self.layer, kv=self.pages[:, 2:-4])
 
 
-@pytest.mark.parametrize("case", CASES, ids=str)
+@pytest.mark.parametrize("case", CASES + shared.OPTION_CASES, ids=str)
 def test_attention_matches_the_reference_and_its_bits_do_not_depend_on_the_batch(cuda, twin, case):
     qkv, rounding = case.inputs(rows=1), torch.finfo(cuda.dtype).eps
     layer, oracle = Layer(cuda, case, qkv), Layer(twin, case, qkv)
@@ -76,6 +76,15 @@ def test_long_rows_are_split_beside_a_large_chunk_while_there_is_room(any_cuda, 
     folds = any_cuda.forward_stream.download_rows(plans[0].folds, [0, 70, 71, 72])
     finish(any_cuda)
     assert folds[:, 2].tolist() == parts
+
+
+def test_scale_cap_and_sinks_follow_their_formulas(cuda):
+    shared.check_scale_cap_and_sinks(cuda, atol=1e-6 + torch.finfo(cuda.dtype).eps)
+
+
+def test_a_layer_can_read_the_pages_of_an_earlier_one(cuda):
+    case = shared.OPTION_CASES[-1]
+    shared.check_reading_an_earlier_layer(Layer(cuda, case, case.inputs(rows=2)))
 
 
 def test_outputs_only_gives_the_outputs_rows(cuda):
