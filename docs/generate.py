@@ -13,8 +13,8 @@ from unittest.mock import MagicMock
 
 from baton.options.option import SETTINGS
 from engine.settings import GROUPS, SettingsGroup, flag_of
-from server.app import ROUTERS
-from server.http.access import OPEN_PATHS, is_admin
+from server.app import ROUTES
+from server.http.route import Role
 from server.monitoring.metrics import Latencies, Metrics
 
 ROOT = Path(__file__).parents[1]
@@ -78,12 +78,13 @@ def flags(group: type[SettingsGroup]) -> Iterator[Row]:
 
 def routes() -> Iterator[Row]:
     """A handler without a docstring only says why Baton lacks that route."""
-    paths = defaultdict(list)
-    for route in (route for router in ROUTERS for route in router.routes if route.description):
-        key = "none" if route.path in OPEN_PATHS else "admin" if is_admin(route.path) else "API"
-        paths[",".join(sorted(route.methods)), key, route.description].append(route.path_format)
-    for (methods, key, description), names in paths.items():
-        yield f"{methods} " + ", ".join(f"`{name}`" for name in sorted(names, key=len)), key, description
+    found = defaultdict(list)
+    for route in (route for route in ROUTES if route.description):
+        found[{Role.OPEN: "none", Role.ADMIN: "admin"}.get(route.role, "API"), route.description].append(route)
+    for (key, description), same in found.items():
+        methods = ",".join(sorted({method for route in same for method in route.methods}))
+        names = sorted(dict.fromkeys(route.path_format for route in same), key=len)
+        yield f"{methods} " + ", ".join(f"`{name}`" for name in names), key, description
 
 
 def metrics() -> Iterator[Row]:

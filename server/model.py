@@ -43,24 +43,23 @@ class ServedModel:
         """Do `work`, off the event loop if its `size` would stall other streams."""
         return work() if size < _INLINE_SIZE else await self._lanes.run(size, work)
 
-    def text_limit(self, context_length: int | None) -> int:
+    def text_limit(self, context_length: int) -> int:
         """The most characters in one text. The tokenizer needs up to 400 bytes for each."""
-        fitting = CHARACTERS_PER_TOKEN * (context_length or self.config.max_positions)
+        fitting = CHARACTERS_PER_TOKEN * context_length
         return min(max(fitting, MAX_SHORT_CONTEXT_CHARACTERS), MAX_TEXT_CHARACTERS)
 
     def encode_prompt(
-        self, text: str, context_length: int | None, add_special_tokens: bool = True, templated: bool = False
+        self, text: str, limit: int, add_special_tokens: bool = True, templated: bool = False
     ) -> list[int]:
-        """`templated` is for what a chat template wrote, its own BOS included."""
+        """`limit` is the context length. `templated` is for what a chat template wrote, its own BOS included."""
         if not text:  # checked here, since a BOS token would hide it
             raise RequestError("prompt", "is empty")
-        limit = context_length or self.config.max_positions
         if len(text) > limit and len(text) > min(limit * self.tokenizer.longest_token, self.text_limit(limit)):
             raise RequestError("prompt", f"has {len(text)} characters, too many for the context length of {limit}")
         return self.chat_encoder.encode(text) if templated else self.tokenizer.encode(text, add_special_tokens)
 
     async def encode_prompts(
-        self, prompts: list[str | list[int]], context_length: int | None, add_special_tokens: bool = True
+        self, prompts: list[str | list[int]], context_length: int, add_special_tokens: bool = True
     ) -> list[list[int]]:
         def encode() -> list[list[int]]:
             encoded, count = [], 0

@@ -1,23 +1,18 @@
-"""What every route works with."""
+"""What every API works with."""
 
+import time
 from dataclasses import dataclass, field
 
-from starlette.requests import Request
-
-from disagg.routing.fleet import Fleet
+from disagg.routing.fleet import Fleet, Overloaded
 from disagg.routing.router import Router
+from disagg.routing.updater import Updater
 from engine.errors import RequestError
 from engine.settings import Settings
-from server.limits import MAX_CHOICES, MAX_REQUEST_TOKENS
+from server.errors import UnknownModel
+from server.limits import MAX_CHOICES
 from server.model import ServedModel
 from server.monitoring.metrics import Metrics
-from server.protocol.responses import HttpError
 from server.turns import Turns
-
-
-@dataclass
-class OpenLogprobs:
-    count: int = 0
 
 
 @dataclass
@@ -26,31 +21,55 @@ class Service:
     model: ServedModel
     router: Router
     metrics: Metrics
+    updater: Updater
     turns: Turns = field(default_factory=Turns)
-    open_logprobs: OpenLogprobs = field(default_factory=OpenLogprobs)
     launched: bool = False  # every worker that was started with the router has been ready
     closing: bool = False  # a signal has come, and only open requests are served
     open_exchanges: int = 0  # HTTP requests being answered, other than for health and metrics
+    open_logprobs: int = 0
+    held_places: int = 0  # in the queue, for choices that are being parsed, tokenized or submitted
+    held_tokens: int = 0  # in the prompts of all open choices
 
     @property
     def fleet(self) -> Fleet:
         return self.router.fleet
 
     @property
-    def request_token_limit(self) -> int:
-        return min(MAX_REQUEST_TOKENS, self.settings.admission.max_queued_tokens)
+    def context_length(self) -> int:
+        """The model's own, until a worker has joined."""
+        return self.fleet.context_length or self.model.config.max_positions
 
     def check_model_name(self, name: str | None) -> None:
         if name and name not in (self.model.name, "default"):  # SGLang's clients send that when they have no name
-            message = f"model {name[:200]!r} does not exist; this server has {self.model.name!r}"
-            raise HttpError(404, message, "model", "model_not_found")
+            raise UnknownModel("model", f"{name[:200]!r} does not exist; this server has {self.model.name!r}")
 
     def check_choice_count(self, count: int, field: str) -> None:
-        """A request that could not fit an empty queue gets a 400, since retrying a 429 would never help."""
+        """A request that could not fit an empty queue is itself at fault, since retrying it would never help."""
         limit = min(MAX_CHOICES, self.settings.admission.max_queued_requests)
         if count > limit:
             raise RequestError(field, f"asks for {count} choices (prompts times n); the limit is {limit}")
 
+    def check_room(self, places: int, tokens: int) -> None:
+        limits = self.settings.admission
+        if places > 0 and (taken := self.fleet.open_requests + self.held_places) + places > limits.max_queued_requests:
+            raise Overloaded(f"{taken} requests are open, of at most {limits.max_queued_requests}")
+        if tokens > 0 and (taken := self.held_tokens) + tokens > limits.max_queued_tokens:
+            raise Overloaded(f"open requests hold {taken} prompt tokens, of at most {limits.max_queued_tokens}")
 
-def service_of(request: Request) -> Service:
-    return request.app.state.service
+
+@dataclass
+class Ticket:
+    """One call's share of the queue."""
+
+    service: Service
+    id: str  # names the call in every process's log
+    arrived: float = field(default_factory=time.monotonic)
+    places: int = 0
+    tokens: int = 0
+
+    def hold(self, places: int, tokens: int) -> None:
+        """Places for choices not yet submitted, and prompt tokens. Raises Overloaded."""
+        self.service.check_room(places - self.places, tokens - self.tokens)
+        self.service.held_places += places - self.places
+        self.service.held_tokens += tokens - self.tokens
+        self.places, self.tokens = places, tokens

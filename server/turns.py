@@ -3,7 +3,7 @@
 import asyncio
 from collections import deque
 
-_STREAMS_PER_ROUND = 64  # about 2 ms of work
+STREAMS_PER_ROUND = 64  # about 2 ms of work
 
 
 class Turns:
@@ -11,21 +11,23 @@ class Turns:
 
     def __init__(self) -> None:
         self._taken = 0
-        self._waiting: deque[asyncio.Future[None]] = deque()
+        self._waiting: deque[tuple[int, asyncio.Future[None]]] = deque()
 
-    async def take(self) -> None:
-        if self._taken >= _STREAMS_PER_ROUND:
-            self._waiting.append(turn := asyncio.get_running_loop().create_future())
+    async def take(self, streams: int) -> None:
+        if self._taken >= STREAMS_PER_ROUND:
+            self._waiting.append((streams, turn := asyncio.get_running_loop().create_future()))
             await turn
             return
         if not self._taken:
             asyncio.get_running_loop().call_soon(self._next_round)
-        self._taken += 1
+        self._taken += streams
 
     def _next_round(self) -> None:
-        self._taken = min(len(self._waiting), _STREAMS_PER_ROUND)
-        for _ in range(self._taken):
-            if not (turn := self._waiting.popleft()).cancelled():
+        self._taken = 0
+        while self._waiting and self._taken < STREAMS_PER_ROUND:
+            streams, turn = self._waiting.popleft()
+            self._taken += streams
+            if not turn.cancelled():
                 turn.set_result(None)
         if self._taken:
             asyncio.get_running_loop().call_soon(self._next_round)

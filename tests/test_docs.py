@@ -13,9 +13,8 @@ import pytest
 from docs import generate
 from engine import request
 from server import limits
-from server.app import ROUTERS
+from server.app import ROUTES, description
 from server.routes import weights
-from server.routes.openapi import describe
 
 ROOT = Path(__file__).parents[1]
 PAGES = [
@@ -102,14 +101,14 @@ def test_the_reference_has_every_limit_on_a_request():
 
 
 def test_the_reference_has_every_route_that_baton_implements():
-    undescribed = {route.path for router in ROUTERS for route in router.routes if not route.description}
+    undescribed = {route.path for route in ROUTES if not route.description}
     assert undescribed == set(weights._LACKING), "give the handler a docstring"
 
 
 def test_the_manual_names_every_field_of_a_request():
     manual = " ".join(page.read_text() for page in PAGES if page.parent.name == "docs")
     words = set(re.findall(r"\w+", " ".join(re.findall(r"`[^`]+`", manual.replace("```", "`")))))
-    schemas = describe(ROUTERS)["components"]["schemas"]
+    schemas = description()["components"]["schemas"]
     bodies = [schema for name, schema in schemas.items() if name.endswith(("Request", "Sampling"))]
     fields = {field for body in bodies for field in body["properties"]}
     assert "temperature" in fields and fields - words == set()

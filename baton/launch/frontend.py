@@ -85,12 +85,9 @@ async def _run(
 ) -> None:
     url = url_of(listener)
     await router.start()
-    service = Service(settings, model, router, Metrics(router.fleet, latencies), launched=workers is None)
-    app = create_app(service)
-    app.state.updater = updater = Updater(
-        router, settings.state, model.config, settings.model.model_path, settings.compute.base_gpu_id
-    )
-    http = _http_server(Gate(app, service), service)
+    updater = Updater(router, settings.state, model.config, settings.model.model_path, settings.compute.base_gpu_id)
+    service = Service(settings, model, router, Metrics(router.fleet, latencies), updater, launched=workers is None)
+    http = _http_server(Gate(create_app(service), service), service)
     listeners = [listener] + [listener.dup() for _ in range(_ACCEPTS_PER_ROUND - 1)]
     serving = asyncio.create_task(http.serve(listeners))
     status = asyncio.create_task(log_status(router.fleet, service.metrics, settings.observability.status_interval))

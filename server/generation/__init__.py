@@ -1,1 +1,1 @@
-"""From the fields of any generation route to its choices, and from their tokens to a reply."""
+"""The core under every API. It knows no HTTP: a conversation or a prompt goes in, and typed events come out."""

@@ -1,17 +1,19 @@
 """Turns a call's tokenized requests into choices: all of them or none, and without holding up other streams."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
 from msgspec.structs import replace
 
-from disagg.routing.record import Submission
-from disagg.routing.stream import Stream
+from disagg.routing.record import Record, Submission
 from engine.errors import RequestError
 from server.generation.choice import Choice
 from server.generation.sampling import TokenizedRequest
-from server.http.gate import Exchange
-from server.service import Service
+from server.limits import MAX_REQUEST_TOKENS
+from server.service import Service, Ticket
+
+OnChange = Callable[[int, Record], object]  # given the index of the choice
 
 _TOKENS_PER_ROUND = 1 << 16  # about 10 ms of the event loop
 _TOKENS_PER_REQ = 256  # what a request costs apart from its prompt
@@ -19,11 +21,11 @@ _CHARACTERS_PER_TOKEN = 64  # of a grammar, which is only copied
 
 
 async def admit(
-    service: Service, exchange: Exchange, reqs: list[TokenizedRequest], arrived: float, choices: list[Choice]
+    service: Service, ticket: Ticket, reqs: list[TokenizedRequest], choices: list[Choice], on_change: OnChange
 ) -> None:
     """Submit the requests into `choices`, which the caller closes whether or not this raises."""
     tokens = sum(req.length for req in reqs)
-    if tokens > (limit := service.request_token_limit):
+    if tokens > (limit := min(MAX_REQUEST_TOKENS, service.settings.admission.max_queued_tokens)):
         raise RequestError("prompt", f"asks for {tokens} tokens (prompt tokens times n); the limit is {limit}")
     # A bad prompt late in a batch must not start the earlier ones.
     for index, batch in enumerate(_batches([req for req in reqs[1:] if req.params.choice == 0])):
@@ -31,30 +33,30 @@ async def admit(
             await asyncio.sleep(0)
         for req in batch:
             service.fleet.check(req.prompt, req.params, req.resumed)
-    exchange.hold(len(reqs), tokens)
+    ticket.hold(len(reqs), tokens)
     is_aborted = False
     for index, batch in enumerate(_batches(reqs)):
         if index:
             await asyncio.sleep(0)
             is_aborted = is_aborted or _were_aborted(choices)
         for req in batch:
-            choices.append(_submit(service, exchange.id, req, choices, arrived))
+            choices.append(_submit(service, ticket.id, req, choices, on_change))
             if is_aborted:  # the abort was meant for these too
-                choices[-1].stream.close()
-        exchange.hold(len(reqs) - len(choices), tokens)  # the router counts the others now
+                service.fleet.close(choices[-1].record)
+        ticket.hold(len(reqs) - len(choices), tokens)  # the router counts the others now
 
 
-def _submit(service: Service, trace: str, req: TokenizedRequest, earlier: list[Choice], arrived: float) -> Choice:
+def _submit(service: Service, trace: str, req: TokenizedRequest, earlier: list[Choice], on_change: OnChange) -> Choice:
     params, scorer = req.params, None
     if params.choice and params.score_from is not None:  # scoring bypasses the cache, so only the first sample does it
-        params, scorer = replace(params, score_from=None), earlier[-params.choice].stream
+        params, scorer = replace(params, score_from=None), earlier[-params.choice].record
     submission = Submission(req.id, req.prompt, params, req.cache_salt, req.resumed, trace, req.aliases)
-    stream = Stream(service.fleet, submission)
-    return Choice(len(earlier), req, stream, service.model.tokenizer, service.metrics.latencies, arrived, scorer)
+    record = service.fleet.submit(submission, partial(on_change, len(earlier)))
+    return Choice(len(earlier), req, record, service.model.tokenizer, scorer)
 
 
 def _were_aborted(choices: list[Choice]) -> bool:
-    reasons = {choice.stream.finish and choice.stream.finish.reason for choice in choices}
+    reasons = {choice.record.finish and choice.record.finish.reason for choice in choices}
     return "abort" in reasons and None not in reasons
 
 

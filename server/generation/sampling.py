@@ -1,4 +1,4 @@
-"""The sampling fields that all generation routes share, and the requests that they describe."""
+"""The sampling fields that all APIs share, and the requests that they describe."""
 
 import secrets
 from dataclasses import dataclass
@@ -14,17 +14,7 @@ from server.model import ServedModel
 from server.protocol.body import Body, Integer, Items
 from server.protocol.constraints import Constraint
 from server.text.detokenizer import Detokenizer, TextOptions
-
-_PASSED_THROUGH = (
-    "temperature",
-    "top_k",
-    "top_p",
-    "min_p",
-    "repetition_penalty",
-    "repetition_counts_prompt",
-    "frequency_penalty",
-    "presence_penalty",
-)
+from server.tools.parser import ReplyParser
 
 
 @dataclass(frozen=True)
@@ -39,6 +29,7 @@ class TokenizedRequest:
     grammar_field: str = ""  # to blame if a worker refuses the grammar
     resumed: tuple[int, ...] = ()  # output tokens that an earlier request emitted
     detokenizer: Detokenizer | None = None  # has read those, and is for one choice to go on with
+    parser: ReplyParser | None = None  # for one choice too, if its text may have reasoning or calls
     aliases: tuple[str, ...] = ()  # ids that it shares with other requests, and can be aborted by
     with_logprobs: bool = False
 
@@ -65,16 +56,16 @@ class Recipe:
         self,
         id: str,
         prompt: list[int],
-        cache_salt: str | None,
+        cache_salt: str | None = None,
         batch_id: str = "",
         with_logprobs: bool = False,
-        **route_params: Any,
+        **own_params: Any,
     ) -> list[TokenizedRequest]:
         """The `n` requests for a prompt.
 
-        `route_params` are the SamplingParams that each route spells in its own way, and its defaults for the others.
+        `own_params` are the SamplingParams that each API spells in its own way, and its defaults for the others.
         """
-        values = {name: value for name, value in route_params.items() if value is not None} | self.given
+        values = {name: value for name, value in own_params.items() if value is not None} | self.given
         if not 0 < values.get("top_k", 0) < self.vocab_size:
             values["top_k"] = 0
         values.setdefault("seed", secrets.randbits(53))  # survives a client that holds numbers as doubles
@@ -95,6 +86,8 @@ class Recipe:
 
 
 class SamplingFields(Body):
+    """A field with the name of one of SamplingParams goes to the engine as it is, unless `recipe` converts it."""
+
     temperature: float | None = None
     top_k: Annotated[Integer, Field(ge=-1)] | None = None
     top_p: float | None = None
@@ -114,18 +107,23 @@ class SamplingFields(Body):
     ebnf: str | None = None
 
     def constraints(self) -> list[Constraint]:
-        """Those that were given. Each route adds its own fields."""
+        """Those that were given. Each API adds its own fields."""
         both = [Constraint("regex", "regex", self.regex or ""), Constraint("ebnf", "ebnf", self.ebnf or "")]
         return [each for each in both if each.source]
 
-    def recipe(self, model: ServedModel, min_new_tokens: int | None) -> Recipe:
-        """Make one for all the prompts that share these fields: its grammar, bias and stop strings may be large."""
-        given = {name: value for name in _PASSED_THROUGH if (value := getattr(self, name)) is not None}
+    def recipe(
+        self, model: ServedModel, min_new_tokens: int | None, constraints: list[Constraint] | None = None
+    ) -> Recipe:
+        """Make one for all the prompts that share these fields: its grammar, bias and stop strings may be large.
+
+        `constraints` replace its own.
+        """
+        given = {name: value for name in _SHARED_NAMES if (value := getattr(self, name)) is not None}
         stop_ids = {*(self.stop_token_ids or ()), *(() if self.ignore_eos else model.eos_ids)}
         minimum = min_new_tokens or 0
-        if constraint := self._only_constraint(minimum):  # a finished text can only end, even under ignore_eos
+        if constraint := _only(constraints or self.constraints(), minimum):
             given["grammar"] = constraint.grammar(model.eos_ids or tuple(sorted(stop_ids)))
-            stop_ids.update(model.eos_ids)
+            stop_ids.update(model.eos_ids)  # a finished text can only end, even under ignore_eos
         given |= {
             "min_new_tokens": minimum,
             "logit_bias": self._bias_by_id(),
@@ -135,15 +133,6 @@ class SamplingFields(Body):
             self._stop_strings(), bool(self.no_stop_trim), self.skip_special_tokens is not False, minimum
         )
         return Recipe(given, text, constraint.field if constraint else "", self.n or 1, model.config.vocab_size)
-
-    def _only_constraint(self, min_new_tokens: int) -> Constraint | None:
-        if not (given := self.constraints()):
-            return None
-        if len(given) > 1:
-            raise RequestError(given[0].field, f"and {given[1].field} cannot both be given")
-        if min_new_tokens:
-            raise RequestError(given[0].field, "cannot go with a minimum number of tokens: its text may end sooner")
-        return given[0]
 
     def _bias_by_id(self) -> dict[int, float]:
         try:
@@ -158,6 +147,17 @@ class SamplingFields(Body):
         if any(len(stop) > MAX_STOP_CHARACTERS for stop in stops):
             raise RequestError("stop", f"has a string longer than the limit of {MAX_STOP_CHARACTERS} characters")
         return tuple(stop for stop in stops if stop)
+
+
+_SHARED_NAMES = SamplingFields.model_fields.keys() & set(SamplingParams.__struct_fields__)
+
+
+def _only(given: list[Constraint], min_new_tokens: int) -> Constraint | None:
+    if len(given) > 1:
+        raise RequestError(given[0].field, f"and {given[1].field} cannot both be given")
+    if given and min_new_tokens:
+        raise RequestError(given[0].field, "cannot go with a minimum number of tokens: its text may end sooner")
+    return given[0] if given else None
 
 
 def as_batch(prompt: Any) -> tuple[list[str | list[int]], bool]:

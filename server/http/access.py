@@ -1,28 +1,20 @@
-"""Who may call which route. A route that is not listed here is an admin route, so none is left open by mistake."""
+"""Who may call which route. A path without a role is an admin's, so none is left open by mistake."""
 
 import hashlib
 import hmac
 import ipaddress
-from collections.abc import Callable
+from collections.abc import Sequence
 
 from starlette.datastructures import Headers
+from starlette.routing import BaseRoute, Match
 from starlette.types import Scope
 
 from engine.settings import HttpSettings
+from server.http.responses import HttpError
+from server.http.route import Role, Route
 from server.http.sites import Sites, host_name, is_from_a_page
-from server.protocol.responses import HttpError
 
-OPEN_PATHS = frozenset({"/health", "/ready", "/health_generate", "/metrics"})
-GENERATION_PATHS = frozenset({"/generate", "/v1/completions", "/v1/chat/completions"})
-_CLIENT_PATHS = GENERATION_PATHS | {
-    *("/tokenize", "/v1/tokenize", "/detokenize", "/v1/detokenize", "/tokenizer_info", "/v1/models", "/v1/loads"),
-    *("/model_info", "/get_model_info", "/server_info", "/get_server_info", "/get_weight_version", "/openapi.json"),
-}
 _PROXY_HEADERS = ("forwarded", "via", "x-forwarded-for", "x-forwarded-host", "x-forwarded-proto", "x-real-ip")
-
-
-def is_admin(path: str) -> bool:
-    return not (path in OPEN_PATHS or path in _CLIENT_PATHS or path.startswith("/v1/models/"))
 
 
 def is_loopback(host: str) -> bool:
@@ -33,17 +25,24 @@ def is_loopback(host: str) -> bool:
 
 
 class Access:
-    def __init__(self, settings: HttpSettings, sites: Sites, has_route: Callable[[Scope], bool]) -> None:
-        self._sites = sites
-        self._has_route = has_route
+    def __init__(self, settings: HttpSettings, sites: Sites, routes: Sequence[BaseRoute]) -> None:
+        self._sites, self._routes = sites, routes
+        ours = [route for route in routes if isinstance(route, Route)]
+        self._roles = {route.path: route.role for route in ours}
+        if mixed := [route.path for route in ours if route.role != self._roles[route.path]]:
+            raise ValueError(f"the routes at {mixed[0]} must have one role")
+        self._patterns = [(route.path_regex, route.role) for route in ours if route.param_convertors]
         self._client_key = _digest(settings.api_key)
         self._admin_key = _digest(settings.admin_api_key or settings.api_key)
         self._trusts_network = settings.allow_unauthenticated_admin
         self._on_loopback = is_loopback(settings.host)
 
-    def check(self, scope: Scope) -> None:
+    def role_of(self, path: str) -> Role:
+        return self._roles.get(path) or next((role for each, role in self._patterns if each.match(path)), Role.ADMIN)
+
+    def check(self, scope: Scope, role: Role) -> None:
         """Raises HttpError."""
-        if scope["path"] in OPEN_PATHS:
+        if role == Role.OPEN:
             return
         headers = Headers(scope=scope)
         scheme, _, key = headers.get("authorization", "").partition(" ")
@@ -53,7 +52,8 @@ class Access:
             return
         if self._client_key and not has_client_key:
             raise _unauthorized("a valid API key")
-        if not is_admin(scope["path"]) or not self._has_route(scope):  # a mistyped path gets its 404
+        # A mistyped path gets its 404.
+        if role != Role.ADMIN or all(route.matches(dict(scope))[0] == Match.NONE for route in self._routes):
             if not has_client_key:
                 self._sites.check(headers)
             return

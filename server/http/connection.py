@@ -6,8 +6,8 @@ from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from server.http.responses import HttpError, encode_json
 from server.limits import MAX_HEADER_BYTES
-from server.protocol.responses import HttpError, encode_json
 from server.service import Service
 
 log = logging.getLogger(__name__)

@@ -14,7 +14,7 @@ from starlette.types import ASGIApp
 
 from engine.errors import LaunchError
 from engine.settings import HttpSettings
-from server.protocol.responses import HttpError
+from server.http.responses import HttpError
 
 # Nobody can register these, so no outsider can point one at the server. Nor a name without a dot.
 _PRIVATE_SUFFIXES = (".localhost", ".internal", ".svc", ".cluster.local")

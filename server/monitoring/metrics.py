@@ -37,7 +37,7 @@ _RANK_GAUGES = {
     "pages_cached": ("baton_kv_pages_cached", "KV pages kept only for reuse."),
     "pages_total": ("baton_kv_pages_capacity", "KV pages in a rank's pool."),
 }
-_RANK_COUNTERS = {
+RANK_COUNTERS = {
     "prompt_tokens": "Prompt tokens of the requests that a rank admitted.",
     "cached_tokens": "Those of a rank's prompt tokens that were found in a cache.",
     "spec_draft_tokens": "Drafts that a rank verified.",
@@ -126,7 +126,7 @@ class Metrics(Collector):
             for labels, rank in ranks:
                 gauge.add_metric(labels, getattr(rank, field))
             yield gauge
-        for key, help in _RANK_COUNTERS.items():
+        for key, help in RANK_COUNTERS.items():
             counter = CounterMetricFamily(f"baton_rank_{key}_total", help, labels=_RANK_LABELS)
             for labels, rank in ranks:
                 if rank.leads:  # a tensor-parallel follower serves the same requests

@@ -7,12 +7,11 @@ from collections import Counter
 
 from disagg.routing.fleet import Fleet
 from disagg.routing.membership import WorkerStatus
-from server.monitoring.metrics import Metrics
+from server.monitoring.metrics import RANK_COUNTERS, Metrics
 
 log = logging.getLogger(__name__)
 
 _Totals = Counter[tuple[str, str]]  # by rank, so that one which leaves takes nothing from the others' counts
-_RANK_COUNTERS = ("prompt_tokens", "cached_tokens", "spec_draft_tokens", "spec_accepted_tokens")
 
 
 async def log_status(fleet: Fleet, metrics: Metrics, interval: float) -> None:
@@ -35,7 +34,7 @@ def _serving(fleet: Fleet) -> list[WorkerStatus]:
 def _totals(fleet: Fleet, metrics: Metrics) -> _Totals:
     totals = Counter({("", "tokens"): metrics.generated_tokens, ("", "429"): metrics.responses[429]})
     for rank in _serving(fleet):
-        totals.update({(f"{rank.id}.{rank.rank}", name): int(rank.counters.get(name, 0)) for name in _RANK_COUNTERS})
+        totals.update({(f"{rank.id}.{rank.rank}", name): int(rank.counters.get(name, 0)) for name in RANK_COUNTERS})
     return totals
 
 

@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import msgspec
 from pydantic import Field
 
 from engine.errors import RequestError
 from engine.request import Grammar
 from server.limits import MAX_GRAMMAR_CHARACTERS
 from server.protocol.body import Body, OrEmpty
-from server.protocol.responses import encode_json
 
 ANY_OBJECT = {"type": "object"}
 
@@ -22,7 +22,7 @@ class Constraint:
     marker_ids: tuple[int, ...] = ()
 
     def grammar(self, end_token_ids: tuple[int, ...]) -> Grammar:
-        source = self.source if isinstance(self.source, str) else encode_json(self.source).decode()
+        source = self.source if isinstance(self.source, str) else msgspec.json.encode(self.source).decode()
         if len(source) > MAX_GRAMMAR_CHARACTERS:
             raise RequestError(self.field, f"has {len(source)} characters; the limit is {MAX_GRAMMAR_CHARACTERS}")
         if not end_token_ids:

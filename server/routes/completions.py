@@ -2,19 +2,19 @@
 
 from typing import Any
 
-from fastapi import APIRouter, Request, Response
+from fastapi import Request, Response
 
 from engine.request import Token
-from server.generation.choice import Choice, Span
-from server.generation.reply import Reply
+from server.generation.choice import Choice, Delta
 from server.generation.sampling import TokenizedRequest, as_batch
+from server.http.route import Role, routes_for, service_of
 from server.model import ServedModel
-from server.protocol.body import Integer, Items, read_body
+from server.protocol.body import Integer, Items
 from server.routes.openai import SPELLING, OpenAIFormat, OpenAIRequest, finite
-from server.service import service_of
+from server.routes.reply import Reply
 from server.text.detokenizer import Detokenizer, TextOptions
 
-routes = APIRouter()
+routes = routes_for(Role.GENERATION)
 
 _DEFAULT_MAX_TOKENS = 16
 
@@ -32,55 +32,53 @@ class CompletionRequest(OpenAIRequest):
 
 
 @routes.post("/v1/completions")
-async def completions(request: Request) -> Response:
+async def completions(request: Request, body: CompletionRequest) -> Response:
     """Continues a text, as OpenAI does."""
-    service, body = service_of(request), await read_body(request, CompletionRequest)
+    service = service_of(request)
     service.check_model_name(body.model)
     prompts, _ = as_batch(body.prompt)
     service.check_choice_count(len(prompts) * (body.n or 1), "prompt")
-    format = CompletionFormat(service.model, body, prompts)
-    context_length = service.fleet.context_length
-    encoded = await service.model.encode_prompts(prompts, context_length, body.add_special_tokens is not False)
+    format = CompletionFormat(service.model, body, id := body.new_id("cmpl"), prompts)
+    encoded = await service.model.encode_prompts(prompts, service.context_length, body.add_special_tokens is not False)
     reqs: list[TokenizedRequest] = []
     recipe = body.recipe(service.model, body.min_tokens)
     for index, prompt in enumerate(encoded):
         reqs += recipe.reqs(
-            format.id if len(prompts) == 1 else f"{format.id}_{index}",
+            id if len(prompts) == 1 else f"{id}_{index}",
             prompt,
             body.cache_salt,
-            format.id,
+            id,
             with_logprobs=format.with_logprobs,
             max_new_tokens=body.token_limit(),
             seed=body.seed,
             top_logprobs=int(body.logprobs or 0),
             score_from=1 if body.echo and format.with_logprobs and len(prompt) > 1 else None,
         )
-    return Reply(service, reqs, format, bool(body.stream), SPELLING | {"top_logprobs": "logprobs"})
+    return Reply(request, reqs, format, bool(body.stream), SPELLING | {"top_logprobs": "logprobs"})
 
 
 class CompletionFormat(OpenAIFormat):
-    id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self, model: ServedModel, request: CompletionRequest, prompts: list[str | list[int]]) -> None:
-        super().__init__(model, request)
+    def __init__(self, model: ServedModel, request: CompletionRequest, id: str, prompts: list[str | list[int]]) -> None:
+        super().__init__(model, request, id)
         self.with_logprobs = request.logprobs is not None and request.logprobs is not False
         self.echoes = bool(request.echo)
         self._prompts = prompts
         self._n = request.n or 1
         self._echoed_length: dict[int, int] = {}
 
-    def content(self, choice: Choice, span: Span, streamed: bool) -> dict[str, Any]:
-        content: dict[str, Any] = {"text": span.text, "logprobs": None}
-        echoing = self.echoes and span.start == 0
+    def content(self, delta: Delta, streamed: bool) -> dict[str, Any]:
+        content: dict[str, Any] = {"text": delta.text, "logprobs": None}
+        choice, echoing = delta.choice, self.echoes and delta.start == 0
         if echoing:
             echoed = self._prompt_text(choice)
             self._echoed_length[choice.index] = len(echoed)
-            content["text"] = echoed + span.text
+            content["text"] = echoed + delta.text
         if self.with_logprobs:
             rows = self._prompt_rows(choice) if echoing else []
             shift = self._echoed_length.get(choice.index, 0)
-            for token, offset in zip(span.tokens, choice.offsets[span.start :], strict=True):
+            for token, offset in zip(delta.tokens, choice.offsets[delta.start :], strict=True):
                 rows.append(self._row(token, shift + offset))
             columns = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
             content["logprobs"] = {name: [row[place] for row in rows] for place, name in enumerate(columns)}

@@ -1,48 +1,32 @@
 """Admin routes that pause, continue, abort, flush and drain."""
 
-from collections.abc import Awaitable, Callable
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
-from fastapi import APIRouter, Request, Response
+from fastapi import Request, Response
 
 from disagg.routing.fleet import ABORTED
-from disagg.routing.updater import Updater
 from disagg.weights.errors import UpdateFailed
 from engine.errors import RequestError
-from server.protocol.body import Body, Name, read_body
-from server.protocol.responses import HttpError, Json
-from server.service import service_of
-
-routes = APIRouter()
-
-B = TypeVar("B", bound=Body)
+from server.http.responses import HttpError, Json, refusal_of
+from server.http.route import Role, Route, routes_for, service_of
+from server.protocol.body import Body, Name
 
 
-def updater_of(request: Request) -> Updater:
-    return request.app.state.updater
-
-
-async def read_optional_body(request: Request, shape: type[B]) -> B:
-    has_body = request.headers.get("content-length", "0") != "0" or "transfer-encoding" in request.headers
-    return await read_body(request, shape) if has_body else shape()
-
-
-def outcome(handler: Callable[[Request], Awaitable[dict[str, Any]]]) -> Callable[[Request], Awaitable[Response]]:
+class Outcome(Route):
     """Answers as SGLang does, with `success` and `message`, and adds the version that is served afterwards."""
 
-    async def route(request: Request) -> Response:
+    async def answer(self, request: Request) -> Response:
         try:
-            status, content = 200, await handler(request)
+            status, content = 200, await super().answer(request)
         except (UpdateFailed, RequestError, HttpError) as error:
-            field = error.field if isinstance(error, RequestError) else None
-            refusal = error if isinstance(error, HttpError) else HttpError(400, str(error), field)
+            refusal = refusal_of(error)
             status, content = refusal.status, {"message": str(error), **refusal.envelope()}
         version = service_of(request).fleet.weight_version
         message = f"{content['message']}; serving weight version {version}"
         return Json({"success": status == 200, **content, "message": message, "weight_version": version}, status)
 
-    route.__doc__ = handler.__doc__
-    return route
+
+routes = routes_for(Role.ADMIN, Outcome)
 
 
 class PauseRequest(Body):
@@ -65,20 +49,17 @@ class DrainRequest(Body):
 
 
 @routes.post("/pause_generation")
-@outcome
-async def pause_generation(request: Request) -> dict[str, Any]:
+async def pause_generation(request: Request, body: PauseRequest) -> dict[str, Any]:
     """Pauses every worker."""
-    await updater_of(request).pause((await read_optional_body(request, PauseRequest)).mode or "abort")
+    await service_of(request).updater.pause(body.mode or "abort")
     return {"message": "generation is paused", "status": "ok"}
 
 
 @routes.post("/continue_generation")
-@outcome
-async def continue_generation(request: Request) -> dict[str, Any]:
+async def continue_generation(request: Request, body: ContinueRequest) -> dict[str, Any]:
     """Ends all pauses, and the open update."""
-    await read_optional_body(request, ContinueRequest)
     try:
-        await updater_of(request).resume()
+        await service_of(request).updater.resume()
     except UpdateFailed as error:
         state = "is still paused" if service_of(request).fleet.paused else "continues"
         raise UpdateFailed(f"{error}; generation {state}") from None
@@ -86,10 +67,9 @@ async def continue_generation(request: Request) -> dict[str, Any]:
 
 
 @routes.post("/abort_request")
-@outcome
-async def abort_request(request: Request) -> dict[str, Any]:
+async def abort_request(request: Request, body: AbortRequest) -> dict[str, Any]:
     """Ends the request `rid`, or all with `abort_all`."""
-    fleet, body = service_of(request).fleet, await read_optional_body(request, AbortRequest)
+    fleet = service_of(request).fleet
     if body.abort_all:
         fleet.end_all(ABORTED)
         return {"message": "every request has ended"}
@@ -99,8 +79,8 @@ async def abort_request(request: Request) -> dict[str, Any]:
     return {"message": f"request {body.rid} has ended"}
 
 
-@routes.api_route("/flush_cache", methods=["GET", "POST"])
-@outcome
+@routes.get("/flush_cache")
+@routes.post("/flush_cache")
 async def flush_cache(request: Request) -> dict[str, Any]:
     """Forgets the cached prefixes."""
     router = service_of(request).router
@@ -109,10 +89,8 @@ async def flush_cache(request: Request) -> dict[str, Any]:
 
 
 @routes.post("/drain_worker")
-@outcome
-async def drain_worker(request: Request) -> dict[str, Any]:
+async def drain_worker(request: Request, body: DrainRequest) -> dict[str, Any]:
     """Takes the worker `id` out of service."""
-    body = await read_body(request, DrainRequest)
     if not service_of(request).fleet.drain(body.id):
         raise HttpError(404, f"there is no worker {body.id}", "id")
     return {"message": f"worker {body.id} is draining"}

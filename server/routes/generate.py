@@ -3,22 +3,23 @@
 import uuid
 from typing import Any, get_args
 
-from fastapi import APIRouter, Request, Response
+from fastapi import Request, Response
 
 from engine.errors import RequestError
-from server.generation.choice import Choice, Span
-from server.generation.reply import Format, Reply
+from server.errors import spelled
+from server.generation.choice import Choice, Delta
 from server.generation.resume import resumed
 from server.generation.sampling import Recipe, SamplingFields, TokenizedRequest, as_batch
+from server.http.route import Role, routes_for, service_of
 from server.model import ServedModel
-from server.protocol.body import Body, Integer, Items, Name, read_body
+from server.protocol.body import Body, Integer, Items, Name
 from server.protocol.constraints import Constraint
-from server.protocol.responses import spelled
 from server.routes.meta_info import meta_info
+from server.routes.reply import Format, Reply
 from server.routes.token_rows import MaskLogprobs, TokenRows, Wanted
-from server.service import Service, service_of
+from server.service import Service
 
-routes = APIRouter()
+routes = routes_for(Role.GENERATION)
 
 
 class CustomParams(Body):
@@ -104,9 +105,9 @@ def _is_nested(ids: list[Any] | None) -> bool:
 
 
 @routes.post("/generate")
-async def generate(request: Request) -> Response:
+async def generate(request: Request, body: GenerateRequest) -> Response:
     """Continues a text, as SGLang does."""
-    service, body = service_of(request), await read_body(request, GenerateRequest)
+    service = service_of(request)
     if body.text and body.input_ids:
         raise RequestError("text", "and input_ids cannot both be given")
     if body.text is None and body.input_ids is None:
@@ -123,7 +124,7 @@ async def generate(request: Request) -> Response:
     service.check_choice_count(sum(sampling.n or 1 for sampling in samplings), source)
     format = NativeFormat(service, batched or (samplings[0].n or 1) > 1)
     with spelled(spelling):
-        encoded = await service.model.encode_prompts(prompts, service.fleet.context_length)
+        encoded = await service.model.encode_prompts(prompts, service.context_length)
 
     recipes = await _recipes(service.model, samplings)
     reqs: list[TokenizedRequest] = []
@@ -160,7 +161,7 @@ async def generate(request: Request) -> Response:
         format.rows += [TokenRows(wanted) for _ in range(sampling.n or 1)]
     if body.resume_ids:
         reqs = await _resume(service, reqs, body.resume_ids_per_reply(len(reqs)))
-    return Reply(service, reqs, format, bool(body.stream), spelling)
+    return Reply(request, reqs, format, bool(body.stream), spelling)
 
 
 async def _recipes(model: ServedModel, samplings: list[NativeSampling]) -> list[Recipe]:
@@ -182,7 +183,7 @@ def _request_ids(body: GenerateRequest, count: int, batched: bool) -> list[str]:
 async def _resume(
     service: Service, reqs: list[TokenizedRequest], resume_ids: list[list[int]]
 ) -> list[TokenizedRequest]:
-    model, length = service.model, service.fleet.context_length or service.model.config.max_positions
+    model, length = service.model, service.context_length
     return await model.offload(
         sum(len(ids) + sum(map(len, req.text.stop)) for req, ids in zip(reqs, resume_ids, strict=True) if ids),
         lambda: [resumed(req, ids, model, length) for req, ids in zip(reqs, resume_ids, strict=True)],
@@ -191,22 +192,21 @@ async def _resume(
 
 class NativeFormat(Format):
     def __init__(self, service: Service, several: bool) -> None:
-        super().__init__()
         self.rows: list[TokenRows] = []  # by choice
         self._several = several
         self._incremental = service.settings.http.incremental_streaming_output
 
-    def note(self, choice: Choice, span: Span) -> None:
+    def note(self, choice: Choice) -> None:
         self.rows[choice.index].catch_up(choice)
 
-    def whole(self, choices: list[Choice]) -> Any:
-        results = [self._result(choice, choice.whole()) for choice in choices]
+    def whole(self, deltas: list[Delta]) -> Any:
+        results = [self._result(delta.choice, delta) for delta in deltas]
         return results if self._several else results[0]
 
-    def event(self, choice: Choice, span: Span) -> Any:
-        result = self._result(choice, span if self._incremental else choice.whole())
-        return result | {"index": choice.index} if self._several else result
+    def event(self, delta: Delta) -> Any:
+        result = self._result(delta.choice, delta if self._incremental else delta.choice)
+        return result | {"index": delta.choice.index} if self._several else result
 
-    def _result(self, choice: Choice, shown: Span) -> dict[str, Any]:
+    def _result(self, choice: Choice, shown: Delta | Choice) -> dict[str, Any]:
         info = meta_info(choice) | self.rows[choice.index].fields(choice, self._incremental)
         return {"text": shown.text, "output_ids": [token.id for token in shown.tokens], "meta_info": info}

@@ -9,8 +9,8 @@ from server.text.tokenizer import Tokenizer
 
 
 def meta_info(choice: Choice) -> dict[str, Any]:
-    stats, count = choice.stream.stats, len(choice.tokens)
-    versions = version_spans(choice.stream.versions, count)
+    stats, count = choice.record.stats, len(choice.tokens)
+    versions = version_spans(choice.record.versions, count)
     return {
         "id": choice.req.id,
         "finish_reason": _finish_reason(choice),
@@ -19,11 +19,11 @@ def meta_info(choice: Choice) -> dict[str, Any]:
         "cached_tokens": stats.cached_tokens,
         "e2e_latency": choice.elapsed,
         "seed": choice.req.params.seed,
-        "weight_version": versions[-1]["version"] if versions else choice.scored_by or choice.stream.weight_version,
+        "weight_version": versions[-1]["version"] if versions else choice.scored_by or choice.ended_under,
         "weight_versions": versions,
         "input_weight_version": choice.scored_by,
         "num_retractions": stats.retractions,
-        "num_failovers": choice.stream.failovers,
+        "num_failovers": choice.record.failovers,
         "spec_verify_ct": stats.verify_steps,
         "spec_accept_length": count / stats.verify_steps if stats.verify_steps else 0.0,
         "spec_accept_token_num": stats.accepted_tokens,

@@ -6,12 +6,13 @@ import uuid
 from typing import Any
 
 from engine.errors import RequestError
-from server.generation.choice import Choice, Span
-from server.generation.reply import Format
+from server.generation.choice import Choice, Delta, usage_of
 from server.generation.sampling import SamplingFields
 from server.model import ServedModel
 from server.protocol.body import Body, Integer, Name
 from server.protocol.constraints import Constraint, ResponseFormat
+from server.protocol.events import End
+from server.routes.reply import Format
 
 SPELLING = {"max_new_tokens": "max_tokens", "min_new_tokens": "min_tokens"}
 
@@ -74,58 +75,43 @@ class OpenAIRequest(SamplingFields):
         if self.best_of not in (None, 0, 1, self.n):
             raise RequestError("best_of", "is not supported, unless it equals n")
 
+    def new_id(self, prefix: str) -> str:
+        return self.rid or f"{prefix}-{uuid.uuid4().hex}"
+
     def constraints(self) -> list[Constraint]:
         own = self.response_format.constraint() if self.response_format else None
         return [own, *super().constraints()] if own else super().constraints()
 
 
 class OpenAIFormat(Format):
-    id_prefix: str
     whole_object: str
     chunk_object: str
     token_id_fields: tuple[str, ...] = ("token_ids",)
 
-    def __init__(self, model: ServedModel, request: OpenAIRequest) -> None:
-        super().__init__()
-        self.id = request.rid or f"{self.id_prefix}-{uuid.uuid4().hex}"
+    def __init__(self, model: ServedModel, request: OpenAIRequest, id: str) -> None:
         self.tokenizer = model.tokenizer
-        self._header = {"id": self.id, "created": int(time.time()), "model": model.name}
+        self._header = {"id": id, "created": int(time.time()), "model": model.name}
         self._return_token_ids = request.return_token_ids
         self._return_prompt_ids = request.return_token_ids or request.return_prompt_token_ids
         options = request.stream_options or StreamOptions()
         self._final_usage = options.include_usage
         self._running_usage = options.continuous_usage_stats
 
-    def content(self, choice: Choice, span: Span, streamed: bool) -> dict[str, Any]:
+    def content(self, delta: Delta, streamed: bool) -> dict[str, Any]:
         """The route's own fields of a choice."""
         raise NotImplementedError
 
-    def finish_reason(self, choice: Choice) -> str | None:
-        return choice.finish.reason if choice.finish else None
+    def whole(self, deltas: list[Delta]) -> Any:
+        entries, choices = [self._entry(delta, streamed=False) for delta in deltas], [each.choice for each in deltas]
+        return self._envelope(self.whole_object, choices[0], entries) | {"usage": _usage(choices)}
 
-    def usage(self, choices: list[Choice]) -> dict[str, Any]:
-        # A prompt counts once, however many samples it has.
-        firsts = [choice for choice in choices if choice.req.params.choice == 0] or choices
-        prompt = sum(len(choice.req.prompt) for choice in firsts)
-        completion = sum(len(choice.tokens) for choice in choices)
-        return {
-            "prompt_tokens": prompt,
-            "completion_tokens": completion,
-            "total_tokens": prompt + completion,
-            "prompt_tokens_details": {"cached_tokens": sum(choice.stream.stats.cached_tokens for choice in firsts)},
-        }
-
-    def whole(self, choices: list[Choice]) -> Any:
-        entries = [self._entry(choice, choice.whole(), streamed=False) for choice in choices]
-        return self._envelope(self.whole_object, choices[0], entries) | {"usage": self.usage(choices)}
-
-    def event(self, choice: Choice, span: Span) -> Any:
-        return self.chunk(choice, self._entry(choice, span, streamed=True))
+    def event(self, delta: Delta) -> Any:
+        return self.chunk(delta.choice, self._entry(delta, streamed=True))
 
     def chunk(self, choice: Choice, entry: dict[str, Any]) -> Any:
         chunk = self._envelope(self.chunk_object, choice, [entry])
         if self._running_usage:
-            chunk["usage"] = self.usage([choice])
+            chunk["usage"] = _usage([choice])
         elif self._final_usage:
             chunk["usage"] = None
         return chunk
@@ -133,20 +119,34 @@ class OpenAIFormat(Format):
     def closing_events(self, choices: list[Choice]) -> list[Any]:
         if not self._final_usage:
             return []
-        return [self._envelope(self.chunk_object, choices[0], []) | {"usage": self.usage(choices)}]
+        return [self._envelope(self.chunk_object, choices[0], []) | {"usage": _usage(choices)}]
 
     def _envelope(self, kind: str, choice: Choice, entries: list[dict[str, Any]]) -> dict[str, Any]:
         return {**self._header, "object": kind, "seed": choice.req.params.seed, "choices": entries}
 
-    def _entry(self, choice: Choice, span: Span, streamed: bool) -> dict[str, Any]:
-        entry = {"index": choice.index, **self.content(choice, span, streamed), "finish_reason": None}
-        if choice.finish is not None:
-            entry |= {"finish_reason": self.finish_reason(choice), "matched_stop": choice.matched}
+    def _entry(self, delta: Delta, streamed: bool) -> dict[str, Any]:
+        choice = delta.choice
+        entry = {"index": choice.index, **self.content(delta, streamed), "finish_reason": None}
+        if delta.events and type(end := delta.events[-1]) is End:
+            entry |= {"finish_reason": end.reason, "matched_stop": end.matched}
         if self._return_token_ids:
-            entry |= {name: [token.id for token in span.tokens] for name in self.token_id_fields}
-        if self._return_prompt_ids and span.start == 0:
+            entry |= {name: [token.id for token in delta.tokens] for name in self.token_id_fields}
+        if self._return_prompt_ids and delta.start == 0:
             entry["prompt_token_ids"] = choice.req.prompt
         return entry
+
+
+def _usage(choices: list[Choice]) -> dict[str, Any]:
+    usage = usage_of(choices)
+    fields = {
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.completion_tokens,
+        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+    }
+    if usage.reasoning_tokens is not None:
+        fields["completion_tokens_details"] = {"reasoning_tokens": usage.reasoning_tokens}
+    return fields
 
 
 def finite(logprob: float) -> float:

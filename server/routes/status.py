@@ -3,12 +3,14 @@
 from importlib.metadata import version
 from typing import Any
 
-from fastapi import APIRouter, Request, Response
+from fastapi import Request, Response
+from fastapi.responses import PlainTextResponse
 
-from server.protocol.responses import HttpError, Json
-from server.service import Service, service_of
+from server.http.responses import HttpError, Json
+from server.http.route import Role, routes_for, service_of
+from server.service import Service
 
-routes = APIRouter()
+probes, routes = routes_for(Role.OPEN), routes_for(Role.CLIENT)
 
 _VERSION = version("baton-serve")
 
@@ -25,7 +27,7 @@ _SGLANG_SETTINGS = {
 }
 
 
-@routes.get("/health")
+@probes.get("/health")
 async def health(request: Request) -> Response:
     """Answers 200 once the launch is complete, and 503 before."""
     if not service_of(request).launched:
@@ -33,8 +35,8 @@ async def health(request: Request) -> Response:
     return Json({"status": "ok"})
 
 
-@routes.get("/ready")
-@routes.get("/health_generate")
+@probes.get("/ready")
+@probes.get("/health_generate")
 async def ready(request: Request) -> Response:
     """Answers 200 if a request would be served now."""
     if not service_of(request).fleet.ready:
@@ -42,7 +44,7 @@ async def ready(request: Request) -> Response:
     return Json({"status": "ok"})
 
 
-@routes.get("/metrics")
+@probes.get("/metrics", response_class=PlainTextResponse)
 async def metrics(request: Request) -> Response:
     """Gives the metrics, in Prometheus's format."""
     return Response(service_of(request).metrics.page(), media_type="text/plain; version=0.0.4; charset=utf-8")

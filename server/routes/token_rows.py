@@ -10,7 +10,7 @@ from msgspec import Raw
 
 from engine.request import Token
 from server.generation.choice import Choice
-from server.protocol.responses import encode_json
+from server.http.responses import encode_json
 from server.routes.meta_info import input_logprobs, output_logprobs, probe_rows
 from server.text.tokenizer import Tokenizer
 

@@ -2,17 +2,17 @@
 
 from typing import Any
 
-from fastapi import APIRouter, Request, Response
+from fastapi import Request, Response
 
 from engine.errors import RequestError
+from server.generation.conversation import Conversation
 from server.generation.sampling import as_batch
+from server.http.responses import Json
+from server.http.route import Role, offloaded, routes_for, service_of
 from server.limits import MAX_CHOICES, MAX_TEXT_CHARACTERS
-from server.protocol.body import Body, Items, read_body
-from server.protocol.responses import Json
-from server.routes.conversation import Conversation, offloaded
-from server.service import service_of
+from server.protocol.body import Body, Items
 
-routes = APIRouter()
+routes = routes_for(Role.CLIENT)
 
 MAX_TOKENS_TO_DECODE = 1 << 20  #: Tokens to detokenize
 
@@ -31,14 +31,14 @@ class DetokenizeRequest(Body):
 
 @routes.post("/tokenize")
 @routes.post("/v1/tokenize")
-async def tokenize(request: Request) -> Response:
+async def tokenize(request: Request, body: TokenizeRequest) -> Response:
     """Gives the `tokens` of a `prompt`, or of chat's `messages`."""
-    service, body = service_of(request), await read_body(request, TokenizeRequest)
+    service = service_of(request)
     service.check_model_name(body.model)
     if (body.prompt is None) == (not body.messages):
         raise RequestError("prompt", "and messages cannot both be given" if body.messages else "is required")
     tokenizer, limit = service.model.tokenizer, service.fleet.context_length
-    longest = service.model.text_limit(limit)
+    longest = service.model.text_limit(service.context_length)
 
     def answer() -> Response:
         if body.prompt is None:
@@ -66,9 +66,9 @@ def _within_limits(texts: list[str], field: str, longest: int) -> list[str]:
 
 @routes.post("/detokenize")
 @routes.post("/v1/detokenize")
-async def detokenize(request: Request) -> Response:
+async def detokenize(request: Request, body: DetokenizeRequest) -> Response:
     """Gives the text of `tokens`."""
-    service, body = service_of(request), await read_body(request, DetokenizeRequest)
+    service = service_of(request)
     service.check_model_name(body.model)
     tokenizer = service.model.tokenizer
     size = max(tokenizer.size, service.model.config.vocab_size)

@@ -2,18 +2,28 @@
 
 from typing import Annotated, Any, Literal
 
-from fastapi import APIRouter, Request
+from fastapi import Request
 from pydantic import BeforeValidator, Field
 
 from disagg.weights.errors import UpdateFailed
 from disagg.weights.orders import Incoming, Join
 from disagg.weights.update import Bucket
 from engine.errors import RequestError
-from server.protocol.body import Body, Integer, Items, Name, read_body
-from server.routes.control import outcome, read_optional_body, updater_of
-from server.service import service_of
+from server.http.route import Role, routes_for, service_of
+from server.protocol.body import Body, Integer, Items, Name
+from server.routes.control import Outcome
 
-routes = APIRouter()
+
+class BucketRoute(Outcome):
+    async def read(self, request: Request, shape: type[Body]) -> Body:
+        try:
+            return await super().read(request, shape)
+        except Exception as error:  # bad JSON, a bad field, or a body cut short
+            await service_of(request).updater.miss_bucket(str(error) or "a bucket's request was cut short")
+            raise
+
+
+routes, bucket_routes = routes_for(Role.ADMIN, Outcome), routes_for(Role.ADMIN, BucketRoute)
 
 _SHARES_GPUS = "Baton does not share GPUs with a trainer; use /update_weights_from_distributed or _from_disk"
 _NO_LORA = "Baton has no LoRA adapters; merge the adapter and send whole tensors"
@@ -106,92 +116,73 @@ class VersionRequest(Body):
 
 
 @routes.post("/update_weights_from_disk")
-@outcome
-async def update_weights_from_disk(request: Request) -> dict[str, Any]:
+async def update_weights_from_disk(request: Request, body: DiskRequest) -> dict[str, Any]:
     """Serves the checkpoint at `model_path`."""
-    body = await read_body(request, DiskRequest)
-    await updater_of(request).load(body.model_path, body.weight_version, bool(body.abort_all_requests))
+    await service_of(request).updater.load(body.model_path, body.weight_version, bool(body.abort_all_requests))
     return {"message": "the weights are updated"}
 
 
 @routes.post("/update_weight_version")
-@outcome
-async def update_weight_version(request: Request) -> dict[str, Any]:
+async def update_weight_version(request: Request, body: VersionRequest) -> dict[str, Any]:
     """Labels the newest weights `new_version`."""
-    body = await read_body(request, VersionRequest)
     if body.abort_all_requests:
         service_of(request).fleet.abort_running()
-    await updater_of(request).relabel(body.new_version)
+    await service_of(request).updater.relabel(body.new_version)
     return {"message": f"the newest weights are labelled {body.new_version}", "new_version": body.new_version}
 
 
 @routes.post("/init_weights_update_group")
-@outcome
-async def init_weights_update_group(request: Request) -> dict[str, Any]:
+async def init_weights_update_group(request: Request, body: InitRequest) -> dict[str, Any]:
     """Joins a trainer's process group."""
-    body = await read_body(request, InitRequest)
     if body.rank_offset >= body.world_size:
         raise RequestError("rank_offset", f"must be less than world_size ({body.world_size})")
     address = body.master_address.strip("[]")  # as in a URL, for IPv6
-    await updater_of(request).join(
+    await service_of(request).updater.join(
         Join(body.group_name, address, body.master_port, body.rank_offset, body.world_size, body.backend)
     )
     return {"message": f"the fleet is rank {body.rank_offset} of group {body.group_name}"}
 
 
 @routes.post("/destroy_weights_update_group")
-@outcome
-async def destroy_weights_update_group(request: Request) -> dict[str, Any]:
+async def destroy_weights_update_group(request: Request, body: GroupRequest) -> dict[str, Any]:
     """Leaves that group."""
-    body = await read_optional_body(request, GroupRequest)
-    await updater_of(request).leave(body.group_name)
+    await service_of(request).updater.leave(body.group_name)
     return {"message": f"the fleet is not in group {body.group_name}"}
 
 
-@routes.post("/update_weights_from_distributed")
-@outcome
-async def update_weights_from_distributed(request: Request) -> dict[str, Any]:
+@bucket_routes.post("/update_weights_from_distributed")
+async def update_weights_from_distributed(request: Request, body: BucketRequest) -> dict[str, Any]:
     """Receives one bucket of tensors."""
-    try:
-        body = await read_body(request, BucketRequest)
-    except Exception as error:  # bad JSON, a bad field, or a body cut short
-        await updater_of(request).miss_bucket(str(error) or "a bucket's request was cut short")
-        raise
-    committed = await updater_of(request).receive(body.bucket())
+    committed = await service_of(request).updater.receive(body.bucket())
     held = "the bucket is held until its step is whole or is ended, as /end_weight_update does"
     return {"message": "the weights are updated" if committed else held}
 
 
 @routes.post("/begin_weight_update")
-@outcome
-async def begin_weight_update(request: Request) -> dict[str, Any]:
+async def begin_weight_update(request: Request, body: BeginRequest) -> dict[str, Any]:
     """Opens an update of several buckets."""
-    await read_optional_body(request, BeginRequest)
-    await updater_of(request).begin()
+    await service_of(request).updater.begin()
     return {"message": "an update is open"}
 
 
 @routes.post("/end_weight_update")
-@outcome
-async def end_weight_update(request: Request) -> dict[str, Any]:
+async def end_weight_update(request: Request, body: Body) -> dict[str, Any]:
     """Commits the buckets so far."""
-    await read_optional_body(request, Body)
-    await updater_of(request).end()
+    await service_of(request).updater.end()
     return {"message": "the update has ended"}
 
 
 @routes.post("/post_process_weights")
-@outcome
 async def post_process_weights(request: Request) -> dict[str, Any]:
     """Does nothing. miles calls it after every update."""
     return {"message": "weights are packed when they are committed, so there is nothing to do"}
 
 
-@outcome
 async def _refuse(request: Request) -> dict[str, Any]:
     path = request.scope["route"].path
     raise UpdateFailed(f"{path} is not supported: {_LACKING[path]}")
 
 
 for _path in _LACKING:
-    routes.add_api_route(_path, _refuse, methods=["GET", "POST"])
+    routes.get(_path)(_refuse)
+    routes.post(_path)(_refuse)

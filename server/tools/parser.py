@@ -5,10 +5,12 @@ content if no call comes of it. From then on it stays a call, whatever its argum
 """
 
 import re
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import msgspec
 
+from server.protocol.events import Arguments, CallStarted, Event, Reasoning, Text
 from server.tools.formats import ARGUMENTS_MARKER, ID_MARKER, NAME_CHARACTER, CallFormat, ReasoningFormat
 from server.tools.reader import SPACES, Reader, Sink, Waiting
 
@@ -29,6 +31,7 @@ class Expected:
     calls: CallFormat | None = None
     names: frozenset[str] = frozenset()
     calls_lead: bool = False  # the content is constrained, so a marker inside it is only text
+    eos_ids: tuple[int, ...] = ()  # a reply that ends on none of these was cut short
 
     @property
     def markers(self) -> tuple[str, ...]:
@@ -36,61 +39,43 @@ class Expected:
         return *reasoning, *(self.calls.markers if self.calls else ())
 
 
-@dataclass
-class Call:
-    index: int
-    name: str | None = None  # only in the delta that announces it
-    arguments: str = ""
-
-
-@dataclass
-class Delta:
-    reasoning: str = ""
-    content: str = ""
-    calls: list[Call] = field(default_factory=list)
-
-
 class ReplyParser:
-    def __init__(self, expected: Expected) -> None:
+    def __init__(self, expected: Expected, call_id: Callable[[int], str] = str) -> None:
         self.call_count = 0
         self.calls_are_whole = True
         self.reasoning_end: int | None = 0  # its place in the text; None while it goes on
         self.answer_start: int | None = None  # past the newlines after the reasoning; None until it is known
-        self._expected = expected
+        self.expected = expected
         self._reader = Reader()
         self._is_cut = False
-        # The pieces of the next delta.
-        self._thought: list[str] = []
-        self._said: list[str] = []
-        self._calls: list[tuple[int, str | None, list[str]]] = []
+        self._call_id = call_id
+        self._events: list[Event] = []
         self._has_content = False
         self._joint = ""  # keeps apart the content on the two sides of a call
         self._held_end = 0  # of the last arguments that were read ahead of their name
         self._steps = self._reply()
 
-    def feed(self, text: str, last: bool, cut: bool = False) -> Delta:
-        """What this text makes final. For a whole reply at once, that is the whole message.
+    def feed(self, text: str, last: bool, cut: bool = False) -> list[Event]:
+        """What this text makes final.
 
         `cut` says of the last text that the model did not end the reply itself.
         """
         self._reader.add(text, last)
         self._is_cut = cut
         next(self._steps, None)
-        calls = [Call(index, name, "".join(arguments)) for index, name, arguments in self._calls]
-        delta = Delta("".join(self._thought), "".join(self._said), calls)
-        self._thought, self._said, self._calls = [], [], []
-        return delta
+        events, self._events = self._events, []
+        return events
 
     def _reply(self) -> Waiting[None]:
-        reader, format = self._reader, self._expected.calls
-        if self._expected.reasoning:
-            yield from self._reasoning(self._expected.reasoning)
+        reader, format = self._reader, self.expected.calls
+        if self.expected.reasoning:
+            yield from self._reasoning(self.expected.reasoning)
         self.answer_start = reader.at
         if format and format.bare and (yield from self._may_be_bare_call(format)):
             yield from self._section(format, marked=False)
-        while format and self._expected.calls_lead and (yield from self._section(format)):
+        while format and self.expected.calls_lead and (yield from self._section(format)):
             pass
-        if format and not self._expected.calls_lead:
+        if format and not self.expected.calls_lead:
             yield from self._text_and_calls(format)
         yield from reader.rest(self._say)
 
@@ -107,8 +92,8 @@ class ReplyParser:
                 self._say(reader.since(start))
 
     def _reasoning(self, format: ReasoningFormat) -> Waiting[None]:
-        reader, separate = self._reader, self._expected.separate
-        if not (yield from reader.take(format.opener)) and not self._expected.opened:
+        reader, separate = self._reader, self.expected.separate
+        if not (yield from reader.take(format.opener)) and not self.expected.opened:
             return
         self.reasoning_end = None
         if separate:
@@ -116,7 +101,7 @@ class ReplyParser:
         else:
             reader.at = 0
         sink, gap = (self._think, "\n") if separate else (self._say, "")
-        if self._expected.calls and (yield from self._ends_in_calls(format, self._expected.calls, sink, gap)):
+        if self.expected.calls and (yield from self._ends_in_calls(format, self.expected.calls, sink, gap)):
             return
         if (yield from reader.until(sink, gap, format.closer)):
             yield from reader.take(format.closer)
@@ -131,7 +116,7 @@ class ReplyParser:
         Until then a call may be only a draft, so the text from there on is held.
         """
         reader, is_unclosed = self._reader, False
-        openings = ("{", "[", *(self._expected.names if calls.name == "mistral" else ()))
+        openings = ("{", "[", *(self.expected.names if calls.name == "mistral" else ()))
         while (yield from reader.until(sink, gap, format.closer, calls.marker)):
             start = reader.at
             if not (yield from reader.take(calls.marker)):
@@ -152,8 +137,8 @@ class ReplyParser:
 
     def _may_be_bare_call(self, format: CallFormat) -> Waiting[bool]:
         """Under a grammar a call has one spelling, so JSON that only resembles it is the constrained content."""
-        heads = (format.head % name + "{" for name in self._expected.names)
-        return not self._expected.calls_lead or (yield from self._reader.sees(*heads))
+        heads = (format.head % name + "{" for name in self.expected.names)
+        return not self.expected.calls_lead or (yield from self._reader.sees(*heads))
 
     def _section(self, format: CallFormat, marked: bool = True) -> Waiting[bool]:
         """Take a section of calls and the whitespace around it, or stay put."""
@@ -215,7 +200,7 @@ class ReplyParser:
             name = value if key == "name" else name
             arguments = value if key in _ARGUMENT_KEYS else arguments
             more = yield from reader.take(",")
-        if name not in self._expected.names or not (yield from reader.take("}")):
+        if name not in self.expected.names or not (yield from reader.take("}")):
             return False
         self._announce(name)
         self._argue(arguments or "{}")
@@ -223,7 +208,7 @@ class ReplyParser:
 
     def _streamed_arguments(self, name: str | None, format: CallFormat) -> Waiting[bool]:
         yield from self._reader.run()
-        if name not in self._expected.names or not (yield from self._reader.sees("{")):
+        if name not in self.expected.names or not (yield from self._reader.sees("{")):
             return False
         self._announce(name)
         self.calls_are_whole &= yield from self._reader.json(self._argue, *_stops(format))
@@ -265,22 +250,21 @@ class ReplyParser:
             return None
 
     def _think(self, text: str) -> None:
-        self._thought.append(text)
+        if text:
+            self._events.append(Reasoning(text))
 
     def _say(self, text: str) -> None:
         if text:
-            self._said.append(self._joint + text)
+            self._events.append(Text(self._joint + text))
             self._has_content, self._joint = True, ""
 
-    def _announce(self, name: str | None) -> None:
-        self._calls.append((self.call_count, name, []))
+    def _announce(self, name: str) -> None:
+        self._events.append(CallStarted(self.call_count, self._call_id(self.call_count), name))
         self.call_count += 1
 
     def _argue(self, text: str) -> None:
         if text:
-            if not self._calls:
-                self._calls.append((self.call_count - 1, None, []))
-            self._calls[-1][2].append(text)
+            self._events.append(Arguments(self.call_count - 1, text))
 
 
 def _stops(format: CallFormat) -> list[str]:

@@ -1,5 +1,6 @@
 """Tells the search for stop strings where a thinking model's answer begins."""
 
+from server.protocol.events import Output
 from server.tools.formats import ReasoningFormat
 from server.tools.parser import Expected, ReplyParser
 
@@ -14,7 +15,7 @@ class ReasoningPreamble:
         parser = self._parser
         if parser.answer_start is not None:
             return "", text
-        text = parser.feed(text, last).content
+        text = Output.of(parser.feed(text, last)).content
         start = parser.answer_start
         if self._stopping_closer and parser.reasoning_end:
             start = parser.reasoning_end - len(self._stopping_closer)

@@ -6,6 +6,7 @@ Where a model would go on in prose, the grammar leaves it only another call, and
 from collections.abc import Sequence
 from typing import Any
 
+from server.protocol.events import Arguments, CallStarted
 from server.text.detokenizer import Detokenizer, TextOptions
 from server.text.tokenizer import Tokenizer
 from server.tools.parser import Expected, ReplyParser
@@ -28,14 +29,16 @@ class UntilRepeat(Detokenizer):
         for character in super().push(id):
             self._doubtful.append(character)
             is_new = not self._parser.call_count
-            for call in self._parser.feed(character, False).calls:
-                self._node = self._calls.setdefault(call.name, {}) if call.name else self._node
-                for each in call.arguments:
-                    is_new = each not in self._node
-                    self._node = self._node.setdefault(each, {})
-                if call.arguments and not is_new and not self._node:
-                    self.matched, self._doubtful = "".join(self._doubtful), []
-                    return "".join(released) + self._ending
+            for event in self._parser.feed(character, False):
+                if type(event) is CallStarted:
+                    self._node = self._calls.setdefault(event.name, {})
+                elif type(event) is Arguments:
+                    for each in event.text:
+                        is_new = each not in self._node
+                        self._node = self._node.setdefault(each, {})
+                    if not is_new and not self._node:
+                        self.matched, self._doubtful = "".join(self._doubtful), []
+                        return "".join(released) + self._ending
             if is_new:
                 released += self._doubtful
                 self._doubtful.clear()

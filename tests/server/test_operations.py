@@ -14,8 +14,8 @@ import zmq
 
 from disagg.sockets.transport import Dialer, Sockets
 from engine.settings import FleetSettings
-from server.app import ROUTERS
-from server.http.access import OPEN_PATHS
+from server.app import ROUTES
+from server.http.route import Role
 from tests.fleet import LAUNCH_SECONDS, Command, Fleet
 from tests.garbage import malformed_frames
 from tests.served import ALL_REMOTE, assert_all_pages_come_back
@@ -23,6 +23,7 @@ from tests.served import ALL_REMOTE, assert_all_pages_come_back
 API_KEY, ADMIN_KEY, CLUSTER_KEY = "sk-client-3f9a1c", "sk-admin-77e0b2", "cluster-5d41402abc4b2a76"
 QUEUE = 4
 ZMQ_GREETING = b"\xff" + bytes(8) + b"\x7f\x03\x01"
+OPEN_PATHS = {"/health", "/ready", "/health_generate", "/metrics"}
 FOR_CLIENTS = re.compile(r"/v1/.*|/generate|/(de)?tokenize|.*_info|/get_weight_version|/openapi.json")
 
 
@@ -45,13 +46,13 @@ def request(seed, tokens=20):
 
 
 def test_every_route_is_guarded(fleet):
-    routes = [(method, route.path) for router in ROUTERS for route in router.routes for method in route.methods]
+    routes = [(method, route.path) for route in ROUTES for method in route.methods]
     for method, path in routes:
         keyless = fleet.http.request(method, fleet.url + path, headers={"Authorization": "Bearer wrong"})
         assert keyless.status_code == (200 if path in OPEN_PATHS else 401), path
         as_client = fleet.http.request(method, fleet.url + path)
         assert (as_client.status_code != 403) == bool(path in OPEN_PATHS or FOR_CLIENTS.fullmatch(path)), path
-    assert OPEN_PATHS == {"/health", "/ready", "/health_generate", "/metrics"}  # noqa: SIM300
+    assert {route.path for route in ROUTES if route.role == Role.OPEN} == OPEN_PATHS
 
 
 def test_the_openai_client_sends_its_key_and_gets_a_request_id(fleet):

@@ -7,7 +7,7 @@ import pytest
 from baton.cli import main
 from baton.train.text import ModelText
 from engine.settings import ModelSettings
-from server.routes.conversation import Conversation
+from server.generation.conversation import Conversation
 from tests.server.dialects import ID, served_model
 
 # The command's real code, on a clock that moves when it is read, so that a slow machine gets as far as a fast one.

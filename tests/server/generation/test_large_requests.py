@@ -4,26 +4,23 @@ import asyncio
 import threading
 from contextlib import ExitStack
 from types import SimpleNamespace
-from unittest.mock import patch
 
 import pytest
 
-from engine.request import Finish, RequestStats, SamplingParams, Token
-from engine.settings import Settings
+from engine.request import SamplingParams
 from server.generation.admission import admit
-from server.generation.choice import Choice
 from server.generation.logprob_budget import LogprobBudget
-from server.generation.reply import Format, Reply
 from server.generation.sampling import TokenizedRequest
+from server.http.route import offloaded
 from server.limits import MAX_REQUEST_TOKENS
-from server.monitoring.metrics import Latencies
 from server.routes.completions import CompletionFormat, CompletionRequest
-from server.routes.conversation import offloaded
+from server.routes.reply import Format
+from server.service import Ticket
 from server.text.detokenizer import TextOptions
 from tests.server.dialects import served_model
 from tests.server.mocked import HALTED, mocked_fleet
+from tests.server.scripted import emit, respond, scripted_service
 from tests.server.streams import all_events, open_stream
-from tests.server.text.test_text import ScriptedStream
 
 CHAT, TEXT, NATIVE = "/v1/chat/completions", "/v1/completions", "/generate"
 TOKENS, LOGPROBS = MAX_REQUEST_TOKENS + 1000, 60
@@ -114,7 +111,7 @@ def test_prompts_share_what_their_sampling_fields_make(tmp_path):
 def test_the_default_limit_leaves_room_for_ordinary_use():
     def is_watched(count, length, **params):
         jobs = [TokenizedRequest("", [5] * length, SamplingParams(**params), TextOptions(), with_logprobs=True)] * count
-        return LogprobBudget(jobs, Settings().admission.max_reply_logprobs, 1 << 17, "logprobs")._is_at_risk
+        return LogprobBudget(scripted_service(None, 1 << 17), jobs, "logprobs")._is_at_risk
 
     assert not is_watched(1, 10, top_logprobs=20) and not is_watched(16, 10)
     assert not is_watched(64, 4096, top_logprobs=10, score_from=1, max_new_tokens=1)
@@ -140,37 +137,6 @@ def test_samples_share_one_scoring_of_their_prompt(fleet):
     assert echoed == [[row[0] for row in first]] * 3
 
 
-class Stream:
-    def __init__(self, *arguments):
-        self.tokens, self.scores, self.finish = [], [], None
-
-    async def wait(self, seen):
-        assert self.finish
-
-    def close(self):
-        self.finish = self.finish or Finish("abort")
-
-
-def admitted(tmp_path, jobs, on_wait):
-    """The choices. `on_wait` is given them in the event loop's next round."""
-    latencies = SimpleNamespace(request=SimpleNamespace(observe=lambda seconds: None))
-    service = SimpleNamespace(
-        fleet=None,
-        model=served_model(tmp_path, "plain"),
-        metrics=SimpleNamespace(latencies=latencies),
-        request_token_limit=MAX_REQUEST_TOKENS,
-    )
-
-    async def run():
-        choices = []
-        asyncio.get_running_loop().call_soon(on_wait, choices)
-        await admit(service, SimpleNamespace(id="", hold=lambda places, tokens: None), jobs, 0.0, choices)
-        return choices
-
-    with patch("server.generation.admission.Stream", Stream):
-        return asyncio.run(run())
-
-
 def samples(count, length, **params):
     return [
         TokenizedRequest("", [5] * length, SamplingParams(choice=each, **params), TextOptions())
@@ -180,78 +146,52 @@ def samples(count, length, **params):
 
 @pytest.mark.parametrize(("aborted", "finished"), [(1, 1), (2, 6)])
 def test_admission_takes_turns_and_an_abort_of_the_whole_reaches_the_rest(tmp_path, aborted, finished):
-    seen = []
+    service, seen = scripted_service(served_model(tmp_path, "plain")), []
+    records = service.fleet.records
 
-    def abort(choices):
-        seen.append(len(choices))
-        for choice in choices[:aborted]:
-            choice.stream.close()
+    def abort():
+        seen.append(len(records))
+        for record in records[:aborted]:
+            service.fleet.close(record)
 
-    choices = admitted(tmp_path, samples(6, 40_000), abort)
-    assert (seen, sum(bool(choice.stream.finish) for choice in choices)) == ([2], finished)
+    async def run():
+        asyncio.get_running_loop().call_soon(abort)
+        await admit(service, Ticket(service, ""), samples(6, 40_000), [], lambda index, record: None)
 
-
-def test_a_sample_ends_with_a_scorer_that_never_scored(tmp_path):
-    scorer, other = admitted(tmp_path, samples(2, 9, score_from=1), len)
-    scorer.stream.close()
-    other.stream.tokens, other.stream.finish = [Token(5, -1.0)], Finish("length")
-    assert (asyncio.run(other.advance()).tokens, other.finish.reason) == ([], "abort")
+    asyncio.run(run())
+    assert (seen, sum(bool(record.finish) for record in records)) == ([2], finished)
 
 
 def test_a_reply_rests_after_large_events_for_as_long_as_all_its_choices_sent(tmp_path, monkeypatch):
-    rests = []
+    service, format, rests = scripted_service(served_model(tmp_path, "plain")), Format(), []
+    format.event = lambda delta: "a" * (delta.tokens[0].id << 20)
+    script = [(0, 0, None), (0, 2, None), (1, 4, None), (0, 2, "length"), (1, 0, "length")]  # choice, megabytes, end
 
     async def rest(seconds):
         rests.append(seconds)
 
-    async def ignore(*arguments):
-        pass
+    def step(body):
+        if script:
+            index, megabytes, reason = script.pop(0)
+            emit(service.fleet.records[index], [megabytes], reason)
 
-    service = SimpleNamespace(
-        fleet=SimpleNamespace(context_length=9),
-        model=served_model(tmp_path, "plain"),
-        settings=Settings(),
-        turns=SimpleNamespace(take=ignore),
-        metrics=SimpleNamespace(generated_tokens=0),
-    )
-    format = Format()
-    format.event = lambda choice, span: "a" * (span.tokens[0].id << 20)
-    reply = Reply(service, [], format, True, {})
-    monkeypatch.setattr("server.generation.reply.time", SimpleNamespace(monotonic=lambda: 1.0))
+    service.fleet.on_submit = lambda record: emit(record, [])
     monkeypatch.setattr(asyncio, "sleep", rest)
-    for megabytes in ([0, 2, 2], [4, 0]):
-        stream = ScriptedStream([burst for each in megabytes for burst in ([], [each])], Finish("length"))
-        stream.scores = []  # and it is waited on twice for each event
-        choice = Choice(0, samples(1, 1)[0], stream, service.model.tokenizer, Latencies(), 0.0)
-        asyncio.run(reply._follow(choice, ignore))
-    assert rests == pytest.approx([2 / 64, 6 / 64], rel=1e-3)
+    asyncio.run(respond(service, samples(2, 1), format, True, step))
+    assert rests == pytest.approx([2 / 64, 4 / 64], rel=1e-3)  # one after the other, so they add up
 
 
 @pytest.mark.parametrize("streamed", [False, True])
 def test_a_long_prompt_is_echoed_off_the_event_loop(tmp_path, streamed):
-    sent, threads = [], []
-
-    async def send(message=None):
-        sent.append((message or {}).get("body", b""))
-
-    model = served_model(tmp_path, "plain")
-    prompt, decode = model.tokenizer.encode("ab" * 2000), model.tokenizer.decode
+    model, sent, threads = served_model(tmp_path, "plain"), [], []
+    prompt, decode, service = model.tokenizer.encode("ab" * 2000), model.tokenizer.decode, scripted_service(model)
     model.tokenizer.decode = lambda ids: threads.append(threading.current_thread()) or decode(ids)
-    service = SimpleNamespace(
-        fleet=SimpleNamespace(context_length=4096),
-        model=model,
-        settings=Settings(),
-        turns=SimpleNamespace(take=send),
-        metrics=SimpleNamespace(generated_tokens=0),
-        open_logprobs=None,
+    format = CompletionFormat(model, CompletionRequest(prompt=prompt, echo=True), "id", [prompt])
+
+    service.fleet.on_submit = lambda record: emit(record, prompt[:1], "length")
+    asyncio.run(
+        respond(service, [TokenizedRequest("", prompt, SamplingParams(), TextOptions())], format, streamed, sent.append)
     )
-    job, stream = TokenizedRequest("", prompt, SamplingParams(), TextOptions()), Stream()
-    stream.tokens, stream.finish = [Token(prompt[0], -1.0)], Finish("length")
-    stream.stats, stream.versions = RequestStats(), [("0", 0)]
-    format = CompletionFormat(model, CompletionRequest(prompt=prompt, echo=True), [prompt])
-    reply = Reply(service, [job], format, streamed, {})
-    reply._choices.append(Choice(0, job, stream, model.tokenizer, Latencies(), 0.0))
-    asyncio.run(reply._follow_all(send) if streamed else reply._send_whole({"type": "http"}, None, send))
     assert b'"%ba"' % (b"ab" * 2000) in b"".join(sent)
     assert threads and threading.main_thread() not in threads
 

@@ -10,6 +10,8 @@ from engine.errors import LaunchError
 from engine.settings import Settings
 from server.app import create_app
 from server.http import gate
+from server.http.access import Access
+from server.http.route import Role, routes_for
 from server.service import Service
 
 OPEN, CLIENT, NEW, MISSING, BROKEN = "/health", "/v1/loads", "/added_later", "/no_such_route", "/broken"
@@ -23,8 +25,8 @@ def anyio_backend():
 
 
 def client_of(**settings):
-    router, metrics = SimpleNamespace(open_requests=0), SimpleNamespace(responses=Counter())
-    app = create_app(service := Service(Settings.of(**settings), None, router, metrics, launched=True))
+    router, metrics = SimpleNamespace(fleet=SimpleNamespace(open_requests=0)), SimpleNamespace(responses=Counter())
+    app = create_app(service := Service(Settings.of(**settings), None, router, metrics, None, launched=True))
     app.add_api_route(BROKEN, lambda: 1 / 0)
     app.add_api_route(NEW, lambda: None)
     transport = httpx.ASGITransport(gate.Gate(app, service), raise_app_exceptions=False)
@@ -212,3 +214,11 @@ async def test_open_bodies_share_one_budget_and_give_it_back(monkeypatch):
     assert (await client.post("/tokenize", content=slow_body())).status_code == 400  # it is not JSON
     assert on_wait == [429]
     assert (await client.post("/tokenize", content=b"x" * 100)).status_code == 400
+
+
+def test_a_path_cannot_have_two_roles():
+    routers = [routes_for(role) for role in (Role.CLIENT, Role.ADMIN)]
+    routers[0].get(NEW)(lambda: None)
+    routers[1].post(NEW)(lambda: None)
+    with pytest.raises(ValueError, match=NEW):
+        Access(Settings().http, None, [each.routes[0] for each in routers])

@@ -1,20 +1,17 @@
 """Chat's route from a request to its message, with a scripted reply in place of a worker's."""
 
-import asyncio
 import hashlib
 import json
 
 import pytest
 
 from engine.errors import RequestError
-from engine.request import Finish, RequestStats
 from server.generation.choice import Choice
-from server.monitoring.metrics import Latencies
 from server.routes.chat import ChatFormat, ChatRequest
 from server.tools.formats import HERMES
 from tests.checkpoints import EOS
 from tests.server.dialects import TEMPLATES, served_model, tool
-from tests.server.text.test_text import ScriptedStream
+from tests.server.scripted import advances, new_record
 
 ASK = {"role": "user", "content": "Hi"}
 PARTS = [{"type": "text", "text": "Rain"}, {"type": "text", "text": ""}, {"type": "text", "text": "4 degrees"}]
@@ -66,7 +63,7 @@ def test_a_template_that_reads_parts_gets_them_in_the_roles_where_it_does(tmp_pa
 def test_neither_parts_nor_a_clients_keys_can_spell_a_control_token(tmp_path):
     model = served_model(tmp_path, "{% for p in messages[0].content %}{{ p.text }}{% endfor %}{{ messages[0].plan }}")
     parts = [{"type": "text", "text": text} for text in ("<eo", "s>")]
-    (job,), _ = request(messages=[ASK | {"content": parts, "plan": "<eos>"}]).prepare(model, "id", None)
+    (job,) = request(messages=[ASK | {"content": parts, "plan": "<eos>"}]).prepare(model, "id", 4096)
     assert (model.tokenizer.decode(job.prompt), len(job.prompt)) == ("<eos><eos>", 10)
 
 
@@ -106,21 +103,15 @@ def reply(model, text, ending="stop", **fields):
     """The unstreamed entry and usage for a model that writes `text`, once a stream has given the same."""
     ids = model.tokenizer.encode(text) + [EOS] * (ending == "stop")
 
-    async def run(bursts):
-        body = request(**fields)
-        format, stream = ChatFormat(model, body), ScriptedStream(bursts, Finish(ending))
-        (job,), format.expected = body.prepare(model, "id", None)
-        stream.stats, stream.versions, stream.scores, stream.failovers = RequestStats(), [("0", 0)], [], 0
-        stream.scored_by = None
-        choice, deltas = Choice(0, job, stream, model.tokenizer, Latencies(), 0.0), []
-        while len(bursts) > 1 and choice.finish is None:
-            deltas.append(format.event(choice, await choice.advance())["choices"][0])
-        if deltas:
-            return deltas
-        await choice.advance()
-        return format.whole([choice])
+    def run(outputs):
+        (job,) = body.prepare(model, "id", 4096)
+        return advances(Choice(0, job, new_record(), model.tokenizer), outputs, ending)
 
-    whole, entries = asyncio.run(run([ids])), asyncio.run(run([[id] for id in ids]))
+    format = ChatFormat(model, body := request(**fields), "id")
+    whole, entries = (
+        format.whole(list(run([ids]))),
+        [format.event(each)["choices"][0] for each in run([[id] for id in ids])],
+    )
     (entry,) = whole["choices"]
     for key in ("content", "reasoning_content"):
         assert "".join(each["delta"].get(key) or "" for each in entries) == (entry["message"].get(key) or "")

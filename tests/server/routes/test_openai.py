@@ -243,7 +243,7 @@ def test_huge_texts_hold_up_neither_the_loop_nor_an_ordinary_prompt(tmp_path) ->
     async def run() -> list:
         huge = [asyncio.create_task(model.offload(1 << 20, lambda: release.wait(REPLY_SECONDS))) for _ in range(4)]
         await asyncio.sleep(0)
-        (prompt,) = await model.encode_prompts(["a" * 3000], None)
+        (prompt,) = await model.encode_prompts(["a" * 3000], model.config.max_positions)
         assert len(prompt) == 3000 and not any(task.done() for task in huge)
         release.set()
         return await asyncio.gather(*huge)

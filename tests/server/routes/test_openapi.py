@@ -12,12 +12,11 @@ import schemathesis
 from hypothesis import HealthCheck, Phase, given, seed, settings
 from schemathesis import GenerationMode
 
-from server.app import ROUTERS
-from server.routes.openapi import BODIES
+from server.app import ROUTES
 from tests.fleet import Fleet
 
 EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", 0))
-WITH_BODY = {route.path for router in ROUTERS for route in router.routes if route.methods == {"POST"}}
+POSTED, GOT = ({route.path for route in ROUTES if method in route.methods} for method in ("POST", "GET"))
 GOOD = {
     "/v1/chat/completions": {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2},
     "/v1/completions": {"prompt": "Hi", "max_tokens": 2},
@@ -58,7 +57,8 @@ def local_values(tiny):
 
 def test_the_description_is_valid_and_has_every_body(description):
     schemathesis.openapi.from_dict(description).validate()
-    assert set(BODIES) == WITH_BODY - {"/post_process_weights"}  # which reads none
+    with_body = {path for path, each in description["paths"].items() if "requestBody" in each.get("post", ())}
+    assert with_body == POSTED - GOT - {"/post_process_weights"}  # which reads none
     chat = description["components"]["schemas"]["ChatRequest"]["properties"]
     assert {"messages", "temperature", "response_format"} <= chat.keys()
 

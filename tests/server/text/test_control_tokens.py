@@ -11,8 +11,8 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from engine.errors import RequestError
 from engine.settings import ModelSettings
 from engine.weights.files import model_folder
+from server.generation.conversation import Conversation
 from server.model import ServedModel
-from server.routes.conversation import Conversation
 from server.text.authored import joined, own
 from server.text.control import ChatEncoder
 from server.text.tokenizer import Tokenizer

@@ -9,7 +9,6 @@ from server.generation.choice import Choice
 from server.generation.resume import resumed
 from server.generation.sampling import TokenizedRequest
 from server.limits import MAX_STOP_CHARACTERS, MAX_STOP_STRINGS
-from server.monitoring.metrics import Latencies
 from server.text.detokenizer import Detokenizer, TextOptions
 from tests.server.dialects import served_model
 from tests.server.work import calls_made
@@ -70,5 +69,4 @@ def test_the_work_for_a_character_does_not_grow_with_the_stop_strings(dashes):
 def test_resumed_tokens_are_read_once_and_not_on_admission(tmp_path):
     model = served_model(tmp_path, "plain")
     job = resumed(TokenizedRequest("", [5], SamplingParams(), TextOptions(("stop",))), [70] * 4000, model, 4096)
-    latencies = Latencies()
-    assert calls_made(lambda: Choice(0, job, None, model.tokenizer, latencies, 0.0)) < 50
+    assert calls_made(lambda: Choice(0, job, None, model.tokenizer)) < 50

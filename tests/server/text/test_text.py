@@ -1,6 +1,5 @@
 """Text from tokens: right against the tokenizers library, and the same for any split into bursts."""
 
-import asyncio
 import random
 from collections import Counter
 from pathlib import Path
@@ -9,14 +8,14 @@ import pytest
 import tokenizers
 from tokenizers import decoders, models, normalizers, processors
 
-from engine.request import Finish, SamplingParams, Token
+from engine.request import SamplingParams
 from engine.weights.files import model_folder
 from server.generation.choice import Choice
 from server.generation.sampling import TokenizedRequest
-from server.monitoring.metrics import Latencies
 from server.text.detokenizer import Detokenizer, TextOptions
 from server.text.tokenizer import Tokenizer
 from tests.fleet import SMALL_MODEL
+from tests.server.scripted import advances, new_record
 
 WORDS = ["the", "then", "he", "a", "ab", "aab", " ", " ", "  ", "\n", "é", "日本語", "🦜", "👩‍👩‍👧", "�", "END"]
 
@@ -60,39 +59,13 @@ def some_text(rng: random.Random, most_words: int) -> str:
     return "".join(rng.choices(WORDS, k=rng.randint(1, most_words)))
 
 
-class ScriptedStream:
-    """Stands in for the router's record, and grows by one burst for each wait."""
-
-    def __init__(self, bursts: list[list[int]], finish: Finish) -> None:
-        self.tokens: list[Token] = []
-        self.finish: Finish | None = None
-        self.closed = False
-        self._bursts, self._finish = list(bursts), finish
-
-    async def wait(self, seen: int) -> None:
-        self.tokens += [Token(id, -1.0) for id in self._bursts.pop(0)]
-        self.finish = None if self._bursts else self._finish
-
-    def close(self) -> None:
-        self.closed = True
-
-
 def follow(
     tokenizer: Tokenizer, prompt: list[int], bursts: list[list[int]], options: TextOptions, reason: str = "length"
 ) -> tuple[str, list[int], str, str | int | None]:
     """What a streaming client sees: the text, the ids, why it ended, and on what."""
-    stream = ScriptedStream(bursts, Finish(reason))
-    choice = Choice(0, TokenizedRequest("id", prompt, SamplingParams(), options), stream, tokenizer, Latencies(), 0.0)
-
-    async def read() -> list:
-        spans = []
-        while choice.finish is None:
-            spans.append(await choice.advance())
-        return spans
-
-    spans = asyncio.run(read())
+    choice = Choice(0, TokenizedRequest("id", prompt, SamplingParams(), options), new_record(), tokenizer)
+    spans = list(advances(choice, bursts, reason))
     text, ids = "".join(span.text for span in spans), [token.id for span in spans for token in span.tokens]
-    assert stream.closed
     assert (text, ids) == (choice.text, [token.id for token in choice.tokens])
     return text, ids, choice.finish.reason, choice.matched
 

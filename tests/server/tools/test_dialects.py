@@ -9,10 +9,11 @@ import pytest
 from engine.errors import LaunchError, RequestError
 from engine.grammar.compiler import GrammarCompiler
 from engine.grammar.errors import GrammarError
+from server.protocol.events import Output
 from server.routes.chat import ChatRequest
 from server.text.authored import joined
 from server.tools import formats, history
-from server.tools.parser import ReplyParser
+from server.tools.parser import Expected, ReplyParser
 from tests.checkpoints import EOS
 from tests.engine.grammar.support import WAIT_SECONDS, allowed
 from tests.server.dialects import ID, TEMPLATES, refusing, served_model, tool
@@ -107,8 +108,8 @@ def test_a_second_template_for_tools(tmp_path):
 
 def test_the_prompt_says_where_the_reasoning_stands(tmp_path):
     def state(name, **fields):
-        _, expected = request(**fields).prepare(served_model(tmp_path, name), "id", None)
-        return expected.reasoning and ("inside" if expected.opened else "before")
+        (job,) = request(**fields).prepare(served_model(tmp_path, name), "id", 4096)
+        return job.parser.expected.reasoning and ("inside" if job.parser.expected.opened else "before")
 
     def begun(text):
         return {"messages": [ASK, {"role": "assistant", "content": text}], "continue_final_message": True}
@@ -134,7 +135,8 @@ class Replies:
     """The replies that one request's grammar allows."""
 
     def __init__(self, compiler, model, **fields):
-        (job,), self._expected = request(**fields).prepare(model, "id", None)
+        (job,) = request(**fields).prepare(model, "id", 4096)
+        self._expected = job.parser.expected if job.parser else Expected()
         self._matcher = lambda: compiler.matcher(job.params.grammar).result(WAIT_SECONDS)
         self._model = model
 
@@ -153,7 +155,7 @@ class Replies:
             markers = [id for id in choices if id in favoured]
             ids.append(rng.choice(markers if markers and rng.random() < 0.4 else choices))
             matcher.advance(ids[-1:])
-        return ReplyParser(self._expected).feed(self._model.tokenizer.decode(ids[:-1]), True)
+        return Output.of(ReplyParser(self._expected).feed(self._model.tokenizer.decode(ids[:-1]), True))
 
 
 @pytest.mark.parametrize("name", ["plain", "may think", "must think", "llama", "mistral spaced", "mistral named"])

@@ -2,6 +2,7 @@
 
 import pytest
 
+from server.protocol.events import Output
 from server.text.detokenizer import TextOptions
 from server.tools.parser import Expected, ReplyParser
 from server.tools.repeats import UntilRepeat
@@ -21,7 +22,7 @@ def calls_read(model, calls):
     for id in tokenizer.encode(format.marker + format.opener + joint.join(inner) + format.closer):
         text += "" if detokenizer.matched else detokenizer.push(id)
     parser = ReplyParser(expected)
-    message = parser.feed(text + detokenizer.flush(), True)
+    message = Output.of(parser.feed(text + detokenizer.flush(), True))
     assert parser.calls_are_whole and not message.content
     return [(call.name, call.arguments) for call in message.calls], bool(detokenizer.matched)
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import pytest
 
+from server.protocol.events import Output
 from server.tools.formats import HERMES, LLAMA, MISTRAL, MISTRAL_NAMED, MISTRAL_SPACED, MISTRAL_THINK, THINK
 from server.tools.parser import Expected, ReplyParser
 from tests.server.work import bytes_taken, calls_made
@@ -20,7 +21,7 @@ def parse(expected, pieces):
     """What a client adds up: the reasoning, the content, and each call's name and arguments."""
     parser, reasoning, content, calls = ReplyParser(expected), "", "", []
     for count, piece in enumerate(pieces, 1):
-        delta = parser.feed(piece, count == len(pieces))
+        delta = Output.of(parser.feed(piece, count == len(pieces)))
         reasoning, content = reasoning + delta.reasoning, content + delta.content
         for call in delta.calls:
             if call.name is not None:
@@ -154,7 +155,7 @@ def test_calls_count_in_reasoning_that_is_never_closed(format):
 
 def test_reasoning_that_only_mentions_a_marker_is_not_held():
     parser = ReplyParser(Expected(THINK, opened=True, calls=HERMES, names=NAMES))
-    assert parser.feed("In <tool_call> tags", False).reasoning == "In <tool_call> tags"
+    assert Output.of(parser.feed("In <tool_call> tags", False)).reasoning == "In <tool_call> tags"
 
 
 @pytest.mark.parametrize("between", ["", " ", "\n", "\n\n", ",", ", ", ";\n", "; <|python_tag|>", "\n<|python_tag|>"])
@@ -205,7 +206,7 @@ def test_long_runs_and_markers_at_any_distance():
 def test_text_and_arguments_are_given_as_they_come():
     parser = ReplyParser(Expected(THINK, calls=HERMES, names=NAMES))
     pieces = ["<think>a", "</think>b <", "i> <tool_call>", '{"name": "f", "arguments": {"x', '": 1', "}}"]
-    deltas = [parser.feed(piece, False) for piece in pieces]
+    deltas = [Output.of(parser.feed(piece, False)) for piece in pieces]
     news = [each.reasoning + each.content + "".join(call.arguments for call in each.calls) for each in deltas]
     assert news == ["a", "b", " <i>", '{"x', '": 1', "}"]
 

@@ -1,21 +1,16 @@
-"""The fields that describe a conversation, and the prompt that they make."""
+"""A conversation, in the shape that chat templates take, and the prompt that it makes. Every API translates to it."""
 
-from collections.abc import Callable
 from functools import cached_property
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 import msgspec
-from fastapi import Request
 from pydantic import Field
 
 from engine.errors import RequestError
 from server.model import ServedModel
 from server.protocol.body import Body, Items, OrEmpty
-from server.service import service_of
 from server.tools.fields import Offer, Tool, ToolChoice, offer_of
 from server.tools.history import text_of
-
-T = TypeVar("T")
 
 MAX_MESSAGES = 16384  #: Messages
 
@@ -79,10 +74,8 @@ class Message(HistoryItem):
     def for_template(self, place: str) -> dict[str, Any]:
         content: Any = self.content
         extra = self.model_extra or {}
-        is_bare = self.model_fields_set - extra.keys() <= {
-            "role",
-            "name",
-        }  # its words may be under a key that we ignore
+        # Its words may be under a key that we ignore.
+        is_bare = self.model_fields_set - extra.keys() <= {"role", "name"}
         if content is None and (self.role != "assistant" or (is_bare and any(extra.values()))):
             raise RequestError(f"{place}.content", "is required")
         if self.tool_calls and self.role != "assistant":
@@ -139,7 +132,7 @@ class Conversation(Body):
             return model.template.render_unfinished(messages, own | variables)
         return model.template.render(messages, self.add_generation_prompt is not False, own | variables)
 
-
-async def offloaded(request: Request, work: Callable[[], T]) -> T:
-    """Do work that grows with the request's body."""
-    return await service_of(request).model.offload(request.state.exchange.body_bytes, work)
+    def begun(self) -> str:
+        """The text that the reply goes on from."""
+        is_continued = self.continue_final_message
+        return text_of(self.messages[-1].for_template("messages")) if is_continued and self.messages else ""

@@ -1,0 +1,116 @@
+"""The one mechanism under every API: submit a call's requests, tell what comes of them, and always let them go.
+
+with closing(Generation(service, ticket, reqs)) as generation:
+    await generation.start()
+    async for delta in generation.stream():
+        ...  # delta.events
+"""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Callable, Mapping
+
+from disagg.routing.record import Record
+from engine.errors import RequestError
+from engine.request import Finish
+from server.errors import GenerationFailed, spelled
+from server.generation.admission import admit
+from server.generation.choice import Choice, Delta
+from server.generation.logprob_budget import LogprobBudget
+from server.generation.sampling import TokenizedRequest
+from server.service import Service, Ticket
+from server.turns import STREAMS_PER_ROUND
+
+
+class Generation:
+    """The router's records grow whatever their reader does, so a slow one delays nobody."""
+
+    def __init__(
+        self, service: Service, ticket: Ticket, reqs: list[TokenizedRequest], spelling: Mapping[str, str] = {}
+    ) -> None:
+        """`spelling` has the caller's names for fields, where they are not the engine's."""
+        self.choices: list[Choice] = []
+        self._service, self._ticket, self._reqs, self._spelling = service, ticket, reqs, spelling
+        self._budget = LogprobBudget(service, reqs, spelling.get("logprobs", "logprobs"))
+        self._changed: dict[int, None] = {}  # the choices to look at, in order
+        self._woken = asyncio.Event()
+        self._failure: Exception | None = None
+
+    async def start(self) -> None:
+        self._budget.report()
+        with spelled(self._spelling):
+            await admit(self._service, self._ticket, self._reqs, self.choices, self._on_change)
+
+    async def accepted(self) -> None:
+        """Until workers have taken every choice. Raises if they refuse one."""
+        for choice in self.choices:
+            while not (choice.record.is_accepted or choice.record.finish):
+                self._woken.clear()
+                await self._woken.wait()
+            _raise_if_failed(choice.req, choice.record.finish)
+
+    async def stream(self, with_events: bool = True) -> AsyncIterator[Delta]:
+        """Each delta has all that came for its choice since the one before."""
+        unfinished = len(self.choices)
+        while unfinished:
+            await self._woken.wait()
+            self._woken.clear()
+            changed, self._changed = self._changed, {}
+            for count, index in enumerate(changed):
+                if not count % STREAMS_PER_ROUND:
+                    await self._service.turns.take(min(STREAMS_PER_ROUND, len(changed) - count))
+                if self._failure:
+                    raise self._failure
+                if (choice := self.choices[index]).awaits_scores:
+                    self._changed[index] = None
+                elif choice.has_news:
+                    self._count(delta := choice.advance(with_events))
+                    unfinished -= choice.finish is not None
+                    yield delta
+
+    async def whole(self, on_progress: Callable[[Choice], object]) -> list[Delta]:
+        """One delta for each choice. Parsing a text at once is cheaper than token by token."""
+        async for delta in self.stream(with_events=False):
+            on_progress(delta.choice)
+        choices = self.choices
+        size = sum(len(choice.tokens) for choice in choices if choice.req.parser)
+        return await self._service.model.offload(size, lambda: [choice.whole() for choice in choices])
+
+    def close(self) -> None:
+        """Harmless to repeat."""
+        choices, self.choices = self.choices, []  # records refer to this, and a cycle would wait for the collector
+        for choice in choices:
+            self._service.fleet.close(choice.record)
+        self._budget.release()
+        self._ticket.hold(0, 0)
+
+    def _on_change(self, index: int, record: Record) -> None:
+        self._changed[index] = None
+        self._woken.set()
+        if self._budget.is_watched:
+            try:
+                self._budget.spend(index, len(record.tokens))
+            except (RequestError, GenerationFailed) as error:
+                self._failure = self._failure or error
+                asyncio.get_running_loop().call_soon(self._service.fleet.close, record)  # once the fleet has returned
+
+    def _count(self, delta: Delta) -> None:
+        choice, count, metrics = delta.choice, len(delta.tokens), self._service.metrics
+        before, choice.elapsed = choice.elapsed, time.monotonic() - self._ticket.arrived
+        metrics.generated_tokens += count
+        if count and not delta.start:
+            metrics.latencies.first_token.observe(choice.elapsed)
+        elif count:
+            metrics.latencies.inter_token.observe((choice.elapsed - before) / count, count)
+        if choice.finish is not None:
+            metrics.latencies.request.observe(choice.elapsed)
+            choice.ended_under = self._service.fleet.weight_version
+            self._service.fleet.close(choice.record)
+            _raise_if_failed(choice.req, choice.finish)
+
+
+def _raise_if_failed(req: TokenizedRequest, finish: Finish | None) -> None:
+    if finish is not None and finish.reason == "refused":
+        raise RequestError(finish.field or req.grammar_field, f"is refused: {finish.message}")
+    if finish is not None and finish.reason == "error":
+        raise GenerationFailed(f"generation failed: {finish.message}")

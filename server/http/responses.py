@@ -1,0 +1,69 @@
+"""JSON responses, and errors in OpenAI's envelope."""
+
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.responses import Response
+
+from disagg.routing.fleet import Overloaded, Unavailable
+from disagg.weights.errors import UpdateFailed
+from engine.errors import RequestError
+from server.errors import GenerationFailed, UnknownModel
+from server.protocol.body import Body
+
+encode_json = msgspec.json.Encoder().encode  # writes null for an infinity, so the result is always valid JSON
+
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
+
+
+class Json(Response):
+    media_type = "application/json"
+
+    def render(self, content: Any) -> bytes:
+        return encode_json(content)
+
+
+class ErrorDetail(Body):
+    message: str
+    type: str
+    param: str | None
+    code: str | None
+
+
+class Error(Body):
+    error: ErrorDetail
+
+
+class HttpError(Exception):
+    def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self.param, self.code = status, param, code
+
+    def envelope(self) -> dict[str, Any]:
+        kind = "server_error" if self.status >= 500 else "invalid_request_error"
+        kind = "rate_limit_error" if self.status == 429 else kind
+        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+
+    def response(self) -> Json:
+        return Json(self.envelope(), self.status, _HEADERS.get(self.status))
+
+
+REFUSALS: dict[Any, Callable[[Any], HttpError]] = {
+    HttpError: lambda error: error,
+    UnknownModel: lambda error: HttpError(404, str(error), error.field, "model_not_found"),
+    RequestError: lambda error: HttpError(400, str(error), error.field),
+    UpdateFailed: lambda error: HttpError(400, str(error)),
+    Overloaded: lambda error: HttpError(429, str(error), code="overloaded"),
+    Unavailable: lambda error: HttpError(503, str(error)),
+    GenerationFailed: lambda error: HttpError(503, str(error), error.field, "generation_failed"),
+    HTTPException: lambda error: HttpError(error.status_code, error.detail),  # an unknown path or method
+    ClientDisconnect: lambda error: HttpError(400, "the request body was cut short"),
+    Exception: lambda error: HttpError(500, "an internal error; the router's log has it, under the X-Request-Id"),
+}
+
+
+def refusal_of(error: Exception) -> HttpError:
+    return next(translate(error) for kind, translate in REFUSALS.items() if isinstance(error, kind))

@@ -1,0 +1,71 @@
+"""The real core and records, over a fleet in which the test plays the workers."""
+
+import asyncio
+from types import SimpleNamespace
+
+from disagg.routing.fleet import ABORTED
+from disagg.routing.record import Record
+from engine.request import Finish, Request, RequestOutput, SamplingParams, Token
+from engine.settings import Settings
+from server.monitoring.metrics import Latencies, Metrics
+from server.routes.reply import Reply
+from server.service import Service, Ticket
+
+
+def new_record(on_change=lambda record: None):
+    return Record("id", Request("id", [], 0, SamplingParams()), (), on_change)
+
+
+def emit(record, ids, reason=None, **more):
+    """As the fleet takes a worker's output."""
+    if not record.finish:
+        record.append(RequestOutput("id", 0, record.position, [Token(id, -1.0) for id in ids], **more), "0")
+        record.finish = reason and Finish(reason)
+        record.on_change(record)
+
+
+def advances(choice, outputs, reason):
+    """A delta for each list of ids, until the choice ends."""
+    for count, ids in enumerate(outputs, 1):
+        if choice.finish is None:
+            emit(choice.record, ids, reason if count == len(outputs) else None)
+            yield choice.advance()
+
+
+class ScriptedFleet:
+    weight_version, open_requests = "0", 0
+
+    def __init__(self, context_length):
+        self.context_length, self.records = context_length, []
+        self.on_submit = lambda record: None
+
+    def check(self, prompt, params, resumed):
+        pass
+
+    def submit(self, submission, on_change):
+        self.records.append(record := new_record(on_change))
+        self.on_submit(record)
+        return record
+
+    def close(self, record):
+        if not record.finish:
+            record.finish = ABORTED
+            record.on_change(record)
+
+
+def scripted_service(model, context_length=4096, **settings):
+    fleet = ScriptedFleet(context_length)
+    return Service(Settings.of(**settings), model, SimpleNamespace(fleet=fleet), Metrics(fleet, Latencies()), None)
+
+
+async def respond(service, reqs, format, streamed, on_body):
+    """Runs a route's reply, for a client that stays."""
+
+    async def send(message):
+        on_body(message.get("body", b""))
+
+    exchange = SimpleNamespace(ticket=Ticket(service, ""), send_directly=send)
+    request = SimpleNamespace(
+        app=SimpleNamespace(state=SimpleNamespace(service=service)), state=SimpleNamespace(exchange=exchange)
+    )
+    await asyncio.wait_for(Reply(request, reqs, format, streamed, {})({"type": "http"}, asyncio.Future, send), 30)
