@@ -79,7 +79,7 @@ def _tokenizer(size: int) -> Tokenizer:
     triples = product(map("".join, product(letters, repeat=2)), letters)
     merges = list(islice(chain(pairs, triples), size - 257))
     tokens = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, merges)]
-    tokenizer = Tokenizer(models.BPE({token: id for id, token in enumerate(tokens)}, merges))
+    tokenizer = Tokenizer(models.BPE({token: id for id, token in enumerate(tokens)}, [(a, b) for a, b in merges]))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     tokenizer.add_special_tokens([_END])
     assert tokenizer.get_vocab_size() == size

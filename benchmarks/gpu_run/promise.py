@@ -27,7 +27,9 @@ def _check_model(stage: Stage, kind: str) -> None:
     folder = model(stage, kind, layers)
     pool = {"max_total_tokens": 512 if stage.rehearses else 1 << 17, "page_size": 4 if stage.rehearses else 16}
     expected, counters = _replies(folder, jobs, pool)
-    assert {reply.finish.reason for reply in expected} <= {"length", "stop"} and counters["guard_syncs"]
+    assert {reply.finish and reply.finish.reason for reply in expected} <= {"length", "stop"} and counters[
+        "guard_syncs"
+    ]
     assert len({token.logprob for reply in expected for token in reply.tokens}) > len(jobs)
     for name, settings, evidence in _set_ups(stage, kind, folder, jobs):
         with stage.check(f"{kind}: {name}"):
@@ -61,7 +63,7 @@ def _set_ups(stage: Stage, kind: str, folder: Path, jobs: Jobs) -> Iterator[tupl
     small = {"chunked_prefill_size": 7 if stage.rehearses else 100, "page_size": 3 if stage.rehearses else 48}
     yield "small chunks, other pages and no cache", small | {"disable_radix_cache": True}, None
     yield "no graphs and no overlap", {"disable_graph": True, "disable_overlap_schedule": True}, None
-    tight = 6 + max(len(prompt) + params.max_new_tokens for prompt, params in jobs)
+    tight = 6 + max(len(prompt) + (params.max_new_tokens or 0) for prompt, params in jobs)
     yield "retraction", {"max_total_tokens": tight, "page_size": 1 if stage.rehearses else 4}, "rebootstraps"
     standalone = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": str(model(stage, kind, 1, 2))}
     for drafter in ({"speculative_algorithm": "NGRAM"}, standalone, eagle3_head(folder)):

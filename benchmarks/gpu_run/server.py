@@ -58,11 +58,11 @@ def run(stage: Stage) -> None:
             assert all(counts.values()), counts
         with stage.check("a stream outlives a kill of both workers"):
             streaming = threading.Event()
-            reply, workers = clients.submit(_chat, fleet, bodies[-1], streaming), fleet.workers()
+            streamed, ranks = clients.submit(_chat, fleet, bodies[-1], streaming), fleet.workers()
             assert streaming.wait(_SECONDS)
-            for worker in workers:
+            for worker in ranks:
                 os.kill(worker["pid"], signal.SIGKILL)
-            assert reply.result(_SECONDS)[0] == expected[-1]
+            assert streamed.result(_SECONDS)[0] == expected[-1]
             assert fleet.metric("baton_failovers_total") > 0, "the stream had ended before the kill"
             assert_all_pages_come_back(fleet)
 
@@ -72,7 +72,7 @@ def _bodies(stage: Stage) -> list[Body]:
     count, letters, new_tokens = (2, 8, 14) if stage.rehearses else (12, 1000, 400)
     choices, bias = random.Random(0), {"logit_bias": {"70": 50, "71": 50}}
     constrained = {"response_format": {"type": "json_schema", "json_schema": {"name": "answer", "schema": _SCHEMA}}}
-    kinds = [constrained | {"max_tokens": 40}, *([{"top_p": 0.9}, bias] * count)[:count]]
+    kinds: list[Any] = [constrained | {"max_tokens": 40}, *([{"top_p": 0.9}, bias] * count)[:count]]
     return [
         {"messages": [{"role": "user", "content": "".join(choices.choices(ascii_lowercase, k=letters))}]}
         | {"seed": seed, "temperature": 1, "max_tokens": new_tokens, "logprobs": True}
