@@ -3,13 +3,13 @@
 python -m benchmarks.chaos --rounds 50
 """
 
-import argparse
 import random
 import shutil
 import tempfile
 from collections import Counter
 from pathlib import Path
 
+from benchmarks.servers import parser_for
 from benchmarks.soak.disturbances import Disturbances
 from benchmarks.soak.rig import rigged
 from engine.weights.files import model_folder
@@ -37,8 +37,7 @@ def run(model: Path, log: Path, rounds: int, new_tokens: int, seed: int = 0) -> 
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--model-path", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser = parser_for(__doc__)
     parser.add_argument("--rounds", type=int, default=50)
     parser.add_argument("--new-tokens", type=int, default=64)
     parser.add_argument("--seed", type=int, default=0)

@@ -31,7 +31,7 @@ from baton.bench.run import fresh_salt, warm_up
 from benchmarks import trials
 from benchmarks.contenders import Command, Contender, add_arguments, contenders_of
 from benchmarks.limits import Ceiling, measure_machine
-from benchmarks.servers import Server, launched
+from benchmarks.servers import Server, launched, parser_for
 from benchmarks.trials import Figures, Round, Trial, TrialError
 from engine.errors import LaunchError
 from engine.families.config import load_config
@@ -59,6 +59,9 @@ class Endpoint:
                 return await measure(Round(session, f"{self.url}/v1", self.dialect, number, salt))
 
         return uvloop.run(in_session())
+
+    def counters(self) -> dict[str, float]:
+        return {name: self.server.counter(name) for name in COUNTERS} if self.server else {}
 
     async def warm(self, turn: Round) -> None:
         wanted = replace(self.dialect, model=await first_model(turn.session, turn.base_url))
@@ -99,7 +102,7 @@ def start_all(stack: ExitStack, contenders: list[Contender], loads: list[str], d
         for command in dict.fromkeys(map(each.command_for, loads)):
             own = stack.enter_context(ExitStack())
             starting[each.name, command] = own.enter_context(launched(command, each.environment)), own.close
-    endpoints = {(each.name, ()): Endpoint(each.url, None, dialect) for each in contenders if each.url}
+    endpoints = {(each.name, each.command): Endpoint(each.url, None, dialect) for each in contenders if each.url}
     for key, (ready, stop) in starting.items():
         endpoints[key] = Endpoint((server := ready()).url, server, dialect, stop)
     for (name, _), endpoint in endpoints.items():
@@ -119,14 +122,14 @@ def play(trial: Trial, rounds: int, players: list[tuple[Contender, Endpoint, Sco
             if score.error:
                 continue
             with endpoint.awake():
-                before = {name: endpoint.server.counter(name) for name in COUNTERS if contender.is_baton}
+                before = endpoint.counters() if contender.is_baton else {}
                 try:
                     score.rounds.append(endpoint.call(trial.measure, number, salt))
                 except TrialError as error:
                     score.error = str(error)
                     continue
-                for name, count in before.items():
-                    score.counters[name] = score.counters.get(name, 0) + endpoint.server.counter(name) - count
+                for name, count in endpoint.counters().items() if before else ():
+                    score.counters[name] = score.counters.get(name, 0) + count - before[name]
             score.suspended_when_idle = endpoint.spins
 
 
@@ -162,9 +165,7 @@ def _print_row(cells: list[str]) -> None:
 
 
 def parse(arguments: list[str] | None) -> tuple[argparse.Namespace, list[str]]:
-    formatter = argparse.RawDescriptionHelpFormatter
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=formatter, allow_abbrev=False)
-    parser.add_argument("--model-path", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser = parser_for(__doc__)
     parser.add_argument("--loads", default="decode,prefill,serve16", help=f"some of {','.join(LOADS)}")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--short", action="store_true", help="outputs a quarter as long, for a large model")
@@ -222,9 +223,10 @@ def compare(options: argparse.Namespace, baton_flags: list[str]) -> bool:
         for load in options.loads:
             trial, scores = chosen[load], {}
             for each in contenders:
-                is_known = trial.limit and each.weights and not model.experts
-                limit = trial.limit(Ceiling(machine, model, each.weights)) if is_known else None
-                scores[each.name] = Score(each.command_for(load), limit)
+                ceiling = Ceiling(machine, model, each.weights) if each.weights and not model.experts else None
+                scores[each.name] = Score(
+                    each.command_for(load), trial.limit(ceiling) if trial.limit and ceiling else None
+                )
             players = [(each, endpoints.pop((each.name, load)), scores[each.name]) for each in contenders]
             play(trial, options.rounds, players)
             for row in rows(load, scores, ours):

@@ -7,6 +7,7 @@ import shlex
 import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from benchmarks.servers import baton
 
@@ -30,13 +31,13 @@ class Contender:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    many = {"action": "append", "default": []}
+    many: dict[str, Any] = {"action": "append", "default": []}
     parser.add_argument("--variant", **many, type=_named, metavar="NAME=FLAGS", help="one more Baton, with these flags")
     parser.add_argument("--llama-server", type=_program, help="the program, compiled for this CPU")
     parser.add_argument("--gguf", **many, type=_file, help="the same model for llama-server; each is a contender")
     parser.add_argument("--vllm", type=_program, help="the program")
     parser.add_argument("--url", **many, type=_named, metavar="NAME=URL", help="a server that is already running")
-    flags = {"type": shlex.split, "default": [], "metavar": "FLAGS"}
+    flags: dict[str, Any] = {"type": shlex.split, "default": [], "metavar": "FLAGS"}
     for side in ("llama", "vllm"):
         parser.add_argument(f"--{side}-flags", **flags, help="added for every load")
     for side in ("baton", "llama", "vllm"):

@@ -5,17 +5,14 @@ python -m benchmarks.footprint --model-path HuggingFaceTB/SmolLM2-1.7B-Instruct
 Other flags go to `baton serve`. Memory is the proportional set size of all its processes, so a shared page counts once.
 """
 
-import argparse
 import statistics
 import threading
-import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
-import httpx
 import psutil
 
-from benchmarks.servers import Server, baton, serving
+from benchmarks.servers import baton, parser_for, serving
 from engine.families.config import load_config
 from engine.weights.files import model_folder, weight_files
 
@@ -23,22 +20,6 @@ IDLE_SECONDS = 10
 GB = 1e9
 PAGE_SIZE = 16
 PROMPT_TOKENS = 513  # a full step of the default size, so that every activation buffer is touched
-
-
-def processes_of(pid: int) -> list[psutil.Process]:
-    parent = psutil.Process(pid)
-    return [parent, *parent.children(recursive=True)]
-
-
-def idle_shares(*pids: int) -> list[float]:
-    """Of one core, for each process together with its descendants."""
-
-    def cpu_seconds() -> list[float]:
-        return [sum(sum(process.cpu_times()[:2]) for process in processes_of(pid)) for pid in pids]
-
-    before = cpu_seconds()
-    time.sleep(IDLE_SECONDS)
-    return [(end - start) / IDLE_SECONDS for start, end in zip(before, cpu_seconds(), strict=True)]
 
 
 def fleet_memory() -> int:
@@ -72,13 +53,8 @@ def sampled_memory(every: float) -> Iterator[list[int]]:
         thread.join()
 
 
-def post(server: Server, path: str, **body: object) -> None:
-    httpx.post(server.url + path, json=body, timeout=600, trust_env=False).raise_for_status()
-
-
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--model-path", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser = parser_for(__doc__)
     parser.add_argument("--launches", type=int, default=3, help="how many to time")
     options, flags = parser.parse_known_args()
     command, seconds = baton(options.model_path, *flags), []
@@ -100,14 +76,12 @@ def main() -> None:
             server = cleanup.enter_context(serving(command))
         report("peak while loading", max(samples))
         report("ready", fleet_memory())
-        post(server, "/generate", input_ids=[9] * PROMPT_TOKENS, sampling_params={"max_new_tokens": 4, "n": 16})
-        pages = sum(
-            each["pages_cached"] for each in httpx.get(f"{server.url}/server_info", trust_env=False).json()["workers"]
-        )
+        server.call("/generate", input_ids=[9] * PROMPT_TOKENS, sampling_params={"max_new_tokens": 4, "n": 16})
+        pages = sum(each["pages_cached"] for each in server.workers())
         kv = pages * PAGE_SIZE * kv_bytes_per_token(options.model_path)
         report(f"after 16 replies, without {kv / GB:.2f} GB of KV", fleet_memory() - kv)
-        print(f"idle: {idle_shares(server.pid)[0]:.2%} of a core")
-        post(server, "/generate", text="Count:", sampling_params={"max_new_tokens": 4, "regex": "[0-9]+"})
+        print(f"idle: {server.cores_in_use(IDLE_SECONDS):.2%} of a core")
+        server.call("/generate", text="Count:", sampling_params={"max_new_tokens": 4, "regex": "[0-9]+"})
         report("with the grammar compiler running too", fleet_memory() - kv)
 
 

@@ -3,17 +3,17 @@
 python -m benchmarks.grammar [--model-path M] [flags for baton serve]
 """
 
-import argparse
 import asyncio
 import statistics
 import time
 from collections.abc import Awaitable, Callable
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
 import aiohttp
 
-from benchmarks.servers import baton, serving, stream
+from benchmarks.servers import baton, note_arrivals, parser_for, serving, stream_all
 
 PERSON = {
     "name": {"type": "string", "maxLength": 40},
@@ -25,7 +25,7 @@ PERSON = {
 }
 # Too many people for any reply to finish, so that both sides of the comparison have the same number of tokens.
 PEOPLE = {"type": "array", "minItems": 50, "items": {"type": "object", "properties": PERSON, "required": [*PERSON]}}
-COMPILES = {
+COMPILES: dict[str, dict[str, Any]] = {
     "a small schema, the worker's first": {"type": "object", "properties": PERSON},
     "a oneOf that is too large": {"oneOf": [{"type": "string", "pattern": f"^{index}$"} for index in range(4000)]},
 }
@@ -39,8 +39,8 @@ def body(seed: int, tokens: int, schema: dict[str, Any] | None = None) -> dict[s
     return fields
 
 
-async def speed(session: aiohttp.ClientSession, url: str, bodies: list[dict[str, Any]]) -> float:
-    runs = await asyncio.gather(*(stream(session, url, each) for each in bodies))
+async def speed(url: str, bodies: list[dict[str, Any]]) -> float:
+    runs = await stream_all(url, bodies)
     assert [run.tokens for run in runs] == [each["max_tokens"] for each in bodies]
     return sum(run.tokens for run in runs) / (max(run.last for run in runs) - min(run.sent for run in runs))
 
@@ -48,14 +48,7 @@ async def speed(session: aiohttp.ClientSession, url: str, bodies: list[dict[str,
 async def gaps_during(session: aiohttp.ClientSession, url: str, event: Callable[[], Awaitable[object]]) -> str:
     """A table row on the gaps between the chunks of four unconstrained streams."""
     arrivals: list[list[float]] = [[] for _ in range(4)]
-
-    async def follow(seed: int) -> None:
-        async with session.post(url, json=body(seed, 3900) | {"stream": True}) as response:
-            async for line in response.content:
-                if line.startswith(b"data: {"):
-                    arrivals[seed].append(time.perf_counter())
-
-    tasks = [asyncio.create_task(follow(seed)) for seed in range(len(arrivals))]
+    tasks = [asyncio.create_task(note_arrivals(session, url, body(seed, 3900), arrivals[seed])) for seed in range(4)]
     while min(map(len, arrivals)) < 10:
         assert not any(task.done() for task in tasks), "a stream ended early"
         await asyncio.sleep(0.05)
@@ -78,27 +71,26 @@ async def measure(url: str, streams: int, tokens: int, rounds: int) -> None:
                 return response.status
 
         print("| Compile | Status | Seconds | Median gap, ms | Largest gap, ms |\n|---|---|---|---|---|")
-        await speed(session, url, [body(0, 8)])  # so that the request with the grammar finds its prompt cached
+        await speed(url, [body(0, 8)])  # so that the request with the grammar finds its prompt cached
         print(f"| none | {await gaps_during(session, url, lambda: asyncio.sleep(5))} |", flush=True)
         compiles = {name: body(0, 1, schema) for name, schema in COMPILES.items()}
         compiles["the worker's first EBNF"] = body(0, 1) | {"ebnf": "root ::= [0-9]+"}
         for name, fields in compiles.items():
-            print(f"| {name} | {await gaps_during(session, url, lambda it=fields: compile(it))} |", flush=True)
+            print(f"| {name} | {await gaps_during(session, url, partial(compile, fields))} |", flush=True)
 
         sides = [[body(seed, tokens, schema) for seed in range(streams)] for schema in (None, PEOPLE)]
-        await speed(session, url, [body(seed, 4, PEOPLE) for seed in range(streams)])
+        await speed(url, [body(seed, 4, PEOPLE) for seed in range(streams)])
         print("\n| Round | Unconstrained, tokens/s | Constrained, tokens/s | Ratio |\n|---|---|---|---|")
         ratios = []
         for round in range(rounds):
-            speeds = {side: await speed(session, url, sides[side]) for side in (round % 2, 1 - round % 2)}
+            speeds = {side: await speed(url, sides[side]) for side in (round % 2, 1 - round % 2)}
             ratios.append(speeds[1] / speeds[0])
             print(f"| {round + 1} | {speeds[0]:.1f} | {speeds[1]:.1f} | {ratios[-1]:.2f}× |", flush=True)
         print(f"| median | | | {statistics.median(ratios):.2f}× |")
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--model-path", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser = parser_for(__doc__)
     parser.add_argument("--streams", type=int, default=16)
     parser.add_argument("--tokens", type=int, default=128)
     parser.add_argument("--rounds", type=int, default=5)

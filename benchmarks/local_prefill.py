@@ -6,7 +6,6 @@ The default is about the longest prompt whose local prefill does not double that
 python -m benchmarks.local_prefill
 """
 
-import argparse
 import asyncio
 import random
 import time
@@ -15,24 +14,19 @@ from statistics import median
 
 import aiohttp
 
-from benchmarks.servers import Server, baton, serving, stream
+from benchmarks.servers import Server, baton, note_arrivals, parser_for, serving, stream
 
 LENGTHS, STREAMS, PROMPTS = (17, 33, 49, 65, 97, 129, 257, 513), 4, 3
 
 
 async def measure(server: Server, length: int, seed: int) -> list[tuple[float, float]]:
     """For each prompt: milliseconds to its first token, and the running streams' longest gap meanwhile."""
-    rng, url, arrivals, results = random.Random(f"{length}/{seed}"), f"{server.url}/v1/completions", [], []
-
-    async def run_beside(number: int) -> None:
-        body = {"prompt": [1000 + number], "max_tokens": 4000, "ignore_eos": True, "stream": True}
-        async with session.post(url, json=body) as response:
-            async for _ in response.content:
-                if number == 0:
-                    arrivals.append(time.perf_counter())
-
+    rng, url, results = random.Random(f"{length}/{seed}"), f"{server.url}/v1/completions", []
+    bodies = [{"prompt": [1000 + number], "max_tokens": 4000, "ignore_eos": True} for number in range(STREAMS)]
+    arrivals: list[float] = []  # of the first stream
     async with aiohttp.ClientSession() as session:
-        running = [asyncio.create_task(run_beside(number)) for number in range(STREAMS)]
+        beside = (note_arrivals(session, url, body, arrivals if body is bodies[0] else []) for body in bodies)
+        running = list(map(asyncio.create_task, beside))
         await asyncio.sleep(0.2)
         for _ in range(PROMPTS):
             first = len(arrivals) - 1
@@ -46,8 +40,7 @@ async def measure(server: Server, length: int, seed: int) -> list[tuple[float, f
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--model-path", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser = parser_for(__doc__)
     parser.add_argument("--rounds", type=int, default=5)
     options, flags = parser.parse_known_args()
     command = baton(options.model_path, *flags, "--local-prefill-tokens")

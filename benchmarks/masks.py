@@ -13,7 +13,7 @@ from typing import Any
 
 import aiohttp
 
-from benchmarks.servers import Server, baton, serving
+from benchmarks.servers import Server, baton, parser_for, serving
 
 REQUESTS, TOKENS_IN, TOKENS_OUT = 16, 128, 128
 MODES = [None, "selected", "support"]
@@ -50,8 +50,7 @@ async def measure(server: Server, options: argparse.Namespace, mode: str | None,
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--model-path", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser = parser_for(__doc__)
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--top-k", type=int, default=50)
     parser.add_argument("--top-p", type=float, default=1.0)

@@ -5,7 +5,6 @@ The device has one thread, so that a core is free for the host. Other flags go t
 python -m benchmarks.overlap
 """
 
-import argparse
 import asyncio
 import time
 from collections.abc import Iterator
@@ -14,13 +13,11 @@ from contextlib import ExitStack, contextmanager
 from statistics import median
 from typing import NamedTuple
 
-import httpx
 import psutil
 
-from benchmarks.servers import Server, baton, serving
+from benchmarks.servers import Server, baton, parser_for, serving
 from benchmarks.speculation import PROMPTS, drafter_flags, run
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKENS = {1: 48, 16: 12}  # in each reply, by the number of streams
 FLAGS = ("--prefill-workers", "0", "--threads", "1", "--max-total-tokens", "8192")
 
@@ -39,7 +36,7 @@ class Round(NamedTuple):
 
 
 def read(server: Server) -> Reading:
-    (worker,) = httpx.get(f"{server.url}/server_info", trust_env=False).json()["workers"]
+    (worker,) = server.workers()
     thread = next(each for each in psutil.Process(worker["pid"]).threads() if each.id == worker["pid"])
     idle, steps = server.counter("baton_device_idle_seconds_total"), server.counter("baton_steps_total")
     return Reading(0.0, idle, thread.user_time + thread.system_time, steps)
@@ -66,8 +63,7 @@ def on_and_off(command: list[str]) -> Iterator[list[Server]]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--model-path", default=MODEL)
+    parser = parser_for(__doc__)
     parser.add_argument(
         "--drafter",
         action="append",

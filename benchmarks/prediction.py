@@ -16,14 +16,12 @@ from itertools import combinations
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import httpx
 import psutil
 
 from baton.plan.cost import interpolate
 from baton.plan.cost_file import read_costs
-from benchmarks.servers import LAUNCH_SECONDS, Server, serving
+from benchmarks.servers import BATON, LAUNCH_SECONDS, Server, cpu_seconds, parser_for, serving
 
-BATON = [sys.executable, "-P", "-m", "baton"]
 LOADS = {  # each with its number of requests
     "Closed loop": (28, "--concurrency 8 --input-tokens 48-208 --output-tokens 16-56"),
     "Open loop": (21, "--rate 1 --input-tokens 80-240 --output-tokens 12-36"),
@@ -69,8 +67,7 @@ class Row(NamedTuple):
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--model-path", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser = parser_for(__doc__)
     parser.add_argument("--cost-model", help="One for all fleets, made with --threads 1. Default: profile for each.")
     parser.add_argument("--scale", type=float, default=1, help="Of the number of requests, and of the profile's time.")
     parser.add_argument("--only", default="", help="Run the fleets whose names hold this.")
@@ -93,7 +90,7 @@ def compare(fleet: Fleet, flags: argparse.Namespace) -> Iterator[Row]:
     sizes = ["--prefill-workers", str(prefill), "--decode-workers", str(len(fleet.roles) - prefill)]
     with (
         tempfile.TemporaryDirectory(dir="/tmp") as folder,
-        running(fleet, engine, cores, f"ipc://{folder}/router") as (server, cpu_seconds),
+        running(fleet, engine, cores, f"ipc://{folder}/router") as (server, cpu_clock),
     ):
         costs, output = Path(flags.cost_model or f"{folder}/costs.json"), Path(folder, "output.json")
         if not flags.cost_model:
@@ -101,9 +98,9 @@ def compare(fleet: Fleet, flags: argparse.Namespace) -> Iterator[Row]:
         prefill_seconds = interpolate(read_costs(costs).target.by_tokens, 512)
         for name in fleet.loads:
             load = [*LOADS[name][1].split(), "--requests", str(max(2, round(LOADS[name][0] * flags.scale)))]
-            cpu, retractions = cpu_seconds(), server.counter("baton_rebootstraps_total")
+            cpu, retractions = cpu_clock(), server.counter("baton_rebootstraps_total")
             real = result_of([*BATON, "bench", "--base-url", server.url, *load], output)["runs"][0]["summary"]
-            cpu, retractions = cpu_seconds() - cpu, server.counter("baton_rebootstraps_total") - retractions
+            cpu, retractions = cpu_clock() - cpu, server.counter("baton_rebootstraps_total") - retractions
             predicted = result_of([*BATON, "predict", "--cost-model", str(costs), *sizes, *fleet.flags, *load], output)
             cells = [compared(read(real), read(predicted["summary"])) for read, _ in FIGURES.values()]
             cells.append(f"{retractions:.0f} / {predicted['counters'].get('rebootstraps', 0):.0f}")
@@ -135,17 +132,11 @@ def running(
             workers.append(cleanup.enter_context(psutil.Popen(command)))
             cleanup.callback(workers[-1].terminate)
         server, deadline = cleanup.enter_context(serving([*BATON, "router", *settings])), time.time() + LAUNCH_SECONDS
-        while ready_workers(server) < len(workers):
+        while len(server.workers(state="ready")) < len(workers):
             if time.time() > deadline or any(worker.poll() is not None for worker in workers):
                 raise SystemExit("a worker did not start")
             time.sleep(0.2)
-        processes = [each for worker in workers for each in (worker, *worker.children(recursive=True))]
-        yield server, lambda: sum(sum(each.cpu_times()[:2]) for each in processes)
-
-
-def ready_workers(server: Server) -> int:
-    workers = httpx.get(f"{server.url}/server_info", trust_env=False).json()["workers"]
-    return sum(worker["state"] == "ready" for worker in workers)
+        yield server, lambda: sum(cpu_seconds(worker.pid) for worker in workers)
 
 
 def busy(prediction: dict[str, Any]) -> float:

@@ -3,14 +3,10 @@
 python -m benchmarks.ranks --model-path HuggingFaceTB/SmolLM2-1.7B-Instruct
 """
 
-import argparse
 import asyncio
 
-import aiohttp
-import httpx
-
-from benchmarks.footprint import idle_shares
-from benchmarks.servers import baton, serving, stream
+from benchmarks.footprint import IDLE_SECONDS
+from benchmarks.servers import baton, cores_in_use, parser_for, serving, stream_all
 
 LAYOUTS = ["", "--dp-size 2", "--dp-size 2 --enable-dp-attention", "--tp-size 2", "--prefill-tp-size 2"]
 REQUESTS = {
@@ -20,30 +16,26 @@ REQUESTS = {
 }
 
 
-async def decode_speed(url: str, tokens: int = 128) -> float:
+def decode_speed(url: str, tokens: int = 128) -> float:
     body = {"prompt": list(range(1000, 1016)), "max_tokens": tokens, "temperature": 0, "ignore_eos": True}
-    async with aiohttp.ClientSession() as session:
-        timing = await stream(session, f"{url}/v1/completions", body)
+    (timing,) = asyncio.run(stream_all(f"{url}/v1/completions", [body]))
     assert timing.tokens == tokens
     return (tokens - 1) / (timing.last - timing.first)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--model-path", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
-    options = parser.parse_args()
+    options = parser_for(__doc__, "HuggingFaceTB/SmolLM2-1.7B-Instruct").parse_args()
     expected = None
     print("| Flags | Same bits | `decode`, tokens/s | Idle decode worker | Idle fleet |\n|---|---|---|---|---|")
     for layout in LAYOUTS:
         with serving(baton(options.model_path, "--max-total-tokens", "2048", *layout.split())) as server:
-            replies = httpx.post(f"{server.url}/generate", json=REQUESTS, timeout=600, trust_env=False).json()
+            replies = server.call("/generate", **REQUESTS).json()
             bits = [reply["meta_info"]["output_token_logprobs"] for reply in replies]
             expected = expected or bits
             assert bits == expected and server.counter("baton_kv_transfer_bytes_total"), layout
-            speed = asyncio.run(decode_speed(server.url))
-            ranks = httpx.get(f"{server.url}/server_info", trust_env=False).json()["workers"]
-            decode = next(rank["worker_pid"] for rank in ranks if rank["role"] == "decode")
-            idle = " | ".join(f"{share:.1%}" for share in idle_shares(decode, server.pid))
+            speed = decode_speed(server.url)
+            decode = server.workers(role="decode")[0]["worker_pid"]
+            idle = " | ".join(f"{share:.1%}" for share in cores_in_use(IDLE_SECONDS, decode, server.pid))
             print(f"| `{layout or '--dp-size 1'}` | yes | {speed:.1f} | {idle} |", flush=True)
 
 

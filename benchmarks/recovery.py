@@ -3,7 +3,6 @@
 python -m benchmarks.recovery
 """
 
-import argparse
 import json
 import os
 import shutil
@@ -19,19 +18,19 @@ from typing import Any
 import httpx
 from safetensors.torch import load_file, save_file
 
-from benchmarks.servers import baton, serving
+from benchmarks.servers import Server, baton, parser_for, serving, wait_for
 from engine.weights.files import model_folder
 
 STREAMS = 4  # running during an update
 
 
 @contextmanager
-def fleet(model: str, *flags: str) -> Iterator[httpx.Client]:
+def fleet(model: str, *flags: str) -> Iterator[tuple[Server, httpx.Client]]:
     with (
         serving(baton(model, "--incremental-streaming-output", *flags)) as server,
         httpx.Client(base_url=server.url, timeout=120, trust_env=False) as http,
     ):
-        yield http
+        yield server, http
 
 
 @contextmanager
@@ -45,17 +44,10 @@ def running_stream(http: httpx.Client, seed: int) -> Iterator[Iterator[dict[str,
         yield infos
 
 
-def failover(http: httpx.Client, seed: int) -> float:
-    def decoders() -> list[dict[str, Any]]:
-        workers = http.get("/server_info").json()["workers"]
-        return [each for each in workers if (each["role"], each["state"]) == ("decode", "ready")]
-
-    deadline = time.monotonic() + 120
-    while len(decoders()) < 2:
-        assert time.monotonic() < deadline, "a worker was not restarted"
-        time.sleep(0.1)
+def failover(server: Server, http: httpx.Client, seed: int) -> float:
+    wait_for(lambda: len(server.workers(role="decode", state="ready")) == 2, "a worker was not restarted")
     with running_stream(http, seed) as infos:
-        (pid,) = (each["pid"] for each in decoders() if each["running"])
+        (pid,) = (each["pid"] for each in server.workers(role="decode", state="ready") if each["running"])
         os.kill(pid, signal.SIGKILL)
         killed = time.perf_counter()
         next(info for info in infos if info["num_failovers"])
@@ -83,14 +75,13 @@ def show(what: str, seconds: list[float]) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--model-path", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser = parser_for(__doc__)
     parser.add_argument("--rounds", type=int, default=7)
     options = parser.parse_args()
     print("| Seconds | Median | Worst |\n|---|---|---|")
-    with fleet(options.model_path, "--decode-workers", "2") as http:
-        show("From SIGKILL to the next token", [failover(http, seed) for seed in range(options.rounds)])
-    with tempfile.TemporaryDirectory() as scratch, fleet(options.model_path) as http:
+    with fleet(options.model_path, "--decode-workers", "2") as (server, http):
+        show("From SIGKILL to the next token", [failover(server, http, seed) for seed in range(options.rounds)])
+    with tempfile.TemporaryDirectory() as scratch, fleet(options.model_path) as (_, http):
         folders = [Path(scratch), model_folder(options.model_path)]
         shutil.copy(folders[1] / "config.json", scratch)
         weights = load_file(folders[1] / "model.safetensors")

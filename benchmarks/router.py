@@ -3,7 +3,6 @@
 python -m benchmarks.router
 """
 
-import argparse
 import asyncio
 import json
 import multiprocessing
@@ -11,7 +10,6 @@ import os
 import re
 import resource
 import statistics
-import sys
 import tempfile
 import time
 from collections import Counter
@@ -20,12 +18,11 @@ from contextlib import contextmanager
 from typing import Any
 
 import aiohttp
-import httpx
 import psutil
 import uvloop
 
 from baton.sim.mock_worker import MockWorker
-from benchmarks.servers import Server, serving
+from benchmarks.servers import BATON, Server, cpu_seconds, parser_for, serving, wait_for
 from engine.settings import Settings
 
 CHAT = {"messages": [{"role": "user", "content": "Tell me a long story."}], "ignore_eos": True}
@@ -33,8 +30,7 @@ OVERLOAD_SLOTS, OVERLOAD_TOKENS, OVERLOAD_STEP, OVERLOAD_QUEUE = 16, 16, 0.01, 2
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--model-path", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="Only for its tokenizer.")
+    parser = parser_for(__doc__)
     parser.add_argument("--seconds", type=float, default=10, help="For each load; overload takes six times as long.")
     parser.add_argument("--only", choices=["streaming", "overload"])
     flags = parser.parse_args()
@@ -54,23 +50,18 @@ def main() -> None:
 
 @contextmanager
 def router(model: str, slots: int, step_seconds: float, *flags: str) -> Iterator[Server]:
-    """With all its threads on one core, where the system allows that."""
+    """With all its threads on one core."""
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:
         endpoint = f"ipc://{folder}/router"
-        command = [sys.executable, "-P", "-m", "baton", "router", "--model-path", model, *flags]
+        command = [*BATON, "router", "--model-path", model, *flags]
         settings = Settings.of(model_path=model, router=endpoint, max_running_requests=slots)
         worker = multiprocessing.Process(target=mock, args=(settings, step_seconds, slots), daemon=True)
         with serving([*command, "--worker-endpoint", endpoint]) as server:
-            if hasattr(os, "sched_setaffinity"):
-                for thread in psutil.Process(server.pid).threads():
-                    os.sched_setaffinity(thread.id, {max(os.sched_getaffinity(0))})
+            for thread in psutil.Process(server.pid).threads():
+                os.sched_setaffinity(thread.id, {max(os.sched_getaffinity(0))})
             worker.start()
             try:
-                deadline = time.monotonic() + 60
-                while httpx.get(f"{server.url}/ready", trust_env=False).status_code != 200:
-                    if time.monotonic() > deadline:
-                        raise SystemExit("the mock worker did not join")
-                    time.sleep(0.05)
+                wait_for(lambda: server.workers(state="ready"), "the mock worker did not join")
                 yield server
             finally:
                 worker.kill()
@@ -103,10 +94,11 @@ class Reader(asyncio.Protocol):
 async def streaming(server: Server, streams: int, tokens: int) -> str:
     body = json.dumps(CHAT | {"max_tokens": tokens, "stream": True, "stream_options": {"include_usage": True}})
     request = f"POST /v1/chat/completions HTTP/1.1\r\nconnection: close\r\ncontent-length: {len(body)}\r\n\r\n{body}"
-    loop, process, port = asyncio.get_running_loop(), psutil.Process(server.pid), int(server.url.rpartition(":")[2])
-    cpu_before = sum(process.cpu_times()[:2])  # opening the streams counts too
+    loop, port = asyncio.get_running_loop(), int(server.url.rpartition(":")[2])
+    cpu_before = cpu_seconds(server.pid)  # opening the streams counts too
     readers = [Reader(request.encode()) for _ in range(streams)]
-    await asyncio.gather(*(loop.create_connection(lambda it=reader: it, "127.0.0.1", port) for reader in readers))
+    unconnected = iter(readers)
+    await asyncio.gather(*(loop.create_connection(lambda: next(unconnected), "127.0.0.1", port) for _ in readers))
     while not any(reader.events or reader.ended.done() for reader in readers):
         await asyncio.sleep(0.01)
     began, waits = time.perf_counter(), []
@@ -119,7 +111,7 @@ async def streaming(server: Server, streams: int, tokens: int) -> str:
                 waits.append(1000 * (time.perf_counter() - sent))
             await asyncio.sleep(0.037)  # out of step with the worker
     await asyncio.wait([reader.ended for reader in readers])
-    seconds, cpu = time.perf_counter() - began, sum(process.cpu_times()[:2]) - cpu_before
+    seconds, cpu = time.perf_counter() - began, cpu_seconds(server.pid) - cpu_before
     total = sum(int(count) for reader in readers for count in re.findall(rb'"completion_tokens":(\d+)', reader.tail))
     if total != streams * tokens:
         raise SystemExit(f"{total} of {streams * tokens} tokens arrived")
@@ -134,7 +126,7 @@ async def streaming(server: Server, streams: int, tokens: int) -> str:
 async def overload(server: Server, seconds: float) -> None:
     """Requests arrive on a schedule, whatever becomes of the earlier ones."""
     rate = 10 * OVERLOAD_SLOTS / (OVERLOAD_TOKENS * OVERLOAD_STEP)
-    process, outcomes, memory, refusals = psutil.Process(server.pid), Counter[str](), [], []
+    process, outcomes, memory, refusals = psutil.Process(server.pid), Counter[str](), list[int](), []
 
     async def ask(session: aiohttp.ClientSession) -> None:
         sent, body = time.perf_counter(), CHAT | {"max_tokens": OVERLOAD_TOKENS}

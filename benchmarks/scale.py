@@ -5,16 +5,13 @@ python -m benchmarks.scale
 Other flags go to `baton serve`. Each load gets a new fleet, since a KV pool keeps the memory that it has touched.
 """
 
-import argparse
 import asyncio
 import random
 import time
 from dataclasses import astuple, dataclass
 
-import aiohttp
-
-from benchmarks.footprint import fleet_memory, kv_bytes_per_token, processes_of, sampled_memory
-from benchmarks.servers import Server, baton, serving, stream
+from benchmarks.footprint import fleet_memory, kv_bytes_per_token, sampled_memory
+from benchmarks.servers import Server, baton, parser_for, serving, stream_all
 from engine.families.config import ModelConfig, load_config
 from engine.weights.files import model_folder
 
@@ -55,30 +52,28 @@ class Figures:
     megabytes: float
 
 
-async def run(server: Server, load: Load, vocab_size: int) -> None:
+def run(server: Server, load: Load, vocab_size: int) -> None:
     prompts = [[random.randrange(100, vocab_size) for _ in range(load.prompt)] for _ in range(load.streams)]
     body = {"max_tokens": load.output, "temperature": 0, "ignore_eos": True}
-    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout()) as http:
-        url = f"{server.url}/v1/completions"
-        timings = await asyncio.gather(*(stream(http, url, {**body, "prompt": prompt}) for prompt in prompts))
+    timings = asyncio.run(stream_all(f"{server.url}/v1/completions", [body | {"prompt": each} for each in prompts]))
     assert all(timing.tokens == load.output for timing in timings)
 
 
 def host_seconds(server: Server) -> float:
     """CPU time of the router's and the workers' loops, which are their main threads."""
-    threads = [(process.pid, thread) for process in processes_of(server.pid) for thread in process.threads()]
+    threads = [(process.pid, thread) for process in server.processes() for thread in process.threads()]
     return sum(thread.user_time + thread.system_time for pid, thread in threads if thread.id == pid)
 
 
 def measure(model: str, flags: list[str], config: ModelConfig, load: Load, rounds: int) -> Figures:
     """The time is the best round's. Memory is what the first adds at its peak."""
     with serving(baton(model, *flags)) as server:
-        asyncio.run(run(server, WARM_UP, config.vocab_size))
+        run(server, WARM_UP, config.vocab_size)
         before, host_before, times, peaks = fleet_memory(), host_seconds(server), [], []
         for _ in range(rounds):
             with sampled_memory(every=0.5) as samples:
                 started = time.perf_counter()
-                asyncio.run(run(server, load, config.vocab_size))
+                run(server, load, config.vocab_size)
                 times.append(time.perf_counter() - started)
             peaks.append(max([*samples, fleet_memory()]))
         host = (host_seconds(server) - host_before) / rounds
@@ -87,9 +82,7 @@ def measure(model: str, flags: list[str], config: ModelConfig, load: Load, round
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--model-path", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    options, flags = parser.parse_known_args()
+    options, flags = parser_for(__doc__).parse_known_args()
     config = load_config(model_folder(options.model_path))
     titles = "GFLOP", "seconds", "host CPU s", "KV MB", "added MB"
     print(f"{'':26}" + "".join(f"{title:>12}" for title in titles))

@@ -1,5 +1,7 @@
 """Starts the servers that a benchmark compares, and streams from them."""
 
+import argparse
+import asyncio
 import os
 import socket
 import subprocess
@@ -19,8 +21,10 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from baton.bench import client
 
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+BATON = [sys.executable, "-P", "-m", "baton"]
 LAUNCH_SECONDS = 1200
-ANSWER_SECONDS = STOP_SECONDS = 60
+ANSWER_SECONDS, STOP_SECONDS = 600, 60
 
 
 @dataclass(frozen=True)
@@ -29,35 +33,50 @@ class Server:
     pid: int
     seconds_to_ready: float
 
+    def call(self, path: str, **body: object) -> httpx.Response:
+        """A POST if there is a body."""
+        method, url = "POST" if body else "GET", self.url + path
+        return httpx.request(method, url, json=body or None, timeout=ANSWER_SECONDS, trust_env=False).raise_for_status()
+
+    def workers(self, **wanted: object) -> list[dict[str, Any]]:
+        """The ranks in /server_info that have these values."""
+        return [rank for rank in self.call("/server_info").json()["workers"] if wanted.items() <= rank.items()]
+
     def counter(self, name: str, **labels: str) -> float:
         """The sum of the series that have these labels."""
-        page = httpx.get(f"{self.url}/metrics", timeout=ANSWER_SECONDS, trust_env=False).text
+        page = self.call("/metrics").text
         samples = (sample for family in text_string_to_metric_families(page) for sample in family.samples)
         return sum(each.value for each in samples if each.name == name and labels.items() <= each.labels.items())
 
     def processes(self) -> list[psutil.Process]:
-        return _family(self.pid)
+        return family_of(self.pid)
 
     def cores_in_use(self, seconds: float) -> float:
-        def spent() -> float:
-            return sum(_for_each(_family(self.pid), lambda process: sum(process.cpu_times()[:2])))
-
-        before = spent()
-        time.sleep(seconds)
-        return (spent() - before) / seconds
+        return cores_in_use(seconds, self.pid)[0]
 
     def suspend(self) -> None:
-        _for_each(_family(self.pid), psutil.Process.suspend)
+        _for_each(family_of(self.pid), psutil.Process.suspend)
 
     def resume(self) -> None:
-        _for_each(_family(self.pid), psutil.Process.resume)
+        _for_each(family_of(self.pid), psutil.Process.resume)
 
 
-def _family(pid: int) -> list[psutil.Process]:
+def family_of(pid: int) -> list[psutil.Process]:
     try:
-        return [parent := psutil.Process(pid), *parent.children(recursive=True)]
+        return [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]
     except psutil.NoSuchProcess:
         return []
+
+
+def cpu_seconds(pid: int) -> float:
+    """Of a process and its descendants."""
+    return sum(_for_each(family_of(pid), lambda process: sum(process.cpu_times()[:2])))
+
+
+def cores_in_use(seconds: float, *pids: int) -> list[float]:
+    before = list(map(cpu_seconds, pids))
+    time.sleep(seconds)
+    return [(cpu_seconds(pid) - start) / seconds for pid, start in zip(pids, before, strict=True)]
 
 
 def _for_each(processes: list[psutil.Process], action: Callable[[psutil.Process], Any]) -> list[Any]:
@@ -68,8 +87,24 @@ def _for_each(processes: list[psutil.Process], action: Callable[[psutil.Process]
     return outcomes
 
 
+def parser_for(description: str | None, model: str = MODEL) -> argparse.ArgumentParser:
+    """No flag may be shortened, since those that it does not know may be meant for the server."""
+    formatter = argparse.RawDescriptionHelpFormatter
+    parser = argparse.ArgumentParser(description=description, formatter_class=formatter, allow_abbrev=False)
+    parser.add_argument("--model-path", "--model", default=model)
+    return parser
+
+
+def wait_for(condition: Callable[[], object], failure: str, seconds: float = 120) -> None:
+    deadline = time.monotonic() + seconds
+    while not condition():
+        if time.monotonic() > deadline:
+            raise SystemExit(failure)
+        time.sleep(0.05)
+
+
 def baton(model: str, *flags: str) -> list[str]:
-    return [sys.executable, "-P", "-m", "baton", "serve", "--model-path", model, *flags]
+    return [*BATON, "serve", "--model-path", model, *flags]
 
 
 @contextmanager
@@ -99,7 +134,7 @@ def launched(
         try:
             yield ready
         finally:
-            family = _family(process.pid) if process.poll() is None else []
+            family = family_of(process.pid) if process.poll() is None else []
             _for_each(family, psutil.Process.resume)
             process.terminate()
             with suppress(subprocess.TimeoutExpired):
@@ -136,3 +171,16 @@ async def stream(session: aiohttp.ClientSession, url: str, body: dict[str, Any])
     if (result := reply.result).error:
         raise RuntimeError(f"{url}: {result.error}: {reply.detail}")
     return Timing(result.sent, result.times[0], result.times[-1], result.output_tokens, reply.text)
+
+
+async def stream_all(url: str, bodies: list[dict[str, Any]]) -> list[Timing]:
+    async with client.open_session() as session:
+        return await asyncio.gather(*(stream(session, url, body) for body in bodies))
+
+
+async def note_arrivals(session: aiohttp.ClientSession, url: str, body: dict[str, Any], times: list[float]) -> None:
+    """Of a stream that runs beside whatever is measured."""
+    async with session.post(url, json=body | {"stream": True}) as response:
+        async for line in response.content:
+            if line.startswith(b"data: {"):
+                times.append(time.perf_counter())

@@ -3,14 +3,11 @@
 python -m benchmarks.speculation --model-path M --drafter NGRAM --drafter EAGLE3=DIR
 """
 
-import argparse
 import asyncio
 from contextlib import ExitStack
 from typing import Any
 
-import aiohttp
-
-from benchmarks.servers import Server, baton, serving, stream
+from benchmarks.servers import Server, baton, parser_for, serving, stream_all
 
 PROMPTS = {
     "chat": [
@@ -36,8 +33,7 @@ PROMPTS = {
 
 async def run(server: Server, bodies: list[dict[str, Any]]) -> tuple[int, float, list[str]]:
     """Tokens, seconds and texts. One stream is timed from its first token, several from when they were sent."""
-    async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=3600)) as session:
-        runs = await asyncio.gather(*(stream(session, f"{server.url}/v1/chat/completions", each) for each in bodies))
+    runs = await stream_all(f"{server.url}/v1/chat/completions", bodies)
     if len(runs) == 1:
         return runs[0].tokens - 1, runs[0].last - runs[0].first, [runs[0].text]
     seconds = max(each.last for each in runs) - min(each.sent for each in runs)
@@ -52,8 +48,7 @@ def drafter_flags(spelling: str) -> list[str]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--model-path", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser = parser_for(__doc__)
     parser.add_argument("--drafter", action="append", required=True, help="ALGORITHM or ALGORITHM=PATH; MULTI=PATH")
     parser.add_argument("--temperature", type=float, action="append")
     parser.add_argument("--streams", type=int, default=1)

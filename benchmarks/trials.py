@@ -13,7 +13,7 @@ from baton.bench.client import start_reply, stream
 from baton.bench.load.description import Lengths, Load
 from baton.bench.load.generate import make_requests
 from baton.bench.load.request import Piece, Request
-from baton.bench.load.results import Result, Summary, Targets, summarize
+from baton.bench.load.results import Result, Spread, Summary, Targets, summarize
 from baton.bench.prompts import Dialect
 from baton.bench.reply import Reply
 from baton.bench.run import Run
@@ -68,7 +68,7 @@ def decode(tokens_out: int) -> Trial:
 
 def prefill(tokens_in: int = 1024) -> Trial:
     async def measure(turn: Round) -> Figures:
-        return {SPEED: 1000 * tokens_in / (await turn.run(fixed(1, tokens_in, 1))).ttft_ms.mean}
+        return {SPEED: 1000 * tokens_in / _seen((await turn.run(fixed(1, tokens_in, 1))).ttft_ms).mean}
 
     return Trial(measure, lambda ceiling: tokens_in / ceiling.prefill_seconds(1, tokens_in))
 
@@ -102,9 +102,9 @@ def goodput(load: Load, targets: Targets) -> Trial:
         return {
             "good requests/s": summary.goodput,
             "good requests, %": 100 * summary.good_share,
-            "p90 first token, ms": summary.ttft_ms.p90,
-            "p90 time per token, ms": summary.tpot_ms.p90,
-            "p99 gap, ms": summary.gap_ms.p99,
+            "p90 first token, ms": _seen(summary.ttft_ms).p90,
+            "p90 time per token, ms": _seen(summary.tpot_ms).p90,
+            "p99 gap, ms": _seen(summary.gap_ms).p99,
         }
 
     return Trial(measure)
@@ -146,7 +146,8 @@ def interference(tokens_out: int, tokens_in: int = 1536) -> Trial:
                 task.cancel()
             await asyncio.wait(tasks)
         gaps = summarize([during(reply.result, start, end) for replies in streams for reply in replies]).gap_ms
-        return {"p99 gap, ms": gaps.p99, "median gap, ms": gaps.p50, "first token, ms": long_prompts.ttft_ms.mean}
+        first = _seen(long_prompts.ttft_ms).mean
+        return {"p99 gap, ms": _seen(gaps).p99, "median gap, ms": _seen(gaps).p50, "first token, ms": first}
 
     return Trial(measure)
 
@@ -161,9 +162,13 @@ def during(result: Result, start: float, end: float) -> Result:
 
 
 def _speed_after_first(summary: Summary) -> Figures:
-    if summary.tpot_ms is None:
+    return {SPEED: 1000 / _seen(summary.tpot_ms).mean}
+
+
+def _seen(times: Spread | None) -> Spread:
+    if times is None:
         raise TrialError("the whole reply came at once")
-    return {SPEED: 1000 / summary.tpot_ms.mean}
+    return times
 
 
 def _check(reply: Reply) -> None:

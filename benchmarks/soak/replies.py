@@ -1,7 +1,7 @@
 """Reads the reply of any route, streamed or not, into one form."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Generator
 from dataclasses import dataclass, field
 from itertools import zip_longest
 from typing import Any, NamedTuple
@@ -51,7 +51,7 @@ class Choice:
         return [token.id for token in self.tokens]
 
 
-def events(http: httpx.Client, route: str, body: Json, **options: Any) -> Iterator[Json]:
+def events(http: httpx.Client, route: str, body: Json, **options: Any) -> Generator[Json, None, None]:
     """An unstreamed reply is one event. Closing the iterator hangs up."""
     with http.stream("POST", route, json=body, **options) as response:
         if response.status_code == 503 and b"no worker is ready" in response.read():

@@ -68,7 +68,7 @@ class Traffic:
         rng = self._rng
         route = rng.choice([GENERATE, GENERATE, COMPLETIONS, CHAT, CHAT])
         sampling = _EVERY_DEFAULT | rng.choice(_SAMPLINGS) | {"n": rng.choice([1, 1, 1, 2, 4])}
-        tools, grammar = {}, {}
+        tools, grammar = Json(), Json()
         if route == CHAT and rng.random() < 0.5:
             tools, grammar = _tool_fields(rng.choice(["auto", "required", *_TOOLS]))
         elif rng.random() < 0.3:
@@ -125,7 +125,7 @@ def _as_openai(grammar: Json) -> Json:
 def _tool_fields(choice: str) -> tuple[Json, Json]:
     """Chat's fields, and the grammar that they stand for."""
     names = [choice] if choice in _TOOLS else list(_TOOLS)
-    fields = {
+    fields: Json = {
         "tools": [{"type": "function", "function": {"name": name, "parameters": _TOOLS[name]}} for name in names],
         "tool_choice": {"type": "function", "function": {"name": choice}} if choice in _TOOLS else choice,
     }
