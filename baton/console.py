@@ -1,19 +1,11 @@
-"""What the commands print: logs, loading progress and the line that says where to send requests."""
+"""What the commands print: loading progress and the line that says where to send requests."""
 
 import json
-import logging
 import shlex
 import sys
 from typing import Self
 
-_CLEAR_LINE = "\r\x1b[K"
-
-
-def start_logging(level: str, process: str) -> None:
-    prefix = _CLEAR_LINE if sys.stderr.isatty() else ""  # a log line replaces the progress line
-    logging.basicConfig(format=f"{prefix}%(asctime)s {process} %(levelname)s %(message)s", datefmt="%H:%M:%S")
-    for package in ("baton", "engine", "disagg", "server"):
-        logging.getLogger(package).setLevel(level.upper())
+from disagg.logs import CLEAR_LINE
 
 
 class ProgressLine:
@@ -30,7 +22,7 @@ class ProgressLine:
             self.write("")
 
     def write(self, line: str) -> None:
-        print(f"{_CLEAR_LINE}{line}" if self.live else f"{line}\n", end="", file=sys.stderr, flush=True)
+        print(f"{CLEAR_LINE}{line}" if self.live else f"{line}\n", end="", file=sys.stderr, flush=True)
 
 
 class Progress(ProgressLine):

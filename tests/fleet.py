@@ -6,14 +6,19 @@ import signal
 import subprocess
 import sys
 import tempfile
-import time
+import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import httpx
+import psutil
 from prometheus_client.parser import text_string_to_metric_families
+
+from baton.cli import main
+from disagg.workers.topology import ENGINE_MODULES
+from tests.processes import Forked, alive, wait_until
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LAUNCH_SECONDS = 120
@@ -22,24 +27,49 @@ REPLY_SECONDS = 120
 T = TypeVar("T")
 
 
+def run_command(log: str, env: dict[str, str], arguments: list[str]) -> int:
+    with open(log, "ab") as output:
+        os.dup2(output.fileno(), 1)
+        os.dup2(output.fileno(), 2)
+    os.environ.update(env)
+    try:
+        return main(arguments)
+    except SystemExit as end:
+        return end.code
+    except Exception:
+        traceback.print_exc()
+        return 1
+    finally:
+        sys.stdout.flush()
+
+
 class Command:
-    """One `baton` command in a process group of its own, with its output kept. Its saved state ends with it."""
+    """One `baton` command in a process group of its own, with its output kept. Its saved state ends with it.
+
+    It is forked from the server that all tests share, and so are its children, which spares every import. With `cold`,
+    or a variable that is not Baton's own and so may be read at import, it starts from nothing, as it does for users.
+    """
 
     stop_signal = signal.SIGTERM
 
-    def __init__(self, *arguments: object, env: dict[str, str] | None = None) -> None:
+    def __init__(self, *arguments: object, env: dict[str, str] | None = None, cold: bool = False) -> None:
         self._log = tempfile.NamedTemporaryFile(prefix="baton-test-", suffix=".log")  # noqa: SIM115
         self._folder = tempfile.TemporaryDirectory(prefix="baton-test-")
         own = {"XDG_STATE_HOME": self._folder.name, "BATON_WEIGHTS_DIR": f"{self._folder.name}/weights"}
-        with open(self._log.name, "ab") as output:
-            self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "baton", *map(str, arguments)],
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                env={**os.environ, **own, **(env or {})},
-                start_new_session=True,
-            )
+        words, env = list(map(str, arguments)), own | (env or {})
+        if cold or not all(name.startswith(("BATON_", "XDG_")) for name in env):
+            with open(self._log.name, "ab") as output:
+                self.process = subprocess.Popen(
+                    [sys.executable, "-P", "-m", "baton", *words],
+                    stdin=subprocess.DEVNULL,
+                    stdout=output,
+                    stderr=output,
+                    env=os.environ | env,
+                    start_new_session=True,
+                )
+        else:
+            preload = ["baton.cli.serve", "baton.cli.worker", "baton.launch.frontend", *ENGINE_MODULES]
+            self.process = Forked("baton", f"{__name__}:run_command", self._log.name, env, words, preload=preload)
 
     def __enter__(self) -> Self:
         return self
@@ -54,12 +84,16 @@ class Command:
         return Path(self._log.name).read_text(errors="replace")
 
     def wait_until(self, predicate: Callable[[], T], seconds: float = 30) -> T:
-        """Poll until `predicate` gives something true, and return that."""
-        deadline = time.monotonic() + seconds
-        while not (result := predicate()):
-            assert time.monotonic() < deadline, f"still false after {seconds} s. The log:\n{self.log()}"
-            time.sleep(0.02)
-        return result
+        return wait_until(predicate, seconds, lambda: f"The log:\n{self.log()}")
+
+    def processes(self) -> list[psutil.Process]:
+        """Its own, and all that it has started, whoever forked them: those that write to its log."""
+        found = []
+        for process in psutil.process_iter():
+            with suppress(OSError):
+                if os.readlink(f"/proc/{process.pid}/fd/2") == self._log.name and alive(process):
+                    found.append(psutil.Process(process.pid))
+        return found
 
     def stop(self) -> None:
         if self.process.poll() is None:
@@ -85,9 +119,10 @@ class Fleet(Command):
         env: dict[str, str] | None = None,
         command: str = "serve",
         key: str = "",
+        cold: bool = False,
     ) -> None:
         """`key` is sent with every request."""
-        super().__init__(command, "--model-path", model, "--port", 0, *flags, env=env)
+        super().__init__(command, "--model-path", model, "--port", 0, *flags, env=env, cold=cold)
         self.http = httpx.Client(
             timeout=REPLY_SECONDS, trust_env=False, headers={"Authorization": f"Bearer {key}"} if key else {}
         )

@@ -4,7 +4,7 @@ import signal
 from pathlib import Path
 
 from baton.bench.report import columns, figure
-from baton.console import Progress, start_logging
+from baton.console import Progress
 from baton.options import Given, parse_options
 from baton.options.gpus import settings_for_this_host
 from baton.options.option import options_of
@@ -13,6 +13,7 @@ from baton.plan.cost_file import format_costs
 from baton.plan.options import OTHER_SETTINGS, SERVE_OPTIONS, Gpu
 from baton.plan.report import cost_table, heading
 from baton.plan.roofline import estimate
+from disagg.logs import start_logging
 from engine.settings import Settings, SettingsGroup, setting
 from server.files import check_outputs, write_text
 

@@ -5,12 +5,12 @@ import os
 from collections.abc import Mapping
 from contextlib import closing
 
-from baton.console import start_logging
 from baton.launch.network import checked_endpoint, listen
 from baton.launch.placeholder import Placeholder
 from baton.launch.signals import StopSignal
 from baton.options import parse_options
 from baton.options.option import SETTINGS
+from disagg.logs import start_logging
 from disagg.routing.state_folder import open_store
 from engine.settings import Settings
 from engine.weights.files import model_folder

@@ -8,10 +8,11 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from baton.console import ProgressLine, start_logging
+from baton.console import ProgressLine
 from baton.options import parse_options
 from baton.options.option import SETTINGS, by_name, options_of
 from baton.train.text import ModelText
+from disagg.logs import start_logging
 from engine.errors import LaunchError
 from engine.settings import Settings, SettingsGroup, setting
 

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Mapping
 
-from baton.console import start_logging
 from baton.launch.network import checked_endpoint
 from baton.options import parse_options
 from baton.options.gpus import settings_for_this_host
@@ -25,6 +24,4 @@ def run(arguments: list[str]) -> None:
     settings = settings.replace(router=checked_endpoint(settings.fleet, "router"))
     if settings.observability.profile:
         prepare_trace(settings.observability.profile, afresh=False)
-    role = settings.fleet.disaggregation_mode
-    start_logging(settings.observability.log_level, f"{'colocated' if role == 'null' else role}[{os.getpid()}]")
     run_worker(settings, launcher=os.environ)

@@ -114,8 +114,7 @@ async def _run(
 
 async def _supervise(router: Router, workers: Supervisor | None) -> None:
     if workers is not None:
-        workers.kill_missing(router.fleet.membership.statuses())
-        workers.restart_dead()
+        workers.supervise(router.fleet.membership.statuses())
     await asyncio.sleep(_POLL_SECONDS)
 
 
@@ -150,13 +149,10 @@ def _http_server(app: ASGIApp, service: Service) -> _HttpServer:
 
 
 async def _wait_for_workers(service: Service, workers: Supervisor, stop: StopSignal) -> None:
-    pids, ranks = workers.pids(), workers.ranks()
     with Progress(service.model.name) as progress:
         while not stop.received:
-            workers.check_launch()
-            ours = [worker for worker in service.fleet.membership.statuses() if worker.worker_pid in pids]
-            if sum(worker.state == "ready" for worker in ours) == ranks:
-                service.launched = True
+            service.launched, fraction = workers.check_launch(service.fleet.membership.statuses())
+            if service.launched:
                 return
-            progress.show(sum(worker.progress if worker.state == "starting" else 1 for worker in ours) / ranks)
+            progress.show(fraction)
             await asyncio.sleep(_LAUNCH_POLL_SECONDS)

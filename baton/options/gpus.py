@@ -2,15 +2,15 @@
 
 import ctypes
 import os
-import subprocess
-import sys
+from importlib import import_module
 
 from baton.options import Given
 from engine.errors import LaunchError
 from engine.limits import GPU_DEFAULTS
+from engine.process.child import Child
 from engine.settings import Settings
 
-_ASK_TORCH = "import torch; print(torch.cuda.device_count() if torch.cuda.is_available() else 0)"
+_ASK_TORCH = f"{__name__}:_ask_torch"
 _SECONDS = 300
 
 
@@ -31,11 +31,16 @@ def count_gpus(device: str) -> int:
         return 1
     if device not in ("auto", "cuda") or not _has_driver():
         return 0
-    try:
-        answer = subprocess.check_output([sys.executable, "-P", "-c", _ASK_TORCH], timeout=_SECONDS)
-    except subprocess.SubprocessError as error:
-        raise LaunchError(f"cannot count the GPUs: {error} See nvidia-smi, or use --device cpu") from None
-    return int(answer.split()[-1])
+    child = Child("GPU count", _ASK_TORCH, preload=["torch"])
+    if not child.has_ended(within=_SECONDS) or "result" not in child.news:
+        problem = child.cause if child.has_ended() else f"no answer in {_SECONDS} s"
+        raise LaunchError(f"cannot count the GPUs: {problem}. See nvidia-smi, or use --device cpu")
+    return child.news["result"]
+
+
+def _ask_torch() -> int:
+    cuda = import_module("torch").cuda
+    return cuda.device_count() if cuda.is_available() else 0
 
 
 def _has_driver() -> bool:

@@ -1,12 +1,11 @@
 """Times the router: a real one, with HTTP clients and a mock worker, and then its decisions in a large fleet."""
 
-import subprocess
-import sys
+import socket
 import threading
 import time
 import timeit
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from itertools import count
 from pathlib import Path
 from statistics import median
@@ -20,16 +19,22 @@ from baton.bench.load.description import Lengths, Load
 from baton.bench.load.generate import make_requests
 from baton.bench.prompts import Dialect
 from baton.bench.run import Run, fresh_salt
-from baton.options.variables import to_environment
+from baton.launch.frontend import run_frontend
+from baton.launch.network import listen, url_of
+from baton.launch.placeholder import Placeholder
+from baton.launch.signals import StopSignal
 from baton.plan.cost import Router
 from baton.plan.cost_fit import fit_linear
 from baton.sim.cluster import Cluster
 from baton.sim.layout import Layout, Workers
 from baton.sim.mock_worker import MockWorker
+from disagg.logs import start_logging
 from disagg.routing.record import Submission
+from disagg.routing.state_folder import open_store
 from disagg.sockets.folder import socket_folder
 from engine.errors import LaunchError
 from engine.limits import Limits
+from engine.process.child import Child, stop
 from engine.request import SamplingParams
 from engine.settings import Settings
 
@@ -97,20 +102,10 @@ def _mocked_router(folder: Path) -> Iterator[tuple[str, psutil.Process, MockWork
     with ExitStack() as cleanup:
         sockets = cleanup.enter_context(socket_folder())
         endpoint, state = f"ipc://{sockets}/router", Path(sockets).as_uri()  # not the user's saved state
-        settings = Settings.of(
-            model_path=str(folder),
-            port=0,
-            worker_endpoint=endpoint,
-            router=endpoint,
-            state_store=state,
-            log_level="error",
-        )
-        command = [sys.executable, "-P", "-m", "baton", "router"]
-        router = subprocess.Popen(command, env=to_environment(settings), stdout=subprocess.PIPE, text=True)
-        cleanup.enter_context(router)
-        cleanup.callback(router.kill)
-        if not (router.stdout and (announcement := router.stdout.readline())):
-            raise LaunchError("the router that was to be timed did not start")
+        settings = Settings.of(model_path=str(folder), router=endpoint, state_store=state)
+        listener = cleanup.enter_context(listen("127.0.0.1", 0))
+        router = Child("router", f"{__name__}:_be_the_router", settings, endpoint, sockets=[listener], folder=sockets)
+        cleanup.callback(stop, [router])
         worker = MockWorker(settings, 0.01)
         thread = threading.Thread(target=worker.run)
         thread.start()
@@ -118,10 +113,18 @@ def _mocked_router(folder: Path) -> Iterator[tuple[str, psutil.Process, MockWork
         cleanup.callback(worker.stop)
         deadline = time.monotonic() + _JOIN_SECONDS
         while worker.session.commands < 3:  # by the third heartbeat it is in service
-            if time.monotonic() > deadline:
-                raise LaunchError("the router that was to be timed does not answer")
+            if router.has_ended() or time.monotonic() > deadline:
+                problem = f"did not start: {router.cause}" if router.has_ended() else "does not answer"
+                raise LaunchError(f"the router that was to be timed {problem}")
             time.sleep(0.02)
-        yield announcement.split()[-1], psutil.Process(router.pid), worker
+        yield url_of(listener), psutil.Process(router.pid), worker
+
+
+def _be_the_router(settings: Settings, endpoint: str, listener: socket.socket) -> None:
+    start_logging("error", "router")
+    folder, state = Path(settings.model.model_path), open_store(settings.state, settings.model.model_path, 0)
+    with redirect_stdout(None):
+        run_frontend(settings, folder, Placeholder(listener), endpoint, state, StopSignal(), None)
 
 
 def _time_decisions(workers: int) -> tuple[float, float]:

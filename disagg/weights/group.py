@@ -2,13 +2,12 @@
 
 import asyncio
 import socket
-import subprocess
-import sys
 
 import msgspec
 
 from disagg.weights.errors import UpdateFailed
 from disagg.weights.orders import Join, Order, Probe, Receive, Report
+from engine.process.child import Child
 
 _START_SECONDS = 120  # to import torch on a busy host
 _PROBE_SECONDS = 5
@@ -24,14 +23,7 @@ class Group:
         self._link, theirs = socket.socketpair()
         self._link.setblocking(False)
         with theirs:
-            arguments = ["disagg.weights.receiver", str(theirs.fileno()), str(gpu)]
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", *arguments],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,  # gloo's greetings
-                pass_fds=[theirs.fileno()],
-                process_group=0,
-            )
+            self._receiver = Child("receiver", "disagg.weights.receiver:serve", gpu, sockets=[theirs])
 
     @property
     def is_busy(self) -> bool:
@@ -54,8 +46,9 @@ class Group:
     async def leave(self, reason: str) -> None:
         """An order in progress fails, and so do the trainer's broadcasts, instead of hanging."""
         self.left = self.left or reason
-        self._process.kill()
-        await asyncio.to_thread(self._process.wait)
+        self._receiver.kill()
+        while not self._receiver.has_ended():
+            await asyncio.sleep(0.01)
         if not self.is_busy:
             self._link.close()
 

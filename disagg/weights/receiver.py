@@ -5,7 +5,7 @@ It is a process because the router has no torch, and because only a kill ends a 
 
 import math
 import os
-import sys
+import socket
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any
@@ -16,7 +16,6 @@ from torch import Tensor, distributed
 from torch._C._distributed_c10d import PrefixStore, TCPStore
 from torch.distributed.distributed_c10d import _new_process_group_helper
 
-from disagg.lifeline import Parent
 from disagg.weights.orders import Join, Probe, Receive, Report
 
 _FOR_EVER = timedelta(days=7)  # the router keeps the deadlines
@@ -74,22 +73,20 @@ class Receiver:
             yield buffer[:size].cpu()
 
 
-def _serve(router: Parent, gpu: int) -> None:
+def serve(gpu: int, router: socket.socket) -> None:
     def say(report: Report) -> None:
-        router.say(msgspec.json.encode(report) + b"\n")
+        router.sendall(msgspec.json.encode(report) + b"\n")
 
+    torch.set_num_threads(1)
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # gloo's greetings
+    lines = router.makefile("rb")
     try:
         say(Report(done=False))  # torch is imported, so from here on it is the trainer that takes the time
-        receiver = Receiver(msgspec.json.decode(router.next_line(), type=Join), gpu, lambda: say(Report(done=False)))
+        receiver = Receiver(msgspec.json.decode(next(lines), type=Join), gpu, lambda: say(Report(done=False)))
         say(Report())
-        while True:
-            order = msgspec.json.decode(router.next_line(), type=Receive | Probe)
+        for line in lines:
+            order = msgspec.json.decode(line, type=Receive | Probe)
             say(receiver.probe() if isinstance(order, Probe) else receiver.receive(order))
     except Exception as error:  # torch's errors have no common base
         say(Report(error=str(error).partition("\n")[0][:400] or type(error).__name__, fatal=True))
     os._exit(1)  # a broken group's destructor may hang
-
-
-if __name__ == "__main__":
-    torch.set_num_threads(1)
-    _serve(Parent(sys.argv[1]), int(sys.argv[2]))

@@ -2,14 +2,18 @@
 
 import os
 import secrets
+import socket
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
 from disagg.sockets.addresses import host_and_port
 from engine.errors import LaunchError
+from engine.limits import GIB
+from engine.machine.memory import available_memory
 from engine.parallel.address import RendezvousAddress, listen_for_ranks
 from engine.settings import Settings
+from engine.weights.files import draft_folder, model_folder
 
 
 @dataclass(frozen=True)
@@ -27,20 +31,31 @@ def new_worker_id(settings: Settings) -> str:
     return f"{settings.fleet.disaggregation_mode}-{secrets.token_hex(4)}"
 
 
-def places_on_this_node(settings: Settings, cleanup: ExitStack) -> list[Place]:
-    count, spans_hosts = settings.parallel.ranks // settings.parallel.nnodes, settings.parallel.nnodes > 1
-    worker = "" if spans_hosts else new_worker_id(settings)
-    address = (
-        RendezvousAddress(*_address(settings.parallel.dist_init_addr or ""), spans_hosts=True) if spans_hosts else None
+def agreed(settings: Settings, ranks: int) -> Settings:
+    """Settle once, before any starts, whatever so many ranks on this host could each see differently."""
+    draft = settings.speculation.speculative_draft_model_path
+    return settings.replace(
+        model_path=str(model_folder(settings.model.model_path)),
+        speculative_draft_model_path=draft and str(draft_folder(draft)),
+        host_memory=settings.parallel.host_memory or available_memory() / GIB,
+        workers_per_host=max(settings.parallel.workers_per_host, ranks),
     )
+
+
+def places_on_this_node(settings: Settings, cleanup: ExitStack) -> list[tuple[Place, list[socket.socket]]]:
+    """Each with the listener of its group's store, if it is the rank that serves it."""
+    parallel = settings.parallel
+    count, spans_hosts = parallel.ranks // parallel.nnodes, parallel.nnodes > 1
+    worker = "" if spans_hosts else new_worker_id(settings)
+    address = _node_zero(parallel.dist_init_addr or "") if spans_hosts else None
     places = []
     for local_rank in range(count):
-        rank = settings.parallel.node_rank * count + local_rank
-        if settings.parallel.group_size > 1 and rank % settings.parallel.group_size == 0:
-            address = _hosted(address if address and spans_hosts else RendezvousAddress("127.0.0.1", 0), cleanup)
-        elif address:
-            address = replace(address, listener=None)
-        places.append(Place(worker, os.getpid(), rank, local_rank, address))
+        rank, listeners = parallel.node_rank * count + local_rank, []
+        if parallel.group_size > 1 and rank % parallel.group_size == 0:
+            address = address if address and spans_hosts else RendezvousAddress("127.0.0.1", 0)
+            listeners = [cleanup.enter_context(listen_for_ranks(address.host, address.port))]
+            address = replace(address, port=listeners[0].getsockname()[1])
+        places.append((Place(worker, os.getpid(), rank, local_rank, address), listeners))
     return places
 
 
@@ -61,17 +76,13 @@ def place_under_torchrun(
     life = f"baton/{variables['TORCHELASTIC_RESTART_COUNT']}"
     address = RendezvousAddress(variables["MASTER_ADDR"], int(variables["MASTER_PORT"]), size > local_size, prefix=life)
     if rank == 0 and variables.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
-        address = _hosted(address, cleanup)
+        listener = cleanup.enter_context(listen_for_ranks(address.host, address.port))
+        address = replace(address, listener=listener.fileno())
     return settings.replace(nnodes=size // local_size, node_rank=0), Place("", os.getpid(), rank, local_rank, address)
 
 
-def _hosted(address: RendezvousAddress, cleanup: ExitStack) -> RendezvousAddress:
-    listener = cleanup.enter_context(listen_for_ranks(address.host, address.port))
-    return replace(address, port=listener.getsockname()[1], listener=listener.fileno())
-
-
-def _address(text: str) -> tuple[str, int]:
+def _node_zero(text: str) -> RendezvousAddress:
     host, port = host_and_port(text)
     if not (host and port.isdecimal() and 0 < int(port) < 65536):
         raise LaunchError(f"--nnodes needs --dist-init-addr HOST:PORT, an address of node 0; got {text!r}")
-    return host, int(port)
+    return RendezvousAddress(host, int(port), spans_hosts=True)

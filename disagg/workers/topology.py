@@ -4,6 +4,12 @@ from itertools import accumulate
 
 from engine.settings import ParallelSettings, Settings
 
+ENGINE_MODULES = ("engine.assemble", "engine.grammar.compiler", "engine.grammar.process")  # to import before a fork
+
+
+def role_name(worker: Settings) -> str:
+    return "colocated" if worker.fleet.disaggregation_mode == "null" else worker.fleet.disaggregation_mode
+
 
 def serving_worker(settings: Settings) -> Settings:
     """A decode worker, or a colocated one if the fleet has no prefill workers."""

@@ -1,13 +1,12 @@
 """Turns grammars into matchers without blocking its caller: a bounded cache in front of a pool of compile processes."""
 
-import subprocess
-import sys
+import socket
 import threading
 from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
-from multiprocessing.connection import Pipe
+from multiprocessing.connection import Connection
 from pathlib import Path
 
 import msgspec
@@ -18,6 +17,7 @@ from engine.grammar.errors import GrammarError
 from engine.grammar.libraries import STACK_BYTES, Program, Vocabulary, complaint, has_ebnf
 from engine.grammar.matcher import Matcher
 from engine.grammar.spelling import Spelling
+from engine.process.child import Child, stop
 from engine.request import Grammar
 from engine.weights.tokenizer import load_tokenizer
 
@@ -120,7 +120,7 @@ class GrammarCompiler:
         (vocabulary, silent), (_, seconds, idle) = self._tokens, self._lanes[lane]
         with self._lock:
             process = idle.pop() if idle else None
-        process = process if process and not process.ended else _Process(vocabulary, 5 * lane)
+        process = process if process and not process.child.has_ended() else _Process(vocabulary, 5 * lane)
         if (answer := process.ask(grammar, seconds, wanted)) is None:
             return None
         idle.append(process)
@@ -157,29 +157,24 @@ def _load_tokens(folder: Path, vocab_size: int) -> tuple[Vocabulary, set[int]] |
 
 class _Process:
     def __init__(self, vocabulary: Vocabulary, niceness: int) -> None:
-        self._link, theirs = Pipe()
-        self._first_size = 0
+        ours, theirs = socket.socketpair()
         with theirs:
-            command = [sys.executable, "-P", "-m", "engine.grammar.process", str(theirs.fileno())]
-            self._process = psutil.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()])
-        self._process.nice(max(niceness, self._process.nice()))
+            self.child = Child("grammar", "engine.grammar.process:serve", niceness, sockets=[theirs])
+        self._link, self._first_size = Connection(ours.detach()), 0
         self._link.send_bytes(msgspec.msgpack.encode(vocabulary.pieces))
-
-    @property
-    def ended(self) -> bool:
-        return self._process.poll() is not None
 
     def ask(self, grammar: Grammar, seconds: float, wanted: Callable[[], bool]) -> list[Program] | str | None:
         """None if it was killed, at the limit or because nobody waits any more."""
         try:
-            limit = sum(self._process.cpu_times()[:2]) + seconds
+            process = psutil.Process(self.child.wait_for_pid())
+            limit = sum(process.cpu_times()[:2]) + seconds
             self._link.send_bytes(msgspec.msgpack.encode(grammar))
             while not self._link.poll(0.05):
-                if not wanted() or sum(self._process.cpu_times()[:2]) > limit:
+                if not wanted() or sum(process.cpu_times()[:2]) > limit:
                     self.close()
                     return None
             answer = msgspec.msgpack.decode(self._link.recv_bytes(), type=list[Program] | str)
-            size = self._process.memory_info().rss
+            size = process.memory_info().rss
             self._first_size = self._first_size or size
             if size > self._first_size + GROWTH_BYTES:
                 self.close()
@@ -189,6 +184,5 @@ class _Process:
             raise GrammarError("the process that was compiling it crashed, or ran out of memory") from None
 
     def close(self) -> None:
-        self._process.kill()
-        self._process.wait()
+        stop([self.child])
         self._link.close()

@@ -1,14 +1,12 @@
-"""A compile process: it rewrites a grammar, tries one that could crash or hang, and takes nothing with it if it dies.
-
-It ends when its socket closes, so none outlives its worker.
-"""
+"""A compile process: it rewrites a grammar, tries one that could crash or hang, and may die doing so."""
 
 import importlib
 import os
 import resource
-import signal
+import socket
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
 
 import msgspec
@@ -24,18 +22,15 @@ COMPILED_BYTES = 64 << 20  #: A compiled EBNF grammar
 SAFE_CHARACTERS = 1 << 16  # of Lark: too few to overflow a stack, and llguidance's own limits bound the rest
 
 
-def main(descriptor: str) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group, and the worker decides
+def serve(niceness: int, worker: socket.socket) -> None:
+    os.nice(niceness)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     threading.stack_size(STACK_BYTES // 2)  # so that a grammar too deep for the worker crashes here
     sys.setrecursionlimit(10_000)
-    link = Connection(int(descriptor))
-    try:
-        vocabulary = Vocabulary(msgspec.msgpack.decode(link.recv_bytes()))
-        while grammar := msgspec.msgpack.decode(link.recv_bytes(), type=Grammar):
-            threading.Thread(target=_answer, args=(link, grammar, vocabulary)).start()  # this one waits for the close
-    finally:
-        os._exit(0)
+    link, thread = Connection(worker.detach()), ThreadPoolExecutor(1)
+    vocabulary = Vocabulary(msgspec.msgpack.decode(link.recv_bytes()))
+    while grammar := msgspec.msgpack.decode(link.recv_bytes(), type=Grammar):
+        thread.submit(_answer, link, grammar, vocabulary).result()
 
 
 def _answer(link: Connection, grammar: Grammar, vocabulary: Vocabulary) -> None:
@@ -70,7 +65,3 @@ def _tried(grammar: Grammar, vocabulary: Vocabulary) -> list[Program]:
 def _limit_memory(size: int) -> None:
     hard = resource.getrlimit(resource.RLIMIT_AS)[1]
     resource.setrlimit(resource.RLIMIT_AS, (size if hard < 0 else min(size, hard), hard))
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])

@@ -30,13 +30,12 @@ class Site:
 
     def start_router(self):
         flags = (*FLAGS, "--worker-endpoint", "tcp://0.0.0.0:30001", "--incremental-streaming-output")
-        self.router = self._start("router", lambda: Fleet(self.model, *flags, command="router"))
+        self.router = self._start("router", lambda: Fleet(self.model, *flags, command="router", cold=True))
 
     def start_worker(self, role, *more):
         flags = ("--router", "tcp://router:30001", "--disaggregation-mode", role, "--chunked-prefill-size", 64)
-        return self._start(
-            role, lambda: Command("worker", "--model-path", self.model, *FLAGS, *ALL_REMOTE, *flags, *more)
-        )
+        flags = ("--model-path", self.model, *FLAGS, *ALL_REMOTE, *flags, *more)
+        return self._start(role, lambda: Command("worker", *flags, cold=True))  # a fork would be on this host
 
     def ready(self):
         return {each["role"]: each["pid"] for each in self.router.workers() if each["state"] == "ready"}

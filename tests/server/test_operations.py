@@ -35,7 +35,7 @@ def fleet(tiny, tmp_path_factory):
     flags = ("--api-key", API_KEY, "--admin-api-key-file", key_file, "--cluster-key", CLUSTER_KEY, *ALL_REMOTE)
     flags += ("--worker-endpoint", endpoint, "--max-queued-requests", QUEUE, "--log-level", "debug")
     flags += ("--status-interval", 0.2, "--speculative-algorithm", "NGRAM", "--speculative-num-steps", 2)
-    with Fleet(tiny, *flags, key=API_KEY) as fleet:
+    with Fleet(tiny, *flags, key=API_KEY, cold=True) as fleet:
         yield fleet
     assert fleet.process.returncode == 0  # no thread or socket of the TCP links held it up
 

@@ -1,16 +1,25 @@
 """The defaults on a host with GPUs."""
 
+import os
+
 import pytest
 
 from baton.cli import serve, worker
 from baton.options import gpus
 from disagg.workers.topology import workers_on_one_host
+from engine.errors import LaunchError
+
+
+def pretended_count():
+    print("a warning")
+    return int(os.environ["TEST_GPUS"])
 
 
 def parsed(monkeypatch, count, flags="", command=serve, **variables):
     """The child that counts GPUs really runs."""
     monkeypatch.setattr(gpus, "_has_driver", lambda: True)
-    monkeypatch.setattr(gpus, "_ASK_TORCH", f"print('a warning'); print({count})")
+    monkeypatch.setattr(gpus, "_ASK_TORCH", "tests.baton.cli.test_gpus:pretended_count")
+    monkeypatch.setenv("TEST_GPUS", str(count))
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     return command.parse(["--model-path", "m", *flags.split()], variables)
 
@@ -65,6 +74,11 @@ def test_cpus_keep_their_own_defaults(monkeypatch, count, flags):
     settings = parsed(monkeypatch, count, flags)
     assert (settings.fleet.prefill_workers, *defaults_of(settings)) == (1, 0.7, 512)
     assert settings.compute.device != "cuda"
+
+
+def test_a_count_that_fails_says_why(monkeypatch):
+    with pytest.raises(LaunchError, match=r"cannot count the GPUs: ValueError: .*'many'"):
+        parsed(monkeypatch, "many")
 
 
 def test_torch_is_asked_rightly(monkeypatch):

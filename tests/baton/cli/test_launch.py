@@ -14,6 +14,7 @@ import pytest
 
 from engine.weights.files import model_folder
 from tests.fleet import LAUNCH_SECONDS, SMALL_MODEL, Command, Fleet
+from tests.processes import alive, named
 from tests.server.streams import all_events, open_stream
 
 CONFIGS = Path(__file__).parents[3] / "configs"
@@ -36,16 +37,10 @@ def free_port() -> int:
         return probe.getsockname()[1]
 
 
-def both_workers(command: Command) -> list[psutil.Process]:
-    launcher = psutil.Process(command.process.pid)
-    return command.wait_until(lambda: len(children := launcher.children()) == 2 and children)
-
-
-def alive(process: psutil.Process) -> bool:
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
+def family(command: Command, *names: str) -> list[psutil.Process]:
+    """All that a launch has started, as soon as these are among them."""
+    command.wait_until(lambda: all(named(name, command.processes()) for name in names), LAUNCH_SECONDS)
+    return [each for each in command.processes() if each.pid != command.process.pid]
 
 
 def failure(command: Command) -> str:
@@ -90,16 +85,17 @@ def test_a_frozen_worker_is_killed_and_restarted_but_one_that_wakes_soon_rejoins
 
 def test_too_little_memory(temp: Path) -> None:
     with serve("--host-memory", 0.2, temp=temp) as command:
-        workers = both_workers(command)
+        family(command, "fork server")
         assert "not enough memory" in failure(command)
-    assert not any(map(alive, workers)) and not list(temp.glob("baton-*"))
+        assert not command.processes()
+    assert not list(temp.glob("baton-*"))
 
 
 def test_health_waits_for_every_worker_and_a_death_ends_the_launch(temp: Path) -> None:
     port = free_port()
     with serve("--port", port, temp=temp) as command:
-        workers = both_workers(command)
-        (prefill,) = command.wait_until(lambda: [each for each in workers if "prefill" in each.cmdline()])
+        workers = family(command, "prefill", "decode")
+        (prefill,) = named("prefill", workers)
         prefill.suspend()
         with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=60, trust_env=False) as http:
             command.wait_until(lambda: http.get("/ready").status_code == 200, LAUNCH_SECONDS)
@@ -110,22 +106,22 @@ def test_health_waits_for_every_worker_and_a_death_ends_the_launch(temp: Path) -
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
-@pytest.mark.parametrize("moment", ["spawned", "loading"])
+@pytest.mark.parametrize("moment", ["importing", "loading"])
 def test_a_signal_during_the_launch_leaves_nothing(temp: Path, number: int, moment: str) -> None:
     with serve(temp=temp) as command:
-        workers = both_workers(command)
+        family(command, *(["fork server"] if moment == "importing" else ["prefill", "decode"]))
         if moment == "loading":
             command.wait_until(lambda: "Loading" in command.log())
         assert list(temp.glob("baton-*"))
         os.killpg(command.process.pid, number)  # as a terminal does
         assert command.process.wait(30) == (-number if number == signal.SIGKILL else 0)
-        command.wait_until(lambda: not any(map(alive, workers)))
+        command.wait_until(lambda: not command.processes())
         assert not list(temp.glob("baton-*")) and "Traceback" not in command.log()
 
 
 def test_ctrl_c_ends_open_streams_and_leaves_nothing(temp: Path) -> None:
     with Fleet(SMALL_MODEL, "--max-total-tokens", 4096, env={"TMPDIR": str(temp)}) as fleet:
-        workers = both_workers(fleet)
+        workers = family(fleet, "fork server", "prefill", "decode")
         assert f"curl {fleet.url}/v1/chat/completions" in fleet.log()
         with open_stream(fleet, "/generate", text="Once", sampling_params=ENDLESS) as events:
             next(events)
@@ -134,6 +130,26 @@ def test_ctrl_c_ends_open_streams_and_leaves_nothing(temp: Path) -> None:
         assert last["meta_info"]["finish_reason"]["type"] == "abort" and last["output_ids"]
         assert fleet.process.wait(30) == 0
         assert not any(map(alive, workers)) and not list(temp.glob("baton-*")) and "Traceback" not in fleet.log()
+
+
+def test_a_fleet_outlives_its_fork_server(tiny: Path, temp: Path) -> None:
+    with Fleet(tiny, "--dp-size", 2, "--prefill-workers", 0, env={"TMPDIR": str(temp)}) as fleet:
+        request = {"input_ids": [5], "sampling_params": {"regex": "[a-z]{9}", "sampling_seed": 1}}
+        (server,), ranks = named("fork server", fleet.processes()), {each["pid"] for each in fleet.workers()}
+        assert server.num_threads() == 1 and {psutil.Process(pid).ppid() for pid in ranks} == {server.pid}
+        server.kill()
+        fleet.wait_until(lambda: not alive(server))
+        reply = fleet.generate(**request)["output_ids"]  # its grammar needs a new process
+        assert {each["pid"] for each in fleet.workers()} == ranks
+        os.kill(min(ranks), signal.SIGKILL)
+        fleet.wait_until(
+            lambda: [(each["pid"] in ranks, each["state"]) for each in fleet.workers()] == [(False, "ready")] * 2,
+            LAUNCH_SECONDS,
+        )
+        assert fleet.generate(**request)["output_ids"] == reply
+        fleet.process.kill()
+        fleet.wait_until(lambda: not fleet.processes())
+        assert not list(temp.glob("baton-*")) and "Traceback" not in fleet.log()
 
 
 def test_a_router_and_a_worker_started_apart(temp: Path) -> None:

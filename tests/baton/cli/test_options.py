@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 import tempfile
@@ -6,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from baton.cli import main, module_of, serve, worker
+from baton.launch import supervisor
 from baton.launch.network import checked_endpoint
-from baton.options.variables import from_environment, to_environment
 from baton.plan.scenario import Scenario
 from engine.errors import LaunchError
 from engine.settings import FleetSettings, Settings
@@ -103,10 +104,23 @@ def test_only_a_near_miss_among_variables_gets_a_warning(capsys: pytest.CaptureF
     assert capsys.readouterr().err == "baton: ignoring BATON_MODEL_PTH; did you mean BATON_MODEL_PATH?\n"
 
 
+def report_settings(settings: Settings) -> list[object]:
+    return [settings.flat(), os.environ.get("BATON_API_KEY")]
+
+
+def received_by_a_worker(settings: Settings, monkeypatch: pytest.MonkeyPatch) -> Settings:
+    monkeypatch.setattr(supervisor, "_TARGET", f"{__name__}:report_settings")
+    child = supervisor._Worker(settings, "").child
+    assert child.has_ended(within=60)
+    values, inherited_key = child.news["result"]
+    assert inherited_key is None
+    return Settings.of(**values)
+
+
 def test_a_child_gets_exactly_its_settings(monkeypatch: pytest.MonkeyPatch) -> None:
     monkeypatch.setenv("BATON_THREADS", "7")
     settings = Settings.of(model_path="a b", host_memory=1 / 3, disable_graph=True, disaggregation_mode="decode")
-    assert Settings.of(**from_environment(to_environment(settings))) == settings
+    assert received_by_a_worker(settings, monkeypatch) == settings
 
 
 def test_a_tcp_endpoint_needs_the_cluster_key_and_a_local_one_a_private_folder() -> None:
@@ -192,7 +206,7 @@ def test_an_empty_variable_never_leaves_a_server_open() -> None:
 def test_a_worker_gets_the_cluster_key_alone(monkeypatch: pytest.MonkeyPatch) -> None:
     monkeypatch.setenv("BATON_API_KEY", "inherited")
     settings = Settings.of(api_key="client", admin_api_key="admin", cluster_key=KEY)
-    assert Settings.of(**from_environment(to_environment(settings))) == Settings.of(cluster_key=KEY)
+    assert received_by_a_worker(settings, monkeypatch) == Settings.of(cluster_key=KEY)
     assert worker.parse(["--api-key-file", "/only/on/the/router"], {}) == Settings()
     assert repr(settings) == repr(Settings()) and settings.public() == Settings().public()
 

@@ -56,16 +56,22 @@ if "no-guard" in FAULTS or "skip-forward" in FAULTS:
     loop.Loop.step = faulty_step
 
 if "turnstile" in FAULTS:  # a worker takes only as many steps as a file allows its role
-    plan, steps_taken = Scheduler.plan, 0
+    from disagg.workers import rank
+
+    plan, steps_taken, roles, health = Scheduler.plan, 0, [], rank.Health
+
+    def note_role(fleet, name):
+        roles.append(fleet.disaggregation_mode)
+        return health(fleet, name)
 
     def gated_plan(self):
         global steps_taken
-        allowed = json.loads(Path(os.environ["TEST_TURNSTILE"]).read_text())[os.environ["BATON_DISAGGREGATION_MODE"]]
+        allowed = json.loads(Path(os.environ["TEST_TURNSTILE"]).read_text())[roles[0]]
         planned = plan(self) if steps_taken < allowed else Planned(Plan(), [])
         steps_taken += bool(planned.tables)
         return planned
 
-    Scheduler.plan = gated_plan
+    Scheduler.plan, rank.Health = gated_plan, note_role
 
 if "slow-rank" in FAULTS:  # the second rank of a worker is late to learn of each new state
     from disagg.workers import rank

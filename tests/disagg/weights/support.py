@@ -3,9 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
-
 from tests.disagg.weights.trainer import PROMPT, weights_of
+from tests.processes import named
 
 LONG = {"max_position_embeddings": 65536}  # room for a request that is still running when a test needs it to be
 POOL = ("--max-total-tokens", 66000, "--threads", 1)
@@ -59,8 +58,7 @@ def announcement(folder, names, group="trainer"):
 
 
 def receivers(fleet):
-    children = psutil.Process(fleet.process.pid).children()
-    return [child for child in children if "disagg.weights.receiver" in child.cmdline()]
+    return named("receiver", fleet.processes())
 
 
 def holds_one_copy(store):

@@ -34,8 +34,7 @@ def port():
 
 
 def kill_all(command):
-    parent = psutil.Process(command.process.pid)
-    family = [parent, *parent.children(recursive=True)]
+    family = command.processes()
     for action in (psutil.Process.suspend, psutil.Process.kill):
         for process in family:
             with suppress(psutil.NoSuchProcess):

@@ -4,8 +4,6 @@ import os
 import secrets
 import signal
 
-import psutil
-
 from engine.machine.shared_files import SharedFiles
 from tests.checkpoints import tiny_model
 from tests.engines import mixed_jobs, replies_of
@@ -53,8 +51,7 @@ def test_workers_share_the_target_and_the_drafter_for_as_long_as_they_live(tmp_p
         assert the_one_copy(fleet) == updated
         assert_same_bits(served(fleet, JOBS), after)
 
-        parent = psutil.Process(fleet.process.pid)
-        family = [parent, *parent.children(recursive=True)]
+        family = fleet.processes()
         for number in (signal.SIGSTOP, signal.SIGKILL):  # so that none cleans up after another
             for process in family:
                 process.send_signal(number)

@@ -4,13 +4,9 @@ Tests start it with `Remote`, and call the methods of `Trainer` in it.
 """
 
 import json
-import os
-import select
 import shutil
 import signal
 import socket
-import subprocess
-import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -18,10 +14,14 @@ from datetime import timedelta
 from pathlib import Path
 
 import httpx
+import psutil
 import torch
 from safetensors.torch import load_file
 from torch import distributed
 from torch.distributed.distributed_c10d import _new_process_group_helper, _world
+
+from engine.process.child import stop
+from tests.processes import Forked, wait_until
 
 SECONDS = 90
 PROMPT = list(range(40, 80))
@@ -215,8 +215,13 @@ class Remote:
     """`with Remote(url) as trainer: trainer.join()` calls `Trainer.join` in a process of its own."""
 
     def __init__(self, url):
-        command = [sys.executable, "-P", __file__, url]
-        self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        ours, theirs = socket.socketpair()
+        with ours, theirs:
+            ours.settimeout(SECONDS)
+            self.process, self._link = (
+                Forked("trainer", f"{__name__}:serve", url, sockets=[theirs]),
+                ours.makefile("rw"),
+            )
 
     def __enter__(self):
         return self
@@ -225,34 +230,30 @@ class Remote:
         self.kill()
 
     def kill(self):
-        self.process.kill()
-        self.process.wait()
-        self.process.stdin.close()
-        self.process.stdout.close()
+        stop([self.process])
+        self._link.close()
 
     def freeze(self):
         self.process.send_signal(signal.SIGSTOP)
-        os.waitpid(self.process.pid, os.WUNTRACED)
+        wait_until(lambda: psutil.Process(self.process.pid).status() == psutil.STATUS_STOPPED)
 
     def thaw(self):
         self.process.send_signal(signal.SIGCONT)
 
     def __getattr__(self, method):
         def call(*arguments, **options):
-            print(json.dumps([method, arguments, options], default=str), file=self.process.stdin, flush=True)
-            assert select.select([self.process.stdout], [], [], SECONDS)[0], f"the trainer hangs in {method}"
-            line = self.process.stdout.readline()
+            print(json.dumps([method, arguments, options], default=str), file=self._link, flush=True)
+            line = self._link.readline()
             assert line, f"the trainer crashed in {method}"
             return json.loads(line)
 
         return call
 
 
-if __name__ == "__main__":
-    answers = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)  # gloo prints
+def serve(url, link):
+    answers = link.makefile("w")
     distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)  # the training world
-    trainer = Trainer(sys.argv[1])
-    for line in sys.stdin:
+    trainer = Trainer(url)
+    for line in link.makefile():
         method, arguments, options = json.loads(line)
         print(json.dumps(getattr(trainer, method)(*arguments, **options)), file=answers, flush=True)

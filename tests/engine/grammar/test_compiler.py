@@ -1,9 +1,7 @@
 """A bad or slow grammar costs only its own request."""
 
-import socket
 import subprocess
 import sys
-import time
 from concurrent.futures import wait
 from contextlib import closing, suppress
 from itertools import count
@@ -15,32 +13,27 @@ from engine.grammar.compiler import QUICK_SECONDS, GrammarCompiler, GrammarError
 from engine.request import Grammar
 from tests.checkpoints import EOS, VOCAB
 from tests.engine.grammar.support import WAIT_SECONDS, allowed, grammar, ids_of, matcher, matches
+from tests.processes import alive, named, wait_until
 
 # Proving that no two of its branches overlap takes minutes.
 SLOW = grammar({"oneOf": [{"type": "string", "pattern": f"^{index}$"} for index in range(4000)]})
 
 
-def wait_until(predicate):
-    deadline = time.monotonic() + WAIT_SECONDS
-    while not (result := predicate()):
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
-    return result
-
-
 def gone(process):
-    with suppress(psutil.NoSuchProcess):
-        return process.status() == psutil.STATUS_ZOMBIE
-    return True
+    return not alive(process)
+
+
+def compile_processes(parent=None):
+    return named("grammar", psutil.Process(parent).children(recursive=True))
 
 
 @pytest.fixture
 def started(tiny):
     """A compiler of the test's own, and what lists its processes."""
-    before = set(psutil.Process().children())
+    before = set(compile_processes())
 
     def processes():
-        return [each for each in psutil.Process().children() if each not in before and not gone(each)]
+        return [each for each in compile_processes() if each not in before]
 
     with closing(GrammarCompiler(tiny, VOCAB, seconds=WAIT_SECONDS)) as compiler:
         assert not processes()
@@ -82,11 +75,11 @@ def test_slow_compiles_give_way_and_end_with_their_last_request(started):
 
 
 def test_a_compile_is_killed_at_the_time_limit(tiny):
-    before = set(psutil.Process().children())
+    before = set(compile_processes())
     with closing(GrammarCompiler(tiny, VOCAB, seconds=0.2)) as compiler:
         with pytest.raises(GrammarError, match=r"within the limit of 0\.2 s"):
             compiler.matcher(SLOW).result(WAIT_SECONDS)
-        assert set(psutil.Process().children()) == before
+        assert set(compile_processes()) == before
 
 
 def test_a_compile_that_gets_no_cpu_is_waited_for_and_a_crash_is_not_remembered(started):
@@ -101,7 +94,7 @@ def test_a_compile_that_gets_no_cpu_is_waited_for_and_a_crash_is_not_remembered(
     assert matches(compiler, "b", "b", "regex")
     (child,) = processes()
     child.kill()
-    wait_until(lambda: gone(child) and child.num_threads() == 1)
+    wait_until(lambda: not child.is_running())
     assert matches(compiler, "c", "c", "regex")
 
 
@@ -159,7 +152,7 @@ GrammarCompiler(Path(sys.argv[1]), {VOCAB}).matcher(Grammar("json_schema", input
     with subprocess.Popen([sys.executable, "-P", "-c", script, tiny], stdin=subprocess.PIPE, text=True) as worker:
         try:
             print(SLOW.source, file=worker.stdin, flush=True)
-            child = in_the_slow_lane(psutil.Process(worker.pid).children)
+            child = in_the_slow_lane(lambda: compile_processes(worker.pid))
         finally:
             worker.kill()
     wait_until(lambda: gone(child))
@@ -184,9 +177,11 @@ def test_each_grammar_has_its_own_end_tokens(compiler):
 
 
 def test_a_compile_process_whose_worker_dies_while_it_starts_leaves_no_traceback():
-    ours, theirs = socket.socketpair()
-    ours.close()
-    with theirs:
-        command = [sys.executable, "-m", "engine.grammar.process", str(theirs.fileno())]
-        done = subprocess.run(command, pass_fds=[theirs.fileno()], capture_output=True, text=True, timeout=60)
+    script = """
+import os, socket
+from engine.process.child import Child
+Child("grammar", "engine.grammar.process:serve", 0, sockets=socket.socketpair()[:1])
+os._exit(0)
+"""
+    done = subprocess.run([sys.executable, "-P", "-c", script], capture_output=True, text=True, timeout=60)
     assert (done.returncode, done.stderr) == (0, "")

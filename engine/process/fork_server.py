@@ -1,0 +1,189 @@
+"""The process that every child is forked from, so that a launch imports torch once. It runs no thread and no model.
+
+multiprocessing's forkserver would run the caller's `__main__` again, search the working folder for modules, unpickle
+from a listening socket, and report every child as dead if it were killed itself.
+"""
+
+import atexit
+import fcntl
+import gc
+import inspect
+import json
+import os
+import pkgutil
+import re
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import traceback
+from contextlib import ExitStack, suppress
+from importlib import import_module
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from engine.errors import LaunchError
+
+
+class ForkServer:
+    """The way to the server, which a process shares with its children. It starts when needed, and again if it dies."""
+
+    def __init__(self) -> None:
+        self.requests: socket.socket | None = None
+        self.pid = 0
+        self.process: subprocess.Popen[bytes] | None = None  # unless a parent started it
+        self._lock = threading.Lock()
+
+    def request(self, modules: list[str], folder: str, descriptors: list[int]) -> None:
+        def send(requests: socket.socket) -> None:
+            inherited = [requests.fileno(), here, 1, 2]
+            socket.send_fds(requests, [json.dumps([modules, folder]).encode()], inherited + descriptors)
+
+        with self._lock, ExitStack() as cleanup:
+            cleanup.callback(os.close, here := os.open(".", os.O_PATH))
+            try:
+                send(self.requests or self._start())
+            except ConnectionError:
+                send(self._start())
+        self.wake()
+
+    def wake(self) -> None:
+        """A stopped server would start no child, and report no death."""
+        with suppress(OSError):
+            os.kill(self.pid, signal.SIGCONT)
+
+    def close(self) -> None:
+        if self.requests:
+            self.requests.close()
+        if self.process:
+            with suppress(subprocess.TimeoutExpired):
+                self.process.wait(0.5)  # any longer, and it is in the middle of an import
+            self.process.kill()
+            self.process.wait()
+        self.requests = self.process = None
+
+    def _start(self) -> socket.socket:
+        self.close()
+        ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with theirs:
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-c", f"import {__name__} as it; it.serve({theirs.fileno()})"],
+                stdin=subprocess.DEVNULL,
+                env=environment() | {"OPENBLAS_NUM_THREADS": "1"},  # or importing numpy starts threads
+                pass_fds=[theirs.fileno()],
+                process_group=0,  # Ctrl-C reaches only the command, which stops things in order
+            )
+        self.requests, self.pid = ours, self.process.pid
+        return ours
+
+
+server = ForkServer()
+atexit.register(server.close)
+
+
+def environment() -> dict[str, str]:
+    """Less Baton's keys. A child that needs one finds it in its arguments."""
+    return {name: value for name, value in os.environ.items() if not re.fullmatch("BATON_.*_KEY", name)}
+
+
+def serve(descriptor: int) -> None:
+    """Until every process that could ask for a child has gone."""
+    _set_name("fork server")
+    gc.disable()  # collections would be a tenth of an import's time
+    server.pid, requests, (woken, alarm) = os.getpid(), socket.socket(fileno=descriptor), socket.socketpair()
+    alarm.setblocking(False)
+    signal.set_wakeup_fd(alarm.fileno())
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    children: dict[int, Connection] = {}
+    folders = set()
+    while True:
+        if woken in wait([woken, requests]):
+            woken.recv(4096)
+            for pid in list(children):
+                if (ended := os.waitpid(pid, os.WNOHANG))[0]:
+                    with children.pop(pid) as reports:
+                        _report(reports, code=os.waitstatus_to_exitcode(ended[1]))
+            continue
+        message, descriptors, _, _ = socket.recv_fds(requests, 1 << 16, 64)
+        if not message:
+            break
+        (modules, folder), reports = json.loads(message), Connection(descriptors.pop(4))
+        folders.add(folder)
+        try:
+            for module in modules:
+                import_module(module)
+            gc.freeze()  # so that a child's collections leave these pages shared
+            if not (pid := os.fork()):
+                signal.set_wakeup_fd(-1)
+                signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+                unused: list[Any] = [requests, woken, alarm, *children.values()]
+                for each in unused:
+                    each.close()
+                _be_a_child(reports, *descriptors)
+            children[pid] = reports
+        except Exception as error:  # a broken install, or no memory or process slot
+            with reports:
+                _report_failure(reports, error)
+        for each in descriptors:
+            os.close(each)
+    for folder in filter(None, folders):
+        shutil.rmtree(folder, ignore_errors=True)
+    for pid in children:
+        os.waitpid(pid, 0)
+    os._exit(0)  # taking torch down in order takes most of a second
+
+
+def _be_a_child(reports: Connection, requests: int, here: int, out: int, err: int, lifeline: int, *more: int) -> None:
+    code = 1
+    try:
+        # The kernel kills this process, even stopped or wedged, once its parent writes to this pipe or closes it.
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, os.getpid())
+        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+        if wait([lifeline], 0):
+            return
+        os.setpgid(0, 0)
+        os.fchdir(here)
+        os.dup2(out, 1)
+        os.dup2(err, 2)
+        name, target, arguments, variables = json.loads(reports.recv_bytes())
+        _set_name(name)
+        _report(reports, pid=os.getpid())
+        os.environ.clear()
+        os.environ.update(variables)
+        server.requests = socket.socket(fileno=requests)
+        gc.enable()
+        function = pkgutil.resolve_name(target)
+        parameters = inspect.signature(function, eval_str=True).parameters.values()
+        types = [Any if each.annotation is each.empty else each.annotation for each in parameters]
+        result = function(*map(msgspec.convert, arguments, types), *(socket.socket(fileno=each) for each in more))
+        _report(reports, result=result)
+        code = 0
+    except BaseException as error:
+        _report_failure(reports, error)
+    finally:
+        os._exit(code)  # the destructor of a broken collective may hang
+
+
+def _set_name(name: str) -> None:
+    with suppress(OSError):
+        Path("/proc/self/comm").write_text(name)
+
+
+def _report(reports: Connection, **news: object) -> None:
+    with suppress(OSError):  # the parent has gone
+        reports.send_bytes(json.dumps(news).encode())
+
+
+def _report_failure(reports: Connection, error: BaseException) -> None:
+    """Short enough for a socket's buffer, so that a dying child never waits for its parent."""
+    expected = isinstance(error, LaunchError)
+    reason = str(error) if expected else f"{type(error).__name__}: {error}"
+    _report(
+        reports, reason=reason.partition("\n")[0][:4000], traceback="" if expected else traceback.format_exc()[-4000:]
+    )
