@@ -82,10 +82,9 @@ def run_rank(settings: Settings, place: Place) -> None:
             worker = _worker(settings, info, engine, session, sockets, (group or engine).progress, cleanup)
             if group and parallel.pools_tokens:
                 listener = sockets.listen(".wake")
-                others = map(
-                    sockets.dial, set(group.rendezvous.exchange("wake", listener.endpoint)) - {listener.endpoint}
-                )
-                worker.run(GroupSleeper(sockets, listener, list(others), lambda: group.votes, worker.links.counters))
+                endpoints = group.rendezvous.exchange("wake", listener.endpoint)
+                others = [sockets.dial(each) for each in endpoints if each != listener.endpoint]
+                worker.run(GroupSleeper(sockets, listener, others, lambda: group.votes, worker.links.counters))
             else:
                 worker.run(IdleSleeper(sockets))
         except KeyboardInterrupt:

@@ -57,11 +57,8 @@ class Worker:
     read_weights: Callable[[wire.ReadWeights], wire.WeightBytes | None] = lambda request: None
 
     def __post_init__(self) -> None:
-        self._scheduler, self._tracer, self._clock = (
-            self.engine.loop.scheduler,
-            self.engine.loop.tracer,
-            self.session.clock,
-        )
+        self._scheduler, self._tracer = self.engine.loop.scheduler, self.engine.loop.tracer
+        self._clock = self.session.clock
         self.admission = Admission(self._scheduler, self.compile, self.registration.vocab_size, self._clock)
         self.reconciler = Reconciler(self._scheduler, self.download)
         self._offer: wire.State | None = None
