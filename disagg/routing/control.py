@@ -42,7 +42,7 @@ class Control:
         self.state = wire.State(stamp(), store.desired.weights, store.desired.paused)
         self.calls: deque[Call] = deque()
         self.expects_workers = True  # so an update waits for one that is being restarted
-        self._membership, self._requests, self._store, self._stamp = membership, requests, store, stamp
+        self._membership, self._requests, self.store, self._stamp = membership, requests, store, stamp
         self._is_swapping = False
         self._newest = self.state.weights  # that any rank has registered with
         membership.draining.update(store.desired.drained)
@@ -63,9 +63,9 @@ class Control:
     def vet(self, message: wire.Register) -> None:
         """Raises Refused if serving with this rank would undo what an operator asked for."""
         theirs, has, wanted = message.identity, message.applied.weights, self.state.weights
-        if self._store.is_fresh and has.is_newer_than(wanted):
+        if self.store.is_fresh and has.is_newer_than(wanted):
             raise wire.Refused(f"weights {has.version!r} are from before the router's --fresh launch; start it again")
-        if (origin := self._store.desired.origin) and not self._membership.identity:
+        if (origin := self.store.desired.origin) and not self._membership.identity:
             # A trainer may save each step over the launch checkpoint.
             is_known = has.file or theirs.checkpoint in (origin.checkpoint, wanted.digest)
             if theirs.model != origin.model or not is_known:
@@ -92,21 +92,14 @@ class Control:
 
     def drain(self, worker: str) -> None:
         """Raises UpdateFailed."""
-        if worker not in (drained := self._store.desired.drained):
+        if worker not in (drained := self.store.desired.drained):
             self._save(drained=(*drained, worker)[-MOST_DRAINS:])
             self._membership.draining.difference_update(drained[: 1 - MOST_DRAINS])
-
-    def is_drained(self, worker: str) -> bool:
-        return worker in self._store.desired.drained
 
     def forget_drain(self, worker: str) -> None:
         """The worker is ending, so its id will not be seen again."""
         with suppress(UpdateFailed):
-            self._save(drained=tuple(each for each in self._store.desired.drained if each != worker))
-
-    @property
-    def has_buckets(self) -> bool:
-        return self._store.desired.has_buckets
+            self._save(drained=tuple(each for each in self.store.desired.drained if each != worker))
 
     def note_buckets(self, has_buckets: bool) -> None:
         with suppress(UpdateFailed):  # their commit could not be saved either, and will say so
@@ -193,13 +186,13 @@ class Control:
 
     def _save_weights(self, weights: wire.Weights, **changes: Any) -> None:
         identity = self._membership.identity
-        origin = Origin(identity.model, identity.checkpoint) if identity else self._store.desired.origin
+        origin = Origin(identity.model, identity.checkpoint) if identity else self.store.desired.origin
         self._save(weights=weights, origin=origin, **changes)
 
     def _save(self, **changes: Any) -> None:
-        if (desired := replace(self._store.desired, **changes)) != self._store.desired:
+        if (desired := replace(self.store.desired, **changes)) != self.store.desired:
             try:
-                self._store.save(desired)
+                self.store.save(desired)
             except OSError as error:
                 raise UpdateFailed(str(error)) from None
 

@@ -235,8 +235,8 @@ class Fleet:
             self._lose(member, "its socket is closed")
             for rank in (others := self.membership.ranks_of(member.info.worker)):
                 self._tell(rank, self._heartbeat)  # ranks die together, and only a send finds a closed socket
-            if not others and not self.control.is_drained(member.info.worker):  # its connection may mend
-                self.membership.draining.discard(member.info.worker)
+            if not others and member.info.worker not in self.control.store.desired.drained:
+                self.membership.draining.discard(member.info.worker)  # its connection may mend
         self._unreachable.remove(id)
 
     def _refuse(self, sender: str, reason: Exception) -> None:

@@ -23,22 +23,16 @@ class MaskBudget:
             size = len(token.mask) + len(token.mask_logprobs)
             if self._spent[record] + size > self._most_each:
                 why = f"the masks passed the budget of {self._most_each} bytes (--max-mask-bytes); {_ADVICE}"
-                return replace(
-                    output, tokens=output.tokens[:index], finish=Finish("refused", why, "return_sampling_mask")
-                )
+                refusal = Finish("refused", why, "return_sampling_mask")
+                return replace(output, tokens=output.tokens[:index], finish=refusal)
             self._spent[record] += size
             self._total += size
         return output
 
     def evictions(self) -> Iterator[tuple[Record, Finish]]:
         """The open requests to end, largest first, while all together have too much."""
-        while self._total > self._most_in_all:
-            if not (
-                largest := max(
-                    (each for each in self._spent if not each.finish), key=self._spent.__getitem__, default=None
-                )
-            ):
-                return
+        while self._total > self._most_in_all and (running := [each for each in self._spent if not each.finish]):
+            largest = max(running, key=self._spent.__getitem__)
             self.release(largest)
             why = f"open requests have over {self._most_in_all} bytes of masks (--max-total-mask-bytes)"
             yield largest, Finish("error", f"{why}, and this one had the most; {_ADVICE}")

@@ -5,7 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from disagg import wire
 from engine.identity import Identity
@@ -51,7 +51,6 @@ class Member:
     reports: int = 0
 
     def status(self, follower: int, draining: bool) -> WorkerStatus:
-        stats, registration = self.stats, self.registration
         return WorkerStatus(
             id=self.info.worker,
             role=self.info.role,
@@ -60,15 +59,10 @@ class Member:
             pid=self.info.pids[follower],
             worker_pid=self.info.worker_pid,
             state="draining" if draining else "ready" if self.has_caught_up else "starting",
-            running=stats.running,
-            queued=stats.queued,
-            pages_in_use=stats.pages_in_use,
-            pages_cached=stats.pages_cached,
-            pages_total=stats.pages_total,
             weight_version=self.applied.weights.version,
-            device=registration.identity.device if registration else "",
-            progress=1.0 if registration else self.loaded,
-            counters=stats.counters,
+            device=self.registration.identity.device if self.registration else "",
+            progress=1.0 if self.registration else self.loaded,
+            **asdict(self.stats),
         )
 
 

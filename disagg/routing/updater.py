@@ -59,7 +59,7 @@ class Updater:
         self._served_step: Step | None = None
         self._begun = False
         # Why buckets were dropped while their trainer was not asking. It is told when it ends or labels the update.
-        self._untold = "the router restarted" if self._control.has_buckets else ""
+        self._untold = "the router restarted" if self._control.store.desired.has_buckets else ""
         self._clock = WatchClock()
         self._silence = Silence(settings.bucket_timeout, settings.trainer_timeout, self._clock())
         self._watcher: asyncio.Task[None] | None = None

@@ -106,14 +106,11 @@ def _meet(size: int, place: Place) -> "Rendezvous | None":
 
 def _traits(settings: Settings, engine: "Engine") -> dict[str, object]:
     """What the ranks of a group must have in common, and on several hosts may not."""
+    role = settings.fleet.disaggregation_mode
     return {
         **{name.replace("_", " "): value for name, value in structs.asdict(engine.weights.identity).items()},
         "limits": replace(engine.limits, pooled_rank=0),
-        "flags": (
-            settings.fleet.disaggregation_mode,
-            settings.parallel.pools_tokens,
-            settings.schedule.disable_overlap_schedule,
-        ),
+        "flags": (role, settings.parallel.pools_tokens, settings.schedule.disable_overlap_schedule),
     }
 
 

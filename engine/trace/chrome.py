@@ -34,9 +34,8 @@ class _StreamTrack:
         while self.queued and self.queued[0][2].wait(0):
             name, start, end, arguments = self.queued.popleft()
             yield self.number, name, self._time_of(start), self._time_of(end), arguments
-
-    def take_kernels(self) -> list[_Timed]:
-        return [(self.number, name, start, end, None) for name, start, end in self.stream.take_kernel_times()]
+        for name, began, ended in self.stream.take_kernel_times():
+            yield self.number, name, began, ended, None
 
     def _time_of(self, event: Event) -> int:
         """Counted from the event before, because a GPU gives a long interval coarsely."""
@@ -100,7 +99,6 @@ class ChromeTracer(Tracer):
         with self.host("write trace"):
             for track in self._tracks.values():
                 self._spans.extend(track.take_finished())
-                self._spans.extend(track.take_kernels())
             if written := self._file.add(self._lines()):
                 self._spans.clear()
         return written
