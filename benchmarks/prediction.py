@@ -18,8 +18,7 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from baton.plan.cost import interpolate
-from baton.plan.cost_file import read_costs
+from baton.plan.cost import interpolate, read_costs
 from benchmarks.servers import BATON, LAUNCH_SECONDS, Server, cpu_seconds, parser_for, serving
 
 LOADS = {  # each with its number of requests

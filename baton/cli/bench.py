@@ -26,7 +26,7 @@ from baton.options import parse_options
 from baton.options.option import SETTINGS, options_of
 from engine.errors import LaunchError
 from engine.settings import SettingsGroup, flag_of, setting
-from server.files import check_outputs, read_text
+from server.files import check_outputs
 
 _SWEEPS = {"rates": "rate", "concurrencies": "concurrency"}
 _FILES = ("output", "record", "plot")
@@ -96,7 +96,7 @@ def run(arguments: list[str]) -> None:
 
 async def _measure(plan: Plan, findings: Findings) -> None:
     bench, key, base_url, dialect, loads, _ = plan
-    planned = [make_requests(load, read_text) for load in loads]
+    planned = [make_requests(load) for load in loads]
     if task := asyncio.current_task():
         for stop in (signal.SIGINT, signal.SIGTERM):  # a script's background job starts with SIGINT ignored
             asyncio.get_running_loop().add_signal_handler(stop, task.cancel)

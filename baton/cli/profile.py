@@ -8,8 +8,7 @@ from baton.console import Progress
 from baton.options import Given, parse_options
 from baton.options.gpus import settings_for_this_host
 from baton.options.option import options_of
-from baton.plan.cost import CostModel
-from baton.plan.cost_file import format_costs
+from baton.plan.cost import CostModel, format_costs
 from baton.plan.options import OTHER_SETTINGS, SERVE_OPTIONS, Gpu
 from baton.plan.report import cost_table, heading
 from baton.plan.roofline import estimate

@@ -1,13 +1,18 @@
 """A cost model: what steps, transfers and the router take, in seconds. `baton profile` writes one as JSON."""
 
+import json
+import re
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from operator import mul
+from pathlib import Path
 from typing import Annotated, NamedTuple
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, to_builtins
 
+from baton.json_file import parse_struct
 from baton.sim.layout import Batch
+from server.files import read_text
 
 VERSION = 1  #: A cost model (`version`)
 
@@ -123,6 +128,15 @@ class RankCosts(NamedTuple):
 
     def copy(self, size: int) -> float:
         return size / self.model.transfer.copy_bytes_per_second
+
+
+def format_costs(costs: CostModel) -> str:
+    text = json.dumps(to_builtins(costs), indent=2)
+    return re.sub(r"\[\s+(\d+),\s+([\d.e+-]+)\s+\]", r"[\1, \2]", text) + "\n"  # a line for each point of a curve
+
+
+def read_costs(path: Path) -> CostModel:
+    return parse_struct(CostModel, VERSION, read_text(path), path)
 
 
 def interpolate(curve: Curve, count: float) -> float:

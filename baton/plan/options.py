@@ -9,14 +9,12 @@ from baton.bench.load.results import Targets
 from baton.bench.options import LOAD_OPTIONS, build_load
 from baton.options import Given
 from baton.options.option import SETTINGS, options_of
-from baton.plan.cost import CostModel
-from baton.plan.cost_file import read_costs
+from baton.plan.cost import CostModel, read_costs
 from baton.plan.roofline import CARDS, Card, costed_settings, estimate
 from baton.plan.scenario import DRAFTER_SETTINGS, Scenario
 from engine.errors import LaunchError
 from engine.limits import GPU_DEFAULTS
 from engine.settings import SECRETS, Settings, SettingsGroup, flag_of, setting
-from server.files import read_text
 
 # Keys are left out, so that no file that these commands write can hold one, or silently lack one.
 SERVE_OPTIONS = [each for each in SETTINGS if each.name.removesuffix("_file") not in SECRETS]
@@ -91,7 +89,7 @@ def build_scenario(given: Given) -> Scenario:
             raise LaunchError("--draft-acceptance needs --speculative-algorithm, even if a drafter was profiled")
         costs_of = (lambda _: from_file) if from_file else cache(partial(estimate, gpu.card(), gpu.gpu_efficiency))
     load, targets = build_load(given), given.build(Targets)
-    requests, acceptance = make_requests(load, read_text), simulation.draft_acceptance or 0.0
+    requests, acceptance = make_requests(load), simulation.draft_acceptance or 0.0
     return Scenario(settings, costs_of, load, requests, targets, simulation.network_gbit_s, acceptance)
 
 

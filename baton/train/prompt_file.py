@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from baton.json_file import at_line, numbered_lines
 from engine.errors import LaunchError
 
 Messages = list[dict[str, Any]]
@@ -18,20 +19,13 @@ _BETWEEN_ITEMS = re.compile(r"[\s,]*")
 def parse_prompts(path: Path, text: str) -> Iterator[tuple[int, Messages]]:
     """Each prompt's line number, and its conversation up to the last message of the user."""
     items = _list_items(path, text)
-    numbered = enumerate(text.split("\n"), start=1) if items is None else items
-    lines = [(number, line.strip().lstrip("\ufeff")) for number, line in numbered]
-    lines = [(number, line) for number, line in lines if line]
+    lines = numbered_lines(text) if items is None else items
     if not lines:
         raise LaunchError(f"{path} holds no prompts")
     is_json = items or path.suffix.lower() in (".jsonl", ".ndjson", ".json") or _is_object(lines[0][1])
     for number, line in lines:
-        try:
+        with at_line(path, number):
             yield number, _conversation(json.loads(line) if is_json else line)
-        except json.JSONDecodeError as error:
-            problem = f"not valid JSON ({error.msg}, column {error.colno}); each line must be one whole JSON value"
-            raise LaunchError(f"{path}, line {number}: {problem}") from None
-        except (ValueError, RecursionError) as error:
-            raise LaunchError(f"{path}, line {number}: {error}") from None
 
 
 def _list_items(path: Path, text: str) -> list[tuple[int, str]] | None:

@@ -1,5 +1,6 @@
 from pathlib import Path
 
+from baton.json_file import at_line
 from baton.train.prompt_file import Messages, parse_prompts
 from engine.errors import LaunchError, RequestError
 from engine.settings import ModelSettings
@@ -33,10 +34,8 @@ class ModelText:
     def encode_file(self, path: Path) -> list[list[int]]:
         prompts = []
         for line, messages in parse_prompts(path, read_text(path)):
-            try:
+            with at_line(path, line):
                 prompts.append(self.encode_chat(messages))
-            except LaunchError as error:
-                raise LaunchError(f"{path}, line {line}: {error}") from None
         return prompts
 
     def _render(self, messages: Messages) -> str:

@@ -12,7 +12,7 @@ import torch
 import yaml
 
 from baton import cli
-from baton.plan.cost_file import format_costs, read_costs
+from baton.plan.cost import format_costs, read_costs
 from baton.train import job
 from engine.request import SamplingParams
 from tests.compat import surface

@@ -1,20 +1,20 @@
 """Turns a description into requests."""
 
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from baton.bench.load.description import DEFAULT_REQUESTS, Load
 from baton.bench.load.request import Piece, Request
-from baton.bench.load.trace import parse_trace
+from baton.bench.load.trace import read_trace
 
 
-def make_requests(load: Load, read_text: Callable[[Path], str] = Path.read_text) -> list[Request]:
+def make_requests(load: Load) -> list[Request]:
     """A seed gives the same lengths at every rate, and the same pattern of arrivals, closer or further apart."""
     if load.trace is None:
         return _timed(load, list(_synthetic(load)))
-    requests = parse_trace(load.trace, read_text(Path(load.trace)), load.block_tokens)[: load.requests]
+    requests = read_trace(Path(load.trace), load.block_tokens)[: load.requests]
     if load.max_input_tokens:
         requests = [replace(each, pieces=tuple(_cut(each.pieces, load.max_input_tokens))) for each in requests]
     return _timed(load, requests)

@@ -32,7 +32,8 @@ class Request:
 
     def tokens(self, ids: range, salt: int | str = 0) -> list[int]:
         """Drawn from `ids`, alike on every machine. Another salt gives other tokens that share in the same way."""
-        noise = b"".join(hashlib.shake_128(f"{salt}/{name}".encode()).digest(4 * size) for name, size in self.pieces)
+        seeds = ((f"{salt}/{name}".encode(errors="surrogatepass"), size) for name, size in self.pieces)
+        noise = b"".join(hashlib.shake_128(seed).digest(4 * size) for seed, size in seeds)
         return (np.frombuffer(noise, "<u4") % len(ids) * ids.step + ids.start).tolist()
 
 

@@ -1,24 +1,34 @@
 """Traces, one JSON object on each line: Mooncake's, and ours, which adds conversations and pieces of any length."""
 
 import json
-import math
+import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Annotated
+
+from msgspec import Meta, Struct
 
 from baton.bench.load.description import MAX_TOKENS
 from baton.bench.load.request import Piece, Request
+from baton.json_file import at_line, numbered_lines, parse_struct
 from engine.errors import LaunchError
+from server.files import read_text
 
 VERSION = 1  #: A recorded load (`version` on each line)
 
+_Tokens = Annotated[int, Meta(ge=1, le=MAX_TOKENS)]
+_Milliseconds = Annotated[float, Meta(ge=0, le=sys.float_info.max)]
 
-class _Line(NamedTuple):
-    seconds: float
-    conversation: int | str
-    delay: float
-    pieces: tuple[Piece, ...]
-    output_tokens: int
+
+class _Line(Struct):
+    timestamp: _Milliseconds
+    input_length: _Tokens
+    output_length: Annotated[int, Meta(ge=0, le=MAX_TOKENS)]
+    hash_ids: list[int | str] | None = None
+    pieces: list[tuple[int | str, _Tokens]] | None = None
+    conversation: int | str | None = None
+    delay: _Milliseconds | None = None
 
 
 def format_trace(sent: Iterable[tuple[float, Request]]) -> Iterator[str]:
@@ -35,109 +45,36 @@ def format_trace(sent: Iterable[tuple[float, Request]]) -> Iterator[str]:
         yield json.dumps(line | {"delay": round(1000 * request.wait, 3)} if request.turn else line) + "\n"
 
 
-def parse_trace(name: str, text: str, block_tokens: int) -> list[Request]:
+def read_trace(path: Path, block_tokens: int) -> list[Request]:
     """In order of time, starting at 0."""
-    lines = []
-    for place, raw in enumerate(text.split("\n"), start=1):
-        if not (raw := raw.lstrip("\ufeff").strip()):
-            continue
-        try:
-            lines.append(_line(json.loads(raw), f"line {place}", block_tokens))
-        except LaunchError as error:
-            raise LaunchError(f"{name}, line {place}: {error}") from None
-        except (ValueError, RecursionError) as error:
-            detail = f" ({error.msg}, column {error.colno})" if isinstance(error, json.JSONDecodeError) else ""
-            raise LaunchError(f"{name}, line {place}: not valid JSON{detail}; a line is one whole object") from None
+    lines = [(at, parse_struct(_Line, VERSION, text, path, at)) for at, text in numbered_lines(read_text(path))]
     if not lines:
-        raise LaunchError(f"{name} holds no requests")
-    lines.sort(key=lambda line: line.seconds)
-    requests = []
+        raise LaunchError(f"{path} holds no requests")
+    lines.sort(key=lambda each: each[1].timestamp)
+    requests, start = [], lines[0][1].timestamp / 1000
     numbers: dict[int | str, int] = {}
     turns: Counter[int] = Counter()
-    for line in lines:
-        conversation = numbers.setdefault(line.conversation, len(numbers))
-        wait = line.delay if turns[conversation] else line.seconds - lines[0].seconds
-        requests.append(Request(conversation, turns[conversation], wait, line.pieces, line.output_tokens))
+    for at, line in lines:
+        with at_line(path, at):
+            pieces = _pieces(line, block_tokens, own_name := f"line {at}")
+        conversation = numbers.setdefault(own_name if line.conversation is None else line.conversation, len(numbers))
+        wait = (line.delay or 0) / 1000 if turns[conversation] else line.timestamp / 1000 - start
+        requests.append(Request(conversation, turns[conversation], wait, pieces, max(1, line.output_length)))
         turns[conversation] += 1
     return requests
 
 
-def _line(values: Any, own_name: str, block_tokens: int) -> _Line:
-    if not isinstance(values, dict):
-        raise LaunchError("a line must be an object with timestamp, input_length and output_length")
-    values = {key: value for key, value in values.items() if value is not None}
-    if _whole("version", values.get("version", VERSION)) > VERSION:
-        raise LaunchError(f"version is {values['version']}, and this release of Baton reads only {VERSION}; upgrade")
-    for field in ("timestamp", "input_length", "output_length"):
-        if field not in values:
-            raise LaunchError(f"{field} is missing")
-    length = _whole("input_length", values["input_length"], most=MAX_TOKENS)
-    if "pieces" in values:
-        pieces = _pieces(values["pieces"], length)
-    else:
-        pieces = _blocks(values.get("hash_ids", []), length, block_tokens, own_name)
-    return _Line(
-        _number("timestamp", values["timestamp"]) / 1000,
-        _name("conversation", values.get("conversation", own_name)),
-        _number("delay", values.get("delay", 0)) / 1000,
-        pieces,
-        max(1, _whole("output_length", values["output_length"], least=0, most=MAX_TOKENS)),
-    )
-
-
-def _blocks(ids: Any, length: int, block_tokens: int, own_name: str) -> tuple[Piece, ...]:
+def _pieces(line: _Line, block_tokens: int, own_name: str) -> tuple[Piece, ...]:
     """What has no id is shared with nothing: the whole prompt, or a last block that is not full."""
-    if not isinstance(ids, list):
-        raise LaunchError(f"hash_ids must be a list, got {_shown(ids)}")
+    ids, length = line.hash_ids or [], line.input_length
+    if line.pieces is not None:
+        if (total := sum(size for _, size in line.pieces)) != length:
+            raise LaunchError(f"pieces add up to {total} tokens, but input_length is {length}")
+        return tuple(map(Piece._make, line.pieces))
     starts = range(0, length, block_tokens)
     if ids and len(ids) not in (length // block_tokens, len(starts)):
         problem = f"has {len(ids)} ids, but an input_length of {length} is {len(starts)} blocks of {block_tokens}"
         raise LaunchError(f"hash_ids {problem}; for another size, set block_tokens")
-    pieces = [Piece(_name("hash_ids", id), min(block_tokens, length - at)) for id, at in zip(ids, starts, strict=False)]
+    pieces = [Piece(id, min(block_tokens, length - at)) for id, at in zip(ids, starts, strict=False)]
     rest = length - len(ids) * block_tokens
     return (*pieces, Piece(own_name, rest)) if rest > 0 else tuple(pieces)
-
-
-def _pieces(pairs: Any, length: int) -> tuple[Piece, ...]:
-    if not isinstance(pairs, list) or not all(isinstance(each, list) and len(each) == 2 for each in pairs):
-        raise LaunchError(f"pieces must be a list of [name, length] pairs, got {_shown(pairs)}")
-    pieces = tuple(Piece(_name("pieces", name), _whole("a length in pieces", size)) for name, size in pairs)
-    if (total := sum(piece.length for piece in pieces)) != length:
-        raise LaunchError(f"pieces add up to {total} tokens, but input_length is {length}")
-    return pieces
-
-
-def _name(field: str, value: Any) -> int | str:
-    if isinstance(value, float) and value.is_integer():  # as a data frame writes whole numbers
-        return int(value)
-    if type(value) is int or (isinstance(value, str) and value.isprintable()):
-        return value
-    raise LaunchError(f"{field} takes whole numbers or strings, got {_shown(value)}")
-
-
-def _shown(value: object) -> str:
-    text = repr(value)
-    return text if len(text) <= 40 else f"{text[:37]}..."
-
-
-def _number(field: str, value: Any) -> float:
-    """A finite number from 0. Text that spells one will do."""
-    try:
-        found = math.nan if isinstance(value, bool) else float(value)
-    except (TypeError, ValueError, OverflowError):
-        found = math.nan
-    if not math.isfinite(found) or found < 0:
-        raise LaunchError(f"{field} must be a number of at least 0, got {_shown(value)}")
-    return found
-
-
-def _whole(field: str, value: Any, least: int = 1, most: int | None = None) -> int:
-    try:
-        found = int(value) if isinstance(value, str) or int(value) == value else None
-    except (TypeError, ValueError, OverflowError):
-        found = None
-    if found is None or isinstance(value, bool) or found < least:
-        raise LaunchError(f"{field} must be a whole number of at least {least}, got {_shown(value)}")
-    if most is not None and found > most:
-        raise LaunchError(f"{field} must be at most {most:,}, got {_shown(value)}")
-    return found

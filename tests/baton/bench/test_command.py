@@ -136,7 +136,7 @@ def test_an_interrupted_run_keeps_what_it_measured(tmp_path, stop):
         ("--plot p.png", "--plot needs a sweep"),
         ("--record nowhere/t.jsonl", "--record must be a file that can be written"),
         ("--trace t.jsonl --record t.jsonl", "--record would overwrite"),
-        ("--trace t.jsonl", "t.jsonl, line 1: input_length is missing"),
+        ("--trace t.jsonl", "t.jsonl, line 1: object missing required field `input_length`"),
         ("--config c.yaml", "c.yaml, line 2: ttft_ms must be a number above 0"),
         ("--extra-body [1]", "--extra-body must be a JSON object"),
         ("--base-url ftp://127.0.0.1", "--base-url must look like"),

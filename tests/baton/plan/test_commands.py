@@ -80,7 +80,7 @@ def test_a_config_names_its_trace_and_its_costs_from_its_own_folder(capsys):
         ("predict", "context_length: 99999", "line 3: context_length 99999 is more than the model's"),
         ("predict", "cost_model: c.json", "line 3: give either cost_model"),
         ("predict", "output: c.yaml", "line 3: output would overwrite"),
-        ("predict", "trace: t.jsonl", "t.jsonl, line 1: output_length is missing"),
+        ("predict", "trace: t.jsonl", "t.jsonl, line 1: object missing required field `output_length`"),
         ("recommend", "", "--devices must be given"),
         ("recommend", "devices: 2\nchunk_sizes: 64, x", "line 4: chunk_sizes must be a whole number"),
         ("recommend", "devices: 2\nchunk_size: [64]", "did you mean chunk_sizes"),

@@ -16,9 +16,14 @@ IDS = range(100, 30000)
 LINE = {"timestamp": 0, "input_length": 600, "output_length": 5, "hash_ids": [7, 8]}
 
 
-def replay(*lines, **fields):
-    text = "\n".join(each if isinstance(each, str) else json.dumps(each) for each in lines)
-    return make_requests(load_of({"trace": "t.jsonl", **fields}), lambda path: text)
+@pytest.fixture
+def replay(tmp_path):
+    def replay(*lines, **fields):
+        text = "\n".join(each if isinstance(each, str) else json.dumps(each) for each in lines)
+        (tmp_path / "t.jsonl").write_text(text)
+        return make_requests(load_of({"trace": tmp_path / "t.jsonl", **fields}))
+
+    return replay
 
 
 def test_a_seed_fixes_the_requests_and_the_rate_changes_only_their_times():
@@ -80,7 +85,7 @@ def test_a_bad_description_names_the_field(values, message):
         load_of(values)
 
 
-def test_equal_hash_ids_give_equal_tokens():
+def test_equal_hash_ids_give_equal_tokens(replay):
     whole, part, other, bare = replay(
         "\ufeff" + json.dumps(LINE | {"timestamp": 1000, "input_length": 1024}) + "\r",
         "",
@@ -95,7 +100,12 @@ def test_equal_hash_ids_give_equal_tokens():
     assert (len(bare.tokens(IDS)), bare.output_tokens) == (600, 1)
 
 
-def test_a_trace_can_be_stretched_cut_and_run_at_a_fixed_concurrency():
+def test_numbers_may_be_text_and_a_name_may_be_any_text(replay):
+    assert replay(LINE | {"timestamp": "0", "input_length": "600", "version": 1.0}) == replay(LINE)
+    assert len(replay(LINE | {"hash_ids": ["\ud800", "\t"]})[0].tokens(IDS)) == 600
+
+
+def test_a_trace_can_be_stretched_cut_and_run_at_a_fixed_concurrency(replay):
     lines = [LINE | {"timestamp": at} for at in (0, 1000, 4000)]
     assert [each.wait for each in replay(*lines, rate=1)] == [0, 0.5, 2]
     assert [each.wait for each in replay(*lines, concurrency=1, requests=2)] == [0, 0]
@@ -103,7 +113,7 @@ def test_a_trace_can_be_stretched_cut_and_run_at_a_fixed_concurrency():
 
 
 @pytest.mark.parametrize("fields", [{"kind": "shared-prefix"}, {"kind": "multi-turn", "think_seconds": 0.25}])
-def test_a_recorded_trace_gives_the_same_requests(fields):
+def test_a_recorded_trace_gives_the_same_requests(replay, fields):
     requests = make_requests(load_of({"requests": 9, "input_tokens": "5-50", **fields}))
     expected = [each if each.turn else replace(each, wait=index) for index, each in enumerate(requests)]
     assert replay(*format_trace(enumerate(requests))) == expected
@@ -113,17 +123,20 @@ def test_a_recorded_trace_gives_the_same_requests(fields):
     ("line", "message"),
     [
         ('{"timestamp": 0,', "not valid JSON"),
-        ("[1]", "a line must be an object"),
-        (LINE | {"timestamp": None}, "timestamp is missing"),
-        (LINE | {"timestamp": -1}, "timestamp must be a number"),
-        (LINE | {"input_length": "many"}, "input_length must be a whole number"),
-        (LINE | {"output_length": 10**12}, "output_length must be at most"),
+        ("[1]", "expected `object`, got `array`"),
+        (LINE | {"timestamp": None}, "timestamp: expected `float`, got `null`"),
+        (LINE | {"timestamp": -1}, "timestamp: expected `float` >= 0"),
+        (LINE | {"timestamp": float("nan")}, "timestamp: expected `float`"),
+        (LINE | {"delay": float("inf")}, "delay: expected `float` <="),
+        (LINE | {"input_length": True}, "input_length: expected `int`"),
+        (LINE | {"input_length": "many"}, "input_length: expected `int`"),
+        (LINE | {"output_length": 10**12}, "output_length: expected `int` <= 16777216"),
         (LINE | {"hash_ids": [1, 2, 3]}, "hash_ids has 3 ids"),
-        (LINE | {"hash_ids": [1, [2]]}, "hash_ids takes whole numbers"),
+        (LINE | {"hash_ids": [1, [2]]}, "hash_ids.1: expected `int . str`"),
         (LINE | {"pieces": [["a", 5]]}, "pieces add up to 5"),
-        ({"version": 2}, "version is 2, and this release"),
+        ({"version": 2}, "this release of Baton reads only version 1"),
     ],
 )
-def test_a_malformed_trace_names_the_line_and_the_field(line, message):
+def test_a_malformed_trace_names_the_line_and_the_field(replay, line, message):
     with pytest.raises(LaunchError, match=f"t.jsonl, line 3: {message}"):
         replay(LINE, "", line)
