@@ -2,10 +2,11 @@
 
 import gc
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import replace
 from statistics import median
-from typing import NamedTuple
 
+from baton.bench.report import columns, figure
 from baton.plan.cost import VERSION, CostModel, RankCosts
 from baton.plan.roofline import costed_settings
 from baton.plan.router_costs import time_router
@@ -28,16 +29,8 @@ _CPU_ROWS = 64  # beyond this its time is a straight line
 _FULL_SECONDS = 30  # with less, the router's loads are shortened too
 
 
-class Fit(NamedTuple):
-    kind: str
-    shapes: int
-    shortest: float
-    longest: float
-    median_error: float
-    worst_error: float
-
-
-def measure(settings: Settings, seconds: float, progress: Callable[[float], object]) -> tuple[CostModel, list[Fit]]:
+def measure(settings: Settings, seconds: float, progress: Callable[[float], object]) -> tuple[CostModel, str]:
+    """Also gives a table of how well the costs fit the steps that were timed."""
     if settings.parallel.group_size > 1:
         flag = "--enable-dp-attention" if settings.parallel.pools_tokens else "--tp-size"
         raise LaunchError(f"{flag} cannot be measured, only estimated with --gpu")
@@ -47,26 +40,18 @@ def measure(settings: Settings, seconds: float, progress: Callable[[float], obje
     router = time_router(folder, min(1, seconds / _FULL_SECONDS), lambda done: progress(0.1 * done))
     context_length = settings.model.context_length or min(_CONTEXT_LENGTH, config.max_positions)
     pool = settings.cache.max_total_tokens or _POOL_CONTEXTS * max(context_length, _CONTEXT_LENGTH)
-    engine = assemble(
-        settings.replace(context_length=context_length, max_total_tokens=pool),
-        lambda done: progress(0.1 + 0.05 * done),
-        source,
-    )
-    try:
+    timed = settings.replace(context_length=context_length, max_total_tokens=pool)
+    with closing(assemble(timed, lambda done: progress(0.1 + 0.05 * done), source)) as engine:
         gc.freeze()  # as a worker does
-        device, cores = engine.device, usable_cores()
+        device, limits, cores = engine.device, engine.limits, usable_cores()
         on_cpu, threads = device.own_memory is None, settings.compute.threads or cores
-        shapes = choose_shapes(
-            replace(engine.limits, rows=min(engine.limits.rows, _CPU_ROWS)) if on_cpu else engine.limits
-        )
+        shapes = choose_shapes(replace(limits, rows=min(limits.rows, _CPU_ROWS)) if on_cpu else limits)
         one_thread = device.name.startswith("cpu") and threads == 1
         timings = time_shapes(engine, shapes, seconds, one_thread, lambda done: progress(0.15 + 0.85 * done))
         target = fit_target(engine, timings, int(Checkpoint(folder).numbers * device.weight_bytes))
         draft_bytes = int(sum(each.numbers for each in source.checkpoints) * device.weight_bytes)
         drafter = fit_drafter(engine, timings, draft_bytes) if settings.speculation.speculative_algorithm else None
         host, transfer = time_host(engine, shares_core=on_cpu and threads >= cores), time_transfer(engine)
-    finally:
-        engine.device.close()
     costs = CostModel(
         version=VERSION,
         estimate=False,
@@ -84,14 +69,14 @@ def measure(settings: Settings, seconds: float, progress: Callable[[float], obje
         drafter=drafter,
         most_drafts=source.most_steps,
     )
-    return costs, _fits(RankCosts(costs), timings)
+    return costs, _fit_table(RankCosts(costs), timings)
 
 
-def _fits(costs: RankCosts, timings: list[Timing]) -> list[Fit]:
-    fits = []
+def _fit_table(costs: RankCosts, timings: list[Timing]) -> str:
+    rows = [["The fit, against steps", "Shapes", "Measured, ms", "Median error", "Worst error"]]
     for kind in dict.fromkeys(each.shape.kind for each in timings):
         steps = [(each.shape.batch, each.forward + each.draft) for each in timings if each.shape.kind == kind]
         errors = [abs((costs.forward(batch) + costs.draft(batch)) / seconds - 1) for batch, seconds in steps]
-        times = [seconds for _, seconds in steps]
-        fits.append(Fit(kind, len(steps), min(times), max(times), median(errors), max(errors)))
-    return fits
+        span = " to ".join(figure(1000 * end(seconds for _, seconds in steps)) for end in (min, max))
+        rows.append([f"  {kind}", str(len(steps)), span, f"{median(errors):.1%}", f"{max(errors):.1%}"])
+    return columns(rows)

@@ -48,9 +48,7 @@ class Prediction:
 def predict(scenario: Scenario, progress: Callable[[float], object] = lambda fraction: None) -> Prediction:
     layout = scenario.layout()
     with Cluster(layout) as cluster:
-        replay = _Replay(scenario, cluster, range(layout.vocab_size), progress)
-        cluster.clock.run(until=lambda: replay.ended == len(scenario.requests))
-        summary, usage = summarize(replay.results, scenario.targets), cluster.usage()
+        summary, usage = summarize(_replay(scenario, cluster, progress), scenario.targets), cluster.usage()
         seconds = cluster.clock.now or 1.0
 
         def use_of(workers: Workers) -> RoleUse:
@@ -74,54 +72,50 @@ def _share(shares: list[float]) -> Share:
     return Share(round(fmean(shares), _PLACES), round(max(shares), _PLACES))
 
 
-class _Replay:
-    """The load's clients."""
+def _replay(scenario: Scenario, cluster: Cluster, progress: Callable[[float], object]) -> list[Result]:
+    """Plays the load's clients, until each of its requests has ended."""
+    clock, began, pacer = cluster.clock, cluster.clock.now, Pacer(scenario.requests, scenario.load.concurrency)
+    context = f"the context of {cluster.fleet.membership.context_length:,} tokens"
+    results: list[Result] = []
+    ended = 0
 
-    def __init__(self, scenario: Scenario, cluster: Cluster, ids: range, progress: Callable[[float], object]) -> None:
-        self.results: list[Result] = []
-        self.ended = 0
-        self._cluster, self._clock, self._ids, self._progress = cluster, cluster.clock, ids, progress
-        self._began, self._total = cluster.clock.now, len(scenario.requests)
-        self._pacer = Pacer(scenario.requests, scenario.load.concurrency)
-        self._context = f"the context of {cluster.fleet.membership.context_length:,} tokens"
-        self._histories: dict[int, list[int]] = {}
-        for at, request in self._pacer.opening():
-            self._schedule(at, request)
+    def schedule(at: float, request: Request, history: list[int]) -> None:
+        clock.at(began + at, partial(send, request, history if request.turn else []))
 
-    def _schedule(self, at: float, request: Request) -> None:
-        self._clock.at(max(self._began + at, self._clock.now), partial(self._send, request))
-
-    def _send(self, request: Request) -> None:
-        prompt = self._histories.pop(request.conversation, []) + request.tokens(self._ids)
-        result, seen = Result(self._clock.now, len(prompt)), 0
-        self.results.append(result)
+    def send(request: Request, history: list[int]) -> None:
+        prompt = history + request.tokens(range(cluster.layout.vocab_size))
+        result, seen = Result(clock.now, len(prompt)), 0
+        results.append(result)
 
         def on_change(record: Record) -> None:
             nonlocal seen
             if len(record.tokens) > seen:
-                result.add(self._clock.now, len(record.tokens) - seen)
+                result.add(clock.now, len(record.tokens) - seen)
                 seen = len(record.tokens)
             if record.finish:
                 result.cached_tokens = record.stats.cached_tokens
                 if record.finish.reason != "length":
-                    result.fail(self._clock.now, record.finish.message)
+                    result.fail(clock.now, record.finish.message)
                 elif seen < request.output_tokens:  # or a fleet would gain by having too little memory for the load
-                    result.fail(self._clock.now, f"the reply is cut short by {self._context}")
-                self._end(request, record.all_tokens())
+                    result.fail(clock.now, f"the reply is cut short by {context}")
+                end(request, record.all_tokens())
 
         def on_refusal(error: Exception) -> None:
-            reasons = {Overloaded: "the queue is full", RequestError: f"the prompt is longer than {self._context}"}
-            result.fail(self._clock.now, reasons.get(type(error), str(error)))
-            self._end(request, prompt)
+            reasons = {Overloaded: "the queue is full", RequestError: f"the prompt is longer than {context}"}
+            result.fail(clock.now, reasons.get(type(error), str(error)))
+            end(request, prompt)
 
-        number = len(self.results)  # as a seed, it makes replies differ
-        params = SamplingParams(max_new_tokens=request.output_tokens, seed=number)
-        self._cluster.router.submit(Submission(str(number), prompt, params), on_change, on_refusal)
+        params = SamplingParams(max_new_tokens=request.output_tokens, seed=len(results))  # so that replies differ
+        cluster.router.submit(Submission(str(len(results)), prompt, params), on_change, on_refusal)
 
-    def _end(self, request: Request, history: list[int]) -> None:
-        self.ended += 1
-        self._progress(self.ended / self._total)
-        if following := self._pacer.after(request, self._clock.now - self._began):
-            if following[1].turn:
-                self._histories[request.conversation] = history
-            self._schedule(*following)
+    def end(request: Request, history: list[int]) -> None:
+        nonlocal ended
+        ended += 1
+        progress(ended / len(scenario.requests))
+        if following := pacer.after(request, clock.now - began):
+            schedule(*following, history)
+
+    for due in pacer.opening():
+        schedule(*due, [])
+    clock.run(until=lambda: ended == len(scenario.requests))
+    return results

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from baton.plan.predict import Prediction, predict
 from baton.plan.scenario import Scenario
 from engine.errors import LaunchError
-from engine.settings import Settings
+from engine.settings import Settings, SpeculationSettings
 
 LEAST_GAIN = 1.02  # a smaller lead is within the luck of one load, and does not pay for a second kind of worker
 _POINTS = 7  # tried at a time along one axis
@@ -27,13 +27,7 @@ class Candidate(NamedTuple):
         settings = settings.replace(prefill_workers=prefill, decode_workers=decode, chunked_prefill_size=self.chunk)
         if self.drafts:
             return settings.replace(speculative_num_steps=self.drafts, speculative_num_draft_tokens=None)
-        return settings.replace(
-            speculative_algorithm=None,
-            speculative_draft_model_path=None,
-            speculative_num_steps=None,
-            speculative_num_draft_tokens=None,
-            enable_multi_layer_eagle=False,
-        )
+        return replace(settings, speculation=SpeculationSettings())
 
 
 class Search:
@@ -45,13 +39,10 @@ class Search:
         self._scenario, self._on_result = scenario, on_result
 
     def run(self, devices: int, chunks: Sequence[int], drafts: Sequence[int]) -> Candidate:
-        settings = self._scenario.settings
-        if not (most := devices // settings.parallel.ranks):
-            raise LaunchError(f"--devices is {devices}, but one worker takes {settings.parallel.ranks}")
-        splits = [
-            ((devices - each * settings.parallel.ranks) // settings.fleet.prefill_tp_size, each)
-            for each in range(1, most + 1)
-        ]
+        ranks, prefill_ranks = self._scenario.settings.parallel.ranks, self._scenario.settings.fleet.prefill_tp_size
+        if not (most := devices // ranks):
+            raise LaunchError(f"--devices is {devices}, but one worker takes {ranks}")
+        splits = [((devices - each * ranks) // prefill_ranks, each) for each in range(1, most + 1)]
         best = self._climb([(0, most)], chunks, drafts)
         if splits := [split for split in splits if split[0]]:
             rival = self._climb(splits, chunks, drafts)

@@ -82,10 +82,8 @@ def search_table(tried: Mapping[Candidate, Prediction]) -> str:
 
 def search_panels(tried: Mapping[Candidate, Prediction], best: Candidate, targets: Targets) -> list[Panel]:
     """Goodput and both latencies against the split: prefill workers buy one latency with the other."""
-    splits, tunings = (
-        sorted({each.workers for each in tried}),
-        sorted({each._replace(workers=(0, 0)) for each in tried}),
-    )
+    splits = sorted({each.workers for each in tried})
+    tunings = sorted({each._replace(workers=(0, 0)) for each in tried})
     figures = {each: (found.summary.goodput, *_p90s(found.summary)) for each, found in tried.items()}
 
     def panel(index: int, label: str, target: float | None, is_logarithmic: bool = False) -> Panel:

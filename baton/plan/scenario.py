@@ -34,14 +34,12 @@ class Scenario:
 
     def layout(self) -> Layout:
         """Raises LaunchError if `baton serve` would, for lack of memory."""
-        settings, costs = self.settings, self.costs
-        if (
-            ranks := settings.fleet.prefill_workers + settings.fleet.decode_workers * settings.parallel.dp_size
-        ) > MOST_WORKERS:
+        settings, fleet, costs = self.settings, self.settings.fleet, self.costs
+        if (ranks := fleet.prefill_workers + fleet.decode_workers * settings.parallel.dp_size) > MOST_WORKERS:
             raise LaunchError(f"--decode-workers and the others make {ranks} ranks, but a router takes {MOST_WORKERS}")
-        workers = [self._workers(serving_worker(settings), settings.fleet.decode_workers)]
-        if settings.fleet.prefill_workers:
-            workers.insert(0, self._workers(prefill_worker(settings), settings.fleet.prefill_workers))
+        workers = [self._workers(serving_worker(settings), fleet.decode_workers)]
+        if fleet.prefill_workers:
+            workers.insert(0, self._workers(prefill_worker(settings), fleet.prefill_workers))
         target, *drafter = _networks(costs, settings)
         heads_split = 1 if settings.parallel.pools_tokens else settings.parallel.tp_size
         token_bytes = target.kv_bytes_per_token * heads_split + sum(each.kv_bytes_per_token for each in drafter)
@@ -54,7 +52,7 @@ class Scenario:
                 request=router.per_request,
                 rank=router.per_request_and_rank,
                 prompt_token=router.per_prompt_token,
-                message=router.per_message + router.per_message_and_prefill_worker * settings.fleet.prefill_workers,
+                message=router.per_message + router.per_message_and_prefill_worker * fleet.prefill_workers,
                 output=router.per_burst,
             ),
             acceptance=self.draft_acceptance,
@@ -93,19 +91,14 @@ def _check_match(costs: CostModel, settings: Settings) -> None:
 
 
 def _networks(costs: CostModel, settings: Settings) -> list[Network]:
-    return (
-        [costs.target, costs.drafter]
-        if settings.speculation.speculative_algorithm and costs.drafter
-        else [costs.target]
-    )
+    is_drafting = settings.speculation.speculative_algorithm
+    return [costs.target, costs.drafter] if is_drafting and costs.drafter else [costs.target]
 
 
 def _limits(costs: CostModel, settings: Settings) -> Limits:
-    networks, device = _networks(costs, settings), costs.settings.get("device")
-    # A card has its memory to itself, whatever its host has.
-    memory, sharers = (
-        (costs.memory_bytes, 1) if device == "cuda" else host_memory(settings.parallel, costs.memory_bytes)
-    )
+    networks, device, speculation = _networks(costs, settings), costs.settings.get("device"), settings.speculation
+    on_gpu = device == "cuda"  # a card has its memory to itself, whatever its host has
+    memory, sharers = (costs.memory_bytes, 1) if on_gpu else host_memory(settings.parallel, costs.memory_bytes)
     weights = sum(each.weight_bytes for each in networks)
     if device == "cpu":  # a host's workers map one copy
         weights //= weight_sharers(settings.parallel)
@@ -113,12 +106,10 @@ def _limits(costs: CostModel, settings: Settings) -> Limits:
         weights=weights,
         per_page_token=max(1, sum(each.kv_bytes_per_token for each in networks)),
         per_step_token=costs.activation_bytes_per_token,
-        per_output=output_bytes(costs.vocab_size, settings.speculation, on_gpu=device == "cuda"),
-        on_gpu=device == "cuda",
+        per_output=output_bytes(costs.vocab_size, speculation, on_gpu=on_gpu),
+        on_gpu=on_gpu,
     )
-    drafts = (
-        (settings.speculation.draft_steps or costs.most_drafts) if settings.speculation.speculative_algorithm else 0
-    )
+    drafts = (speculation.draft_steps or costs.most_drafts) if speculation.speculative_algorithm else 0
     try:
         return fit_limits(settings, costs.max_positions, drafts, footprint, memory, sharers)
     except LaunchError as error:

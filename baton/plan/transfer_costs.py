@@ -3,7 +3,7 @@
 import secrets
 import timeit
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import closing
 
 from baton.plan.cost import Transfer
 from disagg import wire
@@ -37,10 +37,7 @@ def time_transfer(engine: Engine) -> Transfer:
 def _time_link(endpoint: str) -> tuple[float, float]:
     """Bytes a second, and the seconds that an empty message takes."""
     settings = FleetSettings(cluster_key=secrets.token_hex(16))
-    with ExitStack() as cleanup:
-        sending, receiving = Sockets(settings), Sockets(settings)
-        cleanup.callback(sending.close)
-        cleanup.callback(receiving.close)
+    with closing(Sockets(settings)) as sending, closing(Sockets(settings)) as receiving:
         sender = Listener(sending, endpoint)
         receiver = Dialer(receiving, sender.endpoint, "receiver")
 

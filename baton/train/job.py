@@ -6,7 +6,7 @@ round's replies replace the oldest.
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing
 from copy import copy
 from dataclasses import dataclass
 from pathlib import Path
@@ -136,15 +136,11 @@ class _Job:
         self._state.seconds = self._now()
         self._folder.save(self._state)
 
-    @contextmanager
-    def _engine(self, settings: Settings, recorder: Recorder | None = None) -> Iterator[Engine]:
+    def _engine(self, settings: Settings, recorder: Recorder | None = None) -> closing[Engine]:
         began = self._now()
         engine = assemble(settings, lambda part: self._on_progress("Loading", self._now(), f"{part:.0%}"), recorder)
         self._load_seconds = self._now() - began
-        try:
-            yield engine
-        finally:
-            engine.device.close()
+        return closing(engine)
 
     # Generation
 
