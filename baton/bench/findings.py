@@ -13,8 +13,8 @@ from baton.bench.plot import draw
 from baton.bench.prompts import Dialect
 from baton.bench.report import summary_table, sweep_panels
 from baton.bench.run import Run
+from baton.outputs import write_text
 from engine.errors import LaunchError
-from server.files import write_text
 
 REPORT_VERSION = 1  #: The results of `baton bench` (`version`)
 

@@ -26,7 +26,7 @@ from baton.options import parse_options
 from baton.options.option import SETTINGS, options_of
 from engine.errors import LaunchError
 from engine.settings import SettingsGroup, flag_of, setting
-from server.files import check_outputs
+from baton.outputs import check_outputs
 
 _SWEEPS = {"rates": "rate", "concurrencies": "concurrency"}
 _FILES = ("output", "record", "plot")

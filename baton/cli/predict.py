@@ -7,12 +7,12 @@ from pathlib import Path
 from baton.console import Progress
 from baton.options import Given, parse_options
 from baton.options.option import options_of
+from baton.outputs import check_outputs, write_text
 from baton.plan.options import FLEET_SETTINGS, OTHER_SETTINGS, SCENARIO_OPTIONS, build_scenario, input_files
 from baton.plan.predict import predict
 from baton.plan.report import fleet_name, heading, prediction_table
 from baton.plan.scenario import Scenario
 from engine.settings import SettingsGroup, setting
-from server.files import check_outputs, write_text
 
 PREDICTION_VERSION = 1  #: A prediction (`version`)
 

@@ -14,7 +14,7 @@ from baton.plan.report import cost_table, heading
 from baton.plan.roofline import estimate
 from disagg.logs import start_logging
 from engine.settings import Settings, SettingsGroup, setting
-from server.files import check_outputs, write_text
+from baton.outputs import check_outputs, write_text
 
 
 class Profiling(SettingsGroup):

@@ -11,6 +11,7 @@ from baton.bench.report import figure
 from baton.options import Given, parse_options
 from baton.options.config_file import FORMAT_VERSION
 from baton.options.option import options_of
+from baton.outputs import check_outputs, write_text
 from baton.plan.options import OTHER_SETTINGS, SCENARIO_OPTIONS, build_scenario, input_files
 from baton.plan.predict import Prediction
 from baton.plan.recommend import LEAST_GAIN, Candidate, Search
@@ -19,7 +20,6 @@ from baton.plan.scenario import Scenario
 from engine.errors import LaunchError
 from engine.limits import GPU_DEFAULTS
 from engine.settings import Settings, SettingsGroup, flag_of, setting
-from server.files import check_outputs, write_text
 
 _SEARCHED = ("prefill_workers", "decode_workers")
 _CHUNK_SIZES = [128, 512, 2048]
