@@ -8,37 +8,35 @@ from typing import Self
 from disagg.logs import CLEAR_LINE
 
 
-class ProgressLine:
-    """One line that is redrawn on a terminal, and gone after its `with` block. Elsewhere, plain lines."""
+def say(line: str) -> None:
+    print(line, file=sys.stderr, flush=True)
 
-    def __init__(self) -> None:
-        self.live = sys.stderr.isatty()
+
+class Progress:
+    """One line that is redrawn on a terminal, and gone after its `with` block. Elsewhere, a line for each stage."""
+
+    def __init__(self, title: str = "", verb: str = "Loading") -> None:
+        self._title, self._verb, self._is_live = title, verb, sys.stderr.isatty()
+        self._shown: set[object] = set()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
-        if self.live:
-            self.write("")
-
-    def write(self, line: str) -> None:
-        print(f"{CLEAR_LINE}{line}" if self.live else f"{line}\n", end="", file=sys.stderr, flush=True)
-
-
-class Progress(ProgressLine):
-    """A bar on a terminal. Elsewhere, a line for each quarter of the work."""
-
-    def __init__(self, title: str, verb: str = "Loading") -> None:
-        super().__init__()
-        self._title, self._verb = title, verb
-        self._quarter = -1
+        if self._is_live:
+            self.write("", None)
 
     def show(self, fraction: float) -> None:
-        if self.live:
-            self.write(f"{self._verb} [{'#' * round(20 * fraction):-<20}] {fraction:.0%}")
-        elif int(4 * fraction) > self._quarter:
-            self._quarter = int(4 * fraction)
-            self.write(f"{self._verb} {self._title}: {fraction:.0%}")
+        """A bar, whose stages are the quarters of the work."""
+        what = f"[{'#' * round(20 * fraction):-<20}]" if self._is_live else f"{self._title}:"
+        self.write(f"{self._verb} {what} {fraction:.0%}", int(4 * fraction))
+
+    def write(self, line: str, stage: object) -> None:
+        if self._is_live:
+            print(CLEAR_LINE + line, end="", file=sys.stderr, flush=True)
+        elif stage not in self._shown:
+            self._shown.add(stage)
+            say(line)
 
 
 def announce(url: str, has_chat: bool) -> None:

@@ -25,16 +25,15 @@ class Panel(NamedTuple):
     is_logarithmic: bool = False  # in height
 
 
-def check_plot_path(path: Path) -> None:
+def check_plot_path(path: str) -> None:
     """For before the work, which a wrong name would waste."""
-    if path.suffix.lower() not in _FORMATS:
+    if Path(path).suffix.lower() not in _FORMATS:
         raise LaunchError(f"cannot draw {path}: its name must end in one of {', '.join(_FORMATS)}")
 
 
-def draw(path: Path, title: str, panels: Sequence[Panel]) -> None:
+def draw(path: str, title: str, panels: Sequence[Panel]) -> None:
     from matplotlib.figure import Figure  # slow to import; without pyplot it needs no display
 
-    check_plot_path(path)
     figure = Figure(figsize=(_PANEL_INCHES[0] * len(panels), _PANEL_INCHES[1]), layout="constrained")
     figure.suptitle(title, parse_math=False)
     for axes, panel in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True):
@@ -49,6 +48,6 @@ def draw(path: Path, title: str, panels: Sequence[Panel]) -> None:
         axes.grid(alpha=0.3)
         axes.legend(fontsize="small")
     try:
-        figure.savefig(path, dpi=130)
+        figure.savefig(Path(path).expanduser(), dpi=130)
     except OSError as error:
         raise LaunchError(f"cannot write {path}: {error.strerror}") from None

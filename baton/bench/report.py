@@ -1,7 +1,7 @@
 """Summaries as a table for people, and as panels of a plot."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from baton.bench.load.results import Summary, Targets
 from baton.bench.plot import Curve, Panel
@@ -51,17 +51,15 @@ def _cells(summary: Summary) -> dict[str, str]:
     return cells
 
 
-def sweep_panels(x_label: str, xs: Sequence[float], summaries: Sequence[Summary], targets: Targets) -> list[Panel]:
-    def curve(name: str, ys: Iterable[float]) -> Curve:
-        points = sorted(zip(xs, ys, strict=True))
-        return Curve(name, [x for x, _ in points], [y for _, y in points])
+def sweep_panels(x_label: str, by_x: Mapping[float, Summary], targets: Targets) -> list[Panel]:
+    xs, summaries = zip(*sorted(by_x.items()), strict=True)
 
     def latency(name: str) -> Panel:
         spreads = [getattr(summary, name) for summary in summaries]
-        curves = [curve(rank, (getattr(each, rank, math.nan) for each in spreads)) for rank in ("p50", "p99")]
+        curves = [Curve(rank, xs, [getattr(each, rank, math.nan) for each in spreads]) for rank in ("p50", "p99")]
         return Panel(x_label, f"{_LATENCIES[name]}, ms", curves, getattr(targets, name))
 
-    served = [curve("completed", (each.requests_per_second for each in summaries))]
+    served = [Curve("completed", xs, [each.requests_per_second for each in summaries])]
     if targets != Targets():
-        served.append(curve("goodput", (each.goodput for each in summaries)))
+        served.append(Curve("goodput", xs, [each.goodput for each in summaries]))
     return [Panel(x_label, "Requests/s", served), latency("ttft_ms"), latency("tpot_ms")]

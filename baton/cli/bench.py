@@ -4,33 +4,32 @@ import asyncio
 import json
 import re
 import signal
-from dataclasses import replace
-from pathlib import Path
-from typing import Literal, NamedTuple
+from contextlib import suppress
+from dataclasses import asdict, replace
+from typing import Any, Literal
 from urllib.parse import urlsplit
 
 import uvloop
 
 from baton.bench.client import first_model, open_session
-from baton.bench.findings import Findings, say, title_of
 from baton.bench.load.description import MAX_REQUESTS, Load
 from baton.bench.load.generate import make_requests
-from baton.bench.load.results import Targets
+from baton.bench.load.results import Summary, Targets, summarize
+from baton.bench.load.trace import format_trace
 from baton.bench.options import LOAD_OPTIONS, build_load
-from baton.bench.plot import check_plot_path
+from baton.bench.plot import check_plot_path, draw
 from baton.bench.prompts import TOKEN_IDS, Dialect, Form, token_ids_below
+from baton.bench.report import summary_table, sweep_panels
 from baton.bench.run import Run, fresh_salt, warm_up
-from baton.console import Progress
+from baton.console import Progress, say
 from baton.launch.network import raise_file_limit
 from baton.options import parse_options
-from baton.options.option import SETTINGS, options_of
+from baton.options.option import options_of
+from baton.outputs import check_outputs, write_text
 from engine.errors import LaunchError
-from engine.settings import SettingsGroup, flag_of, setting
-from baton.outputs import check_outputs
+from engine.settings import SettingsGroup, secret, setting
 
-_SWEEPS = {"rates": "rate", "concurrencies": "concurrency"}
-_FILES = ("output", "record", "plot")
-_KEY_HELP = {"api_key": "The server's key.", "api_key_file": "A file that holds the server's key."}
+REPORT_VERSION = 1  #: The results of `baton bench` (`version`)
 
 
 class Bench(SettingsGroup):
@@ -48,6 +47,8 @@ class Bench(SettingsGroup):
     max_failed_share: float = setting(
         0.0, "The exit status is 1 if more than this share of a run's requests fail.", low=0, high=1
     )
+    api_key: str | None = secret("The server's key.")
+    api_key_file: str | None = setting(None, "A file that holds the server's key.")
     rates: list[float] | None = setting(None, "A sweep: one run at each of these rates, such as 1,2,4.", positive=True)
     concurrencies: list[int] | None = setting(
         None, "A sweep: one run at each of these concurrencies.", low=1, high=MAX_REQUESTS
@@ -56,64 +57,102 @@ class Bench(SettingsGroup):
     record: str | None = setting(None, "A file for a trace of what was sent, for --trace or `baton predict`.")
     plot: str | None = setting(None, "A .png, .svg or .pdf file for a plot of the sweep.")
 
-    @property
-    def sweep(self) -> str | None:
-        return next((name for name in _SWEEPS if getattr(self, name)), None)
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.rates and self.concurrencies:
+            raise LaunchError("--rates cannot go with --concurrencies")
+        if self.plot and not (self.rates or self.concurrencies):
+            raise LaunchError("--plot needs a sweep: give --rates or --concurrencies")
+        if self.record and (self.rates or self.concurrencies):
+            raise LaunchError("--record takes one run, not a sweep")
+        if self.plot:
+            check_plot_path(self.plot)
 
 
-class Plan(NamedTuple):
-    bench: Bench
-    key: str | None
-    base_url: str
-    dialect: Dialect
-    loads: list[Load]
-    targets: Targets
-
-
-def parse(arguments: list[str]) -> Plan:
-    keys = [replace(each, help=_KEY_HELP[each.name]) for each in SETTINGS if each.name in _KEY_HELP]
-    given = parse_options("bench", arguments, [*options_of(Bench), *keys, *LOAD_OPTIONS])
+def parse(arguments: list[str]) -> tuple[Bench, Dialect, list[Load], Targets]:
+    given = parse_options("bench", arguments, [*options_of(Bench), *LOAD_OPTIONS])
     bench, load, targets = given.build(Bench), build_load(given), given.build(Targets)
+    check_outputs(given, output=bench.output or None, record=bench.record or None, plot=bench.plot or None)
     with given.blaming():
-        base_url, dialect, loads = _base_url(bench.base_url), _dialect(bench), _loads(bench, load)
-        _check_files(bench, [load.trace, given.config])
-    return Plan(bench, given.values.get("api_key"), base_url, dialect, loads, targets)
+        return replace(bench, base_url=_base_url(bench.base_url)), _dialect(bench), _loads(bench, load), targets
 
 
 def run(arguments: list[str]) -> None:
-    plan = parse(arguments)
-    bench, findings = plan.bench, Findings(plan.base_url, plan.targets, plan.bench.output, plan.bench.record)
+    bench, dialect, loads, targets = parse(arguments)
+    findings = _Findings(bench, targets)
     try:
-        uvloop.run(_measure(plan, findings))
+        uvloop.run(_measure(bench, dialect, loads, findings))
     except asyncio.CancelledError:
         raise KeyboardInterrupt from None
     finally:
-        findings.print_table()
-        if bench.plot and bench.sweep:
-            findings.draw(Path(bench.plot).expanduser(), _SWEEPS[bench.sweep])
-    findings.check_failures(bench.max_failed_share)
+        if findings.summaries:
+            findings.show()
+    for load, summary in findings.summaries.items():
+        if summary.failed / summary.requests > bench.max_failed_share:
+            raise LaunchError(f"{summary.failed:,} of {summary.requests:,} requests failed at {load.title}")
 
 
-async def _measure(plan: Plan, findings: Findings) -> None:
-    bench, key, base_url, dialect, loads, _ = plan
+class _Findings:
+    """Rewrites its files after each run, so that an interrupted sweep keeps what it had."""
+
+    def __init__(self, bench: Bench, targets: Targets) -> None:
+        self.summaries: dict[Load, Summary] = {}
+        self._bench, self._targets = bench, targets
+        self._json: dict[str, Any] = {"version": REPORT_VERSION, "base_url": bench.base_url, "targets": asdict(targets)}
+
+    def add(self, load: Load, dialect: Dialect, one: Run, unfinished: int) -> None:
+        if unfinished:
+            say(f"Stopped at {load.title}: {unfinished:,} requests had not ended, and are left out.")
+        if not one.results:
+            return
+        summary = self.summaries[load] = summarize(one.results, self._targets)
+        for reason, count in summary.failures.items():
+            why = one.details.get(reason)
+            say(f"At {load.title}, {count:,} failed with {reason}" + (f": {why}" if why else ""))
+        for doubt, count in one.doubts.items():
+            say(f"At {load.title}, {count:,} requests {doubt}.")
+        found = {
+            "load": load.as_json(),
+            "salt": one.salt,
+            "unfinished": unfinished,
+            "failure_examples": one.details,
+            "warnings": one.doubts,
+            "summary": asdict(summary),
+        }
+        self._json |= {"model": dialect.model, "prompts": dialect.form, "runs": [*self._json.get("runs", ()), found]}
+        if self._bench.output:
+            write_text(self._bench.output, json.dumps(self._json, indent=2) + "\n")
+        if self._bench.record:
+            write_text(self._bench.record, "".join(format_trace(one.sent)))
+
+    def show(self) -> None:
+        bench, summaries = self._bench, self.summaries
+        print(summary_table({load.title: summary for load, summary in summaries.items()}), flush=True)
+        if bench.plot:
+            label, swept = ("Arrivals a second", "rate") if bench.rates else ("Concurrency", "concurrency")
+            panels = sweep_panels(label, {getattr(load, swept): summaries[load] for load in summaries}, self._targets)
+            draw(bench.plot, self._json["model"] or bench.base_url, panels)
+
+
+async def _measure(bench: Bench, dialect: Dialect, loads: list[Load], findings: _Findings) -> None:
     planned = [make_requests(load) for load in loads]
     if task := asyncio.current_task():
         for stop in (signal.SIGINT, signal.SIGTERM):  # a script's background job starts with SIGINT ignored
             asyncio.get_running_loop().add_signal_handler(stop, task.cancel)
     raise_file_limit()
-    async with open_session(key, bench.timeout) as session:
-        model = bench.model or await first_model(session, base_url)
+    async with open_session(bench.api_key, bench.timeout) as session:
+        model = bench.model or await first_model(session, bench.base_url)
         dialect = replace(dialect, model=model, wants_reply_ids=any(each.turn for each in planned[0]))
         forms: list[Form] = ["ids", "text"] if bench.prompts == "auto" else [bench.prompts]
-        dialect, problems = await warm_up(session, base_url, dialect, forms)
+        dialect, problems = await warm_up(session, bench.base_url, dialect, forms)
         if problems:
             fields = "" if dialect.extended else " with only OpenAI's fields, so replies may end early"
             say(f"Sending {dialect.form} prompts{fields}. The server's first answer: {problems[0]}")
         for index, (load, requests) in enumerate(zip(loads, planned, strict=True)):
             salt = fresh_salt() if bench.salt is None else bench.salt + (f".{index}" if index else "")
-            one = Run(session, base_url, dialect, salt)
+            one = Run(session, bench.base_url, dialect, salt)
             try:
-                with Progress(title_of(load), "Measuring") as progress:
+                with Progress(load.title, "Measuring") as progress:
                     progress.show(0)
                     await one.send(requests, load.concurrency, progress.show)
             finally:
@@ -122,17 +161,13 @@ async def _measure(plan: Plan, findings: Findings) -> None:
 
 def _base_url(text: str) -> str:
     """Where /completions is. The text is not quoted in an error, as it may hold a key."""
-    try:
+    with suppress(ValueError):
         parts = urlsplit(text.strip() if "://" in text else f"http://{text.strip()}")
-        usable = (
-            parts.scheme in ("http", "https") and parts.hostname and parts.hostname.encode("idna") and parts.port != 0
-        )
-    except ValueError:
-        usable = False
-    if not usable or parts.username is not None or parts.query:
-        raise LaunchError("--base-url must look like http://127.0.0.1:30000, with no user, key or query in it")
-    path = re.sub(r"(/chat)?/completions$", "", parts.path.rstrip("/"))
-    return f"{parts.scheme}://{parts.netloc}{path}" + ("" if re.search(r"/v\d", path) else "/v1")
+        has_host = parts.hostname and parts.hostname.encode("idna") and parts.port != 0
+        if parts.scheme in ("http", "https") and has_host and parts.username is None and not parts.query:
+            path = re.sub(r"(/chat)?/completions$", "", parts.path.rstrip("/"))
+            return f"{parts.scheme}://{parts.netloc}{path}" + ("" if re.search(r"/v\d", path) else "/v1")
+    raise LaunchError("--base-url must look like http://127.0.0.1:30000, with no user, key or query in it")
 
 
 def _dialect(bench: Bench) -> Dialect:
@@ -148,21 +183,9 @@ def _dialect(bench: Bench) -> Dialect:
 
 
 def _loads(bench: Bench, load: Load) -> list[Load]:
-    if (sweep := bench.sweep) is None:
+    sweep, swept = ("rates", "rate") if bench.rates else ("concurrencies", "concurrency")
+    if (values := getattr(bench, sweep)) is None:
         return [load]
-    if bench.rates and bench.concurrencies:
-        raise LaunchError("--rates cannot go with --concurrencies")
-    if getattr(load, swept := _SWEEPS[sweep]) is not None:
-        raise LaunchError(f"--{sweep} cannot go with {flag_of(swept)}")
-    return [replace(load, **{swept: value}) for value in dict.fromkeys(getattr(bench, sweep))]
-
-
-def _check_files(bench: Bench, inputs: list[str | Path | None]) -> None:
-    if bench.plot and not bench.sweep:
-        raise LaunchError("--plot needs a sweep: give --rates or --concurrencies")
-    if bench.record and bench.sweep:
-        raise LaunchError("--record takes one run, not a sweep")
-    if bench.plot:
-        check_plot_path(Path(bench.plot))
-    outputs = {flag_of(field): Path(name) for field in _FILES if (name := getattr(bench, field))}
-    check_outputs(outputs, (Path(each) for each in inputs if each))
+    if getattr(load, swept) is not None:
+        raise LaunchError(f"--{sweep} cannot go with --{swept}")
+    return [replace(load, **{swept: value}) for value in dict.fromkeys(values)]

@@ -2,13 +2,12 @@
 
 import json
 from dataclasses import asdict
-from pathlib import Path
 
 from baton.console import Progress
 from baton.options import Given, parse_options
 from baton.options.option import options_of
 from baton.outputs import check_outputs, write_text
-from baton.plan.options import FLEET_SETTINGS, OTHER_SETTINGS, SCENARIO_OPTIONS, build_scenario, input_files
+from baton.plan.options import FLEET_SETTINGS, OTHER_SETTINGS, SCENARIO_OPTIONS, build_scenario
 from baton.plan.predict import predict
 from baton.plan.report import fleet_name, heading, prediction_table
 from baton.plan.scenario import Scenario
@@ -21,20 +20,17 @@ class Predicting(SettingsGroup):
     output: str = setting("prediction.json", "The file to write.")
 
 
-def parse(arguments: list[str]) -> tuple[Given, Scenario, Path]:
+def parse(arguments: list[str]) -> tuple[Given, Scenario, str]:
     given = parse_options("predict", arguments, [*options_of(Predicting), *SCENARIO_OPTIONS], unlisted=OTHER_SETTINGS)
-    scenario, output = build_scenario(given), Path(given.build(Predicting).output)
-    with given.blaming():
-        check_outputs({"--output": output}, input_files(given))
+    scenario, output = build_scenario(given), given.build(Predicting).output
+    check_outputs(given, output=output)
     return given, scenario, output
 
 
 def run(arguments: list[str]) -> None:
     given, scenario, output = parse(arguments)
-    settings, name = (
-        scenario.settings,
-        fleet_name(scenario.settings.fleet.prefill_workers, scenario.settings.fleet.decode_workers),
-    )
+    settings = scenario.settings
+    name = fleet_name(settings.fleet.prefill_workers, settings.fleet.decode_workers)
     with given.blaming(), Progress(name, "Simulating") as progress:
         prediction = predict(scenario, progress.show)
     load = scenario.load.as_json()

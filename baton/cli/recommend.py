@@ -1,18 +1,18 @@
 """`baton recommend`: searches for the best fleet, and writes its config for `baton serve`."""
 
 import sys
-from pathlib import Path
 
 import yaml
 
 from baton.bench.load.results import Targets
 from baton.bench.plot import check_plot_path, draw
 from baton.bench.report import figure
+from baton.console import say
 from baton.options import Given, parse_options
 from baton.options.config_file import FORMAT_VERSION
 from baton.options.option import options_of
 from baton.outputs import check_outputs, write_text
-from baton.plan.options import OTHER_SETTINGS, SCENARIO_OPTIONS, build_scenario, input_files
+from baton.plan.options import OTHER_SETTINGS, SCENARIO_OPTIONS, build_scenario
 from baton.plan.predict import Prediction
 from baton.plan.recommend import LEAST_GAIN, Candidate, Search
 from baton.plan.report import candidate_name, failure_notes, heading, search_panels, search_table
@@ -47,26 +47,23 @@ def parse(arguments: list[str]) -> tuple[Given, Searching, Scenario, _Space]:
     searching, scenario = given.build(Searching), build_scenario(given)
     with given.blaming():
         space = _space(searching, given, scenario.settings)
-        check_plot_path(Path(searching.plot))
-        check_outputs({"--output": Path(searching.output), "--plot": Path(searching.plot)}, input_files(given))
+        check_plot_path(searching.plot)
+    check_outputs(given, output=searching.output, plot=searching.plot)
     return given, searching, scenario, space
 
 
 def run(arguments: list[str]) -> None:
     given, searching, scenario, space = parse(arguments)
-    settings, output, plot = scenario.settings, Path(searching.output), Path(searching.plot).expanduser()
-    search = Search(scenario, _show_progress)
+    search, title, output = Search(scenario, _show_progress), heading(scenario.costs), searching.output
     with given.blaming():
         best = search.run(*space)
-    print(heading(scenario.costs), search_table(search.tried), sep="\n\n", end="\n\n")
+    print(title, search_table(search.tried), sep="\n\n", end="\n\n")
     if not search.tried[best].summary.goodput:
-        failures = ", ".join(search.tried[best].summary.failures)
-        raise LaunchError(
-            f"no fleet serves any request within the targets: {failures or 'lower the load or ease them'}"
-        )
+        why = ", ".join(search.tried[best].summary.failures) or "lower the load or ease them"
+        raise LaunchError(f"no fleet serves any request within the targets: {why}")
     verdict = _verdict(search, best, scenario)
-    write_text(output, _serve_config(best.applied_to(settings), [heading(scenario.costs), *verdict]))
-    draw(plot, heading(scenario.costs), search_panels(search.tried, best, scenario.targets))
+    write_text(output, _serve_config(best.applied_to(scenario.settings), [title, *verdict]))
+    draw(searching.plot, title, search_panels(search.tried, best, scenario.targets))
     print(*verdict, f"Wrote {searching.plot}, and a config: baton serve --config {output}", sep="\n")
 
 
@@ -81,16 +78,13 @@ def _space(searching: Searching, given: Given, settings: Settings) -> _Space:
     chunks = [settings.schedule.chunked_prefill_size] if "chunked_prefill_size" in given.values else _CHUNK_SIZES
     steps = settings.speculation.draft_steps
     drafts = [steps or 0] if steps or not settings.speculation.speculative_algorithm else _DRAFT_LENGTHS
-    return (
-        searching.devices,
-        sorted({*(searching.chunk_sizes or chunks)}),
-        sorted({*(searching.draft_lengths or drafts)}),
-    )
+    chunks, drafts = searching.chunk_sizes or chunks, searching.draft_lengths or drafts
+    return searching.devices, sorted(set(chunks)), sorted(set(drafts))
 
 
 def _show_progress(candidate: Candidate, found: Prediction | LaunchError) -> None:
     outcome = found if isinstance(found, LaunchError) else f"goodput {figure(found.summary.goodput)}"
-    print(f"Tried {candidate_name(candidate)}: {outcome}", file=sys.stderr, flush=True)
+    say(f"Tried {candidate_name(candidate)}: {outcome}")
 
 
 def _verdict(search: Search, best: Candidate, scenario: Scenario) -> list[str]:

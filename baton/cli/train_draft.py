@@ -3,12 +3,11 @@
 import os
 import shlex
 import signal
-import sys
 import time
 from dataclasses import replace
 from pathlib import Path
 
-from baton.console import ProgressLine
+from baton.console import Progress, say
 from baton.options import parse_options
 from baton.options.option import SETTINGS, by_name, options_of
 from baton.train.text import ModelText
@@ -57,11 +56,16 @@ def run(arguments: list[str]) -> None:
     start_logging("warning", "train-draft")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     order = Order(settings, output.expanduser(), seconds, multi_layer, prompts, training.draft_vocab_size)
+
+    def show(phase: str, spent: float, detail: str) -> None:
+        line = f"[{_minutes(spent)} of {_minutes(seconds)}] {phase}" + (f": {detail}" if detail else "")
+        progress.write(line, stage=(phase, spent // _PLAIN_LINE_SECONDS))
+
     try:
-        with _Progress(seconds) as progress:
-            report = train_draft(order, text, progress.show, started=started)
+        with Progress() as progress:
+            report = train_draft(order, text, show, started=started)
     except KeyboardInterrupt:
-        print("Stopped. The same command goes on from here.", file=sys.stderr)
+        say("Stopped. The same command goes on from here.")
         raise
     print(
         f"Wrote {output} in {_minutes(report.seconds)}: {report.steps:,} training steps on {report.reply_tokens:,}"
@@ -79,21 +83,6 @@ def run(arguments: list[str]) -> None:
         f"  baton serve --model-path {shlex.quote(settings.model.model_path)} --speculative-algorithm {algorithm}"
         f" --speculative-draft-model-path {shlex.quote(str(order.output))}"
     )
-
-
-class _Progress(ProgressLine):
-    """Off a terminal, it writes a line for each phase and then now and again."""
-
-    def __init__(self, seconds: float) -> None:
-        super().__init__()
-        self._seconds = seconds
-        self._phase, self._shown = "", 0.0
-
-    def show(self, phase: str, spent: float, detail: str) -> None:
-        if phase == self._phase and spent - self._shown < (0.2 if self.live else _PLAIN_LINE_SECONDS):
-            return
-        self._phase, self._shown = phase, spent
-        self.write(f"[{_minutes(spent)} of {_minutes(self._seconds)}] {phase}" + (f": {detail}" if detail else ""))
 
 
 def _minutes(seconds: float) -> str:

@@ -17,6 +17,7 @@ CONFIG_VARIABLE = "BATON_CONFIG"
 KEY_FILES = {f"{name}_file": name for name in SECRETS}
 NEVER_EMPTY = {*SECRETS, *KEY_FILES}  # an unset shell variable must not leave a server open
 HTTP_KEYS = ("api_key", "admin_api_key")
+_RIVALS = {one: (other,) for file, key in KEY_FILES.items() for one, other in ((file, key), (key, file))}
 _TYPES: dict[type, Any] = {bool: click.BOOL, int: click.INT, float: click.FLOAT}
 _EXPECTED = {bool: "true or false", int: "a whole number", float: "a number"}
 
@@ -75,8 +76,8 @@ def options_of(group: Any, **replaces: tuple[str, ...]) -> list[Option]:
     for each in fields(group):
         hint = get_args(each.type)[0] if type(None) in get_args(each.type) else each.type
         choices, is_list = get_args(hint) if get_origin(hint) is Literal else (), get_origin(hint) is list
-        kind, rivals = str if choices else get_args(hint)[0] if is_list else hint, replaces.get(each.name, ())
-        aliases, help = each.metadata["aliases"], each.metadata["help"]
+        kind = str if choices else get_args(hint)[0] if is_list else hint
+        aliases, help, rivals = each.metadata["aliases"], each.metadata["help"], (_RIVALS | replaces).get(each.name, ())
         options.append(Option(each.name, aliases, kind, is_list, choices, each.default, help, rivals))
     return options
 
@@ -85,5 +86,4 @@ def by_name(options: Iterable[Option]) -> dict[str, Option]:
     return {name: option for option in options for name in (option.name, *option.aliases)}
 
 
-_RIVALS = {one: (other,) for file, key in KEY_FILES.items() for one, other in ((file, key), (key, file))}
-SETTINGS = [option for group in GROUPS.values() for option in options_of(group, **_RIVALS)]
+SETTINGS = [option for group in GROUPS.values() for option in options_of(group)]

@@ -2,7 +2,6 @@
 
 from dataclasses import fields
 from functools import cache, partial
-from pathlib import Path
 
 from baton.bench.load.generate import make_requests
 from baton.bench.load.results import Targets
@@ -91,11 +90,6 @@ def build_scenario(given: Given) -> Scenario:
     load, targets = build_load(given), given.build(Targets)
     requests, acceptance = make_requests(load), simulation.draft_acceptance or 0.0
     return Scenario(settings, costs_of, load, requests, targets, simulation.network_gbit_s, acceptance)
-
-
-def input_files(given: Given) -> list[Path]:
-    named = [given.path(name) for name in ("cost_model", "trace") if given.values.get(name)]
-    return [*named, given.config] if given.config else named
 
 
 def _with_settings_of(costs: CostModel, given: Given) -> Given:

@@ -88,6 +88,11 @@ class Load(SettingsGroup):
                     f"{flag_of(each.name)} has no effect on a {self.kind} load, only on: {', '.join(kinds)}"
                 )
 
+    @property
+    def title(self) -> str:
+        pace = [f"{name} {value:g}" for name in ("rate", "concurrency") if (value := getattr(self, name))]
+        return ", ".join(pace) or ("the trace's times" if self.trace else "full speed")
+
     def as_json(self) -> dict[str, Any]:
         """The fields that apply to this kind, as a config file has them."""
         values = asdict(self).items()
