@@ -1,27 +1,35 @@
 """The commands, and what `--help` says of each."""
 
 import re
+from typing import NamedTuple
+
+
+class Command(NamedTuple):
+    summary: str
+    example: str  # flags that work from any folder
+
 
 _MODEL = "--model-path HuggingFaceTB/SmolLM2-135M-Instruct"
 _ENDPOINT = "ipc://~/.cache/baton-sockets/router"
 _SCENARIO = "--model-path Qwen/Qwen3-8B --gpu h100 --requests 100 --rate 20 --ttft-ms 500 --tpot-ms 20"
 
-COMMANDS = {  # a summary, and flags that work from any folder
-    "serve": ("Start the router and its workers on this host.", "--model-path HuggingFaceTB/SmolLM2-360M-Instruct"),
-    "router": ("Start the router alone; workers dial in.", f"{_MODEL} --worker-endpoint {_ENDPOINT}"),
-    "worker": ("Start one worker and join a router.", f"{_MODEL} --router {_ENDPOINT}"),
-    "health": (
-        "Exit with 0 if a router or a worker is healthy, and otherwise say why not.",
-        "--url http://127.0.0.1:30000",
+COMMANDS = {
+    "serve": Command(
+        "Start the router and its workers on this host.", "--model-path HuggingFaceTB/SmolLM2-360M-Instruct"
     ),
-    "bench": (
+    "router": Command("Start the router alone; workers dial in.", f"{_MODEL} --worker-endpoint {_ENDPOINT}"),
+    "worker": Command("Start one worker and join a router.", f"{_MODEL} --router {_ENDPOINT}"),
+    "health": Command(
+        "Exit with 0 if a router or a worker is healthy, and otherwise say why not.", "--url http://127.0.0.1:30000"
+    ),
+    "bench": Command(
         "Measure any OpenAI-compatible server under a load.",
         "--base-url http://127.0.0.1:30000 --requests 16 --concurrency 8 --input-tokens 64-256",
     ),
-    "profile": ("Measure what a model's steps cost here, or estimate it for a GPU.", f"{_MODEL} --threads 1"),
-    "predict": ("Simulate a fleet under a load.", f"{_SCENARIO} --decode-workers 3"),
-    "recommend": ("Search for the fleet with the best goodput on some hardware.", f"{_SCENARIO} --devices 2"),
-    "train-draft": ("Train a speculative draft head for a model.", f"{_MODEL} --output head --minutes 45"),
+    "profile": Command("Measure what a model's steps cost here, or estimate it for a GPU.", f"{_MODEL} --threads 1"),
+    "predict": Command("Simulate a fleet under a load.", f"{_SCENARIO} --decode-workers 3"),
+    "recommend": Command("Search for the fleet with the best goodput on some hardware.", f"{_SCENARIO} --devices 2"),
+    "train-draft": Command("Train a speculative draft head for a model.", f"{_MODEL} --output head --minutes 45"),
 }
 
 
@@ -37,9 +45,9 @@ def first_word(text: str) -> str:
 
 def usage() -> str:
     width = max(map(len, COMMANDS))
-    commands = "\n".join(f"  {name:{width}}  {summary}" for name, (summary, _) in COMMANDS.items())
+    commands = "\n".join(f"  {name:{width}}  {command.summary}" for name, command in COMMANDS.items())
     return (
         f"usage: baton COMMAND [flags]\n       baton --version\n\ncommands:\n{commands}\n\n"
-        f"example:\n  baton serve {COMMANDS['serve'][1]}\n\n"
+        f"example:\n  baton serve {COMMANDS['serve'].example}\n\n"
         "`baton COMMAND --help` lists a command's flags."
     )
