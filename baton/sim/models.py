@@ -5,7 +5,7 @@ from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, chain
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
@@ -27,17 +27,6 @@ class Resolved(NamedTuple):
     starts: list[int]
     lengths: list[int]
     accepted: list[int]
-
-
-class Model(Protocol):
-    page_bytes: int
-    weights: int
-
-    def run(self, plan: Plan, rows: Resolved, masks: Masks) -> list[Outcome]: ...
-
-    def read_pages(self, pages: Sequence[int]) -> memoryview: ...
-
-    def write_pages(self, pages: Sequence[int], data: memoryview) -> None: ...
 
 
 class BlankModel:
@@ -165,6 +154,9 @@ class CheckedModel:
 
     def _slots(self, pages: Sequence[int]) -> list[int]:
         return list(chain.from_iterable(map(self.kv.__getitem__, pages)))
+
+
+Model = BlankModel | CheckedModel
 
 
 class HashingMatcher:

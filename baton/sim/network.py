@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from baton.sim.clock import Clock, Resource
 from baton.sim.hooks import Hooks
@@ -13,6 +13,7 @@ from disagg import wire
 ROUTER = "router"
 _NO_PAYLOAD = memoryview(b"")
 
+T = TypeVar("T")
 Message = wire.Message | wire.Refused
 Deliver = Callable[[str, Message, bytes, memoryview], object]  # takes the sender, and a message with its frames
 
@@ -97,6 +98,11 @@ class Sockets:
         self.unread += 1
         self._on_message()
 
+    def drain(self, inbox: deque[T]) -> Iterator[T]:
+        while inbox:
+            self.unread -= 1
+            yield inbox.popleft()
+
 
 class Dialer:
     is_cut_off = False
@@ -106,7 +112,7 @@ class Dialer:
         self._sockets, self._peer = sockets, peer
 
     def receive(self) -> Iterable[tuple[bytes, memoryview]]:
-        return self._drain() if self.inbox else ()
+        return self._sockets.drain(self.inbox) if self.inbox else ()
 
     def send(self, message: wire.Message) -> bool:
         self._sockets.network.send(self._sockets.name, self._peer, message)
@@ -116,11 +122,6 @@ class Dialer:
         self._sockets.unread -= len(self.inbox)
         del self._sockets.dialers[self._peer]
 
-    def _drain(self) -> Iterator[tuple[bytes, memoryview]]:
-        while self.inbox:
-            self._sockets.unread -= 1
-            yield self.inbox.popleft()
-
 
 class Listener:
     def __init__(self, sockets: Sockets) -> None:
@@ -128,9 +129,7 @@ class Listener:
         self.endpoint, self._sockets = sockets.name, sockets
 
     def receive(self) -> Iterator[tuple[str, bytes]]:
-        while self.inbox:
-            self._sockets.unread -= 1
-            yield self.inbox.popleft()
+        return self._sockets.drain(self.inbox)
 
     def send(self, peer: str, message: wire.Message, payload: memoryview | None = None) -> bool:
         return self._sockets.network.send(self.endpoint, peer, message, payload)

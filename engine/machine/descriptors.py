@@ -46,17 +46,10 @@ class Borrower:
 
     def borrow(self, folder: int, name: str) -> int | None:
         """A new descriptor, from whichever lender has it. It also removes the sockets of those that have died."""
-        for lender in list(self._late):
-            with suppress(TimeoutError, BlockingIOError):
-                if (stale := self._answer_of(lender, 0.0)) is not None:
-                    os.close(stale)
+        for stale in self._answers(list(self._late), 0.0):
+            os.close(stale)
         lenders = [each for each in os.listdir(folder) if each.endswith(_SUFFIX) and each not in self._late]
-        asked = [lender for lender in lenders if self._ask(folder, lender, name)]
-        deadline, found = time.monotonic() + self._patience, []
-        for lender in asked:
-            with suppress(TimeoutError, BlockingIOError):
-                if (descriptor := self._answer_of(lender, max(0.0, deadline - time.monotonic()))) is not None:
-                    found.append(descriptor)
+        found = self._answers([lender for lender in lenders if self._ask(folder, lender, name)], self._patience)
         for descriptor in found[1:]:
             os.close(descriptor)
         return found[0] if found else None
@@ -80,11 +73,14 @@ class Borrower:
         self._late[lender] = ours
         return True
 
-    def _answer_of(self, lender: str, seconds: float) -> int | None:
-        self._late[lender].settimeout(seconds)
-        descriptors = socket.recv_fds(self._late[lender], 1, 1)[1]
-        self._late.pop(lender).close()
-        return descriptors[0] if descriptors else None
+    def _answers(self, lenders: list[str], seconds: float) -> list[int]:
+        deadline, descriptors = time.monotonic() + seconds, []
+        for lender in lenders:
+            with suppress(TimeoutError, BlockingIOError):
+                self._late[lender].settimeout(max(0.0, deadline - time.monotonic()))
+                descriptors += socket.recv_fds(self._late[lender], 1, 1)[1]
+                self._late.pop(lender).close()
+        return descriptors
 
 
 def _address(folder: int, name: str) -> str:
