@@ -72,6 +72,15 @@ def test_files_exist_and_modules_can_be_imported(page):
         assert not is_package or find_spec(f"{module}.__main__"), module
 
 
+@pytest.mark.parametrize("name", ["architecture", "extending"])
+def test_the_code_has_the_names_that_its_guides_use(name):
+    sources = [path for top in ("baton", "server", "disagg", "engine", "tests") for path in (ROOT / top).rglob("*.py")]
+    words = set(re.findall(r"\w+", " ".join(path.read_text() for path in sources)))
+    files = {path.name for path in (ROOT / "engine/device/cpu/native").rglob("*")}
+    named = set(re.findall(r"`([\w.]+)`", prose(ROOT / f"docs/{name}.md"))) - files
+    assert named and {word for each in named for word in each.split(".")} - words == set()
+
+
 @each_page
 def test_commands_have_their_flags(page):
     text = page.read_text().replace("\\\n", "")
