@@ -18,7 +18,7 @@ from engine.request import SamplingParams
 from engine.settings import Settings
 
 ROWS, PROMPT_TOKENS = 64, 128
-ROUTER = RouterCosts(request=1e-4, message=1e-6, output=1e-6, token=1e-7)
+ROUTER = RouterCosts(1e-4, 0, 0, per_message=1e-6, per_message_and_prefill_worker=0, per_burst=1.1e-6)
 
 
 class Run(NamedTuple):

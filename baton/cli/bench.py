@@ -13,10 +13,9 @@ import uvloop
 
 from baton.bench.client import first_model, open_session
 from baton.bench.load.description import MAX_REQUESTS, Load
-from baton.bench.load.generate import make_requests
+from baton.bench.load.generate import LOAD_OPTIONS, build_load, make_requests
 from baton.bench.load.results import Summary, Targets, summarize
 from baton.bench.load.trace import format_trace
-from baton.bench.options import LOAD_OPTIONS, build_load
 from baton.bench.plot import check_plot_path, draw
 from baton.bench.prompts import TOKEN_IDS, Dialect, Form, token_ids_below
 from baton.bench.report import summary_table, sweep_panels

@@ -11,12 +11,11 @@ from typing import Annotated, NamedTuple
 from msgspec import Meta, Struct, to_builtins
 
 from baton.json_file import parse_struct
-from baton.sim.layout import Batch
+from baton.sim.layout import Batch, RouterCosts, Seconds
 from server.files import read_text
 
 VERSION = 1  #: A cost model (`version`)
 
-Seconds = Annotated[float, Meta(ge=0, le=1e6)]
 Rate = Annotated[float, Meta(ge=1, le=1e15)]
 Count = Annotated[int, Meta(ge=1, le=1 << 60)]
 Bytes = Annotated[int, Meta(ge=0, le=1 << 60)]
@@ -85,15 +84,6 @@ class Transfer(Part, frozen=True):
     latency: Seconds
 
 
-class Router(Part, frozen=True):
-    per_request: Seconds
-    per_request_and_rank: Seconds  # placement looks at every decode rank
-    per_prompt_token: Seconds
-    per_message: Seconds
-    per_message_and_prefill_worker: Seconds
-    per_burst: Seconds
-
-
 class CostModel(Part, frozen=True):
     version: int
     estimate: bool  # from published figures, not measured
@@ -106,7 +96,7 @@ class CostModel(Part, frozen=True):
     target: Network
     host: Host
     transfer: Transfer
-    router: Router
+    router: RouterCosts
     drafter: Network | None = None
     most_drafts: Annotated[int, Meta(ge=0, le=16)] = 0  # when the length adapts
 

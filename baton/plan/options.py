@@ -3,9 +3,8 @@
 from dataclasses import fields
 from functools import cache, partial
 
-from baton.bench.load.generate import make_requests
+from baton.bench.load.generate import LOAD_OPTIONS, build_load, make_requests
 from baton.bench.load.results import Targets
-from baton.bench.options import LOAD_OPTIONS, build_load
 from baton.options import Given
 from baton.options.option import SETTINGS, options_of
 from baton.plan.cost import CostModel, read_costs

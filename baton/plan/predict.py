@@ -9,7 +9,6 @@ from baton.bench.load.request import Pacer, Request
 from baton.bench.load.results import Result, Summary, summarize
 from baton.plan.scenario import Scenario
 from baton.sim.cluster import Cluster
-from baton.sim.layout import Workers
 from disagg.routing.fleet import Overloaded
 from disagg.routing.record import Record, Submission
 from engine.errors import RequestError
@@ -46,26 +45,22 @@ class Prediction:
 
 
 def predict(scenario: Scenario, progress: Callable[[float], object] = lambda fraction: None) -> Prediction:
-    layout = scenario.layout()
-    with Cluster(layout) as cluster:
-        summary, usage = summarize(_replay(scenario, cluster, progress), scenario.targets), cluster.usage()
-        seconds = cluster.clock.now or 1.0
-
-        def use_of(workers: Workers) -> RoleUse:
-            ranks, limits = [rank for rank in usage.ranks if rank.role == workers.role], workers.limits
-            return RoleUse(
+    with Cluster(scenario.layout()) as cluster:
+        summary = summarize(_replay(scenario, cluster, progress), scenario.targets)
+        seconds, roles = cluster.clock.now or 1.0, dict[str, RoleUse]()
+        for workers in cluster.layout.workers:
+            ranks, limits = [rank for rank in cluster.ranks.values() if rank.workers is workers], workers.limits
+            roles["colocated" if workers.role == "null" else workers.role] = RoleUse(
                 ranks=len(ranks),
                 pool_tokens=limits.pages * limits.page_size,
                 context_length=limits.context_length,
-                device=_share([rank.device / seconds for rank in ranks]),
-                host=_share([rank.host / seconds for rank in ranks]),
-                kv_link=_share([max(rank.link_in, rank.link_out) / seconds for rank in ranks]),
-                pool_peak=_share([rank.peak_pages / limits.pages for rank in ranks]),
+                device=_share([rank.host.group.spent / seconds for rank in ranks]),
+                host=_share([rank.host.busy / seconds for rank in ranks]),
+                kv_link=_share([max(rank.node.inward.spent, rank.node.outward.spent) / seconds for rank in ranks]),
+                pool_peak=_share([rank.engine.peak_pages / limits.pages for rank in ranks]),
             )
-
-        roles = {"colocated" if each.role == "null" else each.role: use_of(each) for each in layout.workers}
         counters = {name: round(value, _PLACES) for name, value in cluster.counters().items()}
-        return Prediction(summary, round(usage.router / seconds, _PLACES), roles, counters)
+        return Prediction(summary, round(cluster.router.thread.spent / seconds, _PLACES), roles, counters)
 
 
 def _share(shares: list[float]) -> Share:

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-from baton.plan.cost import VERSION, CostModel, Curve, Host, Network, Router, Transfer, Window
+from baton.plan.cost import VERSION, CostModel, Curve, Host, Network, Transfer, Window
+from baton.sim.layout import RouterCosts
 from engine.errors import LaunchError
 from engine.families.config import ModelConfig, load_config, parse_config
 from engine.limits import step_token_bytes
@@ -51,7 +52,7 @@ _COPY_BYTES_PER_SECOND = 5e9
 # Rounded from CPU times on an Ice Lake Xeon at 2.6 GHz.
 _HOST = Host(per_step=4e-4, per_row=3e-5)
 _TRANSFER = Transfer(_COPY_BYTES_PER_SECOND, local_bytes_per_second=1.5e9, encrypted_bytes_per_second=5e8, latency=5e-5)
-_ROUTER = Router(
+_ROUTER = RouterCosts(
     per_request=5e-4,
     per_request_and_rank=4e-6,
     per_prompt_token=1e-7,

@@ -23,10 +23,9 @@ from baton.launch.frontend import run_frontend
 from baton.launch.network import listen, url_of
 from baton.launch.placeholder import Placeholder
 from baton.launch.signals import StopSignal
-from baton.plan.cost import Router
 from baton.plan.cost_fit import fit_linear
 from baton.sim.cluster import Cluster
-from baton.sim.layout import Layout, Workers
+from baton.sim.layout import Layout, RouterCosts, Workers
 from baton.sim.mock_worker import MockWorker
 from disagg.logs import start_logging
 from disagg.routing.record import Submission
@@ -63,7 +62,7 @@ _TRIALS = (
 )
 
 
-def time_router(folder: Path, scale: float, progress: Callable[[float], object]) -> Router:
+def time_router(folder: Path, scale: float, progress: Callable[[float], object]) -> RouterCosts:
     """`scale`, up to 1, shortens the trials. The costs are those of a busy router, which never has to wake up."""
     amounts, seconds = [], []
     with _mocked_router(folder) as (url, process, worker):
@@ -83,11 +82,9 @@ def time_router(folder: Path, scale: float, progress: Callable[[float], object])
             )
             progress((index + 1) / len(_TRIALS))
     per_request, per_prompt_token, per_message, per_burst, _per_waking = fit_linear(amounts, seconds)
-    small, large = _time_decisions(1), _time_decisions(1 + _LARGE_FLEET)
-    per_rank, per_prefill_worker = (
-        max(0, big - little) / _LARGE_FLEET for little, big in zip(small, large, strict=True)
-    )
-    return Router(per_request, per_rank, per_prompt_token, per_message, per_prefill_worker, per_burst)
+    decisions = zip(_time_decisions(1), _time_decisions(1 + _LARGE_FLEET), strict=True)
+    per_rank, per_prefill_worker = (max(0, large - small) / _LARGE_FLEET for small, large in decisions)
+    return RouterCosts(per_request, per_rank, per_prompt_token, per_message, per_prefill_worker, per_burst)
 
 
 async def _send(url: str, load: Load) -> Run:

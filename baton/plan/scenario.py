@@ -8,7 +8,7 @@ from baton.bench.load.request import Request
 from baton.bench.load.results import Targets
 from baton.plan.cost import CostModel, Network, RankCosts
 from baton.plan.roofline import costed_settings
-from baton.sim.layout import Layout, Link, RouterCosts, Workers
+from baton.sim.layout import Layout, Link, Workers
 from disagg.routing.membership import MOST_WORKERS
 from disagg.workers.topology import prefill_worker, serving_worker
 from engine.errors import LaunchError
@@ -43,18 +43,11 @@ class Scenario:
         target, *drafter = _networks(costs, settings)
         heads_split = 1 if settings.parallel.pools_tokens else settings.parallel.tp_size
         token_bytes = target.kv_bytes_per_token * heads_split + sum(each.kv_bytes_per_token for each in drafter)
-        router = costs.router
         return Layout(
             workers=tuple(workers),
             settings=settings,
             page_bytes=max(1, token_bytes * settings.cache.page_size),
-            router=RouterCosts(
-                request=router.per_request,
-                rank=router.per_request_and_rank,
-                prompt_token=router.per_prompt_token,
-                message=router.per_message + router.per_message_and_prefill_worker * fleet.prefill_workers,
-                output=router.per_burst,
-            ),
+            router=costs.router,
             acceptance=self.draft_acceptance,
             vocab_size=costs.vocab_size,
             seed=self.load.seed,

@@ -49,6 +49,11 @@ class Resource:
         self.free_at = max(self.free_at, self._clock.now) + seconds
         return self.free_at
 
+    @property
+    def spent(self) -> float:
+        """Seconds of work so far. What is queued but not yet done is left out."""
+        return self.busy - max(0.0, self.free_at - self._clock.now)
+
 
 class Process:
     """A function that blocks as it would on a real host. Its exceptions come out of `Clock.run`."""

@@ -1,9 +1,9 @@
 """A whole fleet on one virtual clock."""
 
 from itertools import count
-from typing import NamedTuple, Self
+from typing import Self
 
-from baton.sim.clock import Clock, Resource
+from baton.sim.clock import Clock
 from baton.sim.device import RankGroup
 from baton.sim.hooks import NO_HOOKS, Hooks
 from baton.sim.layout import Layout, Workers
@@ -14,26 +14,8 @@ from baton.sim.router import MemoryStore, SimulatedRouter
 from disagg import wire
 from disagg.routing.fleet import Fleet
 from engine.errors import LaunchError
-from engine.settings import Role
 
 _START_SECONDS = 60.0
-
-
-class RankUsage(NamedTuple):
-    """Seconds for which each part was busy."""
-
-    name: str
-    role: Role
-    device: float
-    host: float
-    link_out: float
-    link_in: float
-    peak_pages: int
-
-
-class Usage(NamedTuple):
-    router: float
-    ranks: list[RankUsage]
 
 
 class Cluster:
@@ -63,9 +45,6 @@ class Cluster:
     @property
     def fleet(self) -> Fleet:
         return self.router.fleet
-
-    def usage(self) -> Usage:
-        return Usage(self._busy(self.router.thread), [self._usage(rank) for rank in self.ranks.values()])
 
     def counters(self) -> dict[str, float]:
         """The fleet's, as far as its workers have reported them."""
@@ -112,11 +91,3 @@ class Cluster:
 
     def _model(self, workers: Workers) -> Model:
         return CheckedModel(workers.limits) if self._checked else BlankModel(self.layout.vocab_size)
-
-    def _usage(self, rank: Rank) -> RankUsage:
-        device, outward, inward = self._busy(rank.host.group), *map(self._busy, (rank.node.outward, rank.node.inward))
-        return RankUsage(rank.name, rank.info.role, device, rank.host.busy, outward, inward, rank.engine.peak_pages)
-
-    def _busy(self, part: RankGroup | Resource) -> float:
-        """Work that is queued but not yet done is left out."""
-        return part.busy - max(0.0, part.free_at - self.clock.now)

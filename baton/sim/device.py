@@ -4,7 +4,7 @@ from collections import deque
 from dataclasses import dataclass
 from math import inf
 
-from baton.sim.clock import Clock, Process
+from baton.sim.clock import Clock, Process, Resource
 from baton.sim.hooks import Hooks
 from baton.sim.layout import Batch, Workers
 from baton.sim.models import Violation
@@ -27,17 +27,17 @@ class Pass:
     ready_at: float = inf
 
 
-class RankGroup:
+class RankGroup(Resource):
     """Ranks that share the MLP, or one rank on its own."""
 
     def __init__(self, clock: Clock, size: int) -> None:
+        super().__init__(clock)
         self.size = size
         self.hosts: list[Host] = []
-        self.busy = self.free_at = 0.0
         self.wedged_until = 0.0
         self.ballot: dict[Host, Vote] = {}
         self.is_woken = False
-        self._clock, self._kernels = clock, 0
+        self._kernels = 0
         self._passes: deque[Pass] = deque([Pass(launches=size, ready_at=0.0)], maxlen=2)
 
     def launch(self, forward: float, draft: float) -> Pass:

@@ -1,10 +1,14 @@
 """What a simulated fleet is made of, and what each thing that it does costs. All times are in seconds."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Annotated, NamedTuple, Protocol
+
+from msgspec import Meta, Struct
 
 from engine.limits import Limits
 from engine.settings import Role, Settings
+
+Seconds = Annotated[float, Meta(ge=0, le=1e6)]
 
 
 class Batch(NamedTuple):
@@ -61,16 +65,15 @@ class Link:
     bandwidth: float = 1e10  # bytes a second
 
 
-@dataclass(frozen=True)
-class RouterCosts:
-    """Of the router's one thread."""
+class RouterCosts(Struct, frozen=True, forbid_unknown_fields=True):
+    """Of the router's one thread. A cost model holds them under these names."""
 
-    request: float = 0.0
-    prompt_token: float = 0.0
-    rank: float = 0.0  # for each request, and each decode rank that it could go to
-    message: float = 0.0  # to or from a worker
-    output: float = 0.0  # one step's tokens for one request: an event of its stream
-    token: float = 0.0
+    per_request: Seconds
+    per_request_and_rank: Seconds  # placement looks at every decode rank
+    per_prompt_token: Seconds
+    per_message: Seconds  # to or from a worker
+    per_message_and_prefill_worker: Seconds
+    per_burst: Seconds  # one step's tokens for one request: an event of its stream
 
 
 @dataclass(frozen=True)
@@ -92,7 +95,7 @@ class Layout:
     workers: tuple[Workers, ...]
     settings: Settings = field(default_factory=Settings)  # for overlap, caching, draft length, queues and timeouts
     page_bytes: int = 1 << 20
-    router: RouterCosts = RouterCosts()
+    router: RouterCosts = RouterCosts(0, 0, 0, 0, 0, 0)
     acceptance: float = 0.7  # the chance that a draft is accepted, if those before it were
     proposal: float = 1.0  # the chance that the drafter has anything to propose for a row
     vocab_size: int = 1 << 30

@@ -34,6 +34,8 @@ class SimulatedRouter:
         self.thread = Resource(clock)
         self.is_up = True
         self._clock, self._network, self._costs = clock, network, layout.router
+        prefills = sum(each.count for each in layout.workers if each.role == "prefill")
+        self._per_message = layout.router.per_message + layout.router.per_message_and_prefill_worker * prefills
         self._started = clock.now
         settings = layout.settings
         membership = Membership(TOKENIZER, settings.model.context_length, settings.fleet.worker_timeout)
@@ -51,20 +53,19 @@ class SimulatedRouter:
                 on_refusal(error)
 
         costs, ranks = self._costs, len(self.fleet.membership.ready("decode", "null"))
-        self._do(costs.request + costs.prompt_token * len(submission.prompt) + costs.rank * ranks, admit)
+        reading = costs.per_request + costs.per_prompt_token * len(submission.prompt)
+        self._do(reading + costs.per_request_and_rank * ranks, admit)
 
     def deliver(self, sender: str, message: Message, frame: bytes, payload: memoryview) -> None:
-        costs = self._costs
-        seconds = costs.message
-        if isinstance(message, wire.Report) and (outputs := message.outputs):
-            seconds += costs.output * len(outputs) + costs.token * sum([len(output.tokens) for output in outputs])
+        bursts = len(message.outputs) if isinstance(message, wire.Report) else 0
+        seconds = self._per_message + self._costs.per_burst * bursts
         self._do(seconds, lambda: self.fleet.receive(sender, frame, self._clock.now - self._started))
 
     def _do(self, seconds: float, action: Action) -> None:
         self._clock.at(self.thread.take(seconds), lambda: self.is_up and action())
 
     def _send(self, rank: str, message: Message) -> bool:
-        self.thread.take(self._costs.message)
+        self.thread.take(self._per_message)
         return self._network.send(ROUTER, rank, message)
 
     def _tick(self) -> None:

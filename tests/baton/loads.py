@@ -1,5 +1,5 @@
 from baton.bench.load.description import Load
-from baton.bench.options import LOAD_OPTIONS, build_load
+from baton.bench.load.generate import LOAD_OPTIONS, build_load
 from baton.options import parse_options
 
 

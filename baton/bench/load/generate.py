@@ -1,4 +1,4 @@
-"""Turns a description into requests."""
+"""Turns flags into the description of a load, and that into requests, for every command that takes one."""
 
 import random
 from collections.abc import Iterator
@@ -7,7 +7,19 @@ from pathlib import Path
 
 from baton.bench.load.description import DEFAULT_REQUESTS, Load
 from baton.bench.load.request import Piece, Request
+from baton.bench.load.results import Targets
 from baton.bench.load.trace import read_trace
+from baton.options import Given
+from baton.options.option import options_of
+
+LOAD_OPTIONS = [*options_of(Load), *options_of(Targets)]
+
+
+def build_load(given: Given) -> Load:
+    """Naming a trace is enough to choose that kind."""
+    if given.values.get("trace"):
+        given = replace(given, values={"kind": "trace"} | given.values | {"trace": str(given.path("trace"))})
+    return given.build(Load)
 
 
 def make_requests(load: Load) -> list[Request]:

@@ -46,7 +46,7 @@ def random_layout(seed: int, rng: Random) -> Layout:
         (workers("decode" if prefills else "null", decodes), workers("prefill", prefills)),
         settings,
         page_bytes=rng.choice((1 << 10, 1 << 20, 1 << 24, 1 << 25)),  # so a message or a credit covers few or many
-        router=RouterCosts(message=rng.choice((0.0, 5e-4))),
+        router=RouterCosts(0, 0, 0, rng.choice((0.0, 5e-4)), 0, 0),  # for a message
         proposal=0.8,
         vocab_size=VOCAB,
         seed=seed,

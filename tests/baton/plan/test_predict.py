@@ -5,10 +5,11 @@ from msgspec.structs import replace
 
 from baton.bench.load.generate import make_requests
 from baton.bench.load.results import Targets
-from baton.plan.cost import CostModel, Host, Network, Router, Transfer
+from baton.plan.cost import CostModel, Host, Network, Transfer
 from baton.plan.predict import predict
 from baton.plan.recommend import Candidate, Search
 from baton.plan.scenario import Scenario
+from baton.sim.layout import RouterCosts
 from engine.errors import LaunchError
 from engine.settings import Settings
 from tests.baton.loads import load_of
@@ -26,7 +27,7 @@ COSTS = CostModel(
     target=Network(0, 1000, [(1, 0.021), (101, 0.121)], [], 0, 0),
     host=Host(0, 0),
     transfer=Transfer(1e15, 1e12, 1e12, 0),
-    router=Router(0, 0, 0, 0, 0, 0),
+    router=RouterCosts(0, 0, 0, 0, 0, 0),
     drafter=Network(0, 0, [(1, 0.001), (2, 0.001)], [], 0, 0),
     most_drafts=4,
 )
@@ -56,7 +57,7 @@ def test_pages_take_their_time_on_the_link():
 
 
 def test_a_slow_router_bounds_throughput():
-    costs = replace(COSTS, router=Router(0, 0, 0, 0, 0, per_burst=0.01))
+    costs = replace(COSTS, router=RouterCosts(0, 0, 0, 0, 0, per_burst=0.01))
     found = predict(scenario({"requests": 16, "input_tokens": 1, "output_tokens": 50}, costs))
     assert found.router > 0.98
     assert found.summary.output_tokens_per_second == pytest.approx(100, rel=0.03)

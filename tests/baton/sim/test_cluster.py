@@ -105,7 +105,7 @@ def test_a_prompt_costs_its_chunks_and_a_cached_one_only_its_tail():
     with Cluster(Layout((replace(ONE, costs=FlatCosts(step=0.1, token=0.001)),))) as cluster:
         (cold, _), (warm, _) = (serve(cluster, {id: prompt(1, 600)}, 1)[1][id][0] for id in "ab")
         assert (cold, warm) == pytest.approx((3 * 0.1 + 0.6, 0.1 + 0.008))
-        assert cluster.usage().ranks[0].device == pytest.approx(cold + warm)
+        assert [rank.host.group.spent for rank in cluster.ranks.values()] == pytest.approx([cold + warm])
 
 
 def test_a_small_pool_retracts_and_takes_longer():
@@ -131,16 +131,16 @@ def test_pages_queue_for_a_link_at_either_end(prefills, decodes):
         outputs = serve(cluster, {id: prompt(index, 161) for index, id in enumerate("ab")}, 1)[1]
         assert max(each[0][0] for each in outputs.values()) == pytest.approx(2.0, abs=0.01)  # 20 pages of 1 MiB
         assert cluster.counters()["kv_transfer_bytes"] == 20 << 20
-        for rank in cluster.usage().ranks:
-            busy, ranks = (rank.link_out, prefills) if rank.role == "prefill" else (rank.link_in, decodes)
-            assert busy == pytest.approx(2.0 / ranks, abs=0.01)
+        for rank in cluster.ranks.values():
+            link, ranks = (rank.node.outward, prefills) if rank.info.role == "prefill" else (rank.node.inward, decodes)
+            assert link.spent == pytest.approx(2.0 / ranks, abs=0.01)
 
 
 def test_a_router_that_cannot_keep_up_sets_the_pace():
     prompts = {str(index): prompt(index) for index in range(8)}
-    with Cluster(Layout((replace(ONE, costs=FlatCosts(1e-4)),), router=RouterCosts(token=0.01))) as cluster:
+    with Cluster(Layout((replace(ONE, costs=FlatCosts(1e-4)),), router=RouterCosts(0, 0, 0, 0, 0, 0.01))) as cluster:
         assert max(each[-1][0] for each in serve(cluster, prompts, 20)[1].values()) == pytest.approx(1.6, abs=0.01)
-        assert cluster.usage().router == pytest.approx(1.6)
+        assert cluster.router.thread.spent == pytest.approx(1.6)
 
 
 def test_drafts_are_accepted_at_the_given_rate():
@@ -176,7 +176,7 @@ def test_an_idle_fleet_sends_only_heartbeats_and_takes_no_step():
         sent.clear()
         cluster.clock.run(deadline=21.1)
         assert len(cluster.fleet.membership.ready()) == 8
-        assert not any(rank.device or rank.host for rank in cluster.usage().ranks)
+        assert not any(rank.host.group.spent or rank.host.busy for rank in cluster.ranks.values())
     assert sent.keys() == {"Heartbeat", "Report"} and sent["Report"] <= sent["Heartbeat"] == 8 * 4 * 20
 
 
