@@ -1,7 +1,6 @@
 """The output folder, and the unfinished job inside it. Files appear whole or not at all."""
 
 import fcntl
-import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,7 +13,7 @@ from msgspec import Struct
 
 from engine.errors import LaunchError
 from engine.families.config import read_json
-from engine.machine.files import write_whole
+from engine.machine.files import opened, write_whole
 from engine.machine.locks import try_lock
 from engine.weights.torch_file import TorchFileError, read_torch_file
 
@@ -55,13 +54,10 @@ class Folder:
         if holds_more and not self._state.exists():
             raise LaunchError(f"--output {self.path} exists and holds no unfinished job; name a new or empty folder")
         self._work.mkdir(parents=True, exist_ok=True)
-        lock = os.open(self._work, os.O_RDONLY)
-        try:
+        with opened(self._work) as lock:
             if not try_lock(lock, self._work, fcntl.LOCK_EX):
                 raise LaunchError(f"another train-draft is writing to {self.path}")
             yield
-        finally:
-            os.close(lock)
 
     def resume(self, kind: str, prompts: str) -> State:
         """The saved state, or a new one."""

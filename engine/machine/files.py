@@ -1,8 +1,8 @@
 """Files that a kill or a power cut leaves either as they were or whole."""
 
 import os
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 
@@ -11,7 +11,8 @@ def write_whole(path: Path, write: Callable[[Path], object]) -> None:
     partial = path.with_name(f"{path.name}.partial")
     try:
         write(partial)
-        _sync(partial)
+        with opened(partial) as descriptor:
+            os.fsync(descriptor)
         partial.replace(path)
     finally:
         with suppress(OSError):
@@ -21,13 +22,15 @@ def write_whole(path: Path, write: Callable[[Path], object]) -> None:
 
 def sync_folder(folder: Path) -> None:
     """Or a power cut could undo a new name, and keep the deletions that follow it."""
-    with suppress(OSError):  # some file systems cannot
-        _sync(folder)
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
+    with suppress(OSError), opened(folder) as descriptor:  # some file systems cannot
         os.fsync(descriptor)
+
+
+@contextmanager
+def opened(path: Path | str, flags: int = os.O_RDONLY, folder: int | None = None) -> Iterator[int]:
+    """A descriptor, which may be a folder's. A file that this creates is read-only."""
+    descriptor = os.open(path, flags, 0o400, dir_fd=folder)
+    try:
+        yield descriptor
     finally:
         os.close(descriptor)

@@ -17,6 +17,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from engine.machine.descriptors import Borrower, Lender
+from engine.machine.files import opened
 from engine.machine.locks import try_lock
 
 _SPARE_BYTES = 16 << 20  # left for whatever else needs shared memory
@@ -39,8 +40,10 @@ class SharedFiles:
             with self._own_folder() as folder:
                 if (borrowed := self._borrower.borrow(folder, name)) is None:
                     return None
-            with _closing(borrowed):
+            try:
                 self._keep(name, borrowed)
+            finally:
+                os.close(borrowed)
         self._holds[name] += 1
         return self._held[name]
 
@@ -70,7 +73,7 @@ class SharedFiles:
     @contextmanager
     def turn(self, name: str) -> Iterator[None]:
         """Wait a little for whoever is creating the file. That only saves work: several may create it at once."""
-        with self._own_folder() as folder, _closing(os.open(f"{name}.turn", os.O_CREAT, 0o400, dir_fd=folder)) as lock:
+        with self._own_folder() as folder, opened(f"{name}.turn", os.O_CREAT, folder) as lock:
             deadline = time.monotonic() + _PATIENCE_SECONDS
             while time.monotonic() < deadline:
                 with suppress(BlockingIOError):
@@ -88,7 +91,7 @@ class SharedFiles:
         with self._own_folder() as folder:
             if size > self.room():
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-            with _closing(os.open(".", os.O_TMPFILE | os.O_EXCL | os.O_RDWR, 0o400, dir_fd=folder)) as descriptor:
+            with opened(".", os.O_TMPFILE | os.O_EXCL | os.O_RDWR, folder) as descriptor:
                 os.ftruncate(descriptor, size)
                 yield descriptor
 
@@ -103,7 +106,7 @@ class SharedFiles:
         """Delete the empty locks that killed processes left behind."""
         with suppress(OSError), self._own_folder() as folder:
             for name in os.listdir(folder):
-                with suppress(OSError), _closing(os.open(name, os.O_RDONLY, dir_fd=folder)) as descriptor:
+                with suppress(OSError), opened(name, folder=folder) as descriptor:
                     if try_lock(descriptor, self.folder / name, fcntl.LOCK_EX):
                         os.unlink(name, dir_fd=folder)
 
@@ -115,7 +118,7 @@ class SharedFiles:
 
     def _keep(self, name: str, descriptor: int) -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (most := resource.getrlimit(resource.RLIMIT_NOFILE)[1], most))
-        with _closing(os.open(f"/proc/self/fd/{descriptor}", os.O_RDONLY)) as read_only:
+        with opened(f"/proc/self/fd/{descriptor}") as read_only:
             kept = fcntl.fcntl(read_only, fcntl.F_DUPFD_CLOEXEC, min(_SPARE_DESCRIPTORS, most // 2))
         try:
             with self._own_folder() as folder:
@@ -134,16 +137,8 @@ class SharedFiles:
     def _own_folder(self) -> Iterator[int]:
         with suppress(FileExistsError):
             self.folder.mkdir(mode=0o700)
-        with _closing(os.open(self.folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)) as folder:
+        with opened(self.folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW) as folder:
             status = os.fstat(folder)
             if status.st_uid != os.getuid() or status.st_mode & 0o077:
                 raise PermissionError("it is not a private folder of this user")
             yield folder
-
-
-@contextmanager
-def _closing(descriptor: int) -> Iterator[int]:
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)
