@@ -139,8 +139,9 @@ def test_pages_queue_for_a_link_at_either_end(prefills, decodes):
 def test_a_router_that_cannot_keep_up_sets_the_pace():
     prompts = {str(index): prompt(index) for index in range(8)}
     with Cluster(Layout((replace(ONE, costs=FlatCosts(1e-4)),), router=RouterCosts(0, 0, 0, 0, 0, 0.01))) as cluster:
-        assert max(each[-1][0] for each in serve(cluster, prompts, 20)[1].values()) == pytest.approx(1.6, abs=0.01)
-        assert cluster.router.thread.spent == pytest.approx(1.6)
+        work = 8 * 21 * 0.01  # a request has an output without tokens, and then one for each token
+        assert max(each[-1][0] for each in serve(cluster, prompts, 20)[1].values()) == pytest.approx(work, abs=0.01)
+        assert cluster.router.thread.spent == pytest.approx(work)
 
 
 def test_drafts_are_accepted_at_the_given_rate():
