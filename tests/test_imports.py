@@ -10,7 +10,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 RULES = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]
 PLANTED = {
-    "server/limits.py": "baton.usage",
+    "server/limits.py": "baton.usage, fastapi",
     "engine/device/cpu/build.py": "engine.device.cpu.library",  # a cycle, four levels down
     "baton/launch/network.py": "baton.bench.plot",
     "engine/loop.py": "torch, time, xgrammar, zmq",
