@@ -1,17 +1,21 @@
 """A cost model: what steps, transfers and the router take, in seconds. `baton profile` writes one as JSON."""
 
+import json
+import re
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from operator import mul
+from pathlib import Path
 from typing import Annotated, NamedTuple
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, to_builtins
 
-from baton.sim.layout import Batch
+from baton.json_file import parse_struct
+from baton.sim.layout import Batch, RouterCosts, Seconds
+from server.files import read_text
 
 VERSION = 1  #: A cost model (`version`)
 
-Seconds = Annotated[float, Meta(ge=0, le=1e6)]
 Rate = Annotated[float, Meta(ge=1, le=1e15)]
 Count = Annotated[int, Meta(ge=1, le=1 << 60)]
 Bytes = Annotated[int, Meta(ge=0, le=1 << 60)]
@@ -80,15 +84,6 @@ class Transfer(Part, frozen=True):
     latency: Seconds
 
 
-class Router(Part, frozen=True):
-    per_request: Seconds
-    per_request_and_rank: Seconds  # placement looks at every decode rank
-    per_prompt_token: Seconds
-    per_message: Seconds
-    per_message_and_prefill_worker: Seconds
-    per_burst: Seconds
-
-
 class CostModel(Part, frozen=True):
     version: int
     estimate: bool  # from published figures, not measured
@@ -101,7 +96,7 @@ class CostModel(Part, frozen=True):
     target: Network
     host: Host
     transfer: Transfer
-    router: Router
+    router: RouterCosts
     drafter: Network | None = None
     most_drafts: Annotated[int, Meta(ge=0, le=16)] = 0  # when the length adapts
 
@@ -123,6 +118,15 @@ class RankCosts(NamedTuple):
 
     def copy(self, size: int) -> float:
         return size / self.model.transfer.copy_bytes_per_second
+
+
+def format_costs(costs: CostModel) -> str:
+    text = json.dumps(to_builtins(costs), indent=2)
+    return re.sub(r"\[\s+(\d+),\s+([\d.e+-]+)\s+\]", r"[\1, \2]", text) + "\n"  # a line for each point of a curve
+
+
+def read_costs(path: Path) -> CostModel:
+    return parse_struct(CostModel, VERSION, read_text(path), path)
 
 
 def interpolate(curve: Curve, count: float) -> float:

@@ -1,12 +1,11 @@
 """Times the router: a real one, with HTTP clients and a mock worker, and then its decisions in a large fleet."""
 
-import subprocess
-import sys
+import socket
 import threading
 import time
 import timeit
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from itertools import count
 from pathlib import Path
 from statistics import median
@@ -20,16 +19,21 @@ from baton.bench.load.description import Lengths, Load
 from baton.bench.load.generate import make_requests
 from baton.bench.prompts import Dialect
 from baton.bench.run import Run, fresh_salt
-from baton.options.variables import to_environment
-from baton.plan.cost import Router
+from baton.launch.frontend import run_frontend
+from baton.launch.network import listen, url_of
+from baton.launch.placeholder import Placeholder
+from baton.launch.signals import StopSignal
 from baton.plan.cost_fit import fit_linear
 from baton.sim.cluster import Cluster
-from baton.sim.layout import Layout, Workers
+from baton.sim.layout import Layout, RouterCosts, Workers
 from baton.sim.mock_worker import MockWorker
+from disagg.logs import start_logging
 from disagg.routing.record import Submission
+from disagg.routing.state_folder import open_store
 from disagg.sockets.folder import socket_folder
 from engine.errors import LaunchError
 from engine.limits import Limits
+from engine.process.child import Child, stop
 from engine.request import SamplingParams
 from engine.settings import Settings
 
@@ -58,7 +62,7 @@ _TRIALS = (
 )
 
 
-def time_router(folder: Path, scale: float, progress: Callable[[float], object]) -> Router:
+def time_router(folder: Path, scale: float, progress: Callable[[float], object]) -> RouterCosts:
     """`scale`, up to 1, shortens the trials. The costs are those of a busy router, which never has to wake up."""
     amounts, seconds = [], []
     with _mocked_router(folder) as (url, process, worker):
@@ -78,11 +82,9 @@ def time_router(folder: Path, scale: float, progress: Callable[[float], object])
             )
             progress((index + 1) / len(_TRIALS))
     per_request, per_prompt_token, per_message, per_burst, _per_waking = fit_linear(amounts, seconds)
-    small, large = _time_decisions(1), _time_decisions(1 + _LARGE_FLEET)
-    per_rank, per_prefill_worker = (
-        max(0, big - little) / _LARGE_FLEET for little, big in zip(small, large, strict=True)
-    )
-    return Router(per_request, per_rank, per_prompt_token, per_message, per_prefill_worker, per_burst)
+    decisions = zip(_time_decisions(1), _time_decisions(1 + _LARGE_FLEET), strict=True)
+    per_rank, per_prefill_worker = (max(0, large - small) / _LARGE_FLEET for small, large in decisions)
+    return RouterCosts(per_request, per_rank, per_prompt_token, per_message, per_prefill_worker, per_burst)
 
 
 async def _send(url: str, load: Load) -> Run:
@@ -97,20 +99,10 @@ def _mocked_router(folder: Path) -> Iterator[tuple[str, psutil.Process, MockWork
     with ExitStack() as cleanup:
         sockets = cleanup.enter_context(socket_folder())
         endpoint, state = f"ipc://{sockets}/router", Path(sockets).as_uri()  # not the user's saved state
-        settings = Settings.of(
-            model_path=str(folder),
-            port=0,
-            worker_endpoint=endpoint,
-            router=endpoint,
-            state_store=state,
-            log_level="error",
-        )
-        command = [sys.executable, "-P", "-m", "baton", "router"]
-        router = subprocess.Popen(command, env=to_environment(settings), stdout=subprocess.PIPE, text=True)
-        cleanup.enter_context(router)
-        cleanup.callback(router.kill)
-        if not (router.stdout and (announcement := router.stdout.readline())):
-            raise LaunchError("the router that was to be timed did not start")
+        settings = Settings.of(model_path=str(folder), router=endpoint, state_store=state)
+        listener = cleanup.enter_context(listen("127.0.0.1", 0))
+        router = Child("router", f"{__name__}:_be_the_router", settings, endpoint, sockets=[listener], folder=sockets)
+        cleanup.callback(stop, [router])
         worker = MockWorker(settings, 0.01)
         thread = threading.Thread(target=worker.run)
         thread.start()
@@ -118,10 +110,18 @@ def _mocked_router(folder: Path) -> Iterator[tuple[str, psutil.Process, MockWork
         cleanup.callback(worker.stop)
         deadline = time.monotonic() + _JOIN_SECONDS
         while worker.session.commands < 3:  # by the third heartbeat it is in service
-            if time.monotonic() > deadline:
-                raise LaunchError("the router that was to be timed does not answer")
+            if router.has_ended() or time.monotonic() > deadline:
+                problem = f"did not start: {router.cause}" if router.has_ended() else "does not answer"
+                raise LaunchError(f"the router that was to be timed {problem}")
             time.sleep(0.02)
-        yield announcement.split()[-1], psutil.Process(router.pid), worker
+        yield url_of(listener), psutil.Process(router.pid), worker
+
+
+def _be_the_router(settings: Settings, endpoint: str, listener: socket.socket) -> None:
+    start_logging("error", "router")
+    folder, state = Path(settings.model.model_path), open_store(settings.state, settings.model.model_path, 0)
+    with redirect_stdout(None):
+        run_frontend(settings, folder, Placeholder(listener), endpoint, state, StopSignal(), None)
 
 
 def _time_decisions(workers: int) -> tuple[float, float]:

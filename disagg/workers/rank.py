@@ -82,10 +82,9 @@ def run_rank(settings: Settings, place: Place) -> None:
             worker = _worker(settings, info, engine, session, sockets, (group or engine).progress, cleanup)
             if group and parallel.pools_tokens:
                 listener = sockets.listen(".wake")
-                others = map(
-                    sockets.dial, set(group.rendezvous.exchange("wake", listener.endpoint)) - {listener.endpoint}
-                )
-                worker.run(GroupSleeper(sockets, listener, list(others), lambda: group.votes, worker.links.counters))
+                endpoints = group.rendezvous.exchange("wake", listener.endpoint)
+                others = [sockets.dial(each) for each in endpoints if each != listener.endpoint]
+                worker.run(GroupSleeper(sockets, listener, others, lambda: group.votes, worker.links.counters))
             else:
                 worker.run(IdleSleeper(sockets))
         except KeyboardInterrupt:
@@ -107,14 +106,11 @@ def _meet(size: int, place: Place) -> "Rendezvous | None":
 
 def _traits(settings: Settings, engine: "Engine") -> dict[str, object]:
     """What the ranks of a group must have in common, and on several hosts may not."""
+    role = settings.fleet.disaggregation_mode
     return {
         **{name.replace("_", " "): value for name, value in structs.asdict(engine.weights.identity).items()},
         "limits": replace(engine.limits, pooled_rank=0),
-        "flags": (
-            settings.fleet.disaggregation_mode,
-            settings.parallel.pools_tokens,
-            settings.schedule.disable_overlap_schedule,
-        ),
+        "flags": (role, settings.parallel.pools_tokens, settings.schedule.disable_overlap_schedule),
     }
 
 

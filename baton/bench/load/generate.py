@@ -1,20 +1,32 @@
-"""Turns a description into requests."""
+"""Turns flags into the description of a load, and that into requests, for every command that takes one."""
 
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from baton.bench.load.description import DEFAULT_REQUESTS, Load
 from baton.bench.load.request import Piece, Request
-from baton.bench.load.trace import parse_trace
+from baton.bench.load.results import Targets
+from baton.bench.load.trace import read_trace
+from baton.options import Given
+from baton.options.option import options_of
+
+LOAD_OPTIONS = [*options_of(Load), *options_of(Targets)]
 
 
-def make_requests(load: Load, read_text: Callable[[Path], str] = Path.read_text) -> list[Request]:
+def build_load(given: Given) -> Load:
+    """Naming a trace is enough to choose that kind."""
+    if given.values.get("trace"):
+        given = replace(given, values={"kind": "trace"} | given.values | {"trace": str(given.path("trace"))})
+    return given.build(Load)
+
+
+def make_requests(load: Load) -> list[Request]:
     """A seed gives the same lengths at every rate, and the same pattern of arrivals, closer or further apart."""
     if load.trace is None:
         return _timed(load, list(_synthetic(load)))
-    requests = parse_trace(load.trace, read_text(Path(load.trace)), load.block_tokens)[: load.requests]
+    requests = read_trace(Path(load.trace), load.block_tokens)[: load.requests]
     if load.max_input_tokens:
         requests = [replace(each, pieces=tuple(_cut(each.pieces, load.max_input_tokens))) for each in requests]
     return _timed(load, requests)
