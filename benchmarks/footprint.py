@@ -33,7 +33,7 @@ def fleet_memory() -> int:
 
 def kv_bytes_per_token(model: str) -> int:
     config = load_config(model_folder(model))
-    return 2 * config.layers * config.kv_width
+    return 2 * config.page_width
 
 
 @contextmanager

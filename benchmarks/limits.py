@@ -20,8 +20,8 @@ from pathlib import Path
 
 import numpy as np
 
-from engine.families.config import ModelConfig
 from engine.machine.cores import usable_cores
+from engine.parts.spec import ModelSpec
 
 BUFFER_BYTES = 1 << 30  # far more than the caches hold
 ROUNDS, TRIES = 10_000_000, 5
@@ -79,7 +79,7 @@ class Ceiling:
     """The least time that a dense model can take: for each pass, its reading or its arithmetic, whichever is longer."""
 
     machine: Machine
-    model: ModelConfig
+    model: ModelSpec
     weights: str  # bf16 or int8
 
     def prefill_seconds(self, prompts: int, length: int) -> float:
@@ -91,13 +91,16 @@ class Ceiling:
 
     def _pass(self, rows: int, sampled: int, attended: float, kv_read: int) -> float:
         model, peaks = self.model, self.machine.operations_per_second
-        queries = model.heads * model.head_dim
-        body = model.layers * model.hidden_size * (2 * queries + model.kv_width + 3 * model.intermediate_size)
+        matrices = [each for part in model.parts for each in part.weights() if each.is_matrix]
+        body, per_pair = (
+            sum(each.numbers * each.use for each in matrices),
+            sum(part.cache.products for part in model.parts),
+        )
         head = model.hidden_size * model.vocab_size
-        read = (body + head) * (1 if self.weights == "int8" else 2) + 2 * kv_read * model.layers * model.kv_width
+        read = (body + head) * (1 if self.weights == "int8" else 2) + 2 * kv_read * model.page_width
         floats = max(peaks["fp32"], peaks.get("bf16", 0))
         products = 2 * (rows * body + sampled * head) / max(floats, peaks.get(self.weights, 0))
-        return max(read / self.machine.bytes_per_second, products + 4 * attended * model.layers * queries / floats)
+        return max(read / self.machine.bytes_per_second, products + 2 * attended * per_pair / floats)
 
 
 if __name__ == "__main__":

@@ -12,7 +12,8 @@ from dataclasses import astuple, dataclass
 
 from benchmarks.footprint import fleet_memory, kv_bytes_per_token, sampled_memory
 from benchmarks.servers import Server, baton, parser_for, serving, stream_all
-from engine.families.config import ModelConfig, load_config
+from engine.families.config import load_config
+from engine.parts.spec import ModelSpec
 from engine.weights.files import model_folder
 
 
@@ -25,13 +26,13 @@ class Load:
     def __str__(self) -> str:
         return f"{self.streams} x ({self.prompt} in, {self.output} out)"
 
-    def flops(self, config: ModelConfig) -> float:
-        """Of a dense model. The last token of a reply is never an input."""
-        tokens, queries = self.prompt + self.output - 1, config.heads * config.head_dim
-        matrices = config.hidden_size * (2 * queries + config.kv_width + 3 * config.intermediate_size)
-        attention = queries * tokens * (tokens + 1)
+    def flops(self, config: ModelSpec) -> float:
+        """The last token of a reply is never an input."""
+        tokens, weights = self.prompt + self.output - 1, [each for part in config.parts for each in part.weights()]
+        matrices = sum(each.numbers * each.use for each in weights if each.is_matrix)
+        attention = sum(part.cache.products for part in config.parts) * tokens * (tokens + 1) / 2
         head = self.output * config.hidden_size * config.vocab_size
-        return 2 * self.streams * (config.layers * (tokens * matrices + attention) + head)
+        return 2 * self.streams * (tokens * matrices + attention + head)
 
     @property
     def kv_tokens(self) -> int:
@@ -65,7 +66,7 @@ def host_seconds(server: Server) -> float:
     return sum(thread.user_time + thread.system_time for pid, thread in threads if thread.id == pid)
 
 
-def measure(model: str, flags: list[str], config: ModelConfig, load: Load, rounds: int) -> Figures:
+def measure(model: str, flags: list[str], config: ModelSpec, load: Load, rounds: int) -> Figures:
     """The time is the best round's. Memory is what the first adds at its peak."""
     with serving(baton(model, *flags)) as server:
         run(server, WARM_UP, config.vocab_size)

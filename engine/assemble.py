@@ -9,12 +9,13 @@ from engine.device import open_device
 from engine.device.interface import Device
 from engine.errors import LaunchError
 from engine.execute.executor import DeviceExecutor
-from engine.families.config import ModelConfig, load_config
+from engine.families.config import load_config
 from engine.layers.decoder import Decoder
 from engine.limits import Limits
 from engine.loop import Loop, OnWait, vote_alone
 from engine.parallel.group import RankGroup
 from engine.parallel.tensor_parallel import LeadingExecutor
+from engine.parts.spec import ModelSpec
 from engine.schedule.scheduler import Scheduler
 from engine.settings import Settings
 from engine.sizing import size_rank
@@ -32,7 +33,7 @@ from engine.weights.sharding import WHOLE, Sharding, Split
 @dataclass(frozen=True)
 class Engine:
     folder: Path
-    config: ModelConfig
+    config: ModelSpec
     weights: LiveWeights
     limits: Limits
     device: Device
@@ -85,7 +86,7 @@ def assemble(
         if group and not device.splits_exactly:
             raise LaunchError(f"the {device.name} device cannot share a model among ranks exactly; use --device cpu")
         loader = Loader(device, checkpoint, config, sharding)
-        page_width = sharding.local(config).page_width + source.page_width
+        page_width = sharding.page_width(config) + source.page_width
         limits = size_rank(settings, loader, source, page_width, group)
         total = sum(each.numbers for each in [checkpoint, *source.checkpoints])
         target = Decoder(Workspace(device, limits, page_width), loader.decoder())

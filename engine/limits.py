@@ -6,7 +6,8 @@ It needs no torch, so that the simulator sizes its engines by the same rules.
 from dataclasses import dataclass, replace
 
 from engine.errors import LaunchError
-from engine.families.config import ModelConfig
+from engine.parts.part import Buffer, residual
+from engine.parts.spec import ModelSpec
 from engine.settings import ParallelSettings, Settings, SpeculationSettings
 
 GIB = 1 << 30
@@ -15,7 +16,7 @@ SHORTEST_GPU_CONTEXT = 4096  # a shorter one must be asked for
 _REAL_BYTES = 4
 _CUDA_SAMPLER_ROWS = 3  # gaps, ids, and `Details`, which a GPU cannot allocate lazily
 _CUDA_OUTPUT_BYTES = 128 << 10  # a hidden state, the sampler's lanes, probes and top logprobs
-_ROTATION_WIDTH = 128
+ROTATION_WIDTH = 128  # numbers for each position, in the tables of most models
 
 
 @dataclass(frozen=True)
@@ -65,35 +66,33 @@ class Footprint:
     per_step_token: int  # `step_token_bytes`
     per_output: int  # `output_bytes`
     on_gpu: bool = False
+    rotation_width: int = ROTATION_WIDTH
 
     def without_pages(self, limits: Limits, speculation: SpeculationSettings) -> int:
         steps = limits.pass_tokens * self.per_step_token + limits.outputs * self.per_output
-        return self.weights + steps + self.on_gpu * _table_bytes(limits, speculation)
+        return self.weights + steps + self.on_gpu * _table_bytes(limits, speculation, self.rotation_width)
 
 
-def dense_size(config: ModelConfig) -> int:
-    """Of a dense MLP's inner layer; 0 if every layer has experts."""
-    return 0 if config.experts and len(config.experts.layers) == config.layers else config.intermediate_size
-
-
-def step_token_bytes(config: ModelConfig, settings: Settings, on_gpu: bool) -> int:
+def step_token_bytes(config: ModelSpec, settings: Settings, on_gpu: bool) -> int:
     """Of activations, for each token that a step may hold."""
     parallel, speculation = settings.parallel, settings.speculation
     real, rounded = _REAL_BYTES, 2 if on_gpu and settings.compute.dtype != "float32" else _REAL_BYTES
-    hidden, queries, ranks = config.hidden_size, config.heads * config.head_dim, parallel.group_size
+    hidden, ranks = config.hidden_size, parallel.group_size
     pooled, heads_split = (ranks, 1) if parallel.pools_tokens else (1, ranks)
-    attention = real * (hidden + (queries + config.kv_width) // heads_split) + rounded * (hidden + queries)
-    mlp = rounded * (hidden + dense_size(config)) + real * hidden * parallel.pools_tokens
+
+    def size(buffer: Buffer) -> int:
+        numbers = buffer.rows * buffer.width // (heads_split if buffer.split else 1)
+        return numbers * (rounded if buffer.rounded else real)
+
+    buffers = {residual(hidden), *(each for part in config.parts for each in part.buffers())}
+    own = sum(size(each) * (pooled if each.pooled else 1) for each in buffers if on_gpu or not each.in_gpu_kernel)
+    own += real * hidden * pooled * parallel.pools_tokens
     # A GPU's collectives give each rank a share with room for every row.
-    shares = real * hidden * pooled + rounded * (queries + dense_size(config))
-    if experts := config.experts:
-        results = real * experts.per_token * hidden
-        routing = real * 3 * (experts.count + experts.per_token)
-        mlp += results + routing + real * (hidden + experts.size) + on_gpu * rounded * experts.per_token * experts.size
-        shares += ranks * results
+    gathered = {each for part in config.parts for each in part.gathered()} - {residual(hidden)}
+    shares = real * hidden * pooled + sum(size(each) * (ranks if each.by_rows else 1) for each in gathered)
     # A head also holds three of the target's hidden states and a pair of its own, each again rounded.
     head = (real * 6 + rounded * 5) * hidden if speculation.speculative_draft_model_path else 0
-    return _models(speculation) * (attention + mlp * pooled) + head + (shares * pooled if on_gpu and ranks > 1 else 0)
+    return _models(speculation) * own + head + (shares * pooled if on_gpu and ranks > 1 else 0)
 
 
 def output_bytes(vocab_size: int, speculation: SpeculationSettings, on_gpu: bool) -> int:
@@ -102,10 +101,10 @@ def output_bytes(vocab_size: int, speculation: SpeculationSettings, on_gpu: bool
     return _REAL_BYTES * _models(speculation) * vocab_size + on_gpu * sampler
 
 
-def _table_bytes(limits: Limits, speculation: SpeculationSettings) -> int:
+def _table_bytes(limits: Limits, speculation: SpeculationSettings, rotation_width: int) -> int:
     """Of the rows' tokens and pages, and of rotations. A host backs only the part of a row that is used."""
     per_row = limits.row_length + limits.pages_for(limits.row_length)
-    return _REAL_BYTES * (limits.rows * per_row + _models(speculation) * limits.row_length * _ROTATION_WIDTH)
+    return _REAL_BYTES * (limits.rows * per_row + _models(speculation) * limits.row_length * rotation_width)
 
 
 def _models(speculation: SpeculationSettings) -> int:

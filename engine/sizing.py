@@ -11,6 +11,7 @@ from typing import Any
 from engine.errors import LaunchError
 from engine.limits import (
     GPU_DEFAULTS,
+    ROTATION_WIDTH,
     Footprint,
     Limits,
     fit_limits,
@@ -67,6 +68,7 @@ def _footprint(settings: Settings, loader: Loader, weights: int, page_width: int
         per_step_token=step_token_bytes(config, settings, on_gpu),
         per_output=output_bytes(config.vocab_size, settings.speculation, on_gpu),
         on_gpu=on_gpu,
+        rotation_width=max(config.rotation_width, ROTATION_WIDTH),
     )
 
 
@@ -101,7 +103,7 @@ def _set_ups_that_fit(
         sharding = Sharding(None, attention=Split(0, ranks), mlp=Split(0, ranks))
         with suppress(LaunchError):
             sharding.check(config)
-            changed, page_width = settings.replace(**wanted), sharding.local(config).page_width + source.page_width
+            changed, page_width = settings.replace(**wanted), sharding.page_width(config) + source.page_width
             footprint = _footprint(changed, loader, _weight_bytes(loader, source, sharding), page_width)
             limits = fit_limits(changed, config.max_positions, source.most_steps, footprint, memory, 1)
             changes = alone | {name: value for name, value in wanted.items() if value != settings.flat()[name]}

@@ -1,35 +1,35 @@
 """Tiny random checkpoints, written by transformers."""
 
 import json
+from copy import deepcopy
 
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-VOCAB = 259
-EOS = 256
-SHAPE = {
-    "vocab_size": VOCAB,
-    "hidden_size": 48,
-    "intermediate_size": 88,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 6,
-    "num_key_value_heads": 2,
-    "head_dim": 16,
-    "max_position_embeddings": 512,
-    "eos_token_id": EOS,
-    "bos_token_id": None,
-}
+from benchmarks.tiny_families import FAMILIES, SHAPE
+
+VOCAB, EOS = SHAPE["vocab_size"], SHAPE["eos_token_id"]
 
 
 def tiny_model(folder, family="Llama", seed=0, shard_size="1GB", **config):
     """Weights are bf16 values, large enough for every part of the model to matter. Gives the folder."""
     transformers.logging.disable_progress_bar()
     torch.manual_seed(seed)
-    settings = getattr(transformers, f"{family}Config")(**{**SHAPE, **config})
-    model = getattr(transformers, f"{family}ForCausalLM")(settings)
+    kind = getattr(transformers, f"{family}ForCausalLM")
+    return save_random(kind(kind.config_class(**deepcopy(SHAPE | config))), folder, shard_size)
+
+
+def tiny_family(folder, name, **changes):
+    config = FAMILIES[name] | changes
+    return tiny_model(folder, config.pop("architectures")[0].removesuffix("ForCausalLM"), **config)
+
+
+def save_random(model, folder, shard_size="1GB"):
     for name, parameter in model.named_parameters():
         parameter.data = random_weight(name, *parameter.shape)
+    for name in sorted(model.state_dict().keys() & dict(model.named_buffers()).keys()):
+        model.get_buffer(name).data = random_weight(name, *model.get_buffer(name).shape)
     model.save_pretrained(folder, max_shard_size=shard_size)
     byte_tokenizer().save(str(folder / "tokenizer.json"))
     template = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant: "
@@ -40,7 +40,7 @@ def tiny_model(folder, family="Llama", seed=0, shard_size="1GB", **config):
 def random_weight(name, *shape):
     if len(shape) > 1:
         return (torch.randn(shape) * 1.3 * shape[-1] ** -0.5).bfloat16()
-    return (torch.randn(shape) * 0.2 + ("norm" in name)).bfloat16()
+    return (torch.randn(shape) * 0.2 + ("norm" in name or "scal" in name)).bfloat16()
 
 
 def byte_tokenizer():

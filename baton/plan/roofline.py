@@ -1,5 +1,6 @@
 """A cost model for a card that is not at hand: each part of a step is bound by its bytes or by its arithmetic."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
@@ -7,8 +8,12 @@ from typing import NamedTuple
 from baton.plan.cost import VERSION, CostModel, Curve, Host, Network, Transfer, Window
 from baton.sim.layout import RouterCosts
 from engine.errors import LaunchError
-from engine.families.config import ModelConfig, load_config, parse_config
+from engine.families.config import load_config, parse_config
 from engine.limits import step_token_bytes
+from engine.parts.feed_forward import FeedForward
+from engine.parts.mlp import Mlp
+from engine.parts.part import Axis
+from engine.parts.spec import ModelSpec
 from engine.schedule.draft_length import MOST_ADAPTIVE_STEPS
 from engine.settings import Settings
 from engine.weights.files import model_folder
@@ -65,7 +70,7 @@ _ACTIVATION_BYTES = 4
 _KNOTS = [1 << power for power in range(17)]
 
 
-def model_shape(model_path: str) -> ModelConfig:
+def model_shape(model_path: str) -> ModelSpec:
     if model_path in KNOWN_SHAPES:
         architecture, sizes = KNOWN_SHAPES[model_path]
         return parse_config(dict(zip(_SHAPE_KEYS.split(), sizes, strict=True)), architecture)
@@ -81,8 +86,10 @@ def estimate(card: Card, efficiency: float, settings: Settings) -> CostModel:
         1 if settings.parallel.pools_tokens else settings.parallel.tp_size,
         settings.parallel.group_size,
     )
-    if config.kv_heads % attention_ranks or (config.experts and config.experts.count % mlp_ranks):
-        raise LaunchError(f"--tp-size or --dp-size: the model's KV heads or experts cannot be divided by {mlp_ranks}")
+    try:
+        config.check_ranks(attention_ranks, mlp_ranks)
+    except LaunchError as error:
+        raise LaunchError(f"--tp-size or --dp-size: {error}") from None
     roof = _Roof(card, efficiency, 4 if settings.compute.dtype == "float32" else 2)
     return CostModel(
         version=VERSION,
@@ -113,12 +120,14 @@ def costed_settings(settings: Settings) -> dict[str, str | int | bool | None]:
     return {name: settings.flat()[name] for name in names} | pooling | {"dtype": dtype}
 
 
-def window_of(config: ModelConfig) -> Window | None:
-    windows = [each for each in config.windows if each]
-    return Window(windows[0], len(windows) / config.layers) if windows else None
+def window_of(config: ModelSpec) -> Window | None:
+    caches = [part.cache for part in config.parts]
+    windowed = [each for each in caches if each.window]
+    share = sum(each.read for each in windowed) / sum(each.read for each in caches)
+    return Window(windowed[0].window, share) if windowed else None
 
 
-def _drafter(roof: "_Roof", target: ModelConfig, settings: Settings) -> Network | None:
+def _drafter(roof: "_Roof", target: ModelSpec, settings: Settings) -> Network | None:
     match settings.speculation.speculative_algorithm:
         case None:
             return None
@@ -126,7 +135,9 @@ def _drafter(roof: "_Roof", target: ModelConfig, settings: Settings) -> Network 
             return Network(0, 0, [], [], 0.0, 0.0)
         case "STANDALONE":
             return roof.network(model_shape(settings.speculation.speculative_draft_model_path or ""), 1, 1)
-    return roof.network(replace(target, windows=(0,), experts=None, tied_embeddings=True), 1, 1)  # a head: one block
+    attention = replace(target.attention, window=0)
+    mlp = FeedForward(target.hidden_size, (Mlp("", target.hidden_size, target.intermediate_size),), None)
+    return roof.network(replace(target, inputs=(), layers=((attention, mlp),), tied_embeddings=True), 1, 1)  # a head
 
 
 class _Roof:
@@ -136,39 +147,35 @@ class _Roof:
         self._multiply = 2 / (efficiency * card.tflops * 1e12)  # and add
         self._send = _ACTIVATION_BYTES / (efficiency * card.interconnect_gb_s * 1e9)
 
-    def network(self, config: ModelConfig, attention_ranks: int, mlp_ranks: int) -> Network:
-        layers, hidden, mixed, experts = (
-            config.layers,
-            config.hidden_size,
-            config.heads * config.head_dim,
-            config.experts,
-        )
-        sparse_layers = len(experts.layers) if experts else 0
-        attention = layers * hidden * (2 * mixed + config.kv_width) / attention_ranks
-        dense = (layers - sparse_layers) * 3 * hidden * config.intermediate_size / mlp_ranks
-        sparse = sparse_layers * 3 * hidden * experts.size * experts.count / mlp_ranks if experts else 0
-        chosen = experts.per_token / experts.count if experts else 0
-        head, kv = hidden * config.vocab_size, config.page_width // attention_ranks
+    def network(self, config: ModelSpec, attention_ranks: int, mlp_ranks: int) -> Network:
+        ranks = {"attention": attention_ranks, "mlp": mlp_ranks, None: 1}
+        # For each axis: a rank's numbers in matrices, by the share of tokens that use them; and widths exchanged.
+        numbers: dict[Axis, defaultdict[float, float]] = {"attention": defaultdict(float), "mlp": defaultdict(float)}
+        gathered: dict[Axis, list[int]] = {"attention": [], "mlp": []}
+        for part in config.parts:
+            for each in part.weights():
+                numbers[part.axis][each.use] += each.is_matrix * each.numbers / ranks[each.axis]
+            gathered[part.axis] += [each.width * each.rows for each in part.gathered()]
+            gathered[part.axis] += [config.hidden_size] * (part.axis == "mlp" and mlp_ranks > attention_ranks)
 
-        def attention_seconds(tokens: int) -> float:
-            gathers = self._gather(attention_ranks, tokens, mixed, hidden)
-            return self._product(attention, attention * tokens) + layers * (_LAYER_SECONDS + gathers)
+        def seconds(axis: Axis, tokens: int) -> float:
+            # If tokens choose their experts evenly, 1 - (1 - use) ** tokens of them are read.
+            products = (
+                self._product(size * (1 - (1 - use) ** tokens), size * use * tokens)
+                for use, size in numbers[axis].items()
+            )
+            return sum(products) + self._gather(ranks[axis], tokens, *gathered[axis])
 
-        def mlp_seconds(tokens: int) -> float:
-            touched = 1 - (1 - chosen) ** tokens  # if tokens choose their experts evenly
-            seconds = self._product(dense, dense * tokens) + self._product(sparse * touched, sparse * chosen * tokens)
-            seconds += (layers - sparse_layers) * self._gather(mlp_ranks, tokens, config.intermediate_size, hidden)
-            seconds += sparse_layers * self._gather(mlp_ranks, tokens, hidden * (experts.per_token if experts else 0))
-            return seconds + (layers * self._gather(mlp_ranks, tokens, hidden) if mlp_ranks > attention_ranks else 0)
-
+        head, caches = config.head.numbers, [part.cache for part in config.parts]
+        held = sum(sum(each.values()) for each in numbers.values()) + head * (2 - config.tied_embeddings)
         return Network(
-            weight_bytes=int(self._number_bytes * (attention + dense + sparse + head * (2 - config.tied_embeddings))),
-            kv_bytes_per_token=self._number_bytes * kv,
-            by_tokens=_curve(attention_seconds),
-            by_pooled_tokens=_curve(mlp_seconds),
+            weight_bytes=int(self._number_bytes * held),
+            kv_bytes_per_token=self._number_bytes * config.page_width // attention_ranks,
+            by_tokens=_curve(lambda tokens: seconds("attention", tokens) + config.depth * _LAYER_SECONDS),
+            by_pooled_tokens=_curve(lambda tokens: seconds("mlp", tokens)),
             by_outputs=_curve(lambda outputs: self._product(head, head * outputs)),
-            per_position=kv * self._read,
-            per_pair=2 * layers * mixed / attention_ranks * self._multiply,
+            per_position=sum(each.read for each in caches) / attention_ranks * self._read,
+            per_pair=sum(each.products for each in caches) / attention_ranks * self._multiply,
             window=window_of(config),
         )
 

@@ -134,7 +134,7 @@ def _trimmed_mean(samples: Sequence[float]) -> float:
 
 
 def _kv_bytes(engine: Engine) -> int:
-    return engine.config.layers * engine.config.kv_width * engine.device.dtype.itemsize
+    return engine.config.page_width * engine.device.dtype.itemsize
 
 
 def _fill_pool(engine: Engine) -> None:

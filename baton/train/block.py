@@ -1,18 +1,40 @@
 """A decoder block that can be trained, under the tensor names that heads are published with."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from baton.train.batches import Batch
-from engine.families.config import ModelConfig
 from engine.layers.rope import rotation_table
+from engine.parts.rope import Rope
+from engine.parts.spec import ModelSpec
+
+
+@dataclass(frozen=True)
+class HeadShape:
+    """A head's blocks are plain ones, whatever its target's are, with a KV head for each head."""
+
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    heads: int
+    head_dim: int
+    eps: float
+    rope: Rope
+    max_positions: int
+
+    @classmethod
+    def like(cls, target: ModelSpec) -> "HeadShape":
+        first = target.attention
+        sizes = target.vocab_size, target.hidden_size, target.intermediate_size, first.heads, first.head_dim
+        return cls(*sizes, target.norm.eps, Rope(theta=(first.rope or Rope()).theta), target.max_positions)
 
 
 class Norm(nn.Module):
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(self, config: HeadShape) -> None:
         super().__init__()
         self.weight, self._eps = nn.Parameter(torch.ones(config.hidden_size)), config.eps
 
@@ -34,10 +56,9 @@ def linear(inputs: int, outputs: int, gain: float = 1.0) -> nn.Linear:
 class Block(nn.Module):
     """Keys and values are made apart from queries: every slot needs the former, and only some need an output."""
 
-    def __init__(self, config: ModelConfig, inputs: int) -> None:
+    def __init__(self, config: HeadShape, inputs: int) -> None:
         super().__init__()
         width, inner, attention = config.hidden_size, config.intermediate_size, config.heads * config.head_dim
-        assert config.kv_heads == config.heads
         self.self_attn = nn.ModuleDict({f"{name}_proj": linear(inputs, attention) for name in "qkv"})
         self.self_attn["o_proj"] = linear(attention, width)
         self.mlp = nn.ModuleDict({f"{name}_proj": linear(width, inner) for name in ("gate", "up")})

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,10 +9,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from baton.train.batches import Batch, round_size
-from baton.train.block import Block, Norm, attend, linear, normalised
+from baton.train.block import Block, HeadShape, Norm, attend, linear, normalised
 from baton.train.corpus import Sample
 from baton.train.teacher import Teacher
-from engine.families.config import ModelConfig, Rope
+from engine.parts.spec import ModelSpec
 
 # Takes one draft step's normalised outputs and which of `batch.scored` they are for.
 # Gives the probability that each puts on the token that followed.
@@ -28,12 +27,11 @@ class Student(nn.Module, ABC):
 
     def __init__(self, teacher: Teacher) -> None:
         super().__init__()
-        self.teacher, target = teacher, teacher.config
-        self.config = replace(target, kv_heads=target.heads, rope=Rope(theta=target.rope.theta))
+        self.teacher, self.config = teacher, HeadShape.like(teacher.config)
 
     @staticmethod
     @abstractmethod
-    def recorded_layers(target: ModelConfig) -> tuple[int, ...]:
+    def recorded_layers(target: ModelSpec) -> tuple[int, ...]:
         """Numbered as for a `Tap`. The last is the target's final residual."""
 
     @abstractmethod
@@ -64,9 +62,9 @@ class Eagle3Student(Student):
         self.midlayer, self.hidden_norm, self.norm = Block(config, 2 * width), Norm(config), Norm(config)
 
     @staticmethod
-    def recorded_layers(target: ModelConfig) -> tuple[int, ...]:
+    def recorded_layers(target: ModelSpec) -> tuple[int, ...]:
         # With so little data these do better than the usual 2, L/2 and L-3, and the last gives the soft targets too.
-        return max(target.layers // 3, 1), max(3 * target.layers // 4, 1), target.layers
+        return max(target.depth // 3, 1), max(3 * target.depth // 4, 1), target.depth
 
     def calibrate(self, samples: Sequence[Sample]) -> None:
         self.input_scale.copy_(_inverse_sizes(_reply_states(samples)))
@@ -124,7 +122,7 @@ class Eagle3Student(Student):
 
 
 class _PredictionLayer(Block):
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(self, config: HeadShape) -> None:
         super().__init__(config, config.hidden_size)
         self.enorm, self.hnorm = Norm(config), Norm(config)
         self.eh_proj = linear(2 * config.hidden_size, config.hidden_size)
@@ -140,8 +138,8 @@ class MultiLayerStudent(Student):
         self.layers = nn.ModuleList(self._stack)
 
     @staticmethod
-    def recorded_layers(target: ModelConfig) -> tuple[int, ...]:
-        return (target.layers,)
+    def recorded_layers(target: ModelSpec) -> tuple[int, ...]:
+        return (target.depth,)
 
     def calibrate(self, samples: Sequence[Sample]) -> None:
         hidden = normalised(self.teacher.last_hidden(_reply_states(samples)), self.config.eps)
@@ -159,7 +157,7 @@ class MultiLayerStudent(Student):
             previous = hidden.roll(1, dims=0)  # what crosses into the next sample lands below the next layer's `first`
 
     def published(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
-        first = self.teacher.config.layers
+        first = self.teacher.config.depth
         tensors = {f"model.layers.{first}.shared_head.head.weight": self.teacher.output_layer}
         for index, layer in enumerate(self._stack):
             tensors |= layer.state_dict(prefix=f"model.layers.{first + index}.")

@@ -8,8 +8,10 @@ from torch import Tensor
 from baton.train.batches import Batch
 from baton.train.block import normalised
 from baton.train.corpus import Sample
-from engine.families.config import ModelConfig
+from engine.parts.naming import EMBEDDING, HEAD
+from engine.parts.spec import ModelSpec
 from engine.weights.checkpoint import Checkpoint
+from engine.weights.tensors import ModelTensors
 
 _COVERAGE = 0.965  # of the replies' tokens, by the default draft vocabulary
 _VOCABULARY_STEP, _LEAST_VOCABULARY, _MOST_VOCABULARY = 512, 4096, 32768
@@ -30,25 +32,30 @@ def choose_vocabulary(samples: Sequence[Sample], vocab_size: int, size: int | No
 
 
 class Teacher:
-    def __init__(self, checkpoint: Checkpoint, config: ModelConfig, vocabulary: Tensor, dtype: torch.dtype) -> None:
+    def __init__(self, checkpoint: Checkpoint, config: ModelSpec, vocabulary: Tensor, dtype: torch.dtype) -> None:
         """`dtype` is that of matrix products."""
         self.config, self.vocabulary, self.dtype = config, vocabulary, dtype
-        shape = config.vocab_size, config.hidden_size
-        self.embedding = checkpoint.weight("model.embed_tokens.weight", *shape)
-        self._norm = checkpoint.weight("model.norm.weight", config.hidden_size).float()
+        shape, tensors = (config.vocab_size, config.hidden_size), ModelTensors(checkpoint, config)
+        self.embedding = tensors.weight(EMBEDDING, *shape)
+        self._norm = tensors.weight(config.norm.name, config.hidden_size).float() + config.norm.offset
         self.draft_index = torch.full((config.vocab_size,), -1).index_put((vocabulary,), torch.arange(len(vocabulary)))
-        table = checkpoint.weight("lm_head.weight", *shape) if "lm_head.weight" in checkpoint else self.embedding
+        table = tensors.weight(HEAD, *shape) if HEAD in tensors else self.embedding
         # The head's output layer is the target's, frozen. Centring changes no probability, and keeps logits small
         # enough for bfloat16.
-        rows = table[vocabulary].float()
-        rows -= rows.mean(dim=0)
+        rows = table[vocabulary].float() * config.logit_scale
+        self._centre = rows.mean(dim=0)
+        rows -= self._centre
         self._gain = _LOGIT_SPREAD / float(rows.square().sum(dim=1).mean().sqrt())
         self.output_layer = (rows * self._gain).to(dtype)
 
     def last_hidden(self, residual: Tensor) -> Tensor:
-        return normalised(residual, self.config.eps) * self._norm
+        return normalised(residual, self.config.norm.eps) * self._norm
 
     def probabilities(self, residual: Tensor) -> Tensor:
+        if cap := self.config.logit_cap:
+            rows = self.output_layer.float() / self._gain + self._centre
+            capped = (cap * torch.tanh(part @ rows.T / cap) for part in self.last_hidden(residual).split(_CHUNK))
+            return torch.cat([(each / _TEMPERATURE).softmax(dim=1).to(self.dtype) for each in capped])
         hidden = (self.last_hidden(residual) / (self._gain * _TEMPERATURE)).to(self.dtype)
         return torch.cat([(part @ self.output_layer.T).softmax(dim=1) for part in hidden.split(_CHUNK)])
 

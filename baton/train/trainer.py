@@ -100,7 +100,7 @@ class Trainer:
             "intermediate_size": shape.intermediate_size,
             "hidden_act": "silu",
             "num_attention_heads": shape.heads,
-            "num_key_value_heads": shape.kv_heads,
+            "num_key_value_heads": shape.heads,
             "head_dim": shape.head_dim,
             "rms_norm_eps": shape.eps,
             "rope_theta": shape.rope.theta,

@@ -13,12 +13,13 @@ from disagg.routing.router import Router
 from disagg.weights.errors import UpdateFailed
 from disagg.weights.group import Group
 from disagg.weights.orders import Join
-from disagg.weights.schema import Schema, is_ignored
+from disagg.weights.schema import Schema
 from disagg.weights.steps import Silence, Step
 from disagg.weights.tensors import Stored, checkpoint_digest, list_tensors
 from disagg.weights.update import Bucket, Draft, Update
 from engine.errors import LaunchError
-from engine.families.config import ModelConfig, load_config
+from engine.families.config import load_config
+from engine.parts.spec import ModelSpec
 from engine.settings import StateSettings
 from engine.weights.files import model_folder, weight_files
 
@@ -49,7 +50,7 @@ def _to_the_end(method: _Call[P, T]) -> _Call[P, T]:
 class Updater:
     """Its methods raise UpdateFailed, and then the fleet serves what it served before."""
 
-    def __init__(self, router: Router, settings: StateSettings, config: ModelConfig, model_path: str, gpu: int) -> None:
+    def __init__(self, router: Router, settings: StateSettings, config: ModelSpec, model_path: str, gpu: int) -> None:
         """`gpu` is the one on which it joins a trainer's NCCL group."""
         self._fleet, self._control, self._weights = router.fleet, router.fleet.control, router.weights
         self._router, self._settings, self._config = router, settings, config
@@ -190,7 +191,7 @@ class Updater:
     async def receive(self, bucket: Bucket) -> bool:
         """Whether the bucket made its step whole, which is then committed."""
         async with self._turn:
-            if self._update and not self._is_held and self._update.step.ends_before(bucket.names, bucket.version):
+            if self._update and not self._is_held and self._update.ends_before(bucket):
                 await self._end_step()
             update = await self._open_update()
         if not (group := self._groups.get(bucket.group)):
@@ -256,7 +257,7 @@ class Updater:
     async def _commit(self, update: Update) -> None:
         if draft := await update.end():
             log.info("committing an update of %s", update.extent)
-            has_all = update.schema.required <= draft.writer.entries.keys()
+            has_all = update.schema.required.issubset(update.schema.held_by(draft.writer.entries))
             await self._complete(draft, update.schema, dict if has_all else self._served_checkpoint)
             await self._router.call(self._control.update(draft.staged.id, update.version), draft.staged)
             self._served_step = update.step
@@ -317,7 +318,7 @@ class Updater:
         if self._control.state.weights.file or not (identity := self._fleet.membership.identity):
             raise UpdateFailed("the router's host has no copy of the served weights, so an update needs every tensor")
         tensors = list_tensors(weight_files(model_folder(self._model_path)))
-        weights = {name: stored for name, stored in tensors.items() if not is_ignored(name)}
+        weights = {name: stored for name, stored in tensors.items() if not self._config.naming.ignores(name)}
         if checkpoint_digest(weights) != identity.checkpoint:
             raise UpdateFailed("the router's launch checkpoint is not the workers', so an update needs every tensor")
         return tensors

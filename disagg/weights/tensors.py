@@ -19,7 +19,7 @@ DTYPES = {"bfloat16": "BF16", "float16": "F16", "float32": "F32", "float64": "F6
 _ITEM_BYTES = {"BF16": 2, "F16": 2, "F32": 4, "F64": 8}
 _LENGTH = struct.Struct("<Q")
 _MAX_HEADER_BYTES = 100_000_000  # the format's limit
-_ENTRY_BYTES = 160  # more than a header's entry needs beside its name
+_ENTRY_BYTES = 192  # more than a header's entry needs beside its name, even if it comes under a longer one
 _ALIGNMENT = 4096
 _CHUNK_BYTES = 4 << 20
 

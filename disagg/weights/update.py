@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from disagg.weights.errors import UpdateFailed
 from disagg.weights.group import Group
 from disagg.weights.orders import Incoming, Receive
-from disagg.weights.schema import Schema, is_ignored
+from disagg.weights.schema import Schema
 from disagg.weights.steps import Step
 from disagg.weights.store import Staged, WeightStore
 from disagg.weights.tensors import DTYPES, Writer
@@ -100,7 +100,7 @@ class Update:
         if self.failure and not is_held:
             refusal = f"this step was discarded: {self.failure}; send it again from its start"
             bucket = replace(bucket, refusal=bucket.refusal or refusal)
-        self.step.add(bucket.names, bucket.version, group)
+        self.step.add(self.schema.held_by(bucket.names), bucket.version, group)
         self.is_superseded = False
         self._receiving += 1
         self._idle.clear()
@@ -113,6 +113,9 @@ class Update:
             self._receiving -= 1
             if not self._receiving:
                 self._idle.set()
+
+    def ends_before(self, bucket: Bucket) -> bool:
+        return self.step.ends_before(self.schema.held_by(bucket.names), bucket.version)
 
     def drop_if_abandoned(self) -> None:
         if not (self._receiving or self.is_whole):
@@ -153,7 +156,7 @@ class Update:
             self.fail(f"the trainer of group {gone[0].spec.name} was lost ({gone[0].left})")
 
     async def _receive(self, group: Group, bucket: Bucket) -> None:
-        kept = [tensor for tensor in bucket.tensors if not is_ignored(tensor.name)]
+        kept = [tensor for tensor in bucket.tensors if not self.schema.is_ignored(tensor.name)]
         try:
             if bucket.refusal:
                 raise UpdateFailed(bucket.refusal)
@@ -165,9 +168,10 @@ class Update:
         await group.receive(Receive(bucket.tensors, bucket.flattened, str(draft.writer.path), offsets))
         if draft is not self._draft:
             raise UpdateFailed(f"the update was discarded: {self.failure}")
-        if not self._covered.isdisjoint(offsets):  # the trainer has started over, and may stop half-way this time
+        held = self.schema.held_by(offsets)
+        if not self._covered.isdisjoint(held):  # the trainer has started over, and may stop half-way this time
             self._covered = set()
-        self._covered |= offsets.keys()
+        self._covered.update(held)
         if bucket.version is not None:
             self.version = bucket.version
 

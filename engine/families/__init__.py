@@ -1,1 +1,1 @@
-"""What a model's config says of its shape and its arithmetic. No torch."""
+"""Each family turns its config.json into a `ModelSpec`, and says how its checkpoints name their tensors. No torch."""

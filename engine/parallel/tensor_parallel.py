@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import msgspec
@@ -66,9 +67,9 @@ class LeadingExecutor(DeviceExecutor):
     ) -> None:
         super().__init__(target, drafter, compute, speculation, tracer, group.watchdog)
         self._group, config = group, target.weights.config
-        self._layers = config.layers
+        self._widths = [width // group.size * self.space.limits.page_size for width in config.page_widths]
         # A rank's page starts with its heads of each of the target's layers. The rest, the drafter's, all ranks have.
-        self._sharded = config.page_width // group.size * self.space.limits.page_size
+        self._sharded = sum(self._widths)
 
     @property
     def page_width(self) -> int:
@@ -92,14 +93,14 @@ class LeadingExecutor(DeviceExecutor):
     def load_pages(self, pages: Sequence[int]) -> Tensor:
         self._tell(ReadPages(list(pages)))
         shards = self._group.gather(super().load_pages(pages))
-        by_layer = [shard[:, : self._sharded].unflatten(1, (self._layers, -1)) for shard in shards]
-        return torch.cat([torch.cat(by_layer, dim=2).flatten(1), shards[0][:, self._sharded :]], dim=1)
+        by_layer = zip(*(shard[:, : self._sharded].split(self._widths, dim=1) for shard in shards), strict=True)
+        return torch.cat([*chain.from_iterable(by_layer), shards[0][:, self._sharded :]], dim=1)
 
     def store_pages(self, pages: Sequence[int], whole: Tensor) -> None:
         self._tell(WritePages(list(pages)))
         ranks = self._group.size
-        by_rank = whole[:, : ranks * self._sharded].unflatten(1, (self._layers, ranks, -1)).unbind(2)
-        shards = [torch.cat([heads.flatten(1), whole[:, ranks * self._sharded :]], dim=1) for heads in by_rank]
+        heads = whole[:, : ranks * self._sharded].split([width for width in self._widths for _ in range(ranks)], dim=1)
+        shards = [torch.cat([*heads[rank::ranks], whole[:, ranks * self._sharded :]], dim=1) for rank in range(ranks)]
         self._group.scatter(mine := torch.empty_like(shards[0]), shards)
         super().store_pages(pages, mine)
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from engine.errors import LaunchError
-from engine.families.config import ModelConfig
+from engine.parts.spec import ModelSpec
 from engine.settings import SpeculationSettings
 from engine.spec.drafter import DrafterSource
 from engine.spec.head_layout import read_head
@@ -15,7 +15,7 @@ from engine.weights.files import draft_folder
 
 
 def choose_drafter(
-    settings: SpeculationSettings, target: ModelConfig, target_folder: Path, on_read: OnRead = lambda numbers: None
+    settings: SpeculationSettings, target: ModelSpec, target_folder: Path, on_read: OnRead = lambda numbers: None
 ) -> DrafterSource:
     algorithm, steps = settings.speculative_algorithm, settings.draft_steps
     if algorithm is None:

@@ -1,12 +1,14 @@
 """Reads the published layouts of draft heads into one description."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 from engine.errors import LaunchError
-from engine.families.config import ModelConfig, parse_config, read_json
+from engine.families.config import read_json
+from engine.families.heads import head_blocks
+from engine.parts.spec import ModelSpec
 from engine.weights.checkpoint import Checkpoint, OnRead
 
 HeadKind = Literal["EAGLE", "EAGLE3", "multi-layer EAGLE"]
@@ -20,14 +22,14 @@ _BLOCK = re.compile(r"(midlayer|transformer|(?:model\.)?layers\.\d+)\.")
 class HeadLayout:
     kind: HeadKind
     checkpoint: Checkpoint
-    config: ModelConfig  # of its blocks
+    config: ModelSpec  # of its blocks
     blocks: list[str]  # the prefix of each block's tensors
     draft_vocab_size: int
     taps: tuple[int, ...]  # the target's layers whose inputs it reads; the number of layers means the last output
     norm_before_residual: bool
 
 
-def read_head(folder: Path, target: ModelConfig, on_read: OnRead = lambda numbers: None) -> HeadLayout:
+def read_head(folder: Path, target: ModelSpec, on_read: OnRead = lambda numbers: None) -> HeadLayout:
     """Raises LaunchError if the head does not fit the target."""
     outer = read_json(folder / "config.json")
     if outer.get("baton_head_version", FORMAT_VERSION) != FORMAT_VERSION:
@@ -42,7 +44,7 @@ def read_head(folder: Path, target: ModelConfig, on_read: OnRead = lambda number
         raise LaunchError(f"the EAGLE3 head has {len(blocks)} layers; only one is supported")
     if (stated := outer.get("num_nextn_predict_layers") or len(blocks)) != len(blocks):
         raise LaunchError(f"the head has num_nextn_predict_layers = {stated}, but tensors for {len(blocks)}")
-    config = _block_config(outer.get("transformer_layer_config") or outer, checkpoint, blocks)
+    config = head_blocks(outer.get("transformer_layer_config") or outer, blocks, checkpoint.shapes)
     if config.vocab_size != target.vocab_size:
         raise LaunchError(f"the head's vocabulary has {config.vocab_size} tokens, the target's {target.vocab_size}")
     reads = (outer.get("target_hidden_size") if kind == "EAGLE3" else None) or config.hidden_size
@@ -54,7 +56,7 @@ def read_head(folder: Path, target: ModelConfig, on_read: OnRead = lambda number
         config=config,
         blocks=blocks,
         draft_vocab_size=outer.get("draft_vocab_size") or config.vocab_size,
-        taps=_taps(outer, target.layers) if kind == "EAGLE3" else (target.layers,),
+        taps=_taps(outer, target.depth) if kind == "EAGLE3" else (target.depth,),
         norm_before_residual=bool(outer.get("norm_before_residual")),
     )
 
@@ -69,20 +71,6 @@ def _kind(checkpoint: Checkpoint) -> HeadKind:
     if any(name == "norm.weight" or name.endswith(".hidden_norm.weight") for name in checkpoint.shapes):
         return "EAGLE3"
     return "EAGLE"
-
-
-def _block_config(raw: dict[str, Any], checkpoint: Checkpoint, blocks: list[str]) -> ModelConfig:
-    # Heads call themselves Llama whatever their blocks hold, so the tensors decide on biases and norms.
-    family = "Mistral" if raw.get("model_type") == "mistral" else "Qwen2"
-    shape = {"max_position_embeddings": 1, **raw, "num_hidden_layers": len(blocks)}
-    if len(shape.get("layer_types") or ()) != len(blocks):  # then they are the target's
-        shape["layer_types"] = None
-    return replace(
-        parse_config(shape, family),
-        qkv_bias=f"{blocks[0]}self_attn.q_proj.bias" in checkpoint,
-        output_bias=f"{blocks[0]}self_attn.o_proj.bias" in checkpoint,
-        qk_norm=f"{blocks[0]}self_attn.q_norm.weight" in checkpoint,
-    )
 
 
 def _taps(raw: dict[str, Any], layers: int) -> tuple[int, ...]:

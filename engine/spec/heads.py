@@ -5,7 +5,9 @@ vectors are kept in the pages beside the KV: whoever has a page can go on from i
 every token, and goes further only for a draft.
 """
 
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,6 +16,7 @@ from engine.device.buffers import REAL
 from engine.device.interface import Matrix
 from engine.errors import LaunchError
 from engine.layers.decoder import Blocks, Decoder
+from engine.parts.attention import Attention
 from engine.schedule.draft_length import MOST_ADAPTIVE_STEPS
 from engine.spec.chain import ChainDrafter, Stage
 from engine.spec.drafter import Drafter, DrafterSource
@@ -24,12 +27,12 @@ from engine.weights.loader import Loader, upload
 class HeadSource(DrafterSource):
     def __init__(self, steps: int | None, layout: HeadLayout) -> None:
         multi_layer, config = layout.kind == "multi-layer EAGLE", layout.config
-        if multi_layer and (steps or 0) > config.layers:
-            raise LaunchError(f"--speculative-num-steps is {steps}, but the head has {config.layers} layers")
-        super().__init__(steps, most=config.layers if multi_layer else MOST_ADAPTIVE_STEPS)
+        if multi_layer and (steps or 0) > config.depth:
+            raise LaunchError(f"--speculative-num-steps is {steps}, but the head has {config.depth} layers")
+        super().__init__(steps, most=config.depth if multi_layer else MOST_ADAPTIVE_STEPS)
         self._layout = layout
         self.checkpoints = [layout.checkpoint]
-        hidden_vectors = config.layers if multi_layer else 1
+        hidden_vectors = config.depth if multi_layer else 1
         self.page_width = config.page_width + hidden_vectors * config.hidden_size
 
     def load(self, target: Decoder) -> Drafter:
@@ -67,11 +70,20 @@ class Head:
         if "d2t" in layout.checkpoint or layout.draft_vocab_size != self.config.vocab_size:
             self._reduce_vocabulary()
 
+    def blocks(self, firsts: list[int], **first_attention: Any) -> Blocks:
+        """Loads them. `first_attention` is what differs in the first."""
+        (attention, *rest), *layers = self.config.layers
+        assert isinstance(attention, Attention)
+        config = replace(self.config, layers=((replace(attention, **first_attention), *rest), *layers))
+        loader = Loader(self.device, self.layout.checkpoint, config)
+        loader.load(each for part in config.parts for each in part.weights())
+        return Blocks(self.space, loader, firsts)
+
     def tap(self, layer: int, residual: Tensor) -> None:
         """Keep the target's last hidden state, normalised."""
-        if layer == self.target.weights.config.layers:
+        if layer == self.target.weights.config.depth:
             weights = self.target.weights
-            self.device.rms_norm(self.scratch, residual, weights.norm, weights.config.eps, self.batch.token_count)
+            self.device.rms_norm(self.scratch, residual, weights.norm, weights.config.norm.eps, self.batch.token_count)
             self.device.store_hidden(self.from_target, self.scratch, self.batch)
 
     def read_pair(
@@ -98,7 +110,7 @@ class Head:
         self.device.scatter(self._carried, self.scratch, self.batch.token_rows, self.batch.token_count)
 
     def norm(self, out: Tensor, x: Tensor, weight: Tensor) -> None:
-        self.device.rms_norm(out, x, weight, self.config.eps, self.batch.token_count)
+        self.device.rms_norm(out, x, weight, self.config.norm.eps, self.batch.token_count)
 
     def optional(self, name: str) -> Tensor | None:
         return self.loader.vector(name) if name in self.layout.checkpoint else None
@@ -134,11 +146,8 @@ class Eagle(Head):
         load, checkpoint = self.loader, layout.checkpoint
         fc = "fusion_fc" if layout.blocks == ["transformer."] else "fc"
         self._fc, self._fc_bias = load.matrix(f"{fc}.weight", self.width, 2 * self.width), self.optional(f"{fc}.bias")
-        weights = [
-            load.block(prefix, input_norm=index > 0 or f"{prefix}input_layernorm.weight" in checkpoint)
-            for index, prefix in enumerate(layout.blocks)
-        ]
-        self._blocks = Blocks(self.space, self.config, weights, firsts=[1] * len(weights))
+        without_norm = {} if f"{layout.blocks[0]}input_layernorm.weight" in checkpoint else {"norm": None}
+        self._blocks = self.blocks([1] * self.config.depth, **without_norm)
         self._token_norm = self.optional("embedding_layernorm.weight")
         self._final_norm = self.optional("pre_lm_head_layernorm.weight")
         self._output_layer = self.output_layer("lm_head.weight", target.weights.head)
@@ -148,12 +157,12 @@ class Eagle(Head):
     def _forward(self, slots: Tensor | None) -> None:
         self.read_pair(slots, self._token_norm, None, self.scratch)
         self.device.linear(self._blocks.residual, self.pair, self._fc, self.batch.token_count, self._fc_bias)
-        for index in range(self.config.layers - 1):
+        for index in range(self.config.depth - 1):
             self._blocks.run(index)
-        self._blocks.write_kv(self.config.layers - 1)
+        self._blocks.write_kv(self.config.depth - 1)
 
     def _draft(self) -> Tensor:
-        self._blocks.finish(self.config.layers - 1, outputs_only=True)
+        self._blocks.finish(self.config.depth - 1, outputs_only=True)
         hidden = self._blocks.picked if self._final_norm is None else self._blocks.normed_outputs(self._final_norm)
         self.carry(hidden)
         return self.logits(hidden, self._output_layer)
@@ -167,8 +176,8 @@ class Eagle3(Head):
         load, (prefix,) = self.loader, layout.blocks
         self._tapped = self.space.per_token(len(layout.taps) * target.weights.config.hidden_size)
         self._fc = load.matrix("fc.weight", self.width, self._tapped.shape[1])
-        self._block = load.block(prefix, inputs=2 * self.width)
-        self._blocks = Blocks(self.space, self.config, [self._block], firsts=[1])
+        self._blocks = self.blocks([1], norm=None, inputs=2 * self.width)
+        self._token_norm = load.vector(f"{prefix}input_layernorm.weight")
         self._hidden_norm = load.vector(f"{prefix}hidden_norm.weight")
         self._final_norm = load.vector("norm.weight")
         self._output_layer = self.output_layer("lm_head.weight", target.weights.head)
@@ -186,7 +195,7 @@ class Eagle3(Head):
 
     def _forward(self, slots: Tensor | None) -> None:
         residual = self._blocks.residual
-        self.read_pair(slots, self._block.input_norm, self._hidden_norm, raw=residual)
+        self.read_pair(slots, self._token_norm, self._hidden_norm, raw=residual)
         if self.layout.norm_before_residual:
             self.device.gather(residual, self.previous, None, self.batch.token_count)
         self._blocks.write_kv(0, attention_input=self.pair)
@@ -202,9 +211,8 @@ class MultiLayerEagle(Head):
 
     def __init__(self, layout: HeadLayout, target: Decoder) -> None:
         super().__init__(layout, target)
-        load, layers = self.loader, self.config.layers
-        weights = [load.block(prefix) for prefix in layout.blocks]
-        self._blocks = Blocks(self.space, self.config, weights, firsts=list(range(1, layers + 1)))
+        load, layers = self.loader, self.config.depth
+        self._blocks = self.blocks(list(range(1, layers + 1)))
         self._slots = [self.from_target, *(self.space.take_page_part(self.width) for _ in range(layers - 1))]
         self.stages = []
         output_layer = target.weights.head

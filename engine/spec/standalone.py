@@ -6,8 +6,9 @@ from tokenizers import Tokenizer
 from torch import Tensor
 
 from engine.errors import LaunchError
-from engine.families.config import ModelConfig, load_config
+from engine.families.config import load_config
 from engine.layers.decoder import Decoder
+from engine.parts.spec import ModelSpec
 from engine.spec.chain import ChainDrafter, Stage
 from engine.spec.drafter import Drafter, DrafterSource
 from engine.weights.checkpoint import Checkpoint, OnRead
@@ -16,7 +17,7 @@ from engine.weights.loader import Loader
 
 class StandaloneSource(DrafterSource):
     def __init__(
-        self, steps: int | None, folder: Path, target: ModelConfig, target_folder: Path, on_read: OnRead
+        self, steps: int | None, folder: Path, target: ModelSpec, target_folder: Path, on_read: OnRead
     ) -> None:
         super().__init__(steps)
         self._config = load_config(folder)

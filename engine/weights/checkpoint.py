@@ -40,6 +40,9 @@ class Checkpoint:
     def __contains__(self, name: str) -> bool:
         return name in self.shapes
 
+    def drop(self, is_ignored: Callable[[str], bool]) -> None:
+        self.shapes = {name: shape for name, shape in self.shapes.items() if not is_ignored(name)}
+
     @property
     def numbers(self) -> int:
         return sum(map(math.prod, self.shapes.values()))
@@ -63,7 +66,7 @@ class Checkpoint:
 
     def finish(self, *ignored: str) -> str:
         """Refuse tensors that the model had no use for, unless their names end in `ignored`. Gives a digest."""
-        unused = [name for name in self.shapes.keys() - self._digests if not name.endswith((".inv_freq", *ignored))]
+        unused = [name for name in self.shapes.keys() - self._digests if not name.endswith(ignored)]
         if unused:
             raise LaunchError(f"{self.folder} has {len(unused)} tensors that are not supported, such as {min(unused)}")
         return weights_digest(self._digests)

@@ -9,8 +9,10 @@ from msgspec.structs import replace
 
 from engine.errors import LaunchError
 from engine.identity import NUMERICS_VERSION, Identity, digest_of
+from engine.parts.naming import EMBEDDING, HEAD
 from engine.weights.checkpoint import Checkpoint, Entry, list_file
-from engine.weights.loader import EMBEDDING, HEAD, Loader
+from engine.weights.loader import Loader
+from engine.weights.tensors import ModelTensors
 
 
 class LiveWeights:
@@ -18,9 +20,7 @@ class LiveWeights:
 
     def __init__(self, loader: Loader, drafter_identity: str, page_size: int) -> None:
         """`loader` has loaded the decoder."""
-        self.shapes = {name: shape for name, shape in loader.checkpoint.shapes.items() if ".inv_freq" not in name}
-        if loader.config.tied_embeddings:
-            self.shapes.pop(HEAD, None)
+        self.shapes = loader.config.shapes
         self.identity = Identity(
             numerics_version=NUMERICS_VERSION,
             device=loader.device.name,
@@ -37,12 +37,19 @@ class LiveWeights:
     def examine(self, path: Path, on_read: Callable[[int], object]) -> str:
         """The digest of a checkpoint that `replace` can take. Raises LaunchError. Any thread may call it."""
         checkpoint = Checkpoint(list_file(path), on_read)
-        dtype = self._loader.device.dtype
-        shapes = self.shapes | ({HEAD: self.shapes[EMBEDDING]} if HEAD in checkpoint else {})
-        for name, shape in shapes.items():
+        config, dtype = self._loader.config, self._loader.device.dtype
+        tensors = ModelTensors(checkpoint, config)
+        if missing := [name for name in self.shapes if name not in tensors]:
+            raise LaunchError(f"{checkpoint.folder} lacks the tensor {missing[0]}")
+        shapes = (
+            self.shapes | {HEAD: self.shapes[EMBEDDING]} | {name: each.shape for name, each in config.fused.items()}
+        )
+        for name in checkpoint.shapes:
+            if not (shape := shapes.get(config.naming.ours(name))):
+                continue  # `finish` refuses it
             if not torch.stack(torch.aminmax(checkpoint.weight(name, *shape))).to(dtype).isfinite().all():
                 raise LaunchError(f"{name} has values that are not finite in {str(dtype).removeprefix('torch.')}")
-        if not self._loader.has_own_head and self._loader.heads_differ(checkpoint):
+        if not self._loader.has_own_head and self._loader.heads_differ(tensors):
             raise LaunchError(f"{HEAD} differs from {EMBEDDING}, but the model ties them")
         return checkpoint.finish()
 

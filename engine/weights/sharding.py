@@ -1,10 +1,10 @@
 """How a model is divided among ranks. Ranks split outputs and never sums, so the bits are those of one rank."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from engine.device.interface import Peers
-from engine.errors import LaunchError
-from engine.families.config import ModelConfig
+from engine.parts.part import Axis, Weight
+from engine.parts.spec import ModelSpec
 
 
 @dataclass(frozen=True)
@@ -33,26 +33,20 @@ class Sharding:
     def pools_tokens(self) -> bool:
         return self.mlp.ranks > self.attention.ranks
 
-    def check(self, config: ModelConfig) -> None:
-        if config.kv_heads % self.attention.ranks:
-            raise LaunchError(
-                f"the model's {config.kv_heads} KV heads cannot be divided among {self.attention.ranks}"
-                " tensor-parallel ranks; use --dp-size"
-            )
-        if config.experts and config.experts.count % self.mlp.ranks:
-            raise LaunchError(
-                f"the model's {config.experts.count} experts cannot be divided among {self.mlp.ranks} ranks"
-            )
+    def check(self, config: ModelSpec) -> None:
+        config.check_ranks(self.attention.ranks, self.mlp.ranks)
 
-    def local(self, config: ModelConfig) -> ModelConfig:
-        """The attention heads of one rank."""
-        ranks = self.attention.ranks
-        return replace(config, heads=config.heads // ranks, kv_heads=config.kv_heads // ranks)
+    def split(self, axis: Axis | None) -> Split:
+        return self.attention if axis == "attention" else self.mlp if axis == "mlp" else Split()
 
-    def share_of(self, tensor_name: str) -> float:
-        return 1 / (
-            self.mlp.ranks if ".mlp." in tensor_name else self.attention.ranks if ".self_attn." in tensor_name else 1
-        )
+    def holds(self, weight: Weight) -> bool:
+        """Whether this rank has any of it."""
+        index, count = weight.expert or (0, 0)
+        return not count or index in range(count)[self.split(weight.axis).own(count)]
+
+    def page_width(self, config: ModelSpec) -> int:
+        """Numbers that this rank stores for each token."""
+        return config.page_width // self.attention.ranks
 
 
 WHOLE = Sharding()

@@ -48,6 +48,10 @@ def write_model(folder, family="Llama", layers=4, seed=0, **own):
         shapes["lm_head.weight"] = (VOCAB, WIDTH)
     for layer in range(layers):
         shapes |= {f"model.layers.{layer}.{name}": shape for name, shape in _layer(family, config).items()}
+    return write_tensors(folder, config, shapes, seed)
+
+
+def write_tensors(folder, config, shapes, seed=0):
     folder.mkdir()
     tensors = {name: numbers(name, shape, seed).bfloat16() for name, shape in shapes.items()}
     save_file(tensors, folder / "model.safetensors")

@@ -8,10 +8,11 @@ import json
 
 import pytest
 
-from engine.families.config import ARCHITECTURES
-from engine.identity import NUMERICS_VERSION
+from benchmarks.tiny_families import FAMILIES
+from engine.families.config import parse_config
+from engine.identity import NUMERICS_VERSION, digest_of
 from engine.request import Grammar, SamplingParams
-from tests.compat.seeded import EOS, write_model
+from tests.compat.seeded import EOS, write_model, write_tensors
 from tests.engines import replies_of
 
 SCALED = {"factor": 8.0, "original_max_position_embeddings": 64}
@@ -58,8 +59,59 @@ def digest(reply):
     return hashlib.sha256(json.dumps([rows, reply.finish.reason]).encode()).hexdigest()[:12]
 
 
-def test_every_family_has_a_case():
-    assert {f"{family}ForCausalLM" for family, _, _ in CASES.values()} == set(ARCHITECTURES)
+# By numerics version and family, for the logprobs of PROMPT.
+FAMILY_DIGESTS = {
+    2: {
+        "llama": "40e858306c10",
+        "mistral": "8175d1fbe6a6",
+        "qwen2": "6434af3b116a",
+        "qwen3": "e33a91cfd234",
+        "qwen3 moe": "9def730a24d9",
+        "smollm3": "c124bbb9fef3",
+        "granite": "7bf2ec095a9a",
+        "granite moe": "c235a8d57463",
+        "granite moe shared": "269f12ac7650",
+        "granite 4": "c2dd2936e86e",
+        "granite 4 moe": "8149ebb989dd",
+        "olmo2": "cece8c030747",
+        "olmo3": "1419bed51116",
+        "phi3": "67ecffe5c681",
+        "phi4 mini": "0869cb0a55d2",
+        "mixtral": "4e949b13bbb8",
+        "minimax m2": "7537c178491f",
+        "glm4 moe": "ac4b63c67cad",
+        "gpt-oss": "b96e86cdc8e8",
+        "gemma2": "bfb2e8db64d6",
+        "gemma3": "3f7ee668bd5c",
+        "gemma4 edge": "35896512afa1",
+        "gemma4 moe": "170ab57e3855",
+    },
+}
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_each_family_keeps_its_bits(name, tmp_path, monkeypatch):
+    monkeypatch.setenv("BATON_CPU_TIER", "portable")
+    shapes = parse_config(FAMILIES[name], FAMILIES[name]["architectures"][0]).shapes
+    folder = write_tensors(tmp_path / "model", FAMILIES[name], shapes)
+    (reply,) = replies_of(folder, [(PROMPT, SamplingParams(max_new_tokens=8, seed=1, score_from=1))])
+    assert digest(reply) == FAMILY_DIGESTS.get(NUMERICS_VERSION, {}).get(name), f'"{name}": "{digest(reply)}",'
+
+
+# Routers' saved state and training jobs hold these, whatever the numerics version.
+ARITHMETIC = {
+    "llama": "180c020d7ca2670460e5c1d0c9294191",
+    "mistral": "39d2ddde8066721f0063099952210fa0",
+    "qwen2": "e1cf59a2eb222c0e364a78c6c7c80de1",
+    "qwen3": "a9784ae757dd3230a521521325421a30",
+    "qwen3 moe": "ca52fef066fba6d187ac8e2952b73d21",
+}
+
+
+@pytest.mark.parametrize("name", ARITHMETIC)
+def test_stored_state_still_knows_its_model(name):
+    spec = parse_config(FAMILIES[name], FAMILIES[name]["architectures"][0])
+    assert digest_of(spec.arithmetic) == ARITHMETIC[name]
 
 
 @pytest.mark.parametrize("case", CASES)

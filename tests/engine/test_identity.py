@@ -73,7 +73,7 @@ def test_the_cpu_kernels_call_nothing_inexact_in_libm():
 
 
 def test_the_host_prepares_a_models_numbers_with_nothing_inexact():
-    folders = "families", "layers", "weights", "cache", "execute", "parallel", "device/cpu"
+    folders = "families", "parts", "layers", "weights", "cache", "execute", "parallel", "device/cpu"
     paths = [path for folder in folders for path in (ENGINE / folder).iterdir() if path.suffix == ".py"]
     calls = re.compile(rf"(?<!_DIGITS)\.({INEXACT}|power|lerp|rsqrt|(log_)?softmax|sigmoid)_?\(|\w \*\* [\w(]")
     assert [(path.name, found[0]) for path in paths for found in calls.finditer(path.read_text())] == []

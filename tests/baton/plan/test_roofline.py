@@ -64,5 +64,5 @@ def test_ranks_divide_a_step_but_pay_for_their_collectives(moe):
     assert pooled.target.kv_bytes_per_token == whole.target.kv_bytes_per_token
     assert pooled.target.weight_bytes < whole.target.weight_bytes / 5
     assert seconds(pooled, rows=16) < seconds(pooled, rows=16, ranks=8) < seconds(whole, rows=16)
-    with pytest.raises(LaunchError, match="cannot be divided by 3"):
+    with pytest.raises(LaunchError, match="8 KV heads cannot be divided among 3"):
         costs(tp_size=3)

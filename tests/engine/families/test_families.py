@@ -1,80 +1,135 @@
-"""Each family and each config feature against transformers, on tiny random checkpoints."""
+"""Every family, on a tiny checkpoint whose every tensor is random: as accurate as transformers, and exact."""
 
-import json
-import random
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import MISSING, fields, is_dataclass, replace
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
 
-from engine.request import SamplingParams
-from tests.checkpoints import VOCAB, edit_config, tiny_model
-from tests.engines import replies_of
+from benchmarks.random_model import write_random_model
+from benchmarks.tiny_families import FAMILIES
+from engine.errors import LaunchError
+from engine.families.config import ARCHITECTURES, load_config, parse_config
+from engine.weights.checkpoint import Checkpoint
+from tests.engine.families.support import EXACT, PROMPT, ROUNDING, ours, theirs
+from tests.engines import generate, mixed_jobs, replies_of, running
+from tests.fleet import Fleet
+from tests.served import ALL_REMOTE, assert_all_pages_come_back, assert_same_bits, served
 
-LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-SCALED = {"rope_theta": 5000.0, "original_max_position_embeddings": 64}
-YARN = {"rope_type": "yarn", "factor": 8.0, **SCALED}
-EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 24}
-CASES = {
-    "qwen3 moe": ("Qwen3Moe", {**EXPERTS, "norm_topk_prob": True}),
-    "qwen3 moe with a dense layer": ("Qwen3Moe", {**EXPERTS, "mlp_only_layers": [0], "tie_word_embeddings": True}),
-    "llama": ("Llama", {}),
-    "llama tied, sharded, with biases": (
-        "Llama",
-        {"tie_word_embeddings": True, "attention_bias": True, "shard_size": "30KB"},
-    ),
-    "llama3 rope": ("Llama", {"rope_parameters": {**LLAMA3, **SCALED}}),
-    "linear rope": ("Llama", {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}}),
-    "mistral": ("Mistral", {"sliding_window": None, "num_key_value_heads": 6}),
-    "mistral window": ("Mistral", {"sliding_window": 21}),
-    "qwen2": ("Qwen2", {"head_dim": 8}),
-    "qwen2 yarn": ("Qwen2", {"rope_parameters": YARN}),
-    "qwen2 window": ("Qwen2", {"use_sliding_window": True, "sliding_window": 37, "max_window_layers": 1}),
-    "qwen3": ("Qwen3", {"head_dim": 24, "num_key_value_heads": 1}),
-    "qwen3 tuned yarn": (
-        "Qwen3",
-        {"rope_parameters": {**YARN, "beta_fast": 4, "mscale": 1.5, "mscale_all_dim": 0.5, "truncate": False}},
-    ),
-}
-PROMPT = random.Random(0).choices(range(VOCAB), k=150)
+JOBS = mixed_jobs(count=8, new_tokens=14)
+QUICK = {"granite 4 moe", "olmo3", "phi4 mini", "glm4 moe", "gpt-oss", "gemma2", "gemma4 edge", "gemma4 moe"}
 
 
-def ours(folder, **settings):
-    """The logprob of each prompt token after the first."""
-    params = SamplingParams(max_new_tokens=0, score_from=1)
-    (reply,) = replies_of(folder, [(PROMPT, params)], chunked_prefill_size=64, **settings)
-    assert [score.id for score in reply.scores] == PROMPT[1:]
-    return torch.tensor([score.logprob for score in reply.scores])
+@pytest.fixture(params=[pytest.param(name, marks=[] if name in QUICK else pytest.mark.slow) for name in FAMILIES])
+def name(request):
+    """The quick ones have every kind of part between them."""
+    return request.param
 
 
-def theirs(folder, dtype):
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
-    with torch.no_grad():
-        logprobs = model(torch.tensor([PROMPT])).logits[0, :-1].float().log_softmax(-1)
-    return logprobs[range(len(PROMPT) - 1), PROMPT[1:]]
+def test_every_family_has_a_case():
+    assert {ARCHITECTURES[each["architectures"][0]] for each in FAMILIES.values()} == set(ARCHITECTURES.values())
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_a_family_matches_transformers(case, tmp_path):
-    family, config = CASES[case]
-    folder = tiny_model(tmp_path, family, **config)
+def test_it_is_as_near_to_float32_as_transformers_in_bfloat16_is(name, written):
+    folder = written(name)
     truth = theirs(folder, torch.float32)
-    assert (ours(folder, device="reference", dtype="float32") - truth).abs().max() < 1e-4
+    assert (ours(folder, **EXACT) - truth).abs().max() < ROUNDING
     assert (ours(folder) - truth).abs().mean() <= (theirs(folder, torch.bfloat16) - truth).abs().mean()
 
 
-def test_the_sharded_case_is_sharded(tmp_path):
-    family, config = CASES["llama tied, sharded, with biases"]
-    assert len(list(tiny_model(tmp_path, family, **config).glob("*.safetensors"))) > 2
+def test_published_keys_and_defaults_mean_what_transformers_saves(name, written, tmp_path):
+    published, saved = parse_config(FAMILIES[name], FAMILIES[name]["architectures"][0]), load_config(written(name))
+    assert (published.differences(saved), published.shapes) == ([], saved.shapes)
+    assert published.arithmetic == saved.arithmetic
+    assert ours(write_random_model(tmp_path, FAMILIES[name])).isfinite().all()  # as the GPU run writes it
 
 
-@pytest.mark.parametrize("case", ["llama3 rope", "qwen2 yarn", "qwen2 window"])
-def test_the_older_config_format_means_the_same(case, tmp_path):
-    family, config = CASES[case]
-    folder = tiny_model(tmp_path, family, **config)
-    expected = ours(folder)
-    rope = json.loads((folder / "config.json").read_text())["rope_parameters"]
-    theta, kind = rope.pop("rope_theta"), rope.pop("rope_type")
-    scaling = None if kind == "default" else {"type": kind, **rope}
-    edit_config(folder, rope_parameters=..., layer_types=..., rope_theta=theta, rope_scaling=scaling)
-    assert torch.equal(ours(folder), expected)
+def test_a_reply_is_the_same_however_it_is_computed(name, written):
+    folder = written(name)
+    with running(folder, disable_radix_cache=True) as engine:
+        alone = [generate(engine, [job])[0] for job in JOBS]
+    with running(folder, chunked_prefill_size=7, threads=3) as engine:
+        assert generate(engine, JOBS) == alone
+        assert (warm := generate(engine, JOBS)) == alone
+        assert any(each.stats.cached_tokens for each in warm)
+    assert (squeezed := replies_of(folder, JOBS, max_total_tokens=128, page_size=4)) == alone
+    assert any(each.stats.retractions for each in squeezed)
+    drafter = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": str(written(name, seed=1))}
+    assert (drafted := replies_of(folder, JOBS, **drafter, speculative_num_steps=3)) == alone
+    assert 0 < sum(each.stats.accepted_tokens for each in drafted) < sum(each.stats.drafted_tokens for each in drafted)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "flags",
+    [("--tp-size", 2), ("--prefill-tp-size", 2, "--dp-size", 2, "--enable-dp-attention")],
+    ids=["one rank to two", "two ranks to pooled"],
+)
+def test_ranks_and_disaggregation_change_nothing(name, written, flags):
+    with Fleet(written(name), *ALL_REMOTE, "--threads", 1, *flags) as fleet:
+        assert_same_bits(served(fleet, JOBS), replies_of(written(name), JOBS))
+        assert_all_pages_come_back(fleet)
+        assert fleet.metric("baton_kv_transfer_bytes_total") > 0
+
+
+@pytest.mark.slow
+def test_a_failover_changes_nothing(name, written):
+    jobs = mixed_jobs(count=8, new_tokens=400)
+    flags = "--prefill-workers", 0, "--decode-workers", 2, "--max-running-requests", 1, "--threads", 1
+    with Fleet(written(name), *flags) as fleet, ThreadPoolExecutor(1) as pool:
+        replies = pool.submit(served, fleet, jobs)
+        busy = fleet.wait_until(lambda: next((each for each in fleet.workers() if each["running"]), None))
+        os.kill(busy["pid"], signal.SIGKILL)
+        infos = replies.result(120)
+    assert_same_bits(infos, replies_of(written(name), jobs))
+    assert any(info["num_failovers"] for info in infos)
+
+
+# What cannot stay when a feature goes, and what means nothing by itself.
+GO_WITH = {
+    "q_norm": ["k_norm"],
+    "sigmoid": ["choice_bias", "groups", "kept_groups"],
+    "groups": ["kept_groups"],
+    "kind": ["factor"],
+    "partial_rotary_factor": ["kind"],
+}
+RESTATED = {"original_positions", "pair_factors"}
+
+
+def features(value):
+    """(class, field) for everything in a spec that is not at its default."""
+    if isinstance(value, tuple):
+        return {feature for each in value for feature in features(each)}
+    own = [each for each in fields(value) if each.compare] if is_dataclass(value) else []
+    found = {(type(value), each) for each in own if each.default not in (MISSING, getattr(value, each.name))}
+    return found | features(tuple(getattr(value, each.name) for each in own))
+
+
+def without(value, kind, field):
+    if isinstance(value, tuple):
+        return tuple(without(each, kind, field) for each in value)
+    if not is_dataclass(value):
+        return value
+    changes = {each.name: without(getattr(value, each.name), kind, field) for each in fields(value) if each.compare}
+    gone = [field.name, *GO_WITH.get(field.name, [])] if type(value) is kind else []
+    return replace(value, **changes | {each.name: each.default for each in fields(value) if each.name in gone})
+
+
+@pytest.mark.slow
+def test_without_any_one_feature_it_would_not_be(name, written, monkeypatch):
+    folder, prompt, unnoticed = written(name), PROMPT[:44], []
+    spec, truth = load_config(folder), theirs(folder, torch.float32, prompt)
+    monkeypatch.setattr(Checkpoint, "finish", lambda self: "")  # or a tensor that is left over would give it away
+    removable = [(kind, field) for kind, field in features(spec) if field.name not in RESTATED]
+    for kind, field in removable:
+        changed = without(spec, kind, field)
+        assert replace(changed, stored_as="").arithmetic != replace(spec, stored_as="").arithmetic
+        monkeypatch.setattr("engine.assemble.load_config", lambda folder, changed=changed: changed)
+        try:
+            if (ours(folder, prompt, **EXACT) - truth).abs().max() < 10 * ROUNDING:
+                unnoticed.append(field.name)
+        except LaunchError as error:
+            assert "lacks the tensor" in str(error) or "has shape" in str(error)
+    assert removable and unnoticed == []

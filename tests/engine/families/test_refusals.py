@@ -6,7 +6,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from benchmarks.tiny_families import FAMILIES
 from engine.errors import LaunchError
+from engine.families.config import ARCHITECTURES, parse_config
 from tests.checkpoints import edit_config
 from tests.engines import running
 
@@ -26,7 +28,7 @@ def refusal(folder, **settings):
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        ({"architectures": ["Gemma2ForCausalLM"]}, "Gemma2ForCausalLM"),
+        ({"architectures": ["MambaForCausalLM"]}, "MambaForCausalLM"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"architectures": ..., "model_type": "gpt2"}, "Gpt2"),
         ({"hidden_act": "gelu"}, "hidden_act"),
@@ -49,6 +51,42 @@ def refusal(folder, **settings):
 )
 def test_a_config_that_we_cannot_follow(folder, change, named):
     assert named in refusal(edit_config(folder, **change))
+
+
+def test_an_unknown_architecture_gets_the_list_of_known_ones(folder):
+    assert ", ".join(ARCHITECTURES) in refusal(edit_config(folder, architectures=["MambaForCausalLM"]))
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "named"),
+    [
+        ("granite 4", {"layer_types": ["attention", "mamba"]}, '"mamba" in layer_types'),
+        ("granite 4", {"position_embedding_type": "alibi"}, "position_embedding_type"),
+        ("granite", {"mlp_bias": True}, "mlp_bias"),
+        ("granite", {"logits_scaling": 0}, "logits_scaling"),
+        ("smollm3", {"no_rope_layers": [1]}, "no_rope_layers"),
+        ("olmo2", {"clip_qkv": 8}, "clip_qkv"),
+        ("olmo3", {"rope_scaling": {"rope_type": "dynamic"}}, "dynamic"),
+        ("phi4 mini", {"partial_rotary_factor": 0.5}, "long_factor"),
+        ("phi4 mini", {"rope_scaling": FAMILIES["phi4 mini"]["rope_scaling"] | {"long_mscale": 1.2}}, "long_mscale"),
+        ("phi3", {"partial_rotary_factor": 0.2}, "partial_rotary_factor"),
+        ("mixtral", {"num_experts_per_tok": 7}, "num_experts_per_tok"),
+        ("minimax m2", {"attn_type_list": [1, 0]}, "attn_type_list"),
+        ("minimax m2", {"scoring_func": "softmax"}, "scoring_func"),
+        ("glm4 moe", {"n_group": 5}, "n_group"),
+        ("glm4 moe", {"topk_group": 4}, "topk_group"),
+        ("gpt-oss", {"quantization_config": {"quant_method": "mxfp4"}}, "quantization_config"),
+        ("gemma3", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
+        ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gemma3", {"hidden_activation": "gelu"}, "hidden_activation"),
+        ("gemma4 edge", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
+        ("gemma4 edge", {"num_kv_shared_layers": 3}, "num_kv_shared_layers"),
+        ("gemma4 edge", {"per_layer_config": {"1": {"intermediate_size": 8}}}, "intermediate_size"),
+    ],
+)
+def test_what_a_family_can_say_and_we_do_not_compute(name, change, named):
+    with pytest.raises(LaunchError, match=named):
+        parse_config(FAMILIES[name] | change, FAMILIES[name]["architectures"][0])
 
 
 def test_integer_weights(folder):

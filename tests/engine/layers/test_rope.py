@@ -42,13 +42,13 @@ from engine.families.config import parse_config
 from engine.layers.rope import rotation_table
 
 for raw in json.loads(sys.argv[1]):
-    table = rotation_table(parse_config(raw, "LlamaForCausalLM").rope, 128, 4096)
+    table = rotation_table(parse_config(raw, "LlamaForCausalLM").attention.rope, 128, 4096)
     print(hashlib.sha256(table.numpy().data).hexdigest()[:16])
 """
 
 
 def rope_of(parameters):
-    return parse_config(SHAPE | {"rope_parameters": parameters}, "LlamaForCausalLM").rope
+    return parse_config(SHAPE | {"rope_parameters": parameters}, "LlamaForCausalLM").attention.rope
 
 
 def test_the_tables_are_the_same_where_the_host_libraries_have_no_vector_code():
@@ -78,6 +78,18 @@ def test_entries_are_the_rounded_cosines_and_sines_at_every_position():
     truth = torch.cat([angles.cos(), angles.sin()], dim=1)
     assert ((table - truth).abs() <= truth.abs() * 2.0**-24 + 1e-15).all()
     assert torch.equal(rotation_table(rope, 16, 131)[:131], table[:131])
+
+
+def test_the_yarn_keys_that_only_vllm_and_sglang_read():
+    frequencies, scale = rope_frequencies(rope_of(YARN), 128)
+    assert rope_frequencies(rope_of(YARN | {"attn_factor": 0.5}), 128)[1] == scale / 2
+    assert rope_frequencies(rope_of(YARN | {"apply_yarn_scaling": False, "attn_factor": 0.5}), 128)[1] == 0.5
+    stretched, _ = rope_frequencies(rope_of(YARN | {"extrapolation_factor": 0}), 128)
+    assert (stretched[0], frequencies[0], stretched[-1]) == (0.25, 1, frequencies[-1])
+    specs = [
+        parse_config(SHAPE | {"rope_scaling": YARN | own}, "LlamaForCausalLM") for own in ({}, {"attn_factor": 0.5})
+    ]
+    assert specs[0].arithmetic != specs[1].arithmetic
 
 
 @pytest.mark.parametrize("change", [{"rope_theta": 1}, {"factor": 0}, {"beta_slow": 0}])

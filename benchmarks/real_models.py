@@ -1,0 +1,78 @@
+"""Real checkpoints beside transformers: the error of each logprob against float32, and a greedy chat reply.
+
+python -m benchmarks.real_models [MODEL ...]
+
+It fails if Baton is further from float32, on average, than transformers in bfloat16 is.
+"""
+
+import argparse
+import sys
+from contextlib import closing
+from pydoc_data.topics import topics
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from engine.assemble import Engine, assemble
+from engine.request import Request, RequestOutput, SamplingParams
+from engine.settings import Settings
+from engine.weights.files import model_folder
+
+MODELS = [
+    "ibm-granite/granite-4.0-350m",
+    "ibm-granite/granite-3.1-1b-a400m-instruct",
+    "allenai/OLMo-2-0425-1B-Instruct",
+    "HuggingFaceTB/SmolLM3-3B",
+]
+_QUESTION = "What is the capital of Australia? Answer in one sentence."
+_REPLY_TOKENS = 24
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("models", nargs="*", default=MODELS)
+    parser.add_argument("--tokens", type=int, default=128, help="of Python's reference manual, to score")
+    parser.add_argument("--device", default="cpu")
+    options = parser.parse_args()
+    print("| Model | Mean error | transformers in bfloat16 | Reply |\n|---|---|---|---|")
+    return sum(not _compare(model, options.tokens, options.device) for model in options.models)
+
+
+def _compare(model: str, tokens: int, device: str) -> bool:
+    folder = model_folder(model)
+    tokenizer: Any = AutoTokenizer.from_pretrained(folder)
+    text = tokenizer.encode(topics["execmodel"])[:tokens]
+    messages, options = [{"role": "user", "content": _QUESTION}], {"add_generation_prompt": True, "return_dict": False}
+    chat = tokenizer.apply_chat_template(messages, enable_thinking=False, **options)
+    room = tokens + len(chat) + 2 * _REPLY_TOKENS
+    with closing(assemble(Settings.of(model_path=str(folder), device=device, max_total_tokens=room))) as engine:
+        scored = _run(engine, text, SamplingParams(0, score_from=1))
+        stops = engine.config.eos_token_ids
+        outputs = _run(engine, chat, SamplingParams(_REPLY_TOKENS, temperature=0, stop_token_ids=stops))
+    del engine
+    ours = torch.tensor([score.logprob for output in scored for score in output.scores])
+    reply = tokenizer.decode([token.id for output in outputs for token in output.tokens], skip_special_tokens=True)
+    truth, rounded = (_theirs(str(folder), text, dtype) for dtype in (torch.float32, torch.bfloat16))
+    our_error, their_error = ((each - truth).abs().mean().item() for each in (ours, rounded))
+    print(f"| {model} | {our_error:.4f} | {their_error:.4f} | {reply!r} |", flush=True)
+    return our_error <= their_error
+
+
+def _run(engine: Engine, prompt: list[int], params: SamplingParams) -> list[RequestOutput]:
+    engine.scheduler.add(Request("only", prompt, len(prompt), params))
+    while engine.loop.step():
+        pass
+    return engine.scheduler.take_outputs()
+
+
+@torch.no_grad()
+def _theirs(folder: str, text: list[int], dtype: torch.dtype) -> Tensor:
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation="eager")
+    logprobs: Tensor = model(torch.tensor([text]), use_cache=False).logits[0].float().log_softmax(-1)
+    return logprobs[range(len(text) - 1), text[1:]]
+
+
+if __name__ == "__main__":
+    sys.exit(main())

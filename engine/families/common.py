@@ -1,0 +1,99 @@
+"""The parts as most families configure and name them. A family changes what differs, with `replace`."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+from engine.errors import LaunchError
+from engine.families.keys import FULL, SLIDING, Keys
+from engine.parts.attention import Attention
+from engine.parts.experts import Experts, Router
+from engine.parts.feed_forward import Body, FeedForward
+from engine.parts.mlp import Mlp
+from engine.parts.naming import Naming
+from engine.parts.part import Norm
+from engine.parts.rope import Rope
+from engine.parts.spec import Layer, ModelSpec
+
+
+def prefixes(keys: Keys) -> list[str]:
+    """Of each layer's tensors."""
+    return [f"model.layers.{index}." for index in range(keys.size("num_hidden_layers"))]
+
+
+def layer_types(keys: Keys, slides: Callable[[int], object]) -> list[str]:
+    """`slides` decides for a file that has no list."""
+    default = [SLIDING if slides(index) else FULL for index in range(keys.size("num_hidden_layers"))]
+    return keys.each_layer("layer_types", default, FULL, SLIDING)
+
+
+def windows(keys: Keys, slides: Callable[[int], object], enabled: bool = True) -> list[int]:
+    window = keys.count("sliding_window") if enabled else 0
+    return [window if kind == SLIDING else 0 for kind in layer_types(keys, slides)]
+
+
+def norm(keys: Keys, name: str, size: int | None = None) -> Norm:
+    return Norm(f"{name}.weight", size or keys.size("hidden_size"), keys.real("rms_norm_eps", 1e-6))
+
+
+def attention(keys: Keys, at: str, rope: Rope | None, window: int = 0, biased: bool = False) -> Attention:
+    hidden, heads = keys.size("hidden_size"), keys.size("num_attention_heads")
+    kv_heads, head_dim = keys.size("num_key_value_heads", heads), keys.size("head_dim", hidden // heads)
+    if heads % kv_heads or head_dim % 2:
+        raise LaunchError(
+            f"config.json needs num_attention_heads ({heads}) to be a multiple of num_key_value_heads ({kv_heads}),"
+            f" and an even head_dim ({head_dim})"
+        )
+    if rope and ((width := rope.width(head_dim)) % 2 or not width):
+        raise LaunchError(f"config.json has a partial_rotary_factor that rotates {width} numbers, which is no pairs")
+    if rope and rope.pair_factors and len(rope.pair_factors) != width // 2:
+        raise LaunchError(f"config.json needs long_factor and short_factor to have {width // 2} numbers each")
+    part = Attention(f"{at}self_attn.", hidden, heads, kv_heads, head_dim, rope, norm(keys, f"{at}input_layernorm"))
+    return replace(part, window=window, qkv_bias=biased, output_bias=biased)
+
+
+def with_qk_norms(keys: Keys, part: Attention, across_heads: bool = False) -> Attention:
+    q_size, k_size = (part.queries, part.keys) if across_heads else (part.head_dim, part.head_dim)
+    q_norm, k_norm = norm(keys, f"{part.prefix}q_norm", q_size), norm(keys, f"{part.prefix}k_norm", k_size)
+    return replace(part, q_norm=q_norm, k_norm=k_norm)
+
+
+def mlp(keys: Keys, at: str) -> Mlp:
+    return Mlp(f"{at}mlp.", keys.size("hidden_size"), keys.size("intermediate_size"))
+
+
+def experts(keys: Keys, prefix: str, size: int, router: Router, *count_keys: str) -> Experts:
+    """The first of `count_keys` that the file has says how many."""
+    count = keys.size(next((key for key in count_keys if keys.get(key) is not None), count_keys[0]))
+    if (per_token := keys.size("num_experts_per_tok")) > count:
+        raise LaunchError(f"config.json has num_experts_per_tok = {per_token}, but only {count} experts")
+    return Experts(prefix, keys.size("hidden_size"), size, count, per_token, router)
+
+
+def feed_forward(keys: Keys, at: str, *bodies: Body) -> FeedForward:
+    """Without `bodies`, of the usual MLP."""
+    before = norm(keys, f"{at}post_attention_layernorm")
+    return FeedForward(keys.size("hidden_size"), bodies or (mlp(keys, at),), before)
+
+
+def prediction_layers(keys: Keys, count: int) -> tuple[str, ...]:
+    """Patterns for the tensors of multi-token prediction, whose layers are numbered on from the model's."""
+    first = keys.size("num_hidden_layers")
+    return tuple(rf"model\.layers\.{index}\." for index in range(first, first + count))
+
+
+def model(keys: Keys, layers: Iterable[Layer], naming: Naming = Naming()) -> ModelSpec:  # noqa: B008
+    layers = tuple(layers)
+    ropes = [part.rope for layer in layers for part in layer if isinstance(part, Attention) and part.rope]
+    stretched = [int(rope.original_positions * rope.factor) for rope in ropes if rope.kind == "yarn"]
+    return ModelSpec(
+        vocab_size=keys.size("vocab_size"),
+        hidden_size=keys.size("hidden_size"),
+        layers=layers,
+        norm=norm(keys, "model.norm"),
+        architecture="",
+        intermediate_size=keys.size("intermediate_size"),
+        max_positions=max([keys.size("max_position_embeddings"), *stretched]),
+        tied_embeddings=keys.flag("tie_word_embeddings"),
+        eos_token_ids=(),
+        naming=naming,
+    )

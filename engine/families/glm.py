@@ -1,0 +1,47 @@
+"""GLM-4.5 and later: a sigmoid router over groups of experts, shared experts, and RoPE on half of each head."""
+
+from dataclasses import replace
+
+from engine.families.common import attention, experts, feed_forward, model, prediction_layers, prefixes, with_qk_norms
+from engine.families.keys import Keys
+from engine.families.rope import read_rope
+from engine.parts.experts import Router
+from engine.parts.feed_forward import Body
+from engine.parts.mlp import Mlp
+from engine.parts.naming import Naming
+from engine.parts.spec import Layer, ModelSpec
+
+
+def glm4_moe(keys: Keys) -> ModelSpec:
+    keys.default(rms_norm_eps=1e-5, partial_rotary_factor=0.5, norm_topk_prob=True, num_key_value_heads=8)
+    keys.only("scoring_func", "sigmoid")
+    keys.only("topk_method", "noaux_tc")
+    rope, dense = read_rope(keys, partial=True), keys.count("first_k_dense_replace", 1)
+    layers: list[Layer] = []
+    for index, at in enumerate(prefixes(keys)):
+        part = replace(attention(keys, at, rope), qkv_bias=keys.flag("attention_bias"))
+        part = with_qk_norms(keys, part) if keys.flag("use_qk_norm") else part
+        layers.append((part, feed_forward(keys, at, *([] if index < dense else _mixture(keys, f"{at}mlp.")))))
+    extra = keys.count("num_nextn_predict_layers", keys.count("num_mtp_layers", 1))
+    return model(keys, layers, Naming(ignored=prediction_layers(keys, extra)))
+
+
+def _mixture(keys: Keys, at: str) -> list[Body]:
+    router = Router(
+        f"{at}gate.",
+        normalise=keys.flag("norm_topk_prob"),
+        sigmoid=True,
+        choice_bias=f"{at}gate.e_score_correction_bias",
+        groups=keys.size("n_group", 1),
+        kept_groups=keys.size("topk_group", 1),
+        multiplier=keys.positive("routed_scaling_factor", 1),
+    )
+    size = keys.size("moe_intermediate_size")
+    routed = experts(keys, f"{at}experts.", size, router, "n_routed_experts", "num_local_experts")
+    group, rest = divmod(routed.count, router.groups)
+    if rest or group < 2:
+        keys.needs("n_group", f"a number that divides {routed.count} experts into groups of 2 or more")
+    if not routed.per_token <= group * router.kept_groups <= routed.count:
+        keys.needs("topk_group", f"at most n_group, and enough groups for {routed.per_token} experts")
+    shared = size * keys.count("n_shared_experts", 1)
+    return [routed, Mlp(f"{at}shared_experts.", routed.hidden, shared)] if shared else [routed]

@@ -1,0 +1,80 @@
+"""What parts are bound to: one rank's weights, its share of the pages, and activations that the parts share."""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from engine.cache.workspace import Workspace
+from engine.device.buffers import REAL
+from engine.device.interface import Matrix
+from engine.layers.rope import rotation_table
+from engine.parts.part import Axis, Buffer, Norm, T, Weight
+from engine.parts.rope import Rope
+from engine.weights.loader import Loader, upload
+
+
+class RankStack:
+    """A `Stack`."""
+
+    def __init__(self, space: Workspace, loader: Loader) -> None:
+        self.device, self.batch, self.first = space.device, space.batch, 0
+        self._space, self._loader, self._sharding = space, loader, loader.sharding
+        self._made: dict[Hashable, Any] = {}
+
+    def matrix(self, weight: Weight) -> Matrix:
+        return self._loader.matrices[weight]
+
+    def vector(self, weight: Weight | Norm) -> Tensor:
+        return self._loader.vectors[weight.weight if isinstance(weight, Norm) else weight]
+
+    def ones(self, size: int) -> Tensor:
+        return self.once(("ones", size), lambda: upload(self.device, torch.ones(size)))
+
+    def buffer(self, buffer: Buffer) -> Tensor:
+        ranks = self.ranks("mlp") if buffer.pooled and self._sharding.pools_tokens else 1
+        rows = self._space.limits.pass_tokens * ranks * buffer.rows
+        width = buffer.width // self.ranks("attention") if buffer.split else buffer.width
+        dtype = self.device.input_dtype if buffer.rounded else REAL
+        return self.once(buffer, lambda: self.device.zeros((rows, width), dtype))
+
+    def pages(self, name: str, width: int) -> Tensor:
+        return self.once(("pages", name), lambda: self._space.take_page_part(width))
+
+    def rotation(self, rope: Rope, head_dim: int) -> Tensor:
+        positions = self._space.limits.row_length
+        return self.once((rope, head_dim), lambda: upload(self.device, rotation_table(rope, head_dim, positions)))
+
+    def once(self, key: Hashable, make: Callable[[], T]) -> T:
+        if key not in self._made:
+            self._made[key] = make()
+        return self._made[key]
+
+    def ranks(self, axis: Axis) -> int:
+        return self._sharding.split(axis).ranks
+
+    def own(self, axis: Axis, size: int) -> slice:
+        return self._sharding.split(axis).own(size)
+
+    def gather_columns(self, axis: Axis, x: Tensor, count: Tensor) -> None:
+        if self._sharding.peers and self.ranks(axis) > 1:
+            self.device.all_gather_columns(self._sharding.peers, x, self._sharding.split(axis).edges(x.shape[1]), count)
+
+    def gather_rows(self, x: Tensor, edges: Tensor, per_token: int) -> None:
+        if self._sharding.peers and self.ranks("mlp") > 1:
+            self.device.all_gather_rows(self._sharding.peers, x, edges, per_token)
+
+    def pooled(self, run: Callable[[Tensor, Tensor], None]) -> Callable[[Tensor, Tensor], None]:
+        if not (self._sharding.peers and self._sharding.pools_tokens):
+            return run
+        device, pool = self.device, self._space.token_pool
+        everyones = self.buffer(Buffer("residual", self._loader.config.hidden_size, pooled=True))
+
+        def run_pooled(x: Tensor, count: Tensor) -> None:
+            device.scatter(everyones, x, pool.own_rows, count)
+            self.gather_rows(everyones, pool.edges, 1)
+            run(everyones, pool.edges[-1:])
+            device.gather(x, everyones, pool.own_rows, count)
+
+        return run_pooled
