@@ -2,13 +2,15 @@
 
 import json
 import math
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from engine.families.config import ModelConfig, load_config
+from engine.families.config import load_config
+from engine.parts.spec import ModelSpec
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -62,7 +64,7 @@ def write_random_model(folder: Path, config: dict[str, Any], shapes: Shapes | No
     return folder
 
 
-def random_weights(config: ModelConfig) -> dict[str, Tensor]:
+def random_weights(config: ModelSpec) -> dict[str, Tensor]:
     numbers = torch.Generator().manual_seed(0)
     return {name: _random(shape, shape[1:], numbers) for name, shape in tensor_shapes(config).items()}
 
@@ -72,29 +74,12 @@ def _random(shape: tuple[int, ...], inputs: tuple[int, ...], numbers: torch.Gene
     return torch.empty(shape, dtype=torch.bfloat16).normal_(centre, spread, generator=numbers)
 
 
-def tensor_shapes(config: ModelConfig) -> Shapes:
-    vocabulary = config.vocab_size, config.hidden_size
-    shapes: Shapes = {"model.embed_tokens.weight": vocabulary, "lm_head.weight": vocabulary}
-    shapes["model.norm.weight"] = (config.hidden_size,)
-    for layer in range(config.layers):
-        sparse = bool(config.experts and layer in config.experts.layers)
-        shapes |= block_shapes(config, f"model.layers.{layer}.", config.hidden_size, sparse)
-    return shapes
+def tensor_shapes(config: ModelSpec) -> Shapes:
+    return config.shapes
 
 
-def block_shapes(config: ModelConfig, prefix: str, inputs: int, sparse: bool = False) -> Shapes:
-    """`inputs` is the width that the attention reads."""
-    hidden, queries, keys = config.hidden_size, config.heads * config.head_dim, config.kv_heads * config.head_dim
-    block: Shapes = {"input_layernorm": (hidden,), "post_attention_layernorm": (hidden,)}
-    attention = {"q": (queries, inputs), "k": (keys, inputs), "v": (keys, inputs), "o": (hidden, queries)}
-    block |= {f"self_attn.{name}_proj": shape for name, shape in attention.items()}
-    if config.qk_norm:
-        block |= {"self_attn.q_norm": (config.head_dim,), "self_attn.k_norm": (config.head_dim,)}
-    mlps = {"mlp": config.intermediate_size}
-    if config.experts and sparse:
-        block["mlp.gate"] = config.experts.count, hidden
-        mlps = {f"mlp.experts.{index}": config.experts.size for index in range(config.experts.count)}
-    for mlp, inner in mlps.items():
-        block |= {f"{mlp}.{name}_proj": (inner, hidden) for name in ("gate", "up")}
-        block[f"{mlp}.down_proj"] = hidden, inner
-    return {f"{prefix}{name}.weight": shape for name, shape in block.items()}
+def block_shapes(config: ModelSpec, prefix: str, inputs: int) -> Shapes:
+    """Of a layer like the first, whose attention reads `inputs` numbers."""
+    parts = replace(config.attention, inputs=inputs), *config.layers[0][1:]
+    tensors = [tensor for part in parts for each in part.weights() for tensor in each.tensors]
+    return {name.replace("model.layers.0.", prefix): shape for name, shape in tensors}

@@ -55,7 +55,7 @@ def model(stage: Stage, kind: str, layers: int | None = None, seed: int = 0) -> 
 def eagle3_head(target: Path) -> dict[str, Any]:
     """The settings for a head in SpecForge's layout."""
     config, folder = load_config(target), target.with_name(f"{target.name}-head")
-    width, taps = config.hidden_size, [0, config.layers // 2, config.layers - 1]
+    width, taps = config.hidden_size, [0, config.depth // 2, config.depth - 1]
     shapes: Shapes = {"fc.weight": (width, 3 * width), "norm.weight": (width,), "midlayer.hidden_norm.weight": (width,)}
     shape = json.loads((target / "config.json").read_text()) | {"eagle_aux_hidden_state_layer_ids": taps}
     write_random_model(folder, shape, shapes | block_shapes(config, "midlayer.", 2 * width))

@@ -19,7 +19,8 @@ from engine.device.cuda.kernels.linear import Tile, choose_tile, linear, sum_par
 from engine.device.cuda.launcher import Launcher
 from engine.device.cuda.runtime import Launch
 from engine.device.interface import Matrix
-from engine.families.config import ModelConfig, parse_config
+from engine.families.config import parse_config
+from engine.parts import attention
 from engine.settings import ComputeSettings
 from engine.weights.loader import upload
 
@@ -28,9 +29,9 @@ _PAGE = 16
 
 
 def run(stage: Stage) -> None:
-    config, toy = parse_config(shape_of(stage, "dense"), "LlamaForCausalLM"), stage.rehearses
-    hidden, inner, queries = config.hidden_size, config.intermediate_size, config.heads * config.head_dim
-    matrices = [(1, queries + config.kv_width, hidden), (1, hidden, queries), (2, inner, hidden), (1, hidden, inner)]
+    spec, toy = parse_config(shape_of(stage, "dense"), "LlamaForCausalLM"), stage.rehearses
+    config, hidden, inner, queries = spec.attention, spec.hidden_size, spec.intermediate_size, spec.attention.queries
+    matrices = [(1, queries + 2 * config.keys, hidden), (1, hidden, queries), (2, inner, hidden), (1, hidden, inner)]
     with closing(device := open_device(ComputeSettings(device="cuda"))):
         assert isinstance(device, CudaDevice)
         timer = Timer(device, toy)
@@ -69,7 +70,7 @@ def _sweep_linear(stage: Stage, timer: Timer, name: str, copies: list[Matrix], r
 
 
 def _sweep_attention(
-    stage: Stage, timer: Timer, name: str, config: ModelConfig, rows: int, tokens: int, context: int
+    stage: Stage, timer: Timer, name: str, config: attention.Attention, rows: int, tokens: int, context: int
 ) -> None:
     device, total = timer.device, rows * tokens
     batch = Batch(device.zeros, Rows(device.zeros, rows, context, _PAGE), Spans(device.zeros, rows), total, 1)
@@ -78,8 +79,8 @@ def _sweep_attention(
     upload(device, index // tokens, into=batch.token_rows)
     upload(device, context - tokens + index % tokens, into=batch.positions)
     upload(device, index[-1:] + 1, into=batch.token_count)
-    qkv = timer.random(total, config.heads * config.head_dim + config.kv_width, dtype=REAL)
-    kv = torch.randn(pages.numel(), _PAGE * config.kv_width).to(device.dtype)
+    qkv = timer.random(total, config.heads * config.head_dim + 2 * config.keys, dtype=REAL)
+    kv = torch.randn(pages.numel(), _PAGE * 2 * config.keys).to(device.dtype)
     copies = [upload(device, kv) for _ in range(1 if stage.rehearses else _COPIES)]
     layers = [Attention(config.heads, config.kv_heads, config.head_dim, qkv, each) for each in copies]
     out = device.zeros((total, config.heads * config.head_dim), REAL)

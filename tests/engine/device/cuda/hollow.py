@@ -74,15 +74,13 @@ def sized(runtime, shape, memory=80 << 30, sharers=1, source=None, **settings):
     checkpoint = Checkpoint([(name, size, partial(zero.expand, size)) for name, size in tensor_shapes(config).items()])
     checkpoint.keeps_digests = False
     loader = Loader(device, checkpoint, config, sharding)
-    return settings, loader, size_rank(settings, loader, source, sharding.local(config).page_width, None)
+    return settings, loader, size_rank(settings, loader, source, sharding.page_width(config), None)
 
 
 def hollow_executor(runtime, shape, source=None, **settings):
     source = source or DrafterSource()
     settings, loader, limits = sized(runtime, shape, source=source, **{"max_total_tokens": 8192} | settings)
-    target = Decoder(
-        Workspace(loader.device, limits, loader.sharding.local(loader.config).page_width), loader.decoder()
-    )
+    target = Decoder(Workspace(loader.device, limits, loader.sharding.page_width(loader.config)), loader.decoder())
     executor = DeviceExecutor(target, source.load(target), settings.compute, settings.speculation)
     loader.device.connect(None, 0, settings.parallel.group_size)
     return executor
