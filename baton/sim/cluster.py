@@ -24,11 +24,11 @@ class Cluster:
     def __init__(self, layout: Layout, checked: bool = False, hooks: Hooks = NO_HOOKS) -> None:
         self.layout, self.clock = layout, Clock()
         self.ranks: dict[str, Rank] = {}
-        self._checked, self._hooks, self._numbers = checked, hooks, count()
+        self._checked, self._numbers = checked, count()
         self._page_scale = layout.page_bytes / self._model(layout.workers[0]).page_bytes
         self.network = Network(self.clock, self._page_scale, hooks)
         self.store = MemoryStore()
-        self.router = SimulatedRouter(self.clock, self.network, layout, self.store)
+        self.router = SimulatedRouter(self.network, layout, self.store)
         for workers in layout.workers:
             for _ in range(workers.count):
                 self.start(workers)
@@ -58,7 +58,7 @@ class Cluster:
         for index in range(workers.dp_size):
             info = wire.RankInfo(worker, 0, workers.role, index, (0,), voters)
             group = shared if voters > 1 else RankGroup(self.clock, 1)
-            rank = Rank(self.clock, self.network, self.layout, workers, info, group, self._model(workers), self._hooks)
+            rank = Rank(self.network, self.layout, workers, info, group, self._model(workers))
             self.ranks[rank.name] = rank
         return worker
 
@@ -78,7 +78,7 @@ class Cluster:
         nodes[ROUTER] = nodes[ROUTER]._replace(deliver=lambda *message: queued.append(message))
 
         def start() -> None:
-            self.router = SimulatedRouter(self.clock, self.network, self.layout, self.store)
+            self.router = SimulatedRouter(self.network, self.layout, self.store)
             for message in queued:
                 self.router.deliver(*message)
 

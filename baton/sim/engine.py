@@ -80,11 +80,9 @@ class SimulatedEngine:
         draft_length: DraftLength | None = None,
     ) -> None:
         settings, steps = layout.settings, layout.settings.speculation.draft_steps or 0
-        draft_length = draft_length or (
-            AdaptiveDraftLength(limits.drafts)
-            if limits.drafts and not steps
-            else DraftLength(min(steps, limits.drafts))
-        )
+        if draft_length is None:
+            is_adaptive = limits.drafts and not steps
+            draft_length = AdaptiveDraftLength(limits.drafts) if is_adaptive else DraftLength(min(steps, limits.drafts))
         self.executor, self.model, self.timing, self.limits = self, model, timing, limits
         self.name, self.hooks = name, hooks
         self.identity = Identity(NUMERICS_VERSION, "simulated", "int64", limits.page_size, "model", "none", "", "0")

@@ -30,10 +30,10 @@ class Network:
     def __init__(self, clock: Clock, page_scale: float, hooks: Hooks) -> None:
         """Each byte of a simulated page stands for `page_scale` bytes."""
         self.nodes: dict[str, Node] = {}
-        self._clock, self._page_scale, self._tamper = clock, page_scale, hooks.tamper
+        self.clock, self.hooks, self._page_scale = clock, hooks, page_scale
 
     def join(self, name: str, link: Link, deliver: Deliver) -> Node:
-        self.nodes[name] = Node(link, deliver, Resource(self._clock), Resource(self._clock), {})
+        self.nodes[name] = Node(link, deliver, Resource(self.clock), Resource(self.clock), {})
         return self.nodes[name]
 
     def send(self, sender: str, receiver: str, message: Message, payload: memoryview | None = None) -> bool:
@@ -42,11 +42,11 @@ class Network:
         if not target:
             return False
         frame, payload = wire.encode(message), payload or _NO_PAYLOAD
-        delays = self._tamper(sender, receiver, message)
+        delays = self.hooks.tamper(sender, receiver, message)
         deliver = partial(target.deliver, sender, message, frame, payload)
         if ROUTER in (sender, receiver):  # a connection of its own, which pages cannot hold up
             link = (target if sender == ROUTER else source).link
-            self._arrive(sender, target, deliver, delays, self._clock.now + link.latency + len(frame) / link.bandwidth)
+            self._arrive(sender, target, deliver, delays, self.clock.now + link.latency + len(frame) / link.bandwidth)
             return True
         size = len(frame) + self._page_scale * len(message.data if isinstance(message, wire.Lent) else payload)
         sending = size / source.link.bandwidth
@@ -57,7 +57,7 @@ class Network:
             received = target.inward.take(size / target.link.bandwidth)
             self._arrive(sender, target, deliver, delays, max(received, sent + latency))
 
-        self._clock.at(sent - sending + latency, reach)
+        self.clock.at(sent - sending + latency, reach)
         return True
 
     def _arrive(
@@ -65,9 +65,9 @@ class Network:
     ) -> None:
         if delays:
             time = target.last_arrivals[sender] = max(time + delays[0], target.last_arrivals.get(sender, 0.0))
-            self._clock.at(time, deliver)
+            self.clock.at(time, deliver)
             for delay in delays[1:]:
-                self._clock.at(time + delay, deliver)
+                self.clock.at(time + delay, deliver)
 
 
 class Sockets:

@@ -6,10 +6,9 @@ from functools import partial
 from pathlib import Path
 from random import Random
 
-from baton.sim.clock import Clock, Process
+from baton.sim.clock import Process
 from baton.sim.device import Host, RankGroup
 from baton.sim.engine import SimulatedEngine
-from baton.sim.hooks import Hooks
 from baton.sim.layout import Layout, Workers
 from baton.sim.models import HashingMatcher, Model
 from baton.sim.network import ROUTER, Network, Sockets
@@ -27,17 +26,9 @@ _LONGEST_DOWNLOAD_SECONDS = 0.06
 
 class Rank:
     def __init__(
-        self,
-        clock: Clock,
-        network: Network,
-        layout: Layout,
-        workers: Workers,
-        info: wire.RankInfo,
-        group: RankGroup,
-        model: Model,
-        hooks: Hooks,
+        self, network: Network, layout: Layout, workers: Workers, info: wire.RankInfo, group: RankGroup, model: Model
     ) -> None:
-        name, vocab_size = f"{info.worker}.{info.rank}", layout.vocab_size
+        name, vocab_size, clock, hooks = f"{info.worker}.{info.rank}", layout.vocab_size, network.clock, network.hooks
         self.name, self.info, self.workers, self._clock = name, info, workers, clock
         rng, process = Random(f"{layout.seed}/{name}"), Process(clock, lambda: self.worker.run(self.host))
         sockets = Sockets(network, name, process.nudge)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from baton.sim.clock import Action, Clock, Resource
+from baton.sim.clock import Action, Resource
 from baton.sim.layout import Layout, Link
 from baton.sim.network import ROUTER, Message, Network
 from baton.sim.rank import TOKENIZER
@@ -30,8 +30,8 @@ class MemoryStore:
 
 
 class SimulatedRouter:
-    def __init__(self, clock: Clock, network: Network, layout: Layout, store: StateStore) -> None:
-        self.thread = Resource(clock)
+    def __init__(self, network: Network, layout: Layout, store: StateStore) -> None:
+        self.thread = Resource(clock := network.clock)
         self.is_up = True
         self._clock, self._network, self._costs = clock, network, layout.router
         prefills = sum(each.count for each in layout.workers if each.role == "prefill")

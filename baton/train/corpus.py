@@ -42,10 +42,16 @@ class CorpusWriter:
         self._pending_bytes += sample.states.nbytes
 
     def flush(self) -> None:
-        state, folder = self._state, self._folder
-        if not self._pending:
+        state, folder, samples = self._state, self._folder, self._pending
+        if not samples:
             return
-        write_shard(folder.shard(state.shards), self._pending)
+        shard = {
+            "lengths": torch.tensor([len(each.tokens) for each in samples]),
+            "prompt_lengths": torch.tensor([each.prompt_length for each in samples]),
+            "tokens": torch.cat([each.tokens for each in samples]),
+            "states": torch.cat([each.states for each in samples]),
+        }
+        write_tensors(folder.shard(state.shards), shard)
         state.shards += 1
         self._pending, self._pending_bytes, self._fresh_bytes = [], 0, self._bytes(state.first_fresh_shard)
         while state.first_shard < state.first_fresh_shard and self._bytes(state.first_shard) > self._room:
@@ -55,16 +61,6 @@ class CorpusWriter:
 
     def _bytes(self, first: int) -> int:
         return sum(self._folder.shard(number).stat().st_size for number in range(first, self._state.shards))
-
-
-def write_shard(path: Path, samples: list[Sample]) -> None:
-    shard = {
-        "lengths": torch.tensor([len(each.tokens) for each in samples]),
-        "prompt_lengths": torch.tensor([each.prompt_length for each in samples]),
-        "tokens": torch.cat([each.tokens for each in samples]),
-        "states": torch.cat([each.states for each in samples]),
-    }
-    write_tensors(path, shard)
 
 
 def read_shard(path: Path) -> Iterator[Sample]:

@@ -13,8 +13,7 @@ from msgspec import Struct
 
 from engine.errors import LaunchError
 from engine.families.config import read_json
-from engine.machine.files import opened, write_whole
-from engine.machine.locks import try_lock
+from engine.machine.files import opened, try_lock, write_whole
 from engine.weights.torch_file import TorchFileError, read_torch_file
 
 STATE_VERSION = 2  #: An unfinished training job (`version` in `baton-training/state.json`)

@@ -6,11 +6,29 @@ from itertools import count, islice
 
 from torch import Tensor
 
-from baton.train.clock import Deadline
 from baton.train.recorder import Recorder
 from engine.assemble import Engine
 from engine.errors import LaunchError
 from engine.request import Request, RequestStats, SamplingParams
+
+Clock = Callable[[], float]
+
+
+class Deadline:
+    """For a loop whose steps cannot be cut short."""
+
+    def __init__(self, clock: Clock, at: float) -> None:
+        self._clock, self._at = clock, at
+        self._asked: float | None = None
+        self._slowest = 0.0
+
+    def allows_step(self) -> bool:
+        """Ask once before each step. False when a step as slow as the recent ones would end late."""
+        now = self._clock()
+        if self._asked is not None:
+            self._slowest = max(0.9 * self._slowest, now - self._asked)
+        self._asked = now
+        return now + self._slowest < self._at
 
 
 @dataclass(frozen=True)

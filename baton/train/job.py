@@ -14,10 +14,9 @@ from pathlib import Path
 import torch
 import xxhash
 
-from baton.train.clock import Clock, Deadline
 from baton.train.corpus import CorpusWriter, Sample, read_shard
 from baton.train.folder import Folder
-from baton.train.generate import Reply, Task, generate
+from baton.train.generate import Clock, Deadline, Reply, Task, generate
 from baton.train.prompts import REPLY_TOKENS, GivenPrompts, Supply, WrittenPrompts
 from baton.train.recorder import Recorder
 from baton.train.students import Eagle3Student, MultiLayerStudent, Student

@@ -16,8 +16,7 @@ from disagg.weights.store import WeightStore
 from disagg.wire import HOW_TO_START_AFRESH
 from engine.errors import LaunchError
 from engine.identity import digest_of
-from engine.machine.files import sync_folder, write_whole
-from engine.machine.locks import try_lock
+from engine.machine.files import sync_folder, try_lock, write_whole
 from engine.settings import StateSettings
 
 log = logging.getLogger(__name__)

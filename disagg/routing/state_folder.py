@@ -13,7 +13,7 @@ from disagg.routing.file_store import LOCK_FILE, STATE_FILE, FileStore, InUse
 from disagg.wire import HOW_TO_START_AFRESH
 from engine.errors import LaunchError
 from engine.identity import digest_of
-from engine.machine.locks import try_lock
+from engine.machine.files import try_lock
 from engine.settings import StateSettings
 
 

@@ -12,8 +12,7 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
-from engine.machine.files import sync_folder
-from engine.machine.locks import try_lock
+from engine.machine.files import sync_folder, try_lock
 
 _FILE_NAME = re.compile(r"[0-9a-f]{32}\.(safetensors|part)")
 

@@ -1,4 +1,4 @@
-"""How many cores this machine or container really offers."""
+"""How many cores this machine or container really offers, and of which processor."""
 
 import math
 import os
@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from engine.machine.cgroups import cgroup_folders, read_if_there
+
+_KEYS = ("vendor_id", "cpu family", "model", "CPU implementer", "CPU part")  # x86's, and Arm's
 
 
 def usable_cores(root: Path = Path("/")) -> int:
@@ -15,6 +17,12 @@ def usable_cores(root: Path = Path("/")) -> int:
 
 def allowed_cores() -> list[int]:
     return sorted(os.sched_getaffinity(0))
+
+
+def processor_model(root: Path = Path("/")) -> str:
+    """For code that picks its arithmetic by more than the instruction set."""
+    lines = (line.partition(":") for line in read_if_there(root / "proc/cpuinfo").partition("\n\n")[0].splitlines())
+    return "-".join(value.strip() for key, _, value in lines if key.strip() in _KEYS)
 
 
 def _quotas(root: Path) -> Iterator[float]:

@@ -1,5 +1,6 @@
-"""Files that a kill or a power cut leaves either as they were or whole."""
+"""Files that a kill or a power cut leaves either as they were or whole, and locks on those that processes share."""
 
+import fcntl
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -34,3 +35,12 @@ def opened(path: Path | str, flags: int = os.O_RDONLY, folder: int | None = None
         yield descriptor
     finally:
         os.close(descriptor)
+
+
+def try_lock(descriptor: int, path: Path, kind: int) -> bool:
+    """False if another process is in the way, or has removed or renamed the file since it was opened."""
+    try:
+        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+        return os.path.samestat(os.fstat(descriptor), path.stat())
+    except (BlockingIOError, FileNotFoundError):
+        return False

@@ -17,8 +17,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from engine.machine.descriptors import Borrower, Lender
-from engine.machine.files import opened
-from engine.machine.locks import try_lock
+from engine.machine.files import opened, try_lock
 
 _SPARE_BYTES = 16 << 20  # left for whatever else needs shared memory
 _SPARE_DESCRIPTORS = 1024  # the low numbers, left for sockets; a model with experts has thousands of matrices

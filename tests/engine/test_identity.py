@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 
 from engine.device.cpu.build import LIBRARY
 from engine.identity import NUMERICS_VERSION
-from engine.machine.processor import processor_model
+from engine.machine.cores import processor_model
 from engine.request import SamplingParams
 from tests.checkpoints import tiny_model
 from tests.engines import replies_of, running

@@ -13,7 +13,7 @@ from engine.device.interface import Matrix
 from engine.device.reference import bookkeeping, experts, layers, sampling
 from engine.device.reference.quantization import quantized_weights
 from engine.device.reference.stream import ThreadStream
-from engine.machine.processor import processor_model
+from engine.machine.cores import processor_model
 
 
 def _queued(kernel: Callable[..., None]) -> Callable[..., None]:

@@ -10,9 +10,8 @@ from transformers import AutoModelForCausalLM
 
 from baton.train import trainer as trainer_module
 from baton.train.batches import batches, pack
-from baton.train.clock import Deadline
 from baton.train.corpus import Sample
-from baton.train.generate import Task, generate
+from baton.train.generate import Deadline, Task, generate
 from baton.train.recorder import Recorder
 from baton.train.students import Eagle3Student, MultiLayerStudent
 from baton.train.teacher import Distillation, choose_vocabulary
