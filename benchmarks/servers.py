@@ -24,7 +24,8 @@ from baton.bench import client
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BATON = [sys.executable, "-P", "-m", "baton"]
 LAUNCH_SECONDS = 1200
-ANSWER_SECONDS, STOP_SECONDS = 600, 60
+WORK_SECONDS = 600
+ANSWER_SECONDS = STOP_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -35,8 +36,9 @@ class Server:
 
     def call(self, path: str, **body: object) -> httpx.Response:
         """A POST if there is a body."""
-        method, url = "POST" if body else "GET", self.url + path
-        return httpx.request(method, url, json=body or None, timeout=ANSWER_SECONDS, trust_env=False).raise_for_status()
+        method, seconds = ("POST", WORK_SECONDS) if body else ("GET", ANSWER_SECONDS)
+        response = httpx.request(method, self.url + path, json=body or None, timeout=seconds, trust_env=False)
+        return response.raise_for_status()
 
     def workers(self, **wanted: object) -> list[dict[str, Any]]:
         """The ranks in /server_info that have these values."""
@@ -150,10 +152,9 @@ def serving(command: Sequence[str]) -> Iterator[Server]:
 
 
 def _healthy(http: httpx.Client, url: str) -> bool:
-    try:
+    with suppress(httpx.TransportError):
         return http.get(f"{url}/health").status_code == 200
-    except httpx.TransportError:
-        return False
+    return False
 
 
 @dataclass(frozen=True)

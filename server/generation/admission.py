@@ -1,7 +1,7 @@
 """Turns a call's tokenized requests into choices: all of them or none, and without holding up other streams."""
 
 import asyncio
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncIterator, Callable
 from functools import partial
 
 from msgspec.structs import replace
@@ -28,17 +28,13 @@ async def admit(
     if tokens > (limit := min(MAX_REQUEST_TOKENS, service.settings.admission.max_queued_tokens)):
         raise RequestError("prompt", f"asks for {tokens} tokens (prompt tokens times n); the limit is {limit}")
     # A bad prompt late in a batch must not start the earlier ones.
-    for index, batch in enumerate(_batches([req for req in reqs[1:] if req.params.choice == 0])):
-        if index:
-            await asyncio.sleep(0)
+    async for batch in _in_batches([req for req in reqs[1:] if req.params.choice == 0]):
         for req in batch:
             service.fleet.check(req.prompt, req.params, req.resumed)
     ticket.hold(len(reqs), tokens)
     is_aborted = False
-    for index, batch in enumerate(_batches(reqs)):
-        if index:
-            await asyncio.sleep(0)
-            is_aborted = is_aborted or _were_aborted(choices)
+    async for batch in _in_batches(reqs):
+        is_aborted = is_aborted or _were_aborted(choices)
         for req in batch:
             choices.append(_submit(service, ticket.id, req, choices, on_change))
             if is_aborted:  # the abort was meant for these too
@@ -60,12 +56,15 @@ def _were_aborted(choices: list[Choice]) -> bool:
     return "abort" in reasons and None not in reasons
 
 
-def _batches(reqs: list[TokenizedRequest]) -> Iterator[list[TokenizedRequest]]:
+async def _in_batches(reqs: list[TokenizedRequest]) -> AsyncIterator[list[TokenizedRequest]]:
+    """With a round of the event loop between them."""
     start = cost = 0
     for end, req in enumerate(reqs, 1):
         params = req.params
         cost += req.length + _TOKENS_PER_REQ + len(params.logit_bias) + len(params.probe_ids)
         cost += len(params.grammar.source) // _CHARACTERS_PER_TOKEN if params.grammar else 0
         if cost >= _TOKENS_PER_ROUND or end == len(reqs):
+            if start:
+                await asyncio.sleep(0)
             yield reqs[start:end]
             start, cost = end, 0

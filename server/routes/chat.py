@@ -28,17 +28,12 @@ class ChatRequest(OpenAIRequest, Conversation):
     harmless = OpenAIRequest.harmless | {"stream_reasoning"}
 
     input_ids: Items[int] | None = None  # used instead of the messages
-    max_completion_tokens: Integer | None = None
     logprobs: bool | None = None
     top_logprobs: Integer | None = None
     separate_reasoning: bool | None = None
     return_meta_info: bool | None = None
     return_sampling_mask: bool | None = None
     sampling_logprobs_mode: OrEmpty[MaskLogprobs] = None
-
-    @property
-    def limit_field(self) -> str:
-        return "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
 
     @property
     def wanted(self) -> Wanted:
@@ -57,7 +52,7 @@ class ChatRequest(OpenAIRequest, Conversation):
             id=id,
             cache_salt=self.cache_salt,
             with_logprobs=bool(self.logprobs),
-            max_new_tokens=getattr(self, self.limit_field),
+            max_new_tokens=self.token_limit(),
             seed=self.seed,
             top_logprobs=self.top_logprobs,
             mask=self.wanted.mask,
@@ -75,7 +70,8 @@ async def chat_completions(request: Request, body: ChatRequest) -> Response:
     if body.return_sampling_mask and not body.return_meta_info:
         raise RequestError("return_sampling_mask", "needs return_meta_info to be true")
     id, context_length = body.new_id("chatcmpl"), service.context_length
-    spelling = SPELLING | {"prompt": "input_ids" if body.input_ids else "messages", "max_new_tokens": body.limit_field}
+    limit_field = "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens"
+    spelling = SPELLING | {"prompt": "input_ids" if body.input_ids else "messages", "max_new_tokens": limit_field}
     with spelled(spelling):
         reqs = await offloaded(request, lambda: body.prepare(service.model, id, context_length))
     return Reply(request, reqs, ChatFormat(service.model, body, id), bool(body.stream), spelling)

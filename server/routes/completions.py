@@ -21,14 +21,9 @@ _DEFAULT_MAX_TOKENS = 16
 
 class CompletionRequest(OpenAIRequest):
     prompt: str | Items[int] | Items[str] | Items[Items[int]]
-    max_completion_tokens: Integer | None = None
     add_special_tokens: bool | None = None
     echo: bool | None = None
     logprobs: Integer | bool | None = None  # how many alternatives to list
-
-    def token_limit(self) -> int:
-        limits = (self.max_completion_tokens, self.max_tokens, _DEFAULT_MAX_TOKENS)
-        return next(limit for limit in limits if limit is not None)
 
 
 @routes.post("/v1/completions")
@@ -49,7 +44,7 @@ async def completions(request: Request, body: CompletionRequest) -> Response:
             body.cache_salt,
             id,
             with_logprobs=format.with_logprobs,
-            max_new_tokens=body.token_limit(),
+            max_new_tokens=body.token_limit(_DEFAULT_MAX_TOKENS),
             seed=body.seed,
             top_logprobs=int(body.logprobs or 0),
             score_from=1 if body.echo and format.with_logprobs and len(prompt) > 1 else None,

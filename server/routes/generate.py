@@ -160,7 +160,9 @@ async def generate(request: Request, body: GenerateRequest) -> Response:
         )
         format.rows += [TokenRows(wanted) for _ in range(sampling.n or 1)]
     if body.resume_ids:
-        reqs = await _resume(service, reqs, body.resume_ids_per_reply(len(reqs)))
+        pairs, length = list(zip(reqs, body.resume_ids_per_reply(len(reqs)), strict=True)), service.context_length
+        size = sum(len(ids) + sum(map(len, req.text.stop)) for req, ids in pairs if ids)
+        reqs = await service.model.offload(size, lambda: [resumed(*pair, service.model, length) for pair in pairs])
     return Reply(request, reqs, format, bool(body.stream), spelling)
 
 
@@ -178,16 +180,6 @@ def _request_ids(body: GenerateRequest, count: int, batched: bool) -> list[str]:
         return [rid or uuid.uuid4().hex for rid in body.per_prompt("rid", count, None)]
     rid = body.rid or uuid.uuid4().hex
     return [f"{rid}_{index}" for index in range(count)] if batched else [rid]
-
-
-async def _resume(
-    service: Service, reqs: list[TokenizedRequest], resume_ids: list[list[int]]
-) -> list[TokenizedRequest]:
-    model, length = service.model, service.context_length
-    return await model.offload(
-        sum(len(ids) + sum(map(len, req.text.stop)) for req, ids in zip(reqs, resume_ids, strict=True) if ids),
-        lambda: [resumed(req, ids, model, length) for req, ids in zip(reqs, resume_ids, strict=True)],
-    )
 
 
 class NativeFormat(Format):

@@ -59,6 +59,7 @@ class OpenAIRequest(SamplingFields):
 
     model: str | None = None
     max_tokens: Integer | None = None
+    max_completion_tokens: Integer | None = None
     min_tokens: Integer | None = None
     seed: Integer | None = None
     best_of: Integer | None = None
@@ -69,6 +70,9 @@ class OpenAIRequest(SamplingFields):
     return_token_ids: bool | None = None
     return_prompt_token_ids: bool | None = None
     response_format: ResponseFormat | None = None
+
+    def token_limit(self, default: int | None = None) -> int | None:
+        return next((each for each in (self.max_completion_tokens, self.max_tokens) if each is not None), default)
 
     def refuse_unsupported(self, path: str = "") -> None:
         super().refuse_unsupported(path)

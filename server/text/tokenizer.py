@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable
-from functools import cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 
 from engine.families.config import read_optional_json
@@ -15,11 +15,11 @@ class Tokenizer:
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the cores belong to the workers
         loaded = load_tokenizer(folder)
         self.backend, self.named_tokens = loaded.backend, loaded.named_tokens
-        self._spelling = Spelling(self.backend)
-        self._bytes: dict[int, bytes] = {}
-
+        spelling = Spelling(self.backend)
+        self.token_bytes = cache(spelling.bytes_of)  # what a token adds to a text; it may be a part of a character
+        self.opening_bytes = partial(spelling.bytes_of, opening=True)  # the same, if it is the text's first
         self.size: int = self.backend.get_vocab_size()
-        self.special_ids = self._spelling.special_ids
+        self.special_ids = spelling.special_ids
         self.config = read_optional_json(folder / "tokenizer_config.json")
         self.added_tokens = [token.content for token in self.backend.get_added_tokens_decoder().values()]
 
@@ -50,17 +50,6 @@ class Tokenizer:
         shown = [id for id in ids if not (skip_special_tokens and id in self.special_ids)]
         pieces = [*map(self.opening_bytes, shown[:1]), *map(self.token_bytes, shown[1:])]
         return b"".join(pieces).decode(errors="replace")
-
-    def token_bytes(self, id: int) -> bytes:
-        """What the token adds to a text that has begun. It may be a part of a character."""
-        piece = self._bytes.get(id)
-        if piece is None:
-            piece = self._bytes[id] = self._spelling.bytes_of(id)
-        return piece
-
-    def opening_bytes(self, id: int) -> bytes:
-        """The same for a text's first token, whose leading space SentencePiece drops."""
-        return self._spelling.bytes_of(id, opening=True)
 
     def token_text(self, id: int) -> str:
         """A label for a logprob row. A part of a character is spelled out, so that no two tokens share a label."""
