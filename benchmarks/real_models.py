@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from engine.assemble import Engine, assemble
@@ -67,10 +68,21 @@ def _run(engine: Engine, prompt: list[int], params: SamplingParams) -> list[Requ
     return engine.scheduler.take_outputs()
 
 
+class _SumsInFloat32(TorchFunctionMode):
+    """What a bfloat16 product is. torch's own is many times slower on a processor without the instructions."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.nn.functional.linear:
+            return func(*(None if each is None else each.float() for each in args)).to(args[0].dtype)
+        return func(*args, **kwargs or {})
+
+
 @torch.no_grad()
 def _theirs(folder: str, text: list[int], dtype: torch.dtype) -> Tensor:
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation="eager")
-    logprobs: Tensor = model(torch.tensor([text]), use_cache=False).logits[0].float().log_softmax(-1)
+    plain: dict[str, Any] = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, **plain)
+    with _SumsInFloat32():
+        logprobs: Tensor = model(torch.tensor([text]), use_cache=False).logits[0].float().log_softmax(-1)
     return logprobs[range(len(text) - 1), text[1:]]
 
 
