@@ -91,7 +91,7 @@ def step_token_bytes(config: ModelSpec, settings: Settings, on_gpu: bool) -> int
     gathered = {each for part in config.parts for each in part.gathered()} - {residual(hidden)}
     shares = real * hidden * pooled + sum(size(each) * (ranks if each.by_rows else 1) for each in gathered)
     # A head also holds three of the target's hidden states and a pair of its own, each again rounded.
-    head = (real * 6 + rounded * 5) * hidden if speculation.speculative_draft_model_path else 0
+    head = (real * 6 + rounded * 5) * hidden * (_models(speculation) - 1)
     return _models(speculation) * own + head + (shares * pooled if on_gpu and ranks > 1 else 0)
 
 
@@ -109,7 +109,7 @@ def _table_bytes(limits: Limits, speculation: SpeculationSettings, rotation_widt
 
 def _models(speculation: SpeculationSettings) -> int:
     """A drafter's activations are taken to be as wide as its target's."""
-    return 2 if speculation.speculative_draft_model_path else 1
+    return 2 if speculation.speculative_draft_model_path or speculation.drafts_from_target else 1
 
 
 def host_memory(parallel: ParallelSettings, free: int) -> tuple[int, int]:

@@ -271,7 +271,7 @@ class ScheduleSettings(SettingsGroup):
 class SpeculationSettings(SettingsGroup):
     """The drafter."""
 
-    speculative_algorithm: Literal["EAGLE", "EAGLE3", "STANDALONE", "NGRAM"] | None = setting(
+    speculative_algorithm: Literal["EAGLE", "EAGLE3", "NEXTN", "MTP", "STANDALONE", "NGRAM"] | None = setting(
         None, "How to draft tokens. It changes the speed and never the reply."
     )
     speculative_draft_model_path: str | None = setting(
@@ -298,10 +298,15 @@ class SpeculationSettings(SettingsGroup):
             raise LaunchError("--speculative-num-draft-tokens must be --speculative-num-steps plus one")
         if algorithm is None and (path or self.draft_steps):
             raise LaunchError("a draft model or length needs --speculative-algorithm")
-        if self.enable_multi_layer_eagle and algorithm not in ("EAGLE", "EAGLE3"):
+        if self.enable_multi_layer_eagle and algorithm not in ("EAGLE", "EAGLE3", "NEXTN", "MTP"):
             raise LaunchError("--enable-multi-layer-eagle needs --speculative-algorithm EAGLE")
-        if algorithm and bool(path) == (algorithm == "NGRAM"):
+        if algorithm and not self.drafts_from_target and bool(path) == (algorithm == "NGRAM"):
             raise LaunchError(f"{algorithm} {'takes no' if path else 'needs a'} --speculative-draft-model-path")
+
+    @property
+    def drafts_from_target(self) -> bool:
+        """With layers that the target's own checkpoint holds."""
+        return self.speculative_algorithm in ("NEXTN", "MTP")
 
     @property
     def draft_steps(self) -> int | None:

@@ -49,6 +49,7 @@ class Head:
     folder: object
     flags: dict
     weights: dict = None
+    window = 512
 
     def save(self, config, shapes, reduced=False, pickled=False):
         torch.manual_seed(1)
@@ -69,7 +70,7 @@ class Head:
         self.flags["speculative_draft_model_path"] = str(self.folder)
 
     def norm(self, name, x):
-        return torch.nn.functional.rms_norm(x, (WIDTH,), self.weights[f"{name}.weight"], EPS)
+        return torch.nn.functional.rms_norm(x, x.shape[-1:], self.weights[f"{name}.weight"], EPS)
 
     def linear(self, name, x):
         return torch.nn.functional.linear(x, self.weights[f"{name}.weight"], self.weights.get(f"{name}.bias"))
@@ -82,7 +83,8 @@ class Head:
         angles = torch.arange(len(residual))[:, None] * THETA ** (-torch.arange(0, HEAD_DIM, 2) / HEAD_DIM)
         turned = (torch.complex(*x.chunk(2, -1)) * torch.polar(torch.ones(()), angles) for x in (q, k))
         q, k = (torch.cat([x.real, x.imag], -1) for x in turned)
-        mixed = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+        seen = torch.ones(len(residual), len(residual), dtype=torch.bool).tril().triu(1 - self.window)
+        mixed = torch.nn.functional.scaled_dot_product_attention(q, k, v, seen, enable_gqa=True)
         x = residual + self.linear(f"{prefix}self_attn.o_proj", mixed.transpose(0, 1).flatten(1))
         normed = self.norm(f"{prefix}post_attention_layernorm", x)
         gate, up = (self.linear(f"{prefix}mlp.{name}_proj", normed) for name in ("gate", "up"))
@@ -139,7 +141,7 @@ class Eagle3(Head):
     """SpecForge's layout, with the default taps."""
 
     prefix, taps, norm_before_residual, extra_shapes = "midlayer.", (2, 3, 4), False, {}
-    config = {**BLOCK, "architectures": ["LlamaForCausalLMEagle3"]}
+    config, later_blocks = {**BLOCK, "architectures": ["LlamaForCausalLMEagle3"]}, ()
 
     def __init__(self, folder):
         super().__init__(folder, {"speculative_algorithm": "EAGLE3"})
@@ -148,13 +150,18 @@ class Eagle3(Head):
         self.save(self.config, shapes | self.extra_shapes, reduced=True)
 
     def define(self, target, states, embedded, depth):
-        hidden = self.linear("fc", torch.cat([states[tap] for tap in self.taps], -1))
+        hidden = self.linear("fc", self.fc_input([states[tap] for tap in self.taps]))
         for _ in range(depth + 1):
             normed = self.norm(f"{self.prefix}hidden_norm", hidden)
             pair = torch.cat([self.norm(f"{self.prefix}input_layernorm", embedded[1 : len(hidden) + 1]), normed], -1)
             x = self.block(self.prefix, normed if self.norm_before_residual else hidden, pair)
-            hidden = torch.cat([hidden, x[-1:]])
-        return self.widened(self.linear("lm_head", self.norm("norm", hidden[-1])))
+            for prefix in self.later_blocks:
+                x = self.block(prefix, x, self.norm(f"{prefix}input_layernorm", x))
+            hidden = torch.cat([hidden, self.norm("norm", x[-1:]) if self.config.get("norm_output") else x[-1:]])
+        return self.widened(self.linear("lm_head", self.norm("norm", x[-1])))
+
+    def fc_input(self, tapped):
+        return torch.cat(tapped, -1)
 
 
 class Eagle3WithTaps(Eagle3):
@@ -172,6 +179,28 @@ class SpeculatorsEagle3(Eagle3):
         "eagle_aux_hidden_state_layer_ids": [0, 3, 5],
         "target_hidden_size": None,
     }
+
+
+class SpecForgeEagle31(Eagle3):
+    """A norm on each tap, and on what the next draft reads."""
+
+    extra_shapes = {f"fc_norm.{index}.weight": (WIDTH,) for index in range(3)}
+    config = {**Eagle3.config, "fc_norm": True, "norm_output": True}
+
+    def fc_input(self, tapped):
+        return torch.cat([self.norm(f"fc_norm.{index}", each) for index, each in enumerate(tapped)], -1)
+
+
+class DeepSpeculatorsEagle3(SpeculatorsEagle3):
+    """One norm on all the taps, and two blocks with a window."""
+
+    later_blocks, window = ("layers.1.",), 9
+    extra_shapes = {"input_norm.weight": (3 * WIDTH,), **block_shapes("layers.1.")}
+    layers = {**BLOCK, "num_hidden_layers": 2, "sliding_window": window, "layer_types": ["sliding_attention"] * 2}
+    config = {**SpeculatorsEagle3.config, "transformer_layer_config": layers, "norm_before_fc": True}
+
+    def fc_input(self, tapped):
+        return self.norm("input_norm", torch.cat(tapped, -1))
 
 
 class MultiLayer(Head):
@@ -197,7 +226,16 @@ class MultiLayer(Head):
         return self.widened(self.linear(f"{self.prefixes[0]}shared_head.head", normed))
 
 
-ALL_HEADS = [Eagle, SpeculatorsEagle, Eagle3, Eagle3WithTaps, SpeculatorsEagle3, MultiLayer]
+ALL_HEADS = [
+    Eagle,
+    SpeculatorsEagle,
+    Eagle3,
+    Eagle3WithTaps,
+    SpeculatorsEagle3,
+    SpecForgeEagle31,
+    DeepSpeculatorsEagle3,
+    MultiLayer,
+]
 DRAFTERS = ["EAGLE", "EAGLE3", "multi-layer", "STANDALONE", "NGRAM"]
 
 

@@ -90,6 +90,7 @@ def estimate(card: Card, efficiency: float, settings: Settings) -> CostModel:
         config.check_ranks(attention_ranks, mlp_ranks)
     except LaunchError as error:
         raise LaunchError(f"--tp-size or --dp-size: {error}") from None
+    most_drafts = len(config.prediction_layers) if settings.speculation.drafts_from_target else MOST_ADAPTIVE_STEPS
     roof = _Roof(card, efficiency, 4 if settings.compute.dtype == "float32" else 2)
     return CostModel(
         version=VERSION,
@@ -105,7 +106,7 @@ def estimate(card: Card, efficiency: float, settings: Settings) -> CostModel:
         transfer=_TRANSFER,
         router=_ROUTER,
         drafter=_drafter(roof, config, settings),
-        most_drafts=MOST_ADAPTIVE_STEPS if settings.speculation.speculative_algorithm else 0,
+        most_drafts=most_drafts if settings.speculation.speculative_algorithm else 0,
     )
 
 
@@ -135,6 +136,10 @@ def _drafter(roof: "_Roof", target: ModelSpec, settings: Settings) -> Network | 
             return Network(0, 0, [], [], 0.0, 0.0)
         case "STANDALONE":
             return roof.network(model_shape(settings.speculation.speculative_draft_model_path or ""), 1, 1)
+        case "NEXTN" | "MTP":
+            if not (layers := tuple(target.prediction_layers.values())):
+                raise LaunchError("the model has no multi-token prediction layers that Baton can use")
+            return roof.network(replace(target, inputs=(), layers=layers[:1], tied_embeddings=True), 1, 1)
     attention = replace(target.attention, window=0)
     mlp = FeedForward(target.hidden_size, (Mlp("", target.hidden_size, target.intermediate_size),), None)
     return roof.network(replace(target, inputs=(), layers=((attention, mlp),), tied_embeddings=True), 1, 1)  # a head

@@ -75,10 +75,10 @@ def feed_forward(keys: Keys, at: str, *bodies: Body) -> FeedForward:
     return FeedForward(keys.size("hidden_size"), bodies or (mlp(keys, at),), before)
 
 
-def prediction_layers(keys: Keys, count: int) -> tuple[str, ...]:
-    """Patterns for the tensors of multi-token prediction, whose layers are numbered on from the model's."""
+def prediction_prefixes(keys: Keys, count: int) -> list[str]:
+    """Multi-token prediction's layers are numbered on from the model's."""
     first = keys.size("num_hidden_layers")
-    return tuple(rf"model\.layers\.{index}\." for index in range(first, first + count))
+    return [f"model.layers.{index}." for index in range(first, first + count)]
 
 
 def model(keys: Keys, layers: Iterable[Layer], naming: Naming = Naming()) -> ModelSpec:  # noqa: B008

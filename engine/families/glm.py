@@ -1,8 +1,9 @@
 """GLM-4.5 and later: a sigmoid router over groups of experts, shared experts, and RoPE on half of each head."""
 
+import re
 from dataclasses import replace
 
-from engine.families.common import attention, experts, feed_forward, model, prediction_layers, prefixes, with_qk_norms
+from engine.families.common import attention, experts, feed_forward, model, prediction_prefixes, prefixes, with_qk_norms
 from engine.families.keys import Keys
 from engine.families.rope import read_rope
 from engine.parts.experts import Router
@@ -17,13 +18,16 @@ def glm4_moe(keys: Keys) -> ModelSpec:
     keys.only("scoring_func", "sigmoid")
     keys.only("topk_method", "noaux_tc")
     rope, dense = read_rope(keys, partial=True), keys.count("first_k_dense_replace", 1)
-    layers: list[Layer] = []
-    for index, at in enumerate(prefixes(keys)):
+
+    def layer(at: str, is_dense: bool) -> Layer:
         part = replace(attention(keys, at, rope), qkv_bias=keys.flag("attention_bias"))
         part = with_qk_norms(keys, part) if keys.flag("use_qk_norm") else part
-        layers.append((part, feed_forward(keys, at, *([] if index < dense else _mixture(keys, f"{at}mlp.")))))
-    extra = keys.count("num_nextn_predict_layers", keys.count("num_mtp_layers", 1))
-    return model(keys, layers, Naming(ignored=prediction_layers(keys, extra)))
+        return part, feed_forward(keys, at, *([] if is_dense else _mixture(keys, f"{at}mlp.")))
+
+    extra = prediction_prefixes(keys, keys.count("num_nextn_predict_layers", keys.count("num_mtp_layers", 1)))
+    layers = [layer(at, index < dense) for index, at in enumerate(prefixes(keys))]
+    spec = model(keys, layers, Naming(ignored=tuple(map(re.escape, extra))))
+    return replace(spec, prediction_layers={at: layer(at, False) for at in extra})
 
 
 def _mixture(keys: Keys, at: str) -> list[Body]:

@@ -1,6 +1,8 @@
 """Mixtral, and MiniMax-M2, which names its experts the same way."""
 
-from engine.families.common import attention, experts, feed_forward, model, prediction_layers, prefixes, with_qk_norms
+import re
+
+from engine.families.common import attention, experts, feed_forward, model, prediction_prefixes, prefixes, with_qk_norms
 from engine.families.keys import Keys
 from engine.families.rope import read_rope
 from engine.parts.experts import Router
@@ -41,7 +43,8 @@ def minimax_m2(keys: Keys) -> ModelSpec:
         )
         for at in prefixes(keys)
     ]
-    return model(keys, layers, Naming(_RENAMES, prediction_layers(keys, keys.count("num_mtp_modules"))))
+    extra = prediction_prefixes(keys, keys.count("num_mtp_modules"))
+    return model(keys, layers, Naming(_RENAMES, tuple(map(re.escape, extra))))
 
 
 def _experts(keys: Keys, at: str, router: Router) -> FeedForward:

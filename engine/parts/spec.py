@@ -31,6 +31,8 @@ class ModelSpec:
     tied_embeddings: bool = field(compare=False)
     eos_token_ids: tuple[int, ...] = field(compare=False)
     naming: Naming = field(default=Naming(), compare=False)
+    # Multi-token prediction's, by the prefix of their tensors. Only a drafter runs them.
+    prediction_layers: dict[str, Layer] = field(default_factory=dict, compare=False)
     stored_as: str = field(default="", compare=False)  # its `arithmetic`, if users' files know it by another
 
     @property

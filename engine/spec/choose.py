@@ -6,7 +6,7 @@ from engine.errors import LaunchError
 from engine.parts.spec import ModelSpec
 from engine.settings import SpeculationSettings
 from engine.spec.drafter import DrafterSource
-from engine.spec.head_layout import read_head
+from engine.spec.head_layout import read_head, read_own_head
 from engine.spec.heads import HeadSource
 from engine.spec.ngram import NgramSource
 from engine.spec.standalone import StandaloneSource
@@ -22,7 +22,10 @@ def choose_drafter(
         return DrafterSource()
     if algorithm == "NGRAM":
         return NgramSource(steps)
-    folder = draft_folder(settings.speculative_draft_model_path or "")
+    path = settings.speculative_draft_model_path
+    folder = draft_folder(path) if path else target_folder
+    if settings.drafts_from_target:
+        return HeadSource(steps, read_own_head(folder, target, on_read))
     if algorithm == "STANDALONE":
         return StandaloneSource(steps, folder, target, target_folder, on_read)
     layout = read_head(folder, target, on_read)

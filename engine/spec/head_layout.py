@@ -1,13 +1,14 @@
 """Reads the published layouts of draft heads into one description."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
 from engine.errors import LaunchError
 from engine.families.config import read_json
 from engine.families.heads import head_blocks
+from engine.parts.naming import Naming
 from engine.parts.spec import ModelSpec
 from engine.weights.checkpoint import Checkpoint, OnRead
 
@@ -26,7 +27,15 @@ class HeadLayout:
     blocks: list[str]  # the prefix of each block's tensors
     draft_vocab_size: int
     taps: tuple[int, ...]  # the target's layers whose inputs it reads; the number of layers means the last output
-    norm_before_residual: bool
+    norm_before_residual: bool = False
+    norm_before_fc: bool = False  # of all the taps together
+    fc_norm: bool = False  # of each tap
+    norm_output: bool = False  # the next draft reads the hidden state after the final norm
+
+    @property
+    def arithmetic(self) -> str:
+        norms = self.norm_before_residual, self.norm_before_fc, self.fc_norm, self.norm_output
+        return repr((self.config.arithmetic, self.taps, norms))
 
 
 def read_head(folder: Path, target: ModelSpec, on_read: OnRead = lambda numbers: None) -> HeadLayout:
@@ -40,16 +49,15 @@ def read_head(folder: Path, target: ModelSpec, on_read: OnRead = lambda numbers:
     kind = _kind(checkpoint)
     prefixes = {match[0] for name in checkpoint.shapes if (match := _BLOCK.match(name))}
     blocks = sorted(prefixes, key=lambda prefix: (len(prefix), prefix)) or ["layers.0."]
-    if kind == "EAGLE3" and len(blocks) > 1:
-        raise LaunchError(f"the EAGLE3 head has {len(blocks)} layers; only one is supported")
-    if (stated := outer.get("num_nextn_predict_layers") or len(blocks)) != len(blocks):
-        raise LaunchError(f"the head has num_nextn_predict_layers = {stated}, but tensors for {len(blocks)}")
+    if (layers := outer.get("num_nextn_predict_layers") or len(blocks)) != len(blocks):
+        raise LaunchError(f"the head has num_nextn_predict_layers = {layers}, but tensors for {len(blocks)}")
     config = head_blocks(outer.get("transformer_layer_config") or outer, blocks, checkpoint.shapes)
     if config.vocab_size != target.vocab_size:
         raise LaunchError(f"the head's vocabulary has {config.vocab_size} tokens, the target's {target.vocab_size}")
     reads = (outer.get("target_hidden_size") if kind == "EAGLE3" else None) or config.hidden_size
     if reads != target.hidden_size:
         raise LaunchError(f"the head is made for a width of {reads}, but the target's is {target.hidden_size}")
+    stated = outer | (outer.get("eagle_config") or {})
     return HeadLayout(
         kind=kind,
         checkpoint=checkpoint,
@@ -57,8 +65,19 @@ def read_head(folder: Path, target: ModelSpec, on_read: OnRead = lambda numbers:
         blocks=blocks,
         draft_vocab_size=outer.get("draft_vocab_size") or config.vocab_size,
         taps=_taps(outer, target.depth) if kind == "EAGLE3" else (target.depth,),
-        norm_before_residual=bool(outer.get("norm_before_residual")),
+        **{key: bool(stated.get(key)) for key in ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output")},
     )
+
+
+def read_own_head(folder: Path, target: ModelSpec, on_read: OnRead) -> HeadLayout:
+    """The multi-token prediction layers inside a checkpoint of the target."""
+    checkpoint, blocks = Checkpoint(folder, on_read), list(target.prediction_layers)
+    # Each layer repeats the target's embedding.
+    checkpoint.drop(lambda name: not name.startswith(tuple(blocks)) or name.endswith(".embed_tokens.weight"))
+    if not checkpoint.shapes:
+        raise LaunchError(f"{folder} has no multi-token prediction layers that Baton can use, so NEXTN cannot draft")
+    config = replace(target, inputs=(), layers=tuple(target.prediction_layers.values()), naming=Naming())
+    return HeadLayout("multi-layer EAGLE", checkpoint, config, blocks, target.vocab_size, (target.depth,))
 
 
 def default_taps(layers: int) -> tuple[int, ...]:

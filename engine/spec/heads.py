@@ -42,8 +42,7 @@ class HeadSource(DrafterSource):
         digest = layout.checkpoint.finish(
             "t2d", "embed_tokens.weight", "verifier_lm_head.weight", "verifier_norm.weight"
         )
-        identity = repr((layout.config.arithmetic, layout.taps, layout.norm_before_residual, digest))
-        return ChainDrafter(target.space, identity, head.stages, head.repeat, self.floor, head.tap)
+        return ChainDrafter(target.space, layout.arithmetic + digest, head.stages, head.repeat, self.floor, head.tap)
 
 
 class Head:
@@ -169,14 +168,19 @@ class Eagle(Head):
 
 
 class Eagle3(Head):
-    """fc(three of the target's layers), and one block whose attention reads the embedding beside it."""
+    """fc(three of the target's layers), and blocks, of which the first reads the embedding beside it."""
 
     def __init__(self, layout: HeadLayout, target: Decoder) -> None:
         super().__init__(layout, target)
-        load, (prefix,) = self.loader, layout.blocks
-        self._tapped = self.space.per_token(len(layout.taps) * target.weights.config.hidden_size)
+        load, prefix, tap_width = self.loader, layout.blocks[0], target.weights.config.hidden_size
+        self._tapped = self.space.per_token(len(layout.taps) * tap_width)
+        self._tap_norms = [
+            load.vector(f"fc_norm.{index}.weight", tap_width) if layout.fc_norm else None
+            for index in range(len(layout.taps))
+        ]
+        self._input_norm = load.vector("input_norm.weight", self._tapped.shape[1]) if layout.norm_before_fc else None
         self._fc = load.matrix("fc.weight", self.width, self._tapped.shape[1])
-        self._blocks = self.blocks([1], norm=None, inputs=2 * self.width)
+        self._blocks = self.blocks([1] * self.config.depth, norm=None, inputs=2 * self.width)
         self._token_norm = load.vector(f"{prefix}input_layernorm.weight")
         self._hidden_norm = load.vector(f"{prefix}hidden_norm.weight")
         self._final_norm = load.vector("norm.weight")
@@ -186,10 +190,14 @@ class Eagle3(Head):
 
     def tap(self, layer: int, residual: Tensor) -> None:
         taps, count = self.layout.taps, self.batch.token_count
-        for tapped, part in zip(taps, self._tapped.chunk(len(taps), dim=1), strict=True):
-            if tapped == layer:
+        for tapped, part, norm in zip(taps, self._tapped.chunk(len(taps), dim=1), self._tap_norms, strict=True):
+            if tapped == layer and norm is None:
                 self.device.gather(part, residual, None, count)
+            elif tapped == layer and norm is not None:
+                self.norm(part, residual, norm)
         if layer == max(taps):
+            if self._input_norm is not None:
+                self.norm(self._tapped, self._tapped, self._input_norm)
             self.device.linear(self.scratch, self._tapped, self._fc, count)
             self.device.store_hidden(self.from_target, self.scratch, self.batch)
 
@@ -199,11 +207,18 @@ class Eagle3(Head):
         if self.layout.norm_before_residual:
             self.device.gather(residual, self.previous, None, self.batch.token_count)
         self._blocks.write_kv(0, attention_input=self.pair)
+        for index in range(1, self.config.depth):
+            self._blocks.finish(index - 1, outputs_only=False)
+            self._blocks.write_kv(index)
 
     def _draft(self) -> Tensor:
-        self._blocks.finish(0, outputs_only=True)
-        self.carry(self._blocks.picked)
-        return self.logits(self._blocks.normed_outputs(self._final_norm), self._output_layer)
+        blocks = self._blocks
+        blocks.finish(self.config.depth - 1, outputs_only=True)
+        normed = blocks.normed_outputs(self._final_norm)
+        if self.layout.norm_output:  # again, since `normed` may be rounded
+            self.device.rms_norm(blocks.picked, blocks.picked, self._final_norm, blocks.eps, self.batch.output_count)
+        self.carry(blocks.picked)
+        return self.logits(normed, self._output_layer)
 
 
 class MultiLayerEagle(Head):
