@@ -63,9 +63,10 @@ def _compare(model: str, tokens: int, device: str) -> bool:
 
 def _run(engine: Engine, prompt: list[int], params: SamplingParams) -> list[RequestOutput]:
     engine.scheduler.add(Request("only", prompt, len(prompt), params))
+    outputs: list[RequestOutput] = []
     while engine.loop.step():
-        pass
-    return engine.scheduler.take_outputs()
+        outputs += engine.scheduler.take_outputs()
+    return outputs
 
 
 class _SumsInFloat32(TorchFunctionMode):

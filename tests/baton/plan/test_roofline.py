@@ -5,8 +5,11 @@ import pytest
 from baton.plan.cost import RankCosts
 from baton.plan.roofline import CARDS, estimate
 from baton.sim.layout import Batch
+from benchmarks.random_model import write_random_model
+from benchmarks.tiny_families import FAMILIES
 from engine.errors import LaunchError
 from engine.settings import Settings
+from tests.engines import running
 
 LLAMA, LLAMA_PARAMETERS = "meta-llama/Llama-3.1-8B-Instruct", 8.03e9
 H100 = CARDS["h100"]
@@ -66,3 +69,12 @@ def test_ranks_divide_a_step_but_pay_for_their_collectives(moe):
     assert seconds(pooled, rows=16) < seconds(pooled, rows=16, ranks=8) < seconds(whole, rows=16)
     with pytest.raises(LaunchError, match="8 KV heads cannot be divided among 3"):
         costs(tp_size=3)
+
+
+@pytest.mark.parametrize("name", ["granite 4 moe", "gpt-oss", "gemma4 edge", "gemma4 moe"])
+def test_it_counts_the_matrices_and_pages_that_an_engine_holds(name, tmp_path):
+    target = costs(write_random_model(tmp_path, FAMILIES[name])).target
+    with running(tmp_path) as engine:
+        matrices = engine.weights._loader.matrices.values()
+        assert target.weight_bytes == sum(2 * each.outputs * each.inputs * (1 + each.gated) for each in matrices)
+        assert target.kv_bytes_per_token * engine.limits.page_size == engine.executor.page_bytes

@@ -14,15 +14,16 @@ from baton.train.corpus import Sample
 from baton.train.generate import Deadline, Task, generate
 from baton.train.recorder import Recorder
 from baton.train.students import Eagle3Student, MultiLayerStudent
-from baton.train.teacher import Distillation, choose_vocabulary
+from baton.train.teacher import Distillation, Teacher, choose_vocabulary
 from baton.train.trainer import Trainer
 from engine.assemble import assemble
 from engine.families.config import load_config
 from engine.request import SamplingParams
 from engine.settings import Settings
 from engine.spec.chain import ChainDrafter, Stage
+from engine.weights.checkpoint import Checkpoint
 from tests import engines
-from tests.checkpoints import SHAPE, VOCAB, tiny_model
+from tests.checkpoints import SHAPE, VOCAB, tiny_family, tiny_model
 
 WIDTH = SHAPE["hidden_size"]
 KINDS = [Eagle3Student, MultiLayerStudent]
@@ -48,6 +49,16 @@ def recorded(model, kind, prompts=PROMPTS):
     return [
         Sample(torch.tensor(each.task.prompt + each.tokens), len(each.task.prompt), each.states) for each in replies
     ]
+
+
+@pytest.mark.parametrize("name", ["granite moe", "gemma2"])
+def test_the_teacher_has_the_targets_logit_scale_cap_and_norm(name, tmp_path):
+    oracle = AutoModelForCausalLM.from_pretrained(tiny_family(tmp_path, name), dtype=torch.float32)
+    residuals = []
+    oracle.model.norm.register_forward_pre_hook(lambda module, inputs: residuals.append(inputs[0][0]))
+    wanted = (oracle(torch.tensor(PROMPTS[-1:])).logits[0] / 0.7).softmax(-1)
+    teacher = Teacher(Checkpoint(tmp_path), load_config(tmp_path), torch.arange(VOCAB), torch.float32)
+    torch.testing.assert_close(teacher.probabilities(residuals[0]), wanted, atol=1e-5, rtol=0)
 
 
 def test_recorded_states_are_those_of_transformers(target):
