@@ -5,15 +5,20 @@ BIN := .venv/bin
 KERNELS := $(shell find engine/device/cpu/native -type f) engine/device/cpu/build.py
 INSTALL := $(BIN)/pip install --disable-pip-version-check --constraint constraints.txt --editable
 
-.PHONY: serve test test-gpu test-install lint gpu-kit gpu-rehearsal
+.PHONY: serve test test-all test-gpu test-install lint gpu-kit gpu-rehearsal
 
 serve: .venv/installed
 	exec $(BIN)/baton serve --model-path $(MODEL) $(FLAGS)
 
 # The suite compares servers with the cpu device, so it hides any GPU from `--device auto`.
-# It starts hundreds of processes, so it keeps their bytecode even where the environment says not to.
+# It starts many processes, so it keeps their bytecode even where the environment says not to.
+PYTEST := CUDA_VISIBLE_DEVICES= PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 2 --dist loadfile
+
 test: .venv/installed-dev
-	CUDA_VISIBLE_DEVICES= PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 2 --dist loadfile $(FLAGS)
+	$(PYTEST) -m 'not slow' $(FLAGS)
+
+test-all: .venv/installed-dev
+	$(PYTEST) $(FLAGS)
 
 test-gpu: .venv/installed-dev
 	@if $(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then \

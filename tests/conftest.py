@@ -1,10 +1,18 @@
 import os
+import re
 from pathlib import Path
 
 import pytest
 
 from tests.checkpoints import tiny_model
 from tests.heads import tiny_target
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if (quick := item.get_closest_marker("slow_except")) and not re.search(quick.args[0], item.callspec.id):
+            item.add_marker("slow")
 
 
 @pytest.fixture(scope="session", autouse=True)

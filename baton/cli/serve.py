@@ -6,6 +6,8 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 
+import uvloop
+
 from baton.launch.network import checked_endpoint, listen
 from baton.launch.placeholder import Placeholder
 from baton.launch.signals import StopSignal
@@ -55,14 +57,12 @@ def run(arguments: list[str]) -> None:
         if trace:  # only now, so that a launch that is refused leaves the last trace alone
             prepare_trace(trace, afresh=True)
         sockets = cleanup.enter_context(socket_folder())
-        workers = Supervisor(sockets)
-        cleanup.callback(workers.stop)
         endpoint = endpoint or f"ipc://{sockets}/router"
         resolved = resolved.replace(port=listener.getsockname()[1], weights_dir=state.weights_dir)
-        for each in workers_on_one_host(resolved.replace(router=endpoint)):
-            workers.start(each)
+        workers = Supervisor(workers_on_one_host(resolved.replace(router=endpoint)), sockets)
+        cleanup.callback(workers.stop)
 
         from baton.launch.frontend import run_frontend  # slow, so it waits until the workers are on their way
 
         as_named = replace(resolved, model=settings.model, speculation=settings.speculation)
-        run_frontend(as_named, Path(resolved.model.model_path), placeholder, endpoint, state, stop, workers)
+        uvloop.run(run_frontend(as_named, Path(resolved.model.model_path), placeholder, endpoint, state, stop, workers))

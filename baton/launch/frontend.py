@@ -3,7 +3,6 @@
 import asyncio
 import gc
 import logging
-import socket
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,7 +10,6 @@ from functools import partial
 from pathlib import Path
 
 import uvicorn
-import uvloop
 from starlette.types import ASGIApp
 
 from baton.console import Progress, announce
@@ -48,14 +46,14 @@ class _HttpServer(uvicorn.Server):
         yield  # StopSignal has them
 
 
-def run_frontend(
+async def run_frontend(
     settings: Settings,
     folder: Path,
     placeholder: Placeholder,
     endpoint: str,
     state: FileStore,
     stop: StopSignal,
-    workers: Supervisor | None,
+    workers: Supervisor,
 ) -> None:
     model = ServedModel(settings.model, folder)
     latencies = Latencies()
@@ -71,35 +69,26 @@ def run_frontend(
     raise_file_limit()
     if not settings.http.api_key and not is_loopback(settings.http.host):
         log.warning("anyone who can reach %s can use this server; --api-key prevents that", settings.http.host)
-    uvloop.run(_run(settings, model, placeholder.hand_over(), router, latencies, stop, workers))
-
-
-async def _run(
-    settings: Settings,
-    model: ServedModel,
-    listener: socket.socket,
-    router: Router,
-    latencies: Latencies,
-    stop: StopSignal,
-    workers: Supervisor | None,
-) -> None:
-    url = url_of(listener)
+    listener = placeholder.hand_over()
     await router.start()
     updater = Updater(router, settings.state, model.config, settings.model.model_path, settings.compute.base_gpu_id)
-    service = Service(settings, model, router, Metrics(router.fleet, latencies), updater, launched=workers is None)
+    service = Service(settings, model, router, Metrics(router.fleet, latencies), updater, launched=not workers.ranks)
     http = _http_server(Gate(create_app(service), service), service)
     listeners = [listener] + [listener.dup() for _ in range(_ACCEPTS_PER_ROUND - 1)]
     serving = asyncio.create_task(http.serve(listeners))
     status = asyncio.create_task(log_status(router.fleet, service.metrics, settings.observability.status_interval))
     updater.start()
     try:
-        if workers is not None:
-            await _wait_for_workers(service, workers, stop)
+        with Progress(model.name) as progress:
+            while not (service.launched or stop.received):
+                service.launched, fraction = workers.check_launch(router.fleet.membership.statuses())
+                progress.show(fraction)
+                await asyncio.sleep(0 if service.launched else _LAUNCH_POLL_SECONDS)
         if service.launched:
             gc.freeze()  # later collections skip the imported modules, and so never stall a stream for long
             gc.set_threshold(*_GC_THRESHOLDS)
-            announce(url, model.template is not None)
-        if workers is None:
+            announce(url_of(listener), model.template is not None)
+        if not workers.ranks:
             print(f"Requests get a 503 until a worker joins at {router.endpoint}", flush=True)
         while not stop.received and not serving.done():
             await _supervise(router, workers)
@@ -112,13 +101,12 @@ async def _run(
         await serving
 
 
-async def _supervise(router: Router, workers: Supervisor | None) -> None:
-    if workers is not None:
-        workers.supervise(router.fleet.membership.statuses())
+async def _supervise(router: Router, workers: Supervisor) -> None:
+    workers.supervise(router.fleet.membership.statuses())
     await asyncio.sleep(_POLL_SECONDS)
 
 
-async def _finish_open_requests(service: Service, stop: StopSignal, workers: Supervisor | None) -> None:
+async def _finish_open_requests(service: Service, stop: StopSignal, workers: Supervisor) -> None:
     service.closing = True
     service.fleet.is_admitting = False
     seconds = service.settings.http.shutdown_timeout
@@ -146,13 +134,3 @@ def _http_server(app: ASGIApp, service: Service) -> _HttpServer:
         timeout_graceful_shutdown=2,
     )
     return _HttpServer(config)
-
-
-async def _wait_for_workers(service: Service, workers: Supervisor, stop: StopSignal) -> None:
-    with Progress(service.model.name) as progress:
-        while not stop.received:
-            service.launched, fraction = workers.check_launch(service.fleet.membership.statuses())
-            if service.launched:
-                return
-            progress.show(fraction)
-            await asyncio.sleep(_LAUNCH_POLL_SECONDS)

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Sequence
 
 from baton.options.option import HTTP_KEYS
 from disagg.clock import WatchClock
@@ -61,13 +62,11 @@ class _Worker:
 
 
 class Supervisor:
-    def __init__(self, folder: str) -> None:
-        self._folder = folder
-        self._workers: list[_Worker] = []
+    def __init__(self, workers: Sequence[Settings] = (), folder: str = "") -> None:
+        """Starts the workers. `folder` is removed if this process is killed."""
+        self._workers = [_Worker(each, folder) for each in workers]
+        self.ranks = sum(each.ranks for each in self._workers)
         self._clock, self._checked = WatchClock(), 0.0
-
-    def start(self, settings: Settings) -> None:
-        self._workers.append(_Worker(settings, self._folder))
 
     def check_launch(self, ranks: list[WorkerStatus]) -> tuple[bool, float]:
         """Whether all are ready, and how far they have got. One that cannot start once would fail again."""
@@ -76,10 +75,10 @@ class Supervisor:
                 if worker.child.traceback:
                     log.debug("%s", worker.child.traceback)
                 raise LaunchError(f"the {worker.name} worker could not start: {worker.child.cause}")
-        pids, count = {each.child.pid for each in self._workers}, sum(each.ranks for each in self._workers)
+        pids = {each.child.pid for each in self._workers}
         ours = [rank for rank in ranks if rank.worker_pid in pids]
-        progress = sum(rank.progress if rank.state == "starting" else 1 for rank in ours) / count
-        return sum(rank.state == "ready" for rank in ours) == count, progress
+        progress = sum(rank.progress if rank.state == "starting" else 1 for rank in ours) / self.ranks
+        return sum(rank.state == "ready" for rank in ours) == self.ranks, progress
 
     def supervise(self, ranks: list[WorkerStatus]) -> None:
         before, self._checked = self._checked, self._clock()

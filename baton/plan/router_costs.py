@@ -23,6 +23,7 @@ from baton.launch.frontend import run_frontend
 from baton.launch.network import listen, url_of
 from baton.launch.placeholder import Placeholder
 from baton.launch.signals import StopSignal
+from baton.launch.supervisor import Supervisor
 from baton.plan.cost_fit import fit_linear
 from baton.sim.cluster import Cluster
 from baton.sim.layout import Layout, RouterCosts, Workers
@@ -121,7 +122,7 @@ def _be_the_router(settings: Settings, endpoint: str, listener: socket.socket) -
     start_logging("error", "router")
     folder, state = Path(settings.model.model_path), open_store(settings.state, settings.model.model_path, 0)
     with redirect_stdout(None):
-        run_frontend(settings, folder, Placeholder(listener), endpoint, state, StopSignal(), None)
+        uvloop.run(run_frontend(settings, folder, Placeholder(listener), endpoint, state, StopSignal(), Supervisor()))
 
 
 def _time_decisions(workers: int) -> tuple[float, float]:

@@ -11,6 +11,7 @@ from engine.process.child import Child
 
 _START_SECONDS = 120  # to import torch on a busy host
 _PROBE_SECONDS = 5
+_decode = msgspec.json.Decoder(Report).decode
 
 
 class Group:
@@ -19,9 +20,8 @@ class Group:
         self.left = ""  # why, once the fleet is no longer in the group
         self._timeout = timeout
         self._turn = asyncio.Lock()
-        self._unread = b""
+        self._streams: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
         self._link, theirs = socket.socketpair()
-        self._link.setblocking(False)
         with theirs:
             self._receiver = Child("receiver", "disagg.weights.receiver:serve", gpu, sockets=[theirs])
 
@@ -49,35 +49,26 @@ class Group:
         self._receiver.kill()
         while not self._receiver.has_ended():
             await asyncio.sleep(0.01)
-        if not self.is_busy:
-            self._link.close()
+        if self._streams:
+            self._streams[1].close()
 
     async def _ask(self, order: Order, first_wait: float) -> None:
         async with self._turn:
             report = Report(fatal=True) if self.left else await self._exchange(order, first_wait)
             if report.fatal:
                 await self.leave(report.error)
-                self._link.close()
                 raise UpdateFailed(f"group {self.spec.name}: {self.left}")
             if report.error:
                 raise UpdateFailed(report.error)
 
     async def _exchange(self, order: Order, seconds: float) -> Report:
         try:
-            async with asyncio.timeout(seconds):
-                await asyncio.get_running_loop().sock_sendall(self._link, msgspec.json.encode(order) + b"\n")
-            while not (report := await asyncio.wait_for(self._next_report(), seconds)).done:
+            reader, writer = self._streams = self._streams or await asyncio.open_connection(sock=self._link)
+            writer.write(msgspec.json.encode(order) + b"\n")
+            while not (report := _decode(await asyncio.wait_for(reader.readuntil(), seconds))).done:
                 seconds = self._timeout
         except TimeoutError:
             return Report(error=f"the trainer was silent for {seconds:g} s", fatal=True)
         except (OSError, EOFError):
             return Report(error="the process that receives from the trainer has died", fatal=True)
         return report
-
-    async def _next_report(self) -> Report:
-        while b"\n" not in self._unread:
-            if not (data := await asyncio.get_running_loop().sock_recv(self._link, 1 << 16)):
-                raise EOFError
-            self._unread += data
-        line, _, self._unread = self._unread.partition(b"\n")
-        return msgspec.json.decode(line, type=Report)

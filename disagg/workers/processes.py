@@ -28,20 +28,16 @@ def run_worker(settings: Settings, launcher: Mapping[str, str] | None = None) ->
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as cleanup:
         if launcher and "TORCHELASTIC_RUN_ID" in launcher:
-            _run_alone(*place_under_torchrun(settings, launcher, cleanup))
+            settings, place = place_under_torchrun(settings, launcher, cleanup)
+            try:
+                run_rank(settings, place)
+            except LaunchError as error:  # no parent of ours would kill a rank whose exit hangs on a broken collective
+                log.error("%s", error)
+                os._exit(1)
         elif settings.parallel.ranks == 1:
             run_rank(settings, Place(new_worker_id(settings), os.getpid()))
         else:
             _run_ranks(agreed(settings, settings.parallel.ranks // settings.parallel.nnodes), cleanup)
-
-
-def _run_alone(settings: Settings, place: Place) -> None:
-    """No parent of ours would kill a rank whose exit hangs on a broken collective."""
-    try:
-        run_rank(settings, place)
-    except LaunchError as error:
-        log.error("%s", error)
-        os._exit(1)
 
 
 def _run_ranks(settings: Settings, cleanup: contextlib.ExitStack) -> None:

@@ -182,8 +182,7 @@ def _report(reports: Connection, **news: object) -> None:
 
 def _report_failure(reports: Connection, error: BaseException) -> None:
     """Short enough for a socket's buffer, so that a dying child never waits for its parent."""
-    expected = isinstance(error, LaunchError)
-    reason = str(error) if expected else f"{type(error).__name__}: {error}"
-    _report(
-        reports, reason=reason.partition("\n")[0][:4000], traceback="" if expected else traceback.format_exc()[-4000:]
-    )
+    if isinstance(error, LaunchError):
+        return _report(reports, reason=str(error)[:4000])
+    reason = f"{type(error).__name__}: {error}".partition("\n")[0][:1000]
+    return _report(reports, reason=reason, traceback=traceback.format_exc()[-4000:])

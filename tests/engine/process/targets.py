@@ -53,8 +53,5 @@ def start_a_child(target, link):
 
 
 def threads_and_cuda():
-    return [
-        psutil.Process().parent().num_threads(),
-        sys.modules["torch"].cuda.is_initialized(),
-        "triton" in sys.modules,
-    ]
+    spy = sys.modules["tests.engine.process.cuda_spy"]
+    return [psutil.Process().parent().num_threads(), spy.calls, "triton" in sys.modules]

@@ -9,6 +9,7 @@ import sys
 import psutil
 import pytest
 
+from disagg.workers.topology import ENGINE_MODULES
 from engine.process.child import Child, stop
 from engine.process.fork_server import ForkServer
 from tests.engine.process.targets import HERE, Point
@@ -142,6 +143,6 @@ def test_a_script_needs_no_main_guard_and_its_folder_shadows_nothing(tmp_path):
 
 
 def test_with_everything_imported_the_server_has_one_thread_and_no_cuda():
-    preload = ["engine.assemble", "engine.grammar.process", "disagg.weights.receiver"]
+    preload = ["tests.engine.process.cuda_spy", *ENGINE_MODULES, "disagg.workers.processes", "disagg.weights.receiver"]
     child = finished(Child("probe", f"{HERE}:threads_and_cuda", preload=preload))
-    assert child.news["result"] == [1, False, False]
+    assert child.news["result"] == [1, [], False]
