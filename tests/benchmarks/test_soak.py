@@ -25,6 +25,7 @@ from benchmarks.soak.schedule import prove, soak
 OLD, NEW = Version("default", 0), Version("v1", 1)
 
 
+@pytest.mark.slow
 def test_everything_at_once_loses_no_request_and_changes_no_reply(tmp_path):
     with soak(tmp_path, None, seed=1) as run:
         run.do_everything_once()
@@ -34,6 +35,7 @@ def test_everything_at_once_loses_no_request_and_changes_no_reply(tmp_path):
     assert run.resources.series["router", "open files"][0] > 0
 
 
+@pytest.mark.slow
 def test_a_few_rounds_of_chaos_lose_no_stream_and_change_no_token(tmp_path):
     totals = chaos.run(write_tiny_model(tmp_path / "model"), tmp_path / "log", rounds=4, new_tokens=200)
     assert min(totals[name] for name in ("kills, decode", "freezes", "failovers", "KV bytes transferred"))

@@ -65,6 +65,7 @@ def guard_syncs(fleet):
     return [fleet.metric("baton_guard_syncs_total", rank=rank) for rank in "01"]
 
 
+@pytest.mark.slow
 def test_every_rank_runs_the_same_collectives_whatever_happens_to_requests(target, tmp_path):
     def assert_exact(events, jobs):
         assert_same_bits([event["meta_info"] for event in events], replies_of(target, jobs))
@@ -124,6 +125,7 @@ def test_every_rank_runs_the_same_collectives_whatever_happens_to_requests(targe
             assert len(first) > 200
 
 
+@pytest.mark.slow
 def test_both_libraries_go_on_exactly_in_a_new_worker(target, tmp_path):
     jobs = [constrained(3), constrained(1)]
     jobs = [(prompt, replace(params, max_new_tokens=20)) for prompt, params in jobs]
@@ -136,6 +138,7 @@ def test_both_libraries_go_on_exactly_in_a_new_worker(target, tmp_path):
     assert all(info["num_failovers"] for info in infos)
 
 
+@pytest.mark.slow
 def test_without_the_guard_constrained_output_breaks(target, tmp_path):
     with production(target, tmp_path, "no-guard") as fleet, Streams(fleet, [constrained(1)]) as streams:
         (event,) = streams.last_events()
@@ -143,6 +146,7 @@ def test_without_the_guard_constrained_output_breaks(target, tmp_path):
 
 
 @pytest.mark.timeout(120)
+@pytest.mark.slow
 def test_a_rank_that_skips_its_forward_trips_the_deadline(target, tmp_path):
     long = plain(0)[0], SamplingParams(450)
     with production(target, tmp_path, "matcher skip-forward", "--worker-timeout", 2) as fleet:
@@ -153,6 +157,7 @@ def test_a_rank_that_skips_its_forward_trips_the_deadline(target, tmp_path):
             assert fleet.get("/health").status_code == 200
 
 
+@pytest.mark.slow
 def test_a_rank_that_is_slow_but_advances_is_waited_for(target, tmp_path):
     """Requests go to the ranks in turn, so one builds masks for twice the timeout while the other waits for it."""
     prompt, params = constrained(1)

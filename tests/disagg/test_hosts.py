@@ -121,6 +121,7 @@ def test_a_decode_worker_cut_off_from_the_router_loses_no_stream(site):
 
 
 @pytest.mark.parametrize("moves", [False, True], ids=["at the same address", "at a new one"])
+@pytest.mark.slow
 def test_workers_find_a_router_that_vanished_and_came_back(site, moves):
     with site.network.partition("router", *WORKERS):  # so nobody hears its connections close
         site.router.process.kill()
@@ -132,6 +133,7 @@ def test_workers_find_a_router_that_vanished_and_came_back(site, moves):
     site.assert_serves_exactly_through_prefill()
 
 
+@pytest.mark.slow
 def test_workers_that_vanished_are_replaced_by_ones_at_new_addresses(site):
     with site.network.partition("router", *WORKERS):
         for role, worker in site.workers.items():
@@ -143,6 +145,7 @@ def test_workers_that_vanished_are_replaced_by_ones_at_new_addresses(site):
     assert len(site.router.workers()) == 2
 
 
+@pytest.mark.slow
 def test_the_ranks_of_a_prefill_worker_wait_for_the_name_for_longer_than_for_each_other(site):
     worker = site.start_worker("prefill", "--router", "tcp://later:30001", "--tp-size", 2, "--worker-timeout", 2)
     worker.wait_until(lambda: "cannot reach later" in worker.log(), LAUNCH_SECONDS)

@@ -32,6 +32,7 @@ def served_after_rivals(fleet, jobs):
         return rivals.result(120) + others.result(120)
 
 
+@pytest.mark.slow
 def test_a_real_model_answers_the_same_through_a_prefill_worker_and_a_tiny_pool():
     jobs = mixed_jobs(vocab=49152, new_tokens=34)
     colocated = replies_of(SMALL_MODEL, RIVALS + jobs)
@@ -57,6 +58,7 @@ def test_other_arithmetic_answers_the_same_disaggregated(tmp_path, settings):
 
 
 @pytest.mark.parametrize("name", [*DRAFTERS, "multi-layer, per step"])
+@pytest.mark.slow_except("EAGLE3|NGRAM")
 def test_a_drafter_accepts_the_same_drafts_from_pages_that_travelled(target, tmp_path, name):
     settings = {**drafter_settings(name.split(",")[0], tmp_path), "speculative_num_steps": 3}
     settings["speculative_draft_graph"] = "per-step" if "," in name else "single"
@@ -76,6 +78,7 @@ def test_a_drafter_accepts_the_same_drafts_from_pages_that_travelled(target, tmp
         assert_all_pages_come_back(fleet)
 
 
+@pytest.mark.slow
 def test_text_and_usage_are_cut_inside_an_output_as_they_are_without_a_drafter():
     """The model drafts for itself, so every output has five tokens and most of these ends fall inside one."""
     chat = {"messages": [{"role": "user", "content": "What is the capital of France?"}], "temperature": 0}
@@ -94,6 +97,7 @@ def test_text_and_usage_are_cut_inside_an_output_as_they_are_without_a_drafter()
     assert [choices[0]["finish_reason"] for choices, _ in answers[1]] == ["stop"] * 5 + ["length"] * 4
 
 
+@pytest.mark.slow
 def test_streams_outlive_workers_of_both_kinds(tmp_path):
     model = tiny_model(tmp_path, max_position_embeddings=8192)
     jobs = [

@@ -39,11 +39,13 @@ def case(request, tmp_path_factory):
 
 
 @pytest.mark.parametrize("variant", VARIANTS, ids=str)
+@pytest.mark.slow_except("windowed|^reference-{}")
 def test_among_sixteen_others(case, variant):
     model, settings, jobs, alone = case
     assert replies_of(model, jobs, **settings, **variant) == alone
 
 
+@pytest.mark.slow_except("windowed|reference")
 def test_with_a_warm_cache(case):
     model, settings, jobs, alone = case
     with running(model, **settings) as engine:
@@ -55,6 +57,7 @@ def test_with_a_warm_cache(case):
     assert sum(whole_pages) > 0
 
 
+@pytest.mark.slow_except("windowed|reference")
 def test_under_retraction(case):
     model, settings, jobs, alone = case
     longest = max(len(prompt) + params.max_new_tokens for prompt, params in jobs)

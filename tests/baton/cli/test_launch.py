@@ -107,6 +107,7 @@ def test_health_waits_for_every_worker_and_a_death_ends_the_launch(temp: Path) -
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 @pytest.mark.parametrize("moment", ["importing", "loading"])
+@pytest.mark.slow_except("importing-9|loading-2")
 def test_a_signal_during_the_launch_leaves_nothing(temp: Path, number: int, moment: str) -> None:
     with serve(temp=temp) as command:
         family(command, *(["fork server"] if moment == "importing" else ["prefill", "decode"]))

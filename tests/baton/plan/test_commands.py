@@ -42,6 +42,7 @@ def test_the_example_runs_anywhere_and_says_that_it_is_an_estimate(capsys):
     assert found["summary"]["cached_tokens"] > 0 and found["utilisation"]["prefill"]["kv_link"]["max"] > 0
 
 
+@pytest.mark.slow
 def test_the_hash_seed_changes_no_byte():
     flags = ["--requests", 30, "--rate", 200, "--prefill-workers", 2, "--dp-size", 2, "--enable-dp-attention"]
     flags += ["--speculative-algorithm", "NGRAM", "--draft-acceptance", 0.6, "--max-total-tokens", 3000]

@@ -22,6 +22,7 @@ sys.exit(main())
 """
 
 
+@pytest.mark.slow
 def test_a_run_with_prompts_that_the_model_writes(target, tmp_path):
     (tmp_path / "baton.yaml").write_text("draft_vocab_size: 128\nminutes: 99\nport: 1234\n")
     flags = f"--model {target} --output head --minutes 0.4 --config baton.yaml --threads 1".split()

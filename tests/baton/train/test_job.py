@@ -60,6 +60,7 @@ def order(target, tmp_path):
 
 
 @pytest.mark.parametrize("multi_layer", [False, True])
+@pytest.mark.slow_except("False")
 def test_training_raises_the_accepted_length_within_the_time(order, multi_layer, tmp_path, monkeypatch):
     run = Run(replace(order, multi_layer=multi_layer, seconds=150))
     report = run()
@@ -84,6 +85,7 @@ def test_a_job_resumes_in_either_phase_and_counts_its_earlier_time(order):
     assert 85 < report.seconds < 100
 
 
+@pytest.mark.slow
 def test_a_kill_loses_only_what_came_after_the_last_save(order, tmp_path):
     killed = tmp_path / "killed"
 
@@ -112,6 +114,7 @@ def test_a_resumed_trainer_takes_the_same_step(order, target):
     torch.testing.assert_close(first.student.state_dict(), second.student.state_dict(), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_replies_stay_within_their_share_of_the_disk(order):
     sizes = []
 
@@ -180,6 +183,7 @@ def test_too_little_time_is_an_error_and_more_time_mends_it(order):
     assert Run(replace(order, seconds=30))().steps > 5
 
 
+@pytest.mark.slow
 def test_an_untrained_head_is_never_published(order):
     interrupt(order, "Generating", 120)
     with pytest.raises(LaunchError, match="before training began"):

@@ -105,6 +105,7 @@ def engine_draft_logits(model, head, kind, prompt, monkeypatch, forced):
         ("Qwen3Moe", {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}),
     ],
 )
+@pytest.mark.slow_except("Llama.*bfloat16")
 def test_the_engine_drafts_with_the_logits_that_were_trained(products, kind, family, config, tmp_path, monkeypatch):
     monkeypatch.setattr(trainer_module, "product_dtype", lambda: products)
     model = tiny_model(tmp_path / "model", family, **config)

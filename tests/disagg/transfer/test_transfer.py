@@ -129,6 +129,7 @@ def random_run(seed):
     return site.decode.scheduler.counters + site.receiver.counters
 
 
+@pytest.mark.slow
 def test_no_load_loses_a_request_changes_a_reply_or_leaks_a_page():
     totals = sum(map(random_run, range(400)), Counter())
     assert (
@@ -156,6 +157,7 @@ def test_a_transfer_is_computed_at_once_but_sent_only_after_the_step_in_flight()
 
 
 @pytest.mark.parametrize("prefills", [0, 1])
+@pytest.mark.slow
 def test_names_that_move_between_equal_pages_never_mix_two_chains(prefills):
     """A prompt that ends at a page's end, or is scored, computes pages that others still wait for."""
     for seed in range(400):

@@ -63,6 +63,7 @@ def test_weights_that_overflow_when_they_are_rounded_are_refused(tiny, tmp_path)
         engine.weights.examine(tmp_path / "w", lambda numbers: None)
 
 
+@pytest.mark.slow
 def test_groups_change_their_weights_together_while_they_serve(target, tmp_path):
     new = tiny_model(tmp_path / "new", seed=4, num_hidden_layers=TARGET_LAYERS)
     settings = {**drafter_settings("EAGLE", tmp_path), "speculative_num_steps": 2}  # it shares the target's embedding

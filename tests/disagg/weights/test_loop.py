@@ -7,6 +7,7 @@ import tempfile
 from pathlib import Path
 
 import psutil
+import pytest
 import torch
 from safetensors.torch import save_file
 
@@ -48,6 +49,7 @@ def test_a_partial_update_of_tied_launch_weights(tmp_path, edited):
         fleet.wait_until(lambda: not receiver.is_running() or receiver.status() == psutil.STATUS_ZOMBIE)
 
 
+@pytest.mark.slow
 def test_the_documented_loop_learns(impatient, old, tmp_path):
     (script,) = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[3] / "docs/rl.md").read_text(), re.DOTALL)
     (tmp_path / "loop.py").write_text(script)

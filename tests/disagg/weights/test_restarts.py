@@ -74,6 +74,7 @@ def test_serve_goes_on_with_its_weights_and_its_pause_until_a_fresh_launch(old, 
     assert not [*tmp_path.glob("tmp/baton-weights*/*"), *tmp_path.glob("home/.local/state/baton/*")]
 
 
+@pytest.mark.slow
 def test_serve_refuses_to_start_without_the_weights_or_from_another_checkpoint(old, new, host, port, tmp_path, edited):
     folder = edited(old.folder)
     command = "serve", "--model-path", folder, *COLOCATED, *port
@@ -95,6 +96,7 @@ def test_serve_refuses_to_start_without_the_weights_or_from_another_checkpoint(o
     assert "the updated weights '1'" in (log := refusal(*command, env=host)) and "--fresh" in log
 
 
+@pytest.mark.slow
 def test_a_router_remembers_weights_and_drains_and_a_fresh_one_takes_back_no_update(old, new, host, port):
     with ExitStack() as stack:
         endpoint = f"ipc://{stack.enter_context(tempfile.TemporaryDirectory())}/router"

@@ -67,6 +67,7 @@ def test_two_nodes_serve_take_an_update_and_meet_again_after_one_dies(fleet, tin
         assert_same_bits(served(fleet, JOBS), replies_of(new, JOBS))
 
 
+@pytest.mark.slow
 def test_ranks_whose_devices_wait_for_ever_end_by_themselves(fleet):
     flags = (*fleet.worker_flags, "--tp-size", 2, "--worker-timeout", 1)
     with Command(*flags, env=KEY | planted("endless-collective")) as worker:

@@ -41,6 +41,7 @@ def models(tmp_path_factory):
     ],
     ids=str,
 )
+@pytest.mark.slow_except("experts")
 def test_replies_are_those_of_one_rank(models, kind, flags, prefill_ranks, decode_ranks):
     with Fleet(models[kind], *ALL_REMOTE, *flags) as fleet:
         assert_same_bits(served(fleet, JOBS), replies_of(models[kind], JOBS))
@@ -53,6 +54,7 @@ def test_replies_are_those_of_one_rank(models, kind, flags, prefill_ranks, decod
     assert not any(psutil.pid_exists(each["pid"]) for each in ranks)
 
 
+@pytest.mark.slow
 def test_a_head_drafts_the_same_beside_a_divided_target(target, tmp_path):
     settings = {**drafter_settings("EAGLE3", tmp_path), "speculative_num_steps": 2}
     one_rank = replies_of(target, JOBS, **settings)
@@ -87,6 +89,7 @@ def test_a_division_that_cannot_work_stops_the_launch(flags, reason):
     ],
     ids=["killed", "wedged", "wedged while idle"],
 )
+@pytest.mark.slow_except("killed")
 def test_a_lost_rank_takes_its_group_out_of_service_and_no_request_with_it(models, flags, blow, busy):
     model, jobs = models["dense"], mixed_jobs(count=2, new_tokens=300)
     with Fleet(model, *flags, "--prefill-workers", 0, "--worker-timeout", 2) as fleet, ThreadPoolExecutor(1) as pool:

@@ -108,6 +108,7 @@ PROBABILITIES = torch.tensor([0.05, 0.3, 0.01, 0.2, 0.03, 0.15, 0.02, 0.1, 0.06,
     ],
     ids=str,
 )
+@pytest.mark.slow_except("top_p.*min_p")
 def test_draws_follow_the_stated_distribution(open_kind, kind, params, support):
     seeds, positions = 40, 50 if kind == "reference" else 1000
     rows, support = scattered_rows(seeds, positions), list(support)

@@ -2,6 +2,7 @@
 
 from pydoc_data.topics import topics
 
+import pytest
 import torch
 from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM
@@ -20,6 +21,7 @@ def linear_summed_in_float32(layer, x):
     return (x.float() @ layer.weight.float().T).to(x.dtype)
 
 
+@pytest.mark.slow
 def test_logprobs_are_no_further_from_float32_than_transformers_in_bfloat16_is(monkeypatch):
     if product_dtype() != torch.bfloat16:
         monkeypatch.setattr(torch.nn.Linear, "forward", linear_summed_in_float32)
@@ -44,6 +46,7 @@ def test_logprobs_are_no_further_from_float32_than_transformers_in_bfloat16_is(m
     assert our_error.max() <= their_error.max()
 
 
+@pytest.mark.slow
 def test_int8_stays_close_to_bfloat16(monkeypatch):
     tokenizer = Tokenizer.from_file(str(model_folder(SMALL_MODEL) / "tokenizer.json"))
     texts = [tokenizer.encode(topics[name]).ids[:513] for name in ("types", "execmodel", "formatstrings", "debugger")]

@@ -60,6 +60,7 @@ def test_identical_grammars_compile_once_and_match_apart(started):
     assert compiler.compiles == before + 1
 
 
+@pytest.mark.slow
 def test_slow_compiles_give_way_and_end_with_their_last_request(started):
     compiler, processes = started
     first, second = compiler.matcher(SLOW), compiler.matcher(SLOW)

@@ -60,6 +60,7 @@ def test_overlap_changes_nothing(target, plain):
 
 
 @pytest.mark.parametrize("drafter", [None, *DRAFTERS])
+@pytest.mark.slow_except("EAGLE3")
 def test_speculation_and_retraction_change_nothing(target, plain, tmp_path, drafter):
     settings = drafter_settings(drafter, tmp_path) | {"speculative_num_steps": 3} if drafter else {}
     replies = replies_of(target, JOBS, max_total_tokens=640, **settings)

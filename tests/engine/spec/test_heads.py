@@ -66,6 +66,7 @@ def test_a_head_for_another_target_is_refused(kind, change, said, tmp_path):
 
 
 @pytest.mark.parametrize("kind", [Eagle3, MultiLayer], ids=lambda kind: kind.__name__)
+@pytest.mark.slow_except("Eagle3")
 def test_every_missing_tensor_is_named(kind, target, tmp_path):
     head, path = kind(tmp_path), tmp_path / "model.safetensors"
     tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}

@@ -47,6 +47,7 @@ def assert_some_accepted_and_some_rejected(replies):
     ],
     ids=str,
 )
+@pytest.mark.slow_except("chunked")
 def test_replies_are_unchanged_cold_and_warm(target, plain, drafter, variant):
     with running(target, **drafter, **variant) as engine:
         cold, warm = generate(engine, JOBS), generate(engine, JOBS)
@@ -63,6 +64,7 @@ def test_replies_are_unchanged_under_retraction(target, plain, drafter):
     assert_some_accepted_and_some_rejected(replies)
 
 
+@pytest.mark.slow_except("EAGLE3|NGRAM")
 def test_the_same_drafts_are_accepted_chunked_or_cached(target, drafter):
     """One at a time, since a full token budget cuts drafts short."""
     counts = []
@@ -73,6 +75,7 @@ def test_the_same_drafts_are_accepted_chunked_or_cached(target, drafter):
 
 
 @pytest.mark.parametrize("device", ["cpu", "reference"])
+@pytest.mark.slow_except("cpu")
 def test_draft_kv_is_kept_up_while_the_length_is_zero(target, drafter, device):
     """A row's pages hold the same bytes, the drafter's part included, however much was drafted."""
     prompt, params = JOBS[7][0], replace(JOBS[6][1], max_new_tokens=70)
@@ -97,6 +100,7 @@ def drafting_for_itself(model):
 
 
 @pytest.mark.parametrize("real", [False, True], ids=["tiny", "SmolLM2"])
+@pytest.mark.slow_except("tiny")
 def test_a_model_drafting_for_itself_has_every_draft_accepted(target, real):
     model = SMALL_MODEL if real else target
     samplings = [{"temperature": 0}, {"top_p": 0.9}, {"top_k": 9, "frequency_penalty": 1, "repetition_penalty": 1.2}]

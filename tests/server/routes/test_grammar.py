@@ -127,6 +127,7 @@ def test_a_refusal_is_a_400_that_names_the_field(fleet, path, fields, param, wor
     fleet.wait_until(lambda: not any(each["running"] or each["queued"] for each in fleet.workers()))
 
 
+@pytest.mark.slow
 def test_a_long_count_is_enforced_for_every_request(fleet):
     sampling = {"regex": ".{1,2000}", "max_new_tokens": 250, "logit_bias": {"2": -100, "198": 100}}  # EOS and newline
     for reply in fleet.generate(text=["A story:", "A poem:"], sampling_params=sampling):

@@ -63,6 +63,7 @@ def test_the_description_is_valid_and_has_every_body(description):
     assert {"messages", "temperature", "response_format"} <= chat.keys()
 
 
+@pytest.mark.slow
 def test_no_request_gets_a_500(fleet, description, local_values):
     schema, statuses = schemathesis.openapi.from_dict(description), {}
     for operation in (result.ok() for result in schema.get_all_operations()):

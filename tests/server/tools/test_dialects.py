@@ -226,6 +226,7 @@ def test_many_results_are_merged_in_order_with_work_linear_in_their_text(monkeyp
     assert len(turn["content"]) <= work < 11 * merged(100)[1]
 
 
+@pytest.mark.slow
 def test_a_forced_call_has_only_the_arguments_that_its_tool_takes_however_many_tools_there_are(tmp_path, compiler):
     def parameters(index):
         lists = {f"list_{index}_{each}": {"type": "array", "items": {"type": "string"}} for each in range(8)}

@@ -96,6 +96,7 @@ def test_a_few_hundred_seeds_pass_and_meet_every_fault_and_mechanism():
     assert {name: seen[name] for name in FAULTS + MECHANISMS if seen[name] < 3} == {}
 
 
+@pytest.mark.slow
 def test_faults_strike_while_a_burst_is_gathered(monkeypatch):
     monkeypatch.setattr("engine.schedule.gathering.SHORTEST_REPLY", 1)  # few of the seeds' replies are long enough
     seen, failures = run_seeds(range(0, SEEDS, 2))
@@ -104,6 +105,7 @@ def test_faults_strike_while_a_burst_is_gathered(monkeypatch):
 
 
 @pytest.mark.parametrize("bug", BUGS)
+@pytest.mark.slow
 def test_a_planted_bug_is_caught(monkeypatch, bug):
     *change, symptom = BUGS[bug]
     plant(monkeypatch, *change)

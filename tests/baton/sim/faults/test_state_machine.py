@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+import pytest
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule, run_state_machine_as_test
@@ -68,6 +69,7 @@ class Machine(RuleBasedStateMachine):
             seen.update(self.trial.seen)
 
 
+@pytest.mark.slow
 def test_no_order_of_calls_and_faults_loses_a_request_changes_a_token_or_leaks_a_page():
     options = {"derandomize": True, "deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
     run_state_machine_as_test(Machine, settings=settings(max_examples=150, stateful_step_count=30, **options))

@@ -32,6 +32,7 @@ class Layer(shared.Layer):
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
+@pytest.mark.slow_except("^bfloat16.*norms=True")
 def test_attention_matches_the_reference_and_its_bits_do_not_depend_on_the_batch(cuda, twin, case):
     qkv, rounding = case.inputs(rows=1), torch.finfo(cuda.dtype).eps
     layer, oracle = Layer(cuda, case, qkv), Layer(twin, case, qkv)
@@ -47,6 +48,7 @@ def test_attention_matches_the_reference_and_its_bits_do_not_depend_on_the_batch
         assert same_bits(layer.step(tokens)[1], whole[[position for _, position in tokens]])
 
 
+@pytest.mark.slow_except("^bfloat16")
 def test_bits_do_not_depend_on_chunks_neighbours_or_the_page_size(cuda):
     if not ON_GPU and cuda.dtype == torch.float16:
         cuda.device.runtime.capability = 80  # it takes fewer keys at a time
@@ -64,6 +66,7 @@ def test_bits_do_not_depend_on_chunks_neighbours_or_the_page_size(cuda):
 
 
 @pytest.mark.parametrize("room, parts", [(1000, [4, 0, 3, 4]), (8, [4, 0, 3, 0]), (1, [0, 0, 0, 0])])
+@pytest.mark.slow
 def test_long_rows_are_split_beside_a_large_chunk_while_there_is_room(any_cuda, monkeypatch, room, parts):
     case, plans, plan = Case(2, 1, 16, length=800), [], attention.plan_attention
     layer = Layer(any_cuda, case, case.inputs(rows=1))

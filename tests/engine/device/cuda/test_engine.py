@@ -4,6 +4,8 @@ import tempfile
 import unittest
 from pathlib import Path
 
+import pytest
+
 from benchmarks.random_model import LLAMA_8B, write_random_model
 from engine.device.cpu.library import NotBuiltError, load_library
 from engine.request import SamplingParams
@@ -83,6 +85,7 @@ class TestTinyModel(unittest.TestCase):
         self.check_equal(alone)
         self.assertGreater(sum(reply.stats.cached_tokens for reply in alone), 0)
 
+    @pytest.mark.slow
     def test_a_drafter_and_small_chunks_change_nothing(self):
         drafter = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": str(self.drafter)}
         self.check_speculation(**drafter, speculative_num_steps=2, chunked_prefill_size=19)

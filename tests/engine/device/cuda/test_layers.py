@@ -41,6 +41,7 @@ def test_a_linear_row_has_the_same_bits_in_any_batch_and_tile(cuda, gated):
 
 
 @pytest.mark.parametrize("inputs, parts", [(1024, 1), (2048, 2), (2300, 3)])
+@pytest.mark.slow_except("^bfloat16")
 def test_a_sum_has_the_same_bits_whether_one_program_takes_its_parts_or_several(cuda, inputs, parts):
     device, weight = cuda.device, cuda.pack(torch.randn(70, inputs))
     x, count, results = upload(device, torch.randn(21, inputs)), upload(device, count_of(20)), []

@@ -18,6 +18,7 @@ SIZES = [(13, 12), (300, 20)] + [(13, 100), (300, 100), (4099, 60), (151936, 60 
 
 
 @pytest.mark.parametrize("vocab, count", SIZES)
+@pytest.mark.slow_except("^13-")
 def test_samples_and_masks_match_the_reference_in_any_batch(any_cuda, reference, monkeypatch, vocab, count):
     if vocab == 300:  # so that a small vocabulary takes the paths of a large one
         monkeypatch.setattr(sampling, "_MOST_LANES", 128)
