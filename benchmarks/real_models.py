@@ -74,7 +74,8 @@ class _SumsInFloat32(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.nn.functional.linear:
-            return func(*(None if each is None else each.float() for each in args)).to(args[0].dtype)
+            wide: list[Any] = [None if each is None else each.float() for each in args]
+            return func(*wide).to(args[0].dtype)
         return func(*args, **kwargs or {})
 
 

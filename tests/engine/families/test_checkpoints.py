@@ -41,6 +41,7 @@ def as_trained(folder, target):
 
 
 @pytest.mark.parametrize("name", REFORMED)
+@pytest.mark.slow_except("mixtral|granite")
 def test_fused_and_separate_experts_are_the_same_at_launch_and_in_an_update(name, written, tmp_path):
     old, new = written(name), written(name, seed=1)
     trained = as_trained(new, tmp_path / "trained")
@@ -54,6 +55,7 @@ def test_fused_and_separate_experts_are_the_same_at_launch_and_in_an_update(name
         assert torch.equal(scores(engine), expected)
 
 
+@pytest.mark.slow
 def test_a_trainer_may_send_another_form_and_a_piece_of_a_fused_tensor(written, tmp_path):
     old, new, piece = (
         written("mixtral"),

@@ -36,6 +36,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.slow_except("sharded|tuned yarn|dense layer")
 def test_a_family_matches_transformers(case, tmp_path):
     family, config = CASES[case]
     folder = tiny_model(tmp_path, family, **config)

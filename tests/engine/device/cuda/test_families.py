@@ -1,0 +1,23 @@
+"""Every family's tiny model on cuda, beside the reference. It needs neither transformers nor a tokenizer."""
+
+import pytest
+
+from benchmarks.random_model import write_random_model
+from benchmarks.tiny_families import FAMILIES
+from engine.request import SamplingParams
+from tests.engine.device.cuda.target import ON_GPU, THOROUGH
+from tests.engines import replies_of
+
+PROMPT = [index * index % 251 for index in range(150 if ON_GPU else 26)]  # past the window
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", FAMILIES if THOROUGH else ["gpt-oss", "phi4 mini"])
+def test_logprobs_are_the_references(name, tmp_path):
+    folder, jobs = write_random_model(tmp_path, FAMILIES[name]), [(PROMPT, SamplingParams(1, score_from=1))]
+    small = {"dtype": "float32", "max_running_requests": 1, "chunked_prefill_size": 32, "max_total_tokens": 512}
+    ours, truth = (
+        [each.logprob for each in replies_of(folder, jobs, device=device, **small)[0].scores]
+        for device in ("cuda", "reference")
+    )
+    assert len(ours) == len(PROMPT) - 1 and ours == pytest.approx(truth, abs=1e-3)
