@@ -42,7 +42,7 @@ def programs(grammar: Grammar) -> list[Program]:
 
 
 def _program(format: Format) -> Program:
-    text = json.dumps({"type": "structural_tag", "format": format}, ensure_ascii=False)
+    text = json.dumps({"type": "structural_tag", "format": format}, ensure_ascii=False, default=msgspec.to_builtins)
     if '"type": "grammar"' in text and not re.search('"type": "(json_schema|regex)"', text):
         return "tag", text
     lark = Lark()
@@ -133,12 +133,18 @@ class _Formats:
 
     def _schema(self, format: Format) -> str:
         try:
-            flags = format.get("lenient", False), format.get("closed", True)
+            flags = (
+                format.get("lenient", False),
+                format.get("closed", True),
+                format.get("notation"),
+                format.get("types"),
+            )
             return schema_rule(self._lark, format["json_schema"], format.get("label", "#")[:200], *flags)
         except GrammarError:
             if "fallback" not in format:
                 raise
-            return self._schema({"json_schema": format["fallback"], "closed": format.get("closed", True)})
+            kept = {name: format[name] for name in format.keys() & {"closed", "notation"}}
+            return self._schema(kept | {"json_schema": format["fallback"]})
 
 
 def _regex(pattern: str) -> str:

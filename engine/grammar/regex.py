@@ -36,19 +36,19 @@ _TOKEN = re.compile(  # what Python's parser would refuse or misread, and any ot
 
 
 @lru_cache(1024)
-def terminal(pattern: str, in_json: bool = False, broad: bool = False) -> str:
-    """Of the texts that match whole or, `in_json`, of the strings that hold a match, without their quotes.
+def terminal(pattern: str, in_json: bool = False, broad: bool = False, anywhere: bool = False) -> str:
+    """Of the texts that match whole or, `anywhere`, hold a match. `in_json`, of such strings without their quotes.
 
     A terminal of strings that has a `~` may also match what is no JSON, so it needs another beside it.
     """
-    speller = _Speller(in_json)
+    speller, anywhere = _Speller(in_json), anywhere or in_json
     try:
         with warnings.catch_warnings(action="ignore"):
             tree = _parser.parse(_TOKEN.sub(speller.for_python, pattern))
     except (re.error, OverflowError, ValueError) as error:
         raise GrammarError(f"is not a regular expression that can be enforced: {error}") from None
-    found = speller.here(list(tree), tree.state.flags, broad, True, in_json)
-    later = in_json and speller.here(list(tree), tree.state.flags, broad, False, True)
+    found = speller.here(list(tree), tree.state.flags, broad, True, anywhere)
+    later = anywhere and speller.here(list(tree), tree.state.flags, broad, False, True)
     return f"({found} | /{speller.any}+/ {later})" if later else found or NOTHING
 
 

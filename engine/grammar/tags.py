@@ -5,6 +5,7 @@ from typing import Annotated, Any
 import msgspec
 
 from engine.grammar.errors import GrammarError
+from engine.grammar.notation import Notation
 
 Format = dict[str, Any]
 
@@ -12,7 +13,15 @@ _SOME = Annotated[list[Format], msgspec.Meta(min_length=1)]
 _TAGS = {"tags": _SOME, "at_least_one?": bool, "stop_after_first?": bool}
 _FIELDS: dict[str, dict[str, Any]] = {
     "const_string": {"value": str},
-    "json_schema": {"json_schema": Any, "label?": str, "lenient?": bool, "closed?": bool, "fallback?": Any},
+    "json_schema": {
+        "json_schema": Any,
+        "label?": str,
+        "lenient?": bool,
+        "closed?": bool,
+        "fallback?": Any,
+        "notation?": Notation,
+        "types?": dict[str, list[str]],
+    },
     "regex": {"pattern": str},
     "grammar": {"grammar": Annotated[str, msgspec.Meta(pattern=r"\A[^\0]*\Z")]},
     "any_text": {"excludes?": list[str]},

@@ -1,8 +1,10 @@
 """Terminals for strings, numbers, booleans and null."""
 
+import json
 import math
 from decimal import Decimal
 from fractions import Fraction
+from functools import partial
 
 from engine.grammar.errors import GrammarError
 from engine.grammar.lark import accepts, counts, is_empty, literal
@@ -17,12 +19,19 @@ _UNICODE = rf"[0-9a-cA-CefEF]{_HEX}|[dD][0-7]|[dD][89abAB]{_HEX}{{2}}\\u[dD][c-f
 _ANY_SPELLING = rf"{_PLAIN}|\\\x2f|\\u(?:{_UNICODE}){_HEX}{{2}}"
 
 
-def scalar(shape: Shape, kind: str, broad: bool = False, one_spelling: bool = False) -> str | None:
-    """None if there is no such value. Whoever negates or intersects a string's terminal needs `one_spelling`."""
+def scalar(
+    shape: Shape, kind: str, broad: bool = False, one_spelling: bool = False, in_json: bool = True
+) -> str | None:
+    """None if there is no such value. Whoever negates or intersects a string's terminal needs `one_spelling`.
+
+    Unless `in_json`, a string has neither quotes nor escapes.
+    """
     excluded = [text for each in shape.given("notEnum") for text in each]
     listed = [text for text, its in (shape.listed or {}).items() if its == kind]
     if kind == "string":
-        terms = _string(shape, broad, one_spelling or bool(excluded))
+        terms = _string(shape, broad, one_spelling or bool(excluded), in_json)
+        if not in_json:
+            excluded, listed = ([json.loads(it) for it in each if it[0] == '"'] for each in (excluded, listed))
     elif kind in ("integer", "fraction"):
         terms = _number(shape, kind, any(text[-1].isdigit() for text in excluded))
         listed = [it for it in listed if not any(Fraction(it) % Fraction(repr(n)) for n in shape.given("multipleOf"))]
@@ -40,12 +49,15 @@ def scalar(shape: Shape, kind: str, broad: bool = False, one_spelling: bool = Fa
         raise
 
 
-def _string(shape: Shape, broad: bool, one_spelling: bool) -> list[str]:
-    terms = [searched(part, "pattern", part.keywords["pattern"], broad) for part in shape.having("pattern")]
+def _string(shape: Shape, broad: bool, one_spelling: bool, in_json: bool) -> list[str]:
+    search = partial(searched, in_json=in_json)
+    terms = [search(part, "pattern", part.keywords["pattern"], broad) for part in shape.having("pattern")]
     for part in shape.having("format") if not (broad and shape.listed) else ():
-        terms += [searched(part, "format", pattern) for pattern in [FORMATS.get(part.keywords["format"])] if pattern]
+        terms += [search(part, "format", pattern) for pattern in [FORMATS.get(part.keywords["format"])] if pattern]
     for part in shape.having("notPattern"):
-        terms.append(searched(part, "notPattern", part.keywords["notPattern"], not broad, found=False))
+        terms.append(search(part, "notPattern", part.keywords["notPattern"], not broad, found=False))
+    if not in_json:
+        return [f"/(?s:.){counts(*shape.limits('Length'))}/", *terms]
     if terms and shape.limits("Length") == (0, None) and not all("~" in each for each in terms):
         return terms
     character = _ONE_SPELLING if terms or one_spelling else _ANY_SPELLING

@@ -27,10 +27,13 @@ def written(value: Any) -> tuple[str, str]:
     return f"{Decimal(repr(value)):f}" if kind == "fraction" else json.dumps(value, ensure_ascii=False), kind
 
 
-def searched(part: Schema, keyword: str, pattern: str, broad: bool = False, found: bool = True) -> str:
-    """A terminal of the JSON strings in which the pattern is found, or is not."""
+def searched(
+    part: Schema, keyword: str, pattern: str, broad: bool = False, found: bool = True, in_json: bool = True
+) -> str:
+    """A terminal of the JSON strings, or else the plain texts, in which the pattern is found, or is not."""
+    quote = '"\\""' * in_json
     try:
-        return f'("\\"" {"~" * (not found)}{regex.terminal(pattern, True, broad)} "\\"")'
+        return f"({quote} {'~' * (not found)}{regex.terminal(pattern, in_json, broad, True)} {quote})"
     except GrammarError as error:
         raise Unenforceable(part, keyword, str(error)) from None
 
