@@ -32,6 +32,7 @@ class ServedModel:
         self.chat_encoder = ChatEncoder(self.tokenizer, self.tokenizer.control_tokens(self.dialect.frame()))
         # Some chat models name their end-of-turn token only in the tokenizer's config.
         eos_ids = {*self.config.eos_token_ids, self.tokenizer.named_id("eos_token")}
+        eos_ids.update(self.tokenizer.special_ids_of([self.dialect.calls.end_token]))
         self.eos_ids = tuple(sorted(id for id in eos_ids if id is not None and 0 <= id < self.config.vocab_size))
         suggested = read_optional_json(folder / "generation_config.json")
         self.chat_defaults = {

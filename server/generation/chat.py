@@ -15,6 +15,7 @@ from server.tools.grammar import reply_constraints
 from server.tools.parser import Expected, ReplyParser
 from server.tools.preamble import ReasoningPreamble
 from server.tools.repeats import UntilRepeat
+from server.tools.types import argument_types
 
 _TAIL_TOKENS = 32  # enough to spell a reasoning marker and the whitespace after it
 
@@ -38,6 +39,9 @@ def chat_requests(
         names = frozenset(function.name for function in offer.functions.values())
         constrained = any(each.kind != "structural_tag" for each in given)
         expected = replace(expected, calls=model.dialect.calls, names=names, calls_lead=constrained)
+        if model.dialect.calls.notation:
+            types = {function.name: argument_types(function.parameters) for function in offer.functions.values()}
+            expected = replace(expected, types=types)
     marker_ids = model.tokenizer.special_ids_of(expected.markers)
     constraints = reply_constraints(given, expected, offer, marker_ids)
     recipe, preamble = sampling.recipe(model, min_new_tokens, constraints), None

@@ -42,12 +42,13 @@ class ChatTemplate:
         self.sources = source, for_tools or source
         environment = Sandbox(
             Spellings(added_tokens),
-            {"tojson": _to_json},
+            {"tojson": _to_json, "random": lambda items: items[0]},  # a prompt depends only on its request
             trim_blocks=True,
             lstrip_blocks=True,
             extensions=[loopcontrols, _GenerationTag],
         )
         environment.globals["raise_exception"] = _raise
+        del environment.globals["lipsum"]  # random too
         try:
             self._templates = {each: environment.load(each) for each in dict.fromkeys(self.sources)}
         except jinja2.TemplateSyntaxError as error:

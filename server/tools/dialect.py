@@ -7,8 +7,8 @@ from typing import Any
 from engine.errors import RequestError
 from engine.settings import ModelSettings
 from server.text.template import ChatTemplate
-from server.tools import formats
-from server.tools.history import Message, as_plain_turns, text_of, with_short_ids, with_single_calls
+from server.tools import formats, history
+from server.tools.history import Message, text_of
 
 log = logging.getLogger(__name__)
 
@@ -19,13 +19,7 @@ _CALL = {"id": "abcdefghi", "type": "function", "function": {"name": "probe", "a
 _RESULT = {"role": "tool", "tool_call_id": "abcdefghi", "content": "ProbeResult"}
 _PARTS = [{"type": "text", "text": "ProbeFirst"}, {"type": "text", "text": "ProbeSecond"}]
 _MESSAGE_KEYS = ("role", "content", "name", "tool_calls", "tool_call_id", "reasoning_content")
-_SIGNS = {  # of each format, in a template's own writing of that call
-    formats.HERMES: r'<tool_call>\s*\{\s*"(name": ?"probe"|arguments": ?\{)',
-    formats.MISTRAL: r"\[TOOL_CALLS\]\[",
-    formats.MISTRAL_SPACED: r"\[TOOL_CALLS\] \[",
-    formats.MISTRAL_NAMED: r"\[TOOL_CALLS\]probe",
-    formats.LLAMA: r'\{"name": ?"probe", ?"parameters": ?\{"key"',
-}
+_TOOL_DEFAULTS = {"description": "", "parameters": {"type": "object", "properties": {}}}
 
 
 class Dialect:
@@ -35,14 +29,17 @@ class Dialect:
         self.reasoning = formats.chosen(
             "--reasoning-parser", settings.reasoning_parser, formats.REASONING_FORMATS, self._reasoning_format()
         )
-        sample = self._with_calls(1)
-        detected = next((format for format, sign in _SIGNS.items() if re.search(sign, sample)), None)
+        detected, sample = self._call_format()
         calls = formats.chosen("--tool-call-parser", settings.tool_call_parser, formats.CALL_FORMATS, detected)
-        if calls and detected and calls.name == detected.name:
-            calls = detected  # the template knows which kind of its family it is
-        self.built_in = not (calls and all(word in sample for word in ("ProbeTool", "ProbeCall", "ProbeResult")))
+        self._writes_calls = "ProbeCall" in sample
+        can_write = self._writes_calls or (calls is detected and calls and not calls.notation)
+        self.built_in = not (calls and can_write and "ProbeTool" in sample and "ProbeResult" in sample)
         self.calls = calls if calls and not self.built_in else formats.HERMES
-        self._takes_parallel_calls = bool(self._with_calls(2))
+        self._calls_of_two = self._with_calls(2).count("ProbeCall")
+        self._refuses_words = not self._with_calls(1, content="ProbeWords", reasoning_content="Thought")
+        self._defers_words = "ProbeWords" in self._with_calls(1, content="ProbeWords").partition("ProbeResult")[2]
+        self._takes_bare_tools = bool(self._tried([_ASK], tools=[_TOOL | {"function": {"name": "probe"}}]))
+        self._reads_thinking = self._tried([_ASK], thinking=True) != self._tried([_ASK], thinking=False)
         self._has_system_role = "ProbeSystem" in self._tried([{"role": "system", "content": "ProbeSystem"}, _ASK])
         self._roles_with_parts = self._roles_that_take_parts()
         self._keys = frozenset(_MESSAGE_KEYS).union(re.findall(r"""[.'"](\w+)""", self._source))
@@ -54,8 +51,8 @@ class Dialect:
     def frame(self) -> str:
         """What the template writes around an ordinary conversation, apart from reasoning."""
         text = self._tried([_ASK, {"role": "assistant", "content": "Answer"}, _ASK])
-        for format in filter(None, formats.REASONING_FORMATS.values()):
-            text = text.replace(format.opener, "").replace(format.closer, "")
+        for format in formats.KNOWN_REASONING:
+            text = text if format.channels else text.replace(format.opener, "").replace(format.closer, "")
         return text
 
     def readable(self, message: Message) -> Message:
@@ -66,28 +63,63 @@ class Dialect:
     def adapted(self, messages: list[Message], tools: list[dict[str, Any]]) -> tuple[list[Message], dict[str, Any]]:
         """The messages and variables to give the template."""
         if self.built_in:
-            return as_plain_turns(messages, tools, self._has_system_role), {}
-        if self.calls.name == "mistral":
-            messages = with_short_ids(messages)
-        if not self._takes_parallel_calls:
-            messages = with_single_calls(messages)
+            return history.as_plain_turns(messages, tools, self._has_system_role), {}
+        format = self.calls
+        if self._writes_calls:
+            messages = self._with_writable_calls(messages)
+        else:
+            messages = [history.with_calls_as_text(each, format) for each in messages]
+        if tools and format.tools_key and not self._writes_calls:
+            return history.with_tools_in_system(messages, tools, format.tools_key), {}
+        if not self._takes_bare_tools:
+            tools = [tool | {"function": tool["function"] | _TOOL_DEFAULTS | tool["function"]} for tool in tools]
         return messages, {"tools": tools} if tools else {}
 
     def effort_variables(self, effort: str | None) -> dict[str, Any]:
         """OpenAI's `reasoning_effort`, as templates spell it."""
         if not effort:
             return {}
+        if self.reasoning and effort not in (known := self.reasoning.efforts or (effort,)):
+            raise RequestError("reasoning_effort", f"{effort!r} is not supported: this model knows {', '.join(known)}")
         thinks = effort != "none"
         spellings = {"reasoning_effort": effort, "enable_thinking": thinks}
         variables = {name: value for name, value in spellings.items() if name in self._source}
+        variables |= {"thinking": thinks} if self._reads_thinking else {}
         if not variables and thinks != bool(self.reasoning):
             problem = "this model does not reason" if thinks else "the chat template cannot turn reasoning off"
             raise RequestError("reasoning_effort", f"{effort!r} is not supported: {problem}")
         return variables
 
+    def _with_writable_calls(self, messages: list[Message]) -> list[Message]:
+        if self.calls.short_ids:
+            messages = history.with_short_ids(messages)
+        if self.calls.notation:
+            messages = list(map(history.with_object_arguments, messages))
+        if self._refuses_words:
+            messages = list(map(history.with_words_as_reasoning, messages))
+        elif self._defers_words and messages[-1]["role"] == "tool":  # they would end the turn that is to go on
+            last = max((at for at, each in enumerate(messages) if each["role"] != "tool"), default=0)
+            messages = [*messages[:last], history.with_words_as_reasoning(messages[last]), *messages[last + 1 :]]
+        if self._calls_of_two < 2:
+            messages = (history.with_paired_calls if self._calls_of_two else history.with_single_calls)(messages)
+        return messages
+
     def _reasoning_format(self) -> formats.ReasoningFormat | None:
-        source, known = self._source, filter(None, formats.REASONING_FORMATS.values())
-        return next((format for format in known if format.opener in source or format.closer in source), None)
+        for format in formats.KNOWN_REASONING:
+            if any(each in self._source for each in ([format.sign] if format.sign else [format.opener, format.closer])):
+                return format
+        return None
+
+    def _call_format(self) -> tuple[formats.CallFormat | None, str]:
+        """And what the template makes of a tool, a call and its result."""
+        sample = self._with_calls(1)
+        if "ProbeCall" in sample:
+            return next((each for each in formats.KNOWN_CALLS if re.search(each.sign, sample)), None), sample
+        for format in formats.KNOWN_CALLS:
+            keyed = history.with_tools_in_system([_ASK, _RESULT], [_TOOL], format.tools_key)
+            if re.search(format.prompt_sign, shown := self._tried(keyed) if format.tools_key else sample):
+                return format, shown
+        return None, sample
 
     def _roles_that_take_parts(self) -> set[str]:
         """Other templates fail on a list, leave it out, or write it as Python or JSON would."""
@@ -101,11 +133,12 @@ class Dialect:
         written = {role: re.search("(?s)ProbeFirst(.*?)ProbeSecond", self._tried(chat)) for role, chat in chats.items()}
         return {role for role, found in written.items() if found and not re.search("""['"]text['"]""", found[1])}
 
-    def _with_calls(self, count: int) -> str:
-        calling = {"role": "assistant", "content": "", "tool_calls": [_CALL] * count}
+    def _with_calls(self, count: int, **words: str) -> str:
+        calling = {"role": "assistant", "content": "", "tool_calls": [_CALL] * count} | words
         return self._tried([_ASK, calling, *[_RESULT] * count], tools=[_TOOL])
 
     def _tried(self, messages: list[Message], **variables: Any) -> str:
+        variables["strftime_now"] = "2025-01-01"  # or two tries could differ by the clock
         try:
             return self._template.render(messages, True, variables) if self._template else ""
         except RequestError:

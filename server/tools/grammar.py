@@ -1,11 +1,15 @@
 """One grammar for a whole chat reply: its reasoning, then its calls or its constrained content."""
 
+from dataclasses import replace
 from typing import Any
+
+import msgspec
 
 from server.protocol.constraints import ANY_OBJECT, Constraint
 from server.tools.fields import Function, Offer
-from server.tools.formats import CallFormat
+from server.tools.formats import CallFormat, Channels
 from server.tools.parser import Expected
+from server.tools.types import Types
 
 Node = dict[str, Any]  # one of xgrammar's structural tag formats
 
@@ -21,13 +25,16 @@ def reply_constraints(
         return [*given, Constraint(field, "structural_tag", "")] if offer and offer.needs_grammar else given
     if offer and expected.calls and (offer.needs_grammar or given):
         if offer.forced:
-            answer = _calls(expected.calls, offer)
+            answer = _calls(expected, expected.calls, offer)
         elif given:
-            answer, field = _either(_calls(expected.calls, offer), _content(given[0])), given[0].field
+            answer = _either(_calls(expected, expected.calls, offer), _answer(expected, _content(given[0])))
+            field = given[0].field
+        elif channels := expected.calls.channels:
+            answer = _message_or_call(expected, channels, _calls(expected, expected.calls, offer))
         else:
-            answer = _text_or_calls(expected.calls, offer, [expected.reasoning.opener] if expected.reasoning else [])
+            answer = _answer(expected, _text_or_calls(expected, expected.calls, offer))
     elif given and expected.reasoning:
-        answer, field = _content(given[0]), given[0].field
+        answer, field = _answer(expected, _content(given[0])), given[0].field
     else:
         return given
     return [Constraint(field, "structural_tag", {"format": _after_reasoning(expected, answer)}, marker_ids)]
@@ -37,9 +44,23 @@ def _after_reasoning(expected: Expected, answer: Node) -> Node:
     if not expected.reasoning:
         return answer
     begin = "" if expected.opened else expected.reasoning.opener
-    thought = _tag(begin, {"type": "any_text"}, expected.reasoning.closer)
-    reasoning = _sequence(thought, _repeat("\n", 0, 2))
+    thought, channels = _tag(begin, {"type": "any_text"}, expected.reasoning.closer), expected.reasoning.channels
+    reasoning = _sequence(thought, channels.start + channels.role if channels else _repeat("\n", 0, 2))
+    if expected.reasoning.lead and not expected.opened:
+        reasoning = _sequence(_optional(expected.reasoning.lead), reasoning)
     return _sequence(reasoning if expected.opened else _optional(reasoning), answer)
+
+
+def _answer(expected: Expected, content: Node) -> Node:
+    """With its header, if there are channels. A reply that cannot reason is inside a message already."""
+    channels = expected.reasoning and expected.reasoning.channels
+    return _sequence(channels.header(channels.answer), content) if channels else content
+
+
+def _message_or_call(expected: Expected, channels: Channels, call: Node) -> Node:
+    text = {"type": "any_text", "excludes": [channels.start, channels.channel, channels.end, channels.body]}
+    aside = _tag(channels.header(channels.aside), text, channels.end + channels.start + channels.role)
+    return _either(call, _sequence(aside, call), _answer(expected, text))
 
 
 def _content(constraint: Constraint) -> Node:
@@ -50,47 +71,56 @@ def _content(constraint: Constraint) -> Node:
     return {"type": "grammar", "grammar": constraint.source}
 
 
-def _calls(format: CallFormat, offer: Offer) -> Node:
-    marker = _optional(format.marker) if format.bare else format.marker
-    section = _sequence(marker, _inside(format, offer), format.closer)
-    if offer.single or format.separator:
+def _calls(expected: Expected, format: CallFormat, offer: Offer) -> Node:
+    marker = _optional(format.marker) if format.bare else _node(format.marker)
+    marker = _either(marker, *map(_node, format.other_markers)) if format.other_markers else marker
+    section = _sequence(marker, _inside(expected, format, offer), format.closer)
+    if format.channels:
         return section
-    return {"type": "plus", "content": _sequence(section, _optional("\n"))}
+    if offer.single or format.separator is not None:
+        return _answer(expected, section)
+    return _answer(expected, {"type": "plus", "content": _sequence(section, _optional("\n"))})
 
 
-def _text_or_calls(format: CallFormat, offer: Offer, excluded: list[str]) -> Node:
+def _text_or_calls(expected: Expected, format: CallFormat, offer: Offer) -> Node:
+    excluded = [expected.reasoning.opener] if expected.reasoning else []
     if format.bare:
         # Text cannot begin as a call does. Its first character may be a marker's, so the rest of each is excluded.
         rest = {"type": "any_text", "excludes": [marker[1:] for marker in (format.marker, *excluded)]}
-        return _either(_calls(format, offer), _sequence({"type": "regex", "pattern": r"[ \t\r\n]*[^ \t\r\n{]"}, rest))
+        text = _sequence({"type": "regex", "pattern": r"[ \t\r\n]*[^ \t\r\n{]"}, rest)
+        return _either(_calls(replace(expected, reasoning=None), format, offer), text)
+    ways = [replace(format, marker=each) for each in (format.marker, *format.other_markers)]
+    ways += [replace(format, marker=each, opener="", head=format.head.removeprefix(each)) for each in format.unmarked]
     return {
         "type": "triggered_tags",
-        "triggers": [format.marker],
-        "tags": [_tag(format.marker, _inside(format, offer), format.closer)],
+        "triggers": [each.marker for each in ways],
+        "tags": [_tag(each.marker, _inside(expected, each, offer), each.closer) for each in ways],
         "excludes": excluded,
         "stop_after_first": offer.single,
     }
 
 
-def _inside(format: CallFormat, offer: Offer) -> Node:
+def _inside(expected: Expected, format: CallFormat, offer: Offer) -> Node:
     """What lies between a section's marker and its closer."""
     tags, unchecked = [], []
+    notation = {"notation": msgspec.to_builtins(format.notation)} if format.notation else {}
     for place, function in offer.functions.items():
         if function.strict or offer.forced:
-            tags.append(_tag(format.head % function.name, _arguments(function, place), format.tail))
+            arguments = _arguments(function, place, expected.types.get(function.name)) | notation
+            tags.append(_tag(format.head % function.name, arguments, format.tail))
         else:
             unchecked.append(_node(format.head % function.name))
     if unchecked:  # they share their arguments' rules, which would otherwise be compiled for each
-        tags.append(_tag("", _sequence(_either(*unchecked), _schema(ANY_OBJECT)), format.tail))
-    if offer.single or not format.separator:
+        tags.append(_tag("", _sequence(_either(*unchecked), _schema(ANY_OBJECT) | notation), format.tail))
+    if offer.single or format.separator is None:
         return _sequence(format.opener, _either(*tags))
     calls = {"type": "tags_with_separator", "tags": tags, "separator": format.separator, "at_least_one": True}
     return _sequence(format.opener, calls)
 
 
-def _arguments(function: Function, place: int) -> Node:
+def _arguments(function: Function, place: int, types: Types | None) -> Node:
     schema = function.parameters | ANY_OBJECT if function.parameters else _NO_ARGUMENTS
-    node = _schema(schema, f"tools[{place}].function.parameters#")
+    node = _schema(schema, f"tools[{place}].function.parameters#") | ({"types": types} if types else {})
     return node if function.strict else node | {"lenient": True, "fallback": ANY_OBJECT}
 
 

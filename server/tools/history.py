@@ -3,10 +3,11 @@
 import hashlib
 import json
 import re
+from collections import deque
 from typing import Any
 
 from server.text.authored import joined, own
-from server.tools.formats import HERMES
+from server.tools.formats import HERMES, CallFormat
 
 Message = dict[str, Any]
 
@@ -21,7 +22,7 @@ To call a function, reply with its name and arguments in this format:
 
 When you are given a function's result, or need no function, answer the user in plain words."""
 _EXAMPLE = HERMES.written("function_name", '{"argument_name": "value"}')
-_MISTRAL_ID = re.compile("[A-Za-z0-9]{9}")
+_SHORT_ID = re.compile("[A-Za-z0-9]{9}")
 
 
 def text_of(message: Message) -> str:
@@ -35,7 +36,7 @@ def as_plain_turns(messages: list[Message], tools: list[dict[str, Any]], has_sys
     groups: list[list[Message]] = []
     before = ""  # the role of the previous message
     for message in messages:
-        role, turn = message["role"], _with_calls_as_text(message)
+        role, turn = message["role"], with_calls_as_text(message, HERMES)
         if role == "tool":
             turn = {"role": "user", "content": _filled("<tool_response>\n{}\n</tool_response>", text_of(message))}
         if {before, role} not in ({"tool"}, {"tool", "user"}):  # a template may demand that the roles alternate
@@ -54,7 +55,7 @@ def as_plain_turns(messages: list[Message], tools: list[dict[str, Any]], has_sys
 
 
 def with_single_calls(messages: list[Message]) -> list[Message]:
-    """A turn for each call, as Llama 3's template demands."""
+    """A turn for each call, for a template that refuses more."""
     turns = []
     for message in messages:
         calls = message.get("tool_calls", [])
@@ -63,11 +64,54 @@ def with_single_calls(messages: list[Message]) -> list[Message]:
     return turns
 
 
+def with_paired_calls(messages: list[Message]) -> list[Message]:
+    """Each call and then its result, for a template that writes a turn's first call and names results after it."""
+    turns: list[list[Message]] = []
+    waiting: dict[str, deque[list[Message]]] = {}  # the turns that have no result yet, by their call's id
+    for message in messages:
+        if message["role"] != "tool":
+            waiting = {}
+            for turn in with_single_calls([message]):
+                turns.append([turn])
+                for call in turn.get("tool_calls", ()):
+                    waiting.setdefault(call["id"], deque()).append(turns[-1])
+        elif unanswered := waiting.get(message.get("tool_call_id", "")):
+            unanswered.popleft().append(message)
+        else:
+            turns.append([message])
+    return [message for turn in turns for message in turn]
+
+
+def with_words_as_reasoning(message: Message) -> Message:
+    """For a template that has no place for content before a call."""
+    if not (message.get("tool_calls") and message["content"]):
+        return message
+    reasoning = "\n".join(filter(None, [message.get("reasoning_content"), text_of(message)]))
+    return message | {"content": "", "reasoning_content": reasoning}
+
+
+def with_object_arguments(message: Message) -> Message:
+    """Arguments that were cut off are a string, which only JSON can hold. In another notation they are left out."""
+    calls = [
+        call | {"function": call["function"] | {"arguments": {}}}
+        if isinstance(call["function"]["arguments"], str)
+        else call
+        for call in message.get("tool_calls", ())
+    ]
+    return message | {"tool_calls": calls} if calls else message
+
+
+def with_tools_in_system(messages: list[Message], tools: list[dict[str, Any]], key: str) -> list[Message]:
+    if messages[0]["role"] not in ("system", "developer"):
+        messages = [{"role": "system", "content": "You are a helpful assistant."}, *messages]
+    return [messages[0] | {key: _json([tool["function"] for tool in tools])}, *messages[1:]]
+
+
 def with_short_ids(messages: list[Message]) -> list[Message]:
-    """Mistral's templates demand call ids of nine letters and digits."""
+    """With call ids of nine letters and digits."""
 
     def short(id: str) -> str:
-        return id if _MISTRAL_ID.fullmatch(id) else hashlib.sha256(id.encode()).hexdigest()[:9]
+        return id if _SHORT_ID.fullmatch(id) else hashlib.sha256(id.encode()).hexdigest()[:9]
 
     def shortened(message: Message) -> Message:
         if message["role"] == "tool":
@@ -85,18 +129,18 @@ def _as_one_turn(turns: list[Message]) -> Message:
     return {key: value for turn in turns for key, value in turn.items()} | {"content": content}
 
 
-def _with_calls_as_text(message: Message) -> Message:
+def with_calls_as_text(message: Message, format: CallFormat) -> Message:
     if "tool_calls" not in message:
         return message
     functions = [call["function"] for call in message["tool_calls"]]
-    calls = [_filled(HERMES.written("{}", "{}"), each["name"], _json(each["arguments"])) for each in functions]
-    parts = list(filter(None, [text_of(message), *calls]))
+    texts = [text for each in functions for text in (each["name"], _json(each["arguments"]))]
+    parts = list(filter(None, [text_of(message), _filled(format.frame(len(functions)).replace("%s", "{}"), *texts)]))
     rest = {name: value for name, value in message.items() if name != "tool_calls"}
     return rest | {"content": _filled("\n".join(["{}"] * len(parts)), *parts)}
 
 
 def _filled(frame: str, *texts: str) -> str:
-    """`frame` is the built-in template's own text, so its tags may be control tokens. Each {} takes a text."""
+    """`frame` is our own text, so its tags may be control tokens. Each {} takes a text."""
     first, *rest = map(own, frame.split("{}"))
     return joined([first, *(part for pair in zip(texts, rest, strict=True) for part in pair)])
 

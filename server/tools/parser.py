@@ -5,14 +5,17 @@ content if no call comes of it. From then on it stays a call, whatever its argum
 """
 
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 
 import msgspec
 
 from server.protocol.events import Arguments, CallStarted, Event, Reasoning, Text
-from server.tools.formats import ARGUMENTS_MARKER, ID_MARKER, NAME_CHARACTER, CallFormat, ReasoningFormat
+from server.tools.arguments import ArgumentReader
+from server.tools.formats import NAME_CHARACTER, CallFormat, Channels, ReasoningFormat
+from server.tools.headers import Header, read_header
 from server.tools.reader import SPACES, Reader, Sink, Waiting
+from server.tools.types import Types, argument_types
 
 _NAME = re.compile(NAME_CHARACTER + "*")
 _NEWLINES = re.compile("\n*")
@@ -32,11 +35,15 @@ class Expected:
     names: frozenset[str] = frozenset()
     calls_lead: bool = False  # the content is constrained, so a marker inside it is only text
     eos_ids: tuple[int, ...] = ()  # a reply that ends on none of these was cut short
+    types: Mapping[str, Types] = field(default_factory=dict)  # of each function's arguments, if the format needs them
+
+    @property
+    def channels(self) -> Channels | None:
+        return (self.reasoning and self.reasoning.channels) or (self.calls.channels if self.calls else None)
 
     @property
     def markers(self) -> tuple[str, ...]:
-        reasoning = (self.reasoning.opener, self.reasoning.closer) if self.reasoning else ()
-        return *reasoning, *(self.calls.markers if self.calls else ())
+        return tuple(marker for format in (self.reasoning, self.calls) if format for marker in format.markers)
 
 
 class ReplyParser:
@@ -52,7 +59,6 @@ class ReplyParser:
         self._events: list[Event] = []
         self._has_content = False
         self._joint = ""  # keeps apart the content on the two sides of a call
-        self._held_end = 0  # of the last arguments that were read ahead of their name
         self._steps = self._reply()
 
     def feed(self, text: str, last: bool, cut: bool = False) -> list[Event]:
@@ -68,28 +74,80 @@ class ReplyParser:
 
     def _reply(self) -> Waiting[None]:
         reader, format = self._reader, self.expected.calls
-        if self.expected.reasoning:
-            yield from self._reasoning(self.expected.reasoning)
-        self.answer_start = reader.at
+        closer = ""  # of the answer
+        if channels := self.expected.channels:
+            yield from self._messages(channels)
+            format = None if format and format.channels else format
+        elif reasoning := self.expected.reasoning:
+            yield from self._reasoning(reasoning)
+            if self.reasoning_end and self.expected.separate and (yield from reader.take(reasoning.around_answer[0])):
+                closer = reasoning.around_answer[1]
+        self.answer_start = reader.at if self.answer_start is None else self.answer_start
         if format and format.bare and (yield from self._may_be_bare_call(format)):
             yield from self._section(format, marked=False)
         while format and self.expected.calls_lead and (yield from self._section(format)):
             pass
-        if format and not self.expected.calls_lead:
-            yield from self._text_and_calls(format)
+        if (format or closer) and not self.expected.calls_lead:
+            yield from self._text_and_calls(format, closer)
         yield from reader.rest(self._say)
 
-    def _text_and_calls(self, format: CallFormat) -> Waiting[None]:
-        reader = self._reader
+    def _text_and_calls(self, format: CallFormat | None, closer: str) -> Waiting[None]:
+        reader, markers = self._reader, (format.marker, *format.other_markers) if format else ()
         while True:
-            bare = ("{",) if format.bare and self.call_count else ()  # after one call, another needs no marker
-            if not (yield from reader.until(self._say, SPACES, format.marker, *bare)):
+            unmarked = format.unmarked if format else ()
+            unmarked += ("{",) if format and format.bare and self.call_count else ()  # one call has been marked
+            if not (yield from reader.until(self._say, SPACES, *markers, *unmarked, *filter(None, [closer]))):
                 return
-            if not ((yield from self._section(format)) or (bare and (yield from self._section(format, marked=False)))):
+            if (yield from reader.take(closer)) or not format or (yield from self._section(format)):
+                continue
+            if not (unmarked and (yield from self._section(format, marked=False))):
                 start = reader.at
-                if not (yield from reader.take(format.marker)):
-                    yield from reader.take("{")
+                yield from self._take_any(*markers, *unmarked)
                 self._say(reader.since(start))
+
+    def _messages(self, channels: Channels) -> Waiting[None]:
+        """It returns early where all the rest is an answer that needs no more taking apart by channel."""
+        reader, expected = self._reader, self.expected
+        calls = expected.calls if expected.calls and expected.calls.channels else None
+        separate, has_thought = bool(expected.reasoning and expected.separate), False
+        while not (reader.ended and reader.at == reader.length):
+            start, is_open = reader.at, expected.opened and not reader.at
+            header = Header(channels.thought) if is_open else (yield from read_header(reader, channels))
+            if header is None:  # it broke off
+                self._say("" if separate and self._is_cut else reader.since(start))
+                return
+            body = reader.at
+            if calls and (yield from self._streamed_arguments(header.function, calls)):
+                yield from reader.take(channels.end)
+                yield from reader.run()
+                continue
+            reader.at, thinks = body, header.channel == channels.thought
+            if not separate or (header.function and not thinks):
+                self._say(reader.since(start))
+            if thinks:
+                self.reasoning_end = None if self.answer_start is None else self.reasoning_end
+                self._think("\n" * (separate and has_thought))
+                has_thought = True
+                if (yield from reader.until(self._think if separate else self._say, "", channels.end)):
+                    reader.at += len(channels.end)
+                    self.reasoning_end = self.reasoning_end or (reader.at if self.answer_start is None else 0)
+                    self._say("" if separate else channels.end)
+                continue
+            self.answer_start = body if self.answer_start is None else self.answer_start
+            if not calls and (expected.calls or not separate):
+                return
+            yield from self._message_text(channels, separate)
+
+    def _message_text(self, channels: Channels, separate: bool) -> Waiting[None]:
+        """The end counts only before another message, since constrained content may spell it."""
+        reader = self._reader
+        while (yield from reader.until(self._say, "", channels.end)):
+            reader.at += len(channels.end)
+            is_end = (yield from reader.sees(channels.start)) or reader.at == reader.length
+            self._say("" if is_end and separate else channels.end)
+            if is_end:
+                self._joint = "\n" * (separate and self._has_content)
+                return
 
     def _reasoning(self, format: ReasoningFormat) -> Waiting[None]:
         reader, separate = self._reader, self.expected.separate
@@ -116,7 +174,9 @@ class ReplyParser:
         Until then a call may be only a draft, so the text from there on is held.
         """
         reader, is_unclosed = self._reader, False
-        openings = ("{", "[", *(self.expected.names if calls.name == "mistral" else ()))
+        lead = calls.head.partition("%s")[0] if calls.notation else ""
+        named = calls.name_markers or (calls.notation and not lead)
+        openings = ("{", "[", lead, *(self.expected.names if named else ()))
         while (yield from reader.until(sink, gap, format.closer, calls.marker)):
             start = reader.at
             if not (yield from reader.take(calls.marker)):
@@ -143,10 +203,11 @@ class ReplyParser:
     def _section(self, format: CallFormat, marked: bool = True) -> Waiting[bool]:
         """Take a section of calls and the whitespace around it, or stay put."""
         reader, start = self._reader, self._reader.at
-        if marked and not (yield from reader.take(format.marker)):
+        if marked and not (yield from self._take_any(format.marker, *format.other_markers)):
             return False
-        listed = marked and (yield from reader.take("["))  # Mistral's way, and SmolLM2's inside Hermes's tags
-        call = self._named_call if format.name == "mistral" and not listed else self._object_call
+        listed = marked and not format.notation and (yield from reader.take("["))  # whatever the format says
+        call = self._named_call if format.name_markers and not listed else self._object_call
+        call = self._notated_call if format.notation else call
         if not (yield from call(format)):
             reader.at = start
             return False
@@ -156,7 +217,7 @@ class ReplyParser:
         reader.at = end
         yield from reader.run(_SPARE_BRACES)
         closed = listed and (yield from reader.take("]"))
-        closed |= yield from reader.take(format.separator.strip() if format.bare else format.closer.strip("\n]"))
+        closed |= yield from reader.take(_separator(format) if format.bare else format.closer.strip("\n]"))
         if not closed and reader.at < reader.length:  # the braces may belong to the text that follows
             reader.at = end
         yield from reader.run()
@@ -164,23 +225,45 @@ class ReplyParser:
         return True
 
     def _separator(self, format: CallFormat, listed: bool) -> Waiting[bool]:
-        """Whether another call may follow in this section. Only Mistral's need a separator."""
+        """Whether another call may follow in this section. Only a list of named calls needs a separator."""
         reader = self._reader
         yield from reader.run(_SPARE_BRACES)
-        if format.name == "mistral":
-            return (yield from reader.take("," if listed else format.separator.strip()))
-        if not (yield from reader.take(",")):
-            yield from reader.take(format.separator.strip())
+        if format.name_markers:
+            return (yield from reader.take("," if listed else _separator(format)))
+        yield from self._take_any(",", _separator(format))
+        return True
+
+    def _take_any(self, *options: str) -> Waiting[bool]:
+        for each in options:
+            if (yield from self._reader.take(each)):
+                return True
+        return False
+
+    def _notated_call(self, format: CallFormat) -> Waiting[bool]:
+        assert format.notation
+        reader, (before, after) = self._reader, map(str.strip, format.head.split("%s"))
+        if before and not (yield from reader.take(before)):
+            return False
+        yield from reader.run()
+        name = yield from reader.run(_NAME)
+        if name not in self.expected.names or (after and not (yield from reader.take(after))):
+            return False
+        arguments = ArgumentReader(reader, self._argue, format.notation, (format.tail.strip(), format.closer.strip()))
+        if not (yield from arguments.begins()):
+            return False
+        self._announce(name)
+        self.calls_are_whole &= yield from arguments.object(self.expected.types.get(name) or argument_types(None))
+        yield from reader.take(format.tail.strip())
         return True
 
     def _named_call(self, format: CallFormat) -> Waiting[bool]:
         """name[ARGS]{...}"""
-        reader = self._reader
+        reader, (before_id, before_arguments) = self._reader, format.name_markers
         yield from reader.run()
         name = yield from reader.run(_NAME)
-        if (yield from reader.take(ID_MARKER)):
+        if (yield from reader.take(before_id)):
             yield from reader.run(_NAME)
-        yield from reader.take(ARGUMENTS_MARKER)
+        yield from reader.take(before_arguments)
         return (yield from self._streamed_arguments(name, format))
 
     def _object_call(self, format: CallFormat) -> Waiting[bool]:
@@ -211,7 +294,7 @@ class ReplyParser:
         if name not in self.expected.names or not (yield from self._reader.sees("{")):
             return False
         self._announce(name)
-        self.calls_are_whole &= yield from self._reader.json(self._argue, *_stops(format))
+        self.calls_are_whole &= yield from self._reader.json(self._argue, *format.markers)
         return True
 
     def _held_arguments(self, format: CallFormat) -> Waiting[str | None]:
@@ -219,12 +302,7 @@ class ReplyParser:
         reader = self._reader
         if not (yield from reader.sees("{")):
             return (yield from self._string())
-        if reader.at < self._held_end:  # inside others that came to nothing: each such call would read them again
-            return None
-        pieces: list[str] = []
-        is_closed = yield from reader.json(pieces.append, *_stops(format))
-        self._held_end = reader.at
-        return "".join(pieces) if is_closed else None
+        return (yield from reader.held_json(*format.markers))
 
     def _close_object(self) -> Waiting[None]:
         """Whatever else follows the arguments is left to be content."""
@@ -267,6 +345,5 @@ class ReplyParser:
             self._events.append(Arguments(self.call_count - 1, text))
 
 
-def _stops(format: CallFormat) -> list[str]:
-    """These end arguments whose brackets were never closed."""
-    return [marker for marker in format.markers if len(marker) > 1]
+def _separator(format: CallFormat) -> str:
+    return (format.separator or "").strip()

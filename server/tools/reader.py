@@ -28,6 +28,7 @@ class Reader:
         self.length = 0
         self.ended = False
         self._text = StringIO()  # adding to a string would copy it for each token
+        self._held_end = 0
 
     def add(self, text: str, last: bool) -> None:
         self._text.seek(self.length)
@@ -47,12 +48,18 @@ class Reader:
             yield
         return True
 
+    def skip(self, wanted: str) -> Waiting[bool]:
+        """Pass over `wanted`, if it comes next."""
+        found = yield from self.sees(wanted)
+        self.at += len(wanted) * found
+        return found
+
     def take(self, wanted: str) -> Waiting[bool]:
         """Pass over `wanted` and any whitespace before it, or stay put."""
         start = self.at
         yield from self.run()
-        found = yield from self.sees(wanted)
-        self.at = self.at + len(wanted) if found else start
+        if not (found := (yield from self.skip(wanted))):
+            self.at = start
         return found
 
     def run(self, repeated: re.Pattern[str] = _SPACES) -> Waiting[str]:
@@ -118,6 +125,15 @@ class Reader:
             depth += (character in "[{") - (character in "]}")
             if not depth and not quoted:
                 return True
+
+    def held_json(self, *stops: str) -> Waiting[str | None]:
+        """The same, for a caller who may go back. None if it did not close."""
+        if self.at < self._held_end:  # inside another that came to nothing: each such try would read it again
+            return None
+        pieces: list[str] = []
+        is_closed = yield from self.json(pieces.append, *stops)
+        self._held_end = self.at
+        return "".join(pieces) if is_closed else None
 
     def _read(self, start: int, count: int) -> str:
         self._text.seek(start)

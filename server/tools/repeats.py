@@ -18,7 +18,10 @@ class UntilRepeat(Detokenizer):
     def __init__(self, tokenizer: Tokenizer, options: TextOptions, prompt: Sequence[int], expected: Expected) -> None:
         super().__init__(tokenizer, options, prompt)
         assert expected.calls
-        self._ending = expected.calls.tail + expected.calls.closer
+        format = expected.calls
+        self._ending = format.tail + format.closer
+        if format.notation and not format.notation.closer:  # only the next tag has shown that the arguments end
+            self._ending = self._ending.removeprefix(format.tail.strip() or format.closer)
         self._parser = ReplyParser(expected)
         self._calls: dict[str, Any] = {}  # a trie of names and arguments; only a whole call ends in a leaf
         self._node = self._calls

@@ -44,22 +44,24 @@ TEMPLATES = {
 }
 
 
-def write_text_files(folder, source):
+def write_text_files(folder, source, special=()):
     tokenizer = byte_tokenizer()
     tokenizer.add_special_tokens(SPECIAL)
     tokenizer.add_tokens(ADDED)
+    tokenizer.add_special_tokens(list(special))
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": "<eos>", "chat_template": source}))
     return folder
 
 
-def served_model(folder, source, **settings):
+def served_model(folder, source, special=(), **settings):
     """The front end's view of a model. It has no weights."""
     source = TEMPLATES.get(str(source), source)
     shape = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
-    config = {"architectures": ["LlamaForCausalLM"], "vocab_size": 256 + len(ID), "max_position_embeddings": 4096}
+    size = 256 + len(ID) + len(special)
+    config = {"architectures": ["LlamaForCausalLM"], "vocab_size": size, "max_position_embeddings": 4096}
     (folder / "config.json").write_text(json.dumps(config | shape))
-    return ServedModel(ModelSettings(**settings), write_text_files(folder, source))
+    return ServedModel(ModelSettings(**settings), write_text_files(folder, source, special))
 
 
 def tool(name, parameters=None, **more):

@@ -148,9 +148,9 @@ class Replies:
             return False
         return True
 
-    def wander(self, rng):
-        matcher, ids, favoured = self._matcher(), [], {*ID.values(), *self._model.tokenizer.encode("{;")}
-        while ids[-1:] != [EOS]:
+    def wander(self, rng, likely=(*ID, "{", ";")):
+        matcher, ids, favoured = self._matcher(), [], {EOS, *self._model.tokenizer.encode("".join(likely))}
+        while not ids or ids[-1] not in self._model.eos_ids:
             (choices,) = allowed(matcher, vocab=self._model.config.vocab_size)
             markers = [id for id in choices if id in favoured]
             ids.append(rng.choice(markers if markers and rng.random() < 0.4 else choices))

@@ -1,0 +1,39 @@
+"""The published templates and tokenizers of small models, against what transformers makes of them."""
+
+from datetime import datetime
+from pathlib import Path
+
+import pytest
+from huggingface_hub import snapshot_download
+from transformers import AutoTokenizer
+
+from engine.settings import ModelSettings
+from server.model import ServedModel
+from server.tools import formats
+from tests.server.tools.test_dialects import ASK, HISTORY, request
+
+_SIZE, _PING = '{"name": "size", "arguments": {"n": 3}}', '{"name": "ping", "arguments": {}}'
+_TAGGED = f"<tool_call>\n{_SIZE}\n</tool_call>\n<tool_call>\n{_PING}\n</tool_call>"
+
+
+@pytest.mark.parametrize(
+    ("name", "calls", "reasoning", "written"),
+    [
+        ("HuggingFaceTB/SmolLM3-3B", formats.HERMES, formats.THINK, _TAGGED),
+        ("ibm-granite/granite-4.0-350m", formats.HERMES, None, _TAGGED),
+        ("ibm-granite/granite-3.1-1b-a400m-instruct", formats.GRANITE, None, f"<|tool_call|>[{_SIZE}, {_PING}]"),
+    ],
+    ids=["smollm3", "granite4", "granite3"],
+)
+def test_the_prompt_is_the_templates_own(name, calls, reasoning, written):
+    folder = Path(snapshot_download(name, allow_patterns=["*.json", "*.jinja"]))
+    model = ServedModel(ModelSettings(), folder)
+    assert (model.dialect.calls, model.dialect.reasoning, model.dialect.built_in) == (calls, reasoning, False)
+    ours = request(messages=HISTORY, chat_template_kwargs={"strftime_now": "2025-01-31"})
+    theirs = AutoTokenizer.from_pretrained(folder).apply_chat_template(
+        [ASK, {"role": "assistant", "content": written}, *HISTORY[2:]],
+        tools=[tool.for_template() for tool in ours.tools],
+        add_generation_prompt=True,
+        strftime_now=datetime(2025, 1, 31).strftime,
+    )
+    assert model.chat_encoder.encode(ours.text(model)) == theirs["input_ids"]
