@@ -19,6 +19,10 @@ Config = dict[str, Any]
 
 _NAMES = tuple(f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))  # in the order of ids
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+_AS_SAVED = (  # for these model types, transformers takes tokenizer.json as it is
+    *("mistral", "mixtral", "gpt_bigcode", "glm4_moe", "minimax_m2", "olmo2", "olmo3", "phi3"),
+    *("granite", "granitemoe", "granitemoehybrid", "granitemoeshared"),
+)
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _QWEN_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|" + _SPACES
 _LEAD, _UPPER, _LOWER = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
@@ -143,7 +147,7 @@ def _class_name(saved: Tokenizer, config: Config, model: Config) -> str:
         return {"qwen2": "Qwen2", "qwen3": "Qwen2", "qwen3_moe": "Qwen2", "gpt2": "GPT2"}.get(str(family), "")
     if config.get("auto_map"):
         return name
-    if family in ("qwen2", "mistral", "gpt_bigcode"):
+    if family == "qwen2" or family in _AS_SAVED:
         return "Qwen2" if family == "qwen2" else ""
     return "" if name == "Llama" and "ByteLevel" in f"{saved.pre_tokenizer}{saved.decoder}" else name
 

@@ -93,6 +93,15 @@ CASES = {  # the tokenizer.json, the model's type, its tokenizer_config.json, an
     "neox": (write_bytes_level, "llama", {"tokenizer_class": "GPTNeoXTokenizerFast"}, {}),
     "t5": (write_unigram, "llama", {"tokenizer_class": "T5Tokenizer", "extra_ids": 0}, {}),
 }
+CASES |= {
+    f"{family} with the wrong class": (write_bytes_level, family, {"tokenizer_class": "GPT2Tokenizer"}, {})
+    for family in (
+        *("granite", "granitemoe", "granitemoehybrid", "granitemoeshared", "olmo2", "olmo3", "phi3"),
+        "glm4_moe",
+        "minimax_m2",
+        "mixtral",
+    )
+}
 
 
 def write_case(folder, name):
