@@ -1,13 +1,13 @@
 """The published templates and tokenizers of small models, against what transformers makes of them."""
 
 from datetime import datetime
-from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
-from huggingface_hub import snapshot_download
 from transformers import AutoTokenizer
 
 from engine.settings import ModelSettings
+from engine.weights.files import model_folder
 from server.model import ServedModel
 from server.tools import formats
 from tests.server.tools.test_dialects import ASK, HISTORY, request
@@ -25,8 +25,11 @@ _TAGGED = f"<tool_call>\n{_SIZE}\n</tool_call>\n<tool_call>\n{_PING}\n</tool_cal
     ],
     ids=["smollm3", "granite4", "granite3"],
 )
-def test_the_prompt_is_the_templates_own(name, calls, reasoning, written):
-    folder = Path(snapshot_download(name, allow_patterns=["*.json", "*.jinja"]))
+def test_the_prompt_is_the_templates_own(monkeypatch, name, calls, reasoning, written):
+    monkeypatch.setattr(
+        "transformers.utils.chat_template_utils.datetime", SimpleNamespace(now=lambda: datetime(2025, 1, 31))
+    )
+    folder = model_folder(name, weights=False)
     model = ServedModel(ModelSettings(), folder)
     assert (model.dialect.calls, model.dialect.reasoning, model.dialect.built_in) == (calls, reasoning, False)
     ours = request(messages=HISTORY, chat_template_kwargs={"strftime_now": "2025-01-31"})
@@ -34,6 +37,5 @@ def test_the_prompt_is_the_templates_own(name, calls, reasoning, written):
         [ASK, {"role": "assistant", "content": written}, *HISTORY[2:]],
         tools=[tool.for_template() for tool in ours.tools],
         add_generation_prompt=True,
-        strftime_now=datetime(2025, 1, 31).strftime,
     )
     assert model.chat_encoder.encode(ours.text(model)) == theirs["input_ids"]
