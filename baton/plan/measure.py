@@ -1,6 +1,7 @@
 """Makes a cost model by measuring this machine."""
 
 import gc
+import math
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
@@ -20,7 +21,6 @@ from engine.machine.cores import usable_cores
 from engine.machine.memory import available_memory
 from engine.settings import Settings
 from engine.spec.choose import choose_drafter
-from engine.weights.checkpoint import Checkpoint
 from engine.weights.files import model_folder
 
 _CONTEXT_LENGTH = 2048
@@ -48,7 +48,7 @@ def measure(settings: Settings, seconds: float, progress: Callable[[float], obje
         shapes = choose_shapes(replace(limits, rows=min(limits.rows, _CPU_ROWS)) if on_cpu else limits)
         one_thread = device.name.startswith("cpu") and threads == 1
         timings = time_shapes(engine, shapes, seconds, one_thread, lambda done: progress(0.15 + 0.85 * done))
-        target = fit_target(engine, timings, int(Checkpoint(folder).numbers * device.weight_bytes))
+        target = fit_target(engine, timings, int(sum(map(math.prod, config.shapes.values())) * device.weight_bytes))
         draft_bytes = int(sum(each.numbers for each in source.checkpoints) * device.weight_bytes)
         drafter = fit_drafter(engine, timings, draft_bytes) if settings.speculation.speculative_algorithm else None
         host, transfer = time_host(engine, shares_core=on_cpu and threads >= cores), time_transfer(engine)

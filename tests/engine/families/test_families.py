@@ -62,6 +62,15 @@ def test_a_reply_is_the_same_however_it_is_computed(name, written):
 
 
 @pytest.mark.slow
+def test_int8_is_near_and_exact(name, written):
+    folder, int8 = written(name), {"quantization": "int8"}
+    truth = theirs(folder, torch.float32)
+    error, yardstick = ((each - truth).abs().mean() for each in (ours(folder, **int8), theirs(folder, torch.bfloat16)))
+    assert (ours(folder) - truth).abs().mean() < error < 4 * yardstick  # int8 keeps about two bits fewer
+    assert replies_of(folder, JOBS, **int8, chunked_prefill_size=7) == replies_of(folder, JOBS, **int8)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "flags",
     [("--tp-size", 2), ("--prefill-tp-size", 2, "--dp-size", 2, "--enable-dp-attention")],

@@ -11,6 +11,8 @@ from engine.request import SamplingParams
 from tests.checkpoints import VOCAB, edit_config, random_weight, tiny_family
 from tests.engine.spec.test_heads import STEPS, record_drafts, refusal
 from tests.engines import generate, mixed_jobs, replies_of, running
+from tests.fleet import Fleet
+from tests.served import ALL_REMOTE, as_flags, assert_same_bits, served
 
 DEPTH, WIDTH = 2, 48
 SHAPES = {"eh_proj": (WIDTH, 2 * WIDTH), "embed_tokens": (VOCAB, WIDTH), "shared_head.head": (VOCAB, WIDTH)}
@@ -72,3 +74,13 @@ def test_it_changes_no_reply(glm):
 def test_a_checkpoint_without_enough_layers_is_refused(glm, tiny):
     assert "no multi-token prediction layers" in refusal(tiny, {"speculative_algorithm": "NEXTN"})
     assert "has 3 layers" in refusal(glm.folder, {"speculative_algorithm": "NEXTN", "speculative_num_steps": 4})
+
+
+@pytest.mark.slow
+def test_it_drafts_the_same_in_a_fleet_of_divided_workers(glm):
+    jobs, settings = mixed_jobs(count=8, new_tokens=14), {"speculative_algorithm": "NEXTN", "speculative_num_steps": 2}
+    one_rank = replies_of(glm.folder, jobs, **settings)
+    with Fleet(glm.folder, *ALL_REMOTE, "--tp-size", 2, *as_flags(settings)) as fleet:
+        infos = served(fleet, jobs)
+    assert_same_bits(infos, one_rank)
+    assert [info["spec_accept_token_num"] for info in infos] == [each.stats.accepted_tokens for each in one_rank]
