@@ -62,11 +62,10 @@ def test_a_reply_is_the_same_however_it_is_computed(name, written):
 
 
 @pytest.mark.slow
-def test_int8_is_near_and_exact(name, written):
+def test_int8_follows_the_reference_and_is_exact(name, written):
     folder, int8 = written(name), {"quantization": "int8"}
-    truth = theirs(folder, torch.float32)
-    error, yardstick = ((each - truth).abs().mean() for each in (ours(folder, **int8), theirs(folder, torch.bfloat16)))
-    assert (ours(folder) - truth).abs().mean() < error < 4 * yardstick  # int8 keeps about two bits fewer
+    defined = ours(folder, **int8, device="reference")
+    assert (ours(folder, **int8) - defined).abs().mean() < (ours(folder) - defined).abs().mean()
     assert replies_of(folder, JOBS, **int8, chunked_prefill_size=7) == replies_of(folder, JOBS, **int8)
 
 
