@@ -40,6 +40,11 @@ def flag_for(option: Option, hidden: bool) -> Flag:
 
 
 def read_flags(command: str, arguments: list[str], flags: list[Any], epilog: str = "", **more: Any) -> click.Context:
+    names = {name: each for each in flags for name in each.opts}
+    for word, value in zip(arguments, [*arguments[1:], "--"], strict=False):  # click would take a flag for a value
+        flag = names.get(word := word.replace("_", "-"))
+        if flag and flag.flag_value != "true" and re.match(r"-[-a-z][^\s=]*(=|$)", value):
+            raise LaunchError(f"{word}: expected one argument")  # as in `--config $UNSET --api-key=KEY`
     try:
         context = click.Command(command, params=flags, help=description_of(command), epilog=epilog).make_context(
             f"baton {command}",
@@ -53,14 +58,9 @@ def read_flags(command: str, arguments: list[str], flags: list[Any], epilog: str
     except click.exceptions.Exit:
         sys.exit()
     except click.BadOptionUsage as error:
-        raise LaunchError(f"{error.option_name}: expected one argument") from None
-    for name, text in context.params.items():
-        if text in arguments and re.match(r"-[-a-z]\S*$", text):  # as in `--api-key $UNSET --fresh`
-            raise LaunchError(f"{flag_of(name)}: expected one argument")
+        raise LaunchError(f"{error.option_name} takes no value") from None
     if context.args:
-        raise LaunchError(
-            _complaint(first_word(context.args[0]), context.params, [name for each in flags for name in each.opts])
-        )
+        raise LaunchError(_complaint(first_word(context.args[0]), context.params, [*names]))
     return context
 
 

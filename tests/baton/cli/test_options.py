@@ -157,6 +157,11 @@ def test_a_key_file_reads_the_same_however_it_was_saved(tmp_path: Path, content:
     [
         (["--api-key", ""], "", "--api-key is empty"),
         (["--api-key", "--fresh"], "", "--api-key: expected one argument"),
+        (["--api-key", "-h"], "", "--api-key: expected one argument"),
+        (["--config", f"--api-key={KEY}"], "", "--config: expected one argument"),
+        (["--config", f"--api_key={KEY} x"], "", "--config: expected one argument"),
+        (["--tp_size", f"--api-key={KEY}", "--tp-size", "1"], "", "--tp-size: expected one argument"),
+        ([f"--help={KEY}"], "", "--help takes no value"),
         (["--api-key-file", ""], "", "--api-key-file is empty"),
         (["--api-key", "a", KEY], "", "unexpected argument"),
         ([f"--api-key {KEY}"], "", "unknown flag --api-key"),
