@@ -41,8 +41,9 @@ class Child:
             descriptors = [reports.fileno(), lifeline.fileno(), *(each.fileno() for each in sockets)]
             server.request([*preload, target.partition(":")[0]], folder, descriptors)
         self._server = server.process
+        call = [name, target, msgspec.to_builtins(arguments), environment(), os.readlink("/proc/self/cwd")]
         with suppress(OSError):  # the server has died, which shows as this child's end
-            self._reports.send_bytes(json.dumps([name, target, msgspec.to_builtins(arguments), environment()]).encode())
+            self._reports.send_bytes(json.dumps(call).encode())
 
     def fileno(self) -> int:
         """Readable when there is news."""

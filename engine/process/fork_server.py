@@ -19,7 +19,7 @@ import subprocess
 import sys
 import threading
 import traceback
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from importlib import import_module
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
@@ -41,11 +41,9 @@ class ForkServer:
 
     def request(self, modules: list[str], folder: str, descriptors: list[int]) -> None:
         def send(requests: socket.socket) -> None:
-            inherited = [requests.fileno(), here, 1, 2]
-            socket.send_fds(requests, [json.dumps([modules, folder]).encode()], inherited + descriptors)
+            socket.send_fds(requests, [json.dumps([modules, folder]).encode()], [*descriptors, requests.fileno(), 1, 2])
 
-        with self._lock, ExitStack() as cleanup:
-            cleanup.callback(os.close, here := os.open(".", os.O_PATH))
+        with self._lock:
             try:
                 send(self.requests or self._start())
             except ConnectionError:
@@ -112,7 +110,7 @@ def serve(descriptor: int) -> None:
         message, descriptors, _, _ = socket.recv_fds(requests, 1 << 16, 64)
         if not message:
             break
-        (modules, folder), reports = json.loads(message), Connection(descriptors.pop(4))
+        (modules, folder), reports = json.loads(message), Connection(descriptors.pop(0))
         folders.add(folder)
         try:
             for module in modules:
@@ -138,8 +136,8 @@ def serve(descriptor: int) -> None:
     os._exit(0)  # taking torch down in order takes most of a second
 
 
-def _be_a_child(reports: Connection, requests: int, here: int, out: int, err: int, lifeline: int, *more: int) -> None:
-    code = 1
+def _be_a_child(reports: Connection, lifeline: int, *descriptors: int) -> None:
+    code, (*more, requests, out, err) = 1, descriptors
     try:
         # The kernel kills this process, even stopped or wedged, once its parent writes to this pipe or closes it.
         fcntl.fcntl(lifeline, fcntl.F_SETOWN, os.getpid())
@@ -148,10 +146,11 @@ def _be_a_child(reports: Connection, requests: int, here: int, out: int, err: in
         if wait([lifeline], 0):
             return
         os.setpgid(0, 0)
-        os.fchdir(here)
         os.dup2(out, 1)
         os.dup2(err, 2)
-        name, target, arguments, variables = json.loads(reports.recv_bytes())
+        name, target, arguments, variables, here = json.loads(reports.recv_bytes())
+        with suppress(OSError):  # `sudo -u` may start a command in a folder that it cannot enter
+            os.chdir(here)
         _set_name(name)
         _report(reports, pid=os.getpid())
         os.environ.clear()

@@ -142,6 +142,16 @@ def test_a_script_needs_no_main_guard_and_its_folder_shadows_nothing(tmp_path):
     assert (once, ended) == (b"once", b"True") and not psutil.pid_exists(int(server))
 
 
+@pytest.mark.parametrize("spoil", ["os.chmod('.', 0)", "os.rmdir(os.getcwd())"])
+def test_the_working_folder_may_be_closed_or_gone(tmp_path, spoil):
+    script = f"import os; from engine.process.child import Child; {spoil}; child = Child('child', 'os:getpid')\n"
+    script += "print(child.has_ended(within=60), child.cause)"
+    as_a_user = [] if os.getuid() else ["setpriv", "--bounding-set=-dac_override,-dac_read_search", "--inh-caps=-all"]
+    (folder := tmp_path / "folder").mkdir()
+    said = subprocess.check_output([*as_a_user, sys.executable, "-P", "-c", script], cwd=folder, timeout=90)
+    assert said == b"True exit code 0\n"
+
+
 def test_with_everything_imported_the_server_has_one_thread_and_no_cuda():
     preload = ["tests.engine.process.cuda_spy", *ENGINE_MODULES, "disagg.workers.processes", "disagg.weights.receiver"]
     child = finished(Child("probe", f"{HERE}:threads_and_cuda", preload=preload))
