@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import random
 import weakref
 from contextlib import closing
 
@@ -124,6 +125,33 @@ async def test_many_choices_take_a_rounds_share_at_a_time(service):
             rounds[-1] += 1
     done.set()
     assert [each for each in rounds if each] == [STREAMS_PER_ROUND] * 3
+
+
+@pytest.mark.parametrize("seed", range(20))
+async def test_no_order_of_outputs_and_slow_reads_loses_a_wake_up(service, seed):
+    rng, seen = random.Random(seed), {}
+
+    async def dawdle():
+        for _ in range(rng.choice([0, 0, 1, 3])):
+            await asyncio.sleep(0)
+
+    async def work(record, scores):
+        for ids, reason in [([], None)] * rng.randrange(2) + [([5], None)] * 2 + [([6], "length")]:
+            await dawdle()
+            emit(record, ids, reason, scores=scores if ids and not record.tokens else [])
+
+    async def read(generation):
+        await generation.accepted()
+        async for delta in generation.stream():
+            seen.setdefault(delta.choice.index, []).extend(token.id for token in delta.tokens)
+            await dawdle()
+
+    count = rng.choice([1, 3, STREAMS_PER_ROUND + 3])
+    with await started(service, samples(count, score_from=1)) as generation:
+        records = service.fleet.records
+        tasks = [read(generation), *(work(each, [Token(6, -2.0)] * (each is records[0])) for each in records)]
+        await asyncio.wait_for(asyncio.gather(*rng.sample(tasks, len(tasks))), 20)
+    assert seen == {index: [5, 5, 6] for index in range(count)}
 
 
 async def test_a_closed_generation_is_freed_without_the_collector(service, request):
