@@ -62,7 +62,10 @@ class ModelSettings(SettingsGroup):
     served_model_name: str | None = setting(None, "The name that clients use. Default: the model path.")
     chat_template: str | None = setting(None, "A Jinja file to use instead of the model's chat template.")
     context_length: int | None = setting(
-        None, "Most tokens in a prompt and its reply. Default: the model's, or what the pool holds if less.", low=2
+        None,
+        "Most tokens in a prompt and its reply. Default: the model's, or what the pool holds if less.",
+        aliases=("max_model_len",),
+        low=2,
     )
     tool_call_parser: str | None = setting(None, "Format of the model's tool calls. Default: from its chat template.")
     reasoning_parser: str | None = setting(None, "Format of the model's reasoning. Default: from its chat template.")
@@ -171,13 +174,13 @@ class ParallelSettings(SettingsGroup):
     dp_size: int = setting(
         1,
         "Data-parallel ranks in a worker, each with its own requests and KV.",
-        aliases=("data_parallel_size",),
+        aliases=("data_parallel_size", "dp"),
         low=1,
         high=256,
     )
     enable_dp_attention: bool = setting(False, "Data-parallel ranks share one copy of the MLP or the experts.")
     tp_size: int = setting(
-        1, "Tensor-parallel ranks that share each request.", aliases=("tensor_parallel_size",), low=1, high=256
+        1, "Tensor-parallel ranks that share each request.", aliases=("tensor_parallel_size", "tp"), low=1, high=256
     )
     nnodes: int = setting(1, "Hosts that share this worker's ranks. Each runs `baton worker`.", low=1, high=256)
     node_rank: int = setting(0, "Which of those hosts this is.", low=0)

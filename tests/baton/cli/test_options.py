@@ -93,6 +93,7 @@ def test_a_flag_may_be_spelled_in_any_of_its_ways() -> None:
     flags = "--tensor_parallel_size=2", "--fresh", "--device", "CPU", "--allowed-hosts", '["a", "b"]', "--host=-x"
     expected = Settings.of(tp_size=2, fresh=True, device="cpu", allowed_hosts=["a", "b"], host="-x", dp_size=3)
     assert parse(*flags, BATON_DATA_PARALLEL_SIZE="3") == expected
+    assert parse("--tp", 2, "--dp", 3, "--max-model-len", 99) == Settings.of(tp_size=2, dp_size=3, context_length=99)
     with pytest.raises(LaunchError, match="BATON_DATA_PARALLEL_SIZE must be a whole number"):
         parse(BATON_DATA_PARALLEL_SIZE="x")
     with pytest.raises(LaunchError, match="--port must be between 0 and 65535, got -1"):
