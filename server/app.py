@@ -7,7 +7,6 @@ from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.openapi.utils import get_openapi
-from starlette.exceptions import HTTPException
 
 from server.http.responses import REFUSALS, Json, refusal_of
 from server.http.route import Role, Route, routes_for
@@ -45,6 +44,7 @@ def create_app(service: Service) -> FastAPI:
 
 async def _refuse(request: Request, error: Exception) -> Response:
     response = refusal_of(error).response()
-    if isinstance(error, HTTPException):
-        response.headers.update(error.headers or {})
+    if response.status_code == 405:  # Starlette would name only the methods of the path's first route
+        routes = [each for each in ROUTES if each.path == request.scope["route"].path]
+        response.headers["Allow"] = ", ".join(sorted(method for each in routes for method in each.methods or ()))
     return response

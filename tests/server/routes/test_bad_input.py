@@ -118,6 +118,8 @@ def test_a_huge_body_and_a_wrong_route(fleet: Fleet) -> None:
     assert fleet.http.post(fleet.url + TEXT, content=iter([b" " * MAX_BODY_BYTES, b" "])).status_code == 413  # chunked
     assert send(fleet, "/v2/completions", {})[0] == 404
     assert send(fleet, "/health", {})[0] == 405
+    for path, methods in (("/flush_cache", "GET, POST"), ("/pull_weights", "GET, POST"), ("/v1/models/a/b", "GET")):
+        assert fleet.http.put(fleet.url + path).headers["Allow"] == methods
 
 
 def test_json_may_nest_as_deep_as_the_limit(fleet: Fleet) -> None:
