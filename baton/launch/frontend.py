@@ -10,7 +10,6 @@ from functools import partial
 from pathlib import Path
 
 import uvicorn
-from starlette.types import ASGIApp
 
 from baton.console import Progress, announce
 from baton.launch.network import BACKLOG, raise_file_limit, url_of
@@ -70,14 +69,12 @@ async def run_frontend(
     if not settings.http.api_key and not is_loopback(settings.http.host):
         log.warning("anyone who can reach %s can use this server; --api-key prevents that", settings.http.host)
     listener = placeholder.hand_over()
-    await router.start()
     updater = Updater(router, settings.state, model.config, settings.model.model_path, settings.compute.base_gpu_id)
     service = Service(settings, model, router, Metrics(router.fleet, latencies), updater, launched=not workers.ranks)
-    http = _http_server(Gate(create_app(service), service), service)
+    http = _http_server(service)
     listeners = [listener] + [listener.dup() for _ in range(_ACCEPTS_PER_ROUND - 1)]
     serving = asyncio.create_task(http.serve(listeners))
     status = asyncio.create_task(log_status(router.fleet, service.metrics, settings.observability.status_interval))
-    updater.start()
     try:
         with Progress(model.name) as progress:
             while not (service.launched or stop.received):
@@ -91,18 +88,18 @@ async def run_frontend(
         if not workers.ranks:
             print(f"Requests get a 503 until a worker joins at {router.endpoint}", flush=True)
         while not stop.received and not serving.done():
-            await _supervise(router, workers)
+            await _supervise(service, workers)
         await _finish_open_requests(service, stop, workers)
     finally:
         status.cancel()
         http.should_exit = True
         await updater.close()
-        await router.close()  # ends the open streams, so that the HTTP server need not wait for them
+        router.close()  # ends the open streams, so that the HTTP server need not wait for them
         await serving
 
 
-async def _supervise(router: Router, workers: Supervisor) -> None:
-    workers.supervise(router.fleet.membership.statuses())
+async def _supervise(service: Service, workers: Supervisor) -> None:
+    workers.supervise(service.fleet.membership.statuses())
     await asyncio.sleep(_POLL_SECONDS)
 
 
@@ -116,12 +113,12 @@ async def _finish_open_requests(service: Service, stop: StopSignal, workers: Sup
             "stopping: %d open requests have %g s to finish; a second signal ends them", service.open_exchanges, seconds
         )
     while service.open_exchanges and not stop.urgent and time.monotonic() < deadline:
-        await _supervise(service.router, workers)
+        await _supervise(service, workers)
 
 
-def _http_server(app: ASGIApp, service: Service) -> _HttpServer:
+def _http_server(service: Service) -> _HttpServer:
     config = uvicorn.Config(
-        app,
+        Gate(create_app(service), service),
         http=partial(Connection, service),  # type: ignore[arg-type]
         ws="none",
         lifespan="off",

@@ -32,7 +32,7 @@ class Router:
         state: FileStore,
         observe: Callable[[str, float], object],
     ) -> None:
-        """`tokenizer` is the digest that workers must have."""
+        """It serves on the running loop from here on. `tokenizer` is the digest that workers must have."""
         self._sockets = Sockets(settings)
         self._listener = Listener(self._sockets, endpoint)
         self.endpoint = self._listener.endpoint
@@ -41,22 +41,16 @@ class Router:
         membership = Membership(tokenizer, context_length, settings.worker_timeout)
         self.fleet = Fleet(admission, membership, self._send, state, time.time_ns, observe)
         self.weights = WeightRelay(state.weights, membership, self._send, settings.worker_timeout)
-        self._state = state
-        self._loop: asyncio.AbstractEventLoop | None = None
-        self._timer: asyncio.TimerHandle | None = None
-        self._read_is_due = False
-
-    async def start(self) -> None:
-        self._loop = asyncio.get_running_loop()
+        self._state, self._loop = state, asyncio.get_running_loop()
+        self._is_open, self._read_is_due = True, False
         self._loop.add_reader(self._listener.socket.fileno(), self._read)
         self._tick()
 
-    async def close(self) -> None:
+    def close(self) -> None:
         self.fleet.end_all(Finish("abort", "the server is shutting down"))
-        if self._loop and self._timer:
-            self._loop.remove_reader(self._listener.socket.fileno())
-            self._timer.cancel()
-        self._loop = None
+        self._loop.remove_reader(self._listener.socket.fileno())
+        self._timer.cancel()
+        self._is_open = False
         while self.fleet.control.calls:
             self.fleet.control.calls.popleft().on_done(UpdateFailed("the server is shutting down"))
         if staged := self.weights.staged:
@@ -70,7 +64,7 @@ class Router:
 
         It returns once every rank in service has followed. If it raises UpdateFailed, it has changed nothing.
         """
-        done: asyncio.Future[UpdateFailed | None] = asyncio.get_running_loop().create_future()
+        done: asyncio.Future[UpdateFailed | None] = self._loop.create_future()
 
         def on_done(error: UpdateFailed | None) -> None:
             self._keep_served_file()
@@ -79,7 +73,7 @@ class Router:
             if not done.cancelled():
                 done.set_result(error)
 
-        if self._loop:
+        if self._is_open:
             self.fleet.call(Call(steps, on_done))
         else:
             on_done(UpdateFailed("the server is shutting down"))
@@ -87,25 +81,24 @@ class Router:
             raise error
 
     def _keep_served_file(self) -> None:
-        self.weights.keep(self.fleet.control.state.weights.file if self._loop else None, self._clock())
+        self.weights.keep(self.fleet.control.state.weights.file if self._is_open else None, self._clock())
 
     def _send(self, worker: str, message: wire.Message | wire.Refused) -> bool:
         # ZMQ's descriptor signals edges, and a send can swallow the edge of a message that has come in.
-        if self._loop and not self._read_is_due:
+        if not self._read_is_due:
             self._read_is_due = True
             self._loop.call_soon(self._read)
         return self._listener.send(worker, message)
 
     def _read(self) -> None:
         self._read_is_due = False
-        if self._loop:
+        if self._is_open:
             for sender, frame in self._listener.receive():
                 if message := self.fleet.receive(sender, frame, now := self._clock()):
                     self.weights.receive(sender, message, now)
 
     def _tick(self) -> None:
-        if self._loop:
-            self._timer = self._loop.call_later(wire.HEARTBEAT_SECONDS, self._tick)
-            self._read()
-            self.fleet.tick(self._clock())
-            self._keep_served_file()
+        self._timer = self._loop.call_later(wire.HEARTBEAT_SECONDS, self._tick)
+        self._read()
+        self.fleet.tick(self._clock())
+        self._keep_served_file()

@@ -62,16 +62,12 @@ class Updater:
         self._untold = "the router restarted" if self._control.store.desired.has_buckets else ""
         self._clock = WatchClock()
         self._silence = Silence(settings.bucket_timeout, settings.trainer_timeout, self._clock())
-        self._watcher: asyncio.Task[None] | None = None
         self._turn = asyncio.Lock()  # not held while a bucket arrives: groups may send in any order
         self._calls: set[asyncio.Task[Any]] = set()
-
-    def start(self) -> None:
         self._watcher = asyncio.create_task(self._watch())
 
     async def close(self) -> None:
-        if self._watcher:
-            self._watcher.cancel()
+        self._watcher.cancel()
         await asyncio.gather(*(group.leave("the server is shutting down") for group in self._groups.values()))
         for call in self._calls:
             call.cancel()
