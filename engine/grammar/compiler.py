@@ -21,8 +21,6 @@ from engine.process.child import Child, stop
 from engine.request import Grammar
 from engine.weights.tokenizer import load_tokenizer
 
-__all__ = ["GrammarCompiler", "GrammarError"]
-
 COMPILE_SECONDS = 20.0  #: CPU time to compile a grammar
 QUICK_SECONDS = 1.0  # of CPU time, so that load is never taken for the grammar's fault
 CACHE_BYTES = 256 << 20  #: A worker's cache of grammars

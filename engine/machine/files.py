@@ -28,9 +28,9 @@ def sync_folder(folder: Path) -> None:
 
 
 @contextmanager
-def opened(path: Path | str, flags: int = os.O_RDONLY, folder: int | None = None) -> Iterator[int]:
-    """A descriptor, which may be a folder's. A file that this creates is read-only."""
-    descriptor = os.open(path, flags, 0o400, dir_fd=folder)
+def opened(path: Path | str, flags: int = os.O_RDONLY, folder: int | None = None, mode: int = 0o400) -> Iterator[int]:
+    """A descriptor, which may be a folder's."""
+    descriptor = os.open(path, flags, mode, dir_fd=folder)
     try:
         yield descriptor
     finally:

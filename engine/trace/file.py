@@ -14,6 +14,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from engine.errors import LaunchError
+from engine.machine.files import opened
 
 log = logging.getLogger(__name__)
 
@@ -76,13 +77,10 @@ def prepare_trace(path: str, afresh: bool) -> None:
 
 @contextmanager
 def _opened(path: str) -> Iterator[int]:
-    file = os.open(os.path.expanduser(path), os.O_RDWR | os.O_CREAT, 0o666)
-    try:
+    with opened(os.path.expanduser(path), os.O_RDWR | os.O_CREAT, mode=0o666) as file:
         if not stat.S_ISREG(os.fstat(file).st_mode):
             raise OSError("it is not a regular file")
         yield file
-    finally:
-        os.close(file)
 
 
 def _header_of(file: int) -> bytes:

@@ -9,7 +9,8 @@ import pytest
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
-from engine.grammar.compiler import GrammarCompiler, GrammarError
+from engine.grammar.compiler import GrammarCompiler
+from engine.grammar.errors import GrammarError
 from engine.grammar.spelling import Spelling
 from tests.checkpoints import EOS, byte_tokenizer
 from tests.engine.grammar.schemas import generated_schemas

@@ -9,7 +9,8 @@ from itertools import count
 import psutil
 import pytest
 
-from engine.grammar.compiler import QUICK_SECONDS, GrammarCompiler, GrammarError
+from engine.grammar.compiler import QUICK_SECONDS, GrammarCompiler
+from engine.grammar.errors import GrammarError
 from engine.request import Grammar
 from tests.checkpoints import EOS, VOCAB
 from tests.engine.grammar.support import WAIT_SECONDS, allowed, grammar, ids_of, matcher, matches

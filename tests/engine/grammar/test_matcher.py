@@ -7,7 +7,8 @@ from itertools import count, product
 import pytest
 from tokenizers import Tokenizer, decoders, models
 
-from engine.grammar.compiler import GrammarCompiler, GrammarError
+from engine.grammar.compiler import GrammarCompiler
+from engine.grammar.errors import GrammarError
 from engine.grammar.lark import accepts
 from engine.grammar.libraries import TOKEN_SECONDS
 from engine.grammar.regex import terminal
