@@ -26,7 +26,8 @@ OLD, NEW = Version("default", 0), Version("v1", 1)
 
 
 @pytest.mark.slow
-def test_everything_at_once_loses_no_request_and_changes_no_reply(tmp_path):
+def test_everything_at_once_loses_no_request_and_changes_no_reply(tmp_path, monkeypatch):
+    monkeypatch.setattr("benchmarks.soak.fleet.PATIENCE_SECONDS", 120)  # so a hang is named before pytest's limit
     with soak(tmp_path, None, seed=1) as run:
         run.do_everything_once()
         run.resources.sample()
