@@ -42,13 +42,13 @@ def open_cuda(
 ) -> "CudaDevice":
     if interpreted:
         return CudaDevice(Interpreter(), dtype)
-    index, sharers = seat(settings, parallel, torch.cuda.device_count())
+    index, sharers = choose_gpu(settings, parallel, torch.cuda.device_count())
     device = CudaDevice(gpu := Gpu(index), dtype)
     device.own_memory = gpu.memory, sharers
     return device
 
 
-def seat(settings: ComputeSettings, parallel: ParallelSettings, gpus: int) -> tuple[int, int]:
+def choose_gpu(settings: ComputeSettings, parallel: ParallelSettings, gpus: int) -> tuple[int, int]:
     """This rank's GPU, and how many ranks use it. The caller has added its number on this host to `base_gpu_id`."""
     if (ranks := parallel.group_size // parallel.nnodes) > gpus:
         raise LaunchError(f"{ranks} ranks that share a model need a GPU each, but there are {gpus}")

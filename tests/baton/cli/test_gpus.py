@@ -42,13 +42,15 @@ def defaults_of(settings):
     ],
 )
 def test_each_rank_gets_a_gpu_of_its_own(monkeypatch, count, flags, roles):
-    from engine.device.cuda import seat  # not as tests are collected: triton must first hear of its interpreter
+    from engine.device.cuda import choose_gpu  # late, since triton must first hear of its interpreter
 
     settings = parsed(monkeypatch, count, flags)
     workers = workers_on_one_host(settings)
     assert [each.fleet.disaggregation_mode for each in workers] == roles
     taken = [
-        seat(each.compute, each.parallel, count)[0] + rank for each in workers for rank in range(each.parallel.ranks)
+        choose_gpu(each.compute, each.parallel, count)[0] + rank
+        for each in workers
+        for rank in range(each.parallel.ranks)
     ]
     assert len(set(taken)) == len(taken) and max(taken) < count
     assert (settings.compute.device, *defaults_of(settings)) == ("cuda", 0.9, 2048)

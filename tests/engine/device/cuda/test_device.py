@@ -10,7 +10,7 @@ import torch
 
 from engine.device import open_device
 from engine.device.buffers import INT, REAL
-from engine.device.cuda import seat
+from engine.device.cuda import choose_gpu
 from engine.errors import LaunchError
 from engine.request import Grammar, SamplingParams
 from engine.settings import ComputeSettings, ParallelSettings
@@ -50,13 +50,13 @@ def test_what_cannot_run_says_why(monkeypatch):
 
 
 def test_each_rank_has_its_own_gpu_unless_there_is_only_one():
-    assert seat(ComputeSettings(base_gpu_id=3), ParallelSettings(workers_per_host=4), gpus=1) == (0, 4)
-    assert seat(ComputeSettings(base_gpu_id=3), ParallelSettings(workers_per_host=4, tp_size=2), gpus=4) == (3, 1)
-    assert seat(ComputeSettings(base_gpu_id=1), ParallelSettings(tp_size=4, nnodes=2), gpus=2) == (1, 1)
+    assert choose_gpu(ComputeSettings(base_gpu_id=3), ParallelSettings(workers_per_host=4), gpus=1) == (0, 4)
+    assert choose_gpu(ComputeSettings(base_gpu_id=3), ParallelSettings(workers_per_host=4, tp_size=2), gpus=4) == (3, 1)
+    assert choose_gpu(ComputeSettings(base_gpu_id=1), ParallelSettings(tp_size=4, nnodes=2), gpus=2) == (1, 1)
     with pytest.raises(LaunchError, match="needs GPU 2, but there are 2"):
-        seat(ComputeSettings(base_gpu_id=2), ParallelSettings(), gpus=2)
+        choose_gpu(ComputeSettings(base_gpu_id=2), ParallelSettings(), gpus=2)
     with pytest.raises(LaunchError, match="need a GPU each"):
-        seat(ComputeSettings(), ParallelSettings(tp_size=2), gpus=1)
+        choose_gpu(ComputeSettings(), ParallelSettings(tp_size=2), gpus=1)
 
 
 def test_the_cpu_device_needs_no_triton(tiny):
