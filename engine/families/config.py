@@ -35,16 +35,20 @@ ARCHITECTURES: dict[str, Callable[[Keys], ModelSpec]] = {
     "Qwen3MoeForCausalLM": qwen.qwen3_moe,
     "SmolLM3ForCausalLM": smollm.smollm3,
 }
+# These have the tensors of Llama or OLMo 2, so a file that names that architecture would load and be wrong.
+# transformers goes by the model's type.
+_LOOKALIKES = {"granite": "GraniteForCausalLM", "olmo3": "Olmo3ForCausalLM", "smollm3": "SmolLM3ForCausalLM"}
 
 
 def load_config(folder: Path) -> ModelSpec:
     raw = read_json(folder / "config.json")
-    guess = f"{str(raw.get('model_type', '')).removesuffix('_text').title().replace('_', '')}ForCausalLM"
+    kind, task = str(raw.get("model_type", "")), "ForConditionalGeneration" if raw.get("text_config") else "ForCausalLM"
+    guess = kind.removesuffix("_text").title().replace("_", "") + task
     named = raw.get("architectures") or [next((each for each in ARCHITECTURES if each.lower() == guess.lower()), guess)]
     if not isinstance(named, list) or str(named[0]) not in ARCHITECTURES:
         known = ", ".join(ARCHITECTURES)
         raise LaunchError(f"the architecture {named} of {folder} is not supported; these are: {known}")
-    return parse_config(raw, named[0], read_optional_json(folder / "generation_config.json"))
+    return parse_config(raw, _LOOKALIKES.get(kind, named[0]), read_optional_json(folder / "generation_config.json"))
 
 
 def parse_config(raw: dict[str, Any], architecture: str, generation: dict[str, Any] | None = None) -> ModelSpec:

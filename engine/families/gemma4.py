@@ -16,11 +16,13 @@ from engine.parts.part import Part
 from engine.parts.scale import Scale
 from engine.parts.spec import Layer, ModelSpec
 
+_ROPES = {FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25}}
+
 
 def gemma4(keys: Keys) -> ModelSpec:
     take_defaults(keys)
     keys.default(vocab_size=262144, num_hidden_layers=30, sliding_window=512)
-    keys.default(rope_parameters={FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25}})
+    keys.raw["rope_parameters"] = keys.get("rope_parameters", _ROPES)
     keys.only("use_bidirectional_attention", "vision")  # among an image's tokens alone
     hidden, vocab_size, attentions, table = keys.size("hidden_size"), keys.size("vocab_size"), _attentions(keys), None
     if size := keys.count("hidden_size_per_layer_input", 256):

@@ -13,7 +13,8 @@ _YARN = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_p
 
 
 def gpt_oss(keys: Keys) -> ModelSpec:
-    keys.default(rope_theta=150000.0, rope_parameters=_YARN, rms_norm_eps=1e-5, sliding_window=128)
+    keys.raw["rope_parameters"] = keys.get("rope_parameters", _YARN)
+    keys.default(rope_theta=150000.0, rms_norm_eps=1e-5, sliding_window=128)
     keys.default(head_dim=64, num_key_value_heads=8, attention_bias=True, num_experts_per_tok=4)
     rope, size = read_rope(keys), keys.size("intermediate_size")
     gating = Gating(keys.positive("swiglu_alpha", 1.702), limit=keys.positive("swiglu_limit", 7), shift=1.0)

@@ -18,13 +18,17 @@ _NUMBERS: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
     "longrope": (("factor",), ("attention_factor",)),
 }
 _OTHERS = {"yarn": ("apply_yarn_scaling", "finetuned"), "longrope": ("short_factor", "long_factor")}
-_COMMON = "rope_type", "type", "rope_theta", "original_max_position_embeddings", "partial_rotary_factor"
+_ORIGINAL = "original_max_position_embeddings"
+_COMMON = "rope_type", "type", "rope_theta", _ORIGINAL, "partial_rotary_factor"
 
 
 def stated_rope(keys: Keys) -> dict[str, Any]:
     theta = keys.object("rope_parameters").get("rope_theta") or keys.get("rope_theta") or 10000.0
     stated = keys.object("rope_scaling") or keys.object("rope_parameters")
-    return {"rope_theta": theta} | {key: value for key, value in stated.items() if value is not None}
+    stated = {"rope_theta": theta} | {key: value for key, value in stated.items() if value is not None}
+    if stated.get("rope_type", stated.get("type")) in ("llama3", "yarn", "longrope") and keys.get(_ORIGINAL):
+        stated[_ORIGINAL] = keys.get(_ORIGINAL)  # where Phi-3 and its conversions keep it; it wins in transformers
+    return stated
 
 
 def read_rope(keys: Keys, stated: dict[str, Any] | None = None, partial: bool = False) -> Rope:
@@ -45,8 +49,8 @@ def read_rope(keys: Keys, stated: dict[str, Any] | None = None, partial: bool = 
         given.needs("rope_theta", "more than 1")
     if (fraction := given.positive("partial_rotary_factor", 1.0)) > 1:
         given.needs("partial_rotary_factor", "at most 1")
-    original = given.size("original_max_position_embeddings", positions)
-    if kind == "longrope" or (kind == "yarn" and "original_max_position_embeddings" in given.raw):
+    original = given.size(_ORIGINAL, positions)
+    if kind == "longrope" or (kind == "yarn" and _ORIGINAL in given.raw):
         given.default(factor=positions / original)
     if not given.get("apply_yarn_scaling", True):
         given.default(attention_factor=1.0)
