@@ -51,6 +51,7 @@ def run(monkeypatch, out, *flags, gpu="some GPU"):
     return end.value.code
 
 
+@pytest.mark.slow
 def test_a_stage_that_fails_crashes_or_hangs_stops_no_other(tmp_path, monkeypatch, capsys):
     (tmp_path / "sitecustomize.py").write_text(STAGES)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))

@@ -26,6 +26,7 @@ def expected(model):
     return replies_of(model, JOBS, max_total_tokens=32768)
 
 
+@pytest.mark.slow
 def test_a_request_that_kills_its_workers_fails_alone(model, expected):
     with Fleet(model, "--prefill-workers", 0, env=planted("poison")) as fleet, ThreadPoolExecutor(1) as pool:
         neighbours = pool.submit(served, fleet, JOBS)

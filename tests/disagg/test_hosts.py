@@ -104,6 +104,7 @@ def test_a_partition_in_the_middle_of_a_transfer_loses_no_request_and_leaks_no_p
     site.assert_serves_exactly_through_prefill()
 
 
+@pytest.mark.slow
 def test_a_decode_worker_cut_off_from_the_router_loses_no_stream(site):
     router, network, job = site.router, site.network, ([1, 2, 3], SamplingParams(max_new_tokens=3000, seed=2))
     (expected,) = replies_of(site.model, [job])

@@ -71,6 +71,7 @@ def test_health_answers_during_a_download(temp: Path) -> None:
             assert response.status_code == 503 and "starting" in response.json()["error"]["message"]
 
 
+@pytest.mark.slow
 def test_a_frozen_worker_is_killed_and_restarted_but_one_that_wakes_soon_rejoins(tiny: Path) -> None:
     with Fleet(tiny, "--prefill-workers", 0, "--worker-timeout", 1) as fleet:
         worker = psutil.Process(fleet.workers()[0]["pid"])

@@ -143,6 +143,7 @@ def test_another_card_takes_its_figures(capsys):
 @pytest.mark.parametrize(
     ("network", "advice", "prefill_workers"), [([], "disaggregate", 1), (["--network-gbit-s", "1"], "colocate", 0)]
 )
+@pytest.mark.slow
 def test_it_recommends_either_kind_of_fleet(capsys, network, advice, prefill_workers):
     load = "requests: 20\nrate: 1\ninput_tokens: 2000\noutput_tokens: 200\nttft_ms: 3000\ngap_ms: 40"
     Path("c.yaml").write_text(

@@ -87,6 +87,7 @@ def test_nodes_that_differ_say_so(fleet, tmp_path, change, reason):
         assert reason in first.log() + second.log()
 
 
+@pytest.mark.slow
 def test_torchrun_starts_the_ranks_of_one_worker(fleet, tiny):
     host, port = free_address().split(":")
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node", 2, "--master-addr", host, "--master-port", port]

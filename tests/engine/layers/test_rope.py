@@ -51,6 +51,7 @@ def rope_of(parameters):
     return parse_config(SHAPE | {"rope_parameters": parameters}, "LlamaForCausalLM").attention.rope
 
 
+@pytest.mark.slow
 def test_the_tables_are_the_same_where_the_host_libraries_have_no_vector_code():
     here = {name: rotation_table(rope_of(each), 128, 4096).numpy() for name, each in ROPES.items()}
     here = {name: hashlib.sha256(table.data).hexdigest()[:16] for name, table in here.items()}

@@ -118,6 +118,7 @@ def test_the_default_limit_leaves_room_for_ordinary_use():
     assert is_watched(16, 10, top_logprobs=20)
 
 
+@pytest.mark.slow
 def test_samples_share_one_scoring_of_their_prompt(fleet):
     def run(salt, n, tokens):
         before = fleet.metric("baton_prefill_tokens_total")

@@ -107,6 +107,7 @@ def frozen_packer(files, size):
             process.kill()
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(120)
 @pytest.mark.parametrize("fate", ["killed", "thawed"])
 def test_a_packer_that_stops_half_way_harms_nobody_and_leaves_nothing(files, fate):

@@ -35,7 +35,7 @@ def compiled(capability, *settings):
 
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("capability", INSTRUCTIONS)
-@pytest.mark.slow_except("^90")
+@pytest.mark.slow
 def test_every_kernel_compiles_without_spills_and_all_tiles_use_one_tensor_core_instruction(capability):
     kernels = compiled(capability)
     assert {each["name"] for each in kernels} == launched_kernels()

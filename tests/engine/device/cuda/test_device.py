@@ -59,6 +59,7 @@ def test_each_rank_has_its_own_gpu_unless_there_is_only_one():
         choose_gpu(ComputeSettings(), ParallelSettings(tp_size=2), gpus=1)
 
 
+@pytest.mark.slow
 def test_the_cpu_device_needs_no_triton(tiny):
     result = run_python(f"""
 import sys
