@@ -48,7 +48,7 @@ def load_config(folder: Path) -> ModelSpec:
     if not isinstance(named, list) or str(named[0]) not in ARCHITECTURES:
         known = ", ".join(ARCHITECTURES)
         raise LaunchError(f"the architecture {named} of {folder} is not supported; these are: {known}")
-    return parse_config(raw, _LOOKALIKES.get(kind, named[0]), read_optional_json(folder / "generation_config.json"))
+    return parse_config(raw, _LOOKALIKES.get(kind) or named[0], read_optional_json(folder / "generation_config.json"))
 
 
 def parse_config(raw: dict[str, Any], architecture: str, generation: dict[str, Any] | None = None) -> ModelSpec:
