@@ -9,12 +9,16 @@ from engine.settings import ModelSettings
 from server.text.template import ChatTemplate
 from server.tools import formats, history
 from server.tools.history import Message, text_of
+from server.tools.schemas import plain_schema
 
 log = logging.getLogger(__name__)
 
 _ASK = {"role": "user", "content": "Question"}
+_ANSWER = {"role": "assistant", "content": "Answer"}
+_SYSTEM = {"role": "system", "content": "ProbeSystem"}
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "Key"}}, "required": ["key"]}
 _TOOL = {"type": "function", "function": {"name": "probe", "description": "ProbeTool", "parameters": _PARAMETERS}}
+_REFERRING = {"type": "object", "properties": {"key": {"$ref": "#/$defs/a"}}, "$defs": {"a": {"enum": ["ProbeEnum"]}}}
 _CALL = {"id": "abcdefghi", "type": "function", "function": {"name": "probe", "arguments": {"key": "ProbeCall"}}}
 _RESULT = {"role": "tool", "tool_call_id": "abcdefghi", "content": "ProbeResult"}
 _PARTS = [{"type": "text", "text": "ProbeFirst"}, {"type": "text", "text": "ProbeSecond"}]
@@ -40,7 +44,10 @@ class Dialect:
         self._defers_words = "ProbeWords" in self._with_calls(1, content="ProbeWords").partition("ProbeResult")[2]
         self._takes_bare_tools = bool(self._tried([_ASK], tools=[_TOOL | {"function": {"name": "probe"}}]))
         self._reads_thinking = self._tried([_ASK], thinking=True) != self._tried([_ASK], thinking=False)
-        self._has_system_role = "ProbeSystem" in self._tried([{"role": "system", "content": "ProbeSystem"}, _ASK])
+        self._has_system_role = "ProbeSystem" in self._tried([_SYSTEM, _ASK])
+        self._takes_later_system = "ProbeSystem" in self._tried([_ASK, _ANSWER, _SYSTEM, _ASK])
+        self._takes_stray_results = "ProbeResult" in self._tried([_ASK, _ANSWER, _RESULT], tools=[_TOOL])
+        self._shows_references = "ProbeEnum" in self._tried([_ASK], tools=[_with_parameters(_TOOL, _REFERRING)])
         self._roles_with_parts = self._roles_that_take_parts()
         self._keys = frozenset(_MESSAGE_KEYS).union(re.findall(r"""[.'"](\w+)""", self._source))
         if self.built_in and calls not in (None, formats.HERMES):
@@ -50,7 +57,7 @@ class Dialect:
 
     def frame(self) -> str:
         """What the template writes around an ordinary conversation, apart from reasoning."""
-        text = self._tried([_ASK, {"role": "assistant", "content": "Answer"}, _ASK])
+        text = self._tried([_ASK, _ANSWER, _ASK])
         for format in formats.KNOWN_REASONING:
             text = text if format.channels else text.replace(format.opener, "").replace(format.closer, "")
         return text
@@ -62,6 +69,8 @@ class Dialect:
 
     def adapted(self, messages: list[Message], tools: list[dict[str, Any]]) -> tuple[list[Message], dict[str, Any]]:
         """The messages and variables to give the template."""
+        if self._has_system_role and not self._takes_later_system:
+            messages = history.with_one_system(messages)
         if self.built_in:
             return history.as_plain_turns(messages, tools, self._has_system_role), {}
         format = self.calls
@@ -73,6 +82,9 @@ class Dialect:
             return history.with_tools_in_system(messages, tools, format.tools_key), {}
         if not self._takes_bare_tools:
             tools = [tool | {"function": tool["function"] | _TOOL_DEFAULTS | tool["function"]} for tool in tools]
+        if not self._shows_references:
+            given = ((tool, tool["function"].get("parameters")) for tool in tools)
+            tools = [_with_parameters(tool, plain_schema(schema)) if schema else tool for tool, schema in given]
         return messages, {"tools": tools} if tools else {}
 
     def effort_variables(self, effort: str | None) -> dict[str, Any]:
@@ -91,6 +103,8 @@ class Dialect:
         return variables
 
     def _with_writable_calls(self, messages: list[Message]) -> list[Message]:
+        if not self._takes_stray_results:
+            messages = history.with_attributed_results(messages)
         if self.calls.short_ids:
             messages = history.with_short_ids(messages)
         if self.calls.notation:
@@ -98,8 +112,8 @@ class Dialect:
         if self._refuses_words:
             messages = list(map(history.with_words_as_reasoning, messages))
         elif self._defers_words and messages[-1]["role"] == "tool":  # they would end the turn that is to go on
-            last = max((at for at, each in enumerate(messages) if each["role"] != "tool"), default=0)
-            messages = [*messages[:last], history.with_words_as_reasoning(messages[last]), *messages[last + 1 :]]
+            start = max((at for at, each in enumerate(messages) if each["role"] == "user"), default=0)
+            messages = [*messages[:start], *map(history.with_words_as_reasoning, messages[start:])]
         if self._calls_of_two < 2:
             messages = (history.with_paired_calls if self._calls_of_two else history.with_single_calls)(messages)
         return messages
@@ -143,3 +157,7 @@ class Dialect:
             return self._template.render(messages, True, variables) if self._template else ""
         except RequestError:
             return ""
+
+
+def _with_parameters(tool: dict[str, Any], parameters: dict[str, Any]) -> dict[str, Any]:
+    return tool | {"function": tool["function"] | {"parameters": parameters}}

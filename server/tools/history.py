@@ -22,6 +22,7 @@ To call a function, reply with its name and arguments in this format:
 
 When you are given a function's result, or need no function, answer the user in plain words."""
 _EXAMPLE = HERMES.written("function_name", '{"argument_name": "value"}')
+_SYSTEM_ROLES = ("system", "developer")
 _SHORT_ID = re.compile("[A-Za-z0-9]{9}")
 
 
@@ -38,7 +39,7 @@ def as_plain_turns(messages: list[Message], tools: list[dict[str, Any]], has_sys
     for message in messages:
         role, turn = message["role"], with_calls_as_text(message, HERMES)
         if role == "tool":
-            turn = {"role": "user", "content": _filled("<tool_response>\n{}\n</tool_response>", text_of(message))}
+            turn = _as_users_turn(message)
         if {before, role} not in ({"tool"}, {"tool", "user"}):  # a template may demand that the roles alternate
             groups.append([])
         groups[-1].append(turn)
@@ -47,11 +48,40 @@ def as_plain_turns(messages: list[Message], tools: list[dict[str, Any]], has_sys
     if not tools:
         return turns
     instructions, first = _filled(_INSTRUCTIONS, "\n".join(map(_json, tools)), own(_EXAMPLE)), turns[0]
-    if first["role"] in ("system", "developer"):
+    if first["role"] in _SYSTEM_ROLES:
         return [first | {"content": _filled("{}\n\n{}", text_of(first), instructions)}, *turns[1:]]
     if has_system_role:
         return [{"role": "system", "content": _filled("You are a helpful assistant. {}", instructions)}, *turns]
     return [first | {"content": _filled("{}\n\n{}", instructions, text_of(first))}, *turns[1:]]
+
+
+def with_one_system(messages: list[Message]) -> list[Message]:
+    """All instructions in the first message, for a template that leaves out or refuses later ones."""
+    if not any(each["role"] in _SYSTEM_ROLES for each in messages[1:]):
+        return messages
+    systems = [each for each in messages if each["role"] in _SYSTEM_ROLES]
+    first = systems[0] | {"content": "\n\n".join(map(text_of, systems))}
+    return [first, *(each for each in messages if each["role"] not in _SYSTEM_ROLES)]
+
+
+def with_attributed_results(messages: list[Message]) -> list[Message]:
+    """For a template that finds a result by its call. Without the id of one, it answers the call in its place."""
+    turns: list[Message] = []
+    calls: list[dict[str, Any]] = []
+    ids, place = set[str](), 0
+    for message in messages:
+        if message["role"] != "tool":
+            calls, place = message.get("tool_calls", []), -1
+            ids = {call["id"] for call in calls}
+        elif not calls:
+            message = _as_users_turn(message)
+        elif message.get("tool_call_id") not in ids:
+            call = calls[min(place, len(calls) - 1)]
+            known = {"tool_call_id": call["id"]} if call["id"] else {}
+            message = {"name": call["function"]["name"]} | message | known
+        turns.append(message)
+        place += 1
+    return turns
 
 
 def with_single_calls(messages: list[Message]) -> list[Message]:
@@ -102,7 +132,7 @@ def with_object_arguments(message: Message) -> Message:
 
 
 def with_tools_in_system(messages: list[Message], tools: list[dict[str, Any]], key: str) -> list[Message]:
-    if messages[0]["role"] not in ("system", "developer"):
+    if messages[0]["role"] not in _SYSTEM_ROLES:
         messages = [{"role": "system", "content": "You are a helpful assistant."}, *messages]
     return [messages[0] | {key: _json([tool["function"] for tool in tools])}, *messages[1:]]
 
@@ -120,6 +150,10 @@ def with_short_ids(messages: list[Message]) -> list[Message]:
         return message | {"tool_calls": calls} if calls else message
 
     return list(map(shortened, messages))
+
+
+def _as_users_turn(result: Message) -> Message:
+    return {"role": "user", "content": _filled("<tool_response>\n{}\n</tool_response>", text_of(result))}
 
 
 def _as_one_turn(turns: list[Message]) -> Message:

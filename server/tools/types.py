@@ -33,12 +33,13 @@ def _parts(root: dict[str, Any], schema: Any) -> Iterator[dict[str, Any]]:
             seen.add(id(part))
             yield part
             branches = (part[it][:_MOST_PARTS] for it in ("allOf", "anyOf", "oneOf") if isinstance(part.get(it), list))
-            further = [_target(root, part.get("$ref")), part.get("then"), part.get("else")]
+            further = [target(root, part.get("$ref")), part.get("then"), part.get("else")]
             further += [each for branch in branches for each in branch]
             parts += [each for each in further if each][: _MOST_PARTS - len(parts)]
 
 
-def _target(root: Any, reference: Any) -> Any:
+def target(root: Any, reference: Any) -> Any:
+    """What a `$ref` points to, if that is inside the schema."""
     if not (isinstance(reference, str) and reference.partition("/")[0] == "#"):
         return None
     for step in unquote(reference).split("/")[1:]:
