@@ -34,11 +34,11 @@ def chat_requests(
     offer, given = conversation.offer(), sampling.constraints()
     prompt = input_ids or model.encode_prompt(conversation.text(model), context_length, templated=True)
     expected = _expected_reasoning(model, prompt, "" if input_ids else conversation.begun())
-    expected = replace(expected, separate=separate_reasoning, eos_ids=model.eos_ids)
+    constrained = any(each.kind != "structural_tag" for each in given)
+    expected = replace(expected, separate=separate_reasoning, eos_ids=model.eos_ids, constrained=constrained)
     if offer:
         names = frozenset(function.name for function in offer.functions.values())
-        constrained = any(each.kind != "structural_tag" for each in given)
-        expected = replace(expected, calls=model.dialect.calls, names=names, calls_lead=constrained)
+        expected = replace(expected, calls=model.dialect.calls, names=names)
         if model.dialect.calls.notation:
             types = {function.name: argument_types(function.parameters) for function in offer.functions.values()}
             expected = replace(expected, types=types)

@@ -45,6 +45,7 @@ class ArgumentReader:
                 self._sink("}")
                 return True
             if (key := (yield from self._key(notation))) is None:
+                yield from self._unfinished_key(joint)
                 return False
             self._sink(f"{joint}{key}: ")
             own = types.get(json.loads(key), types[""])
@@ -95,6 +96,18 @@ class ArgumentReader:
         if not pieces:
             reader.at = start
         return "".join(pieces) or None
+
+    def _unfinished_key(self, joint: str) -> Waiting[None]:
+        """Where the text ends before a member's value, its tags are not content."""
+        reader, notation, start = self._reader, self._notation, self._reader.at
+        if (yield from reader.breaks_off(*self._after_member)):
+            return
+        if not notation.before_key or (yield from reader.take(notation.before_key)):
+            word = yield from reader.run(re.compile(notation.key_character + "*"))
+            if (yield from reader.breaks_off(notation.after_key)):
+                self._sink(joint + _json(word)[:-1])
+                return
+        reader.at = start
 
     def _scalar(self) -> Waiting[bool]:
         yield from self._reader.run()
@@ -158,16 +171,34 @@ class ArgumentReader:
     def _up_to_end(self, sink: Sink) -> Waiting[bool]:
         """Nothing is escaped, so a value's end tag counts only before what can follow it."""
         reader, end = self._reader, self._notation.after_value.rstrip()
-        while (yield from reader.until(sink, "", end, end.lstrip())):
+        tag = end.lstrip()
+        leads = end.removesuffix(tag) + tag[:2], tag[:2]  # so that a tag which breaks off is not given as the value
+        while (yield from reader.until(sink, "", *leads)):
             start = reader.at
-            yield from reader.take(end.lstrip())
-            after = reader.at
-            yield from reader.run()
-            if (yield from reader.sees(*self._after_member)) or reader.at == reader.length:
+            if (yield from reader.take(tag)):
+                after = reader.at
+                yield from reader.run()
+                if (yield from reader.sees(*self._after_member)) or (yield from reader.breaks_off(*self._after_member)):
+                    return True
+                reader.at = after
+            elif (yield from self._ends_the_reply()):  # the model left the tag out
                 return True
-            reader.at = after
+            elif (yield from reader.breaks_off(end, tag)):
+                return False
+            else:
+                yield from reader.take(tag[:2])
             sink(reader.since(start))
         return False
+
+    def _ends_the_reply(self) -> Waiting[bool]:
+        """Whether only the call's end is left. It stays put."""
+        reader, start, found = self._reader, self._reader.at, True
+        for end in filter(None, self._ends):
+            found = found and (yield from reader.take(end))
+        yield from reader.run()
+        found = found and (yield from reader.breaks_off())
+        reader.at = start
+        return found
 
 
 def _typed(text: str, types: list[str]) -> str:

@@ -33,7 +33,7 @@ class Expected:
     separate: bool = True  # false leaves the reasoning in the content
     calls: CallFormat | None = None
     names: frozenset[str] = frozenset()
-    calls_lead: bool = False  # the content is constrained, so a marker inside it is only text
+    constrained: bool = False  # the content has a grammar, so a marker inside it is only text
     eos_ids: tuple[int, ...] = ()  # a reply that ends on none of these was cut short
     types: Mapping[str, Types] = field(default_factory=dict)  # of each function's arguments, if the format needs them
 
@@ -80,14 +80,15 @@ class ReplyParser:
             format = None if format and format.channels else format
         elif reasoning := self.expected.reasoning:
             yield from self._reasoning(reasoning)
-            if self.reasoning_end and self.expected.separate and (yield from reader.take(reasoning.around_answer[0])):
+            may_be_tagged = self.reasoning_end and self.expected.separate and not self.expected.constrained
+            if may_be_tagged and (yield from reader.take(reasoning.around_answer[0])):
                 closer = reasoning.around_answer[1]
         self.answer_start = reader.at if self.answer_start is None else self.answer_start
         if format and format.bare and (yield from self._may_be_bare_call(format)):
             yield from self._section(format, marked=False)
-        while format and self.expected.calls_lead and (yield from self._section(format)):
+        while format and self.expected.constrained and (yield from self._section(format)):
             pass
-        if (format or closer) and not self.expected.calls_lead:
+        if (format or closer) and not self.expected.constrained:
             yield from self._text_and_calls(format, closer)
         yield from reader.rest(self._say)
 
@@ -98,10 +99,16 @@ class ReplyParser:
             unmarked += ("{",) if format and format.bare and self.call_count else ()  # one call has been marked
             if not (yield from reader.until(self._say, SPACES, *markers, *unmarked, *filter(None, [closer]))):
                 return
-            if (yield from reader.take(closer)) or not format or (yield from self._section(format)):
+            start = reader.at
+            if (yield from reader.take(closer)):  # an answer may hold the same tag
+                end = reader.at
+                yield from reader.run()
+                if not (yield from reader.sees(*markers)) and not (yield from reader.breaks_off()):
+                    reader.at = end
+                    self._say(reader.since(start))
+            elif not format or (yield from self._section(format)):
                 continue
-            if not (unmarked and (yield from self._section(format, marked=False))):
-                start = reader.at
+            elif not (unmarked and (yield from self._section(format, marked=False))):
                 yield from self._take_any(*markers, *unmarked)
                 self._say(reader.since(start))
 
@@ -134,12 +141,12 @@ class ReplyParser:
                     self._say("" if separate else channels.end)
                 continue
             self.answer_start = body if self.answer_start is None else self.answer_start
-            if not calls and (expected.calls or not separate):
+            if expected.constrained or (not calls and (expected.calls or not separate)):
                 return
             yield from self._message_text(channels, separate)
 
     def _message_text(self, channels: Channels, separate: bool) -> Waiting[None]:
-        """The end counts only before another message, since constrained content may spell it."""
+        """The end counts only before another message, since content may spell it."""
         reader = self._reader
         while (yield from reader.until(self._say, "", channels.end)):
             reader.at += len(channels.end)
@@ -198,7 +205,7 @@ class ReplyParser:
     def _may_be_bare_call(self, format: CallFormat) -> Waiting[bool]:
         """Under a grammar a call has one spelling, so JSON that only resembles it is the constrained content."""
         heads = (format.head % name + "{" for name in self.expected.names)
-        return not self.expected.calls_lead or (yield from self._reader.sees(*heads))
+        return not self.expected.constrained or (yield from self._reader.sees(*heads))
 
     def _section(self, format: CallFormat, marked: bool = True) -> Waiting[bool]:
         """Take a section of calls and the whitespace around it, or stay put."""

@@ -48,6 +48,16 @@ class Reader:
             yield
         return True
 
+    def breaks_off(self, *options: str) -> Waiting[bool]:
+        """Pass over the rest of the text, if it is nothing or only the beginning of one of these."""
+        longest = max(map(len, options), default=0)
+        while any(each.startswith(self._read(self.at, longest + 1)) for each in ("", *options)):
+            if self.ended:
+                self.at = self.length
+                return True
+            yield
+        return False
+
     def skip(self, wanted: str) -> Waiting[bool]:
         """Pass over `wanted`, if it comes next."""
         found = yield from self.sees(wanted)

@@ -31,6 +31,8 @@ NEXT, THOUGHT, FINAL = "<|end|><|start|>assistant", "<|channel|>analysis<|messag
     ("format", "arguments", "expected"),
     [
         (QWEN_CODER, "<parameter=s>1</parameter> <parameter=n> 1 </parameter>", {"s": "1", "n": 1}),
+        (QWEN_CODER, "<parameter=s>\n</function></tool_call> open\n", {"s": "</function></tool_call> open"}),
+        (GLM_UNSPACED, "<arg_key>n</arg_key><arg_value>2", {"n": 2}),
         (QWEN_CODER, "<parameter=n>\nmany\n</parameter>", {"n": "many"}),
         (QWEN_CODER, "<parameter=s>\n<a></parameter></a>\n</parameter>", {"s": "<a></parameter></a>"}),
         (QWEN_CODER, "<parameter=x>\n{'a': [True, 'it\\'s',]}\n</parameter>", {"x": {"a": [True, "it's"]}}),
@@ -61,6 +63,19 @@ def test_a_string_is_given_as_it_comes_and_stays_unfinished_if_it_breaks_off():
     pieces = ["<tool_call>\n<function=f>\n<parameter=n>\n1", "2\n</parameter>\n<parameter=s>\n1", '"\n', "2"]
     news = [Output.of(parser.feed(piece, piece == "2")).calls[0].arguments for piece in pieces]
     assert news == ['{"n": ', '12, "s": "1', '\\"', "\\n2"] and not parser.calls_are_whole
+
+
+@pytest.mark.parametrize("format", [QWEN_CODER, GLM, GLM_UNSPACED, MINIMAX])
+def test_a_call_that_is_cut_off_anywhere_gives_its_arguments_so_far_and_no_tags(format):
+    notation, members = format.notation, {"s": "ab", "n": 12, "key": "cd"}
+    parts = (f"{notation.before_key}{k}{notation.after_key}{v}{notation.after_value}" for k, v in members.items())
+    text = format.written("f", "".join(parts))
+    start, end = text.index(notation.before_key) + len(notation.before_key), text.rindex(format.tail or format.closer)
+    for at in range(start, end + 3):
+        _, content, ((_, arguments),), is_whole = read(text[:at], format, types=TYPES)
+        if not text[:at].endswith(("<", "ab\n", "12\n", "cd\n")):  # as likely a part of the value
+            assert json.dumps(members).startswith(arguments)
+        assert (content, is_whole) == ("", False) and "</" not in arguments
 
 
 @pytest.mark.parametrize("format", [each for each in ARGUMENTS if each.notation])
@@ -110,6 +125,7 @@ def test_a_recipient_may_be_anywhere_in_the_header(header):
         (HARMONY_THINK, HARMONY.written("g", "{}"), "", HARMONY.written("g", "{}")),
         (formats.GEMMA_THINK, "<|channel>thought\nHm\n<channel|>Yes", "Hm", "Yes"),
         (formats.GRANITE_THINK, "<think>Hm</think><response>Yes</response>", "Hm", "Yes"),
+        (formats.GRANITE_THINK, "<think>Hm</think><response>a </response> b</response>\n", "Hm", "a </response> b"),
         (formats.GRANITE_THINK, "<response>Yes</response>", "", "<response>Yes</response>"),
         (formats.GRANITE_PROSE, "Here is my thought process:\nHm\n\nHere is my response:\nYes", "Hm", "Yes"),
     ],
@@ -131,6 +147,7 @@ def test_a_header_that_is_cut_off_is_not_content():
     [
         (HARMONY, "", NEXT),
         (QWEN_CODER, "<function=f><parameter=s>", "</parameter> a"),
+        (QWEN_CODER, "<function=f><parameter=s>", "\n</p"),
         (GLM, "", '<tool_call>f<arg_key>x</arg_key><arg_value>{\\"</arg_value></tool_call>'),
         (GEMMA, "", "<|tool_call>call:f{'"),
         (OLMO, "<function_calls>f(a=", "[[[[[[[["),

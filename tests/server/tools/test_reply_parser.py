@@ -112,14 +112,14 @@ def test_a_spare_brace_at_the_end_of_a_call_is_dropped(format):
 
 def test_constrained_content_that_resembles_a_bare_call_is_content():
     for text in ('{"name": "f"}', '{"name": "f", "parameters": "x"}', '{"name": "f", "arguments": {}}'):
-        assert read(text, LLAMA, calls_lead=True) == ("", text, [], True)
-    assert read('{"name": "f", "parameters": {}}', LLAMA, calls_lead=True) == ("", "", [("f", "{}")], True)
+        assert read(text, LLAMA, constrained=True) == ("", text, [], True)
+    assert read('{"name": "f", "parameters": {}}', LLAMA, constrained=True) == ("", "", [("f", "{}")], True)
 
 
 def test_a_marker_inside_constrained_content_is_text():
     call = HERMES.written("f", "{}")
-    assert read(f"Say {call}", HERMES, calls_lead=True) == ("", f"Say {call}", [], True)
-    assert read(f"{call}\n{call}", HERMES, calls_lead=True) == ("", "", [("f", "{}")] * 2, True)
+    assert read(f"Say {call}", HERMES, constrained=True) == ("", f"Say {call}", [], True)
+    assert read(f"{call}\n{call}", HERMES, constrained=True) == ("", "", [("f", "{}")] * 2, True)
 
 
 @pytest.mark.parametrize(
