@@ -1,16 +1,20 @@
 """Jinja's sandbox, made to carry the marks of `server.text.authored` through whatever a template does to text."""
 
+import threading
 from collections.abc import Callable
 from functools import partial, wraps
 from typing import Any
 
-from jinja2 import Template, nodes
+from jinja2 import Template, TemplateRuntimeError, nodes
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
 from server.text.authored import Authored, Spellings, joined, own
 from server.text.tracing import traced
+
+# Some templates reread the conversation for each message. A count, unlike a deadline, refuses alike on every router.
+MAX_LOOKUPS = 5_000_000  #: Fields and items that a chat template may look up for one prompt
 
 # These pass their items on as they are. Templates use them on the whole conversation, once for each message.
 _SELECTING = frozenset(
@@ -25,7 +29,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
 
     def __init__(self, tokens: Spellings, filters: dict[str, Callable[..., Any]], **options: Any) -> None:
         super().__init__(**options)
-        self._tokens = tokens
+        self._tokens, self._render = tokens, threading.local()
         every = self.filters | filters
         self.filters = {name: each if name in _SELECTING else self._traced(each) for name, each in every.items()}
         safe = every["safe"]  # it gives a Markup, which has no marks
@@ -34,6 +38,23 @@ class Sandbox(ImmutableSandboxedEnvironment):
 
     def load(self, source: str) -> Template:
         return self.from_string(_MarkLiterals(self).visit(self.parse(source)).set_environment(self))
+
+    def render(self, template: Template, variables: dict[str, Any]) -> str:
+        self._render.lookups = 0
+        return template.render(variables)
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        self._count_lookup()
+        return super().getattr(obj, attribute)
+
+    def getitem(self, obj: Any, argument: Any) -> Any:
+        self._count_lookup()
+        return super().getitem(obj, argument)
+
+    def _count_lookup(self) -> None:
+        self._render.lookups = lookups = getattr(self._render, "lookups", 0) + 1  # compiling folds some constants
+        if lookups > MAX_LOOKUPS:
+            raise TemplateRuntimeError(f"it would look up over {MAX_LOOKUPS:,} fields; send fewer messages or tools")
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         if operator == "+" and type(left) in (str, Authored) and type(right) in (str, Authored):

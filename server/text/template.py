@@ -40,7 +40,7 @@ class ChatTemplate:
         self.source = source
         self._variables = {"tools": None, "documents": None} | {name: own(text) for name, text in named_tokens.items()}
         self.sources = source, for_tools or source
-        environment = Sandbox(
+        self._sandbox = environment = Sandbox(
             Spellings(added_tokens),
             {"tojson": _to_json, "random": lambda items: items[0]},  # a prompt depends only on its request
             trim_blocks=True,
@@ -61,9 +61,8 @@ class ChatTemplate:
         messages = [_with_thinking(each) | {"role": roles.get(each["role"], each["role"])} for each in messages]
         variables = variables | {"strftime_now": partial(_strftime, _moment(variables.get("strftime_now")))}
         try:
-            return self._templates[source].render(
-                self._variables | {"add_generation_prompt": add_generation_prompt} | variables | {"messages": messages}
-            )
+            variables = self._variables | {"add_generation_prompt": add_generation_prompt} | variables
+            return self._sandbox.render(self._templates[source], variables | {"messages": messages})
         except Exception as error:  # a template is a program, and can fail in any way on a conversation it dislikes
             raise RequestError("messages", f"were refused by the chat template: {error}") from None
 

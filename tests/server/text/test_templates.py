@@ -148,3 +148,13 @@ def test_a_bad_template_file_stops_the_launch(
         (tmp_path / "mine").write_bytes(content)
     with pytest.raises(LaunchError, match=cause):
         load_template(tmp_path, tokenizer, str(tmp_path / "mine"))
+
+
+@pytest.mark.parametrize("lookup", ["b.role", "b['role']"])
+def test_a_template_that_rereads_the_conversation_is_stopped_by_a_count(monkeypatch, lookup):
+    monkeypatch.setattr("server.text.sandbox.MAX_LOOKUPS", 100)
+    source = "{% for a in messages %}{% for b in messages %}{{ " + lookup + " }}{% endfor %}{% endfor %}"
+    template, message = ChatTemplate(source, "given", {}), {"role": "user", "content": ""}
+    with pytest.raises(RequestError, match="over 100 fields; send fewer"):
+        template.render([message] * 11, False, {})
+    assert template.render([message] * 10, False, {}) == "user" * 100  # each prompt has its own count

@@ -54,6 +54,7 @@ def attend(
     shape = {"GROUP": group, "DIM": layer.head_dim, "DIMS": dims}
     operands = *results, plan.item_count, plan.items, *entries(batch, layer, outputs_only), *strided(qkv), scale, *pages
     keys, warps = _BLOCKS.get(on.runtime.capability // 10, _OTHERS)
+    keys //= 1 + (dims > 256)  # or Gemma 4's widest heads would not fit an L40S's shared memory
     # A page number is loaded ahead of its keys, so each further block in flight takes two stages.
     blocks = (on.runtime.shared_memory // (dims * layer.kv.itemsize) - queries) // (2 * keys)
     options = {"num_stages": max(1, min(stages, 2 * blocks - 1)), "num_warps": warps}

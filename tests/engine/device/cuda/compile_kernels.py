@@ -1,6 +1,6 @@
 """Compiles kernels for a GPU that need not be there, and prints a JSON line for each.
 
-python -m tests.engine.device.cuda.compile_kernels 90 [SETTINGS]
+python -m tests.engine.device.cuda.compile_kernels 90 [SETTINGS | wide]
 
 They are what an 8B model and a 30B mixture of experts launch in bfloat16, and the kernels that only draft heads and
 ranks use. With an engine's settings as JSON, it compiles what that engine does instead.
@@ -76,6 +76,14 @@ def launch_everything(compiler):
     device.prepare(the_rest)
 
 
+def attend_with_the_widest_heads(compiler):
+    """Gemma 4's."""
+    space = hollow_executor(Hollow(compiler.capability), LLAMA_8B | {"num_hidden_layers": 1}).space
+    device, layer = CudaDevice(compiler, torch.bfloat16), Attention(8, 1, 512, None, space.pages)
+    device.limit_rows(1)
+    device.prepare(lambda: device.attend(space.matrix_input(8 * 512), space.per_token(10 * 512), layer, space.batch))
+
+
 def assemble_engine(device, settings):
     with patch("engine.assemble.open_device", return_value=device):
         executor = assemble(settings).executor
@@ -106,7 +114,9 @@ def describe(kernel, compiler):
 
 if __name__ == "__main__":
     compiler = Compiler(int(sys.argv[1]))
-    if len(sys.argv) > 2:
+    if sys.argv[2:] == ["wide"]:
+        attend_with_the_widest_heads(compiler)
+    elif len(sys.argv) > 2:
         settings = Settings.of(**json.loads(sys.argv[2]), max_total_tokens=1024)
         assemble_engine(CudaDevice(compiler, getattr(torch, settings.compute.dtype)), settings)
     else:

@@ -43,6 +43,11 @@ def test_every_kernel_compiles_without_spills_and_all_tiles_use_one_tensor_core_
     assert [each for each in kernels if each["stack"]] == []
 
 
+@pytest.mark.slow
+def test_the_widest_heads_fit_the_smallest_shared_memory():
+    assert "_attend" in {each["name"] for each in compiled(89, "wide")}
+
+
 @pytest.mark.skipif(not THOROUGH, reason="it compiles for minutes")
 @pytest.mark.timeout(1600)
 @pytest.mark.parametrize(
