@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from engine.families.config import load_config
+from engine.families.heads import head_blocks
 from engine.parts.spec import ModelSpec
 
 Shapes = dict[str, tuple[int, ...]]
@@ -78,8 +79,8 @@ def tensor_shapes(config: ModelSpec) -> Shapes:
     return config.shapes
 
 
-def block_shapes(config: ModelSpec, prefix: str, inputs: int) -> Shapes:
-    """Of a layer like the first, whose attention reads `inputs` numbers."""
-    parts = replace(config.attention, inputs=inputs), *config.layers[0][1:]
-    tensors = [tensor for part in parts for each in part.weights() for tensor in each.tensors]
-    return {name.replace("model.layers.0.", prefix): shape for name, shape in tensors}
+def block_shapes(config: dict[str, Any], prefix: str, inputs: int) -> Shapes:
+    """Of a draft head's block, which is dense whatever its target is. Its attention reads `inputs` numbers."""
+    block = head_blocks(config, [prefix], ())
+    parts = replace(block.attention, inputs=inputs), *block.layers[0][1:]
+    return dict(tensor for part in parts for each in part.weights() for tensor in each.tensors)

@@ -58,7 +58,7 @@ def eagle3_head(target: Path) -> dict[str, Any]:
     width, taps = config.hidden_size, [0, config.depth // 2, config.depth - 1]
     shapes: Shapes = {"fc.weight": (width, 3 * width), "norm.weight": (width,), "midlayer.hidden_norm.weight": (width,)}
     shape = json.loads((target / "config.json").read_text()) | {"eagle_aux_hidden_state_layer_ids": taps}
-    write_random_model(folder, shape, shapes | block_shapes(config, "midlayer.", 2 * width))
+    write_random_model(folder, shape, shapes | block_shapes(shape, "midlayer.", 2 * width))
     return {"speculative_algorithm": "EAGLE3", "speculative_draft_model_path": str(folder)}
 
 
