@@ -54,7 +54,7 @@ def write_random_model(folder: Path, config: dict[str, Any], shapes: Shapes | No
     """
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
-    shapes, numbers, tensors = shapes or tensor_shapes(load_config(folder)), torch.Generator().manual_seed(seed), {}
+    shapes, numbers, tensors = shapes or load_config(folder).shapes, torch.Generator().manual_seed(seed), {}
     for inputs in sorted({shape[1:] for shape in shapes.values()}):
         alike = {name: shape for name, shape in shapes.items() if shape[1:] == inputs}
         length = max(map(math.prod, alike.values())) + _SHIFT * len(alike)
@@ -67,16 +67,12 @@ def write_random_model(folder: Path, config: dict[str, Any], shapes: Shapes | No
 
 def random_weights(config: ModelSpec) -> dict[str, Tensor]:
     numbers = torch.Generator().manual_seed(0)
-    return {name: _random(shape, shape[1:], numbers) for name, shape in tensor_shapes(config).items()}
+    return {name: _random(shape, shape[1:], numbers) for name, shape in config.shapes.items()}
 
 
 def _random(shape: tuple[int, ...], inputs: tuple[int, ...], numbers: torch.Generator) -> Tensor:
     centre, spread = (0, 1.3 * inputs[0] ** -0.5) if inputs else (1, 0.2)
     return torch.empty(shape, dtype=torch.bfloat16).normal_(centre, spread, generator=numbers)
-
-
-def tensor_shapes(config: ModelSpec) -> Shapes:
-    return config.shapes
 
 
 def block_shapes(config: dict[str, Any], prefix: str, inputs: int) -> Shapes:

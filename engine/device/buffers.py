@@ -3,7 +3,6 @@
 Every size that changes between steps lives in device memory, so one graph serves many steps.
 """
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum
@@ -172,24 +171,6 @@ class Scoring:
 
 
 SOFTMAX = Scoring()
-
-
-@dataclass(frozen=True)
-class Activation:
-    """g * sigmoid(slope * g + cubic * g^3) * (u + shift), for a gate g and an up projection u.
-
-    First g is clamped to at most `limit`, and u to within `limit` of 0.
-    """
-
-    slope: float = 1.0
-    cubic: float = 0.0
-    limit: float = math.inf
-    shift: float = 0.0
-
-
-SILU = Activation()
-_GELU_SLOPE = math.sqrt(8 / math.pi)  # (1 + tanh(z)) / 2 is sigmoid(2 z)
-GELU_TANH = Activation(_GELU_SLOPE, 0.044715 * _GELU_SLOPE)
 
 
 class TokenPool:

@@ -12,20 +12,8 @@ from typing import Any, Protocol, Self
 import torch
 from torch import Tensor
 
-from engine.device.buffers import (
-    SILU,
-    SOFTMAX,
-    Activation,
-    Attention,
-    Batch,
-    Details,
-    Futures,
-    Routing,
-    Rows,
-    Samples,
-    Scoring,
-    Spans,
-)
+from engine.activation import SILU, Activation
+from engine.device.buffers import SOFTMAX, Attention, Batch, Details, Futures, Routing, Rows, Samples, Scoring, Spans
 
 QUANTIZATION_GROUP = 32  # neighbouring inputs that share a scale, in a row of weights or of activations
 KernelTime = tuple[str, int, int]  # its name, and its start and end as `time.monotonic_ns`

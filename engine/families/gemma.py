@@ -3,11 +3,12 @@
 import math
 from dataclasses import replace
 
+from engine.activation import GELU_TANH
 from engine.families.common import attention, layer_types, mlp, model, norm, prefixes
 from engine.families.keys import FULL, SLIDING, Keys
 from engine.families.rope import read_rope, ropes_by_layer_type
 from engine.parts.attention import Attention
-from engine.parts.feed_forward import GELU_TANH, FeedForward
+from engine.parts.feed_forward import FeedForward
 from engine.parts.naming import Naming
 from engine.parts.part import Norm
 from engine.parts.rope import Rope

@@ -4,13 +4,14 @@ import math
 import re
 from dataclasses import replace
 
+from engine.activation import GELU_TANH
 from engine.families.common import attention, experts, layer_types, mlp, model, norm, prefixes, with_qk_norms
 from engine.families.gemma import UNWRAPPED, take_defaults
 from engine.families.keys import FULL, SLIDING, Keys
 from engine.families.rope import ropes_by_layer_type
 from engine.parts.attention import Attention
 from engine.parts.experts import Router
-from engine.parts.feed_forward import GELU_TANH, FeedForward
+from engine.parts.feed_forward import FeedForward
 from engine.parts.layer_inputs import LayerInputGate, LayerInputs
 from engine.parts.part import Part
 from engine.parts.scale import Scale

@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
+from engine.activation import Activation
 from engine.families.common import attention, experts, feed_forward, model, prefixes, windows
 from engine.families.keys import Keys
 from engine.families.rope import read_rope
 from engine.parts.experts import Router
-from engine.parts.feed_forward import Gating
 from engine.parts.spec import Layer, ModelSpec
 
 _YARN = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": 4096}
@@ -17,7 +17,7 @@ def gpt_oss(keys: Keys) -> ModelSpec:
     keys.default(rope_theta=150000.0, rms_norm_eps=1e-5, sliding_window=128)
     keys.default(head_dim=64, num_key_value_heads=8, attention_bias=True, num_experts_per_tok=4)
     rope, size = read_rope(keys), keys.size("intermediate_size")
-    gating = Gating(keys.positive("swiglu_alpha", 1.702), limit=keys.positive("swiglu_limit", 7), shift=1.0)
+    gating = Activation(keys.positive("swiglu_alpha", 1.702), limit=keys.positive("swiglu_limit", 7), shift=1.0)
     layers: list[Layer] = []
     for at, window in zip(prefixes(keys), windows(keys, lambda index: index % 2 == 0), strict=True):
         part = replace(attention(keys, at, rope, window, keys.flag("attention_bias")), sinks=True)

@@ -5,8 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+from engine.activation import SILU, Activation
 from engine.errors import LaunchError
-from engine.parts.feed_forward import SILU, Body, Gating
+from engine.parts.feed_forward import Body
 from engine.parts.mlp import Mlp
 from engine.parts.naming import Cut, Fused
 from engine.parts.part import Buffer, Norm, Stack, Weight, weight, weights_of
@@ -40,7 +41,7 @@ class Experts(Body):
     count: int
     per_token: int
     router: Router
-    gating: Gating = SILU
+    gating: Activation = SILU
     biases: bool = False
     interleaved: bool = False  # fused tensors are [expert, input, output], and gates and ups alternate
 
@@ -96,7 +97,7 @@ class Experts(Body):
         matrices = {index: (gate_up, down) for index, (gate_up, down) in pairs.items()}
         own_biases = [stack.vector(each).view(self.count, -1)[own] for each in self._biases]
         biases = (own_biases[0], own_biases[1]) if own_biases else None
-        projection, activation = stack.matrix(self._router), self.gating.on_device()
+        projection, activation = stack.matrix(self._router), self.gating
         normed = stack.buffer(self._router_input) if router.norm else None
 
         def compute(out: Tensor, x: Tensor, residual: Tensor, count: Tensor, add: bool) -> None:

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import math
 from abc import abstractmethod
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from engine.parts.naming import Fused
@@ -14,29 +13,8 @@ from engine.parts.part import Bound, Buffer, Norm, Part, Piece, Stack, Weight, w
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from engine.device.buffers import Activation
-
     # Takes where its result goes, its input, the residual, the live rows, and whether to add to what is there.
     Compute = Callable[[Tensor, Tensor, Tensor, Tensor, bool], None]
-
-
-@dataclass(frozen=True)
-class Gating:
-    """How a gate and an up projection make one number, as a device's `Activation`. The defaults give SiLU."""
-
-    slope: float = 1.0
-    cubic: float = 0.0
-    limit: float = math.inf
-    shift: float = 0.0
-
-    def on_device(self) -> Activation:
-        from engine.device.buffers import Activation
-
-        return Activation(**asdict(self))
-
-
-SILU = Gating()
-GELU_TANH = Gating(math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi))
 
 
 class Body(Piece):

@@ -9,7 +9,7 @@ import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from engine.parts.feed_forward import Gating
+from engine.activation import Activation
 from engine.parts.part import Bound, Buffer, Norm, Part, Stack, Weight, weight
 
 if TYPE_CHECKING:
@@ -59,7 +59,7 @@ class LayerInputGate(Part):
     gate: str
     projection: str
     post_norm: Norm
-    gating: Gating
+    gating: Activation
 
     def weights(self) -> list[Weight]:
         size, hidden = self.inputs.norm.size, self.inputs.hidden
@@ -70,7 +70,7 @@ class LayerInputGate(Part):
         return [Buffer("layer input", size), Buffer("gated layer input", size), Buffer("branch", self.inputs.hidden)]
 
     def bind(self, stack: Stack) -> Bound:
-        device, activation = stack.device, self.gating.on_device()
+        device, activation = stack.device, self.gating
         gate, projection = map(stack.matrix, self.weights()[:2])
         vectors = stack.buffer(self.inputs.buffers()[0]).chunk(self.inputs.layers, 1)[self.index]
         picked, gated, branch = map(stack.buffer, self.buffers())

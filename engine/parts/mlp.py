@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from engine.parts.feed_forward import SILU, Body, Gating
+from engine.activation import SILU, Activation
+from engine.parts.feed_forward import Body
 from engine.parts.naming import Fused, stacked
 from engine.parts.part import Buffer, Stack, Weight, residual, weight
 
@@ -20,7 +21,7 @@ class Mlp(Body):
     prefix: str
     hidden: int
     size: int  # of its inner layer
-    gating: Gating = SILU
+    gating: Activation = SILU
     multiplier: float = 1.0  # on its output
     fuses_gate_up: bool = False  # checkpoints have one tensor for the two
 
@@ -40,7 +41,7 @@ class Mlp(Body):
         return [*self.buffers(), residual(self.hidden)]
 
     def compute(self, stack: Stack) -> Compute:
-        device, activation = stack.device, self.gating.on_device()
+        device, activation = stack.device, self.gating
         (gate_up, down), (inner,) = map(stack.matrix, self.weights()), map(stack.buffer, self.buffers())
         own_inner, own = stack.own("mlp", self.size), stack.own("mlp", self.hidden)
 

@@ -8,12 +8,11 @@ import torch
 import xxhash
 from torch import Tensor
 
+from engine.activation import SILU, Activation
 from engine.device.buffers import (
     INT,
     REAL,
-    SILU,
     SOFTMAX,
-    Activation,
     Attention,
     Batch,
     Details,

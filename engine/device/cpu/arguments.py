@@ -7,20 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from engine.device.buffers import (
-    INT,
-    REAL,
-    Activation,
-    Attention,
-    Batch,
-    Details,
-    Futures,
-    Routing,
-    Rows,
-    Samples,
-    Scoring,
-    Spans,
-)
+from engine.activation import Activation
+from engine.device.buffers import INT, REAL, Attention, Batch, Details, Futures, Routing, Rows, Samples, Scoring, Spans
 from engine.device.interface import Matrix
 
 

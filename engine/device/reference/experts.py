@@ -5,7 +5,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from engine.device.buffers import SILU, SOFTMAX, Activation, Routing, Scoring
+from engine.activation import SILU, Activation
+from engine.device.buffers import SOFTMAX, Routing, Scoring
 from engine.device.interface import Matrix
 from engine.device.reference.layers import gather, linear, scatter
 

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from engine.device.buffers import SILU, Activation, Attention, Batch
+from engine.activation import SILU, Activation
+from engine.device.buffers import Attention, Batch
 from engine.device.interface import Matrix
 from engine.device.reference.quantization import quantized_activations
 

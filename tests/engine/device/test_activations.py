@@ -10,7 +10,7 @@ import torch
 from torch.nn.functional import gelu, silu
 from torch.testing import assert_close
 
-from engine.device.buffers import GELU_TANH, SILU, Activation
+from engine.activation import GELU_TANH, SILU, Activation
 from tests.engine.device.support import column_slice, count_of, finish, same_bits
 from tests.engine.device.test_layers import run_linear
 

@@ -6,7 +6,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from engine.device.buffers import GELU_TANH, SILU, Routing, Scoring
+from engine.activation import GELU_TANH, SILU
+from engine.device.buffers import Routing, Scoring
 from engine.device.memory import lazy_zeros
 from tests.engine.device.support import column_slice, count_of, finish, same_bits
 from tests.engine.device.test_activations import CLAMPED

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from engine.device.buffers import Activation
+from engine.activation import Activation
 from engine.device.cuda.kernels.rows import own_tile, row_tiles
 from engine.device.cuda.launcher import Launcher, strided
 

@@ -6,7 +6,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from engine.device.buffers import INT, SILU, SOFTMAX, Activation, Routing, Scoring
+from engine.activation import SILU, Activation
+from engine.device.buffers import INT, SOFTMAX, Routing, Scoring
 from engine.device.cuda.kernels.activation import formula
 from engine.device.cuda.kernels.linear import choose_tile, finished, packed, product, rounded
 from engine.device.cuda.kernels.rows import own_tile, row_tiles

@@ -12,7 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from engine.device.buffers import INT, REAL, SILU, Activation
+from engine.activation import SILU, Activation
+from engine.device.buffers import INT, REAL
 from engine.device.cuda.kernels.activation import activated, formula
 from engine.device.cuda.kernels.rows import gather
 from engine.device.cuda.launcher import Launcher, power_of_two, strided, tiles

@@ -19,8 +19,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from benchmarks.random_model import LLAMA_8B, QWEN3_30B_A3B
+from engine.activation import GELU_TANH, Activation
 from engine.assemble import assemble
-from engine.device.buffers import GELU_TANH, INT, Activation, Attention, Routing, Scoring
+from engine.device.buffers import INT, Attention, Routing, Scoring
 from engine.device.cuda import CudaDevice
 from engine.device.cuda.launcher import compile_all
 from engine.settings import Settings

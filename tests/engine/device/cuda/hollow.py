@@ -5,7 +5,6 @@ from types import SimpleNamespace
 
 import torch
 
-from benchmarks.random_model import tensor_shapes
 from engine.cache.workspace import Workspace
 from engine.device.cuda import CudaDevice
 from engine.device.cuda.interpreter import Interpreter
@@ -71,7 +70,7 @@ def sized(runtime, shape, memory=80 << 30, sharers=1, source=None, **settings):
     peers = SimpleNamespace(rank=0) if split.ranks > 1 else None
     sharding = Sharding(peers, attention=Split() if settings.parallel.pools_tokens else split, mlp=split)
     zero = torch.zeros((), dtype=torch.bfloat16)
-    checkpoint = Checkpoint([(name, size, partial(zero.expand, size)) for name, size in tensor_shapes(config).items()])
+    checkpoint = Checkpoint([(name, size, partial(zero.expand, size)) for name, size in config.shapes.items()])
     checkpoint.keeps_digests = False
     loader = Loader(device, checkpoint, config, sharding)
     return settings, loader, size_rank(settings, loader, source, sharding.page_width(config), None)
