@@ -96,8 +96,13 @@ def test_metrics_and_the_status_line_follow_the_requests(fleet):
 def test_ten_times_the_queue_gives_429s_and_loses_no_accepted_request(fleet):
     bodies = [request(seed, tokens=60) for seed in range(100, 104)]
     alone, refused_before = [fleet.generate(**body)["output_ids"] for body in bodies], refusals(fleet)
+
+    def post(index):  # a pool that threads share can close a connection that one of them is using
+        with httpx.Client(headers=fleet.http.headers, timeout=fleet.http.timeout, verify=False, trust_env=False) as own:
+            return own.post(f"{fleet.url}/generate", json=bodies[index % 4])
+
     with ThreadPoolExecutor(10 * QUEUE) as pool:
-        responses = list(pool.map(lambda index: fleet.post("/generate", bodies[index % 4]), range(400)))
+        responses = list(pool.map(post, range(400)))
     for index, response in enumerate(responses):
         if response.status_code == 200:
             assert response.json()["output_ids"] == alone[index % 4]
