@@ -223,8 +223,7 @@ def compare(options: argparse.Namespace, baton_flags: list[str]) -> bool:
         for load in options.loads:
             trial, scores = chosen[load], {}
             for each in contenders:
-                is_dense = not any(weight.expert for weight in model.weights)
-                ceiling = Ceiling(machine, model, each.weights) if each.weights and is_dense else None
+                ceiling = Ceiling(machine, model, each.weights) if each.weights else None
                 scores[each.name] = Score(
                     each.command_for(load), trial.limit(ceiling) if trial.limit and ceiling else None
                 )

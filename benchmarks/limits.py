@@ -76,7 +76,10 @@ def _compile() -> ctypes.CDLL:
 
 @dataclass(frozen=True)
 class Ceiling:
-    """The least time that a dense model can take: for each pass, its reading or its arithmetic, whichever is longer."""
+    """The least time that a model can take: for each pass, its reading or its arithmetic, whichever is longer.
+
+    A pass reads each expert that any of its tokens takes, and tokens are assumed to take them at random.
+    """
 
     machine: Machine
     model: ModelSpec
@@ -92,12 +95,11 @@ class Ceiling:
     def _pass(self, rows: int, sampled: int, attended: float, kv_read: int) -> float:
         model, peaks = self.model, self.machine.operations_per_second
         matrices = [each for part in model.parts for each in part.weights() if each.is_matrix]
-        body, per_pair = (
-            sum(each.numbers * each.use for each in matrices),
-            sum(part.cache.products for part in model.parts),
-        )
+        body = sum(each.numbers * each.use for each in matrices)
+        touched = sum(each.numbers * (1 - (1 - each.use) ** rows) for each in matrices)
+        per_pair = sum(part.cache.products for part in model.parts)
         head = model.hidden_size * model.vocab_size
-        read = (body + head) * (1 if self.weights == "int8" else 2) + 2 * kv_read * model.page_width
+        read = (touched + head) * (1 if self.weights == "int8" else 2) + 2 * kv_read * model.page_width
         floats = max(peaks["fp32"], peaks.get("bf16", 0))
         products = 2 * (rows * body + sampled * head) / max(floats, peaks.get(self.weights, 0))
         return max(read / self.machine.bytes_per_second, products + 2 * attended * per_pair / floats)

@@ -71,6 +71,15 @@ def test_limits_agree_with_arithmetic_done_apart():
     assert int8 == pytest.approx(40e9 / (134.5e6 + 80 * 23040), rel=0.01)
 
 
+def test_one_stream_reads_only_the_experts_that_it_takes():
+    """granite-3.1-1b-a400m has 76.3M weights outside its experts, 50.3M in its head, and takes 8 experts of 32."""
+    shape = {"vocab_size": 49155, "hidden_size": 1024, "intermediate_size": 512, "num_hidden_layers": 24}
+    shape |= {"num_attention_heads": 16, "num_key_value_heads": 8, "max_position_embeddings": 8192}
+    model = parse_config(shape | {"num_local_experts": 32, "num_experts_per_tok": 8}, "GraniteMoeForCausalLM", {})
+    limit = trials.decode(128).limit(Ceiling(Machine(2, 40e9, {"fp32": 400e9}), model, "bf16"))
+    assert limit == pytest.approx(40e9 / (2 * (76.3e6 + 50.3e6 + 24 * 8 * 3 * 512 * 1024) + 80 * 49152), rel=0.01)
+
+
 def test_each_side_gets_its_own_flags_for_a_load(tmp_path):
     (gguf := tmp_path / "m-Q8_0.gguf").touch()
     peers = ["--llama-server", sys.executable, "--gguf", str(gguf), "--vllm", sys.executable]
