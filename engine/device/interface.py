@@ -199,6 +199,7 @@ class Device(ABC):
         """out = scale * (x @ weight.T + bias). With `add`, out += that.
 
         For a gated matrix it is scale * activation(gate, up), and `bias` holds the gates' and then the ups'.
+        An activation that is not gated applies to a matrix that is not.
         """
 
     @abstractmethod
@@ -212,8 +213,9 @@ class Device(ABC):
         soft_cap: float = 0.0,
         add: bool = False,
     ) -> None:
-        """out = x * by, or activation(x, by); `by` is one number, or a matrix like `x`. `out` may be `x`.
+        """out = x * by, or activation(x, by); `by` is one number, or a matrix like `out`. `out` may be either.
 
+        `x` may have one column, which stands for all.
         A `soft_cap` turns each result y into soft_cap * tanh(y / soft_cap). With `add`, out += that.
         """
 
@@ -263,7 +265,7 @@ class Device(ABC):
         activation: Activation = SILU,
         biases: tuple[Tensor, Tensor] | None = None,
     ) -> None:
-        """Fill the slots of `experts`, each a gated matrix and a down one. `spare` has room for the results of both.
+        """Fill the slots of `experts`, each an inner matrix and a down one. `spare` has room for the results of both.
 
         `biases` are those of the same two matrices, with a row for each of `experts`, in its order.
         """

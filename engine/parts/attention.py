@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from engine.activation import SIGMOID
 from engine.errors import LaunchError
 from engine.parts.naming import Fused, stacked
 from engine.parts.part import Bound, Buffer, Cache, Norm, Part, Stack, Weight, residual, weight, weights_of
@@ -39,6 +40,7 @@ class Attention(Part):
     kv_from: str = ""  # the prefix of an earlier layer's attention, whose keys and values it reads
     inputs: int = 0  # the width that it reads, if not `hidden`
     fuses_qkv: bool = False  # checkpoints have one tensor for the three projections
+    output_gate: bool = False  # the sigmoid of one more projection; checkpoints have it after each head's query
 
     @property
     def queries(self) -> int:
@@ -58,10 +60,14 @@ class Attention(Part):
         return weights_of(*norms, self._qkv, self._qkv_bias, self._sinks, self._output, self._output_bias)
 
     def fused(self) -> dict[str, Fused]:
+        if self.output_gate:
+            pairs = {"weight": self._qkv, "bias": self._qkv_bias}.items()
+            stored = {kind: (each.tensors[0], each.tensors[-1]) for kind, each in pairs if each}
+            return {f"{self.prefix}q_proj.{kind}": stacked(pair, self.heads) for kind, pair in stored.items()}
         return {f"{self.prefix}qkv_proj.weight": stacked(self._qkv.tensors)} if self.fuses_qkv else {}
 
     def buffers(self) -> list[Buffer]:
-        return [self._normed, self._projected, *self.gathered()]
+        return [self._normed, self._projected, *([self._gates] if self.output_gate else []), *self.gathered()]
 
     def gathered(self) -> list[Buffer]:
         return [*(Buffer("heads", norm.size) for norm in self._wide_norms), self._mixed, self._result]
@@ -96,7 +102,9 @@ class Attention(Part):
             sinks=stack.vector(self._sinks) if self._sinks else None,
             stores=not self.kv_from,
         )
-        normed, qkv, mixed, result = map(stack.buffer, (self._normed, self._projected, self._mixed, self._result))
+        normed, projected, mixed, result = map(stack.buffer, (self._normed, self._projected, self._mixed, self._result))
+        qkv, gates = projected[:, : layer.qkv_width], projected[:, layer.qkv_width :]
+        picked_gates = stack.buffer(self._gates) if self.output_gate else gates
         projection, output = stack.matrix(self._qkv), stack.matrix(self._output)
         qkv_bias = stack.vector(self._qkv_bias) if self._qkv_bias else None
         output_bias = stack.vector(self._output_bias)[own] if self._output_bias else None
@@ -108,13 +116,18 @@ class Attention(Part):
         def store(x: Tensor) -> None:
             if self.norm:
                 device.rms_norm(normed, x, stack.vector(self.norm), self.norm.eps, batch.token_count)
-            device.linear(qkv, normed if self.norm else x, projection, batch.token_count, qkv_bias)
+            device.linear(projected, normed if self.norm else x, projection, batch.token_count, qkv_bias)
             for normalise in wide_norms:
                 normalise()
             device.rotate_and_store(qkv, layer, batch)
 
         def run(x: Tensor, count: Tensor, outputs_only: bool) -> None:
             device.attend(mixed[:, own_heads], qkv, layer, batch, outputs_only)
+            if self.output_gate:
+                if outputs_only:
+                    device.gather(picked_gates, gates, batch.output_index, count)
+                heads = mixed[:, own_heads]
+                device.multiply(heads, picked_gates if outputs_only else gates, heads, count, SIGMOID)
             stack.gather_columns("attention", mixed, count)
             out = result if self.post_norm else x
             device.linear(out[:, own], mixed, output, count, output_bias, add=out is x, scale=self.multiplier)
@@ -127,7 +140,9 @@ class Attention(Part):
     @property
     def _projections(self) -> list[tuple[str, int]]:
         names = "q" if self.kv_from else "qkk" if self.values_are_keys else "qkv"
-        return [(f"{self.prefix}{name}_proj", self.queries if name == "q" else self.keys) for name in names]
+        own = [(f"{self.prefix}{name}_proj", self.queries if name == "q" else self.keys) for name in names]
+        query, gate = ((f"{self.prefix}q_proj.{name}", self.queries) for name in ("query", "gate"))
+        return [query, *own[1:], gate] if self.output_gate else own
 
     @property
     def _qkv(self) -> Weight:
@@ -163,6 +178,10 @@ class Attention(Part):
     @property
     def _projected(self) -> Buffer:
         return Buffer("qkv", sum(rows for _, rows in self._projections), split=True)
+
+    @property
+    def _gates(self) -> Buffer:
+        return Buffer("gates of outputs", self.queries, split=True)
 
     @property
     def _mixed(self) -> Buffer:

@@ -52,9 +52,10 @@ class Experts(Body):
     def fused(self) -> dict[str, Fused]:
         size, swaps = self.size, self.interleaved
         gate, up = (slice(0, None, 2), slice(1, None, 2)) if swaps else (slice(size), slice(size, None))
+        inner = {"gate": gate, "up": up} if self.gating.gated else {"up": slice(None)}
         fused = {}
         for name, outputs, inputs, pieces in (
-            ("gate_up_proj", 2 * size, self.hidden, {"gate": gate, "up": up}),
+            (f"{'_'.join(inner)}_proj", len(inner) * size, self.hidden, inner),
             ("down_proj", self.hidden, size, {"down": slice(None)}),
         ):
             places = [
@@ -113,7 +114,7 @@ class Experts(Body):
         return compute
 
     def _matrices(self, index: int) -> list[Weight]:
-        mlp = Mlp(f"{self.prefix}{index}.", self.hidden, self.size)
+        mlp = Mlp(f"{self.prefix}{index}.", self.hidden, self.size, self.gating)
         return [replace(each, expert=(index, self.count), use=self.per_token / self.count) for each in mlp.weights()]
 
     @property
@@ -128,7 +129,7 @@ class Experts(Body):
 
     @property
     def _router(self) -> Weight:
-        return weight(f"{self.router.prefix}weight", self.count, self.hidden)
+        return weight(f"{self.router.prefix}weight", self.count, self._router_input.width)
 
     @property
     def _router_vectors(self) -> list[Weight | None]:
@@ -138,7 +139,9 @@ class Experts(Body):
 
     @property
     def _router_input(self) -> Buffer:
-        return Buffer("router input", self.hidden, rounded=True, pooled=True)
+        return Buffer(
+            "router input", self.router.norm.size if self.router.norm else self.hidden, rounded=True, pooled=True
+        )
 
     @property
     def _activations(self) -> list[Buffer]:

@@ -1,4 +1,4 @@
-"""A gated MLP. Ranks divide the outputs of both its matrices."""
+"""An MLP, gated or not. Ranks divide the outputs of both its matrices."""
 
 from __future__ import annotations
 
@@ -27,9 +27,10 @@ class Mlp(Body):
 
     def weights(self) -> list[Weight]:
         shape = self.size, self.hidden
-        gate_up = tuple((f"{self.prefix}{name}_proj.weight", shape) for name in ("gate", "up"))
+        names = ("gate", "up") if self.gating.gated else ("up",)
+        gate_up = tuple((f"{self.prefix}{name}_proj.weight", shape) for name in names)
         down = weight(f"{self.prefix}down_proj.weight", self.hidden, self.size, axis="mlp")
-        return [Weight(gate_up, "mlp", gated=True), down]
+        return [Weight(gate_up, "mlp", gated=self.gating.gated), down]
 
     def fused(self) -> dict[str, Fused]:
         return {f"{self.prefix}gate_up_proj.weight": stacked(self.weights()[0].tensors)} if self.fuses_gate_up else {}

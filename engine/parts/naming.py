@@ -14,6 +14,7 @@ class Cut(NamedTuple):
     rows: slice
     expert: int | None = None  # in the first dimension, which is taken first
     transposed: bool = False  # before the rows are taken
+    groups: int = 1  # the rows are taken from each of so many equal runs
 
 
 class Fused(NamedTuple):
@@ -23,12 +24,12 @@ class Fused(NamedTuple):
     cuts: Mapping[str, Cut]
 
 
-def stacked(tensors: tuple[tuple[str, Shape], ...]) -> Fused:
-    """Each below the one before."""
+def stacked(tensors: tuple[tuple[str, Shape], ...], groups: int = 1) -> Fused:
+    """Each below the one before. With `groups`, they take so many turns."""
     cuts, rows = {}, 0
     for name, shape in tensors:
-        cuts[name], rows = Cut(slice(rows, rows + shape[0])), rows + shape[0]
-    return Fused((rows, *tensors[0][1][1:]), cuts)
+        cuts[name], rows = Cut(slice(rows, rows + shape[0] // groups), groups=groups), rows + shape[0] // groups
+    return Fused((rows * groups, *tensors[0][1][1:]), cuts)
 
 
 @dataclass(frozen=True)

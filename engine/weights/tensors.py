@@ -36,7 +36,8 @@ class ModelTensors:
         fused = self._spec.fused[self._inside[name]]
         tensor, cut = self._read_fused(self._stored[self._inside[name]], *fused.shape), fused.cuts[name]
         tensor = tensor if cut.expert is None else tensor[cut.expert]
-        return (tensor.T if cut.transposed else tensor)[cut.rows].contiguous()
+        runs = (tensor.T if cut.transposed else tensor).unflatten(0, (cut.groups, -1))
+        return runs[:, cut.rows].flatten(0, 1).contiguous()
 
     def release(self) -> None:
         self._read_fused.cache_clear()

@@ -143,10 +143,12 @@ class CpuDevice(HostDevice):
         soft_cap: float = 0.0,
         add: bool = False,
     ) -> None:
-        width, by = x.shape[1], torch.as_tensor(by, dtype=REAL)
+        width, by = out.shape[1], torch.as_tensor(by, dtype=REAL)
         factors = (table(by, REAL, width), array(None)) if by.dim() == 2 else (table(None), array(by, REAL, 1))
         options = integers(activation is not None, add), args.activation(activation or SILU), real(soft_cap)
-        self._launch("multiply", table(out, REAL, width), table(x), *factors, array(count), *options)
+        self._launch(
+            "multiply", table(out), table(x, REAL, 1 if x.shape[1] == 1 else width), *factors, array(count), *options
+        )
 
     def rotate_and_store(self, qkv: Tensor, layer: Attention, batch: Batch) -> None:
         heads = table(qkv, REAL, layer.qkv_width)
@@ -192,10 +194,10 @@ class CpuDevice(HostDevice):
         activation: Activation = SILU,
         biases: tuple[Tensor, Tensor] | None = None,
     ) -> None:
-        width, inner = x.shape[1], spare[1].shape[1]
-        operands = table(out, REAL, width), table(x), table(spare[1]), args.experts(experts, width, inner)
+        width, inner, gated = x.shape[1], spare[1].shape[1], activation.gated
+        operands = table(out, REAL, width), table(x), table(spare[1]), args.experts(experts, width, inner, gated)
         gate_up, down = biases or (None, None)
-        options = table(gate_up, REAL, 2 * inner), table(down, REAL, width), args.activation(activation)
+        options = table(gate_up, REAL, (1 + gated) * inner), table(down, REAL, width), args.activation(activation)
         self._launch("run_experts", *operands, args.routing(routing), array(count), *options)
 
     def combine(self, x: Tensor, expert_outputs: Tensor, routing: Routing, count: Tensor, add: bool = True) -> None:

@@ -53,15 +53,17 @@ def matrix(weight: Matrix) -> Fields:
 
 
 def activation(each: Activation) -> Fields:
-    return join(*map(real, (each.slope, each.cubic, each.limit, each.shift)))
+    return join(*map(real, (each.slope, each.cubic, each.limit, each.shift)), integers(each.curve))
 
 
-def experts(each: Mapping[int, tuple[Matrix, Matrix]], width: int, inner: int) -> Fields:
+def experts(each: Mapping[int, tuple[Matrix, Matrix]], width: int, inner: int, gated: bool) -> Fields:
     """A kernel's arguments have a fixed size, so this points to the list."""
     for gate_up, down in each.values():
         shapes = [(part.inputs, part.outputs, part.gated) for part in (gate_up, down)]
-        if shapes != [(width, inner, True), (inner, width, False)]:
-            raise ValueError(f"expected an expert from {width} to {inner} gated values and back, got {shapes}")
+        if shapes != [(width, inner, gated), (inner, width, False)]:
+            raise ValueError(
+                f"expected an expert from {width} to {inner}{' gated' * gated} values and back, got {shapes}"
+            )
     if len({part.quantized for pair in each.values() for part in pair}) > 1:
         raise ValueError("a layer's experts must all have one weight format")
     listed = join(*(join(integers(number), *map(matrix, pair)) for number, pair in each.items()))

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from engine.activation import SILU, Activation
+from engine.activation import SIGMOID, SILU, SQUARED_RELU, Activation
 from engine.device.buffers import Attention, Batch
 from engine.device.interface import Matrix
 from engine.device.reference.quantization import quantized_activations
@@ -39,6 +39,8 @@ def linear(
         if weight.gated:
             gate, up = y.chunk(2)
             y = _activated(gate, up, activation)
+        elif not activation.gated:
+            y = _activated(y, y, activation)
         out[i] = out[i] + y * scale if add else y * scale
 
 
@@ -136,6 +138,10 @@ def _normalised(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 def _activated(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
     if activation == SILU:
         return torch.nn.functional.silu(gate) * up
+    if activation == SIGMOID:
+        return torch.sigmoid(gate) * up
+    if activation == SQUARED_RELU:
+        return gate.relu().square()
     gate, up = gate.clamp(max=activation.limit), up.clamp(-activation.limit, activation.limit)
     return gate * torch.sigmoid(gate * (activation.slope + activation.cubic * gate * gate)) * (up + activation.shift)
 

@@ -10,7 +10,7 @@ import torch
 from torch.nn.functional import gelu, silu
 from torch.testing import assert_close
 
-from engine.activation import GELU_TANH, SILU, Activation
+from engine.activation import GELU_TANH, SIGMOID, SILU, SQUARED_RELU, Activation
 from tests.engine.device.support import column_slice, count_of, finish, same_bits
 from tests.engine.device.test_layers import run_linear
 
@@ -19,6 +19,8 @@ GATES = {
     SILU: lambda gate, up: silu(gate) * up,
     GELU_TANH: lambda gate, up: gelu(gate, approximate="tanh") * up,
     CLAMPED: lambda gate, up: silu(1.702 * gate.clamp(max=1.5)) / 1.702 * (up.clamp(-1.5, 1.5) + 1),
+    SIGMOID: lambda gate, up: gate.sigmoid() * up,
+    SQUARED_RELU: lambda gate, up=None: gate.relu().square(),
 }
 MULTIPLY_CASES = [  # the kind of factor, and options
     ("float", {}),
@@ -26,15 +28,16 @@ MULTIPLY_CASES = [  # the kind of factor, and options
     ("number", {"add": True}),
     ("matrix", {"activation": GELU_TANH}),
     ("matrix", {"activation": CLAMPED, "soft_cap": 30.0, "add": True}),
+    ("one column", {"activation": SIGMOID, "add": True}),
 ]
 
 
 def check_linear(device, activation):
     """Without an activation, the matrix is not gated."""
-    weights = [(torch.randn(45, 70) / 5).bfloat16().float() for _ in range(2 if activation else 1)]
+    weights = [(torch.randn(45, 70) / 5).bfloat16().float() for _ in range(2 if activation and activation.gated else 1)]
     x, bias, before = torch.randn(15, 70).bfloat16().float(), torch.randn(45 * len(weights)), torch.randn(15, 45)
     y = x.double() @ torch.cat(weights).double().T + bias
-    expected = before + 0.22 * (GATES[activation](*y.chunk(2, dim=1)) if activation else y)
+    expected = before + 0.22 * (GATES[activation](*y.chunk(len(weights), dim=1)) if activation else y)
     options = {"scale": 0.22, "activation": activation or SILU}
     got = run_linear(device, x, weights, 14, bias, before, **options)
     assert_close(got[:14], expected[:14].float(), atol=1e-5, rtol=1e-5)
@@ -44,6 +47,7 @@ def check_linear(device, activation):
 
 def check_multiply(device, factor, options):
     x, before = torch.randn(40, 531) * torch.logspace(-3, 1, 40)[:, None], torch.randn(40, 531)
+    x, factor = (x[:, :1], "matrix") if factor == "one column" else (x, factor)
     by = {"float": 0.37, "number": torch.tensor([-1.7]), "matrix": column_slice(torch.randn(40, 531) * 2)}[factor]
     expected = GATES.get(options.get("activation"), torch.mul)(x.double(), by)
     if cap := options.get("soft_cap"):

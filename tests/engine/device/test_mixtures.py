@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from engine.activation import GELU_TANH, SILU
+from engine.activation import GELU_TANH, SILU, SQUARED_RELU
 from engine.device.buffers import Routing, Scoring
 from engine.device.memory import lazy_zeros
 from tests.engine.device.support import column_slice, count_of, finish, same_bits
@@ -20,7 +20,8 @@ SCORINGS = {
     "biased": Scoring(sigmoid=True, bias=_BY_EXPERT - 0.9),
     "grouped": Scoring(sigmoid=True, bias=_BY_EXPERT / 4, groups=5, kept_groups=2, scale=2.5),
 }
-EXPERT_CASES = [(SILU, False), (GELU_TANH, False), (CLAMPED, True)]  # an activation, and whether there are biases
+# An activation, and whether there are biases.
+EXPERT_CASES = [(SILU, False), (GELU_TANH, False), (CLAMPED, True), (SQUARED_RELU, True)]
 
 
 def routed(device, logits, normalise=True, per_token=PER_TOKEN, **options):
@@ -64,8 +65,10 @@ class Mixture:
         self.activation, self.x, self.logits = activation, torch.randn(tokens, WIDTH), torch.randn(tokens, EXPERTS)
         self.x = self.x.bfloat16().float()  # so that a device that rounds its inputs loses nothing
         self.logits[:, 2], self.logits[:, 7] = 9, -9  # one expert takes every token, and one takes none
-        self.gate_ups, self.downs = torch.randn(EXPERTS, 2, INNER, WIDTH) / 8, torch.randn(EXPERTS, WIDTH, INNER) / 6
-        self.biases = (torch.randn(EXPERTS, 2 * INNER), torch.randn(EXPERTS, WIDTH)) if biased else None
+        halves = 1 + activation.gated
+        self.gate_ups = torch.randn(EXPERTS, halves, INNER, WIDTH) / 8
+        self.downs = torch.randn(EXPERTS, WIDTH, INNER) / 6
+        self.biases = (torch.randn(EXPERTS, halves * INNER), torch.randn(EXPERTS, WIDTH)) if biased else None
 
     def run(self, device, tokens=slice(None), ranks=1):
         """Each token's slots, then their weighted sum. Ranks take equal runs of the experts."""

@@ -6,14 +6,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from engine.activation import Activation
+from engine.activation import Activation, Curve
 from engine.device.cuda.kernels.rows import own_tile, row_tiles
 from engine.device.cuda.launcher import Launcher, strided
 
+_SIGMOID, SQUARED_RELU = tl.constexpr(Curve.SIGMOID.value), tl.constexpr(Curve.SQUARED_RELU.value)
 
-def formula(activation: Activation) -> tuple[float, float, float, float]:
+
+def formula(activation: Activation) -> tuple[float, float, float, float, int]:
     """An activation as kernels take it, which are compiled for it. A limit of 0 is none."""
-    return activation.slope, activation.cubic, activation.limit if activation.limit < math.inf else 0, activation.shift
+    limit = activation.limit if activation.limit < math.inf else 0
+    return activation.slope, activation.cubic, limit, activation.shift, activation.curve.value
 
 
 @triton.jit
@@ -24,7 +27,11 @@ def activated(gate, up, FORMULA: tl.constexpr):
     if FORMULA[3] != 0:
         up += FORMULA[3]
     inner = gate * (FORMULA[0] + FORMULA[1] * gate * gate) if FORMULA[1] != 0 else gate * FORMULA[0]
-    return gate / (1 + tl.exp(-inner)) * up
+    if FORMULA[4] == SQUARED_RELU:
+        y = tl.where(gate < 0, 0.0, gate * gate)
+    else:
+        y = (1.0 if FORMULA[4] == _SIGMOID else gate) / (1 + tl.exp(-inner)) * up
+    return y
 
 
 @triton.jit
@@ -45,19 +52,20 @@ def multiply(
     soft_cap: float = 0.0,
     add: bool = False,
 ) -> None:
-    grid, shape = row_tiles(on.rows(out, x), x.shape[1])
+    grid, shape = row_tiles(on.rows(out, x), out.shape[1])
     factor = strided(by) if isinstance(by, Tensor) and by.dim() == 2 else (by, None)
-    options = isinstance(by, Tensor), activation and formula(activation), soft_cap, add
-    on.launch(_multiply, grid, *strided(out), *strided(x), *factor, count, x.shape[1], *options, **shape)
+    options = isinstance(by, Tensor), x.shape[1] == 1, activation and formula(activation), soft_cap, add
+    on.launch(_multiply, grid, *strided(out), *strided(x), *factor, count, out.shape[1], *options, **shape)
 
 
 @triton.jit
 def _multiply(
-    out, out_stride, x, x_stride, by, by_stride, count, width, LOADS: tl.constexpr, FORMULA: tl.constexpr,
-    CAP: tl.constexpr, ADD: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    out, out_stride, x, x_stride, by, by_stride, count, width, LOADS: tl.constexpr, NARROW: tl.constexpr,
+    FORMULA: tl.constexpr, CAP: tl.constexpr, ADD: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     row, column, _, inside = own_tile(count, width, ROWS, COLUMNS)
-    y, target = tl.load(x + row * x_stride + column, inside).to(tl.float32), out + row * out_stride + column
+    y = tl.load(x + row * x_stride + (column * 0 if NARROW else column), inside).to(tl.float32)
+    target = out + row * out_stride + column
     if by_stride is not None:
         factor = tl.load(by + row * by_stride + column, inside).to(tl.float32)
     elif LOADS:

@@ -125,15 +125,15 @@ def run_experts(
         )
         operands = *strided(target), *strided(source), *packed(first), on.scratch.table(*distances), index, room
         owners = numbers, len(experts), routing.offsets, power_of_two(len(experts))
-        gate = formula(activation) if first.gated else None
-        on.launch(_experts, grid, *operands, bias, *owners, gate, **tile.options())
+        gate = formula(activation) if target is inner else None
+        on.launch(_experts, grid, *operands, bias, *owners, gate, first.gated, **tile.options())
 
 
 @triton.jit
 def _experts(
     out, out_stride, x, x_stride, weights, up_offset, stride, outputs, inputs, distances, index, room,
     bias, numbers, experts, offsets, EXPERTS: tl.constexpr,
-    GATE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    GATE: tl.constexpr, GATED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     """Programs take the experts' tiles of rows in order. `distances` lead from `weights` to each one's matrix."""
     lane = tl.arange(0, EXPERTS)
@@ -152,7 +152,6 @@ def _experts(
         row = tl.load(index + expert * room + at, live, 0)
     column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     weight_rows = weights + tl.multiple_of(tl.load(distances + place), 16) + column * stride
-    GATED: tl.constexpr = GATE is not None
     y, up = product(x + row.to(tl.int64) * x_stride, live, weight_rows, up_offset, 0, inputs, 0, GATED, DEPTH)
     y = finished(y, up, None if bias is None else bias + place * (1 + GATED) * outputs, column, outputs, GATE)
     inside = live[None, :] & (column < outputs)[:, None]

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from engine.activation import SILU, Activation
 from engine.device.buffers import INT, REAL
-from engine.device.cuda.kernels.activation import activated, formula
+from engine.device.cuda.kernels.activation import SQUARED_RELU, activated, formula
 from engine.device.cuda.kernels.rows import gather
 from engine.device.cuda.launcher import Launcher, power_of_two, strided, tiles
 from engine.device.interface import Matrix
@@ -119,7 +119,7 @@ def finished(y, up, bias, column, outputs, GATE: tl.constexpr):
     if bias is not None:
         y += tl.load(bias + column, column < outputs)[:, None]
     if GATE is not None:
-        if bias is not None:
+        if bias is not None and GATE[4] != SQUARED_RELU:
             up += tl.load(bias + outputs + column, column < outputs)[:, None]
         y = activated(y, up, GATE)
     return y
@@ -149,7 +149,8 @@ def linear(
         sums = on.scratch.take("sums", room, _MOST_PARTS * tile.rows * tile.columns, REAL)
         arrivals = on.scratch.take("arrivals", room, 1, INT)
     operands = *strided(out), *strided(x), *packed(weight), bias, count, sums, arrivals
-    shape = grid[2], length if parts > 1 else 0, scale, add, formula(activation) if weight.gated else None
+    gate = formula(activation) if weight.gated or not activation.gated else None
+    shape = grid[2], length if parts > 1 else 0, scale, add, gate, weight.gated
     on.launch(_linear, grid, *operands, *shape, **tile.options())
 
 
@@ -157,7 +158,7 @@ def linear(
 def _linear(
     out, out_stride, x, x_stride, weights, up_offset, stride, outputs, inputs, bias, count, sums, arrivals,
     PROGRAMS: tl.constexpr, PART: tl.constexpr, SCALE: tl.constexpr, ADD: tl.constexpr, GATE: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    GATED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     first, end = tl.program_id(0) * ROWS, tl.load(count)
     if first >= end:
@@ -165,7 +166,7 @@ def _linear(
     row, column = first + tl.arange(0, ROWS), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     live, x_rows, weight_rows = row < end, x + row.to(tl.int64) * x_stride, weights + column.to(tl.int64) * stride
     if PROGRAMS == 1:
-        y, up = product(x_rows, live, weight_rows, up_offset, 0, inputs, PART, GATE is not None, DEPTH)
+        y, up = product(x_rows, live, weight_rows, up_offset, 0, inputs, PART, GATED, DEPTH)
     else:
         begin, tile = tl.program_id(2) * PART, tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
         y, up = product(x_rows, live, weight_rows, up_offset, begin, tl.minimum(begin + PART, inputs), 0, False, DEPTH)

@@ -26,16 +26,20 @@ class Gate {
 public:
     INLINE explicit Gate(const Activation& each)
         : slope_(float(each.slope)), cubic_(float(each.cubic)), limit_(float(each.limit)), shift_(float(each.shift)),
-          is_silu_(slope_ == 1 && cubic_ == 0 && limit_ == kInfinity && shift_ == 0) {}
+          curve_(each.curve),
+          is_silu_(curve_ == Curve::kSwish && slope_ == 1 && cubic_ == 0 && limit_ == kInfinity && shift_ == 0) {}
 
     INLINE Floats operator()(Floats gate, Floats up) const {
         if (__builtin_expect(is_silu_, 1)) return times_sigmoid(gate, gate) * up;
+        if (curve_ == Curve::kSigmoid) return times_sigmoid(up, gate);
+        if (curve_ == Curve::kSquaredRelu) return gate < 0.f ? Floats{} : gate * gate;
         gate = at_most(limit_, gate), up = max(splat(-limit_), at_most(limit_, up));
         return times_sigmoid(gate, gate * (slope_ + cubic_ * gate * gate)) * (up + shift_);
     }
 
 private:
     const float slope_, cubic_, limit_, shift_;
+    const Curve curve_;
     const bool is_silu_;
 };
 

@@ -143,8 +143,11 @@ struct Scoring {
     Reals bias, expert_scales;
 };
 
+enum class Curve : int64_t { kSwish, kSigmoid, kSquaredRelu };
+
 struct Activation {
     double slope, cubic, limit, shift;
+    Curve curve;
 };
 
 struct Attention {

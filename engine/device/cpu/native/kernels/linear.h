@@ -35,7 +35,7 @@ inline void finish_block(const Linear& args, const float (*products)[kPanel], in
                          int64_t panel) {
     const int64_t first = panel * args.weight.panel_outputs();
     const int64_t width = std::min(args.weight.panel_outputs(), args.weight.outputs - first);
-    const bool gated = args.weight.gated, add = args.add;
+    const bool gated = args.weight.gated, alone = args.activation.curve == Curve::kSquaredRelu, add = args.add;
     const float *bias = args.bias.data, scale = float(args.scale);
     const Gate gate(args.activation);
     const int64_t stride = args.out.stride;
@@ -48,6 +48,8 @@ inline void finish_block(const Linear& args, const float (*products)[kPanel], in
                 Floats up = load(&products[row][i + kPanel / 2]);
                 if (bias != nullptr) up += load_some(bias + args.weight.outputs + first + i, width - i);
                 value = gate(value, up);
+            } else if (alone) {
+                value = gate(value, value);
             }
             value *= scale;
             if (add) value += load_some(out + i, width - i);

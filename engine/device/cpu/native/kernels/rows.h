@@ -62,14 +62,14 @@ struct Multiply {
 };
 
 inline void multiply(const Multiply& args, const Context& context) {
-    const int64_t width = args.x.columns;
+    const int64_t width = args.out.columns;
     context.pool.for_rows(args.count, width, [&](int64_t row) {
         const Gate gate(args.activation);
         const float *x = args.x[row].data, *factors = args.factor.data == nullptr ? args.factors[row].data : nullptr;
         float* out = args.out[row].data;
         for (int64_t i = 0; i < width; i += kLanes) {
             const Floats by = factors != nullptr ? load_some(factors + i, width - i) : splat(*args.factor.data);
-            Floats value = load_some(x + i, width - i);
+            Floats value = args.x.columns == 1 ? splat(*x) : load_some(x + i, width - i);
             value = args.gated ? gate(value, by) : value * by;
             if (args.soft_cap != 0) value = capped(value, float(args.soft_cap));
             store_some(out + i, args.add ? load_some(out + i, width - i) + value : value, width - i);
