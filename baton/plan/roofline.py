@@ -175,11 +175,11 @@ class _Roof:
         held = sum(sum(each.values()) for each in numbers.values()) + head * (2 - config.tied_embeddings)
         return Network(
             weight_bytes=int(self._number_bytes * held),
-            kv_bytes_per_token=self._number_bytes * config.page_width // attention_ranks,
+            kv_bytes_per_token=self._number_bytes * config.rank_page_width(attention_ranks),
             by_tokens=_curve(lambda tokens: seconds("attention", tokens) + config.depth * _LAYER_SECONDS),
             by_pooled_tokens=_curve(lambda tokens: seconds("mlp", tokens)),
             by_outputs=_curve(lambda outputs: self._product(head, head * outputs)),
-            per_position=sum(each.read for each in caches) / attention_ranks * self._read,
+            per_position=sum(each.read / each.sharers(attention_ranks) for each in caches) * self._read,
             per_pair=sum(each.products for each in caches) / attention_ranks * self._multiply,
             window=window_of(config),
         )

@@ -7,7 +7,6 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from itertools import chain
 from pathlib import Path
 
 import msgspec
@@ -66,14 +65,18 @@ class LeadingExecutor(DeviceExecutor):
         group: RankGroup,
     ) -> None:
         super().__init__(target, drafter, compute, speculation, tracer, group.watchdog)
-        self._group, config = group, target.weights.config
-        self._widths = [width // group.size * self.space.limits.page_size for width in config.page_widths]
-        # A rank's page starts with its heads of each of the target's layers. The rest, the drafter's, all ranks have.
-        self._sharded = sum(self._widths)
+        self._group, caches = group, [part.cache for part in target.weights.config.parts]
+        # A rank's page has a piece for each of the target's parts, and then the drafter's, which all ranks have.
+        sharers = [each.sharers(group.size) for each in caches]
+        widths = [
+            each.stored // ranks * self.space.limits.page_size for each, ranks in zip(caches, sharers, strict=True)
+        ]
+        self._widths, self._sharers = [*widths, super().page_width - sum(widths)], [*sharers, 1]
+        self._whole_widths = [width * ranks for width, ranks in zip(self._widths, self._sharers, strict=True)]
 
     @property
     def page_width(self) -> int:
-        return super().page_width + (self._group.size - 1) * self._sharded
+        return sum(self._whole_widths)
 
     def keep_alive(self) -> None:
         self._group.broadcast()
@@ -91,16 +94,16 @@ class LeadingExecutor(DeviceExecutor):
         return super().collect(step)
 
     def load_pages(self, pages: Sequence[int]) -> Tensor:
+        if self._whole_widths == self._widths:
+            return super().load_pages(pages)
         self._tell(ReadPages(list(pages)))
-        shards = self._group.gather(super().load_pages(pages))
-        by_layer = zip(*(shard[:, : self._sharded].split(self._widths, dim=1) for shard in shards), strict=True)
-        return torch.cat([*chain.from_iterable(by_layer), shards[0][:, self._sharded :]], dim=1)
+        shards = [shard.split(self._widths, dim=1) for shard in self._group.gather(super().load_pages(pages))]
+        return torch.cat([shard[piece] for piece, ranks in enumerate(self._sharers) for shard in shards[:ranks]], dim=1)
 
     def store_pages(self, pages: Sequence[int], whole: Tensor) -> None:
         self._tell(WritePages(list(pages)))
-        ranks = self._group.size
-        heads = whole[:, : ranks * self._sharded].split([width for width in self._widths for _ in range(ranks)], dim=1)
-        shards = [torch.cat([*heads[rank::ranks], whole[:, ranks * self._sharded :]], dim=1) for rank in range(ranks)]
+        pieces = list(map(partial(torch.tensor_split, dim=1), whole.split(self._whole_widths, dim=1), self._sharers))
+        shards = [torch.cat([each[rank % len(each)] for each in pieces], dim=1) for rank in range(self._group.size)]
         self._group.scatter(mine := torch.empty_like(shards[0]), shards)
         super().store_pages(pages, mine)
 

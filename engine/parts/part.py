@@ -90,6 +90,11 @@ class Cache(NamedTuple):
     products: int = 0  # likewise
     window: int = 0  # a token sees this many positions; 0 is all
     table: tuple[Rope, int] | None = None  # of rotations, for heads of this size
+    replicated: bool = False  # each tensor-parallel rank stores and reads all of it
+
+    def sharers(self, ranks: int) -> int:
+        """How many of so many tensor-parallel ranks divide it."""
+        return 1 if self.replicated else ranks
 
 
 class Stack(Protocol):

@@ -77,13 +77,13 @@ class ModelSpec:
         return list(self.fused[name].cuts) if name in self.fused else [name]
 
     @property
-    def page_widths(self) -> list[int]:
-        """Numbers stored for each token, by each part that stores any."""
-        return [part.cache.stored for part in self.parts if part.cache.stored]
-
-    @property
     def page_width(self) -> int:
-        return sum(self.page_widths)
+        """Numbers stored for each token."""
+        return self.rank_page_width(1)
+
+    def rank_page_width(self, ranks: int) -> int:
+        """Those that each of so many tensor-parallel ranks stores."""
+        return sum(part.cache.stored // part.cache.sharers(ranks) for part in self.parts)
 
     @property
     def rotation_width(self) -> int:

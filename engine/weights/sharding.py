@@ -46,7 +46,7 @@ class Sharding:
 
     def page_width(self, config: ModelSpec) -> int:
         """Numbers that this rank stores for each token."""
-        return config.page_width // self.attention.ranks
+        return config.rank_page_width(self.attention.ranks)
 
 
 WHOLE = Sharding()
