@@ -200,6 +200,7 @@ class Lent(Message):
     loan: int
     first: int
     data: bytes = b""
+    count: int = 0
 
 
 ToPrefill = Fetch | Credit | Close | Lent

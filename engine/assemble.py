@@ -15,6 +15,7 @@ from engine.limits import Limits
 from engine.loop import Loop, OnWait, vote_alone
 from engine.parallel.group import RankGroup
 from engine.parallel.tensor_parallel import LeadingExecutor
+from engine.parts.cache_layout import cache_layout
 from engine.parts.spec import ModelSpec
 from engine.schedule.scheduler import Scheduler
 from engine.settings import Settings
@@ -86,10 +87,10 @@ def assemble(
         if group and not device.splits_exactly:
             raise LaunchError(f"the {device.name} device cannot share a model among ranks exactly; use --device cpu")
         loader = Loader(device, checkpoint, config, sharding)
-        page_width = sharding.page_width(config) + source.page_width
-        limits = size_rank(settings, loader, source, page_width, group)
+        layout = cache_layout(config, sharding.attention.ranks, source.page_width)
+        limits = size_rank(settings, loader, source, layout, group)
         total = sum(each.numbers for each in [checkpoint, *source.checkpoints])
-        target = Decoder(Workspace(device, limits, page_width), loader.decoder())
+        target = Decoder(Workspace(device, limits, layout), loader.decoder(), is_target=True)
         drafter = source.load(target)
         weights = LiveWeights(loader, drafter.identity, limits.page_size)
         path, most_bytes = settings.observability.profile, settings.observability.profile_megabytes * 10**6

@@ -17,6 +17,10 @@ _REAL_BYTES = 4
 _CUDA_SAMPLER_ROWS = 3  # gaps, ids, and `Details`, which a GPU cannot allocate lazily
 _CUDA_OUTPUT_BYTES = 128 << 10  # a hidden state, the sampler's lanes, probes and top logprobs
 ROTATION_WIDTH = 128  # numbers for each position, in the tables of most models
+# Memory is divided between KV pages and rolling pages as requests of this length would divide it.
+_TYPICAL_TOKENS = 4096
+_TOKENS_PER_STATE = 64  # of --max-total-tokens, for each recurrent state that comes with them
+_NAME_BYTES = 256  # that the host spends on a cached page, which is all it costs if every layer is windowed
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,28 @@ class Limits:
     drafts: int = 0  # the most that a drafter proposes for a row; 0 without a drafter
     pooled_ranks: int = 1  # how many ranks' tokens go through the MLP together
     pooled_rank: int = 0
+    rolling_pages: int = 0
+    window: int = 0  # the positions that rolling pages must reach back, unless they hold recurrent state
+
+    @property
+    def recurrent(self) -> bool:
+        return self.rolling_pages > 0 and not self.window
+
+    @property
+    def margin(self) -> int:
+        """The last tokens of a prompt or a reply that the next turn may write differently, at no cost in reuse."""
+        return self.page_size // 2
+
+    @property
+    def rolling_per_row(self) -> int:
+        """The most that a decoding row holds: a window, or a slot and a snapshot, and what its steps write."""
+        pages = self.pages_for(self.window + self.margin + self.slack + 2)
+        return min(pages + 1, self.pages_for(self.row_length)) if self.window else pages + 2
+
+    @property
+    def chunk_pages(self) -> int:
+        """For the chunk in flight and the next."""
+        return 2 * self.pages_for(self.step_tokens)
 
     @property
     def slack(self) -> int:
@@ -67,10 +93,17 @@ class Footprint:
     per_output: int  # `output_bytes`
     on_gpu: bool = False
     rotation_width: int = ROTATION_WIDTH
+    per_rolling_page: int = 0
+    window: int = 0  # as in `Limits`
+    per_draft: int = 0  # of each row
+
+    def of_pages(self, limits: Limits) -> int:
+        return limits.pages * limits.page_size * self.per_page_token + limits.rolling_pages * self.per_rolling_page
 
     def without_pages(self, limits: Limits, speculation: SpeculationSettings) -> int:
         steps = limits.pass_tokens * self.per_step_token + limits.outputs * self.per_output
-        return self.weights + steps + self.on_gpu * _table_bytes(limits, speculation, self.rotation_width)
+        tables = _table_bytes(limits, speculation, self.rotation_width, 2 if self.per_rolling_page else 1)
+        return self.weights + steps + limits.rows * limits.drafts * self.per_draft + self.on_gpu * tables
 
 
 def step_token_bytes(config: ModelSpec, settings: Settings, on_gpu: bool) -> int:
@@ -101,9 +134,9 @@ def output_bytes(vocab_size: int, speculation: SpeculationSettings, on_gpu: bool
     return _REAL_BYTES * _models(speculation) * vocab_size + on_gpu * sampler
 
 
-def _table_bytes(limits: Limits, speculation: SpeculationSettings, rotation_width: int) -> int:
+def _table_bytes(limits: Limits, speculation: SpeculationSettings, rotation_width: int, block_tables: int) -> int:
     """Of the rows' tokens and pages, and of rotations. A host backs only the part of a row that is used."""
-    per_row = limits.row_length + limits.pages_for(limits.row_length)
+    per_row = limits.row_length + block_tables * limits.pages_for(limits.row_length)
     return _REAL_BYTES * (limits.rows * per_row + _models(speculation) * limits.row_length * rotation_width)
 
 
@@ -137,19 +170,16 @@ def fit_limits(
         rows=settings.schedule.max_running_requests,
         step_tokens=settings.schedule.chunked_prefill_size,
         drafts=drafts,
+        window=footprint.window,
     )
     share = memory // sharers
     fixed = footprint.without_pages(wanted, settings.speculation)
-    page_bytes = footprint.per_page_token * wanted.page_size
-    if settings.cache.max_total_tokens:
-        pages, allowed = settings.cache.max_total_tokens // wanted.page_size, share
-    else:
-        allowed = int(share * settings.cache.mem_fraction_static)
-        pages = min((allowed - fixed) // page_bytes, wanted.rows * wanted.pages_for(wanted.row_length))
-        pages = max(pages, wanted.pages_for(2 + wanted.slack))
-    if fixed + pages * page_bytes > allowed:
+    allowed = share if settings.cache.max_total_tokens else int(share * settings.cache.mem_fraction_static)
+    pages, rolling = _divide(int(share * settings.cache.mem_fraction_static) - fixed, wanted, footprint, settings)
+    wanted = replace(wanted, pages=pages, rolling_pages=rolling)
+    if fixed + (cached := footprint.of_pages(wanted)) > allowed:
         raise LaunchError(
-            f"not enough memory: a worker needs {fixed / GIB:.2f} GiB for the model and {pages * page_bytes / GIB:.2f}"
+            f"not enough memory: a worker needs {fixed / GIB:.2f} GiB for the model and {cached / GIB:.2f}"
             f" GiB for KV, and may take {allowed / GIB:.2f} of the {memory / GIB:.2f} GiB free for"
             f" {sharers} worker(s); see --mem-fraction-static, --max-total-tokens, --prefill-workers"
         )
@@ -162,4 +192,39 @@ def fit_limits(
             f"the KV pool has {pages * wanted.page_size} tokens, but one request needs"
             f" {needed + wanted.slack}; see --max-total-tokens and --context-length"
         )
-    return replace(wanted, pages=pages, context_length=min(wanted.context_length, held))
+    limits = replace(wanted, context_length=min(wanted.context_length, held))
+    if rolling and rolling < limits.rolling_per_row:
+        raise LaunchError(f"--max-rolling-pages is {rolling}, but one request needs {limits.rolling_per_row}")
+    return limits
+
+
+def _divide(budget: int, limits: Limits, footprint: Footprint, settings: Settings) -> tuple[int, int]:
+    """KV pages and rolling pages for `budget` bytes. They exceed it if the settings or the shortest request do."""
+    cache, rolling_bytes = settings.cache, footprint.per_rolling_page
+    page_bytes = footprint.per_page_token * limits.page_size or _NAME_BYTES
+
+    def pages_in(size: int, each: int) -> int:
+        if cache.max_total_tokens:
+            return cache.max_total_tokens // limits.page_size
+        most = limits.rows * limits.pages_for(limits.row_length)
+        return max(min(size // each, most), limits.pages_for(2 + limits.slack))
+
+    if not rolling_bytes:
+        return pages_in(budget, page_bytes), 0
+    if cache.max_rolling_pages:
+        return pages_in(budget - cache.max_rolling_pages * rolling_bytes, page_bytes), cache.max_rolling_pages
+    least, typical = limits.rolling_per_row, limits.pages_for(min(_TYPICAL_TOKENS, limits.row_length))
+    even = pages_in(budget, page_bytes + rolling_bytes)
+    if limits.window and even <= least:  # no request outgrows its window
+        return even, even
+    rolling = budget * least // (typical * page_bytes + least * rolling_bytes)
+    if settings.model.context_length:  # it was asked for, so it comes first
+        rolling = min(rolling, (budget - limits.pages_for(limits.row_length) * page_bytes) // rolling_bytes)
+    # As many again as the rows hold are for the conversations that are between two turns.
+    most = 2 * limits.rows * least + (limits.chunk_pages if limits.window else 0)
+    if limits.window:  # each needs a KV page of its name
+        most = min(most, even)
+    elif cache.max_total_tokens:
+        most = min(most, cache.max_total_tokens // _TOKENS_PER_STATE)
+    pages = pages_in(budget - max(least, min(rolling, most)) * rolling_bytes, page_bytes)
+    return pages, max(least, min((budget - pages * page_bytes) // rolling_bytes, most))

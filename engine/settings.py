@@ -252,6 +252,11 @@ class CacheSettings(SettingsGroup):
 
     page_size: int = setting(16, "Tokens in a KV page.", low=1, high=1024)
     max_total_tokens: int | None = setting(None, "Tokens in a worker's KV pool. Default: what memory allows.", low=1)
+    max_rolling_pages: int | None = setting(
+        None,
+        "A worker's pages for sliding windows, or its recurrent states and snapshots. Default: a share of memory.",
+        low=1,
+    )
     mem_fraction_static: float = setting(
         0.7,
         "The part of a worker's share of memory that its weights and KV pool may take. On a GPU the default is 0.9.",

@@ -22,6 +22,7 @@ from engine.limits import (
 )
 from engine.machine.memory import available_memory
 from engine.parallel.group import RankGroup
+from engine.parts.cache_layout import STATE_BYTES, CacheLayout, cache_layout
 from engine.settings import Settings, flag_of
 from engine.spec.drafter import DrafterSource
 from engine.weights.loader import Loader
@@ -34,7 +35,7 @@ _MOST_GPUS = 16
 
 
 def size_rank(
-    settings: Settings, loader: Loader, source: DrafterSource, page_width: int, group: RankGroup | None
+    settings: Settings, loader: Loader, source: DrafterSource, layout: CacheLayout, group: RankGroup | None
 ) -> Limits:
     device, config, sharding = loader.device, loader.config, loader.sharding
     memory, sharers, weights = _own_share(settings, loader, source)
@@ -42,17 +43,14 @@ def size_rank(
         shares = list(map(json.loads, group.rendezvous.exchange("memory", json.dumps([memory, sharers, weights]))))
         memory, sharers, _ = min(shares, key=lambda share: share[0] / share[1])
         weights = max(share[2] for share in shares)
-    footprint = _footprint(settings, loader, weights, page_width)
+    footprint = _footprint(settings, loader, weights, layout)
     try:
         limits = fit_limits(settings, config.max_positions, source.most_steps, footprint, memory, sharers)
     except LaunchError as error:
         if footprint.on_gpu and (advice := next(_set_ups_that_fit(settings, loader, source, memory, sharers), None)):
             raise LaunchError(f"{error}. This fits: {advice}") from None
         raise
-    device.reserve(
-        footprint.without_pages(limits, settings.speculation)
-        + limits.pages * limits.page_size * footprint.per_page_token
-    )
+    device.reserve(footprint.without_pages(limits, settings.speculation) + footprint.of_pages(limits))
     if not settings.model.context_length and limits.context_length < config.max_positions:
         log.warning("context length is %d, what the KV pool holds", limits.context_length)
     if sharding.pools_tokens:
@@ -60,15 +58,18 @@ def size_rank(
     return limits
 
 
-def _footprint(settings: Settings, loader: Loader, weights: int, page_width: int) -> Footprint:
+def _footprint(settings: Settings, loader: Loader, weights: int, layout: CacheLayout) -> Footprint:
     device, config, on_gpu = loader.device, loader.config, loader.device.own_memory is not None
     return Footprint(
         weights=weights,
-        per_page_token=page_width * device.dtype.itemsize,
+        per_page_token=layout.page_width * device.dtype.itemsize,
         per_step_token=step_token_bytes(config, settings, on_gpu),
         per_output=output_bytes(config.vocab_size, settings.speculation, on_gpu),
         on_gpu=on_gpu,
         rotation_width=max(config.rotation_width, ROTATION_WIDTH),
+        per_rolling_page=layout.rolling_bytes(settings.cache.page_size, device.dtype.itemsize),
+        window=layout.window,
+        per_draft=layout.row_numbers * STATE_BYTES,
     )
 
 
@@ -103,8 +104,8 @@ def _set_ups_that_fit(
         sharding = Sharding(None, attention=Split(0, ranks), mlp=Split(0, ranks))
         with suppress(LaunchError):
             sharding.check(config)
-            changed, page_width = settings.replace(**wanted), sharding.page_width(config) + source.page_width
-            footprint = _footprint(changed, loader, _weight_bytes(loader, source, sharding), page_width)
+            changed, layout = settings.replace(**wanted), cache_layout(config, ranks, source.page_width)
+            footprint = _footprint(changed, loader, _weight_bytes(loader, source, sharding), layout)
             limits = fit_limits(changed, config.max_positions, source.most_steps, footprint, memory, 1)
             changes = alone | {name: value for name, value in wanted.items() if value != settings.flat()[name]}
             flags = " ".join(f"{flag_of(name)} {value}" for name, value in changes.items())

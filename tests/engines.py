@@ -74,7 +74,7 @@ def generate(engine, jobs):
         if not busy:
             break
     assert all(reply.finish for reply in replies), "the engine stopped, or went on for ever, with requests open"
-    assert engine.scheduler.cache.pool.in_use == 0
+    assert not any(pool.in_use for pool in engine.scheduler.cache.pools)
     return replies
 
 

@@ -57,7 +57,7 @@ def predict(scenario: Scenario, progress: Callable[[float], object] = lambda fra
                 device=_share([rank.host.group.spent / seconds for rank in ranks]),
                 host=_share([rank.host.busy / seconds for rank in ranks]),
                 kv_link=_share([max(rank.node.inward.spent, rank.node.outward.spent) / seconds for rank in ranks]),
-                pool_peak=_share([rank.engine.peak_pages / limits.pages for rank in ranks]),
+                pool_peak=_share([rank.engine.peak_usage for rank in ranks]),
             )
         counters = {name: round(value, _PLACES) for name, value in cluster.counters().items()}
         return Prediction(summary, round(cluster.router.thread.spent / seconds, _PLACES), roles, counters)

@@ -139,9 +139,11 @@ def _kv_bytes(engine: Engine) -> int:
 
 def _fill_pool(engine: Engine) -> None:
     """Untouched pages are all one page of zeros, which would never leave the processor's cache."""
-    noise = torch.randn(1, engine.executor.page_width).to(engine.device.dtype)
-    for page in range(engine.limits.pages):
-        engine.executor.store_pages([page], noise)
+    for rolling in (False, True):
+        pages = engine.executor.space.memory(rolling).pages
+        noise = torch.randn(1, pages.shape[1]).to(pages.dtype)
+        for page in range(len(pages) if pages.numel() else 0):
+            engine.executor.store_pages([page], noise, rolling)
 
 
 def _time_step(engine: Engine, batch: Batch, rng: random.Random, one_thread: bool) -> tuple[float, float]:

@@ -16,6 +16,7 @@ from disagg.routing.fleet import Fleet
 from engine.errors import LaunchError
 
 _START_SECONDS = 60.0
+_PROPORTION_BYTES = 1024  # in the larger of two kinds of blank page, so that the other can be in proportion
 
 
 class Cluster:
@@ -25,7 +26,8 @@ class Cluster:
         self.layout, self.clock = layout, Clock()
         self.ranks: dict[str, Rank] = {}
         self._checked, self._numbers = checked, count()
-        self._page_scale = layout.page_bytes / self._model(layout.workers[0]).page_bytes
+        model = self._model(layout.workers[0])
+        self._page_scale = sum(layout.nominal_bytes) / (model.page_bytes + model.rolling_page_bytes)
         self.network = Network(self.clock, self._page_scale, hooks)
         self.store = MemoryStore()
         self.router = SimulatedRouter(self.network, layout, self.store)
@@ -90,4 +92,8 @@ class Cluster:
             rank.host.process.kill()
 
     def _model(self, workers: Workers) -> Model:
-        return CheckedModel(workers.limits) if self._checked else BlankModel(self.layout.vocab_size)
+        if self._checked:
+            return CheckedModel(workers.limits)
+        sizes = self.layout.nominal_bytes
+        unit = max(sizes) / _PROPORTION_BYTES if all(sizes) else max(sizes)
+        return BlankModel(self.layout.vocab_size, *(round(size / unit) for size in sizes))

@@ -88,10 +88,10 @@ class SimulatedEngine:
         self.identity = Identity(NUMERICS_VERSION, "simulated", "int64", limits.page_size, "model", "none", "", "0")
         self.scheduler = _WatchedScheduler(self, draft_length, not settings.cache.disable_radix_cache)
         self.loop = Loop(self.scheduler, self, not settings.schedule.disable_overlap_schedule, timing.vote)
-        self.page_bytes = model.page_bytes
+        self.page_bytes, self.rolling_page_bytes = model.page_bytes, model.rolling_page_bytes
         self.counters: Counter[str] = Counter()
         self.idle_seconds = 0.0
-        self.uncommitted = self.peak_pages = 0
+        self.uncommitted, self.peak_usage = 0, 0.0
         self.last_batch = Batch([], [], 0, 0, 0, 0)  # the latest to be committed
         self._layout, self._random = layout, rng.random
         self._lengths, self._drafts = [0] * limits.rows, [0] * limits.rows  # the FutureMap
@@ -110,18 +110,18 @@ class SimulatedEngine:
 
     def launch(self, plan: Plan, after_pause: bool) -> _Step:
         self.uncommitted += 1
-        self.peak_pages = max(self.peak_pages, self.scheduler.cache.pool.in_use)
+        self.peak_usage = max(self.peak_usage, *(pool.in_use / pool.total for pool in self.scheduler.cache.pools))
         rows, decoding, outputs = self._resolve(plan)
         batch = Batch(rows.starts, rows.lengths, decoding, outputs, plan.draft_steps, sum(plan.rank_tokens))
         return _Step(self, plan, rows, batch, self.timing.launch(batch))
 
-    def read_pages(self, pages: Sequence[int]) -> memoryview:
-        self.timing.copy(len(pages) * self._layout.page_bytes)
-        return self.model.read_pages(pages)
+    def read_pages(self, pages: Sequence[int], rolling: bool = False) -> memoryview:
+        self.timing.copy(len(pages) * self._layout.nominal_bytes[rolling])
+        return self.model.read_pages(pages, rolling)
 
-    def write_pages(self, pages: Sequence[int], data: memoryview) -> None:
-        self.timing.copy(len(pages) * self._layout.page_bytes)
-        self.model.write_pages(pages, data)
+    def write_pages(self, pages: Sequence[int], data: memoryview, rolling: bool = False) -> None:
+        self.timing.copy(len(pages) * self._layout.nominal_bytes[rolling])
+        self.model.write_pages(pages, data, rolling)
 
     def _resolve(self, plan: Plan) -> tuple[Resolved, int, int]:
         """Where each row starts and how many of its drafts pass; then how many rows decode, and their logits."""

@@ -100,3 +100,8 @@ class Layout:
     proposal: float = 1.0  # the chance that the drafter has anything to propose for a row
     vocab_size: int = 1 << 30
     seed: int = 0
+    rolling_page_bytes: int = 0
+
+    @property
+    def nominal_bytes(self) -> tuple[int, int]:
+        return self.page_bytes, self.rolling_page_bytes

@@ -32,10 +32,10 @@ class Resolved(NamedTuple):
 class BlankModel:
     """Its pages hold nothing, and every token of a reply is the request's seed."""
 
-    page_bytes = 1
     weights = 0
 
-    def __init__(self, vocab_size: int) -> None:
+    def __init__(self, vocab_size: int, page_bytes: int = 1, rolling_page_bytes: int = 0) -> None:
+        self.page_bytes, self.rolling_page_bytes = page_bytes, rolling_page_bytes
         self._vocab_size = vocab_size
         self._plain: dict[int, Outcome] = {}  # each row's outcome of a step without drafts
 
@@ -48,10 +48,10 @@ class BlankModel:
             for work, length, accepted in zip(plan.work, rows.lengths, rows.accepted, strict=True)
         ]
 
-    def read_pages(self, pages: Sequence[int]) -> memoryview:
-        return memoryview(bytes(len(pages)))
+    def read_pages(self, pages: Sequence[int], rolling: bool) -> memoryview:
+        return memoryview(bytes(len(pages) * (self.rolling_page_bytes if rolling else self.page_bytes)))
 
-    def write_pages(self, pages: Sequence[int], data: memoryview) -> None:
+    def write_pages(self, pages: Sequence[int], data: memoryview, rolling: bool) -> None:
         pass
 
     def _outcome(self, work: Work, length: int, accepted: int) -> Outcome:
@@ -81,19 +81,24 @@ class _Row:
     hashes: list[int]
     slots: list[int]  # what its pages must hold, as far as it has been given any
     table: list[int] = field(default_factory=list)
+    rolling: dict[int, int] = field(default_factory=dict)
 
 
 class CheckedModel:
     """A KV slot holds a hash of the tokens up to it and the number of the weights, and a token follows from both.
 
     Each step compares all that a row reads with what it should be, so a page that is missing, stale, shared wrongly or
-    overwritten fails there, before it becomes a wrong token.
+    overwritten fails there, before it becomes a wrong token. A window's pages hold the same, and a recurrent state is
+    the slot of its last token.
     """
 
     def __init__(self, limits: Limits) -> None:
         self.page_bytes = 8 * limits.page_size
         self.weights = 0
         self.kv = [[0] * limits.page_size for _ in range(limits.pages)]
+        rolling_slots = limits.page_size if limits.window else limits.recurrent
+        self.rolling_page_bytes = 8 * rolling_slots
+        self.rolling = [[0] * rolling_slots for _ in range(limits.rolling_pages)]
         self._limits = limits
         self._rows: dict[int, _Row] = {}
 
@@ -108,23 +113,28 @@ class CheckedModel:
             if offset != len(self._rows[row].table):
                 raise Violation(f"row {row}'s page table has a gap")
             self._rows[row].table += pages
+        for row, offset, pages in plan.rolling_mappings:
+            self._rows[row].rolling.update(enumerate(pages, offset))
         return [
             self._work(work, start, length, accepted, plan.draft_steps, masks.get(index))
             for index, (work, start, length, accepted) in enumerate(zip(plan.work, *rows, strict=True))
         ]
 
-    def read_pages(self, pages: Sequence[int]) -> memoryview:
-        return memoryview(array("q", self._slots(pages)).tobytes())
+    def read_pages(self, pages: Sequence[int], rolling: bool) -> memoryview:
+        memory = self.rolling if rolling else self.kv
+        return memoryview(array("q", chain.from_iterable(map(memory.__getitem__, pages))).tobytes())
 
-    def write_pages(self, pages: Sequence[int], data: memoryview) -> None:
-        slots, size = data.cast("q").tolist(), self._limits.page_size
+    def write_pages(self, pages: Sequence[int], data: memoryview, rolling: bool) -> None:
+        memory, slots = self.rolling if rolling else self.kv, data.cast("q").tolist()
+        size = len(memory[0])
         for index, page in enumerate(pages):
-            self.kv[page] = slots[index * size : (index + 1) * size]
+            memory[page] = slots[index * size : (index + 1) * size]
 
     def _work(self, work: Work, start: int, length: int, accepted: int, drafts: int, mask: bytes | None) -> Outcome:
         row, end = self._rows[work.row], start + length
         if self._slots(row.table)[:start] != row.slots[:start]:
             raise Violation(f"row {work.row} reads a page that is not its prefix's, or not of its weights")
+        self._read_rolling(row, start)
         if mask and mask[:4] != zlib.crc32(bytes(row.tokens[row.binding.prompt_length :])).to_bytes(4, "little"):
             raise Violation(f"row {work.row}'s matcher has not consumed each committed token once")
         new = [self._sample(row) for _ in range(1 + accepted if work.samples else 0)]
@@ -133,6 +143,7 @@ class CheckedModel:
         reach = max(end, final + 1 + drafts) if work.samples and self._limits.drafts else end
         row.slots[start:] = [self.weights << 32 | each for each in row.hashes[start:]]
         self._write(row, start, row.slots[start:final] + [_DRAFT] * (reach - final))
+        self._write_rolling(row, start, row.slots[start:final] + [_DRAFT] * (end - final), final)
         if work.start is None:
             return Outcome(new, [], length - 1)
         scored = range(end - work.outputs, end - work.samples)
@@ -151,6 +162,34 @@ class CheckedModel:
             raise Violation(f"row {row.binding.row} writes past the pages that were reserved for it")
         for position, slot in enumerate(slots, start):
             self.kv[row.table[position // size]][position % size] = slot
+
+    def _read_rolling(self, row: _Row, start: int) -> None:
+        size, window = self._limits.page_size, self._limits.window
+        if window:
+            seen = range(max(0, start + 1 - window), start)
+            if [self._rolling_page(row, at // size)[at % size] for at in seen] != row.slots[seen.start : start]:
+                raise Violation(f"row {row.binding.row} reads a window that was freed, or is not its own")
+        elif row.binding.state and start:
+            slot, first = row.binding.state
+            state = self._rolling_page(row, start // size - 1) if start == first else self.rolling[slot]
+            if state != [row.slots[start - 1]]:
+                raise Violation(f"row {row.binding.row} goes on from a recurrent state that is not its prefix's")
+
+    def _write_rolling(self, row: _Row, start: int, slots: list[int], final: int) -> None:
+        size = self._limits.page_size
+        if self._limits.window:
+            for position, slot in enumerate(slots, start):
+                self._rolling_page(row, position // size)[position % size] = slot
+        elif row.binding.state:
+            self.rolling[row.binding.state[0]] = [row.slots[final - 1]]
+            for after, slot in enumerate(slots, start + 1):
+                if after % size == 0 and row.rolling.get(after // size - 1) != -1:
+                    self._rolling_page(row, after // size - 1)[0] = slot
+
+    def _rolling_page(self, row: _Row, index: int) -> list[int]:
+        if row.rolling.get(index, -1) < 0:
+            raise Violation(f"row {row.binding.row} touches a rolling page that it was never given")
+        return self.rolling[row.rolling[index]]
 
     def _slots(self, pages: Sequence[int]) -> list[int]:
         return list(chain.from_iterable(map(self.kv.__getitem__, pages)))

@@ -38,7 +38,7 @@ class Rank:
         group.hosts.append(self.host)
         self.engine = engine = SimulatedEngine(layout, workers.limits, model, rng, self.host, name, hooks)
         settings = replace(layout.settings.fleet, disaggregation_mode=info.role)
-        links = open_links(settings, sockets, engine.scheduler, engine, vocab_size, layout.page_bytes)
+        links = open_links(settings, sockets, engine.scheduler, engine, vocab_size, layout.nominal_bytes)
         hello = wire.Register(
             0, info, engine.identity, TOKENIZER, vocab_size, workers.limits.context_length, wire.Stats(), links.endpoint
         )

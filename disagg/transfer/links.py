@@ -4,7 +4,8 @@ from collections import Counter
 
 from disagg import wire
 from disagg.sockets.interface import Dialer, Listener, Sockets
-from disagg.transfer.receiver import KvReceiver, PageStore
+from disagg.transfer.payloads import PageStore
+from disagg.transfer.receiver import KvReceiver
 from disagg.transfer.sender import KvSender
 from engine.schedule.scheduler import Scheduler
 from engine.settings import FleetSettings
@@ -34,7 +35,12 @@ class KvLinks:
 
 class DecodeLinks(KvLinks):
     def __init__(
-        self, sockets: Sockets, settings: FleetSettings, scheduler: Scheduler, store: PageStore, nominal_bytes: int
+        self,
+        sockets: Sockets,
+        settings: FleetSettings,
+        scheduler: Scheduler,
+        store: PageStore,
+        nominal_bytes: tuple[int, int] | None,
     ) -> None:
         self._sockets = sockets
         self._dialers: dict[str, Dialer] = {}
@@ -91,9 +97,9 @@ def open_links(
     scheduler: Scheduler,
     store: PageStore,
     vocab_size: int,
-    nominal_bytes: int = 0,
+    nominal_bytes: tuple[int, int] | None = None,
 ) -> KvLinks:
-    """A simulated page stands for `nominal_bytes`, and messages and credit are counted in those."""
+    """A simulated KV page and rolling page stand for `nominal_bytes`, and messages and credit are counted in those."""
     if settings.disaggregation_mode == "decode":
         return DecodeLinks(sockets, settings, scheduler, store, nominal_bytes)
     if settings.disaggregation_mode == "prefill":

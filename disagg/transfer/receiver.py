@@ -2,12 +2,13 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from math import inf
-from typing import Protocol
+from sys import maxsize
 
 from disagg import wire
+from disagg.transfer.payloads import PageStore, Payloads
 from engine.schedule.prefix_cache import KvTransfer
 from engine.schedule.scheduler import Scheduler
 
@@ -17,18 +18,10 @@ CREDIT_BYTES = 64 << 20  # on their way for each transfer, or one page if that i
 KEEPALIVE_SECONDS = 0.5
 
 
-class PageStore(Protocol):
-    @property
-    def page_bytes(self) -> int: ...
-
-    def read_pages(self, pages: Sequence[int]) -> memoryview: ...
-
-    def write_pages(self, pages: Sequence[int], data: memoryview) -> None: ...
-
-
 @dataclass
 class _Fetch:
     transfer: KvTransfer
+    start: int  # its first page; those before can be lent
     endpoint: str
     began: float
     last_heard: float
@@ -44,17 +37,16 @@ class KvReceiver:
         send: Callable[[str, wire.Message], object],
         threshold: int,
         timeout: float,
-        nominal_bytes: int = 0,
+        nominal_bytes: tuple[int, int] | None = None,
     ) -> None:
         self.counters: Counter[str] = Counter()
         self.observations: list[tuple[str, float]] = []
-        self._scheduler, self._cache, self._store, self._send = scheduler, scheduler.cache, store, send
+        self._scheduler, self._cache, self._send = scheduler, scheduler.cache, send
         self._identity = scheduler.identity
         self._threshold, self._timeout = threshold, timeout
         self._fetches: dict[int, _Fetch] = {}
         self._shunned_until: dict[str, float] = {}  # for each prefill worker that the router lists
-        page_bytes = nominal_bytes or store.page_bytes
-        self._window = max(1, CREDIT_BYTES // page_bytes)
+        self._payloads = Payloads(scheduler.cache, store, nominal_bytes)
 
     def set_endpoints(self, endpoints: list[str], now: float) -> None:
         self._shunned_until = {endpoint: self._shunned_until.get(endpoint, now) for endpoint in endpoints}
@@ -80,8 +72,10 @@ class KvReceiver:
             # Among equals, every decode rank sends one prefix to the same prefill worker, which may still have it.
             turn = int.from_bytes(transfer.seq.page_names(0, 1, self._cache.page_size)[0]) % len(usable)
             endpoint = min(usable[turn:] + usable[:turn], key=backlog.__getitem__)
-            self._fetches[transfer.id] = fetch = _Fetch(transfer, endpoint, now, now, now, has_credit=between_steps)
-            request, end = transfer.seq.request, (transfer.first + len(transfer.pages)) * self._cache.page_size
+            self._fetches[transfer.id] = fetch = _Fetch(
+                transfer, transfer.first, endpoint, now, now, now, between_steps
+            )
+            request, end = transfer.seq.request, transfer.end * self._cache.page_size
             tokens, credit = transfer.seq.tokens[: end + 1], self._credit(fetch)
             log.debug("request %r: fetching %d pages from %s", request.id, len(transfer.pages), endpoint)
             salt, identity = request.cache_salt, self._scheduler.identity
@@ -109,33 +103,38 @@ class KvReceiver:
         fetch = self._fetches.get(message.transfer)
         if not fetch or fetch.endpoint != endpoint or fetch.transfer.id not in self._cache.transfers:
             return
-        transfer, page_bytes = fetch.transfer, self._store.page_bytes
+        transfer = fetch.transfer
         if isinstance(message, wire.NoSuchTransfer):
             self._give_up(fetch, "it has dropped a transfer", now)
         elif isinstance(message, wire.Borrow):
             self._lend(fetch, message)
-        elif message.first > transfer.first or len(payload) != message.count * page_bytes:
+        elif message.first > transfer.first or len(payload) != self._size(message, transfer):
             self._give_up(fetch, "its pages are out of order or cut short", now)
         elif message.first == transfer.first:
             fetch.last_heard = now
             transfer.seq.tokens_computed += message.tokens_computed
             self.counters["remote_prefill_tokens"] += message.tokens_computed
             self.counters["kv_transfer_bytes"] += len(payload)
-            if wanted := transfer.pages[: message.count]:
-                self._store.write_pages(wanted, payload[: len(wanted) * page_bytes])
+            if message.count > 0:
                 credit = self._credit(fetch)
-                self._cache.filled(transfer, len(wanted))
+                self._payloads.write(transfer, message.count, payload)
                 if not transfer.pages:
                     self.observations.append(("transfer_seconds", now - fetch.began))
                 elif self._credit(fetch) > credit:
                     self._grant(fetch, now)
 
+    def _size(self, message: wire.Pages, transfer: KvTransfer) -> int:
+        return self._payloads.size(range(message.first, message.first + min(message.count, maxsize)), transfer.end)
+
     def _lend(self, fetch: _Fetch, borrow: wire.Borrow) -> None:
-        table, end = fetch.transfer.seq.table, borrow.first + min(borrow.count, self._window)
-        pages = table.pages[borrow.first : end] if table and 0 <= borrow.first < end <= table.sealed else []
-        data = bytes(self._store.read_pages(pages)) if pages else b""
+        table, end, data = fetch.transfer.seq.table, fetch.start, b""
+        stop = min(borrow.first + borrow.count, self._payloads.reach(borrow.first, end, CREDIT_BYTES))
+        if table and self._payloads.has(table, places := range(borrow.first, stop), end):
+            data = bytes(self._payloads.read(table, [places], end)[0])
+        else:
+            places = range(0)
         self.counters["kv_lent_bytes"] += len(data)
-        self._send(fetch.endpoint, wire.Lent(borrow.loan, borrow.first, data))
+        self._send(fetch.endpoint, wire.Lent(borrow.loan, borrow.first, data, len(places)))
 
     def _usable(self, now: float) -> list[str]:
         return [endpoint for endpoint, until in self._shunned_until.items() if until <= now]
@@ -145,9 +144,9 @@ class KvReceiver:
         self._send(fetch.endpoint, wire.Credit(fetch.transfer.id, self._credit(fetch)))
 
     def _credit(self, fetch: _Fetch) -> int:
-        """It grows by half a window at a time, so that the prefill worker reads many pages in one copy."""
-        end, stride = fetch.transfer.first + self._window, max(1, self._window // 2)
-        return end - end % stride if fetch.has_credit else fetch.transfer.first
+        """It grows in strides, so that the prefill worker reads many pages in one copy."""
+        first, end = fetch.transfer.first, fetch.transfer.end
+        return self._payloads.reach(first, end, CREDIT_BYTES, in_strides=True) if fetch.has_credit else first
 
     def _give_up(self, fetch: _Fetch, why: str, now: float) -> None:
         log.warning("avoiding the prefill worker at %s for %g s: %s", fetch.endpoint, self._timeout, why)

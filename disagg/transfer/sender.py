@@ -3,14 +3,15 @@
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
+from sys import maxsize
 
 from disagg import wire
-from disagg.transfer.receiver import PageStore
+from disagg.transfer.payloads import PageStore, Payloads
 from engine.errors import RequestError
 from engine.request import Request, SamplingParams, check_request
 from engine.schedule.prefix_cache import KvTransfer
 from engine.schedule.scheduler import Scheduler
-from engine.schedule.sequence import Sequence
+from engine.schedule.sequence import BlockTable, Sequence
 
 log = logging.getLogger(__name__)
 
@@ -49,16 +50,14 @@ class KvSender:
         send: Callable[[str, wire.Message, memoryview | None], bool],
         vocab_size: int,
         timeout: float,
-        nominal_bytes: int = 0,
+        nominal_bytes: tuple[int, int] | None = None,
     ) -> None:
-        self._scheduler, self._store, self._send = scheduler, store, send
+        self._scheduler, self._send = scheduler, send
         self._vocab_size, self._timeout = vocab_size, timeout
         self._identity = scheduler.identity
         self._orders: dict[tuple[str, int], _Order] = {}
         self._loans: dict[int, _Loan] = {}
-        page_bytes = nominal_bytes or store.page_bytes
-        self._batch, self._loan_batch = max(1, MESSAGE_BYTES // page_bytes), max(1, LOAN_BYTES // page_bytes)
-        self._read_batch = max(1, READ_BYTES // page_bytes)
+        self._payloads = Payloads(scheduler.cache, store, nominal_bytes)
 
     def receive(self, peer: str, message: wire.ToPrefill, now: float) -> None:
         self._drop_outdated()
@@ -105,38 +104,37 @@ class KvSender:
             if now - order.last_heard > self._timeout:
                 self._drop(order)
             while (table := order.seq.table) and order.sent < min(table.sealed, order.credit):
-                end = min(table.sealed, order.credit, order.sent + self._read_batch)
-                self._send_pages(order, table.pages[order.sent : end])
+                self._send_pages(order, table)
 
-    def _send_pages(self, order: _Order, pages: list[int]) -> None:
-        data, size = self._store.read_pages(pages), self._store.page_bytes
-        for start in range(0, len(pages), self._batch):
-            count, computed = min(self._batch, len(pages) - start), order.seq.tokens_computed - order.tokens_reported
-            payload = data[start * size : (start + count) * size]
-            if not self._tell(order, wire.Pages(order.transfer, order.sent, count, computed), payload):
+    def _send_pages(self, order: _Order, table: BlockTable) -> None:
+        end, runs, start = table.shared, [], order.sent
+        stop = min(table.sealed, order.credit, self._payloads.reach(start, end, READ_BYTES))
+        while start < stop:
+            runs.append(range(start, start := min(stop, self._payloads.reach(start, end, MESSAGE_BYTES))))
+        for places, payload in zip(runs, self._payloads.read(table, runs, end), strict=True):
+            computed = order.seq.tokens_computed - order.tokens_reported
+            if not self._tell(order, wire.Pages(order.transfer, places.start, len(places), computed), payload):
                 return
-            order.sent, order.tokens_reported = order.sent + count, order.seq.tokens_computed
+            order.sent, order.tokens_reported = places.stop, order.seq.tokens_computed
 
     def _ask(self, loan: _Loan, now: float) -> None:
-        loan.asked, transfer = now, loan.transfer
-        self._tell(
-            loan.order,
-            wire.Borrow(loan.order.transfer, transfer.id, transfer.first, min(len(transfer.pages), self._loan_batch)),
-        )
+        loan.asked, first, end = now, loan.transfer.first, loan.transfer.end
+        count = min(end, self._payloads.reach(first, end, LOAN_BYTES)) - first
+        self._tell(loan.order, wire.Borrow(loan.order.transfer, loan.transfer.id, first, count))
 
     def _take_lent(self, peer: str, lent: wire.Lent, now: float) -> None:
-        loan, cache, page_bytes = self._loans.get(lent.loan), self._scheduler.cache, self._store.page_bytes
+        loan = self._loans.get(lent.loan)
         if (
             not loan
             or loan.order.peer != peer
-            or loan.transfer.id not in cache.transfers
+            or loan.transfer.id not in self._scheduler.cache.transfers
             or lent.first != loan.transfer.first
         ):
             return
-        if wanted := loan.transfer.pages[: len(lent.data) // page_bytes]:
-            self._store.write_pages(wanted, memoryview(bytearray(lent.data))[: len(wanted) * page_bytes])
-            cache.filled(loan.transfer, len(wanted))
-        if wanted and loan.transfer.pages:
+        places = range(lent.first, lent.first + min(lent.count, maxsize))
+        if is_whole := bool(places) and len(lent.data) == self._payloads.size(places, loan.transfer.end):
+            self._payloads.write(loan.transfer, lent.count, memoryview(bytearray(lent.data)))
+        if is_whole and loan.transfer.pages:
             self._ask(loan, now)
         else:
             self._end_loan(loan)

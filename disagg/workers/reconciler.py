@@ -79,7 +79,7 @@ class Reconciler:
                 self._loaded.close()
             self._loaded, self._next = self._next, None
         if state.flushes != self._state.flushes:
-            self._scheduler.cache.pool.forget()
+            self._scheduler.cache.forget()
         self._scheduler.paused, self._state = state.paused, state
 
     def close(self) -> None:

@@ -58,6 +58,9 @@ class PagePool:
     def is_sealed(self, page: int) -> bool:
         return page in self._sealed
 
+    def named(self, name: bytes) -> int | None:
+        return self._by_name.get(name)
+
     def find(self, names: Sequence[bytes]) -> list[int]:
         """The pages for the longest prefix of `names`: sealed ones, then promised ones.
 
@@ -92,6 +95,14 @@ class PagePool:
             if page in self._sealed and page in self._names:
                 self._evictable[page] = None
             else:
+                self._recycle(page)
+
+    def demote(self, page: int, keep: bool) -> None:
+        """Release a page that nobody is likely to want. It is the first to be evicted or, unless `keep`, free."""
+        self.release([page])
+        if page in self._evictable:
+            self._evictable.move_to_end(page, last=False)
+            if not keep:
                 self._recycle(page)
 
     def promise(self, page: int, name: bytes, after: int | None) -> None:

@@ -64,13 +64,23 @@ class Span(IntEnum):
     PICK = 7  # set by `layout` and `publish`: the index of the output that `stash` takes
 
 
+class State(IntEnum):
+    """Columns of `Rows.states`."""
+
+    SLOT = 0  # the rolling page that holds the row's own recurrent state
+    START = 1  # a span that begins here starts from the snapshot before it, or from zeros, and not from the slot
+
+
 class Rows:
     """One row per running request. The host writes here only behind the WAR barrier."""
 
-    def __init__(self, new: Allocate, rows: int, length: int, page_size: int) -> None:
+    def __init__(self, new: Allocate, rows: int, length: int, page_size: int, rolls: bool = True) -> None:
         self.page_size = page_size
         self.tokens = new((rows, length), INT)  # the prompt, what was emitted, then drafts
         self.pages = new((rows, -(-length // page_size)), INT)
+        # The windowed layers' pages. Or, for the recurrent state at each page's end, a snapshot's page or -1.
+        self.rolling = new((rows, self.pages.shape[1] if rolls else 1), INT)
+        self.states = new((rows, len(State)), INT)
         self.ints = new((rows, len(IntParam)), INT)
         self.reals = new((rows, len(RealParam)), REAL)
         self.bias_ids = new((rows, MAX_LOGIT_BIAS), INT)

@@ -168,35 +168,36 @@ class DeviceExecutor:
         return Result(step.staging.outcomes(step.plan, step.details), seconds)
 
     @property
-    def page_width(self) -> int:
-        return self.space.pages.shape[1]
+    def page_bytes(self) -> int:
+        return self.space.kv.whole_width * self.space.kv.pages.itemsize
 
     @property
-    def page_bytes(self) -> int:
-        return self.page_width * self.device.dtype.itemsize
+    def rolling_page_bytes(self) -> int:
+        return self.space.rolling.whole_width * self.space.rolling.pages.itemsize
 
-    def read_pages(self, pages: Sequence[int]) -> memoryview:
+    def read_pages(self, pages: Sequence[int], rolling: bool = False) -> memoryview:
         """The bytes of sealed pages."""
         with self.tracer.host("KV send", len(pages)):
-            return self.load_pages(pages).view(-1).view(torch.uint8).numpy().data
+            return self.load_pages(pages, rolling).view(-1).view(torch.uint8).numpy().data
 
-    def write_pages(self, pages: Sequence[int], data: memoryview) -> None:
+    def write_pages(self, pages: Sequence[int], data: memoryview, rolling: bool = False) -> None:
         """Fill pages that no uncommitted step has used. The host does not wait, and must leave `data` as it is."""
         with self.tracer.host("KV receive", len(pages)):
-            self.store_pages(pages, torch.frombuffer(data, dtype=self.device.dtype).view(-1, self.page_width))
+            dtype = self.space.memory(rolling).pages.dtype
+            self.store_pages(pages, torch.frombuffer(data, dtype=dtype).view(len(pages), -1), rolling)
 
-    def load_pages(self, pages: Sequence[int]) -> Tensor:
+    def load_pages(self, pages: Sequence[int], rolling: bool) -> Tensor:
         stream = self._page_stream()
         with self.tracer.queued("copy", "copies", len(pages)):
-            staged = stream.download_rows(self.space.pages, pages)
+            staged = stream.download_rows(self.space.memory(rolling).pages, pages)
         self.wait(stream.record())
         return staged
 
-    def store_pages(self, pages: Sequence[int], staged: Tensor) -> None:
+    def store_pages(self, pages: Sequence[int], staged: Tensor, rolling: bool) -> None:
         self._release_uploads()
         stream = self._page_stream()
         with self.tracer.queued("copy", "copies", len(pages)):
-            stream.upload_rows(self.space.pages, pages, staged)
+            stream.upload_rows(self.space.memory(rolling).pages, pages, staged)
         self._uploads.append((copied := stream.record(), staged))
         self.device.forward_stream.wait(copied)
 

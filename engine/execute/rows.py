@@ -31,11 +31,14 @@ def row_writes(plan: Plan, rows: Rows) -> Iterator[tuple[Tensor, Tensor]]:
             (rows.bias_values, list(bias.values())),
             (rows.stop_ids, stops),
             (rows.probe_ids, binding.params.probe_ids),
+            (rows.states, binding.state),
         ):
             if values:
                 yield _write(table, binding.row, 0, values)
     for row, offset, pages in plan.mappings:
         yield _write(rows.pages, row, offset, pages)
+    for row, offset, pages in plan.rolling_mappings:
+        yield _write(rows.rolling, row, offset, pages)
 
 
 def _write(table: Tensor, row: int, offset: int, values: Sequence[float]) -> tuple[Tensor, Tensor]:

@@ -13,13 +13,13 @@ from engine.weights.loader import DecoderWeights, Loader
 class Blocks:
     """The layers of a loader's spec, bound to their part of the pages and to their activations."""
 
-    def __init__(self, space: Workspace, loader: Loader, firsts: list[int]) -> None:
+    def __init__(self, space: Workspace, loader: Loader, firsts: list[int], rolls: bool = False) -> None:
         """`firsts` holds each layer's first visible position."""
-        config, stack = loader.config, RankStack(space, loader)
+        config, stack = loader.config, RankStack(space, loader, rolls)
         self.space, self.eps = space, config.norm.eps
-        self.inputs, self._layers = [part.bind(stack) for part in config.inputs], []
+        self.inputs, self._layers = list(map(stack.bind, config.inputs)), []
         for layer, stack.first in zip(config.layers, firsts, strict=True):
-            self._layers.append([part.bind(stack) for part in layer])
+            self._layers.append(list(map(stack.bind, layer)))
         self.residual = stack.buffer(residual(config.hidden_size))
         self.picked = space.per_output(config.hidden_size)  # the residual of the outputs alone
         self._normed = stack.buffer(Buffer("normed", config.hidden_size, rounded=True))
@@ -55,9 +55,9 @@ Tap = Callable[[int, Tensor], None]
 
 
 class Decoder:
-    def __init__(self, space: Workspace, weights: DecoderWeights) -> None:
+    def __init__(self, space: Workspace, weights: DecoderWeights, is_target: bool = False) -> None:
         self.space, self.weights = space, weights
-        self._blocks = Blocks(space, weights.loader, [0] * weights.config.depth)
+        self._blocks = Blocks(space, weights.loader, [0] * weights.config.depth, rolls=is_target)
 
     def forward(self, tap: Tap | None = None) -> None:
         """Compute the batch's KV, and the last hidden state of its outputs."""

@@ -10,7 +10,7 @@ from engine.cache.workspace import Workspace
 from engine.device.buffers import REAL
 from engine.device.interface import Matrix
 from engine.layers.rope import rotation_table
-from engine.parts.part import Axis, Buffer, Norm, T, Weight
+from engine.parts.part import Axis, Bound, Buffer, Cache, Norm, Part, T, Weight
 from engine.parts.rope import Rope
 from engine.weights.loader import Loader, upload
 
@@ -18,10 +18,24 @@ from engine.weights.loader import Loader, upload
 class RankStack:
     """A `Stack`."""
 
-    def __init__(self, space: Workspace, loader: Loader) -> None:
-        self.device, self.batch, self.first = space.device, space.batch, 0
+    def __init__(self, space: Workspace, loader: Loader, rolls: bool = False) -> None:
+        """Only the target `rolls`. A drafter keeps all its KV in the KV pages."""
+        self.device, self.batch, self.first, self.drafts = space.device, space.batch, 0, space.limits.drafts
+        self._longest_window, self._cache = space.layout.window if rolls else 0, Cache()
         self._space, self._loader, self._sharding = space, loader, loader.sharding
         self._made: dict[Hashable, Any] = {}
+
+    def bind(self, part: Part) -> Bound:
+        """Gives it the pool and the block table that its kind of cache needs."""
+        self._cache = part.cache
+        self.batch = self._space.window_batch if self._is_windowed else self._space.batch
+        bound = part.bind(self)
+        self._cache, self.batch = Cache(), self._space.batch
+        return bound
+
+    @property
+    def _is_windowed(self) -> bool:
+        return 0 < self._cache.window <= self._longest_window
 
     def matrix(self, weight: Weight) -> Matrix:
         return self._loader.matrices[weight]
@@ -40,7 +54,16 @@ class RankStack:
         return self.once(buffer, lambda: self.device.zeros((rows, width), dtype))
 
     def pages(self, name: str, width: int) -> Tensor:
-        return self.once(("pages", name), lambda: self._space.take_page_part(width))
+        memory, sharers = self._space.memory(self._is_windowed), self._cache.sharers(self.ranks("attention"))
+        numbers = width * self._space.limits.page_size
+        return self.once(("pages", name, self._is_windowed), lambda: memory.take(numbers, sharers))
+
+    def state(self, name: str, width: int, whole: bool = False) -> Tensor:
+        sharers = 1 if whole else self.ranks("attention")
+        return self.once(("state", name), lambda: self._space.rolling.take(width, sharers))
+
+    def per_row(self, width: int, dtype: torch.dtype | None = None) -> Tensor:
+        return self.device.zeros((self._space.limits.rows, width), dtype or REAL)
 
     def rotation(self, rope: Rope, head_dim: int) -> Tensor:
         positions = self._space.limits.row_length

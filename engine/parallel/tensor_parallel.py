@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from operator import mul
 from pathlib import Path
 
 import msgspec
@@ -39,10 +40,12 @@ class Collect(Struct, tag=True):
 
 class ReadPages(Struct, tag=True):
     pages: list[int]
+    rolling: bool
 
 
 class WritePages(Struct, tag=True):
     pages: list[int]
+    rolling: bool
 
 
 class ReplaceWeights(Struct, tag=True):
@@ -65,18 +68,7 @@ class LeadingExecutor(DeviceExecutor):
         group: RankGroup,
     ) -> None:
         super().__init__(target, drafter, compute, speculation, tracer, group.watchdog)
-        self._group, caches = group, [part.cache for part in target.weights.config.parts]
-        # A rank's page has a piece for each of the target's parts, and then the drafter's, which all ranks have.
-        sharers = [each.sharers(group.size) for each in caches]
-        widths = [
-            each.stored // ranks * self.space.limits.page_size for each, ranks in zip(caches, sharers, strict=True)
-        ]
-        self._widths, self._sharers = [*widths, super().page_width - sum(widths)], [*sharers, 1]
-        self._whole_widths = [width * ranks for width, ranks in zip(self._widths, self._sharers, strict=True)]
-
-    @property
-    def page_width(self) -> int:
-        return sum(self._whole_widths)
+        self._group = group
 
     def keep_alive(self) -> None:
         self._group.broadcast()
@@ -93,19 +85,22 @@ class LeadingExecutor(DeviceExecutor):
         self._tell(Collect())
         return super().collect(step)
 
-    def load_pages(self, pages: Sequence[int]) -> Tensor:
-        if self._whole_widths == self._widths:
-            return super().load_pages(pages)
-        self._tell(ReadPages(list(pages)))
-        shards = [shard.split(self._widths, dim=1) for shard in self._group.gather(super().load_pages(pages))]
-        return torch.cat([shard[piece] for piece, ranks in enumerate(self._sharers) for shard in shards[:ranks]], dim=1)
+    def load_pages(self, pages: Sequence[int], rolling: bool) -> Tensor:
+        memory = self.space.memory(rolling)
+        if max(memory.sharers) == 1:
+            return super().load_pages(pages, rolling)
+        self._tell(ReadPages(list(pages), rolling))
+        shards = [shard.split(memory.widths, dim=1) for shard in self._group.gather(super().load_pages(pages, rolling))]
+        return torch.cat([shard[piece] for piece, ranks in enumerate(memory.sharers) for shard in shards[:ranks]], 1)
 
-    def store_pages(self, pages: Sequence[int], whole: Tensor) -> None:
-        self._tell(WritePages(list(pages)))
-        pieces = list(map(partial(torch.tensor_split, dim=1), whole.split(self._whole_widths, dim=1), self._sharers))
+    def store_pages(self, pages: Sequence[int], whole: Tensor, rolling: bool) -> None:
+        self._tell(WritePages(list(pages), rolling))
+        memory = self.space.memory(rolling)
+        whole_pieces = whole.split(list(map(mul, memory.widths, memory.sharers)), dim=1)
+        pieces = list(map(partial(torch.tensor_split, dim=1), whole_pieces, memory.sharers))
         shards = [torch.cat([each[rank % len(each)] for each in pieces], dim=1) for rank in range(self._group.size)]
         self._group.scatter(mine := torch.empty_like(shards[0]), shards)
-        super().store_pages(pages, mine)
+        super().store_pages(pages, mine, rolling)
 
     @contextmanager
     def loading(self, path: Path, digest: str) -> Iterator[list[Entry]]:
@@ -133,11 +128,12 @@ def follow(executor: DeviceExecutor, weights: LiveWeights, group: RankGroup) -> 
                 steps[-1].sample(masks)
             case Collect():
                 steps.popleft().result(lambda: None)
-            case ReadPages(pages):
-                group.gather(executor.load_pages(pages))
-            case WritePages(pages):
-                group.scatter(mine := torch.empty(len(pages), executor.page_width, dtype=executor.device.dtype))
-                executor.store_pages(pages, mine)
+            case ReadPages(pages, rolling):
+                group.gather(executor.load_pages(pages, rolling))
+            case WritePages(pages, rolling):
+                own = executor.space.memory(rolling).pages
+                group.scatter(mine := torch.empty(len(pages), own.shape[1], dtype=own.dtype))
+                executor.store_pages(pages, mine, rolling)
             case ReplaceWeights(digest, shapes, path):
                 executor.wait_until_idle()
                 relayed: list[Entry] = [

@@ -12,6 +12,7 @@ from engine.parts.naming import Fused, Shape
 from engine.parts.rope import Rope
 
 if TYPE_CHECKING:
+    import torch
     from torch import Tensor
 
     from engine.device.buffers import Batch
@@ -91,6 +92,10 @@ class Cache(NamedTuple):
     window: int = 0  # a token sees this many positions; 0 is all
     table: tuple[Rope, int] | None = None  # of rotations, for heads of this size
     replicated: bool = False  # each tensor-parallel rank stores and reads all of it
+    # These are not for each position.
+    state: int = 0  # of a sequence's recurrent state, which tensor-parallel ranks divide
+    whole_state: int = 0  # more of it, which each of them holds
+    row_numbers: int = 0  # that a row keeps for each draft, until it is accepted
 
     def sharers(self, ranks: int) -> int:
         """How many of so many tensor-parallel ranks divide it."""
@@ -103,6 +108,7 @@ class Stack(Protocol):
     device: Device
     batch: Batch
     first: int  # the layer's first visible position
+    drafts: int  # the most in a span
 
     def matrix(self, weight: Weight) -> Matrix: ...
 
@@ -114,6 +120,12 @@ class Stack(Protocol):
 
     def pages(self, name: str, width: int) -> Tensor:
         """Room in every page for `width` numbers per token. The same name gives the same room."""
+
+    def state(self, name: str, width: int, whole: bool = False) -> Tensor:
+        """Room in every rolling page for `width` float32 numbers: this rank's run of all, unless it is the `whole`."""
+
+    def per_row(self, width: int, dtype: torch.dtype | None = None) -> Tensor:
+        """New room for each row, in float32 by default. It is not cleared between requests."""
 
     def rotation(self, rope: Rope, head_dim: int) -> Tensor: ...
 

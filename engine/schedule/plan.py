@@ -18,6 +18,7 @@ class Binding(NamedTuple):
     tokens: list[int]
     prompt_length: int
     params: SamplingParams
+    state: tuple[int, int] | None = None  # for a recurrent model: its slot, and the position that it starts from
 
 
 class Mapping(NamedTuple):
@@ -45,6 +46,7 @@ class Plan:
     work: list[Work] = field(default_factory=list)
     bindings: list[Binding] = field(default_factory=list)
     mappings: list[Mapping] = field(default_factory=list)
+    rolling_mappings: list[Mapping] = field(default_factory=list)  # -1 where a boundary gets no snapshot
     draft_steps: int = 0  # drafts to propose for the next step
     rank_tokens: list[int] = field(default_factory=list)  # `tokens` of each rank that voted
 

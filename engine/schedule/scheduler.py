@@ -16,6 +16,7 @@ from engine.schedule.draft_length import DraftLength
 from engine.schedule.gathering import is_worth_waiting
 from engine.schedule.plan import Binding, Mapping, Masks, Outcome, Plan, Result, Work
 from engine.schedule.prefix_cache import PrefixCache
+from engine.schedule.rolling_cache import RollingCache
 from engine.schedule.sequence import BlockTable, OnStart, Sequence
 
 log = logging.getLogger(__name__)
@@ -38,8 +39,10 @@ class Scheduler:
         shares_cores: Callable[[], bool] = lambda: False,
     ) -> None:
         assert limits.pages_for(limits.row_length) <= limits.pages, "the oldest request must fit alone"
+        assert not 0 < limits.rolling_pages < limits.rolling_per_row, "the oldest request must fit alone"
         self.limits = limits
         self.cache = PrefixCache(limits)
+        self._rolling = self.cache.rolling
         self.seqs: dict[str, Sequence] = {}
         self.waiting: list[Sequence] = []  # oldest first
         self.running: list[BlockTable] = []  # oldest first
@@ -81,7 +84,7 @@ class Scheduler:
                 self._retract(table)
         for seq in self.seqs.values():
             seq.rename_pages(self._chain_start(seq.request))
-        self.cache.pool.forget()
+        self.cache.forget()
 
     @property
     def has_outputs(self) -> bool:
@@ -96,6 +99,8 @@ class Scheduler:
         if self.paused:
             return Planned(Plan(), [])
         self._admit()
+        if self._rolling:
+            self._unblock(self._rolling)
         if is_worth_waiting(self.running, self.cache) and self._shares_cores():
             return Planned(Plan(), [])
         plan, tables = Plan(), []
@@ -110,7 +115,9 @@ class Scheduler:
                 work = self._bootstrap(table, tokens, outputs, plan.draft_steps)
             if work:
                 if table.mapped < len(table.pages):
-                    self._map(plan, table)
+                    self._map(plan, table, work)
+                if self._rolling and table.rolling_mapped < table.rolling_end:
+                    plan.rolling_mappings.append(self._rolling.mapping(table))
                 plan.work.append(work)
                 tables.append(table)
                 tokens, outputs = tokens - work.length, outputs - work.outputs
@@ -147,6 +154,8 @@ class Scheduler:
                 seq.tokens_computed += work.length
                 self.counters["prefill_tokens"] += work.length
                 self.cache.seal(table, work.start + work.length)
+                if self._rolling:
+                    self._rolling.trim(table, work.start + work.length)
             if work.samples:
                 del table.in_flight[0]
                 self._emit(table, outcome, speculates and work.start is None)
@@ -174,6 +183,16 @@ class Scheduler:
             else:
                 return
 
+    def _unblock(self, rolling: RollingCache) -> None:
+        """Leave no row waiting for rolling pages that will not come."""
+        while (stranded := self.cache.stranded()) or rolling.room < 0:
+            if stranded:
+                stranded.seq.vain_waits += 1
+                self._requeue(stranded)
+            else:
+                self._retract(self.running[-1])
+            self._admit()
+
     def _start(self, table: BlockTable) -> None:
         seq = table.seq
         del self.waiting[0], self.free_rows[-1]
@@ -194,6 +213,8 @@ class Scheduler:
         reach = latest_start + length + (1 + draft_steps if self.limits.drafts else 0)
         if reach > len(table.pages) * self.limits.page_size and not self._grow(table, reach):
             return None
+        if self._rolling and not self._roll(self._rolling, table, latest_start + length):
+            return None
         table.drafts = draft_steps
         in_flight.append(length)
         return Work(table.row, None, length, length, True, seq.params.top_logprobs, seq.constraint is not None)
@@ -208,12 +229,16 @@ class Scheduler:
             return None
         scored_from = max(start, seq.first_output)
         end = min(seq.bootstrap_end, start + tokens, scored_from + outputs)
+        if self._rolling and end > start:
+            end = self._rolling.prefill(table, end)
         if end <= start:
             return None
         table.planned, samples = end, seq.samples and end == seq.bootstrap_end
         if samples:
             table.decoding, table.drafts = True, draft_steps
             table.in_flight.append(1)
+            if self._rolling:
+                del self._rolling.quotas[table]
         masked = samples and seq.constraint is not None
         return Work(table.row, start, end - start, max(0, end - scored_from), samples, seq.params.top_logprobs, masked)
 
@@ -227,10 +252,21 @@ class Scheduler:
         table.pages += self.cache.pool.allocate(missing)
         return True
 
-    def _map(self, plan: Plan, table: BlockTable) -> None:
+    def _roll(self, rolling: RollingCache, table: BlockTable, reach: int) -> bool:
+        """The same for rolling pages."""
+        if missing := rolling.lacks(table, reach):
+            while missing > rolling.room:
+                if self.running[-1] is table:
+                    return False
+                self._retract(self.running[-1])
+            rolling.decode(table, reach)
+        return True
+
+    def _map(self, plan: Plan, table: BlockTable, work: Work) -> None:
         seq = table.seq
         if not table.mapped:
-            plan.bindings.append(Binding(table.row, seq.tokens[:], seq.request.prompt_length, seq.params))
+            state = (table.slot, work.start or 0) if self.limits.recurrent else None
+            plan.bindings.append(Binding(table.row, seq.tokens[:], seq.request.prompt_length, seq.params, state))
         plan.mappings.append(Mapping(table.row, table.mapped, table.pages[table.mapped :]))
         table.mapped = len(table.pages)
 
@@ -240,16 +276,20 @@ class Scheduler:
         self._outputs.append(output)
         if len(seq.tokens) > (table.sealed + 1) * self.limits.page_size:
             self.cache.seal(table, len(seq.tokens) - 1)
+        if self._rolling:
+            self._rolling.trim(table, len(seq.tokens) - 1 - self.limits.margin)
         if output.finish:
             self.abort(seq.request.id)
 
     def _retract(self, table: BlockTable) -> None:
-        seq = table.seq
-        self._end(table)
-        seq.scores = []
-        seq.stats.retractions += 1
+        table.seq.stats.retractions += 1
         self.counters["rebootstraps"] += 1
-        insort(self.waiting, seq, key=_SEQ_PRIORITY)
+        self._requeue(table)
+
+    def _requeue(self, table: BlockTable) -> None:
+        self._end(table)
+        table.seq.scores = []
+        insort(self.waiting, table.seq, key=_SEQ_PRIORITY)
 
     def _end(self, table: BlockTable) -> None:
         table.seq.table, table.live = None, False

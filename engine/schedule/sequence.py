@@ -34,6 +34,7 @@ class Sequence:
         self.table: BlockTable | None = None
         self.tokens_computed = 0  # of its own token list, on any worker
         self.lost_transfers = 0  # its prefill worker was lost while computing them
+        self.vain_waits = 0  # it waited for others' KV pages, and their rolling pages did not come
         self.pages_on_offer = 0  # leading pages that the worker which asked for the rest can lend
         self.stats = RequestStats()
         self.scores: list[Token] = []
@@ -118,3 +119,9 @@ class BlockTable:
     decoding: bool = False  # a step has sampled for it, so its length is in the FutureMap
     in_flight: list[int] = field(default_factory=list)  # the most tokens that each uncommitted step can add
     drafts: int = 0  # the most that its last step stashed
+    # The rest is for models with rolling pages.
+    rolling: dict[int, int] = field(default_factory=dict)  # those that it holds, by rising place in the chain
+    rolling_end: int = 0  # places below this have been given a page, or need none
+    rolling_mapped: int = 0
+    slot: int = -1  # the one that holds its recurrent state
+    stops: set[int] = field(default_factory=set)  # after so many pages, some request is likely to go on

@@ -8,6 +8,7 @@ from torch import Tensor
 from engine.errors import LaunchError
 from engine.families.config import load_config
 from engine.layers.decoder import Decoder
+from engine.parts.cache_layout import cache_layout
 from engine.parts.spec import ModelSpec
 from engine.spec.chain import ChainDrafter, Stage
 from engine.spec.drafter import Drafter, DrafterSource
@@ -21,6 +22,11 @@ class StandaloneSource(DrafterSource):
     ) -> None:
         super().__init__(steps)
         self._config = load_config(folder)
+        if cache_layout(self._config).state:
+            raise LaunchError(
+                "a model with recurrent layers cannot be a STANDALONE drafter, since its state cannot take drafts back;"
+                " use one that has only attention, or --speculative-algorithm NEXTN or NGRAM"
+            )
         self.checkpoints = [Checkpoint(folder, on_read)]
         self.page_width = self._config.page_width
         ours, theirs = _vocabulary(folder), _vocabulary(target_folder)

@@ -44,9 +44,5 @@ class Sharding:
         index, count = weight.expert or (0, 0)
         return not count or index in range(count)[self.split(weight.axis).own(count)]
 
-    def page_width(self, config: ModelSpec) -> int:
-        """Numbers that this rank stores for each token."""
-        return config.rank_page_width(self.attention.ranks)
-
 
 WHOLE = Sharding()

@@ -73,7 +73,7 @@ class Rules:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self._contents: dict[bytes, list[int]] = {}  # of each page name, on any rank
-        self._last_running: dict[str, tuple[str, list[BlockTable]]] = {}
+        self._last_running: dict[str, tuple[str, list[tuple[BlockTable, int]]]] = {}
         self._credit: dict[tuple[str, str, int], int] = {}
         self.drained: set[str] = set()  # workers whose drain was acknowledged
         self._left: wire.State | None = None  # by the last router
@@ -132,14 +132,26 @@ class Rules:
         for rank in self._cluster.ranks.values():
             self._check_accounts(rank)
             cache = rank.engine.scheduler.cache
-            require(not cache.pool.in_use and not cache.transfers, f"{rank.name} leaked pages")
+            require(not any(pool.in_use for pool in cache.pools) and not cache.transfers, f"{rank.name} leaked pages")
         self.after_call()
 
     def _check_accounts(self, rank: Rank) -> None:
         scheduler, pool = rank.engine.scheduler, rank.engine.scheduler.cache.pool
         held = Counter(chain.from_iterable([table.pages for table in scheduler.running]))
         require(pool.holders == held, f"{rank.name} counts holders that its pages do not have")
-        require(pool.in_use + pool.cached + pool.blank == pool.total, f"{rank.name} lost a page, or freed one twice")
+        if rolling := scheduler.cache.rolling:
+            own = Counter(page for table in scheduler.running for page in (*table.rolling.values(), table.slot))
+            del own[-1]
+            require(rolling.pool.holders == own, f"{rank.name} counts holders that its rolling pages do not have")
+            most = scheduler.limits.rolling_per_row
+            for table in scheduler.running:
+                is_flat = len(table.rolling) + scheduler.limits.recurrent <= most
+                has_replied = table.decoding and len(table.seq.tokens) > table.planned
+                require(is_flat or not has_replied, f"{rank.name} keeps rolling pages that lie behind a request")
+        for each in scheduler.cache.pools:
+            require(
+                each.in_use + each.cached + each.blank == each.total, f"{rank.name} lost a page, or freed one twice"
+            )
         rows = sorted(scheduler.free_rows + [table.row for table in scheduler.running])
         require(rows == list(range(scheduler.limits.rows)), f"{rank.name} lost a row, or freed one twice")
         for transfer in scheduler.cache.transfers.values():
@@ -147,21 +159,26 @@ class Rules:
             require(is_awaited, f"{rank.name} keeps a transfer for pages that nobody waits for")
 
     def _check_names(self, rank: Rank) -> None:
-        model, contents = rank.engine.model, self._contents
+        model, contents, cache = rank.engine.model, self._contents, rank.engine.scheduler.cache
         assert isinstance(model, CheckedModel)
-        for name, page in rank.engine.scheduler.cache.pool.findable():
+        for name, page in cache.pool.findable():
             if contents.get(name) != model.kv[page]:
                 require(name not in contents, f"{rank.name} has a page that differs from another of its name")
                 is_pure = all(slot >> 32 == model.weights for slot in model.kv[page])
                 require(is_pure, f"{rank.name} named a page that holds drafts, or KV of other weights")
                 contents[name] = model.kv[page][:]
+        for name, page in cache.rolling.pool.findable() if cache.rolling else ():
+            slots = model.rolling[page]
+            is_right = slots == contents[name][-len(slots) :] if name in contents else slots[-1] >> 32 == model.weights
+            require(is_right, f"{rank.name} has a rolling page that is not what its name says")
 
     def _check_retractions(self, rank: Rank) -> None:
         """A change of weights retracts by another rule."""
         scheduler = rank.engine.scheduler
         identity, tables = self._last_running.get(rank.name, ("", []))
-        self._last_running[rank.name] = scheduler.identity, scheduler.running[:]
+        self._last_running[rank.name] = scheduler.identity, [(each, each.seq.vain_waits) for each in scheduler.running]
         has_retracted = False
-        for table in tables if identity == scheduler.identity else ():
+        for table, vain_waits in tables if identity == scheduler.identity else ():
             require(not (has_retracted and table.live), f"{rank.name} retracted a request that was not its youngest")
-            has_retracted |= not table.live and scheduler.seqs.get(table.seq.request.id) is table.seq
+            is_queued_again = not table.live and scheduler.seqs.get(table.seq.request.id) is table.seq
+            has_retracted |= is_queued_again and table.seq.vain_waits == vain_waits

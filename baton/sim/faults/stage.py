@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from random import Random
 
 from baton.sim.cluster import Cluster
@@ -17,12 +18,20 @@ from engine.settings import Role, Settings
 CONTEXT = 40
 TIMEOUT = 1.0
 PATIENCE = 50.0  # seconds for a healed fleet to come to rest
+KINDS = ("full attention", "window", "recurrent")  # of model; the seeds take turns
 POISON = "poison"  # the cache salt of a request that kills each worker that admits it
+
+
+def with_rolling_pages(limits: Limits, kind: str, window: int, rng: Random) -> Limits:
+    """From the fewest that will do, to plenty."""
+    limits = replace(limits, window=window if kind == "window" else 0)
+    return replace(limits, rolling_pages=limits.rolling_per_row + rng.choice((0, 1, 4, 12, 60)))
 
 
 def random_layout(seed: int, rng: Random) -> Layout:
     page_size, drafts = rng.choice((1, 2, 4, 4, 8)), rng.choice((0, 0, 1, 3))
-    least = Limits(CONTEXT, 0, page_size, 1, 1, drafts)
+    least, sizes = Limits(CONTEXT, 0, page_size, 1, 1, drafts), Random(f"{seed}/rolling pages")
+    kind, window = KINDS[seed % len(KINDS)], sizes.choice((2, 7, 13))
 
     def workers(role: Role, count: int) -> Workers:
         pages = least.pages_for(least.row_length + rng.choice((0, 0, 12, 60)))
@@ -30,6 +39,7 @@ def random_layout(seed: int, rng: Random) -> Layout:
         costs = FlatCosts(step=rng.choice((0.004, 0.03, 2.4 * POLL_SECONDS)), token=5e-4, turn=rng.choice((1e-4, 5e-3)))
         link = Link(rng.choice((1e-4, 1e-4, 0.008)), rng.choice((1e9, 1e11)))
         ranks = 2 if count == 1 and role != "prefill" and rng.random() < 0.5 else 1
+        limits = limits if kind == "full attention" else with_rolling_pages(limits, kind, window, sizes)
         return Workers(role, count, limits, costs, ranks, rng.random() < 0.7, link)
 
     prefills, decodes = rng.choice((0, 1, 1, 2)), rng.choice((1, 1, 2))
@@ -50,6 +60,7 @@ def random_layout(seed: int, rng: Random) -> Layout:
         proposal=0.8,
         vocab_size=VOCAB,
         seed=seed,
+        rolling_page_bytes=0 if kind == "full attention" else sizes.choice((1 << 10, 1 << 20, 1 << 25)),
     )
 
 

@@ -9,7 +9,7 @@ from baton.sim.faults.clients import Clients
 from baton.sim.faults.messages import Messages, Noise
 from baton.sim.faults.processes import Processes
 from baton.sim.faults.rules import require
-from baton.sim.faults.stage import PATIENCE, Stage
+from baton.sim.faults.stage import KINDS, PATIENCE, Stage
 from baton.sim.faults.trainers import Trainers
 from baton.sim.hooks import Hooks, StepReport
 from baton.sim.layout import Batch
@@ -18,6 +18,7 @@ from disagg.routing.control import PauseMode
 from engine.schedule.sequence import Sequence
 
 _ACTIONS = 14
+_CACHE_EVENTS = ("cached_tokens", "rebootstraps", "failovers", "kv_transfer_bytes", "kv_lent_bytes")
 
 
 class Trial:
@@ -83,6 +84,8 @@ class Trial:
         may_move = self._stage.blows or self._stage.poisonings
         require(may_move or not self.cluster.fleet.counters["failovers"], "a healthy worker was given up")
         self.seen.update({name: 1 for name, value in self.cluster.counters().items() if value})
+        kind = KINDS[self.cluster.layout.seed % len(KINDS)]
+        self.seen.update([f"{kind}: {name}" for name in _CACHE_EVENTS if self.seen[name]])
 
     def _update_and_restart(self) -> None:
         """The restart may come in any phase of the update, or after it."""

@@ -77,4 +77,5 @@ def test_it_counts_the_matrices_and_pages_that_an_engine_holds(name, tmp_path):
     with running(tmp_path) as engine:
         matrices = engine.weights._loader.matrices.values()
         assert target.weight_bytes == sum(2 * each.outputs * each.inputs * (1 + each.gated) for each in matrices)
-        assert target.kv_bytes_per_token * engine.limits.page_size == engine.executor.page_bytes
+        both = engine.executor.page_bytes + engine.executor.rolling_page_bytes
+        assert target.kv_bytes_per_token * engine.limits.page_size == both

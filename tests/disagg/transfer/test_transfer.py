@@ -5,6 +5,7 @@ from collections import Counter, deque
 
 import pytest
 
+from baton.sim.faults.stage import with_rolling_pages
 from baton.sim.models import VOCAB
 from disagg import wire
 from disagg.transfer import receiver, sender
@@ -65,7 +66,7 @@ class Site:
     def drain(self):
         engines = [self.decode, *self.prefills.values()]
         self.run_until(lambda: not any(engine.scheduler.seqs for engine in engines))
-        assert [engine.scheduler.cache.pool.in_use for engine in engines] == [0] * len(engines)
+        assert not any(pool.in_use for engine in engines for pool in engine.scheduler.cache.pools)
         assert not self.decode.scheduler.cache.transfers
 
     def _copies(self):
@@ -99,12 +100,13 @@ def small_windows(monkeypatch):
     monkeypatch.setattr(sender, "MESSAGE_BYTES", 64)
 
 
-def random_run(seed):
+def random_run(seed, kind=None):
     rng = random.Random(seed)
     page_size, drafts = rng.choice((1, 2, 4, 8)), rng.choice((0, 0, 1, 3))
     least = Limits(CONTEXT, 0, page_size, 1, 1, drafts)
     pages = least.pages_for(least.row_length) + rng.choice((0, 0, 3, 40))
     limits = Limits(CONTEXT, pages, page_size, rng.choice((1, 3, 16)), rng.choice((1, 5, 64)), drafts)
+    limits = with_rolling_pages(limits, kind, rng.choice((2, 7, 19)), rng) if kind else limits
     site = Site(limits, rng.choice((0, 1, 2)), rng.choice((0, 10)), seed, rng.choice((0, 0.05)), rng.random() < 0.8)
     stems = [rng.choices(range(VOCAB), k=40) for _ in range(2)]
     expected = {}
@@ -130,8 +132,9 @@ def random_run(seed):
 
 
 @pytest.mark.slow
-def test_no_load_loses_a_request_changes_a_reply_or_leaks_a_page():
-    totals = sum(map(random_run, range(400)), Counter())
+@pytest.mark.parametrize("kind", [None, "window", "recurrent"])
+def test_no_load_loses_a_request_changes_a_reply_or_leaks_a_page(kind):
+    totals = sum((random_run(seed, kind) for seed in range(400)), Counter())
     assert (
         min(totals[name] for name in ("rebootstraps", "remote_prefill_tokens", "spec_accepted_tokens", "kv_lent_bytes"))
         > 100

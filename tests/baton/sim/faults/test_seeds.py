@@ -12,12 +12,14 @@ from baton.sim.faults.seeds import main, run_seeds
 from baton.sim.faults.trial import Trial
 from disagg.routing.control import Control
 from disagg.routing.fleet import Fleet
+from disagg.transfer.payloads import Payloads
 from disagg.transfer.receiver import KvReceiver
 from disagg.transfer.sender import KvSender
 from disagg.weights.steps import Silence, Step
 from disagg.workers.session import Session
 from engine.loop import Loop
 from engine.schedule.prefix_cache import PrefixCache
+from engine.schedule.rolling_cache import RollingCache
 from engine.schedule.scheduler import Scheduler
 
 SEEDS = 300
@@ -31,6 +33,11 @@ MECHANISMS = (
     *("guard_syncs", "idle rank in a lockstep", "kept in place", "crossed an update", "resumed"),
     *("update outlived every process", "whole step", "step ended by the next", "step ended by silence"),
     *("overloaded", "unavailable", "ended: stop", "ended: length", "ended: abort", "ended: error"),
+    *(
+        f"{kind}: {event}"
+        for kind in ("window", "recurrent")
+        for event in ("cached_tokens", "rebootstraps", "failovers", "kv_transfer_bytes", "kv_lent_bytes")
+    ),
 )
 
 # A method, a piece of its source, what replaces that, and what the failure says.
@@ -50,6 +57,34 @@ BUGS = {
     "no pages are reserved for the step in flight": (
         *(Scheduler._decode, " + sum(in_flight)", ""),
         "writes past the pages",
+    ),
+    "a window is freed a position too soon": (
+        *(RollingCache._oldest, "position + 1 - self._window", "position + 2 - self._window"),
+        "row",
+    ),
+    "rolling pages are never freed": (
+        *(RollingCache.trim, "< oldest", "< 0"),
+        "",
+    ),
+    "a row goes on without the rolling pages that it needs": (
+        *(RollingCache.resume, "return False", "continue"),
+        "never given",
+    ),
+    "a boundary that drafts may pass has no entry": (
+        *(Scheduler._decode, "table, latest_start + length)", "table, latest_start + 1)"),
+        "never given",
+    ),
+    "a snapshot that straddles an update is named": (
+        *(RollingCache.seal, "[] if table.mixed else ", ""),
+        "not what its name says",
+    ),
+    "a transfer leaves its rolling pages unwritten": (
+        *(Payloads.write, "if table and", "if False and"),
+        "",
+    ),
+    "a recurrence starts from its slot and not from the snapshot": (
+        *(Scheduler._map, "work.start or 0", "0"),
+        "recurrent state",
     ),
     "a closed transfer keeps its pages": (
         *(KvSender._drop, "self._scheduler.abort(order.seq.request.id)", "pass"),

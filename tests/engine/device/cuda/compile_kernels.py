@@ -54,16 +54,19 @@ def launch_everything(compiler):
     def the_rest():
         device.scatter(x, x, batch.output_index, count)
         device.spread(x, x, device.zeros((4096,), INT), count)
-        device.store_hidden(space.pages, x, batch)
+        device.store_hidden(space.kv.pages, x, batch)
         device.all_gather_columns(SimpleNamespace(rank=0), x, [0, 2048, 4096], count)
         device.stash(space.samples, batch, executor.futures.slots, True, -2.0)
         device.trim(batch.spans)
         for heads, kv_heads, dim in OTHER_HEADS:
-            layer, qkv = Attention(heads, kv_heads, dim, x, space.pages), space.per_token((heads + 2 * kv_heads) * dim)
+            layer, qkv = (
+                Attention(heads, kv_heads, dim, x, space.kv.pages),
+                space.per_token((heads + 2 * kv_heads) * dim),
+            )
             device.attend(space.matrix_input(heads * dim), qkv, layer, batch)
         vector, clamped = device.zeros((4096,), x.dtype), Activation(1.702, limit=7.0, shift=1.0)
         options = {"v_norm": vector, "soft_cap": 50.0, "sinks": vector}
-        layer, qkv = Attention(64, 8, 64, space.per_token(32), space.pages, **options), space.per_token(80 * 64)
+        layer, qkv = Attention(64, 8, 64, space.per_token(32), space.kv.pages, **options), space.per_token(80 * 64)
         device.rotate_and_store(qkv, layer, batch)
         device.attend(space.matrix_input(4096), qkv, layer, batch)
         device.rms_norm(x, x, vector, 1e-6, count, add=True)
@@ -80,7 +83,7 @@ def launch_everything(compiler):
 def attend_with_the_widest_heads(compiler):
     """Gemma 4's."""
     space = hollow_executor(Hollow(compiler.capability), LLAMA_8B | {"num_hidden_layers": 1}).space
-    device, layer = CudaDevice(compiler, torch.bfloat16), Attention(8, 1, 512, None, space.pages)
+    device, layer = CudaDevice(compiler, torch.bfloat16), Attention(8, 1, 512, None, space.kv.pages)
     device.limit_rows(1)
     device.prepare(lambda: device.attend(space.matrix_input(8 * 512), space.per_token(10 * 512), layer, space.batch))
 

@@ -12,6 +12,7 @@ from engine.execute.executor import DeviceExecutor
 from engine.families.config import parse_config
 from engine.layers.decoder import Decoder
 from engine.limits import GPU_DEFAULTS
+from engine.parts.cache_layout import cache_layout
 from engine.settings import Settings
 from engine.sizing import size_rank
 from engine.spec.drafter import DrafterSource
@@ -73,13 +74,14 @@ def sized(runtime, shape, memory=80 << 30, sharers=1, source=None, **settings):
     checkpoint = Checkpoint([(name, size, partial(zero.expand, size)) for name, size in config.shapes.items()])
     checkpoint.keeps_digests = False
     loader = Loader(device, checkpoint, config, sharding)
-    return settings, loader, size_rank(settings, loader, source, sharding.page_width(config), None)
+    return settings, loader, size_rank(settings, loader, source, cache_layout(config, sharding.attention.ranks), None)
 
 
 def hollow_executor(runtime, shape, source=None, **settings):
     source = source or DrafterSource()
     settings, loader, limits = sized(runtime, shape, source=source, **{"max_total_tokens": 8192} | settings)
-    target = Decoder(Workspace(loader.device, limits, loader.sharding.page_width(loader.config)), loader.decoder())
+    layout = cache_layout(loader.config, loader.sharding.attention.ranks)
+    target = Decoder(Workspace(loader.device, limits, layout), loader.decoder(), is_target=True)
     executor = DeviceExecutor(target, source.load(target), settings.compute, settings.speculation)
     loader.device.connect(None, 0, settings.parallel.group_size)
     return executor

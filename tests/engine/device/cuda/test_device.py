@@ -127,7 +127,7 @@ def test_the_gpus_runtime_and_the_engine_keep_a_gpus_rules(tmp_path, monkeypatch
     with running(
         model, device="auto", max_total_tokens=None, mem_fraction_static=0.5, workers_per_host=2, **small
     ) as engine:
-        assert engine.device.name.startswith("cuda/sm90/") and engine.executor.space.pages.nbytes == 64 * 512 * 64
+        assert engine.device.name.startswith("cuda/sm90/") and engine.executor.space.kv.pages.nbytes == 64 * 512 * 64
         assert generate(engine, jobs) == expected and replays
         engine.executor.write_pages([7, 5], memoryview(bytearray(pages)))
         copies = OnGpu.copies
