@@ -17,6 +17,8 @@ HeadKind = Literal["EAGLE", "EAGLE3", "multi-layer EAGLE"]
 FORMAT_VERSION = 1  #: A trained draft head (`baton_head_version` in `config.json`)
 
 _BLOCK = re.compile(r"(midlayer|transformer|(?:model\.)?layers\.\d+)\.")
+# A prediction layer's copies of the target's matrices. It uses the target's own, which follow an update.
+_REPEATED = ".embed_tokens.weight", ".shared_head.head.weight"
 
 
 @dataclass(frozen=True)
@@ -70,13 +72,16 @@ def read_head(folder: Path, target: ModelSpec, on_read: OnRead = lambda numbers:
 
 
 def read_own_head(folder: Path, target: ModelSpec, on_read: OnRead) -> HeadLayout:
-    """The multi-token prediction layers inside a checkpoint of the target."""
+    """The multi-token prediction layers inside a checkpoint of the target.
+
+    Once its family has renamed them, a layer's prefix also holds enorm, hnorm, eh_proj and shared_head.norm.
+    """
     checkpoint, blocks = Checkpoint(folder, on_read), list(target.prediction_layers)
-    # Each layer repeats the target's embedding.
-    checkpoint.drop(lambda name: not name.startswith(tuple(blocks)) or name.endswith(".embed_tokens.weight"))
+    checkpoint.drop(lambda name: not target.naming.ours(name).startswith(tuple(blocks)) or name.endswith(_REPEATED))
     if not checkpoint.shapes:
         raise LaunchError(f"{folder} has no multi-token prediction layers that Baton can use, so NEXTN cannot draft")
-    config = replace(target, inputs=(), layers=tuple(target.prediction_layers.values()), naming=Naming())
+    layers, naming = tuple(target.prediction_layers.values()), Naming(target.naming.renames)
+    config = replace(target, inputs=(), layers=layers, naming=naming)
     return HeadLayout("multi-layer EAGLE", checkpoint, config, blocks, target.vocab_size, (target.depth,))
 
 

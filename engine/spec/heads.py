@@ -5,7 +5,7 @@ vectors are kept in the pages beside the KV: whoever has a page can go on from i
 every token, and goes further only for a draft.
 """
 
-from dataclasses import replace
+from dataclasses import is_dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -16,7 +16,6 @@ from engine.device.buffers import REAL
 from engine.device.interface import Matrix
 from engine.errors import LaunchError
 from engine.layers.decoder import Blocks, Decoder
-from engine.parts.attention import Attention
 from engine.schedule.draft_length import MOST_ADAPTIVE_STEPS
 from engine.spec.chain import ChainDrafter, Stage
 from engine.spec.drafter import Drafter, DrafterSource
@@ -27,9 +26,10 @@ from engine.weights.loader import Loader, upload
 class HeadSource(DrafterSource):
     def __init__(self, steps: int | None, layout: HeadLayout) -> None:
         multi_layer, config = layout.kind == "multi-layer EAGLE", layout.config
-        if multi_layer and (steps or 0) > config.depth:
+        layer_for_each = multi_layer and config.depth > 1
+        if layer_for_each and (steps or 0) > config.depth:
             raise LaunchError(f"--speculative-num-steps is {steps}, but the head has {config.depth} layers")
-        super().__init__(steps, most=config.depth if multi_layer else MOST_ADAPTIVE_STEPS)
+        super().__init__(steps, most=config.depth if layer_for_each else MOST_ADAPTIVE_STEPS)
         self._layout = layout
         self.checkpoints = [layout.checkpoint]
         hidden_vectors = config.depth if multi_layer else 1
@@ -72,7 +72,7 @@ class Head:
     def blocks(self, firsts: list[int], **first_attention: Any) -> Blocks:
         """Loads them. `first_attention` is what differs in the first."""
         (attention, *rest), *layers = self.config.layers
-        assert isinstance(attention, Attention)
+        assert is_dataclass(attention)
         config = replace(self.config, layers=((replace(attention, **first_attention), *rest), *layers))
         loader = Loader(self.device, self.layout.checkpoint, config)
         loader.load(each for part in config.parts for each in part.weights())
@@ -110,6 +110,11 @@ class Head:
 
     def norm(self, out: Tensor, x: Tensor, weight: Tensor) -> None:
         self.device.rms_norm(out, x, weight, self.config.norm.eps, self.batch.token_count)
+
+    def norm_weights(self, name: str) -> Tensor:
+        """Of a norm like the model's last, which a family may store with an offset."""
+        self.loader.load([each := replace(self.config.norm, name=name).weight])
+        return self.loader.vectors[each]
 
     def optional(self, name: str) -> Tensor | None:
         return self.loader.vector(name) if name in self.layout.checkpoint else None
@@ -222,25 +227,35 @@ class Eagle3(Head):
 
 
 class MultiLayerEagle(Head):
-    """For each draft, its own eh_proj(enorm(embedding), hnorm(hidden)) and block, fed by the layer before."""
+    """For each draft, its own eh_proj(enorm(embedding), hnorm(hidden)) and block, fed by the layer before.
+
+    A lone layer makes every draft, and reads its own normalised output as it first read the target's.
+    """
 
     def __init__(self, layout: HeadLayout, target: Decoder) -> None:
         super().__init__(layout, target)
-        load, layers = self.loader, self.config.depth
+        layers = self.config.depth
         self._blocks = self.blocks(list(range(1, layers + 1)))
         self._slots = [self.from_target, *(self.space.take_page_part(self.width) for _ in range(layers - 1))]
         self.stages = []
         output_layer = target.weights.head
         for index, prefix in enumerate(layout.blocks):
-            norms = load.vector(f"{prefix}enorm.weight"), load.vector(f"{prefix}hnorm.weight")
-            projection = load.matrix(f"{prefix}eh_proj.weight", self.width, 2 * self.width)
+            token_norm, hidden_norm, final_norm = (
+                self.norm_weights(f"{prefix}{name}.weight") for name in ("enorm", "hnorm", "shared_head.norm")
+            )
+            projection = self.loader.matrix(f"{prefix}eh_proj.weight", self.width, 2 * self.width)
             output_layer = self.output_layer(f"{prefix}shared_head.head.weight", output_layer)
-            logits = partial(self._draft, index, load.vector(f"{prefix}shared_head.norm.weight"), output_layer)
-            self.stages.append(Stage(partial(self._forward, index, *norms, projection), logits))
+            forward = partial(self._forward, index, token_norm, hidden_norm, projection)
+            logits = partial(self._draft, index, final_norm, output_layer)
+            self.stages.append(Stage(partial(forward, self._slots[index]), logits))
+            if layers == 1:
+                self.repeat = Stage(partial(forward, None), logits)
 
-    def _forward(self, index: int, token_norm: Tensor, hidden_norm: Tensor, projection: Matrix) -> None:
+    def _forward(
+        self, index: int, token_norm: Tensor, hidden_norm: Tensor, projection: Matrix, slots: Tensor | None
+    ) -> None:
         residual = self._blocks.residual
-        self.read_pair(self._slots[index], token_norm, hidden_norm, self.scratch)
+        self.read_pair(slots, token_norm, hidden_norm, self.scratch)
         self.device.linear(residual, self.pair, projection, self.batch.token_count)
         self._blocks.write_kv(index)
         if index + 1 < len(self._slots):
@@ -248,8 +263,13 @@ class MultiLayerEagle(Head):
             self.device.store_hidden(self._slots[index + 1], residual, self.batch)
 
     def _draft(self, index: int, norm: Tensor, output_layer: Matrix) -> Tensor:
+        blocks = self._blocks
         if index + 1 < len(self._slots):
-            self._blocks.pick()
+            blocks.pick()
         else:
-            self._blocks.finish(index, outputs_only=True)
-        return self.logits(self._blocks.normed_outputs(norm), output_layer)
+            blocks.finish(index, outputs_only=True)
+        normed = blocks.normed_outputs(norm)
+        if self.repeat:  # again, since `normed` may be rounded
+            self.device.rms_norm(blocks.picked, blocks.picked, norm, blocks.eps, self.batch.output_count)
+            self.carry(blocks.picked)
+        return self.logits(normed, output_layer)

@@ -1,5 +1,6 @@
 """NEXTN drafts with the layers that a checkpoint has after its own. transformers' GLM layer defines their blocks."""
 
+import shutil
 from types import SimpleNamespace
 
 import pytest
@@ -31,42 +32,68 @@ def glm(tmp_path_factory):
         }
     save_file(tensors, folder / "model.safetensors")
     edit_config(folder, num_hidden_layers=DEPTH, num_nextn_predict_layers=STEPS)
-    return SimpleNamespace(folder=folder, model=deeper.model, tensors=tensors)
+    return SimpleNamespace(folder=folder, model=deeper.model, head=deeper.lm_head, tensors=tensors)
+
+
+@pytest.fixture(scope="module")
+def lone(glm, tmp_path_factory):
+    """The same with one prediction layer, as published models have."""
+    folder = shutil.copytree(glm.folder, tmp_path_factory.mktemp("lone") / "model")
+    later = tuple(f"model.layers.{index}." for index in range(DEPTH + 1, DEPTH + STEPS))
+    kept = {name: each for name, each in glm.tensors.items() if not name.startswith(later)}
+    save_file(kept, folder / "model.safetensors")
+    edit_config(folder, num_nextn_predict_layers=1)
+    return folder
 
 
 @torch.no_grad()
-def defined_logits(glm, tokens, drafts):
+def defined_logits(glm, tokens, drafts, layers):
     def weight(index, name):
         return glm.tensors[f"model.layers.{index}.{name}.weight"].float()
 
     def norm(index, name, x):
         return torch.nn.functional.rms_norm(x, (WIDTH,), weight(index, name), glm.model.config.rms_norm_eps)
 
-    embedded, length = glm.model.embed_tokens(torch.tensor([tokens + drafts])), len(tokens) - 1
-    common = {"position_embeddings": glm.model.rotary_emb(embedded, torch.arange(length)[None]), "attention_mask": None}
-    hidden = embedded[:, :length]
-    for layer in glm.model.layers[:DEPTH]:
-        hidden = layer(hidden, **common)
+    def block(index, x):
+        angles = glm.model.rotary_emb(x, torch.arange(x.shape[1])[None])
+        return glm.model.layers[index](x, position_embeddings=angles, attention_mask=None)
+
+    def predict(index, ahead, hidden):
+        pair = norm(index, "enorm", embedded[:, ahead : ahead + hidden.shape[1]]), norm(index, "hnorm", hidden)
+        return block(index, torch.cat(pair, -1) @ weight(index, "eh_proj").T)
+
+    embedded = glm.model.embed_tokens(torch.tensor([tokens + drafts]))
+    hidden = embedded[:, : len(tokens) - 1]
+    for index in range(DEPTH):
+        hidden = block(index, hidden)
     hidden = glm.model.norm(hidden)
+    if layers == 1:
+        for _ in range(len(drafts) + 1):
+            hidden = torch.cat([hidden, norm(DEPTH, "shared_head.norm", predict(DEPTH, 1, hidden)[:, -1:])], 1)
+        return glm.head(hidden[0, -1])
     for ahead, index in enumerate(range(DEPTH, DEPTH + len(drafts) + 1), start=1):
-        pair = norm(index, "enorm", embedded[:, ahead : ahead + length]), norm(index, "hnorm", hidden)
-        hidden = glm.model.layers[index](torch.cat(pair, -1) @ weight(index, "eh_proj").T, **common)
-    return weight(index, "shared_head.head") @ norm(index, "shared_head.norm", hidden[0, -1])
+        hidden = predict(index, ahead, hidden)
+    return glm.head(norm(index, "shared_head.norm", hidden[0, -1]))
 
 
-def test_its_logits_match_the_definition(glm):
+@pytest.mark.parametrize("layers", [1, STEPS])
+def test_its_logits_match_the_definition(glm, lone, layers):
     settings = {"device": "reference", "dtype": "float32", "chunked_prefill_size": 8, "disable_graph": True}
-    with running(glm.folder, speculative_algorithm="NEXTN", speculative_num_steps=STEPS, **settings) as engine:
+    folder = lone if layers == 1 else glm.folder
+    with running(folder, speculative_algorithm="NEXTN", speculative_num_steps=STEPS, **settings) as engine:
         records = record_drafts(engine)
         generate(engine, [(list(range(20, 38)), SamplingParams(max_new_tokens=8, logit_bias={5: 50, 6: 50}, seed=3))])
     assert len(records) >= 2 * STEPS
     for tokens, drafts, logits in records:
-        torch.testing.assert_close(logits, defined_logits(glm, tokens, drafts), atol=2e-4, rtol=0)
+        torch.testing.assert_close(logits, defined_logits(glm, tokens, drafts, layers), atol=2e-4, rtol=0)
 
 
-def test_it_changes_no_reply(glm):
+@pytest.mark.parametrize("layers", [1, STEPS])
+def test_it_changes_no_reply(glm, lone, layers):
     jobs = mixed_jobs(count=8, new_tokens=14)
-    drafted = replies_of(glm.folder, jobs, speculative_algorithm="MTP", speculative_num_steps=2)
+    drafted = replies_of(
+        lone if layers == 1 else glm.folder, jobs, speculative_algorithm="MTP", speculative_num_steps=2
+    )
     assert drafted == replies_of(glm.folder, jobs)
     assert sum(each.stats.accepted_tokens for each in drafted) > 0
 
