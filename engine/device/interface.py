@@ -324,5 +324,17 @@ class Device(ABC):
         """Take the token just stashed out of each span again, and its output with it. It stays in its row."""
 
     @abstractmethod
+    def lay_out_blocks(self, batch: Batch, last_positions: Tensor, mask_token: int, size: int, drafts: int) -> None:
+        """Lay out a block of `size` tokens for each span that samples: the token just stashed, then masks.
+
+        A block's first `drafts` tokens are outputs, and `last_positions` gets its last position for every token. A span
+        gets no block once the outputs are used up. PICK becomes its first output, or -1.
+        """
+
+    @abstractmethod
+    def stash_blocks(self, samples: Samples, batch: Batch, futures: Futures, drafts: int, floor: float | None) -> None:
+        """Put each block's samples in its row, up to the one that takes their summed logprob below `floor`."""
+
+    @abstractmethod
     def lookup_drafts(self, rows: Rows, spans: Spans, futures: Futures, most: int, shortest: int, longest: int) -> None:
         """Draft what followed the longest, then latest, earlier occurrence of each row's last tokens."""

@@ -229,6 +229,14 @@ class CpuDevice(HostDevice):
     def trim(self, spans: Spans) -> None:
         self._launch("trim", args.spans(spans))
 
+    def lay_out_blocks(self, batch: Batch, last_positions: Tensor, mask_token: int, size: int, drafts: int) -> None:
+        state = args.batch(batch), args.spans(batch.spans), table(batch.rows.tokens, INT), array(last_positions)
+        self._launch("lay_out_blocks", *state, integers(mask_token, size, drafts, len(batch.output_index)))
+
+    def stash_blocks(self, samples: Samples, batch: Batch, futures: Futures, drafts: int, floor: float | None) -> None:
+        state = args.samples(samples), args.spans(batch.spans), table(batch.rows.tokens, INT), args.futures(futures)
+        self._launch("stash_blocks", *state, integers(drafts, floor is not None), real(floor or 0))
+
     def lookup_drafts(self, rows: Rows, spans: Spans, futures: Futures, most: int, shortest: int, longest: int) -> None:
         state = table(rows.tokens, INT), args.spans(spans), args.futures(futures)
         self._launch("lookup_drafts", *state, integers(most, shortest, longest))

@@ -178,4 +178,6 @@ class CudaDevice(Device):
     publish = _queued(bookkeeping.publish)
     stash = _queued(bookkeeping.stash)
     trim = _queued(bookkeeping.trim)
+    lay_out_blocks = _queued(bookkeeping.lay_out_blocks)
+    stash_blocks = _queued(bookkeeping.stash_blocks)
     lookup_drafts = _queued(bookkeeping.lookup_drafts)

@@ -72,6 +72,35 @@ def trim(spans: Spans) -> None:
         span[OUTPUTS] = span[SAMPLES] = 0
 
 
+def lay_out_blocks(batch: Batch, last_positions: Tensor, mask_token: int, size: int, drafts: int) -> None:
+    tokens = outputs = 0
+    for _, span in _live(batch.spans):
+        span[PICK] = outputs if span[SAMPLES] and outputs + drafts <= len(batch.output_index) else -1
+        if span[PICK] < 0:
+            continue
+        row, first = int(span[ROW]), int(span[END]) - 1
+        batch.rows.tokens[row, first + 1 : first + size] = mask_token
+        for position in range(first, first + size):
+            batch.token_rows[tokens], batch.positions[tokens], last_positions[tokens] = row, position, first + size - 1
+            batch.token_ids[tokens] = batch.rows.tokens[row, position]
+            if position < first + drafts:
+                batch.output_index[outputs] = tokens
+                outputs += 1
+            tokens += 1
+    batch.token_count[0], batch.output_count[0] = tokens, outputs
+
+
+def stash_blocks(samples: Samples, batch: Batch, futures: Futures, drafts: int, floor: float | None) -> None:
+    for i, span in _live(batch.spans):
+        for draft in range(drafts if span[PICK] >= 0 else 0):
+            batch.rows.tokens[span[ROW], span[END] + draft] = samples.ids[span[PICK] + draft]
+            futures.ends[span[ROW]] = int(span[END]) + draft + 1
+            if floor is not None:
+                batch.spans.confidence[i] += samples.logprobs[span[PICK] + draft]
+                if not batch.spans.confidence[i] >= floor:
+                    break
+
+
 def lookup_drafts(rows: Rows, spans: Spans, futures: Futures, most: int, shortest: int, longest: int) -> None:
     for _, span in _live(spans):
         if not span[SAMPLES]:

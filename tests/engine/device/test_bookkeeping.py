@@ -18,6 +18,7 @@ class State:
         self.rows, self.spans = Rows(lazy_zeros, ROWS, LENGTH, 16), Spans(lazy_zeros, ROWS)
         self.futures, self.samples = Futures(lazy_zeros, ROWS), Samples(lazy_zeros, 60)
         self.batch, self.counts = Batch(lazy_zeros, self.rows, self.spans, 60, 60), torch.zeros(ROWS, 2, dtype=INT)
+        self.last_positions = torch.zeros(60, dtype=INT)
         choices, numbers = random.Random(seed), torch.Generator().manual_seed(seed)
         self.rows.tokens.random_(VOCAB, generator=numbers)
         self.samples.ids.random_(VOCAB, generator=numbers)
@@ -53,6 +54,11 @@ class State:
             self.device.layout(self.batch)
             yield self.snapshot()
         self.device.lookup_drafts(self.rows, self.spans, self.futures, 4, shortest, longest)
+        yield self.snapshot()
+        self.batch.output_index = self.batch.output_index[:13]  # so that some spans find no room
+        self.device.lay_out_blocks(self.batch, self.last_positions, VOCAB, 4 + narrow, 4)
+        yield self.snapshot()
+        self.device.stash_blocks(self.samples, self.batch, self.futures, 4, floor and 3 * floor)
         yield self.snapshot()
 
 

@@ -150,6 +150,73 @@ def _trim(table, count):
     tl.store(span + SAMPLES, 0)
 
 
+def lay_out_blocks(on: Launcher, batch: Batch, last_positions: Tensor, mask_token: int, size: int, drafts: int) -> None:
+    on.planned.clear()
+    tokens = batch.token_count, batch.token_ids, batch.token_rows, batch.positions, last_positions
+    outputs = batch.output_count, batch.output_index
+    block = mask_token, size, drafts, len(batch.output_index) // drafts
+    _each_span(on, _lay_out_blocks, batch.spans, *strided(batch.rows.tokens), *tokens, *outputs, *block)
+
+
+@triton.jit(do_not_specialize=["mask_token", "size", "drafts", "most_blocks"])
+def _lay_out_blocks(
+    table, count, tokens, stride, token_count, token_ids, token_rows, positions, last_positions, output_count,
+    output_index, mask_token, size, drafts, most_blocks,
+):  # fmt: skip
+    own, live = tl.program_id(0), tl.load(count)
+    if own >= live:
+        tl.store(token_count, 0, own == 0)
+        tl.store(output_count, 0, own == 0)
+        return
+    earlier = 0
+    for start in range(0, own, _LANES):
+        other = start + tl.arange(0, _LANES)
+        earlier += tl.sum(tl.load(table + other * _FIELDS + SAMPLES, other < own, 0))
+    span = table + own * _FIELDS
+    row, first, samples = tl.load(span + ROW), tl.load(span + END) - 1, tl.load(span + SAMPLES)
+    blocks, history = tl.minimum(earlier + samples, most_blocks), tokens + row.to(tl.int64) * stride + first
+    for start in range(0, tl.where(blocks > earlier, size, 0), _LANES):
+        at = start + tl.arange(0, _LANES)
+        token, inside = earlier * size + at, at < size
+        tl.store(token_ids + token, tl.where(at == 0, tl.load(history), mask_token), inside)
+        tl.store(history + at, mask_token, inside & (at > 0))
+        tl.store(token_rows + token, row, inside)
+        tl.store(positions + token, first + at, inside)
+        tl.store(last_positions + token, first + size - 1, inside)
+        tl.store(output_index + earlier * drafts + at, token, inside & (at < drafts))
+    tl.store(span + PICK, tl.where(blocks > earlier, earlier * drafts, -1))
+    tl.store(token_count, blocks * size, own == live - 1)
+    tl.store(output_count, blocks * drafts, own == live - 1)
+
+
+def stash_blocks(
+    on: Launcher, samples: Samples, batch: Batch, futures: Futures, drafts: int, floor: float | None
+) -> None:
+    state = *strided(batch.rows.tokens), futures.ends, batch.spans.confidence
+    _each_span(on, _stash_blocks, batch.spans, samples.ids, samples.logprobs, *state, drafts, floor)
+
+
+@triton.jit(do_not_specialize=["drafts"])
+def _stash_blocks(table, count, ids, logprobs, tokens, stride, ends, confidences, drafts, floor):
+    if tl.program_id(0) >= tl.load(count):
+        return
+    span = table + tl.program_id(0) * _FIELDS
+    row, end, pick = tl.load(span + ROW), tl.load(span + END), tl.load(span + PICK)
+    if pick < 0:
+        return
+    confidence, kept, wanted = tl.load(confidences + tl.program_id(0)), 0, drafts
+    for draft in range(drafts):
+        if draft < wanted:
+            tl.store(tokens + row.to(tl.int64) * stride + end + draft, tl.load(ids + pick + draft))
+            kept += 1
+            if floor is not None:
+                confidence += tl.load(logprobs + pick + draft)
+                wanted = tl.where(confidence >= floor, drafts, 0)
+    tl.debug_barrier()
+    tl.store(confidences + tl.program_id(0), confidence)
+    tl.store(ends + row, end + kept)
+
+
 def lookup_drafts(
     on: Launcher, rows: Rows, spans: Spans, futures: Futures, most: int, shortest: int, longest: int
 ) -> None:

@@ -112,6 +112,57 @@ void trim(const Spans& spans, const Context&) {
     }
 }
 
+struct LayOutBlocks {
+    Batch batch;
+    Spans spans;
+    Table<int32_t> row_tokens;
+    Ints last_positions;
+    int64_t mask_token, size, drafts, most_outputs;
+};
+
+void lay_out_blocks(const LayOutBlocks& args, const Context&) {
+    const auto& [batch, spans, row_tokens, last_positions, mask_token, size, drafts, most_outputs] = args;
+    int32_t tokens = 0, outputs = 0;
+    for (int64_t i = 0; i < spans.count; ++i) {
+        Span& span = spans.table[i];
+        span.pick = span.samples && outputs + drafts <= most_outputs ? outputs : -1;
+        if (span.pick < 0) continue;
+        const int32_t first = span.end - 1;
+        for (int32_t position = first; position < first + size; ++position, ++tokens) {
+            if (position > first) row_tokens[span.row][position] = int32_t(mask_token);
+            batch.token_rows[tokens] = span.row;
+            batch.positions[tokens] = position;
+            batch.token_ids[tokens] = row_tokens[span.row][position];
+            last_positions[tokens] = int32_t(first + size - 1);
+            if (position < first + drafts) batch.output_index[outputs++] = tokens;
+        }
+    }
+    batch.token_count.set(tokens);
+    batch.output_count.set(outputs);
+}
+
+struct StashBlocks {
+    Samples samples;
+    Spans spans;
+    Table<int32_t> row_tokens;
+    Futures futures;
+    int64_t drafts, has_floor;
+    double floor;
+};
+
+void stash_blocks(const StashBlocks& args, const Context&) {
+    for (int64_t i = 0; i < args.spans.count; ++i) {
+        const Span& span = args.spans.table[i];
+        for (int32_t draft = 0; span.pick >= 0 && draft < args.drafts; ++draft) {
+            args.row_tokens[span.row][span.end + draft] = args.samples.ids[span.pick + draft];
+            args.futures.ends[span.row] = span.end + draft + 1;
+            if (!args.has_floor) continue;
+            args.spans.confidence[i] += args.samples.logprobs[span.pick + draft];
+            if (!(args.spans.confidence[i] >= float(args.floor))) break;
+        }
+    }
+}
+
 struct LookupDrafts {
     Table<int32_t> row_tokens;
     Spans spans;
@@ -150,6 +201,8 @@ constexpr Kernel kBookkeepingKernels[] = {
     kernel<Publish, publish>("publish"),
     kernel<Stash, stash>("stash"),
     kernel<Spans, trim>("trim"),
+    kernel<LayOutBlocks, lay_out_blocks>("lay_out_blocks"),
+    kernel<StashBlocks, stash_blocks>("stash_blocks"),
     kernel<LookupDrafts, lookup_drafts>("lookup_drafts"),
     {},
 };
