@@ -9,6 +9,7 @@ from msgspec import Struct
 from engine.identity import Identity
 from engine.request import Request, RequestOutput
 from engine.settings import Role
+from engine.weights.drafter_tensors import DrafterTensors
 
 PROTOCOL_VERSION = 2  #: Messages between processes (the first byte of each)
 _REFUSAL = 0  # in place of a version: the rest is text, which every release can read
@@ -118,6 +119,7 @@ class Register(Message):
     kv_endpoint: str | None = None  # where a prefill worker takes fetches
     tensor_shapes: dict[str, tuple[int, ...]] = {}
     applied: AppliedState = AppliedState()
+    drafter_tensors: DrafterTensors | None = None
 
 
 class Report(Message):

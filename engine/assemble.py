@@ -92,7 +92,7 @@ def assemble(
         total = sum(each.numbers for each in [checkpoint, *source.checkpoints])
         target = Decoder(Workspace(device, limits, layout), loader.decoder(), is_target=True)
         drafter = source.load(target)
-        weights = LiveWeights(loader, drafter.identity, limits.page_size)
+        weights = LiveWeights(loader, drafter.weights, limits.page_size)
         path, most_bytes = settings.observability.profile, settings.observability.profile_megabytes * 10**6
         tracer = ChromeTracer(path, most_bytes, name, device) if path and name else NO_TRACER
         parts = target, drafter, settings.compute, settings.speculation, tracer

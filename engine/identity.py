@@ -4,9 +4,10 @@ from collections.abc import Iterable, Mapping
 
 import xxhash
 from msgspec import Struct
-from msgspec.structs import astuple
+from msgspec.structs import astuple, replace
 
 NUMERICS_VERSION = 2  # raise it in every release that changes a bit of any reply or page
+NO_DRAFTER = "none"
 
 
 class Identity(Struct, frozen=True):
@@ -17,7 +18,7 @@ class Identity(Struct, frozen=True):
     dtype: str  # with the weights' format
     page_size: int
     model: str  # a digest of its config and shapes
-    drafter: str  # a digest of what it keeps in pages
+    drafter: str  # digests of what it computes and of its weights, `joined`
     grammar_libraries: str  # their versions, since their masks decide constrained replies
     checkpoint: str  # a digest of the weights
 
@@ -25,12 +26,26 @@ class Identity(Struct, frozen=True):
     def digest(self) -> str:
         return digest_of(*astuple(self))
 
+    def updated(self, digest: str) -> "Identity":
+        """With an update's weights. Its digest is the model's, `joined` with the drafter's if it holds one."""
+        checkpoint, _, drafter = digest.partition("+")
+        if not drafter or self.drafter == NO_DRAFTER:
+            return replace(self, checkpoint=checkpoint)
+        return replace(self, checkpoint=checkpoint, drafter=joined(self.drafter.partition("+")[0], drafter))
+
+    def has_drafter_weights(self, digest: str) -> bool:
+        return self.drafter.partition("+")[2] == digest
+
     def difference(self, other: "Identity") -> tuple[str, object, object] | None:
         """The first part that differs, in words, with this one's value and the other's."""
         for name, mine, theirs in zip(self.__struct_fields__, astuple(self), astuple(other), strict=True):
             if mine != theirs:
                 return name.replace("_", " "), mine, theirs
         return None
+
+
+def joined(first: str, second: str) -> str:
+    return f"{first}+{second}"
 
 
 def digest_of(*parts: object) -> str:

@@ -279,7 +279,7 @@ class ScheduleSettings(SettingsGroup):
 class SpeculationSettings(SettingsGroup):
     """The drafter."""
 
-    speculative_algorithm: Literal["EAGLE", "EAGLE3", "NEXTN", "MTP", "STANDALONE", "NGRAM"] | None = setting(
+    speculative_algorithm: Literal["EAGLE", "EAGLE3", "DFLASH", "NEXTN", "MTP", "STANDALONE", "NGRAM"] | None = setting(
         None, "How to draft tokens. It changes the speed and never the reply."
     )
     speculative_draft_model_path: str | None = setting(

@@ -226,6 +226,80 @@ class MultiLayer(Head):
         return self.widened(self.linear(f"{self.prefixes[0]}shared_head.head", normed))
 
 
+class DFlash(Head):
+    """z-lab's layout."""
+
+    size, mask_token, taps, shift = 6, VOCAB - 2, (2, 4, 5), 1
+    layers = ((0, False), (0, False))  # each one's window, and whether it is causal
+    extra_shapes, reduced = {}, False
+    blocks = {**BLOCK, "model_type": "qwen3", "num_hidden_layers": 2, "layer_types": ["full_attention"] * 2}
+    config = {
+        **blocks,
+        "architectures": ["DFlashDraftModel"],
+        "block_size": size,
+        "num_target_layers": TARGET_LAYERS,
+        "dflash_config": {"mask_token_id": mask_token, "target_layer_ids": [1, 3, 4]},
+    }
+
+    def __init__(self, folder):
+        super().__init__(folder, {"speculative_algorithm": "DFLASH"})
+        shapes = {"fc.weight": (WIDTH, len(self.taps) * WIDTH), "norm.weight": (WIDTH,), "hidden_norm.weight": (WIDTH,)}
+        for prefix in ("layers.0.", "layers.1."):
+            shapes |= block_shapes(prefix) | {f"{prefix}self_attn.{name}_norm.weight": (HEAD_DIM,) for name in "qk"}
+        self.save(self.config, shapes | self.extra_shapes, self.reduced)
+
+    def block_logits(self, target, states, tokens, drafts):
+        """Of all the drafts that follow `tokens`. `states` are the target's, for at least all but the last."""
+        length, size = len(tokens) - 1, drafts + self.shift
+        context = self.norm("hidden_norm", self.linear("fc", torch.cat([states[at][:length] for at in self.taps], -1)))
+        embedding = self.weights.get("embed_tokens.weight", target.model.embed_tokens.weight)
+        x = embedding[[tokens[-1]] + [self.mask_token] * (size - 1)]
+        keys = torch.arange(length + size)
+        queries, angles = keys[length:, None], keys[:, None] * THETA ** (-torch.arange(0, HEAD_DIM, 2) / HEAD_DIM)
+        for index, (window, causal) in enumerate(self.layers):
+            at = f"layers.{index}."
+            both = torch.cat([context, self.norm(f"{at}input_layernorm", x)])
+            q, k, v = (self.linear(f"{at}self_attn.{name}_proj", both).unflatten(1, (-1, HEAD_DIM)) for name in "qkv")
+            q, k = self.norm(f"{at}self_attn.q_norm", q), self.norm(f"{at}self_attn.k_norm", k)
+            turned = (torch.complex(*y.chunk(2, -1)) * torch.polar(torch.ones(()), angles[:, None]) for y in (q, k))
+            q, k = (torch.cat([y.real, y.imag], -1) for y in turned)
+            seen = keys <= (queries if causal else keys[-1:, None])
+            if window:
+                seen = seen & ((keys > queries - window) if causal else (keys >= length - window))
+            heads_first = (y.transpose(0, 1) for y in (q[length:], k, v))
+            mixed = torch.nn.functional.scaled_dot_product_attention(*heads_first, seen, enable_gqa=True)
+            x = x + self.linear(f"{at}self_attn.o_proj", mixed.transpose(0, 1).flatten(1))
+            normed = self.norm(f"{at}post_attention_layernorm", x)
+            gate, up = (self.linear(f"{at}mlp.{name}_proj", normed) for name in ("gate", "up"))
+            x = x + self.linear(f"{at}mlp.down_proj", torch.nn.functional.silu(gate) * up)
+        normed = self.norm("norm", x[self.shift :])
+        if self.reduced:
+            return torch.stack([self.widened(each) for each in self.linear("lm_head", normed)])
+        return target.lm_head(normed)
+
+
+class WindowedDFlash(DFlash):
+    """z-lab's later heads, here with the default taps."""
+
+    taps, layers = (2, 5), ((9, True), (0, False))
+    blocks = {**DFlash.blocks, "sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"]}
+    config = {**blocks, "dflash_config": {"mask_token_id": DFlash.mask_token, "block_size": DFlash.size}}
+
+
+class SpeculatorsDFlash(DFlash):
+    taps, layers, shift, reduced = (0, 3, 6), ((9, False), (0, False)), 0, True
+    extra_shapes = {"embed_tokens.weight": (VOCAB, WIDTH), "lm_head.weight": (len(DRAFT_IDS), WIDTH)}
+    config = {
+        "speculators_model_type": "dflash",
+        "transformer_layer_config": WindowedDFlash.blocks,
+        "block_size": DFlash.size,
+        "mask_token_id": DFlash.mask_token,
+        "aux_hidden_state_layer_ids": list(taps),
+        "sliding_window_non_causal": True,
+        "sample_from_anchor": True,
+    }
+
+
 ALL_HEADS = [
     Eagle,
     SpeculatorsEagle,
@@ -236,7 +310,7 @@ ALL_HEADS = [
     DeepSpeculatorsEagle3,
     MultiLayer,
 ]
-DRAFTERS = ["EAGLE", "EAGLE3", "multi-layer", "STANDALONE", "NGRAM"]
+DRAFTERS = ["EAGLE", "EAGLE3", "multi-layer", "DFLASH", "STANDALONE", "NGRAM"]
 
 
 def drafter_settings(name, folder):
@@ -246,7 +320,7 @@ def drafter_settings(name, folder):
     if name == "STANDALONE":  # a vocabulary padded further than the target's, as in the Qwen family
         model = tiny_model(folder, "Qwen3", seed=5, hidden_size=32, num_hidden_layers=1, vocab_size=VOCAB + 5)
         return {"speculative_algorithm": name, "speculative_draft_model_path": str(model)}
-    return {"EAGLE": Eagle, "EAGLE3": Eagle3, "multi-layer": MultiLayer}[name](folder).flags
+    return {"EAGLE": Eagle, "EAGLE3": Eagle3, "multi-layer": MultiLayer, "DFLASH": DFlash}[name](folder).flags
 
 
 def tiny_target(folder):

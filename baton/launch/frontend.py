@@ -19,6 +19,7 @@ from baton.launch.supervisor import Supervisor
 from disagg.routing.file_store import FileStore
 from disagg.routing.router import Router
 from disagg.routing.updater import Updater
+from disagg.weights.sources import Launched
 from engine.settings import Settings
 from engine.weights.files import tokenizer_digest
 from server.app import create_app
@@ -69,7 +70,8 @@ async def run_frontend(
     if not settings.http.api_key and not is_loopback(settings.http.host):
         log.warning("anyone who can reach %s can use this server; --api-key prevents that", settings.http.host)
     listener = placeholder.hand_over()
-    updater = Updater(router, settings.state, model.config, settings.model.model_path, settings.compute.base_gpu_id)
+    launched = Launched(settings.model.model_path, settings.speculation.speculative_draft_model_path)
+    updater = Updater(router, settings.state, model.config, launched, settings.compute.base_gpu_id)
     service = Service(settings, model, router, Metrics(router.fleet, latencies), updater, launched=not workers.ranks)
     http = _http_server(service)
     listeners = [listener] + [listener.dup() for _ in range(_ACCEPTS_PER_ROUND - 1)]

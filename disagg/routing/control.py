@@ -67,7 +67,7 @@ class Control:
             raise wire.Refused(f"weights {has.version!r} are from before the router's --fresh launch; start it again")
         if (origin := self.store.desired.origin) and not self._membership.identity:
             # A trainer may save each step over the launch checkpoint.
-            is_known = has.file or theirs.checkpoint in (origin.checkpoint, wanted.digest)
+            is_known = has.file or theirs.checkpoint in (origin.checkpoint, theirs.updated(wanted.digest).checkpoint)
             if theirs.model != origin.model or not is_known:
                 raise wire.Refused(
                     f"model is not the one that the saved weights {wanted.version!r} were an update of."

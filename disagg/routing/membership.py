@@ -5,11 +5,12 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from msgspec import Struct
-from msgspec.structs import asdict, replace
+from msgspec.structs import asdict
 
 from disagg import wire
 from engine.identity import Identity
 from engine.settings import Role
+from engine.weights.drafter_tensors import DrafterTensors
 
 log = logging.getLogger(__name__)
 
@@ -72,6 +73,7 @@ class Membership:
         self.identity: Identity | None = None  # the first worker's
         self.vocab_size = 0
         self.tensor_shapes: dict[str, tuple[int, ...]] = {}
+        self.drafter_tensors: DrafterTensors | None = None
         self.draining: set[str] = set()  # workers, with all their ranks
         self.context_length = context_length
         self.context_is_fixed = context_length is not None  # once a request has been admitted under it
@@ -128,9 +130,10 @@ class Membership:
         if message.tokenizer != self._tokenizer:
             raise wire.Refused(f"tokenizer.json is {message.tokenizer}, but the router's is {self._tokenizer}")
         theirs, fleet = message.identity, self.identity or message.identity
-        if weights.file or message.applied.weights.file:  # it will serve an update, whatever it was launched with
-            theirs = replace(theirs, checkpoint=fleet.checkpoint)
-        if difference := theirs.difference(fleet):
+        expected, update = fleet, weights if weights.file else message.applied.weights
+        if update.file:  # it will serve that, whatever it was launched with
+            theirs, expected = theirs.updated(update.digest), fleet.updated(update.digest)
+        if difference := theirs.difference(expected):
             raise wire.Refused("{} is {}, but the fleet's is {}".format(*difference))
         if self.context_is_fixed and message.context_length < (self.context_length or 0):
             raise wire.Refused(f"context length is {message.context_length}, but the fleet's is {self.context_length}")
@@ -138,6 +141,7 @@ class Membership:
             raise wire.Refused(f"fleet already has {MOST_WORKERS} workers")
         self.identity, self.vocab_size = fleet, message.vocab_size
         self.tensor_shapes, message.tensor_shapes = message.tensor_shapes, {}
+        self.drafter_tensors, message.drafter_tensors = message.drafter_tensors, None
         # Its counters start from here: what it did in an earlier session was counted then.
         self.members[id] = Member(
             id, message.info, now, registration=message, stats=message.stats, applied=message.applied

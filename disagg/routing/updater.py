@@ -5,6 +5,7 @@ import functools
 import logging
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from disagg.clock import WatchClock
@@ -13,15 +14,13 @@ from disagg.routing.router import Router
 from disagg.weights.errors import UpdateFailed
 from disagg.weights.group import Group
 from disagg.weights.orders import Join
-from disagg.weights.schema import Schema
+from disagg.weights.schema import Schema, Selector
+from disagg.weights.sources import Launched, Sources, Tensors
 from disagg.weights.steps import Silence, Step
-from disagg.weights.tensors import Stored, checkpoint_digest, list_tensors
 from disagg.weights.update import Bucket, Draft, Update
 from engine.errors import LaunchError
-from engine.families.config import load_config
 from engine.parts.spec import ModelSpec
 from engine.settings import StateSettings
-from engine.weights.files import model_folder, weight_files
 
 log = logging.getLogger(__name__)
 
@@ -50,15 +49,16 @@ def _to_the_end(method: _Call[P, T]) -> _Call[P, T]:
 class Updater:
     """Its methods raise UpdateFailed, and then the fleet serves what it served before."""
 
-    def __init__(self, router: Router, settings: StateSettings, config: ModelSpec, model_path: str, gpu: int) -> None:
+    def __init__(self, router: Router, settings: StateSettings, config: ModelSpec, flags: Launched, gpu: int) -> None:
         """`gpu` is the one on which it joins a trainer's NCCL group."""
         self._fleet, self._control, self._weights = router.fleet, router.fleet.control, router.weights
         self._router, self._settings, self._config = router, settings, config
-        self._model_path, self._gpu = model_path, gpu
+        self._launched, self._gpu = flags, gpu
         self._groups: dict[str, Group] = {}
         self._update: Update | None = None
         self._served_step: Step | None = None
         self._begun = False
+        self._selector: Selector = "all"  # the begun update's, for buckets that have none
         # Why buckets were dropped while their trainer was not asking. It is told when it ends or labels the update.
         self._untold = "the router restarted" if self._control.store.desired.has_buckets else ""
         self._clock = WatchClock()
@@ -118,20 +118,14 @@ class Updater:
     # From disk
 
     @_to_the_end
-    async def load(self, model_path: str, version: str | None, abort_requests: bool) -> None:
+    async def load(self, path: str, version: str | None, abort_requests: bool, selector: Selector = "all") -> None:
         async with self._turn:
             schema = self._schema()
-
-            def checkpoint() -> dict[str, Stored]:
-                folder = model_folder(model_path)
-                schema.check_config(load_config(folder))
-                return list_tensors(weight_files(folder))
-
             try:
                 draft = Draft.create(self._weights.store, schema)
             except OSError as error:
                 raise UpdateFailed(f"cannot stage the weights: {error}") from None
-            await self._complete(draft, schema, checkpoint)
+            await self._complete(draft, schema, lambda sources: sources.from_disk(path, selector))
             await self._router.call(self._control.update(draft.staged.id, version, abort_requests), draft.staged)
             self._untold, self._served_step = "", None
             if self._update:
@@ -170,9 +164,9 @@ class Updater:
                     raise UpdateFailed(f"the fleet has left group {name}, and discarded the step that it had not ended")
 
     @_to_the_end
-    async def begin(self) -> None:
+    async def begin(self, selector: Selector = "all") -> None:
         async with self._turn:
-            self._begun, self._untold = True, ""
+            self._begun, self._selector, self._untold = True, selector, ""
             if self._update:
                 self._update.drop_if_abandoned()
                 if self._update.failure and self._update.is_empty:
@@ -187,6 +181,8 @@ class Updater:
     async def receive(self, bucket: Bucket) -> bool:
         """Whether the bucket made its step whole, which is then committed."""
         async with self._turn:
+            if self._begun and not bucket.selector:
+                bucket = replace(bucket, selector=self._selector)
             if self._update and not self._is_held and self._update.ends_before(bucket):
                 await self._end_step()
             update = await self._open_update()
@@ -253,8 +249,7 @@ class Updater:
     async def _commit(self, update: Update) -> None:
         if draft := await update.end():
             log.info("committing an update of %s", update.extent)
-            has_all = update.schema.required.issubset(update.schema.held_by(draft.writer.entries))
-            await self._complete(draft, update.schema, dict if has_all else self._served_checkpoint)
+            await self._complete(draft, update.schema, lambda sources: sources.beside(draft.writer.entries))
             await self._router.call(self._control.update(draft.staged.id, update.version), draft.staged)
             self._served_step = update.step
 
@@ -296,28 +291,21 @@ class Updater:
     # Staging
 
     def _schema(self) -> Schema:
-        return Schema(self._fleet.membership.tensor_shapes, self._config)
+        membership = self._fleet.membership
+        return Schema(membership.tensor_shapes, self._config, membership.drafter_tensors)
 
-    async def _complete(self, draft: Draft, schema: Schema, checkpoint: Callable[[], dict[str, Stored]]) -> None:
-        """Take whatever the draft lacks from a checkpoint, or release it."""
+    async def _complete(self, draft: Draft, schema: Schema, rest: Callable[[Sources], Tensors]) -> None:
+        """Take whatever the draft lacks from checkpoints, or release it."""
+        staged, is_updated = self._weights.staged, bool(self._control.state.weights.file)
+        identity = self._fleet.membership.identity
+        sources = Sources(schema, self._launched, identity, is_updated, staged.path if staged else None)
         try:
-            await asyncio.to_thread(lambda: draft.writer.finish(schema.remainder(draft.writer.entries, checkpoint())))
+            await asyncio.to_thread(lambda: draft.writer.finish(schema.remainder(draft.writer.entries, rest(sources))))
         except BaseException as error:
             draft.discard()
             if isinstance(error, LaunchError | OSError | ValueError):
                 raise UpdateFailed(str(error)) from None
             raise
-
-    def _served_checkpoint(self) -> dict[str, Stored]:
-        if staged := self._weights.staged:
-            return list_tensors([staged.path])
-        if self._control.state.weights.file or not (identity := self._fleet.membership.identity):
-            raise UpdateFailed("the router's host has no copy of the served weights, so an update needs every tensor")
-        tensors = list_tensors(weight_files(model_folder(self._model_path)))
-        weights = {name: stored for name, stored in tensors.items() if not self._config.naming.ignores(name)}
-        if checkpoint_digest(weights) != identity.checkpoint:
-            raise UpdateFailed("the router's launch checkpoint is not the workers', so an update needs every tensor")
-        return tensors
 
     def _forget(self, call: asyncio.Task[Any]) -> None:
         self._calls.discard(call)

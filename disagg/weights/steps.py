@@ -6,10 +6,10 @@ from collections.abc import Collection, Hashable, Set
 class Step:
     """The buckets that have been announced for one update."""
 
-    def __init__(self, required: Set[str], previous: "Step | None" = None) -> None:
-        """`previous` is the step that is being served."""
+    def __init__(self, required: Set[str], previous: "Step | None" = None, optional: Set[str] = frozenset()) -> None:
+        """`previous` is the step that is being served. A whole step need not have the `optional` tensors."""
         self.has_failed = False
-        self._required = required
+        self._required, self._known = required, required | optional
         self._names: set[str] = set()
         self._first: set[str] | None = None  # the first bucket's
         self._version: str | None = None
@@ -30,12 +30,12 @@ class Step:
 
     def add(self, names: Collection[str], version: str | None, sender: Hashable = None) -> None:
         if self.is_blank:
-            self._first = set(names) & self._required
-        self._names |= set(names) & self._required
+            self._first = set(names) & self._known
+        self._names |= set(names) & self._known
         self._version = version or self._version
         if not self._senders.keys().isdisjoint(names):  # the trainer has started over
             self._senders = {}
-        self._senders |= {name: sender for name in names if name in self._required}
+        self._senders |= {name: sender for name in names if name in self._known}
 
     def ends_before(self, names: Collection[str], version: str | None) -> bool:
         """Whether this bucket belongs to the next step."""

@@ -11,10 +11,10 @@ from dataclasses import dataclass, replace
 from disagg.weights.errors import UpdateFailed
 from disagg.weights.group import Group
 from disagg.weights.orders import Incoming, Receive
-from disagg.weights.schema import Schema
+from disagg.weights.schema import Schema, Selector
 from disagg.weights.steps import Step
 from disagg.weights.store import Staged, WeightStore
-from disagg.weights.tensors import DTYPES, Writer
+from disagg.weights.tensors import DTYPES, ID_DTYPES, Writer
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,7 @@ class Bucket:
     version: str | None = None
     abort_requests: bool = False
     refusal: str = ""  # it asks for something that we lack, but must still be received
+    selector: Selector | None = None  # if it says
 
     @property
     def names(self) -> list[str]:
@@ -47,7 +48,7 @@ class Draft:
 
 class Update:
     def __init__(self, store: WeightStore, schema: Schema, previous: Step | None) -> None:
-        self.schema, self.step = schema, Step(schema.required, previous)
+        self.schema, self.step = schema, Step(schema.required, previous, schema.drafters)
         self.version: str | None = None
         self.failure = ""
         self.is_superseded = False  # by weights from disk or by its own refusal, with no bucket since
@@ -62,7 +63,7 @@ class Update:
 
     @property
     def is_whole(self) -> bool:
-        return self.schema.required <= self._covered
+        return self.schema.is_whole(self._covered)
 
     @property
     def falls_short(self) -> bool:
@@ -70,7 +71,9 @@ class Update:
 
     @property
     def extent(self) -> str:
-        return f"{len(self.schema.required & self._covered)} of {len(self.schema.required)} tensors"
+        required, drafters, covered = self.schema.required, self.schema.drafters, self._covered
+        extent = f"{len(required & covered)} of {len(required)} tensors"
+        return f"{extent} and {len(drafters & covered)} of the drafter's" if drafters & covered else extent
 
     @property
     def is_empty(self) -> bool:
@@ -97,6 +100,7 @@ class Update:
     async def receive(self, group: Group, bucket: Bucket, is_held: bool) -> None:
         """Unless a pause or a `begin` holds it open, an update that has failed refuses the rest of its step."""
         self.notice_lost_senders()  # what comes now is another trainer's
+        bucket = self._as_staged(bucket)
         if self.failure and not is_held:
             refusal = f"this step was discarded: {self.failure}; send it again from its start"
             bucket = replace(bucket, refusal=bucket.refusal or refusal)
@@ -115,7 +119,7 @@ class Update:
                 self._idle.set()
 
     def ends_before(self, bucket: Bucket) -> bool:
-        return self.step.ends_before(self.schema.held_by(bucket.names), bucket.version)
+        return self.step.ends_before(self.schema.held_by(self._as_staged(bucket).names), bucket.version)
 
     def drop_if_abandoned(self) -> None:
         if not (self._receiving or self.is_whole):
@@ -148,6 +152,11 @@ class Update:
         draft, self._draft = self._draft, None
         return draft
 
+    def _as_staged(self, bucket: Bucket) -> Bucket:
+        names = (self.schema.staged_name(name, bucket.selector or "all") for name in bucket.names)
+        tensors = [Incoming(name, each.dtype, each.shape) for name, each in zip(names, bucket.tensors, strict=True)]
+        return replace(bucket, tensors=tensors)
+
     async def _probe_trainers(self) -> None:
         self.drop_if_abandoned()
         groups = self._senders | self._stages if self._draft and not self.failure else set()
@@ -179,7 +188,7 @@ class Update:
         self._draft = self._draft or Draft.create(self._store, self.schema)
         offsets = {}
         for tensor in tensors:
-            dtype = DTYPES.get(tensor.dtype, tensor.dtype.lower())
+            dtype = (DTYPES | ID_DTYPES).get(tensor.dtype, tensor.dtype.lower())
             self.schema.check_tensor(tensor.name, dtype, tensor.shape)
             offsets[tensor.name] = self._draft.writer.place(tensor.name, dtype, tensor.shape)
         return self._draft, offsets

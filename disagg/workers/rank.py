@@ -141,6 +141,7 @@ def _worker(
         stats=wire.Stats(),
         kv_endpoint=links.endpoint,
         tensor_shapes=weights.shapes,
+        drafter_tensors=weights.drafter_tensors,
     )
     worker = Worker(
         registration, engine, session, links, progress, compiler.matcher, download, partial(read_chunk, store)

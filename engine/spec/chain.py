@@ -10,6 +10,7 @@ from engine.cache.future_map import FutureMap
 from engine.cache.workspace import Workspace
 from engine.layers.decoder import Tap
 from engine.spec.drafter import Drafter, Pass
+from engine.weights.drafter import DrafterWeights
 
 
 @dataclass(frozen=True)
@@ -27,13 +28,13 @@ class ChainDrafter(Drafter):
     def __init__(
         self,
         space: Workspace,
-        identity: str,
+        weights: DrafterWeights,
         stages: Sequence[Stage],
         repeat: Stage | None,
         floor: float | None,
         tap: Tap | None = None,
     ) -> None:
-        super().__init__(identity, tap)
+        super().__init__(weights, tap)
         self._space, self._stages, self._repeat, self._floor = space, list(stages), repeat, floor
 
     def passes(self, futures: FutureMap, steps: int) -> list[Pass]:

@@ -8,6 +8,7 @@ from engine.cache.future_map import FutureMap
 from engine.layers.decoder import Decoder, Tap
 from engine.schedule.draft_length import MOST_ADAPTIVE_STEPS, AdaptiveDraftLength, DraftLength
 from engine.weights.checkpoint import Checkpoint
+from engine.weights.drafter import DrafterWeights
 
 Pass = Callable[[], object]
 
@@ -17,7 +18,7 @@ CONFIDENCE_FLOOR = math.log(0.15)
 
 @dataclass(eq=False)
 class Drafter:
-    identity: str = ""  # of whatever it stores in pages
+    weights: DrafterWeights | None = None
     tap: Tap | None = None  # sees the target's hidden states during its forward pass
 
     def passes(self, futures: FutureMap, steps: int) -> list[Pass]:

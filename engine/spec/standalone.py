@@ -9,10 +9,12 @@ from engine.errors import LaunchError
 from engine.families.config import load_config
 from engine.layers.decoder import Decoder
 from engine.parts.cache_layout import cache_layout
+from engine.parts.naming import HEAD
 from engine.parts.spec import ModelSpec
 from engine.spec.chain import ChainDrafter, Stage
 from engine.spec.drafter import Drafter, DrafterSource
 from engine.weights.checkpoint import Checkpoint, OnRead
+from engine.weights.drafter import DrafterWeights
 from engine.weights.loader import Loader
 
 
@@ -21,7 +23,7 @@ class StandaloneSource(DrafterSource):
         self, steps: int | None, folder: Path, target: ModelSpec, target_folder: Path, on_read: OnRead
     ) -> None:
         super().__init__(steps)
-        self._config = load_config(folder)
+        self._folder, self._config = folder, load_config(folder)
         if cache_layout(self._config).state:
             raise LaunchError(
                 "a model with recurrent layers cannot be a STANDALONE drafter, since its state cannot take drafts back;"
@@ -45,7 +47,10 @@ class StandaloneSource(DrafterSource):
 
     def load(self, target: Decoder) -> Drafter:
         space, vocab_size, (checkpoint,) = target.space, target.weights.config.vocab_size, self.checkpoints
-        model = Decoder(space, Loader(space.device, checkpoint, self._config).decoder(vocab_size))
+        if not Loader(space.device, Checkpoint(self._folder), self._config).has_own_head:
+            checkpoint.drop(lambda name: name == HEAD)  # so that its digest covers what an update must hold, no more
+        loader = Loader(space.device, checkpoint, self._config)
+        model = Decoder(space, loader.decoder(vocab_size))
         buffer = space.per_output(vocab_size)
 
         def logits() -> Tensor:
@@ -53,7 +58,8 @@ class StandaloneSource(DrafterSource):
             return buffer
 
         stage = Stage(model.forward, logits)
-        return ChainDrafter(space, self._config.arithmetic + checkpoint.finish(), [stage], stage, self.floor)
+        weights = DrafterWeights(loader, "model", self._config.arithmetic, (HEAD,))
+        return ChainDrafter(space, weights, [stage], stage, self.floor)
 
 
 def _vocabulary(folder: Path) -> dict[int, str]:

@@ -1,57 +1,55 @@
-"""The target's weights on a device, and how other weights take their place."""
+"""The weights on a device, the target's and its drafter's, and how other weights take their place."""
 
 from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
 
-import torch
-from msgspec.structs import replace
-
 from engine.errors import LaunchError
-from engine.identity import NUMERICS_VERSION, Identity, digest_of
+from engine.identity import NO_DRAFTER, NUMERICS_VERSION, Identity, digest_of, joined
 from engine.parts.naming import EMBEDDING, HEAD
-from engine.weights.checkpoint import Checkpoint, Entry, list_file
+from engine.weights.checkpoint import Checkpoint, Entry, OnRead, list_file
+from engine.weights.drafter import DrafterWeights
+from engine.weights.drafter_tensors import STAGED
+from engine.weights.examine import examine_weights
 from engine.weights.loader import Loader
-from engine.weights.tensors import ModelTensors
 
 
 class LiveWeights:
     """New weights take the addresses of the old, a matrix at a time, so graphs and heads stay valid."""
 
-    def __init__(self, loader: Loader, drafter_identity: str, page_size: int) -> None:
+    def __init__(self, loader: Loader, drafter: DrafterWeights | None, page_size: int) -> None:
         """`loader` has loaded the decoder."""
         self.shapes = loader.config.shapes
+        self.drafter_tensors = drafter.tensors if drafter else None
         self.identity = Identity(
             numerics_version=NUMERICS_VERSION,
             device=loader.device.name,
             dtype=loader.device.number_format,
             page_size=page_size,
             model=digest_of(loader.config.arithmetic, sorted(self.shapes.items())),
-            drafter=digest_of(drafter_identity) if drafter_identity else "none",
+            drafter=joined(digest_of(drafter.tensors.arithmetic), drafter.launch_digest) if drafter else NO_DRAFTER,
             grammar_libraries=", ".join(f"{name} {version(name)}" for name in ("llguidance", "xgrammar")),
             checkpoint=loader.checkpoint.finish(),
         )
         self.tensors_loaded = 0
-        self._loader = loader
+        self._loader, self._drafter, self._launched_drafter = loader, drafter, self.identity.drafter
 
     def examine(self, path: Path, on_read: Callable[[int], object]) -> str:
         """The digest of a checkpoint that `replace` can take. Raises LaunchError. Any thread may call it."""
-        checkpoint = Checkpoint(list_file(path), on_read)
-        config, dtype = self._loader.config, self._loader.device.dtype
-        tensors = ModelTensors(checkpoint, config)
-        if missing := [name for name in self.shapes if name not in tensors]:
-            raise LaunchError(f"{checkpoint.folder} lacks the tensor {missing[0]}")
-        shapes = (
-            self.shapes | {HEAD: self.shapes[EMBEDDING]} | {name: each.shape for name, each in config.fused.items()}
-        )
-        for name in checkpoint.shapes:
-            if not (shape := shapes.get(config.naming.ours(name))):
-                continue  # `finish` refuses it
-            if not torch.stack(torch.aminmax(checkpoint.weight(name, *shape))).to(dtype).isfinite().all():
-                raise LaunchError(f"{name} has values that are not finite in {str(dtype).removeprefix('torch.')}")
+        target, drafter = _split(list_file(path), on_read)
+        tensors = examine_weights(target, self._loader, self.shapes, {HEAD: self.shapes[EMBEDDING]})
         if not self._loader.has_own_head and self._loader.heads_differ(tensors):
             raise LaunchError(f"{HEAD} differs from {EMBEDDING}, but the model ties them")
-        return checkpoint.finish()
+        if not drafter.shapes:
+            if self.identity.drafter != self._launched_drafter:  # a worker that joined later would lack this one
+                raise LaunchError("the drafter has been updated, so this update needs its tensors too")
+            return target.finish()
+        if self._drafter:
+            self._drafter.examine(drafter)
+        else:  # the fleet has been launched again without it
+            for name, shape in drafter.shapes.items():
+                drafter.tensor(name, *shape)
+        return joined(target.finish(), drafter.finish())
 
     def replace(self, tensors: list[Entry], digest: str, on_wait: Callable[[], object]) -> None:
         """The device must be idle. A failure leaves the weights mixed, and must end the process."""
@@ -60,7 +58,17 @@ class LiveWeights:
             self.tensors_loaded += 1
             on_wait()
 
-        checkpoint = Checkpoint(tensors, on_read)
-        checkpoint.keeps_digests = False
-        self._loader.reload(checkpoint)
-        self.identity = replace(self.identity, checkpoint=digest)
+        target, drafter = _split(tensors, on_read)
+        target.keeps_digests = drafter.keeps_digests = False
+        self._loader.reload(target)
+        if self._drafter and drafter.shapes:
+            self._drafter.replace(drafter)
+        self.identity = self.identity.updated(digest)
+
+
+def _split(tensors: list[Entry], on_read: OnRead) -> tuple[Checkpoint, Checkpoint]:
+    """The target's and the drafter's."""
+    drafters = [(name.removeprefix(STAGED), shape, read) for name, shape, read in tensors if name.startswith(STAGED)]
+    drafter = Checkpoint(drafters, on_read)
+    drafter.folder = "the drafter's update"
+    return Checkpoint([each for each in tensors if not each[0].startswith(STAGED)], on_read), drafter

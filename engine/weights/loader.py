@@ -33,6 +33,7 @@ class Loader:
         self.device, self.checkpoint, self.config, self.sharding = device, checkpoint, config, sharding
         self.matrices: dict[Weight, Matrix] = {}  # this rank's
         self.vectors: dict[Weight, Tensor] = {}
+        self.loaded: dict[Weight, None] = {}  # in order, with those that other ranks hold
         self._tensors = ModelTensors(checkpoint, config)
         self._vocab_size = config.vocab_size
 
@@ -52,9 +53,9 @@ class Loader:
         return self.device.finds_packed(lambda: _stacked(self._rows(last)))
 
     def reload(self, checkpoint: Checkpoint) -> None:
-        """Put another checkpoint of the same shapes where `decoder` put the first."""
+        """Put another checkpoint of the same shapes where the first went."""
         self.checkpoint, self._tensors = checkpoint, ModelTensors(checkpoint, self.config)
-        self.decoder()
+        self.load(list(self.loaded))
 
     def heads_differ(self, tensors: ModelTensors) -> bool:
         """Some tied checkpoints hold the matrix twice, and a few of those have two that differ."""
@@ -74,6 +75,7 @@ class Loader:
     def load(self, weights: Iterable[Weight]) -> None:
         """One that is on the device already keeps its addresses."""
         for each in weights:
+            self.loaded[each] = None
             rows = self._rows(each)  # even another rank's: the checkpoint's digest must cover it all the same
             if not each.is_matrix:
                 vector = torch.cat(rows).float()

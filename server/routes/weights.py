@@ -1,12 +1,13 @@
 """Admin routes that replace the weights, in SGLang's formats."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from fastapi import Request
 from pydantic import BeforeValidator, Field
 
 from disagg.weights.errors import UpdateFailed
 from disagg.weights.orders import Incoming, Join
+from disagg.weights.schema import Selector
 from disagg.weights.update import Bucket
 from engine.errors import RequestError
 from server.http.route import Role, routes_for, service_of
@@ -76,10 +77,11 @@ class DiskRequest(UpdateRequest):
     lacking = {"load_format": ("auto", "safetensors")}
 
     model_path: Annotated[str, Field(min_length=1, max_length=4096)]
+    selector: Selector | None = None
 
 
 class BucketRequest(UpdateRequest, GroupRequest):
-    lacking = {"selector": ("all", "target"), "load_format": ("flattened_bucket",)}
+    lacking = {"selector": get_args(Selector), "load_format": ("flattened_bucket",)}
 
     names: Items[str]
     dtypes: Items[str]
@@ -101,13 +103,15 @@ class BucketRequest(UpdateRequest, GroupRequest):
             Incoming(name, dtype.removeprefix("torch."), tuple(shape))
             for name, dtype, shape in zip(self.names, self.dtypes, self.shapes, strict=True)
         ]
-        flattened = (self.model_extra or {}).get("load_format") == "flattened_bucket"
-        return Bucket(self.group_name, tensors, flattened, self.weight_version, bool(self.abort_all_requests), refusal)
+        extra, aborts = self.model_extra or {}, bool(self.abort_all_requests)
+        flattened, selector = extra.get("load_format") == "flattened_bucket", None if refusal else extra.get("selector")
+        return Bucket(self.group_name, tensors, flattened, self.weight_version, aborts, refusal, selector)
 
 
 class BeginRequest(Body):
     harmless = frozenset({"sync_base"})
-    lacking = {"selector": ("all", "target")}
+
+    selector: Selector | None = None
 
 
 class VersionRequest(Body):
@@ -117,8 +121,9 @@ class VersionRequest(Body):
 
 @routes.post("/update_weights_from_disk")
 async def update_weights_from_disk(request: Request, body: DiskRequest) -> dict[str, Any]:
-    """Serves the checkpoint at `model_path`."""
-    await service_of(request).updater.load(body.model_path, body.weight_version, bool(body.abort_all_requests))
+    """Serves the checkpoint at `model_path`, which with `selector: "draft"` is the drafter's."""
+    aborts = bool(body.abort_all_requests)
+    await service_of(request).updater.load(body.model_path, body.weight_version, aborts, body.selector or "all")
     return {"message": "the weights are updated"}
 
 
@@ -161,7 +166,7 @@ async def update_weights_from_distributed(request: Request, body: BucketRequest)
 @routes.post("/begin_weight_update")
 async def begin_weight_update(request: Request, body: BeginRequest) -> dict[str, Any]:
     """Opens an update of several buckets."""
-    await service_of(request).updater.begin()
+    await service_of(request).updater.begin(body.selector or "all")
     return {"message": "an update is open"}
 
 

@@ -67,7 +67,7 @@ def test_a_flush_forgets_cached_prefixes(fleet):
         ("/init_weights_update_group", INIT | {"backend": "mpi"}, "backend must be"),
         ("/update_weights_from_distributed", BUCKET, "there is no group weight_update_group"),
         ("/update_weights_from_distributed", BUCKET | {"dtypes": []}, "dtypes has 0 entries"),
-        ("/begin_weight_update", {"selector": "draft"}, "selector is not supported"),
+        ("/begin_weight_update", {"selector": "neither"}, "selector"),
         ("/release_memory_occupation", {}, "/release_memory_occupation is not supported"),
         ("/resume_memory_occupation", {"tags": None}, "/resume_memory_occupation is not supported"),
         ("/update_weights_from_tensor", {}, "/update_weights_from_tensor is not supported"),

@@ -139,7 +139,7 @@ def test_the_gpus_runtime_and_the_engine_keep_a_gpus_rules(tmp_path, monkeypatch
 
 @thorough
 @pytest.mark.timeout(1800)
-@pytest.mark.parametrize("name", DRAFTERS[:3])
+@pytest.mark.parametrize("name", DRAFTERS[:4])
 def test_a_head_changes_no_reply(target, tmp_path, name):
     jobs, head = JOBS[slice(None) if ON_GPU else slice(6, None)], drafter_settings(name, tmp_path)
     drafted = replies_of(target, jobs, **CUDA, **head, speculative_num_steps=2)

@@ -9,7 +9,6 @@ from dataclasses import is_dataclass, replace
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from engine.device.buffers import REAL
@@ -19,64 +18,51 @@ from engine.layers.decoder import Blocks, Decoder
 from engine.schedule.draft_length import MOST_ADAPTIVE_STEPS
 from engine.spec.chain import ChainDrafter, Stage
 from engine.spec.drafter import Drafter, DrafterSource
+from engine.spec.head import Head
 from engine.spec.head_layout import HeadLayout
-from engine.weights.loader import Loader, upload
+from engine.weights.checkpoint import Checkpoint
+from engine.weights.drafter_tensors import DrafterKind
 
 
-class HeadSource(DrafterSource):
-    def __init__(self, steps: int | None, layout: HeadLayout) -> None:
+class EagleSource(DrafterSource):
+    def __init__(self, steps: int | None, layout: HeadLayout, checkpoint: Checkpoint, kind: DrafterKind) -> None:
         multi_layer, config = layout.kind == "multi-layer EAGLE", layout.config
         layer_for_each = multi_layer and config.depth > 1
         if layer_for_each and (steps or 0) > config.depth:
             raise LaunchError(f"--speculative-num-steps is {steps}, but the head has {config.depth} layers")
         super().__init__(steps, most=config.depth if layer_for_each else MOST_ADAPTIVE_STEPS)
-        self._layout = layout
-        self.checkpoints = [layout.checkpoint]
+        self._layout, self._kind = layout, kind
+        self.checkpoints = [checkpoint]
         hidden_vectors = config.depth if multi_layer else 1
         self.page_width = config.page_width + hidden_vectors * config.hidden_size
 
     def load(self, target: Decoder) -> Drafter:
-        layout = self._layout
-        head = {"EAGLE": Eagle, "EAGLE3": Eagle3, "multi-layer EAGLE": MultiLayerEagle}[layout.kind](layout, target)
-        # Copies of the target's own matrices are common, and not needed.
-        digest = layout.checkpoint.finish(
-            "t2d", "embed_tokens.weight", "verifier_lm_head.weight", "verifier_norm.weight"
-        )
-        return ChainDrafter(target.space, layout.arithmetic + digest, head.stages, head.repeat, self.floor, head.tap)
+        make = {"EAGLE": Eagle, "EAGLE3": Eagle3, "multi-layer EAGLE": MultiLayerEagle}[self._layout.kind]
+        head = make(self._layout, self.checkpoints[0], target)
+        return ChainDrafter(target.space, head.weights(self._kind), head.stages, head.repeat, self.floor, head.tap)
 
 
-class Head:
+class ChainHead(Head):
     """What the three kinds share."""
 
     stages: list[Stage]
     repeat: Stage | None = None
 
-    def __init__(self, layout: HeadLayout, target: Decoder) -> None:
-        self.layout, self.target, self.space = layout, target, target.space
-        self.device, self.batch, self.config = self.space.device, self.space.batch, layout.config
-        self.loader = Loader(self.device, layout.checkpoint, self.config)
-        self.width = width = self.config.hidden_size
-        self.embedding = target.weights.embedding
-        if "embed_tokens.weight" in layout.checkpoint or width != self.embedding.inputs:
-            self.embedding = self.loader.matrix("embed_tokens.weight", self.config.vocab_size, width)
+    def __init__(self, layout: HeadLayout, checkpoint: Checkpoint, target: Decoder, **first_attention: Any) -> None:
+        """`first_attention` is what differs in the first block."""
+        (attention, *rest), *layers = layout.config.layers
+        assert is_dataclass(attention)
+        config = replace(layout.config, layers=((replace(attention, **first_attention), *rest), *layers))
+        super().__init__(layout, checkpoint, target, config)
+        width = self.width
         self.from_target = self.space.take_page_part(width)
         self.pair = self.space.per_token(2 * width)
         self.embedded, self.previous = self.pair[:, :width], self.pair[:, width:]
         self.scratch = self.space.per_token(width)
         self._carried = self.device.zeros((self.space.limits.rows, width), REAL)  # from one draft to the next
-        self._logits = self._draft_logits = self.space.per_output(self.config.vocab_size)
-        self._draft_ids: Tensor | None = None
-        if "d2t" in layout.checkpoint or layout.draft_vocab_size != self.config.vocab_size:
-            self._reduce_vocabulary()
 
-    def blocks(self, firsts: list[int], **first_attention: Any) -> Blocks:
-        """Loads them. `first_attention` is what differs in the first."""
-        (attention, *rest), *layers = self.config.layers
-        assert is_dataclass(attention)
-        config = replace(self.config, layers=((replace(attention, **first_attention), *rest), *layers))
-        loader = Loader(self.device, self.layout.checkpoint, config)
-        loader.load(each for part in config.parts for each in part.weights())
-        return Blocks(self.space, loader, firsts)
+    def blocks(self, firsts: list[int]) -> Blocks:
+        return Blocks(self.space, self.loader, firsts)
 
     def tap(self, layer: int, residual: Tensor) -> None:
         """Keep the target's last hidden state, normalised."""
@@ -108,50 +94,19 @@ class Head:
         self.device.scatter(self.scratch, outputs, self.batch.output_index, self.batch.output_count)
         self.device.scatter(self._carried, self.scratch, self.batch.token_rows, self.batch.token_count)
 
-    def norm(self, out: Tensor, x: Tensor, weight: Tensor) -> None:
-        self.device.rms_norm(out, x, weight, self.config.norm.eps, self.batch.token_count)
-
-    def norm_weights(self, name: str) -> Tensor:
-        """Of a norm like the model's last, which a family may store with an offset."""
-        self.loader.load([each := replace(self.config.norm, name=name).weight])
-        return self.loader.vectors[each]
-
     def optional(self, name: str) -> Tensor | None:
-        return self.loader.vector(name) if name in self.layout.checkpoint else None
-
-    def output_layer(self, name: str, fallback: Matrix) -> Matrix:
-        shape = self.layout.draft_vocab_size, self.width
-        if name in self.layout.checkpoint or (fallback.outputs, fallback.inputs) != shape:
-            return self.loader.matrix(name, *shape)
-        return fallback
-
-    def logits(self, hidden: Tensor, output_layer: Matrix) -> Tensor:
-        count = self.batch.output_count
-        self.device.linear(self._draft_logits, hidden, output_layer, count)
-        if self._draft_ids is not None:
-            self.device.spread(self._logits, self._draft_logits, self._draft_ids, count)
-        return self._logits
-
-    def _reduce_vocabulary(self) -> None:
-        size, vocab_size = self.layout.draft_vocab_size, self.config.vocab_size
-        ids = self.layout.checkpoint.tensor("d2t", size).long() + torch.arange(size)  # it holds offsets
-        if ids.min() < 0 or ids.max() >= vocab_size or len(ids.unique()) < size:
-            raise LaunchError(f"the head's d2t does not map onto distinct tokens of a vocabulary of {vocab_size}")
-        self._draft_ids = upload(self.device, ids.int())
-        self._draft_logits = self.space.per_output(size)
-        self._logits = upload(self.device, torch.full((self.space.limits.spans, vocab_size), -torch.inf))
+        return self.loader.vector(name) if name in self.checkpoint else None
 
 
-class Eagle(Head):
+class Eagle(ChainHead):
     """fc(embedding, hidden), blocks, and the target's output layer."""
 
-    def __init__(self, layout: HeadLayout, target: Decoder) -> None:
-        super().__init__(layout, target)
-        load, checkpoint = self.loader, layout.checkpoint
-        fc = "fusion_fc" if layout.blocks == ["transformer."] else "fc"
-        self._fc, self._fc_bias = load.matrix(f"{fc}.weight", self.width, 2 * self.width), self.optional(f"{fc}.bias")
+    def __init__(self, layout: HeadLayout, checkpoint: Checkpoint, target: Decoder) -> None:
         without_norm = {} if f"{layout.blocks[0]}input_layernorm.weight" in checkpoint else {"norm": None}
-        self._blocks = self.blocks([1] * self.config.depth, **without_norm)
+        super().__init__(layout, checkpoint, target, **without_norm)
+        load, fc = self.loader, "fusion_fc" if layout.blocks == ["transformer."] else "fc"
+        self._fc, self._fc_bias = load.matrix(f"{fc}.weight", self.width, 2 * self.width), self.optional(f"{fc}.bias")
+        self._blocks = self.blocks([1] * self.config.depth)
         self._token_norm = self.optional("embedding_layernorm.weight")
         self._final_norm = self.optional("pre_lm_head_layernorm.weight")
         self._output_layer = self.output_layer("lm_head.weight", target.weights.head)
@@ -172,11 +127,11 @@ class Eagle(Head):
         return self.logits(hidden, self._output_layer)
 
 
-class Eagle3(Head):
+class Eagle3(ChainHead):
     """fc(three of the target's layers), and blocks, of which the first reads the embedding beside it."""
 
-    def __init__(self, layout: HeadLayout, target: Decoder) -> None:
-        super().__init__(layout, target)
+    def __init__(self, layout: HeadLayout, checkpoint: Checkpoint, target: Decoder) -> None:
+        super().__init__(layout, checkpoint, target, norm=None, inputs=2 * layout.config.hidden_size)
         load, prefix, tap_width = self.loader, layout.blocks[0], target.weights.config.hidden_size
         self._tapped = self.space.per_token(len(layout.taps) * tap_width)
         self._tap_norms = [
@@ -185,7 +140,7 @@ class Eagle3(Head):
         ]
         self._input_norm = load.vector("input_norm.weight", self._tapped.shape[1]) if layout.norm_before_fc else None
         self._fc = load.matrix("fc.weight", self.width, self._tapped.shape[1])
-        self._blocks = self.blocks([1] * self.config.depth, norm=None, inputs=2 * self.width)
+        self._blocks = self.blocks([1] * self.config.depth)
         self._token_norm = load.vector(f"{prefix}input_layernorm.weight")
         self._hidden_norm = load.vector(f"{prefix}hidden_norm.weight")
         self._final_norm = load.vector("norm.weight")
@@ -226,14 +181,14 @@ class Eagle3(Head):
         return self.logits(normed, self._output_layer)
 
 
-class MultiLayerEagle(Head):
+class MultiLayerEagle(ChainHead):
     """For each draft, its own eh_proj(enorm(embedding), hnorm(hidden)) and block, fed by the layer before.
 
     A lone layer makes every draft, and reads its own normalised output as it first read the target's.
     """
 
-    def __init__(self, layout: HeadLayout, target: Decoder) -> None:
-        super().__init__(layout, target)
+    def __init__(self, layout: HeadLayout, checkpoint: Checkpoint, target: Decoder) -> None:
+        super().__init__(layout, checkpoint, target)
         layers = self.config.depth
         self._blocks = self.blocks(list(range(1, layers + 1)))
         self._slots = [self.from_target, *(self.space.take_page_part(self.width) for _ in range(layers - 1))]

@@ -1,0 +1,85 @@
+"""The checkpoints that fill a staged update: one on disk, and the served one for whatever an update leaves out.
+
+Their tensors are listed under their staged names. All this reads files, so it runs in a thread.
+"""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+
+from disagg.weights.errors import UpdateFailed
+from disagg.weights.schema import Schema, Selector
+from disagg.weights.tensors import Stored, checkpoint_digest, list_tensors
+from engine.families.config import load_config
+from engine.identity import Identity
+from engine.weights.drafter_tensors import STAGED
+from engine.weights.files import draft_folder, model_folder, weight_files
+
+Tensors = dict[str, Stored]
+
+
+@dataclass(frozen=True)
+class Launched:
+    """The router's own flags."""
+
+    model_path: str
+    draft_model_path: str | None = None
+
+
+@dataclass(frozen=True)
+class Sources:
+    schema: Schema
+    launched: Launched
+    identity: Identity | None  # the workers', at their launch
+    is_updated: bool
+    staged: Path | None  # the served update, if this host has it
+
+    def from_disk(self, path: str, selector: Selector) -> Tensors:
+        schema = self.schema
+        if selector == "draft":
+            tensors = list_tensors(weight_files(folder := draft_folder(path)))
+            schema.check_drafter_config(folder, tensors)
+            if not (drafter := self._drafters(tensors)):
+                raise UpdateFailed(f"{folder} has none of the drafter's tensors")
+            return self._served_model() | drafter
+        schema.check_config(load_config(folder := model_folder(path)))
+        tensors = list_tensors(weight_files(folder))
+        drafter = self._drafters(tensors) if selector == "all" and schema.drafts_with_own_layers else {}
+        return tensors | (drafter or self._updated_drafter())
+
+    def beside(self, given: Collection[str]) -> Tensors:
+        """For a trainer's tensors. The drafter stays out of the update for as long as it is the launched one."""
+        schema, held = self.schema, set(self.schema.held_by(given))
+        model = {} if schema.required <= held else self._served_model()
+        if schema.drafters <= held:
+            return model
+        is_needed = not schema.drafters.isdisjoint(held)
+        return model | (self._updated_drafter() or (self._launched_drafter() if is_needed else {}))
+
+    def _served_model(self) -> Tensors:
+        if self.staged:
+            return {name: each for name, each in list_tensors([self.staged]).items() if not name.startswith(STAGED)}
+        if self.is_updated or not self.identity:
+            raise UpdateFailed("the router's host has no copy of the served weights, so an update needs every tensor")
+        tensors = list_tensors(weight_files(model_folder(self.launched.model_path)))
+        weights = {name: stored for name, stored in tensors.items() if not self.schema.is_ignored(name)}
+        if checkpoint_digest(weights) != self.identity.checkpoint:
+            raise UpdateFailed("the router's launch checkpoint is not the workers', so an update needs every tensor")
+        return weights
+
+    def _updated_drafter(self) -> Tensors:
+        tensors = list_tensors([self.staged]) if self.staged and self.schema.drafters else {}
+        return {name: each for name, each in tensors.items() if name.startswith(STAGED)}
+
+    def _launched_drafter(self) -> Tensors:
+        path, in_model = self.launched.draft_model_path, self.schema.drafts_with_own_layers
+        folder = draft_folder(path) if path else model_folder(self.launched.model_path) if in_model else None
+        files = [file for file in weight_files(folder) if file.suffix == ".safetensors"] if folder else []
+        tensors = self._drafters(list_tensors(files))
+        digest = checkpoint_digest({name.removeprefix(STAGED): each for name, each in tensors.items()})
+        if (self.is_updated and not self.staged) or not (self.identity and self.identity.has_drafter_weights(digest)):
+            raise UpdateFailed("the router has no copy of the served drafter, so an update of it needs every tensor")
+        return tensors
+
+    def _drafters(self, tensors: Tensors) -> Tensors:
+        return {STAGED + name: each for name, each in tensors.items() if not self.schema.is_ignored(STAGED + name)}
