@@ -217,3 +217,46 @@ class Attention:
     @property
     def qkv_width(self) -> int:
         return (self.heads + 2 * self.kv_heads * self.stores) * self.head_dim
+
+
+@dataclass(frozen=True)
+class Convolution:
+    """silu(the bias + each channel's weights times its last inputs)"""
+
+    weights: Tensor  # [channels, taps], the oldest input's first
+    bias: Tensor | None
+    window: Tensor  # [rolling pages, channels * (taps - 1)]. Heads are outermost, in the device's own order within.
+
+
+@dataclass(frozen=True)
+class Recurrence:
+    """One recurrent layer. A token's inputs are queries, keys, values, a step for each head, and any strengths.
+
+    The first three are convolved. Then each head, with its key head's q and k, updates its matrix S:
+
+        step = clamp(softplus(step + step_bias))
+        S *= exp(-exp(log_rate) * step)
+        S += outer(k, u)
+        out = q S + skip * v
+
+    u is step * v. With `delta_rule` it is sigmoid(strength) * (v - k S), k has length 1, and q 1 / sqrt(key_dim).
+    """
+
+    heads: int
+    key_heads: int
+    key_dim: int
+    value_dim: int
+    delta_rule: bool
+    state: Tensor  # [rolling pages, heads * key_dim * value_dim], laid out as a window is
+    keys: Convolution  # of the queries too
+    values: Convolution
+    log_rates: Tensor
+    step_bias: Tensor
+    step_range: tuple[float, float]
+    skip: Tensor | None
+    positions: Tensor  # [rows, 1]: how many tokens are in the row's slot
+    drafts: Tensor | None  # [rows, drafts * inputs]: the inputs of the drafts after those
+
+    @property
+    def channels(self) -> int:
+        return 2 * self.key_heads * self.key_dim + self.heads * self.value_dim

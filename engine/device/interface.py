@@ -13,7 +13,19 @@ import torch
 from torch import Tensor
 
 from engine.activation import SILU, Activation
-from engine.device.buffers import SOFTMAX, Attention, Batch, Details, Futures, Routing, Rows, Samples, Scoring, Spans
+from engine.device.buffers import (
+    SOFTMAX,
+    Attention,
+    Batch,
+    Details,
+    Futures,
+    Recurrence,
+    Routing,
+    Rows,
+    Samples,
+    Scoring,
+    Spans,
+)
 
 QUANTIZATION_GROUP = 32  # neighbouring inputs that share a scale, in a row of weights or of activations
 KernelTime = tuple[str, int, int]  # its name, and its start and end as `time.monotonic_ns`
@@ -226,6 +238,20 @@ class Device(ABC):
     @abstractmethod
     def attend(self, out: Tensor, qkv: Tensor, layer: Attention, batch: Batch, outputs_only: bool = False) -> None:
         """Causal attention over the pages. With `outputs_only`, `out` gets one row per output, not per token."""
+
+    @abstractmethod
+    def recur(self, out: Tensor, x: Tensor, layer: Recurrence, batch: Batch) -> None:
+        """Take each span's state through its tokens, one at a time. It may overwrite `x`.
+
+        Drafts stay out of the row's slot: its next span replays those that were accepted. Like KV, a snapshot is
+        written by the span that computes its page's last position.
+        """
+
+    @abstractmethod
+    def group_norm(
+        self, out: Tensor, x: Tensor, weight: Tensor, size: int, eps: float, count: Tensor, gates: Tensor | None = None
+    ) -> None:
+        """The RMS norm of each run of `size` columns, times silu(gates). `weight` is for one run, or for all."""
 
     @abstractmethod
     def gather(self, out: Tensor, x: Tensor, index: Tensor | None, count: Tensor) -> None:

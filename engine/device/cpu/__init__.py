@@ -17,6 +17,7 @@ from engine.device.buffers import (
     Batch,
     Details,
     Futures,
+    Recurrence,
     Routing,
     Rows,
     Samples,
@@ -159,6 +160,20 @@ class CpuDevice(HostDevice):
         operands = table(out, REAL, width), table(qkv[:, :width], REAL, width)
         pages = args.attention(layer, batch.rows.page_size)
         self._launch("attend", *operands, pages, args.batch(batch), integers(outputs_only))
+
+    def recur(self, out: Tensor, x: Tensor, layer: Recurrence, batch: Batch) -> None:
+        inputs = table(x, REAL, layer.channels + (1 + layer.delta_rule) * layer.heads)
+        rows = table(batch.rows.states, INT), table(batch.rows.rolling, INT), integers(batch.rows.page_size)
+        operands = table(out, REAL, layer.heads * layer.value_dim), inputs, args.recurrence(layer)
+        self._launch("recur", *operands, args.spans(batch.spans), *rows)
+
+    def group_norm(
+        self, out: Tensor, x: Tensor, weight: Tensor, size: int, eps: float, count: Tensor, gates: Tensor | None = None
+    ) -> None:
+        if (width := x.shape[1]) % size or len(weight) not in (size, width):
+            raise ValueError(f"{len(weight)} weights do not fit {width} columns in runs of {size}")
+        operands = table(out, REAL, width), table(x), table(gates, REAL, width), array(weight, REAL)
+        self._launch("group_norm", *operands, integers(size), real(eps), array(count))
 
     def gather(self, out: Tensor, x: Tensor, index: Tensor | None, count: Tensor) -> None:
         self._launch("gather", table(out, REAL, x.shape[1]), table(x), array(index), array(count))

@@ -8,7 +8,20 @@ import torch
 from torch import Tensor
 
 from engine.activation import Activation
-from engine.device.buffers import INT, REAL, Attention, Batch, Details, Futures, Routing, Rows, Samples, Scoring, Spans
+from engine.device.buffers import (
+    INT,
+    REAL,
+    Attention,
+    Batch,
+    Details,
+    Futures,
+    Recurrence,
+    Routing,
+    Rows,
+    Samples,
+    Scoring,
+    Spans,
+)
 from engine.device.interface import Matrix
 
 
@@ -133,6 +146,28 @@ def attention(layer: Attention, page_size: int) -> Fields:
         array(layer.v_norm, REAL, layer.head_dim),
         array(layer.sinks, REAL, layer.heads),
         *map(real, (layer.eps, layer.scale or 0, layer.soft_cap)),
+    )
+
+
+def recurrence(layer: Recurrence) -> Fields:
+    if layer.heads % layer.key_heads:
+        raise ValueError("heads must be a multiple of key_heads")
+    values, convolutions = layer.heads * layer.value_dim, []
+    for each, channels in ((layer.keys, layer.channels - values), (layer.values, values)):
+        taps, bias = each.weights.shape[1], array(each.bias, REAL, channels)
+        convolutions += [
+            table(each.weights.view(channels, taps)),
+            bias,
+            table(each.window, REAL, channels * (taps - 1)),
+        ]
+    return join(
+        integers(layer.heads, layer.key_heads, layer.key_dim, layer.value_dim, layer.delta_rule),
+        table(layer.state, REAL, values * layer.key_dim),
+        *convolutions,
+        *(array(each, REAL, layer.heads) for each in (layer.log_rates, layer.step_bias, layer.skip)),
+        *map(real, layer.step_range),
+        array(layer.positions),
+        table(layer.drafts),
     )
 
 

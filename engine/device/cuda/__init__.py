@@ -16,6 +16,7 @@ from engine.device.cuda.kernels import (
     exchange,
     experts,
     linear,
+    recurrence,
     rotation,
     rows,
     sampling,
@@ -161,6 +162,8 @@ class CudaDevice(Device):
     multiply = _queued(activation.multiply)
     rotate_and_store = _queued(rotation.rotate_and_store)
     attend = _queued(attention.attend)
+    recur = _queued(recurrence.recur)
+    group_norm = _queued(recurrence.group_norm)
     gather = _queued(rows.gather)
     scatter = _queued(rows.scatter)
     spread = _queued(rows.spread)

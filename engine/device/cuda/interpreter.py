@@ -90,7 +90,9 @@ def _cast(source: Any, target: Any) -> Any:
 
 def _binary(left: Any, right: Any, operation: Any) -> Any:
     assert left.dtype.scalar != tl.bfloat16, "the interpreter would compute with the bits as integers"
-    return _ITS_BINARY(left, right, operation)
+    result = _ITS_BINARY(left, right, operation)
+    # It gives a comparison the type of its operands, and then cannot broadcast one.
+    return interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == np.bool_ else result
 
 
 def _patch_tensor(tensor: Any, scope: Any) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from engine.device.host import HostDevice
 from engine.device.interface import Matrix
-from engine.device.reference import bookkeeping, experts, layers, sampling
+from engine.device.reference import bookkeeping, experts, layers, recurrence, sampling
 from engine.device.reference.quantization import quantized_weights
 from engine.device.reference.stream import ThreadStream
 from engine.machine.cores import processor_model
@@ -78,6 +78,8 @@ class ReferenceDevice(HostDevice):
     multiply = _queued(layers.multiply)
     rotate_and_store = _queued(layers.rotate_and_store)
     attend = _queued(layers.attend)
+    recur = _queued(recurrence.recur)
+    group_norm = _queued(recurrence.group_norm)
     gather = _queued(layers.gather)
     scatter = _queued(layers.scatter)
     spread = _queued(layers.spread)

@@ -19,14 +19,15 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from benchmarks.random_model import LLAMA_8B, QWEN3_30B_A3B
-from engine.activation import GELU_TANH, Activation
+from engine.activation import GELU_TANH, SIGMOID, SQUARED_RELU, Activation
 from engine.assemble import assemble
-from engine.device.buffers import INT, Attention, Routing, Scoring
+from engine.device.buffers import INT, Attention, Convolution, Recurrence, Routing, Scoring
 from engine.device.cuda import CudaDevice
 from engine.device.cuda.launcher import compile_all
 from engine.settings import Settings
 from engine.spec.ngram import NgramSource
 from tests.engine.device.cuda.hollow import Hollow, hollow_executor
+from tests.engine.device.test_recurrence import REAL_SHAPES
 
 OTHER_HEADS = [(28, 4, 128), (40, 8, 128), (15, 5, 64)]  # of Qwen2.5-7B, Qwen3-14B and SmolLM2-360M
 
@@ -78,6 +79,25 @@ def launch_everything(compiler):
         device.run_experts(x, x, {0: expert, 1: expert}, routing, (x, x), count, clamped, (x, x))
 
     device.prepare(the_rest)
+    device.limit_rows(1)
+    device.prepare(lambda: launch_what_hybrids_add(device, space))
+
+
+def launch_what_hybrids_add(device, space):
+    batch, count, x = space.batch, space.batch.token_count, space.per_token(4096)
+    device.multiply(x, space.per_token(1), x, count, SIGMOID, add=True)
+    device.linear(x, x, device.pack(torch.zeros(()).expand(4096, 4096)), count, activation=SQUARED_RELU)
+    for drafts, (delta_rule, heads, key_heads, key_dim, value_dim, taps) in zip((4, 0, 4), REAL_SHAPES, strict=True):
+        keys, values, vector = 2 * key_heads * key_dim, heads * value_dim, None if delta_rule else x
+        convolutions = (Convolution(device.zeros((size, taps), x.dtype), vector, x) for size in (keys, values))
+        inputs, out = space.per_token(keys + values + (1 + delta_rule) * heads), space.per_token(values)
+        saved = device.zeros((1, drafts * inputs.shape[1]), x.dtype) if drafts else None
+        shape = heads, key_heads, key_dim, value_dim, delta_rule
+        device.recur(out, inputs, Recurrence(*shape, x, *convolutions, x, x, (0.0, 9.0), vector, count, saved), batch)
+        size, gates = (value_dim, out) if delta_rule else (values // key_heads, None)
+        device.group_norm(
+            space.matrix_input(values), out, out[0, :size] if delta_rule else out[0], size, 1e-6, count, gates
+        )
 
 
 def attend_with_the_widest_heads(compiler):

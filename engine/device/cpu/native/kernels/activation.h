@@ -19,6 +19,14 @@ INLINE Floats tanh(Floats x) {
     return size < 0.25f ? x * series : x < 0.f ? -far : far;
 }
 
+// log(1 + exp(x)), with log(1 + t) as 2 atanh(t / (2 + t)), which keeps the digits of a small t.
+INLINE Floats softplus(Floats x) {
+    const Floats tail = exp(-max(-x, x)), ratio = tail / (2.f + tail);
+    Floats series{};
+    UNROLL for (int power = 15; power > 0; power -= 2) series = fma(series, ratio * ratio, splat(2.f / float(power)));
+    return fma(ratio, series, max(Floats{}, x));
+}
+
 INLINE Floats capped(Floats x, float cap) { return tanh(x / cap) * cap; }
 
 // An Activation, ready for a loop.

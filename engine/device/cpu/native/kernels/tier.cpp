@@ -2,6 +2,7 @@
 #include "attention.h"
 #include "experts.h"
 #include "linear.h"
+#include "recurrence.h"
 #include "rotate.h"
 #include "routing.h"
 #include "rows.h"
@@ -17,6 +18,8 @@ constexpr Kernel kKernels[] = {
     kernel<Multiply, multiply>("multiply"),
     kernel<RotateAndStore, rotate_and_store>("rotate_and_store"),
     kernel<Attend, attend>("attend"),
+    kernel<Recur, recur>("recur"),
+    kernel<GroupNorm, group_norm>("group_norm"),
     kernel<Gather, gather>("gather"),
     kernel<Gather, scatter>("scatter"),
     kernel<Spread, spread>("spread"),
