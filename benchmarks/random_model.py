@@ -42,6 +42,19 @@ QWEN3_30B_A3B = {
     "max_position_embeddings": 40960,
     "rope_theta": 1000000,
 }
+QWEN3_5_0_8B = {
+    "architectures": ["Qwen3_5ForCausalLM"],
+    "vocab_size": 248320,
+    "hidden_size": 1024,
+    "intermediate_size": 3584,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "linear_num_value_heads": 16,
+    "tie_word_embeddings": True,
+    "max_position_embeddings": 262144,
+    "rope_theta": 10000000,
+}
 _SHIFT = 72  # between overlapping tensors
 _PERIOD = 8_388_617  # a prime, so that no two rows are equal. Drawing every number would take longer than a stage.
 
@@ -60,9 +73,14 @@ def write_random_model(folder: Path, config: dict[str, Any], shapes: Shapes | No
         length = max(map(math.prod, alike.values())) + _SHIFT * len(alike)
         run = _random((min(length, _PERIOD),), inputs, numbers).repeat(-(-length // _PERIOD))
         for index, (name, shape) in enumerate(alike.items()):
-            tensors[name] = run[index * _SHIFT :][: math.prod(shape)].view(shape)
+            tensors[name] = slowed(name, run[index * _SHIFT :][: math.prod(shape)].view(shape))
     torch.save(tensors, folder / "pytorch_model.bin")
     return folder
+
+
+def slowed(name: str, tensor: Tensor) -> Tensor:
+    """A recurrence's heads must remember for tens to hundreds of tokens, or a wrong state would soon leave no trace."""
+    return tensor - torch.linspace(3, 6, len(tensor), dtype=tensor.dtype) if name.endswith(".A_log") else tensor
 
 
 def random_weights(config: ModelSpec) -> dict[str, Tensor]:
@@ -71,7 +89,7 @@ def random_weights(config: ModelSpec) -> dict[str, Tensor]:
 
 
 def _random(shape: tuple[int, ...], inputs: tuple[int, ...], numbers: torch.Generator) -> Tensor:
-    centre, spread = (0, 1.3 * inputs[0] ** -0.5) if inputs else (1, 0.2)
+    centre, spread = (0, 1.3 * inputs[-1] ** -0.5) if inputs else (1, 0.2)
     return torch.empty(shape, dtype=torch.bfloat16).normal_(centre, spread, generator=numbers)
 
 

@@ -37,6 +37,17 @@ _GEMMA_4: Config = {"sliding_window": 21, "global_head_dim": 32, "final_logit_so
 _GEMMA_4 |= {"layer_types": [_SLIDING, _FULL] * 2, "vocab_size_per_layer_input": 259}
 _GLM: Config = {"n_routed_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 24, "n_shared_experts": 2}
 _GLM |= {"n_group": 3, "topk_group": 2, "routed_scaling_factor": 2.5, "use_qk_norm": True, "attention_bias": True}
+_MAMBA: Config = {"num_hidden_layers": 3, "layer_types": ["mamba", "attention", "mamba"], "mamba_d_state": 12}
+_DELTA: Config = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 12}
+_DELTA |= {"linear_value_head_dim": 10, "num_hidden_layers": 3, "full_attention_interval": 2}
+_MROPE = {"rope_type": "default", "rope_theta": 5000.0, "partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]}
+_SHARED = {
+    "num_experts": 6,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 24,
+    "shared_expert_intermediate_size": 40,
+}
+_NEMOTRON: Config = {"mamba_num_heads": 4, "mamba_head_dim": 10, "ssm_state_size": 12, "n_groups": 2}
 
 
 def _config(family: str, *shared: Config, **own: Any) -> Config:
@@ -52,12 +63,26 @@ FAMILIES = {
     "qwen3 moe": _config(
         "Qwen3Moe", num_experts=6, num_experts_per_tok=3, moe_intermediate_size=24, mlp_only_layers=[0]
     ),
+    "qwen3 next": _config("Qwen3Next", _DELTA, _SHARED, mlp_only_layers=[0], norm_topk_prob=False, attention_bias=True),
+    "qwen3.5": _config("Qwen3_5", _DELTA, rope_parameters=_MROPE, num_hidden_layers=2, tie_word_embeddings=True),
+    "qwen3.5 moe": _config("Qwen3_5Moe", _DELTA, _SHARED, rope_parameters=_MROPE, linear_conv_kernel_dim=3),
+    "nemotron-h": _config("NemotronH", _NEMOTRON, hybrid_override_pattern="M*M-", use_bias=True, use_conv_bias=False),
+    "nemotron 3": _config(
+        "NemotronH",
+        _NEMOTRON,
+        {key: _GLM[key] for key in _GLM.keys() - {"n_shared_experts", "attention_bias", "use_qk_norm"}},
+        hybrid_override_pattern="ME*E",
+        moe_shared_expert_intermediate_size=40,
+        moe_latent_size=32,
+        time_step_limit=[0.2, 1.0],
+    ),
     "smollm3": _config("SmolLM3", no_rope_layer_interval=2, use_sliding_window=True, sliding_window=21),
     "granite": _config("Granite", _GRANITE, attention_bias=True),
     "granite moe": _config("GraniteMoe", _GRANITE, _EXPERTS),
     "granite moe shared": _config("GraniteMoeShared", _GRANITE, _EXPERTS, shared_intermediate_size=40),
     "granite 4": _config("GraniteMoeHybrid", _GRANITE_4, num_local_experts=0, position_embedding_type="rope"),
     "granite 4 moe": _config("GraniteMoeHybrid", _GRANITE_4, _EXPERTS, position_embedding_type="nope"),
+    "granite 4 h": _config("GraniteMoeHybrid", _GRANITE_4, _MAMBA, _EXPERTS, mamba_proj_bias=True),
     "olmo2": _config("Olmo2"),
     "olmo3": _config(
         "Olmo3", rope_scaling=_YARN | {"attention_factor": 1.3}, sliding_window=21, layer_types=[_SLIDING, _FULL]

@@ -7,6 +7,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from benchmarks.random_model import slowed
 from benchmarks.tiny_families import FAMILIES, SHAPE
 
 VOCAB, EOS = SHAPE["vocab_size"], SHAPE["eos_token_id"]
@@ -40,7 +41,7 @@ def save_random(model, folder, shard_size="1GB"):
 def random_weight(name, *shape):
     if len(shape) > 1:
         return (torch.randn(shape) * 1.3 * shape[-1] ** -0.5).bfloat16()
-    return (torch.randn(shape) * 0.2 + ("norm" in name or "scal" in name)).bfloat16()
+    return slowed(name, torch.randn(shape) * 0.2 + ("norm" in name or "scal" in name)).bfloat16()
 
 
 def byte_tokenizer():

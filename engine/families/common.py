@@ -83,6 +83,8 @@ def prediction_prefixes(keys: Keys, count: int) -> list[str]:
 
 def model(keys: Keys, layers: Iterable[Layer], naming: Naming = Naming()) -> ModelSpec:  # noqa: B008
     layers = tuple(layers)
+    if not any(part.cache.stored for layer in layers for part in layer):
+        raise LaunchError("config.json has no layer with attention, and models without any are not supported")
     ropes = [part.rope for layer in layers for part in layer if isinstance(part, Attention) and part.rope]
     stretched = [int(rope.original_positions * rope.factor) for rope in ropes if rope.kind == "yarn"]
     return ModelSpec(

@@ -7,7 +7,21 @@ from pathlib import Path
 from typing import Any
 
 from engine.errors import LaunchError
-from engine.families import gemma, gemma4, glm, gpt_oss, granite, llama, mixtral, olmo, phi, qwen, smollm
+from engine.families import (
+    gemma,
+    gemma4,
+    glm,
+    gpt_oss,
+    granite,
+    llama,
+    mixtral,
+    nemotron,
+    olmo,
+    phi,
+    qwen,
+    qwen_hybrid,
+    smollm,
+)
 from engine.families.keys import Keys
 from engine.parts.spec import ModelSpec
 
@@ -27,12 +41,18 @@ ARCHITECTURES: dict[str, Callable[[Keys], ModelSpec]] = {
     "MiniMaxM2ForCausalLM": mixtral.minimax_m2,
     "MistralForCausalLM": llama.mistral,
     "MixtralForCausalLM": mixtral.mixtral,
+    "NemotronHForCausalLM": nemotron.nemotron_h,
     "Olmo2ForCausalLM": olmo.olmo2,
     "Olmo3ForCausalLM": olmo.olmo3,
     "Phi3ForCausalLM": phi.phi3,
     "Qwen2ForCausalLM": qwen.qwen2,
     "Qwen3ForCausalLM": qwen.qwen3,
     "Qwen3MoeForCausalLM": qwen.qwen3_moe,
+    "Qwen3NextForCausalLM": qwen_hybrid.qwen3_next,
+    "Qwen3_5ForCausalLM": qwen_hybrid.qwen3_5,
+    "Qwen3_5ForConditionalGeneration": qwen_hybrid.qwen3_5,
+    "Qwen3_5MoeForCausalLM": qwen_hybrid.qwen3_5_moe,
+    "Qwen3_5MoeForConditionalGeneration": qwen_hybrid.qwen3_5_moe,
     "SmolLM3ForCausalLM": smollm.smollm3,
 }
 # These have the tensors of Llama or OLMo 2, so a file that names that architecture would load and be wrong.
@@ -44,7 +64,9 @@ def load_config(folder: Path) -> ModelSpec:
     raw = read_json(folder / "config.json")
     kind, task = str(raw.get("model_type", "")), "ForConditionalGeneration" if raw.get("text_config") else "ForCausalLM"
     guess = kind.removesuffix("_text").title().replace("_", "") + task
-    named = raw.get("architectures") or [next((each for each in ARCHITECTURES if each.lower() == guess.lower()), guess)]
+    named = raw.get("architectures") or [
+        next((each for each in ARCHITECTURES if each.lower().replace("_", "") == guess.lower()), guess)
+    ]
     if not isinstance(named, list) or str(named[0]) not in ARCHITECTURES:
         known = ", ".join(ARCHITECTURES)
         raise LaunchError(f"the architecture {named} of {folder} is not supported; these are: {known}")

@@ -6,7 +6,7 @@ from dataclasses import replace
 from engine.families.common import attention, experts, feed_forward, model, prediction_prefixes, prefixes, with_qk_norms
 from engine.families.keys import Keys
 from engine.families.rope import read_rope
-from engine.parts.experts import Router
+from engine.parts.experts import Experts, Router
 from engine.parts.feed_forward import Body
 from engine.parts.mlp import Mlp
 from engine.parts.naming import Naming
@@ -31,6 +31,12 @@ def glm4_moe(keys: Keys) -> ModelSpec:
 
 
 def _mixture(keys: Keys, at: str) -> list[Body]:
+    routed = grouped_experts(keys, at)
+    shared = routed.size * keys.count("n_shared_experts", 1)
+    return [routed, Mlp(f"{at}shared_experts.", routed.hidden, shared)] if shared else [routed]
+
+
+def grouped_experts(keys: Keys, at: str) -> Experts:
     router = Router(
         f"{at}gate.",
         normalise=keys.flag("norm_topk_prob"),
@@ -47,5 +53,4 @@ def _mixture(keys: Keys, at: str) -> list[Body]:
         keys.needs("n_group", f"a number that divides {routed.count} experts into groups of 2 or more")
     if not routed.per_token <= group * router.kept_groups <= routed.count:
         keys.needs("topk_group", f"at most n_group, and enough groups for {routed.per_token} experts")
-    shared = size * keys.count("n_shared_experts", 1)
-    return [routed, Mlp(f"{at}shared_experts.", routed.hidden, shared)] if shared else [routed]
+    return routed

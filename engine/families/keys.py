@@ -19,7 +19,7 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     "rope_interleaved": (False,),
     "per_layer_config": ({},),
 }
-FULL, SLIDING = "full_attention", "sliding_attention"
+FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
 
 
 class Keys:
@@ -38,7 +38,7 @@ class Keys:
     def size(self, key: str, default: int | None = None, least: int = 1) -> int:
         value = self.get(key, default)
         if type(value) is not int or value < least:
-            self.needs(key, "a positive integer" if least else "an integer, 0 or more")
+            self.needs(key, "a positive integer" if least == 1 else f"an integer, {least} or more")
         return value
 
     def count(self, key: str, default: int = 0) -> int:

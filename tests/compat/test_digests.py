@@ -85,6 +85,12 @@ FAMILY_DIGESTS = {
         "gemma3": "3f7ee668bd5c",
         "gemma4 edge": "35896512afa1",
         "gemma4 moe": "170ab57e3855",
+        "qwen3 next": "f65492eae2c0",
+        "qwen3.5": "2ac3435d2499",
+        "qwen3.5 moe": "faada599b163",
+        "nemotron-h": "0fd3ad591dd1",
+        "nemotron 3": "8f5b9c836aff",
+        "granite 4 h": "2d95df6fed30",
     },
 }
 

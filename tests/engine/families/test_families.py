@@ -20,6 +20,7 @@ from tests.served import ALL_REMOTE, assert_all_pages_come_back, assert_same_bit
 
 JOBS = mixed_jobs(count=8, new_tokens=14)
 QUICK = {"granite 4 moe", "olmo3", "phi4 mini", "glm4 moe", "gpt-oss", "gemma2", "gemma4 edge", "gemma4 moe"}
+QUICK |= {"qwen3.5 moe", "nemotron 3"}
 
 
 @pytest.fixture(params=[pytest.param(name, marks=[] if name in QUICK else pytest.mark.slow) for name in FAMILIES])
@@ -54,9 +55,12 @@ def test_a_reply_is_the_same_however_it_is_computed(name, written):
         assert generate(engine, JOBS) == alone
         assert (warm := generate(engine, JOBS)) == alone
         assert any(each.stats.cached_tokens for each in warm)
-    assert (squeezed := replies_of(folder, JOBS, max_total_tokens=128, page_size=4)) == alone
+    is_hybrid = any(part.cache.state for part in load_config(folder).parts)
+    small = {"max_total_tokens": 128, "page_size": 4, "max_rolling_pages": 24 if is_hybrid else None}
+    assert (squeezed := replies_of(folder, JOBS, **small)) == alone
     assert any(each.stats.retractions for each in squeezed)
-    drafter = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": str(written(name, seed=1))}
+    other = written("llama" if is_hybrid else name, seed=1)  # a hybrid cannot draft
+    drafter = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": str(other)}
     assert (drafted := replies_of(folder, JOBS, **drafter, speculative_num_steps=3)) == alone
     assert 0 < sum(each.stats.accepted_tokens for each in drafted) < sum(each.stats.drafted_tokens for each in drafted)
 
