@@ -5,7 +5,7 @@ vectors are kept in the pages beside the KV: whoever has a page can go on from i
 every token, and goes further only for a draft.
 """
 
-from dataclasses import is_dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -50,8 +50,8 @@ class ChainHead(Head):
 
     def __init__(self, layout: HeadLayout, checkpoint: Checkpoint, target: Decoder, **first_attention: Any) -> None:
         """`first_attention` is what differs in the first block."""
+        attention: Any  # of any kind
         (attention, *rest), *layers = layout.config.layers
-        assert is_dataclass(attention)
         config = replace(layout.config, layers=((replace(attention, **first_attention), *rest), *layers))
         super().__init__(layout, checkpoint, target, config)
         width = self.width
