@@ -14,6 +14,7 @@ from server.text.control import ChatEncoder
 from server.text.template import load_template
 from server.text.tokenizer import Tokenizer
 from server.tools.dialect import Dialect
+from server.tools.formats import template_for
 
 T = TypeVar("T")
 
@@ -27,9 +28,11 @@ class ServedModel:
         self.created = int(time.time())
         self.config = load_config(folder)
         self.tokenizer = Tokenizer(folder)
-        self.template = load_template(folder, self.tokenizer, settings.chat_template)
+        fallback = template_for(self.tokenizer.added_tokens)
+        self.template = load_template(folder, self.tokenizer, settings.chat_template, fallback)
         self.dialect = Dialect(self.template, settings)
-        self.chat_encoder = ChatEncoder(self.tokenizer, self.tokenizer.control_tokens(self.dialect.frame()))
+        control_tokens = self.tokenizer.control_tokens(self.dialect.frame()) | self.dialect.reserved_tokens
+        self.chat_encoder = ChatEncoder(self.tokenizer, control_tokens)
         # Some chat models name their end-of-turn token only in the tokenizer's config.
         eos_ids = {*self.config.eos_token_ids, self.tokenizer.named_id("eos_token")}
         eos_ids.update(self.tokenizer.special_ids_of([self.dialect.calls.end_token]))

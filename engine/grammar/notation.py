@@ -26,6 +26,9 @@ class Notation(Struct, frozen=True, kw_only=True, omit_defaults=True):
     before_key: str = ""
     after_key: str
     after_value: str = ""  # with this, a member that is a string has no quotes either, and any other is JSON
+    before_string: str = ""  # with these two, such a member says which it is
+    before_other: str = ""
+    empty: str = ""  # may stand where there are no members
     separator: str = ""
     closer: str = ""
     quote: str = ""  # with this, strings have no escapes, and nested objects are in this notation too

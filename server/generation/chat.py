@@ -1,6 +1,7 @@
 """Turns a conversation into requests: its prompt, the grammar of its replies, and the parsers that will read them."""
 
 import hashlib
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -53,7 +54,11 @@ def chat_requests(
         reqs = [replace(req, detokenizer=UntilRepeat(model.tokenizer, text, prompt, expected)) for req in reqs]
     if expected.markers:
         stem = hashlib.sha256(b"[%b," % msgspec.json.encode(prompt if offer else []))  # once, as it may be long
-        reqs = [replace(req, parser=ReplyParser(expected, partial(_call_id, stem, req.params))) for req in reqs]
+        ids: list[Callable[[str, int], str]] = [partial(_call_id, stem, req.params) for req in reqs]
+        if (format := expected.calls) and format.numbered:
+            earlier = sum(len(message.tool_calls or ()) for message in conversation.messages or ())
+            ids = [lambda name, index: format.numbered_id(name, earlier + index)] * len(reqs)
+        reqs = [replace(req, parser=ReplyParser(expected, id)) for req, id in zip(reqs, ids, strict=True)]
     return reqs
 
 
@@ -66,7 +71,7 @@ def _expected_reasoning(model: ServedModel, prompt: list[int], begun: str) -> Ex
     return Expected() if not opened and (begun or tail.endswith(format.closer)) else Expected(format, opened)
 
 
-def _call_id(stem: "hashlib._Hash", params: SamplingParams, index: int) -> str:
+def _call_id(stem: "hashlib._Hash", params: SamplingParams, name: str, index: int) -> str:
     """It comes from the request, so that a seed replays it with the rest of the reply."""
     digest = stem.copy()
     digest.update(b"%d,%d,%d]" % (params.seed, params.choice, index))

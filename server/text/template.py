@@ -37,11 +37,11 @@ class ChatTemplate:
         added_tokens: Iterable[str] = (),
     ) -> None:
         """`for_tools` is a second source, which some models use whenever there are tools."""
-        self.source = source
+        self.source, self.added_tokens = source, frozenset(added_tokens)
         self._variables = {"tools": None, "documents": None} | {name: own(text) for name, text in named_tokens.items()}
         self.sources = source, for_tools or source
         self._sandbox = environment = Sandbox(
-            Spellings(added_tokens),
+            Spellings(self.added_tokens),
             {"tojson": _to_json, "random": lambda items: items[0]},  # a prompt depends only on its request
             trim_blocks=True,
             lstrip_blocks=True,
@@ -100,8 +100,8 @@ def _continued(content: str | list[dict[str, Any]]) -> str | list[dict[str, Any]
     return [*content[:-1], *(part | {"text": _continued(part["text"])} for part in content[-1:])]
 
 
-def load_template(folder: Path, tokenizer: Tokenizer, override: str | None) -> ChatTemplate | None:
-    """The template in `override` if given, else the model's own, if it has one."""
+def load_template(folder: Path, tokenizer: Tokenizer, override: str | None, fallback: str = "") -> ChatTemplate | None:
+    """The template in `override` if given, else the model's own, else the source in `fallback`, if any."""
     if override:
         source = read_text(Path(override))
         if "messages" not in source or "{{" not in source:
@@ -109,7 +109,7 @@ def load_template(folder: Path, tokenizer: Tokenizer, override: str | None) -> C
         return ChatTemplate(source, override, tokenizer.named_tokens, None, tokenizer.added_tokens)
     files = {name: read_text(folder / file) for file, name in TEMPLATE_FILES.items() if (folder / file).is_file()}
     named = files if "default" in files else _in_configs(folder, tokenizer) | files
-    if not (default := named.get("default") or named.get("tool_use")):
+    if not (default := named.get("default") or named.get("tool_use") or fallback):
         return None
     return ChatTemplate(default, f"of {folder}", tokenizer.named_tokens, named.get("tool_use"), tokenizer.added_tokens)
 

@@ -48,7 +48,9 @@ class ArgumentReader:
                 yield from self._unfinished_key(joint)
                 return False
             self._sink(f"{joint}{key}: ")
-            own = types.get(json.loads(key), types[""])
+            own = (yield from self._stated_types()) if notation.before_string else types.get(json.loads(key), types[""])
+            if not own:
+                return False
             if not (yield from (self._unquoted(own) if notation.after_value else self.literal())):
                 return False
             joint = ", "
@@ -96,6 +98,16 @@ class ArgumentReader:
         if not pieces:
             reader.at = start
         return "".join(pieces) or None
+
+    def _stated_types(self) -> Waiting[list[str]]:
+        """Empty if the member does not say."""
+        reader, notation = self._reader, self._notation
+        if (yield from reader.skip(notation.before_string)):
+            return ["string"]
+        if (yield from reader.skip(notation.before_other)):
+            return list(LOOKS)
+        yield from reader.breaks_off(notation.before_string, notation.before_other)
+        return []
 
     def _unfinished_key(self, joint: str) -> Waiting[None]:
         """Where the text ends before a member's value, its tags are not content."""

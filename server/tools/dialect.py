@@ -20,8 +20,10 @@ _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "descr
 _TOOL = {"type": "function", "function": {"name": "probe", "description": "ProbeTool", "parameters": _PARAMETERS}}
 _REFERRING = {"type": "object", "properties": {"key": {"$ref": "#/$defs/a"}}, "$defs": {"a": {"enum": ["ProbeEnum"]}}}
 _CALL = {"id": "abcdefghi", "type": "function", "function": {"name": "probe", "arguments": {"key": "ProbeCall"}}}
+_CALLING: Message = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
 _RESULT = {"role": "tool", "tool_call_id": "abcdefghi", "content": "ProbeResult"}
 _PARTS = [{"type": "text", "text": "ProbeFirst"}, {"type": "text", "text": "ProbeSecond"}]
+_SWITCHES = "enable_thinking", "thinking"
 _MESSAGE_KEYS = ("role", "content", "name", "tool_calls", "tool_call_id", "reasoning_content")
 _TOOL_DEFAULTS = {"description": "", "parameters": {"type": "object", "properties": {}}}
 
@@ -33,17 +35,25 @@ class Dialect:
         self.reasoning = formats.chosen(
             "--reasoning-parser", settings.reasoning_parser, formats.REASONING_FORMATS, self._reasoning_format()
         )
+        self._takes_text = "ProbeCall" not in self._tried([_ASK, _CALLING, _RESULT], tools=[_TOOL])  # as arguments
         detected, sample = self._call_format()
         calls = formats.chosen("--tool-call-parser", settings.tool_call_parser, formats.CALL_FORMATS, detected)
-        self._writes_calls = "ProbeCall" in sample
+        self._writes_calls, self._tool_prompt = "ProbeCall" in sample, None
+        if calls and calls.tool_prompt and template and template.added_tokens.issuperset(calls.reserved):
+            self._tool_prompt = None if "ProbeTool" in sample else calls.tool_prompt
+            rounds = self._tried([_ASK, *[self._calling(1), _RESULT] * 2], tools=[_TOOL])
+            self._writes_calls &= calls.marker in rounds.partition("ProbeResult")[2]  # some open only the first round
         can_write = self._writes_calls or (calls is detected and calls and not calls.notation)
-        self.built_in = not (calls and can_write and "ProbeTool" in sample and "ProbeResult" in sample)
+        shows_tools = self._tool_prompt or "ProbeTool" in sample
+        self.built_in = not (calls and can_write and shows_tools and "ProbeResult" in sample)
         self.calls = calls if calls and not self.built_in else formats.HERMES
         self._calls_of_two = self._with_calls(2).count("ProbeCall")
         self._refuses_words = not self._with_calls(1, content="ProbeWords", reasoning_content="Thought")
         self._defers_words = "ProbeWords" in self._with_calls(1, content="ProbeWords").partition("ProbeResult")[2]
         self._takes_bare_tools = bool(self._tried([_ASK], tools=[_TOOL | {"function": {"name": "probe"}}]))
-        self._reads_thinking = self._tried([_ASK], thinking=True) != self._tried([_ASK], thinking=False)
+        self._switches = [
+            name for name in _SWITCHES if self._tried([_ASK], **{name: True}) != self._tried([_ASK], **{name: False})
+        ]
         self._has_system_role = "ProbeSystem" in self._tried([_SYSTEM, _ASK])
         self._takes_later_system = "ProbeSystem" in self._tried([_ASK, _ANSWER, _SYSTEM, _ASK])
         self._takes_stray_results = "ProbeResult" in self._tried([_ASK, _ANSWER, _RESULT], tools=[_TOOL])
@@ -62,6 +72,10 @@ class Dialect:
             text = text if format.channels else text.replace(format.opener, "").replace(format.closer, "")
         return text
 
+    @property
+    def reserved_tokens(self) -> frozenset[str]:
+        return self._template.added_tokens.intersection(self.calls.reserved) if self._template else frozenset()
+
     def readable(self, message: Message) -> Message:
         """With only the keys that the template names, and with its text parts joined unless it reads them."""
         message = {key: value for key, value in message.items() if key in self._keys}
@@ -78,6 +92,8 @@ class Dialect:
             messages = self._with_writable_calls(messages)
         else:
             messages = [history.with_calls_as_text(each, format) for each in messages]
+        if self._tool_prompt:
+            return history.with_tool_prompt(messages, tools, self._tool_prompt) if tools else messages, {}
         if tools and format.tools_key and not self._writes_calls:
             return history.with_tools_in_system(messages, tools, format.tools_key), {}
         if not self._takes_bare_tools:
@@ -94,20 +110,23 @@ class Dialect:
         if self.reasoning and effort not in (known := self.reasoning.efforts or (effort,)):
             raise RequestError("reasoning_effort", f"{effort!r} is not supported: this model knows {', '.join(known)}")
         thinks = effort != "none"
-        spellings = {"reasoning_effort": effort, "enable_thinking": thinks}
-        variables = {name: value for name, value in spellings.items() if name in self._source}
-        variables |= {"thinking": thinks} if self._reads_thinking else {}
+        variables: dict[str, Any] = dict.fromkeys(self._switches, thinks)
+        variables |= {"reasoning_effort": effort} if "reasoning_effort" in self._source else {}
         if not variables and thinks != bool(self.reasoning):
             problem = "this model does not reason" if thinks else "the chat template cannot turn reasoning off"
             raise RequestError("reasoning_effort", f"{effort!r} is not supported: {problem}")
         return variables
 
     def _with_writable_calls(self, messages: list[Message]) -> list[Message]:
-        if not self._takes_stray_results:
+        if self.calls.numbered or not self._takes_stray_results:
             messages = history.with_attributed_results(messages)
         if self.calls.short_ids:
             messages = history.with_short_ids(messages)
-        if self.calls.notation:
+        if self.calls.numbered:
+            messages = history.with_numbered_ids(messages, self.calls)
+        if self._takes_text:
+            messages = list(map(history.with_text_arguments, messages))
+        elif self.calls.notation:
             messages = list(map(history.with_object_arguments, messages))
         if self._refuses_words:
             messages = list(map(history.with_words_as_reasoning, messages))
@@ -137,19 +156,21 @@ class Dialect:
 
     def _roles_that_take_parts(self) -> set[str]:
         """Other templates fail on a list, leave it out, or write it as Python or JSON would."""
-        calling = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
         chats: dict[str, list[Message]] = {
             **{role: [{"role": role, "content": _PARTS}, _ASK] for role in ("system", "developer")},
             "user": [_ASK | {"content": _PARTS}],
             "assistant": [_ASK, {"role": "assistant", "content": _PARTS}, _ASK],
-            "tool": [_ASK, calling, _RESULT | {"content": _PARTS}],
+            "tool": [_ASK, self._calling(1), _RESULT | {"content": _PARTS}],
         }
         written = {role: re.search("(?s)ProbeFirst(.*?)ProbeSecond", self._tried(chat)) for role, chat in chats.items()}
         return {role for role, found in written.items() if found and not re.search("""['"]text['"]""", found[1])}
 
     def _with_calls(self, count: int, **words: str) -> str:
-        calling = {"role": "assistant", "content": "", "tool_calls": [_CALL] * count} | words
-        return self._tried([_ASK, calling, *[_RESULT] * count], tools=[_TOOL])
+        return self._tried([_ASK, self._calling(count) | words, *[_RESULT] * count], tools=[_TOOL])
+
+    def _calling(self, count: int) -> Message:
+        message = _CALLING | {"tool_calls": [_CALL] * count}
+        return history.with_text_arguments(message) if self._takes_text else message
 
     def _tried(self, messages: list[Message], **variables: Any) -> str:
         variables["strftime_now"] = "2025-01-01"  # or two tries could differ by the clock

@@ -4,13 +4,14 @@ The parser, the grammar and the history all work from these descriptions. No oth
 """
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TypeVar
 
 from engine.errors import LaunchError
 from engine.grammar.notation import Notation
+from server.tools import prompts
 
 T = TypeVar("T", "CallFormat", "ReasoningFormat")
 
@@ -51,6 +52,13 @@ class CallFormat:
     notation: Notation | None = None  # of the arguments, if that is not JSON
     channels: Channels | None = None  # then a call is a message, and the reply's last
     end_token: str = ""  # ends a reply of calls, though a checkpoint may not list it as an EOS
+    numbered: tuple[str, str] | None = None  # the head goes on with the call's number in the chat, between these
+    id_prefix: str = ""  # a numbered call's id is this and the head's text from the name to the number
+    reserved: tuple[str, ...] = ()  # tokens that a client's text never becomes, though they may not be special
+
+    # For a checkpoint that has the reserved tokens, but whose template shows no tools or is missing.
+    tool_prompt: prompts.ToolPrompt | None = None
+    template: str = ""
 
     # Patterns that tell the format from a template's writing of a call to `probe`.
     sign: str = "(?!)"
@@ -67,17 +75,27 @@ class CallFormat:
     @cached_property
     def markers(self) -> tuple[str, ...]:
         """What a tokenizer may have as special tokens."""
-        frame = self.head, self.tail, self.closer, *self.other_markers, *self.name_markers
+        frame = self.head, *(self.numbered or ()), self.tail, self.closer, *self.other_markers, *self.name_markers
         notation = self.notation
         members = (notation.before_key, notation.after_key, notation.after_value, notation.quote) if notation else ()
-        return _tokens_in((self.marker, *frame, *members), self.channels) or (self.marker,)
+        inner = tuple(each for each in self.reserved if each in self.marker and each != self.marker)
+        return inner + _tokens_in((self.marker, *frame, *members), self.channels) or (self.marker,)
+
+    @property
+    def has_tagged_head(self) -> bool:
+        """The function's name stands between tags, and its arguments follow as JSON."""
+        return self.head.startswith("<") and not self.notation
 
     def frame(self, count: int = 1) -> str:
         """Calls as a model writes them, with a %s for each name and each arguments."""
-        call = self.head + "%s" + self.tail
+        call = self.head + "0".join(self.numbered or ()) + "%s" + self.tail
         if self.separator is None:
             return "\n".join([self.marker + self.opener + call + self.closer] * count)
         return self.marker + self.opener + self.separator.join([call] * count) + self.closer
+
+    def numbered_id(self, name: str, number: int) -> str:
+        assert self.numbered
+        return f"{self.id_prefix}{name}{self.numbered[0]}{number}"
 
     def written(self, name: str, arguments: str) -> str:
         return self.frame() % (name, arguments)
@@ -223,6 +241,69 @@ OLMO = CallFormat(
     notation=Notation(opener="(", after_key="=", separator=", ", closer=")"),
     sign=r"<function_calls>probe\(",
 )
+NEMOTRON = replace(  # before Nemotron 3, which writes Qwen3-Coder's
+    _LIST, name="nemotron", marker="<TOOLCALL>", closer="]</TOOLCALL>", sign=r'<TOOLCALL>\[\{"name": ?"probe"'
+)
+DEEPSEEK_V3 = CallFormat(
+    "deepseek_v3",
+    "<｜tool▁calls▁begin｜>",
+    "<｜tool▁call▁begin｜>function<｜tool▁sep｜>%s\n```json\n",
+    "\n```<｜tool▁call▁end｜>",
+    separator="\n",
+    closer="<｜tool▁calls▁end｜>",
+    reserved=(
+        *(f"<｜tool▁{what}▁{edge}｜>" for what in ("calls", "call", "outputs", "output") for edge in ("begin", "end")),
+        "<｜tool▁sep｜>",
+    ),
+    tool_prompt=prompts.DEEPSEEK_V3_TOOLS,
+    sign="function<｜tool▁sep｜>probe",
+    prompt_sign="<｜tool▁outputs▁begin｜>",
+)
+DEEPSEEK_V31 = replace(
+    DEEPSEEK_V3,
+    head="<｜tool▁call▁begin｜>%s<｜tool▁sep｜>",
+    tail="<｜tool▁call▁end｜>",
+    separator="",
+    tool_prompt=prompts.DEEPSEEK_V31_TOOLS,
+    sign="probe<｜tool▁sep｜>",
+    prompt_sign="(?!)",
+)
+DEEPSEEK_V32 = CallFormat(
+    "deepseek_v32",
+    "<｜DSML｜function_calls>",
+    '<｜DSML｜invoke name="%s">\n',
+    "</｜DSML｜invoke>\n",
+    opener="\n",
+    separator="",
+    closer="</｜DSML｜function_calls>",
+    notation=Notation(
+        before_key='<｜DSML｜parameter name="',
+        after_key='" string="',
+        before_string='true">',
+        before_other='false">',
+        after_value="</｜DSML｜parameter>\n",
+        empty="\n",
+    ),
+    reserved=("｜DSML｜",),
+    tool_prompt=prompts.DEEPSEEK_V32_TOOLS,
+    template=prompts.DEEPSEEK_V32_TEMPLATE,
+    sign=r'<｜DSML｜function_calls>\s*<｜DSML｜invoke name="probe">',
+)
+KIMI = CallFormat(
+    "kimi_k2",
+    "<|tool_calls_section_begin|>",
+    "<|tool_call_begin|>functions.%s",
+    "<|tool_call_end|>",
+    separator="",
+    closer="<|tool_calls_section_end|>",
+    numbered=(":", "<|tool_call_argument_begin|>"),
+    id_prefix="functions.",
+    reserved=tuple(
+        f"<|tool_{each}|>"
+        for each in ("calls_section_begin", "calls_section_end", "call_begin", "call_argument_begin", "call_end")
+    ),
+    sign=r"<\|tool_call_argument_begin\|>\s*\{",
+)
 HARMONY = CallFormat(
     "harmony",
     "<|channel|>commentary to=functions.",
@@ -253,6 +334,7 @@ HARMONY_THINK = ReasoningFormat(
 KNOWN_CALLS = (
     *(HERMES, MISTRAL, MISTRAL_SPACED, MISTRAL_NAMED, LLAMA, GRANITE, PHI, PHI_PROMPTED),
     *(QWEN_CODER, GLM, GLM_UNSPACED, MINIMAX, GEMMA, OLMO, HARMONY),
+    *(NEMOTRON, DEEPSEEK_V3, DEEPSEEK_V31, DEEPSEEK_V32, KIMI),
 )
 KNOWN_REASONING = GRANITE_THINK, GLM_THINK, THINK, MISTRAL_THINK, GEMMA_THINK, GRANITE_PROSE, HARMONY_THINK
 
@@ -269,17 +351,28 @@ CALL_FORMATS = {
     "granite": GRANITE,
     "olmo3": OLMO,
     "phi4_mini_json": PHI,
+    "nemotron_json": NEMOTRON,
+    **dict.fromkeys(("deepseekv3", "deepseek_v3"), DEEPSEEK_V3),
+    **dict.fromkeys(("deepseekv31", "deepseek_v31"), DEEPSEEK_V31),
+    **dict.fromkeys(("deepseekv32", "deepseek_v32"), DEEPSEEK_V32),
+    "kimi_k2": KIMI,
     "mistral": MISTRAL,
 }
 REASONING_FORMATS = {
     **dict.fromkeys(("qwen3", "qwen3_thinking", "deepseek_r1", "deepseek_v3", "glm45", "glm47", "olmo3"), THINK),
     **dict.fromkeys(("minimax", "minimax_m2", "minimax_append_think", "minimax_m2_append_think"), THINK),
+    **dict.fromkeys(("kimi_k2", "nano_v3", "nemotron_3", "nemotron_v3"), THINK),
     **dict.fromkeys(("gpt_oss", "openai_gptoss"), HARMONY_THINK),
     "gemma4": GEMMA_THINK,
     "granite": GRANITE_PROSE,
     "mistral": MISTRAL_THINK,
     "none": None,
 }
+
+
+def template_for(tokens: Collection[str]) -> str:
+    """For a checkpoint that has no chat template, if its added tokens tell how it was trained."""
+    return next((each.template for each in KNOWN_CALLS if each.template and each.reserved[0] in tokens), "")
 
 
 def chosen(flag: str, spelling: str | None, formats: Mapping[str, T | None], detected: T | None) -> T | None:

@@ -13,6 +13,7 @@ from server.tools.types import Types
 
 Node = dict[str, Any]  # one of xgrammar's structural tag formats
 
+_NUMBER: Node = {"type": "regex", "pattern": "[0-9]{1,6}"}
 _NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
 
 
@@ -104,14 +105,16 @@ def _inside(expected: Expected, format: CallFormat, offer: Offer) -> Node:
     """What lies between a section's marker and its closer."""
     tags, unchecked = [], []
     notation = {"notation": msgspec.to_builtins(format.notation)} if format.notation else {}
+    number: list[Node | str] = [format.numbered[0], _NUMBER, format.numbered[1]] if format.numbered else []
     for place, function in offer.functions.items():
         if function.strict or offer.forced:
             arguments = _arguments(function, place, expected.types.get(function.name)) | notation
-            tags.append(_tag(format.head % function.name, arguments, format.tail))
+            content = _sequence(*number, arguments) if number else arguments
+            tags.append(_tag(format.head % function.name, content, format.tail))
         else:
             unchecked.append(_node(format.head % function.name))
     if unchecked:  # they share their arguments' rules, which would otherwise be compiled for each
-        tags.append(_tag("", _sequence(_either(*unchecked), _schema(ANY_OBJECT) | notation), format.tail))
+        tags.append(_tag("", _sequence(_either(*unchecked), *number, _schema(ANY_OBJECT) | notation), format.tail))
     if offer.single or format.separator is None:
         return _sequence(format.opener, _either(*tags))
     calls = {"type": "tags_with_separator", "tags": tags, "separator": format.separator, "at_least_one": True}

@@ -4,10 +4,12 @@ import hashlib
 import json
 import re
 from collections import deque
+from itertools import count
 from typing import Any
 
 from server.text.authored import joined, own
 from server.tools.formats import HERMES, CallFormat
+from server.tools.prompts import ToolPrompt
 
 Message = dict[str, Any]
 
@@ -23,6 +25,7 @@ To call a function, reply with its name and arguments in this format:
 When you are given a function's result, or need no function, answer the user in plain words."""
 _EXAMPLE = HERMES.written("function_name", '{"argument_name": "value"}')
 _SYSTEM_ROLES = ("system", "developer")
+_TOOL_FIELD = re.compile(r"\{(name|description|parameters|function)\}")
 _SHORT_ID = re.compile("[A-Za-z0-9]{9}")
 
 
@@ -129,6 +132,46 @@ def with_object_arguments(message: Message) -> Message:
         for call in message.get("tool_calls", ())
     ]
     return message | {"tool_calls": calls} if calls else message
+
+
+def with_text_arguments(message: Message) -> Message:
+    """For a template that takes arguments as OpenAI's API has them."""
+    calls = [
+        call | {"function": call["function"] | {"arguments": _json(call["function"]["arguments"])}}
+        if not isinstance(call["function"]["arguments"], str)
+        else call
+        for call in message.get("tool_calls", ())
+    ]
+    return message | {"tool_calls": calls} if calls else message
+
+
+def with_tool_prompt(messages: list[Message], tools: list[dict[str, Any]], prompt: ToolPrompt) -> list[Message]:
+    """For a template that shows no tools."""
+    if messages[0]["role"] not in _SYSTEM_ROLES:
+        messages = [{"role": "system", "content": ""}, *messages]
+    parts, frame = [text_of(messages[0]), own("\n\n" + prompt.before)], _TOOL_FIELD.split(prompt.each)
+    for function in (tool["function"] for tool in tools):
+        as_json = {"parameters": _json(function.get("parameters", {})), "function": _json(function)}
+        fields = {"description": ""} | function | as_json
+        parts += [fields[each] if at % 2 else own(each) for at, each in enumerate(frame)]
+    return [messages[0] | {"content": joined([*parts, own(prompt.after)])}, *messages[1:]]
+
+
+def with_numbered_ids(messages: list[Message], format: CallFormat) -> list[Message]:
+    """A model that writes its calls' ids goes wrong if it is shown others. Results follow their calls' new ids."""
+    turns, numbers = [], count()
+    renamed: dict[str, deque[str]] = {}
+    for message in messages:
+        if message["role"] == "tool" and (ids := renamed.get(message.get("tool_call_id", ""))):
+            message = message | {"tool_call_id": ids.popleft() if len(ids) > 1 else ids[0]}
+        elif calls := message.get("tool_calls"):
+            renamed, numbered = {}, []
+            for call in calls:
+                numbered.append(call | {"id": format.numbered_id(call["function"]["name"], next(numbers))})
+                renamed.setdefault(call["id"], deque()).append(numbered[-1]["id"])
+            message = message | {"tool_calls": numbered}
+        turns.append(message)
+    return turns
 
 
 def with_tools_in_system(messages: list[Message], tools: list[dict[str, Any]], key: str) -> list[Message]:

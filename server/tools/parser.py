@@ -20,6 +20,7 @@ from server.tools.types import Types, argument_types
 _NAME = re.compile(NAME_CHARACTER + "*")
 _NEWLINES = re.compile("\n*")
 _SPARE_BRACES = re.compile(f"[}}{SPACES}]*")  # models miscount them
+_TAG_OR_WORD = re.compile(r"<[^>]+>|[^<\s]+")
 _ARGUMENT_KEYS = ("arguments", "parameters")
 _IDLE_KEYS = ("id", "type")
 
@@ -47,7 +48,7 @@ class Expected:
 
 
 class ReplyParser:
-    def __init__(self, expected: Expected, call_id: Callable[[int], str] = str) -> None:
+    def __init__(self, expected: Expected, call_id: Callable[[str, int], str] = lambda name, index: str(index)) -> None:
         self.call_count = 0
         self.calls_are_whole = True
         self.reasoning_end: int | None = 0  # its place in the text; None while it goes on
@@ -181,7 +182,7 @@ class ReplyParser:
         Until then a call may be only a draft, so the text from there on is held.
         """
         reader, is_unclosed = self._reader, False
-        lead = calls.head.partition("%s")[0] if calls.notation else ""
+        lead = calls.head.partition("%s")[0] if calls.notation or calls.has_tagged_head else ""
         named = calls.name_markers or (calls.notation and not lead)
         openings = ("{", "[", lead, *(self.expected.names if named else ()))
         while (yield from reader.until(sink, gap, format.closer, calls.marker)):
@@ -214,7 +215,7 @@ class ReplyParser:
             return False
         listed = marked and not format.notation and (yield from reader.take("["))  # whatever the format says
         call = self._named_call if format.name_markers and not listed else self._object_call
-        call = self._notated_call if format.notation else call
+        call = self._notated_call if format.notation else self._tagged_call if format.has_tagged_head else call
         if not (yield from call(format)):
             reader.at = start
             return False
@@ -261,6 +262,29 @@ class ReplyParser:
         self._announce(name)
         self.calls_are_whole &= yield from arguments.object(self.expected.types.get(name) or argument_types(None))
         yield from reader.take(format.tail.strip())
+        return True
+
+    def _tagged_call(self, format: CallFormat) -> Waiting[bool]:
+        reader, (before, after) = self._reader, format.head.split("%s")
+        if not (yield from self._take_tags(before)):
+            return False
+        yield from reader.run()
+        name = yield from reader.run(_NAME)
+        if format.numbered:
+            stem, _, number = name.rpartition(format.numbered[0])
+            name, after = stem if number.isdecimal() else name, format.numbered[1]
+        if not (yield from self._take_tags(after)) or not (yield from self._streamed_arguments(name, format)):
+            return False
+        yield from reader.run(_SPARE_BRACES)
+        if not (yield from reader.breaks_off(format.tail.lstrip())):
+            yield from self._take_tags(format.tail)
+        return True
+
+    def _take_tags(self, frame: str) -> Waiting[bool]:
+        """Models space a frame as they like, and may leave out the words between its tags."""
+        for part in _TAG_OR_WORD.findall(frame):
+            if not (yield from self._reader.take(part)) and part.startswith("<"):
+                return False
         return True
 
     def _named_call(self, format: CallFormat) -> Waiting[bool]:
@@ -344,7 +368,7 @@ class ReplyParser:
             self._has_content, self._joint = True, ""
 
     def _announce(self, name: str) -> None:
-        self._events.append(CallStarted(self.call_count, self._call_id(self.call_count), name))
+        self._events.append(CallStarted(self.call_count, self._call_id(name, self.call_count), name))
         self.call_count += 1
 
     def _argue(self, text: str) -> None:

@@ -114,16 +114,25 @@ class _Values:
             return [self._value(schemas)]
         types, end = self._types.get(name, self._types.get("", ["string"])), literal(syntax.notation.after_value)
         every = [(shape, kind) for shape in self._shapes(schemas) for kind in self._kinds(shape)]
+        if (notation := syntax.notation).before_string:  # so no string is taken for another type
+            texts = [(shape, kind) for shape, kind in every if kind == "string"]
+            marked = (notation.before_string, texts), (notation.before_other, [it for it in every if it[1] != "string"])
+            ways = [[literal(mark), *each] for mark, kinds in marked for each in self._unquoted(syntax, kinds, [])]
+            return [self._lark.draft(ways)]
         read = [(shape, kind) for shape, kind in every if kind.replace("fraction", "number") in types]
         if read == every and not {"string", "boolean", "null"}.intersection(types):
             return [self._value(schemas), end]  # plain JSON, whose rule other schemas can share
+        options = self._unquoted(syntax, read, types)
+        return options[0] if len(options) == 1 else [self._lark.draft(options)]
+
+    def _unquoted(self, syntax: NotationSyntax, kinds: list[tuple[Shape, str]], types: list[str]) -> list[Alternative]:
         options: list[Alternative] = []
-        for shape, kind in read:
+        for shape, kind in kinds:
             if kind in ("object", "array") or (kind in ("integer", "fraction") and shape.having("multipleOf")):
-                options += [[*each, end] for each in self._of(shape, kind)]
+                options += [[*each, literal(syntax.notation.after_value)] for each in self._of(shape, kind)]
             elif terminal := syntax.with_end(shape, kind, types):
                 options.append([self._lark.define(terminal)])
-        return options[0] if len(options) == 1 else [self._lark.draft(options)]
+        return options
 
     def _of(self, shape: Shape, kind: str) -> list[Alternative]:
         if kind in ("object", "array"):
@@ -193,6 +202,8 @@ class _Values:
                     after[min(count + 1, most or least or 1)].append(each + comma * bool(count) + member)
             begun = {count: [draft(options)] for count, options in after.items()}
         found = [each + closer for count, each in begun.items() if count >= least]
+        if isinstance(syntax, NotationSyntax) and syntax.notation.empty and 0 in begun and not least:
+            found.append([*opener, literal(syntax.notation.empty), *closer])
         if most == 0 or not (others := self._others(shape, key, syntax)):
             return found
         if least > len(shape.names) + 1:  # the others may repeat a name, so they count as one

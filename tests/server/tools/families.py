@@ -1,11 +1,15 @@
 """A short chat template in the manner of each family whose calls are not plain JSON in the template's own writing."""
 
+from server.tools import formats
 from tests.server.dialects import refusing, served_model, template
 
 SPECIAL = [
     *("<|start|>", "<|channel|>", "<|message|>", "<|end|>", "<|constrain|>", "<|call|>"),
     *("<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>", "<channel|>", "<|tool_response>"),
     *("<|tool_call|>", "<|/tool_call|>", "<|tool|>", "<|/tool|>", "<arg_key>", "</arg_value>", "</minimax:tool_call>"),
+    *("｜DSML｜", "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>", "<｜User｜>", "<｜Assistant｜>"),
+    *formats.DEEPSEEK_V3.reserved,
+    *formats.KIMI.reserved,
 ]
 
 
@@ -58,6 +62,17 @@ _HARMONY = (
   {%- else %}{{ m.role }}<|message|>{{ m.content }}<|end|>{% endif %}
 {%- endfor %}<|start|>assistant"""
 )
+_OUTPUTS = "{% if m.role == 'tool' %}<｜tool▁outputs▁begin｜>{% endif %}"
+_FENCED = (
+    "<｜tool▁call▁begin｜>function<｜tool▁sep｜>{{ f.name }}\n```json\n{{ f.arguments + '' }}\n```<｜tool▁call▁end｜>"
+)
+
+
+def _deepseek(call, between="", before="<｜tool▁calls▁begin｜>"):
+    """It shows no tools, and takes arguments only as text."""
+    return template(call, before, between, "<｜tool▁calls▁end｜>", check=_OUTPUTS).partition("{% endif %}")[2]
+
+
 _GRANITE = "{% if tools %}<|start_of_role|>tools<b>{{ tools | tojson }}{% endif %}"
 FAMILIES = {
     "qwen coder": template(
@@ -91,6 +106,17 @@ FAMILIES = {
     "smollm": _without_calls('{% if tools %}{{ tools | tojson }} Write <tool_call>\n{"name": ...}{% endif %}'),
     "phi": _without_calls("{% if messages[0].tools %}<|tool|>{{ messages[0].tools }}<|/tool|>{% endif %}"),
     "phi prompted": template("{{ f | tojson }}", "functools[", ", ", "]"),
+    "nemotron": template("{{ f | tojson }}", "<TOOLCALL>[", ", ", "]</TOOLCALL>"),
+    "deepseek v3": _deepseek(_FENCED, "{{ '\n' }}"),
+    "deepseek r1": _deepseek(_FENCED, "{{ '\n' }}", "{{ '<｜tool▁calls▁begin｜>' if loop.index0 < 3 }}"),  # only once
+    "deepseek v3.1": _deepseek("<｜tool▁call▁begin｜>{{ f.name + '<｜tool▁sep｜>' + f.arguments }}<｜tool▁call▁end｜>"),
+    "deepseek v3.2": None,
+    "kimi": template(
+        "<|tool_call_begin|>{{ c.id }}<|tool_call_argument_begin|>{{ f.arguments | tojson }}<|tool_call_end|>",
+        "<|tool_calls_section_begin|>",
+        after="<|tool_calls_section_end|>",
+        check="{% if m.role == 'tool' %}({{ m.tool_call_id }}){% endif %}",
+    ),
 }
 
 

@@ -148,12 +148,19 @@ class Replies:
             return False
         return True
 
-    def wander(self, rng, likely=(*ID, "{", ";")):
+    def wander(self, rng, likely=(*ID, "{", ";"), ending=""):
+        """It keeps trying to spell `ending`, which chance would never do."""
+        spelled = []
         matcher, ids, favoured = self._matcher(), [], {EOS, *self._model.tokenizer.encode("".join(likely))}
         while not ids or ids[-1] not in self._model.eos_ids:
             (choices,) = allowed(matcher, vocab=self._model.config.vocab_size)
             markers = [id for id in choices if id in favoured]
-            ids.append(rng.choice(markers if markers and rng.random() < 0.4 else choices))
+            if ending and not spelled and rng.random() < 0.2:
+                spelled = self._model.tokenizer.encode(ending)
+            spelled = spelled if spelled and spelled[0] in choices else []
+            ids.append(
+                spelled.pop(0) if spelled else rng.choice(markers if markers and rng.random() < 0.4 else choices)
+            )
             matcher.advance(ids[-1:])
         return Output.of(ReplyParser(self._expected).feed(self._model.tokenizer.decode(ids[:-1]), True))
 

@@ -12,9 +12,12 @@ import pytest
 from engine.errors import RequestError
 from engine.grammar.compiler import GrammarCompiler
 from engine.grammar.errors import GrammarError
+from engine.settings import ModelSettings
+from server.model import ServedModel
 from server.protocol.events import Output
 from server.text.detokenizer import Detokenizer
 from server.tools import formats
+from server.tools.parser import ReplyParser
 from tests.checkpoints import EOS
 from tests.engine.grammar.schemas import generated_schemas
 from tests.server.dialects import refusing, served_model, tool
@@ -34,6 +37,12 @@ FORMATS = {
     "smollm": (formats.HERMES, None),
     "phi": (formats.PHI, None),
     "phi prompted": (formats.PHI_PROMPTED, None),
+    "nemotron": (formats.NEMOTRON, None),
+    "deepseek v3": (formats.DEEPSEEK_V3, None),
+    "deepseek r1": (formats.DEEPSEEK_V3, None),
+    "deepseek v3.1": (formats.DEEPSEEK_V31, None),
+    "deepseek v3.2": (formats.DEEPSEEK_V32, formats.THINK),
+    "kimi": (formats.KIMI, None),
 }
 NOTATED = [name for name, (calls, _) in FORMATS.items() if calls.notation]
 TEXT = {"type": "string"}
@@ -106,7 +115,7 @@ def compiler(tmp_path_factory):
 def test_what_the_template_writes_is_read_back_and_allowed(models, compiler, name):
     model, calls = models[name], [("get", ARGUMENTS), ("get.time", {})][: 1 if name == "harmony" else 2]
     assert (model.dialect.calls, model.dialect.reasoning, model.dialect.built_in) == (*FORMATS[name], False)
-    assert "You have these functions" not in request().text(model) and '"minimum": 3' in request().text(model)
+    assert "You have these functions:\n<tools>" not in request().text(model) and '"minimum": 3' in request().text(model)
     reply = reply_of(model, *calls)
     assert served(model, reply) == served(model, reply, tool_choice="required") == ("", "", calls)
     for fields in ({"tool_choice": "required"}, {}, {"tools": [tool("get"), TOOLS[1]]}):
@@ -150,7 +159,7 @@ def test_each_result_follows_its_call_where_the_template_names_it_after_the_last
     assert re.findall(r"start.>functions.(\w+)<.message.>(\w+)", prompt) == [("size", "Result0"), ("ping", "Result1")]
 
 
-@pytest.mark.parametrize("name", [*NOTATED, "harmony", "granite", "phi"])
+@pytest.mark.parametrize("name", [*NOTATED, "harmony", "granite", "phi", "deepseek v3", "kimi"])
 def test_every_reply_of_a_grammar_parses_into_valid_calls(models, compiler, name):
     rng, schemas = random.Random(0), {"size": SIZE, "ping": {"const": {}}}
     for fields, counts in [({"tool_choice": "required"}, {1, 2}), ({"parallel_tool_calls": False}, {0, 1})]:
@@ -162,14 +171,15 @@ def test_every_reply_of_a_grammar_parses_into_valid_calls(models, compiler, name
             assert jsonschema.Draft202012Validator(schemas[call.name]).is_valid(json.loads(call.arguments))
 
 
-@pytest.mark.parametrize("name", ["glm unspaced", "gemma", "olmo"])
+@pytest.mark.parametrize("name", ["glm unspaced", "gemma", "olmo", "deepseek v3.2"])
 def test_strict_arguments_match_any_schema(models, compiler, name):
     rng, named = random.Random(0), {"type": "function", "function": {"name": "f"}}
+    ending = formats.DEEPSEEK_V32.notation.after_value * (name == "deepseek v3.2")  # the others' are one token
     for inner in generated_schemas(30):
         schema = {"$defs": inner.pop("$defs", {}), "properties": {"v": inner}, "required": ["v"]}
         replies = Replies(compiler, models[name], tools=[tool("f", schema, strict=True)], tool_choice=named)
         try:
-            (call,) = replies.wander(rng, [*SPECIAL, *'"]}),:x']).calls
+            (call,) = replies.wander(rng, [*SPECIAL, *'"]}),:x'], ending).calls
         except GrammarError as error:
             assert name == "gemma" and "allows no value" in str(error)  # a required key that it has no way to write
             continue
@@ -299,6 +309,9 @@ def test_a_reply_ends_at_the_token_that_follows_its_calls(models, name, token):
         ("gemma", "gemma4", "gemma4"),
         ("granite", "granite", "granite"),
         ("phi prompted", "phi4_mini_json", None),
+        ("deepseek v3.1", "deepseekv31", None),
+        ("deepseek v3.2", "deepseek_v32", "deepseek-v3"),
+        ("kimi", "kimi_k2", "none"),
     ],
 )
 def test_the_flags_take_the_names_of_vllm_and_sglang(tmp_path, name, calls, reasoning):
@@ -309,3 +322,80 @@ def test_the_flags_take_the_names_of_vllm_and_sglang(tmp_path, name, calls, reas
 def test_a_template_draws_nothing_at_random(tmp_path):
     model = served_model(tmp_path, "{{ range(1000) | random }} {{ lipsum is defined }} {{ messages[0].content }}")
     assert request(tools=None).text(model) == "0 False Hi"
+
+
+def test_calls_are_numbered_through_the_chat_whatever_ids_the_client_kept(models):
+    ask, calling, first, second = history(("size", {}), ("ping", {}))
+    unnamed = {"role": "assistant", "tool_calls": [{"function": {"name": "size"}}] * 2}
+    messages = [ask, calling, second, first, unnamed, *[{"role": "tool", "content": "Result"}] * 2]
+    ids = re.findall(r"functions.(\w+:\d)", request(messages=messages).text(models["kimi"]))
+    assert ids == ["size:0", "ping:1", "ping:1", "size:0", "size:2", "size:3", "size:2", "size:3"]
+    (req,) = request(messages=messages, tools=[tool("a:1"), tool("ping")]).prepare(models["kimi"], "id", 8192)
+    reply = formats.KIMI.frame(2).replace("functions.", "", 1) % ("a:1", "{}", "ping", "{}")
+    calls = Output.of(req.parser.feed(reply, True)).calls
+    assert [(each.id, each.name) for each in calls] == [("functions.a:1:4", "a:1"), ("functions.ping:5", "ping")]
+
+
+@pytest.mark.parametrize("name", ["deepseek v3", "deepseek r1", "deepseek v3.1"])
+def test_every_round_of_calls_is_written_as_the_model_wrote_it(models, name):
+    _, *step = history(("size", {"n": 3}))
+    call = models[name].dialect.calls.written("size", '{"n": 3}')
+    assert request(messages=[ASK, *step * 3]).text(models[name]).count(call) == 3
+
+
+def test_a_model_without_the_tokens_of_its_templates_calls_keeps_the_built_in_format(tmp_path):
+    """As the models that were distilled from R1."""
+    assert served_model(tmp_path, FAMILIES["deepseek r1"]).dialect.built_in
+
+
+@pytest.mark.parametrize("name", ["deepseek v3.1", "deepseek v3.2", "kimi"])
+def test_reserved_tokens_stay_text_even_if_they_are_not_special(tmp_path, name):
+    reserved = FORMATS[name][0].reserved
+    served_model(tmp_path, FAMILIES[name], reserved)
+    tokenizer = json.loads((tmp_path / "tokenizer.json").read_text())
+    for token in tokenizer["added_tokens"]:
+        token["special"] &= token["content"] not in reserved
+    (tmp_path / "tokenizer.json").write_text(json.dumps(tokenizer))
+    model = ServedModel(ModelSettings(), tmp_path)
+    ids = set(map(model.tokenizer.backend.token_to_id, reserved))
+
+    def count(text):
+        prompt = request(messages=history(("ping", {}), result=text), tools=[tool("ping", description=text)])
+        return sum(id in ids for id in model.chat_encoder.encode(prompt.text(model)))
+
+    assert ids.isdisjoint(model.tokenizer.special_ids) and count("".join(reserved)) == count("Plain") > 0
+
+
+def test_a_checkpoint_without_a_template_keeps_the_reasoning_of_its_current_turn(models):
+    _, *step = history(("size", {"n": 3, "unit": "3"}), reasoning_content="Hm")
+    messages = [
+        {"role": "developer", "content": "Be."},
+        ASK,
+        {"role": "assistant", "content": "Yes", "reasoning": "Old"},
+    ]
+    chat = request(messages=[*messages, ASK, *step], tools=None, reasoning_effort="high")
+    assert chat.text(models["deepseek v3.2"]).replace("｜DSML｜", "") == (
+        "<｜begin▁of▁sentence｜>Be.<｜User｜>Hi<｜Assistant｜></think>Yes<｜end▁of▁sentence｜>"
+        '<｜User｜>Hi<｜Assistant｜><think>Hm</think>\n\n<function_calls>\n<invoke name="size">\n'
+        '<parameter name="n" string="false">3</parameter>\n<parameter name="unit" string="true">3</parameter>\n'
+        "</invoke>\n</function_calls><｜end▁of▁sentence｜>"
+        "\n\n<function_results>\n<result>Result0</result>\n</function_results>\n\n<think>"
+    )
+    assert request(tools=None).text(models["deepseek v3.2"]).endswith("<｜User｜>Hi<｜Assistant｜></think>")
+
+
+def test_a_switch_that_the_template_only_names_cannot_turn_reasoning_off(tmp_path):
+    model = served_model(tmp_path, "{% set ns = namespace(enable_thinking=true) %}{{ messages[0].content }}<think>")
+    with pytest.raises(RequestError, match="cannot turn reasoning off"):
+        request(reasoning_effort="none").text(model)
+
+
+@pytest.mark.parametrize("name", ["nemotron", "deepseek v3", "deepseek v3.1", "deepseek v3.2", "kimi"])
+def test_a_reply_that_is_cut_anywhere_reads_the_same_however_it_is_split(models, name):
+    (req,) = request(tools=TOOLS).prepare(models[name], "id", 8192)
+    reply = "So.\n\n" + reply_of(models[name], ("get", {"digits": "1", "flag": True}), ("get.time", {}))
+    for text in (reply[:end] for end in range(len(reply) + 1)):
+        whole, split = ReplyParser(req.parser.expected), ReplyParser(req.parser.expected)
+        events = [event for character in text for event in split.feed(character, False)] + split.feed("", True)
+        assert Output.of(events) == (output := Output.of(whole.feed(text, True)))
+    assert (output.content, len(output.calls)) == ("So.", 2)
