@@ -8,7 +8,8 @@ from typing import NamedTuple
 from baton.plan.cost import VERSION, CostModel, Curve, Host, Network, Transfer, Window
 from baton.sim.layout import RouterCosts
 from engine.errors import LaunchError
-from engine.families.config import load_config, parse_config
+from engine.families.config import load_config
+from engine.families.published import KNOWN_SHAPES, known_shape
 from engine.limits import step_token_bytes
 from engine.parts.feed_forward import FeedForward
 from engine.parts.mlp import Mlp
@@ -38,17 +39,6 @@ CARDS = {
     "b200": Card("B200", 192, 8000, 2250, 900),
 }
 
-# So that the examples need no network, and gated models no account.
-_SHAPE_KEYS = (
-    "num_hidden_layers hidden_size intermediate_size num_attention_heads num_key_value_heads vocab_size"
-    " max_position_embeddings"
-)
-KNOWN_SHAPES = {
-    "Qwen/Qwen3-8B": ("Qwen3ForCausalLM", (36, 4096, 12288, 32, 8, 151936, 40960)),
-    "meta-llama/Llama-3.1-8B-Instruct": ("LlamaForCausalLM", (32, 4096, 14336, 32, 8, 128256, 131072)),
-    "meta-llama/Llama-3.1-70B-Instruct": ("LlamaForCausalLM", (80, 8192, 28672, 64, 8, 128256, 131072)),
-}
-
 # Assumed.
 _LAYER_SECONDS = 25e-6  # to start a layer's kernels from a graph
 _COLLECTIVE_SECONDS = 10e-6
@@ -72,8 +62,7 @@ _KNOTS = [1 << power for power in range(17)]
 
 def model_shape(model_path: str) -> ModelSpec:
     if model_path in KNOWN_SHAPES:
-        architecture, sizes = KNOWN_SHAPES[model_path]
-        return parse_config(dict(zip(_SHAPE_KEYS.split(), sizes, strict=True)), architecture)
+        return known_shape(model_path)
     return load_config(model_folder(model_path, weights=False))
 
 

@@ -92,7 +92,6 @@ class Trainer:
         tensors["d2t"] = vocabulary - torch.arange(len(vocabulary))
         config = own_keys | {
             "baton_head_version": FORMAT_VERSION,
-            "model_type": "llama",
             "torch_dtype": "bfloat16",
             "vocab_size": shape.vocab_size,
             "draft_vocab_size": len(vocabulary),

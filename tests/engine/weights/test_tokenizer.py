@@ -99,9 +99,14 @@ CASES |= {
         *("granite", "granitemoe", "granitemoehybrid", "granitemoeshared", "olmo2", "olmo3", "phi3"),
         "glm4_moe",
         "minimax_m2",
-        "mixtral",
+        *("mixtral", "glm4_moe_lite", "qwen3_5", "qwen3_5_moe", "qwen3_next", "nemotron_h", "deepseek_v3"),
     )
 }
+CASES |= {
+    f"{family} without a class": (write_bytes_level, family, {}, {})
+    for family in ("qwen3_5", "qwen3_5_text", "qwen3_next", "nemotron_h", "deepseek_v3", "glm_moe_dsa")
+}
+CASES["deepseek"] = write_bytes_level, "deepseek_v3", {"tokenizer_class": "LlamaTokenizerFast"}, {}
 
 
 def write_case(folder, name):
