@@ -33,12 +33,12 @@ struct Share {
 template <class Product>
 class Pass {
 public:
-    void clear() { shares_.clear(), blocks_ = tiles_ = 0; }
+    void clear() { shares_.clear(), rows_ = blocks_ = tiles_ = 0; }
 
     void add(const Linear& linear, Ints index) {
         const RowBlocks split(linear.out.rows, Product::kRows);
         shares_.push_back({linear, index, split, blocks_, tiles_});
-        blocks_ += split.blocks, tiles_ += split.groups * linear.weight.panels();
+        rows_ += split.rows, blocks_ += split.blocks, tiles_ += split.groups * linear.weight.panels();
     }
 
     // `following` is the pass whose weights to fetch while this one ends, or null.
@@ -56,6 +56,12 @@ public:
                 Product::fill(operands + block * block_size, row, linear.x[index.data ? index[at] : at].data, inputs);
             }
         });
+        if constexpr (std::is_same_v<Product, PairProduct>)
+            if (const int64_t each = ceil_div(panels, 2); rows_ == int64_t(shares_.size()) && reads_faster_abreast())
+                return pool.for_tiles(rows_ * each, [&](Tile tile) {
+                    const int64_t share = tile.index / each;
+                    multiply_two_panels(shares_[share].linear, operands + share * block_size, tile.index % each);
+                });
         pool.for_tiles(tiles_, [&](Tile tile) {
             const auto& [linear, index, split, first_block, first_tile] = share_of(tile.index, &Share::first_tile);
             const int64_t group = (tile.index - first_tile) / panels, panel = (tile.index - first_tile) % panels;
@@ -80,7 +86,7 @@ private:
     }
 
     std::vector<Share> shares_;
-    int64_t blocks_ = 0, tiles_ = 0;
+    int64_t rows_ = 0, blocks_ = 0, tiles_ = 0;
 };
 
 inline Activations rows_of(const Activations& all, int64_t first, int64_t count) {

@@ -98,6 +98,16 @@ __attribute__((noinline)) void multiply_tile(const Linear& args, const RowBlocks
     }
 }
 
+// For a lone row, a tile may be two panels. An odd matrix's last one pairs with itself.
+inline void multiply_two_panels(const Linear& args, const Operand* operands, int64_t tile) {
+    const Matrix& weight = args.weight;
+    const int64_t first = 2 * tile, last = std::min(first + 1, weight.panels() - 1);
+    alignas(64) float products[2][1][kPanel];
+    PairProduct::multiply_abreast(products, operands, weight.panel<Pair>(first), weight.panel<Pair>(last),
+                                  weight.chunks());
+    for (int64_t panel = first; panel <= last; ++panel) finish_block(args, products[panel - first], 0, 1, panel);
+}
+
 template <class Product>
 void linear_with(const Linear& args, const Context& context) {
     const int64_t live = args.count;
@@ -114,6 +124,11 @@ void linear_with(const Linear& args, const Context& context) {
             Product::fill(operands + block * block_size, row, args.x[block * split.block_rows + row].data,
                           weight.inputs);
     });
+
+    if constexpr (std::is_same_v<Product, PairProduct>)
+        if (live == 1 && reads_faster_abreast())
+            return context.pool.for_tiles(ceil_div(panels, 2),
+                                          [&](Tile tile) { multiply_two_panels(args, operands, tile.index); });
 
     const auto* following = static_cast<const Linear*>(context.next_arguments());
     context.pool.for_tiles(split.groups * panels, [&](Tile tile) {

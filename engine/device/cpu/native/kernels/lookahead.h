@@ -25,6 +25,9 @@ INLINE bool reads_faster_interleaved() {
 #endif
 }
 
+// A Zen 3 core reads a third faster when its own prefetcher follows two panels than when it is told what to fetch.
+INLINE bool reads_faster_abreast() { return kLanes == 8 && !reads_faster_interleaved(); }
+
 // Fetching them evenly through a tile keeps memory busy during its sums. It moves once for each four inputs.
 template <int ChunkBytes, int ColumnPasses>
 class Lookahead {
