@@ -62,6 +62,16 @@ def eagle3_head(target: Path) -> dict[str, Any]:
     return {"speculative_algorithm": "EAGLE3", "speculative_draft_model_path": str(folder)}
 
 
+def dflash_head(target: Path) -> dict[str, Any]:
+    """The settings for a head in z-lab's layout."""
+    config, folder = load_config(target), target.with_name(f"{target.name}-dflash")
+    width, own = config.hidden_size, {"block_size": 16, "mask_token_id": 0, "target_layer_ids": [0, config.depth - 1]}
+    shapes: Shapes = {"fc.weight": (width, 2 * width), "norm.weight": (width,), "hidden_norm.weight": (width,)}
+    shape = json.loads((target / "config.json").read_text()) | {"num_hidden_layers": 1, "dflash_config": own}
+    write_random_model(folder, shape, shapes | block_shapes(shape, "layers.0.", width))
+    return {"speculative_algorithm": "DFLASH", "speculative_draft_model_path": str(folder)}
+
+
 @contextmanager
 def engine_of(folder: Path, **settings: Any) -> Iterator[Engine]:
     """With a GPU's defaults."""

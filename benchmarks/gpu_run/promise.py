@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from benchmarks.gpu_run.models import KINDS, eagle3_head, engine_of, model
+from benchmarks.gpu_run.models import KINDS, dflash_head, eagle3_head, engine_of, model
 from benchmarks.gpu_run.stage import Stage
 from engine.request import Grammar, SamplingParams
 from tests.engines import Reply, generate, mixed_jobs
@@ -66,7 +66,7 @@ def _set_ups(stage: Stage, kind: str, folder: Path, jobs: Jobs) -> Iterator[tupl
     tight = 6 + max(len(prompt) + (params.max_new_tokens or 0) for prompt, params in jobs)
     yield "retraction", {"max_total_tokens": tight, "page_size": 1 if stage.rehearses else 4}, "rebootstraps"
     standalone = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": str(model(stage, kind, 1, 2))}
-    for drafter in ({"speculative_algorithm": "NGRAM"}, standalone, eagle3_head(folder)):
+    for drafter in ({"speculative_algorithm": "NGRAM"}, standalone, eagle3_head(folder), dflash_head(folder)):
         yield drafter["speculative_algorithm"], drafter | {"speculative_num_steps": 2}, "spec_accepted_tokens"
 
 

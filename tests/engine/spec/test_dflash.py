@@ -7,6 +7,7 @@ from transformers import AutoModelForCausalLM
 
 from engine.request import SamplingParams
 from tests.checkpoints import edit_config
+from tests.engine.device.cuda import target as _  # noqa: F401  # it turns on the interpreter without a GPU
 from tests.engine.spec.test_heads import refusal
 from tests.engines import generate, mixed_jobs, replies_of, running
 from tests.heads import DFlash, SpeculatorsDFlash, WindowedDFlash

@@ -59,6 +59,8 @@ def launch_everything(compiler):
         device.all_gather_columns(SimpleNamespace(rank=0), x, [0, 2048, 4096], count)
         device.stash(space.samples, batch, executor.futures.slots, True, -2.0)
         device.trim(batch.spans)
+        device.lay_out_blocks(batch, device.zeros(batch.positions.shape, INT), 7, 5, 4)
+        device.stash_blocks(space.samples, batch, executor.futures.slots, 4, -2.0)
         for heads, kv_heads, dim in OTHER_HEADS:
             layer, qkv = (
                 Attention(heads, kv_heads, dim, x, space.kv.pages),
