@@ -289,7 +289,11 @@ class SpeculationSettings(SettingsGroup):
         None, "Drafts per step. Default: whatever is measured to be fastest, down to none.", low=1, high=16
     )
     speculative_num_draft_tokens: int | None = setting(
-        None, "Tokens verified per step: another way to give the drafts per step, plus one.", low=2, high=17
+        None,
+        "Tokens verified per step: another way to give the drafts per step, plus one.",
+        low=2,
+        high=17,
+        aliases=("speculative_dflash_block_size",),
     )
     speculative_eagle_topk: int = setting(1, "Branches per draft. Only 1, a chain, is supported.", low=1)
     enable_multi_layer_eagle: bool = setting(False, "The EAGLE head has a separate layer for each draft step.")

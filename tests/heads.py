@@ -252,8 +252,8 @@ class DFlash(Head):
         """Of all the drafts that follow `tokens`. `states` are the target's, for at least all but the last."""
         length, size = len(tokens) - 1, drafts + self.shift
         context = self.norm("hidden_norm", self.linear("fc", torch.cat([states[at][:length] for at in self.taps], -1)))
-        embedding = self.weights.get("embed_tokens.weight", target.model.embed_tokens.weight)
-        x = embedding[[tokens[-1]] + [self.mask_token] * (size - 1)]
+        ids, own = torch.tensor([tokens[-1]] + [self.mask_token] * (size - 1)), self.weights.get("embed_tokens.weight")
+        x = target.model.embed_tokens(ids) if own is None else own[ids]
         keys = torch.arange(length + size)
         queries, angles = keys[length:, None], keys[:, None] * THETA ** (-torch.arange(0, HEAD_DIM, 2) / HEAD_DIM)
         for index, (window, causal) in enumerate(self.layers):

@@ -6,6 +6,10 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from disagg.weights.schema import Schema
+from disagg.weights.sources import Launched, Sources
+from disagg.weights.steps import Step
+from disagg.weights.tensors import Writer, list_tensors
 from engine.errors import LaunchError
 from engine.request import SamplingParams
 from engine.weights.drafter_tensors import STAGED
@@ -13,6 +17,7 @@ from tests.checkpoints import edit_config, random_weight
 from tests.disagg.weights.support import load, ok, refused
 from tests.disagg.weights.test_restarts import host, kill_all, port  # noqa: F401
 from tests.disagg.weights.trainer import Remote, split, weights_of
+from tests.engine.families.test_hybrids import predicting  # noqa: F401
 from tests.engine.spec.test_nextn import DEPTH, glm, lone  # noqa: F401
 from tests.engines import generate, running
 from tests.fleet import Fleet
@@ -70,6 +75,45 @@ def test_an_engine_drafts_as_one_that_was_launched_with_the_update(name, target,
         save_file(model, path)
         with pytest.raises(LaunchError, match="needs its tensors too"):
             engine.weights.examine(path, lambda numbers: None)
+
+
+@pytest.mark.slow
+def test_prediction_layers_are_staged_under_their_own_names_fused_or_not(predicting, tmp_path):  # noqa: F811
+    old, settings = predicting.folder, {"speculative_algorithm": "NEXTN"} | STEPS
+    new, part = changed(old, tmp_path / "new"), shutil.copytree(old, tmp_path / "part")
+    sent = {name: each for name, each in weights_of(new).items() if name.startswith(("mtp.fc", "mtp.layers.0.mlp"))}
+    save_file(weights_of(old) | sent, part / "model.safetensors")
+    if experts := sum(name.endswith("gate_proj.weight") and ".experts." in name for name in sent):
+        at = "mtp.layers.0.mlp.experts."
+        gate, up, down = (
+            torch.stack([sent.pop(f"{at}{index}.{name}_proj.weight") for index in range(experts)])
+            for name in ("gate", "up", "down")
+        )
+        sent |= {f"{at}gate_up_proj": torch.cat([gate, up], 1), f"{at}down_proj": down}
+    save_file(sent, tmp_path / "sent.safetensors")
+    with running(old, **settings) as engine:
+        weights, before = engine.weights, outcomes(engine)
+        schema = Schema(weights.shapes, engine.config, weights.drafter_tensors)
+        sources = Sources(schema, Launched(str(old)), weights.identity, False, None)
+
+        def commit(given, rest):
+            (path := tmp_path / "staged.safetensors").write_bytes(b"")
+            Writer(path, schema.shapes).finish(given | schema.remainder(given, rest))
+            engine.replace_weights(path, weights.examine(path, lambda numbers: None), lambda: None)
+            return outcomes(engine)
+
+        stored = list_tensors([tmp_path / "sent.safetensors"])
+        given = {schema.staged_name(name, "all"): each for name, each in stored.items()}
+        assert commit(given, sources.beside(given)) == fresh(part, **settings) != before
+        assert commit({}, sources.from_disk(str(new), "all")) == fresh(new, **settings)
+
+
+def test_a_drafters_tensors_after_a_whole_model_are_a_step_of_their_own():
+    step = Step({"model"}, optional={"drafter"})
+    step.add(["tied head"], None)
+    assert step.is_blank
+    step.add(["drafter"], None)
+    assert not step.is_blank and step.ends_before(["drafter"], None)
 
 
 @pytest.mark.slow

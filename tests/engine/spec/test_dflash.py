@@ -6,11 +6,13 @@ from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM
 
 from engine.request import SamplingParams
-from tests.checkpoints import edit_config
-from tests.engine.device.cuda import target as _  # noqa: F401  # it turns on the interpreter without a GPU
+from tests.checkpoints import edit_config, tiny_family
+from tests.engine.device.cuda.target import ON_GPU  # noqa: F401  # without one, it turns on the interpreter
 from tests.engine.spec.test_heads import refusal
 from tests.engines import generate, mixed_jobs, replies_of, running
-from tests.heads import DFlash, SpeculatorsDFlash, WindowedDFlash
+from tests.fleet import Fleet
+from tests.heads import TARGET_LAYERS, DFlash, SpeculatorsDFlash, WindowedDFlash
+from tests.served import ALL_REMOTE, as_flags, assert_same_bits, served
 
 
 @pytest.fixture(scope="module")
@@ -89,6 +91,42 @@ def test_a_head_that_is_fitted_to_a_reply_gets_whole_blocks_accepted(target, mod
     assert after == before == replies_of(target, jobs)[0]
     assert before.stats.accepted_tokens < steps
     assert (after.stats.verify_steps, after.stats.accepted_tokens) == (4, 4 * steps)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("gemma2", {}),
+        ("qwen3.5 moe", {"layer_types": ["linear_attention", "full_attention"] * 3 + ["linear_attention"]}),
+    ],
+    ids=["scaled embeddings and windows", "recurrent layers and experts"],
+)
+def test_it_drafts_for_other_kinds_of_target(family, changes, tmp_path):
+    target = tiny_family(tmp_path / "target", family, num_hidden_layers=TARGET_LAYERS, **changes)
+    model, head = AutoModelForCausalLM.from_pretrained(target, dtype=torch.float32), DFlash(tmp_path / "head")
+    settings, jobs = head.flags | {"speculative_num_steps": 4}, mixed_jobs(count=6, new_tokens=30)
+    with running(target, **settings, device="reference", dtype="float32", disable_graph=True) as engine:
+        records = record_blocks(engine, 4)
+        generate(engine, [(list(range(20, 45)), SamplingParams(max_new_tokens=4))])
+    assert records
+    for tokens, logits in records:
+        defined = head.block_logits(model, states_of(model, tokens), tokens, 4)
+        torch.testing.assert_close(logits, defined, atol=2e-4, rtol=0)
+    replies = replies_of(target, jobs, **settings, chunked_prefill_size=7, page_size=4)
+    assert replies == replies_of(target, jobs) and sum(each.stats.accepted_tokens for each in replies) > 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [("--tp-size", 2), ("--dp-size", 2, "--enable-dp-attention")], ids=str)
+def test_it_drafts_the_same_in_a_fleet_of_divided_workers(target, tmp_path, ranks):
+    jobs, settings = mixed_jobs(count=6, new_tokens=14), WindowedDFlash(tmp_path).flags | {"speculative_num_steps": 5}
+    one_rank = replies_of(target, jobs, **settings)
+    with Fleet(target, *ALL_REMOTE, *ranks, *as_flags(settings)) as fleet:
+        infos = served(fleet, jobs)
+    assert_same_bits(infos, one_rank)
+    accepted = [each.stats.accepted_tokens for each in one_rank]
+    assert [info["spec_accept_token_num"] for info in infos] == accepted and sum(accepted) > 0
 
 
 def test_a_block_longer_than_a_step_changes_no_reply(target, tmp_path):
