@@ -260,3 +260,14 @@ class Recurrence:
     @property
     def channels(self) -> int:
         return 2 * self.key_heads * self.key_dim + self.heads * self.value_dim
+
+
+@dataclass(frozen=True)
+class Latents:
+    """One layer of latent attention: all heads have one key for each position, and its first numbers are its value."""
+
+    kv: Tensor  # the keys, as `store_hidden` writes them
+    scale: float  # on the product of a query and a key; positive
+    first: int = 0  # positions below this are hidden from all
+    # [tokens, k]: the positions that each token sees, rising. One with fewer than k to choose from has fewer.
+    selection: Tensor | None = None

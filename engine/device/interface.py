@@ -19,6 +19,7 @@ from engine.device.buffers import (
     Batch,
     Details,
     Futures,
+    Latents,
     Recurrence,
     Routing,
     Rows,
@@ -252,6 +253,31 @@ class Device(ABC):
         self, out: Tensor, x: Tensor, weight: Tensor, size: int, eps: float, count: Tensor, gates: Tensor | None = None
     ) -> None:
         """The RMS norm of each run of `size` columns, times silu(gates). `weight` is for one run, or for all."""
+
+    @abstractmethod
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float, count: Tensor) -> None:
+        """In place."""
+
+    @abstractmethod
+    def rotate(self, out: Tensor, x: Tensor, rotation: Tensor, batch: Batch, interleaved: bool) -> None:
+        """Both are [tokens, heads, n], and `out` may be `x`. Pairs are neighbours if `interleaved`, or n / 2 apart."""
+
+    @abstractmethod
+    def linear_by_head(self, out: Tensor, x: Tensor, weight: Matrix, count: Tensor) -> None:
+        """Both are [rows, heads, numbers] of `input_dtype`. Each head has its own equal run of the matrix's outputs."""
+
+    @abstractmethod
+    def select_positions(self, queries: Tensor, weights: Tensor, keys: Tensor, layer: Latents, batch: Batch) -> None:
+        """Fill `layer.selection`. A position ranks by the sum over heads of weights[token, head] * relu(query . key).
+
+        Of equals the first ranks highest, and NaN ranks lowest. `keys` are as `store_hidden` writes them.
+        """
+
+    @abstractmethod
+    def attend_latent(
+        self, out: Tensor, queries: Tensor, layer: Latents, batch: Batch, outputs_only: bool = False
+    ) -> None:
+        """Like `attend`. `queries` is [tokens, heads, a key's width], and `out` [rows, heads, a value's width]."""
 
     @abstractmethod
     def gather(self, out: Tensor, x: Tensor, index: Tensor | None, count: Tensor) -> None:

@@ -17,6 +17,7 @@ from engine.device.buffers import (
     Batch,
     Details,
     Futures,
+    Latents,
     Recurrence,
     Routing,
     Rows,
@@ -174,6 +175,32 @@ class CpuDevice(HostDevice):
             raise ValueError(f"{len(weight)} weights do not fit {width} columns in runs of {size}")
         operands = table(out, REAL, width), table(x), table(gates, REAL, width), array(weight, REAL)
         self._launch("group_norm", *operands, integers(size), real(eps), array(count))
+
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float, count: Tensor) -> None:
+        vectors = array(weight, REAL, x.shape[1]), array(bias, REAL, x.shape[1])
+        self._launch("layer_norm", table(x), *vectors, real(eps), array(count))
+
+    def rotate(self, out: Tensor, x: Tensor, rotation: Tensor, batch: Batch, interleaved: bool) -> None:
+        operands = args.heads(out, *x.shape[1:]), args.heads(x), table(rotation, REAL, x.shape[2])
+        self._launch("rotate", *operands, args.batch(batch), integers(interleaved))
+
+    def linear_by_head(self, out: Tensor, x: Tensor, weight: Matrix, count: Tensor) -> None:
+        heads = x.shape[1]
+        operands = args.heads(out, heads, weight.outputs // heads), args.heads(x, heads, weight.inputs)
+        self._launch("linear_by_head", *operands, args.matrix(weight), array(count))
+
+    def select_positions(self, queries: Tensor, weights: Tensor, keys: Tensor, layer: Latents, batch: Batch) -> None:
+        operands = table(layer.selection, INT), args.heads(queries), table(weights, REAL, queries.shape[1])
+        pages = table(keys, self.dtype, batch.rows.page_size * queries.shape[2])
+        self._launch("select_positions", *operands, pages, args.batch(batch), integers(layer.first))
+
+    def attend_latent(
+        self, out: Tensor, queries: Tensor, layer: Latents, batch: Batch, outputs_only: bool = False
+    ) -> None:
+        pages = table(layer.kv, self.dtype, batch.rows.page_size * queries.shape[2])
+        operands = args.heads(out, queries.shape[1]), args.heads(queries), pages
+        options = table(layer.selection, INT), real(layer.scale), integers(layer.first, outputs_only)
+        self._launch("attend_latent", *operands, args.batch(batch), *options)
 
     def gather(self, out: Tensor, x: Tensor, index: Tensor | None, count: Tensor) -> None:
         self._launch("gather", table(out, REAL, x.shape[1]), table(x), array(index), array(count))

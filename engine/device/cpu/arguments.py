@@ -59,6 +59,12 @@ def table(tensor: Tensor | None, dtype: torch.dtype = REAL, columns: int | None 
     return integers(tensor.data_ptr(), *tensor.shape, tensor.stride(0), owner=tensor)
 
 
+def heads(tensor: Tensor, count: int | None = None, width: int | None = None) -> Fields:
+    if tensor.dim() != 3 or count not in (None, tensor.shape[1]):
+        raise ValueError(f"expected rows of {count or 'some'} heads, got {_describe(tensor)}")
+    return join(table(tensor[:, 0], REAL, width), integers(tensor.shape[1], tensor.stride(1)))
+
+
 def matrix(weight: Matrix) -> Fields:
     if weight.data.dtype != torch.uint8 or weight.data.dim() != 1:
         raise ValueError("the matrix was not packed by the cpu device")

@@ -15,6 +15,9 @@ from engine.device.cuda.kernels import (
     bookkeeping,
     exchange,
     experts,
+    heads,
+    indexer,
+    latent,
     linear,
     recurrence,
     rotation,
@@ -164,6 +167,11 @@ class CudaDevice(Device):
     attend = _queued(attention.attend)
     recur = _queued(recurrence.recur)
     group_norm = _queued(recurrence.group_norm)
+    layer_norm = _queued(indexer.layer_norm)
+    rotate = _queued(heads.rotate)
+    linear_by_head = _queued(heads.linear_by_head)
+    select_positions = _queued(indexer.select_positions)
+    attend_latent = _queued(latent.attend_latent)
     gather = _queued(rows.gather)
     scatter = _queued(rows.scatter)
     spread = _queued(rows.spread)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from engine.device.host import HostDevice
 from engine.device.interface import Matrix
-from engine.device.reference import bookkeeping, experts, layers, recurrence, sampling
+from engine.device.reference import bookkeeping, experts, latent, layers, recurrence, sampling
 from engine.device.reference.quantization import quantized_weights
 from engine.device.reference.stream import ThreadStream
 from engine.machine.cores import processor_model
@@ -80,6 +80,11 @@ class ReferenceDevice(HostDevice):
     attend = _queued(layers.attend)
     recur = _queued(recurrence.recur)
     group_norm = _queued(recurrence.group_norm)
+    layer_norm = _queued(latent.layer_norm)
+    rotate = _queued(latent.rotate)
+    linear_by_head = _queued(latent.linear_by_head)
+    select_positions = _queued(latent.select_positions)
+    attend_latent = _queued(latent.attend_latent)
     gather = _queued(layers.gather)
     scatter = _queued(layers.scatter)
     spread = _queued(layers.spread)

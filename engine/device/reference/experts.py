@@ -16,7 +16,7 @@ def route(routing: Routing, logits: Tensor, normalise: bool, count: Tensor, scor
     chosen = torch.empty(live, chosen_per_token, dtype=torch.long)
     for i in range(live):
         scores = logits[i].clone().sigmoid() if scoring.sigmoid else logits[i].clone().softmax(dim=0)
-        chosen[i] = _highest(_ranks(scores if scoring.sigmoid else logits[i], scoring), chosen_per_token)
+        chosen[i] = highest(_ranks(scores if scoring.sigmoid else logits[i], scoring), chosen_per_token)
         weights = scores[chosen[i]]
         weights = (weights / (weights.sum() + 1e-20) if normalise else weights) * scoring.scale
         routing.weights[i] = weights if scoring.expert_scales is None else weights * scoring.expert_scales[chosen[i]]
@@ -57,18 +57,18 @@ def combine(x: Tensor, expert_outputs: Tensor, routing: Routing, count: Tensor, 
 
 
 def _ranks(scores: Tensor, scoring: Scoring) -> Tensor:
-    ranks = _without_nan(scores if scoring.bias is None else scores + scoring.bias)
+    ranks = without_nan(scores if scoring.bias is None else scores + scoring.bias)
     if scoring.kept_groups == scoring.groups:
         return ranks
     groups = ranks.view(scoring.groups, -1)
-    kept = _highest(_without_nan(groups.topk(2).values.sum(dim=1)), scoring.kept_groups)
+    kept = highest(without_nan(groups.topk(2).values.sum(dim=1)), scoring.kept_groups)
     return torch.full_like(groups, -torch.inf).index_copy(0, kept, groups[kept]).flatten()
 
 
-def _without_nan(ranks: Tensor) -> Tensor:
+def without_nan(ranks: Tensor) -> Tensor:
     return ranks.nan_to_num(-torch.inf, torch.inf, -torch.inf)
 
 
-def _highest(ranks: Tensor, count: int) -> Tensor:
+def highest(ranks: Tensor, count: int) -> Tensor:
     """Their indices, rising."""
     return ranks.sort(descending=True, stable=True).indices[:count].sort().values

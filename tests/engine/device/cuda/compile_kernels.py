@@ -1,6 +1,6 @@
 """Compiles kernels for a GPU that need not be there, and prints a JSON line for each.
 
-python -m tests.engine.device.cuda.compile_kernels 90 [SETTINGS | wide]
+python -m tests.engine.device.cuda.compile_kernels 90 [SETTINGS | wide | latent]
 
 They are what an 8B model and a 30B mixture of experts launch in bfloat16, and the kernels that only draft heads and
 ranks use. With an engine's settings as JSON, it compiles what that engine does instead.
@@ -21,7 +21,7 @@ from triton.backends.compiler import GPUTarget
 from benchmarks.random_model import LLAMA_8B, QWEN3_30B_A3B
 from engine.activation import GELU_TANH, SIGMOID, SQUARED_RELU, Activation
 from engine.assemble import assemble
-from engine.device.buffers import INT, Attention, Convolution, Recurrence, Routing, Scoring
+from engine.device.buffers import INT, Attention, Convolution, Latents, Recurrence, Routing, Scoring
 from engine.device.cuda import CudaDevice
 from engine.device.cuda.launcher import compile_all
 from engine.settings import Settings
@@ -81,6 +81,7 @@ def launch_everything(compiler):
         device.run_experts(x, x, {0: expert, 1: expert}, routing, (x, x), count, clamped, (x, x))
 
     device.prepare(the_rest)
+    launch_latent_attention(compiler)
     device.limit_rows(1)
     device.prepare(lambda: launch_what_hybrids_add(device, space))
 
@@ -100,6 +101,27 @@ def launch_what_hybrids_add(device, space):
         device.group_norm(
             space.matrix_input(values), out, out[0, :size] if delta_rule else out[0], size, 1e-6, count, gates
         )
+
+
+def launch_latent_attention(compiler, dtype=torch.bfloat16):
+    """At the shapes of DeepSeek-V3.2, with and without its indexer, and of GLM-4.7-Flash."""
+    space = hollow_executor(Hollow(compiler.capability), LLAMA_8B | {"num_hidden_layers": 1}).space
+    device, batch, count = CudaDevice(compiler, dtype), space.batch, space.batch.token_count
+    device.limit_rows(32)
+    key, weights, rotation = space.per_token(128), space.per_token(64), space.per_token(64)
+    kv, selection = device.zeros((64, 16 * 576), dtype), device.zeros((32, 2048), INT)
+
+    def launch():
+        for heads, plain, chosen in ((128, 128, selection), (128, 128, None), (20, 192, None)):
+            queries, absorbed, out = (device.zeros((32, heads, width), dtype) for width in (plain + 64, 576, 512))
+            layer, up = Latents(kv, 0.1, 0, chosen), device.pack(torch.zeros(()).expand(heads * 512, plain))
+            device.linear_by_head(absorbed[:, :, :512], queries[:, :, :plain], up, count)
+            device.rotate(absorbed[:, :, 512:], queries[:, :, plain:], rotation, batch, True)
+            device.attend_latent(out, absorbed, layer, batch)
+        device.layer_norm(key, key[0], key[0], 1e-6, count)
+        device.select_positions(device.zeros((32, 64, 128), dtype), weights, kv, Latents(kv, 0.1, 0, selection), batch)
+
+    device.prepare(launch)
 
 
 def attend_with_the_widest_heads(compiler):
@@ -142,6 +164,8 @@ if __name__ == "__main__":
     compiler = Compiler(int(sys.argv[1]))
     if sys.argv[2:] == ["wide"]:
         attend_with_the_widest_heads(compiler)
+    elif sys.argv[2:3] == ["latent"]:
+        launch_latent_attention(compiler, getattr(torch, sys.argv[3]))
     elif len(sys.argv) > 2:
         settings = Settings.of(**json.loads(sys.argv[2]), max_total_tokens=1024)
         assemble_engine(CudaDevice(compiler, getattr(torch, settings.compute.dtype)), settings)

@@ -19,7 +19,7 @@ class FromHost:
 
     def __init__(self, device):
         self.device, self.dtype, self.forward_stream = device, device.dtype, device.forward_stream
-        self.pack, self.expect = device.pack, device.expect
+        self.pack, self.expect, self.input_dtype = device.pack, device.expect, device.input_dtype
 
     def __getattr__(self, kernel):
         def launch(*args, **kwargs):

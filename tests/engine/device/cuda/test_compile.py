@@ -14,7 +14,7 @@ from tests.engine.device.cuda.target import THOROUGH
 from tests.heads import drafter_settings
 
 ROOT = Path(__file__).parents[4]
-MULTIPLY = {"_linear", "_experts", "_attend"}
+MULTIPLY = {"_linear", "_experts", "_attend", "_attend_latent", "_linear_by_head", "_rank_positions"}
 INSTRUCTIONS = {80: "mma.sync", 89: "mma.sync", 90: "wgmma.mma_async", 100: "tcgen05.mma"}
 
 
@@ -57,4 +57,9 @@ def test_an_engine_compiles_all_that_it_will_launch_before_its_first_step(capabi
     model = tiny_model(tmp_path / "model", "Qwen3Moe", num_experts=8, num_experts_per_tok=2, num_hidden_layers=7)
     (folder := tmp_path / "head").mkdir()
     settings = {"model_path": str(model), "dtype": dtype, **drafter_settings(drafter, folder)}
-    assert {each["name"] for each in compiled(capability, json.dumps(settings))} >= MULTIPLY | {"_restrict"}
+    assert {each["name"] for each in compiled(capability, json.dumps(settings))} >= {
+        "_linear",
+        "_experts",
+        "_attend",
+        "_restrict",
+    }

@@ -64,6 +64,43 @@ struct Partial {
     explicit Partial(float* memory) : peaks(memory), totals(memory + 16), mixed(memory + 32) {}
 };
 
+// Fills a cleared `part`. `range` is the hull of what the queries see.
+INLINE void gather_segment(Partial part, const Operand* operands, const Segment& segment, const Range* seen, Range range,
+                           int64_t count, float scale, float cap) {
+    alignas(64) float scores[kBlockRows][kSegment];
+    alignas(64) Operand weights[kBlockRows][kSegment];
+    with_constant_rows(count, [&](auto rows) { score<rows()>(scores, operands, segment, range); });
+    if (cap != 0)  // scores are not scaled yet
+        for (int64_t q = 0; q < count; ++q)
+            if (!seen[q].empty()) cap_scores(scores[q], seen[q], cap / scale);
+    for (int64_t q = 0; q < count; ++q)
+        if (!seen[q].empty()) part.peaks[q] = mask_and_find_peak(scores[q], seen[q]);
+    for (int64_t q = 0; q < count; ++q)
+        if (!seen[q].empty()) part.totals[q] = weigh(weights[q], scores[q], seen[q], part.peaks[q], scale);
+    mix_block(part.mixed, weights, segment, seen, count);
+}
+
+// Adds a segment to what was gathered from the segments before it.
+INLINE void fold_partial(Partial gathered, Partial part, int64_t count, int64_t width, float scale) {
+    for (int64_t q = 0; q < count; ++q) {
+        if (part.totals[q] == 0) continue;
+        float* sum = gathered.mixed + q * width;
+        const float* mixed = part.mixed + q * width;
+        if (gathered.totals[q] == 0) {
+            for (int64_t i = 0; i < width; i += kLanes) store(sum + i, load(mixed + i));
+            gathered.peaks[q] = part.peaks[q], gathered.totals[q] = part.totals[q];
+            continue;
+        }
+        const float peak = std::max(gathered.peaks[q], part.peaks[q]);
+        const Floats old_share = exp(splat((gathered.peaks[q] - peak) * scale));
+        const Floats new_share = exp(splat((part.peaks[q] - peak) * scale));
+        for (int64_t i = 0; i < width; i += kLanes)
+            store(sum + i, fma(load(mixed + i), new_share, load(sum + i) * old_share));
+        gathered.peaks[q] = peak;
+        gathered.totals[q] = gathered.totals[q] * old_share[0] + part.totals[q] * new_share[0];
+    }
+}
+
 // One block of queries, of one KV head.
 class BlockAttention {
 public:
@@ -105,42 +142,13 @@ public:
         clear(part);
         const Range range = hull(seen, count);
         if (range.empty()) return;
-        Segment segment{dim_, width_, {}};
+        Segment segment{dim_, width_, width_, {}};
         find_slabs(segment, args_, block_.row, kv_head_, base, range);
 
-        alignas(64) float scores[kBlockRows][kSegment];
-        alignas(64) Operand weights[kBlockRows][kSegment];
-        with_constant_rows(count, [&](auto rows) { score<rows()>(scores, operands, segment, range); });
-        if (const float cap = float(args_.layer.soft_cap); cap != 0)  // scores are not scaled yet
-            for (int64_t q = 0; q < count; ++q)
-                if (!seen[q].empty()) cap_scores(scores[q], seen[q], cap / scale_);
-        for (int64_t q = 0; q < count; ++q)
-            if (!seen[q].empty()) part.peaks[q] = mask_and_find_peak(scores[q], seen[q]);
-        for (int64_t q = 0; q < count; ++q)
-            if (!seen[q].empty()) part.totals[q] = weigh(weights[q], scores[q], seen[q], part.peaks[q], scale_);
-        mix_block(part.mixed, weights, segment, seen, count);
+        gather_segment(part, operands, segment, seen, range, count, scale_, float(args_.layer.soft_cap));
     }
 
-    // Adds a segment to what was gathered from the segments before it.
-    void fold(Partial gathered, Partial part) const {
-        for (int64_t q = 0; q < block_.count; ++q) {
-            if (part.totals[q] == 0) continue;
-            float* sum = gathered.mixed + q * width_;
-            const float* mixed = part.mixed + q * width_;
-            if (gathered.totals[q] == 0) {
-                for (int64_t i = 0; i < width_; i += kLanes) store(sum + i, load(mixed + i));
-                gathered.peaks[q] = part.peaks[q], gathered.totals[q] = part.totals[q];
-                continue;
-            }
-            const float peak = std::max(gathered.peaks[q], part.peaks[q]);
-            const Floats old_share = exp(splat((gathered.peaks[q] - peak) * scale_));
-            const Floats new_share = exp(splat((part.peaks[q] - peak) * scale_));
-            for (int64_t i = 0; i < width_; i += kLanes)
-                store(sum + i, fma(load(mixed + i), new_share, load(sum + i) * old_share));
-            gathered.peaks[q] = peak;
-            gathered.totals[q] = gathered.totals[q] * old_share[0] + part.totals[q] * new_share[0];
-        }
-    }
+    void fold(Partial gathered, Partial part) const { fold_partial(gathered, part, block_.count, width_, scale_); }
 
     void write(Partial gathered) const {
         for (int64_t q = 0; q < block_.count; ++q) {

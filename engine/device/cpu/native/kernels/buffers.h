@@ -51,6 +51,15 @@ using Ints = Array<int32_t>;
 using Reals = Array<float>;
 using Activations = Table<float>;
 
+// [row][head][number], with any distance between rows and between heads.
+struct Heads {
+    Activations rows;  // of the first head
+    int64_t heads, stride;
+
+    int64_t width() const { return rows.columns; }
+    float* at(int64_t row, int64_t head) const { return rows[row].data + head * stride; }
+};
+
 struct Count {
     Ints value;
 

@@ -52,6 +52,26 @@ inline void rms_norm(const RmsNorm& args, const Context& context) {
     });
 }
 
+struct LayerNorm {
+    Activations x;
+    Reals weight, bias;
+    double eps;
+    Count count;
+};
+
+inline void layer_norm(const LayerNorm& args, const Context& context) {
+    const int64_t width = args.x.columns;
+    context.pool.for_rows(args.count, width, [&](int64_t row) {
+        float* x = args.x[row].data;
+        Floats sums{};
+        for (int64_t i = 0; i < width; i += kLanes) sums += load_some(x + i, width - i);
+        const float mean = sum_of_lanes(sums) / float(width);
+        for (int64_t i = 0; i < width; ++i) x[i] -= mean;
+        normalise(x, x, args.weight.data, width, float(args.eps));
+        for (int64_t i = 0; i < width; ++i) x[i] += args.bias.data[i];
+    });
+}
+
 struct Multiply {
     Activations out, x, factors;
     Reals factor;  // if there are no `factors`

@@ -19,7 +19,7 @@ struct Range {
 };
 
 struct Segment {
-    int64_t dim, padded_dim;
+    int64_t dim, padded_dim, value_dim;  // values fill the first `value_dim` of `padded_dim` columns
     // Slabs outside those in use repeat the nearest one. Two spare entries let loops look ahead.
     const Pair* slabs[kSegmentSlabs + 2];
 
@@ -109,7 +109,7 @@ INLINE void mix_columns(float* mixed, const Operand* weights, const Segment& seg
 template <int Rows, Pair keep = 0xFFFFFFFF>
 void mix(float* mixed, const Operand* weights, const Segment& segment, Range pairs) {
     constexpr int kVectors = Rows <= kBlockRows / 2 ? 4 : 2;
-    const int64_t width = segment.padded_dim;
+    const int64_t width = segment.value_dim;
     int64_t column = 0;
     for (; column + kVectors * kLanes <= width; column += kVectors * kLanes)
         mix_columns<Rows, kVectors, keep>(mixed, weights, segment, pairs, column);

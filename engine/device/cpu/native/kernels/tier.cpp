@@ -1,6 +1,9 @@
 // The floating-point kernels. This file is compiled once per tier, with BATON_TIER as its namespace.
 #include "attention.h"
 #include "experts.h"
+#include "heads.h"
+#include "indexer.h"
+#include "latent.h"
 #include "linear.h"
 #include "recurrence.h"
 #include "rotate.h"
@@ -20,6 +23,11 @@ constexpr Kernel kKernels[] = {
     kernel<Attend, attend>("attend"),
     kernel<Recur, recur>("recur"),
     kernel<GroupNorm, group_norm>("group_norm"),
+    kernel<LayerNorm, layer_norm>("layer_norm"),
+    kernel<Rotate, rotate>("rotate"),
+    kernel<LinearByHead, linear_by_head>("linear_by_head"),
+    kernel<SelectPositions, select_positions>("select_positions"),
+    kernel<AttendLatent, attend_latent>("attend_latent"),
     kernel<Gather, gather>("gather"),
     kernel<Gather, scatter>("scatter"),
     kernel<Spread, spread>("spread"),
