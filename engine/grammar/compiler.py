@@ -19,7 +19,7 @@ from engine.grammar.matcher import Matcher
 from engine.grammar.spelling import Spelling
 from engine.process.child import Child, stop
 from engine.request import Grammar
-from engine.weights.tokenizer import load_tokenizer
+from engine.weights.tokenizer import load_tokenizer, vocabulary_file
 
 COMPILE_SECONDS = 20.0  #: CPU time to compile a grammar
 QUICK_SECONDS = 1.0  # of CPU time, so that load is never taken for the grammar's fault
@@ -140,7 +140,7 @@ class GrammarCompiler:
 
 def _load_tokens(folder: Path, vocab_size: int) -> tuple[Vocabulary, set[int]] | str:
     """Also the ids that are never text unless they are markers, with a mask's spare bits. Or why there are none."""
-    if not (folder / "tokenizer.json").is_file():
+    if not vocabulary_file(folder):
         return "the model has no tokenizer.json"
     try:
         spelling = Spelling(load_tokenizer(folder).backend)

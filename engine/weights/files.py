@@ -10,7 +10,8 @@ from pathlib import Path
 
 from engine.errors import LaunchError
 from engine.families.config import read_json
-from engine.weights.tokenizer import declared_digest
+from engine.families.tiktoken_file import TIKTOKEN_FILE
+from engine.weights.tokenizer import declared_digest, vocabulary_file
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +32,7 @@ _SMALL_FILES = [
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.json",
+    TIKTOKEN_FILE,
     *TEMPLATE_FILES,
 ]
 
@@ -88,8 +90,7 @@ def weight_map(folder: Path) -> dict[str, str]:
 
 
 def tokenizer_digest(folder: Path) -> str:
-    path = folder / "tokenizer.json"
-    if not path.is_file():
+    if not (path := vocabulary_file(folder)):
         return "missing"
     return hashlib.blake2b(path.read_bytes() + declared_digest(folder), digest_size=8).hexdigest()
 
@@ -131,6 +132,8 @@ def _lacking(snapshot: Path, files: list[str]) -> list[str]:
 def _has_all_kinds(snapshot: Path) -> bool:
     """Whether it has a tokenizer, a generation config and a chat template, or knows that there is none."""
     if _lacking(snapshot, ["tokenizer.json", "tokenizer_config.json", "generation_config.json"]):
+        return False
+    if not vocabulary_file(snapshot) and _lacking(snapshot, [TIKTOKEN_FILE]):
         return False
     config = snapshot / "tokenizer_config.json"
     if (config.is_file() and read_json(config).get("chat_template")) or (snapshot / "chat_template.json").is_file():

@@ -11,6 +11,7 @@ from tokenizers import AddedToken, Tokenizer
 
 from engine.errors import LaunchError
 from engine.families.config import read_optional_json
+from engine.families.tiktoken_file import TIKTOKEN_CLASS, TIKTOKEN_FILE, read_tiktoken
 from engine.families.tokenizer_classes import CLASSES, Config, class_name, finish
 
 _NAMES = tuple(f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))  # in the order of ids
@@ -24,19 +25,16 @@ class LoadedTokenizer:
 
 
 def load_tokenizer(folder: Path) -> LoadedTokenizer:
-    path = folder / "tokenizer.json"
-    if not path.is_file():
+    if not (path := vocabulary_file(folder)):
         raise LaunchError(f"the model in {folder} has no tokenizer.json")
     try:
-        saved = Tokenizer.from_file(str(path))
-    except Exception as error:  # the library raises nothing narrower
-        raise LaunchError(f"cannot load {path}: {error}") from None
-    saved.no_truncation()
-    saved.no_padding()
-    try:
-        return _assembled(saved, folder)
+        return _assembled(_from_tiktoken(path) if path.name == TIKTOKEN_FILE else _from_json(path), folder)
     except (TypeError, ValueError, KeyError, AttributeError) as error:
         raise LaunchError(f"the tokenizer's config in {folder} declares a malformed token: {error!r}") from None
+
+
+def vocabulary_file(folder: Path) -> Path | None:
+    return next((path for name in ("tokenizer.json", TIKTOKEN_FILE) if (path := folder / name).is_file()), None)
 
 
 def declared_digest(folder: Path) -> bytes:
@@ -46,6 +44,25 @@ def declared_digest(folder: Path) -> bytes:
     return hashlib.blake2b(
         repr((sorted(declared.items()), read_optional_json(folder / "added_tokens.json"))).encode()
     ).digest()
+
+
+def _from_json(path: Path) -> Tokenizer:
+    try:
+        saved = Tokenizer.from_file(str(path))
+    except Exception as error:  # the library raises nothing narrower
+        raise LaunchError(f"cannot load {path}: {error}") from None
+    saved.no_truncation()
+    saved.no_padding()
+    return saved
+
+
+def _from_tiktoken(path: Path) -> Tokenizer:
+    if (config := _config(path.parent)).get("tokenizer_class") != TIKTOKEN_CLASS:
+        raise LaunchError(
+            f"{path} does not say how text is split, and Baton knows that only for the tokenizer_class"
+            f" {TIKTOKEN_CLASS}: convert it to a tokenizer.json, and put that beside it"
+        )
+    return read_tiktoken(path, {int(id): _token(each) for id, each in config["added_tokens_decoder"].items()})
 
 
 def _assembled(saved: Tokenizer, folder: Path) -> LoadedTokenizer:
