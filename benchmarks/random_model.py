@@ -55,6 +55,23 @@ QWEN3_5_0_8B = {
     "max_position_embeddings": 262144,
     "rope_theta": 10000000,
 }
+DEEPSEEK_V32 = {
+    "architectures": ["DeepseekV32ForCausalLM"],
+    "vocab_size": 129280,
+    "hidden_size": 7168,
+    "intermediate_size": 18432,
+    "num_hidden_layers": 61,
+    "num_attention_heads": 128,
+    "q_lora_rank": 1536,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+    "n_routed_experts": 256,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 2048,
+    "max_position_embeddings": 163840,
+}
 _SHIFT = 72  # between overlapping tensors
 _PERIOD = 8_388_617  # a prime, so that no two rows are equal. Drawing every number would take longer than a stage.
 

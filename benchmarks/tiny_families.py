@@ -48,6 +48,11 @@ _SHARED = {
     "shared_expert_intermediate_size": 40,
 }
 _NEMOTRON: Config = {"mamba_num_heads": 4, "mamba_head_dim": 10, "ssm_state_size": 12, "n_groups": 2}
+_LATENT: Config = {"num_key_value_heads": 6, "q_lora_rank": 40, "kv_lora_rank": 24, "qk_nope_head_dim": 16}
+_LATENT |= {"qk_rope_head_dim": 8, "head_dim": 8, "v_head_dim": 12, "first_k_dense_replace": 1}
+_LATENT |= {"n_routed_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 24, "n_shared_experts": 2}
+_DEEPSEEK: Config = {"rope_scaling": _YARN | {"mscale": 1.5, "mscale_all_dim": 0.7}, "n_group": 3, "topk_group": 2}
+_INDEXER = {"index_n_heads": 20, "index_head_dim": 16, "index_topk": 21}
 
 
 def _config(family: str, *shared: Config, **own: Any) -> Config:
@@ -94,6 +99,11 @@ FAMILIES = {
     "mixtral": _config("Mixtral", _EXPERTS, sliding_window=21),
     "minimax m2": _config("MiniMaxM2", _EXPERTS, rotary_dim=8),
     "glm4 moe": _config("Glm4Moe", _GLM, num_hidden_layers=3),
+    "deepseek v2": _config("DeepseekV2", _LATENT, _DEEPSEEK, q_lora_rank=None, routed_scaling_factor=1.5),
+    "deepseek v3": _config("DeepseekV3", _LATENT, _DEEPSEEK, attention_bias=True),
+    "deepseek v3.2": _config("DeepseekV32", _LATENT, _DEEPSEEK, _INDEXER),
+    "glm4 moe lite": _config("Glm4MoeLite", _LATENT, rope_interleave=False),
+    "glm5": _config("GlmMoeDsa", _LATENT, _INDEXER, num_hidden_layers=4, index_topk_freq=2, index_skip_topk_offset=1),
     "gpt-oss": _config("GptOss", _EXPERTS, sliding_window=21, swiglu_limit=1.5),
     "gemma2": _config("Gemma2", _GEMMA, attn_logit_softcapping=2.0, final_logit_softcapping=6.0),
     "gemma3": _config(

@@ -29,6 +29,7 @@ class Part(Struct, frozen=True, forbid_unknown_fields=True):
 class Window(Part, frozen=True):
     positions: Count
     share: Annotated[float, Meta(ge=0, le=1)]  # of the layers
+    pair_share: Annotated[float, Meta(ge=0, le=1)] | None = None  # of the arithmetic, if that differs
 
 
 class Size(NamedTuple):
@@ -157,9 +158,10 @@ def _attention(starts: Sequence[int], lengths: Sequence[int], window: Window | N
     positions: float = sum(starts) + tokens
     pairs = sum(map(mul, starts, lengths)) + (sum(map(mul, lengths, lengths)) + tokens) / 2
     if window:
+        pair_share = window.share if window.pair_share is None else window.pair_share
         for start, length in zip(starts, lengths, strict=True):
             # How many positions are out of sight of the row's first token, and of its last.
             first, last = (max(0, start + offset - window.positions) for offset in (1, length))
             positions -= window.share * first
-            pairs -= window.share * (first + last) * (last - first + 1) / 2
+            pairs -= pair_share * (first + last) * (last - first + 1) / 2
     return positions, pairs

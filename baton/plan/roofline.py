@@ -112,6 +112,10 @@ def costed_settings(settings: Settings) -> dict[str, str | int | bool | None]:
 
 def window_of(config: ModelSpec) -> Window | None:
     caches = [part.cache for part in config.parts]
+    if scans := [each.scan for each in caches if each.scan]:  # past the top k, only the scans grow
+        reads = sum(each.read for each in scans) / sum(each.read for each in caches)
+        products = sum(each.products for each in scans) / sum(each.products for each in caches)
+        return Window(scans[0].top_k, 1 - reads, 1 - products)
     windowed = [each for each in caches if each.window]
     share = sum(each.read for each in windowed) / sum(each.read for each in caches)
     return Window(windowed[0].window, share) if windowed else None

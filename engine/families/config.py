@@ -8,6 +8,7 @@ from typing import Any
 
 from engine.errors import LaunchError
 from engine.families import (
+    deepseek,
     gemma,
     gemma4,
     glm,
@@ -26,17 +27,24 @@ from engine.families.keys import Keys
 from engine.parts.spec import ModelSpec
 
 ARCHITECTURES: dict[str, Callable[[Keys], ModelSpec]] = {
+    "DeepseekV2ForCausalLM": deepseek.deepseek_v2,
+    "DeepseekV32ForCausalLM": deepseek.deepseek_v32,
+    "DeepseekV3ForCausalLM": deepseek.deepseek_v3,
     "Gemma2ForCausalLM": gemma.gemma2,
     "Gemma3ForCausalLM": gemma.gemma3,
     "Gemma3ForConditionalGeneration": gemma.gemma3,
     "Gemma4ForCausalLM": gemma4.gemma4,
     "Gemma4ForConditionalGeneration": gemma4.gemma4,
     "Glm4MoeForCausalLM": glm.glm4_moe,
+    "Glm4MoeLiteForCausalLM": deepseek.glm4_moe_lite,
+    "GlmMoeDsaForCausalLM": deepseek.glm_moe_dsa,
     "GptOssForCausalLM": gpt_oss.gpt_oss,
     "GraniteForCausalLM": granite.granite,
     "GraniteMoeForCausalLM": granite.granite_moe,
     "GraniteMoeHybridForCausalLM": granite.granite_hybrid,
     "GraniteMoeSharedForCausalLM": granite.granite_moe,
+    "KimiK25ForConditionalGeneration": deepseek.deepseek_v3,
+    "Kimi_K25ForConditionalGeneration": deepseek.deepseek_v3,
     "LlamaForCausalLM": llama.llama,
     "MiniMaxM2ForCausalLM": mixtral.minimax_m2,
     "MistralForCausalLM": llama.mistral,

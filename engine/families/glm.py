@@ -22,7 +22,7 @@ def glm4_moe(keys: Keys) -> ModelSpec:
     def layer(at: str, is_dense: bool) -> Layer:
         part = replace(attention(keys, at, rope), qkv_bias=keys.flag("attention_bias"))
         part = with_qk_norms(keys, part) if keys.flag("use_qk_norm") else part
-        return part, feed_forward(keys, at, *([] if is_dense else _mixture(keys, f"{at}mlp.")))
+        return part, feed_forward(keys, at, *([] if is_dense else mixture(keys, f"{at}mlp.")))
 
     extra = prediction_prefixes(keys, keys.count("num_nextn_predict_layers", keys.count("num_mtp_layers", 1)))
     layers = [layer(at, index < dense) for index, at in enumerate(prefixes(keys))]
@@ -30,7 +30,7 @@ def glm4_moe(keys: Keys) -> ModelSpec:
     return replace(spec, prediction_layers={at: layer(at, False) for at in extra})
 
 
-def _mixture(keys: Keys, at: str) -> list[Body]:
+def mixture(keys: Keys, at: str) -> list[Body]:
     routed = grouped_experts(keys, at)
     shared = routed.size * keys.count("n_shared_experts", 1)
     return [routed, Mlp(f"{at}shared_experts.", routed.hidden, shared)] if shared else [routed]

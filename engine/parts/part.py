@@ -22,6 +22,19 @@ T = TypeVar("T")
 Axis = Literal["attention", "mlp"]  # which of a rank's two splits divides something
 
 
+class HeadRows(NamedTuple):
+    """Some of each head's rows of a tensor."""
+
+    of: int  # rows in a head
+    start: int
+    stop: int
+    transposed: bool = False  # each head's piece by itself
+
+    def taken_from(self, tensor: Tensor) -> Tensor:
+        pieces = tensor.unflatten(0, (-1, self.of))[:, self.start : self.stop]
+        return (pieces.mT if self.transposed else pieces).flatten(0, 1)
+
+
 @dataclass(frozen=True)
 class Weight:
     """One matrix or vector on a device: some tensors, each below the one before."""
@@ -33,6 +46,7 @@ class Weight:
     use: float = 1.0  # the share of tokens that are multiplied by it
     by_token: bool = False  # it has a row for each token of the vocabulary
     offset: float = 0.0  # added to a vector
+    by_head: HeadRows | None = None  # it is only these, for `linear_by_head`
 
     @property
     def is_matrix(self) -> bool:
@@ -40,7 +54,8 @@ class Weight:
 
     @property
     def numbers(self) -> int:
-        return sum(math.prod(shape) for _, shape in self.tensors)
+        stored, rows = sum(math.prod(shape) for _, shape in self.tensors), self.by_head
+        return stored // rows.of * (rows.stop - rows.start) if rows else stored
 
 
 def weight(name: str, *shape: int, axis: Axis | None = None) -> Weight:
@@ -83,6 +98,14 @@ def residual(width: int) -> Buffer:
     return Buffer("residual", width)
 
 
+class Scan(NamedTuple):
+    """Of a cache's numbers, those spent on every position to choose `top_k`. The rest are spent on the chosen alone."""
+
+    top_k: int
+    read: int
+    products: int
+
+
 class Cache(NamedTuple):
     """Numbers for each position, over all ranks."""
 
@@ -92,6 +115,7 @@ class Cache(NamedTuple):
     window: int = 0  # a token sees this many positions; 0 is all
     table: tuple[Rope, int] | None = None  # of rotations, for heads of this size
     replicated: bool = False  # each tensor-parallel rank stores and reads all of it
+    scan: Scan | None = None
     # These are not for each position.
     state: int = 0  # of a sequence's recurrent state, which tensor-parallel ranks divide
     whole_state: int = 0  # more of it, which each of them holds

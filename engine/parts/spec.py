@@ -7,6 +7,7 @@ from typing import Any
 
 from engine.identity import digest_of
 from engine.parts.attention import Attention
+from engine.parts.latent import LatentAttention
 from engine.parts.naming import EMBEDDING, HEAD, Fused, Naming, Shape
 from engine.parts.part import Norm, Part, Weight
 
@@ -45,8 +46,9 @@ class ModelSpec:
 
     @property
     def attention(self) -> Attention:
-        """The first layer's."""
-        return next(part for part in self.parts if isinstance(part, Attention))
+        """The first layer's, or the nearest ordinary one. Draft heads take their shape from it."""
+        first = next(part for part in self.parts if isinstance(part, Attention | LatentAttention))
+        return first if isinstance(first, Attention) else first.ordinary
 
     @property
     def embedding(self) -> Weight:

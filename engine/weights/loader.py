@@ -100,6 +100,7 @@ class Loader:
         for name, shape in each.tensors:
             is_tied = name == HEAD and self.config.tied_embeddings and HEAD not in self._tensors
             tensor = self._tensors.weight(EMBEDDING if is_tied else name, *shape)[split.own(shape[0])]
+            tensor = each.by_head.taken_from(tensor) if each.by_head else tensor
             extra = self._vocab_size - shape[0] if each.by_token else 0
             rows.append(torch.nn.functional.pad(tensor, (0, 0, 0, extra)) if extra else tensor)
         return rows

@@ -5,7 +5,7 @@ import pytest
 from baton.plan.cost import RankCosts
 from baton.plan.roofline import CARDS, estimate
 from baton.sim.layout import Batch
-from benchmarks.random_model import write_random_model
+from benchmarks.random_model import DEEPSEEK_V32, write_random_model
 from benchmarks.tiny_families import FAMILIES
 from engine.errors import LaunchError
 from engine.settings import Settings
@@ -59,6 +59,15 @@ def test_a_mixture_reads_only_the_experts_that_are_chosen(moe):
     assert seconds(model, rows=128) - launches == pytest.approx(2 * 30.2e9 / 3.35e12, rel=0.05)
 
 
+def test_each_rank_holds_the_whole_latent_and_past_the_top_k_only_the_indexer_grows(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(DEEPSEEK_V32))
+    one, eight = costs(tmp_path), costs(tmp_path, tp_size=8)
+    assert one.target.weight_bytes == pytest.approx(2 * 672e9, rel=0.002)
+    assert one.target.kv_bytes_per_token == eight.target.kv_bytes_per_token == 61 * 2 * (512 + 64 + 128)
+    indexer = 61 * (2 * 128 / 3.35e12 + 2 * 64 * 128 / 989e12)
+    assert seconds(one, start=104_000) - seconds(one, start=4000) == pytest.approx(100_000 * indexer)
+
+
 def test_ranks_divide_a_step_but_pay_for_their_collectives(moe):
     one, four = costs(), costs(tp_size=4)
     assert four.target.kv_bytes_per_token * 4 == one.target.kv_bytes_per_token
@@ -71,7 +80,7 @@ def test_ranks_divide_a_step_but_pay_for_their_collectives(moe):
         costs(tp_size=3)
 
 
-@pytest.mark.parametrize("name", ["granite 4 moe", "gpt-oss", "gemma4 edge", "gemma4 moe"])
+@pytest.mark.parametrize("name", ["granite 4 moe", "gpt-oss", "gemma4 edge", "gemma4 moe", "glm5"])
 def test_it_counts_the_matrices_and_pages_that_an_engine_holds(name, tmp_path):
     target = costs(write_random_model(tmp_path, FAMILIES[name])).target
     with running(tmp_path) as engine:

@@ -20,7 +20,7 @@ from tests.served import ALL_REMOTE, assert_all_pages_come_back, assert_same_bit
 
 JOBS = mixed_jobs(count=8, new_tokens=14)
 QUICK = {"granite 4 moe", "olmo3", "phi4 mini", "glm4 moe", "gpt-oss", "gemma2", "gemma4 edge", "gemma4 moe"}
-QUICK |= {"qwen3.5 moe", "nemotron 3"}
+QUICK |= {"qwen3.5 moe", "nemotron 3", "deepseek v3.2"}
 
 
 @pytest.fixture(params=[pytest.param(name, marks=[] if name in QUICK else pytest.mark.slow) for name in FAMILIES])

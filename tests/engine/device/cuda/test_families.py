@@ -12,7 +12,7 @@ PROMPT = [index * index % 251 for index in range(150 if ON_GPU else 26)]  # past
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", FAMILIES if THOROUGH else ["gpt-oss", "phi4 mini", "qwen3.5"])
+@pytest.mark.parametrize("name", FAMILIES if THOROUGH else ["gpt-oss", "phi4 mini", "qwen3.5", "deepseek v3.2"])
 def test_logprobs_are_the_references(name, tmp_path):
     folder, jobs = write_random_model(tmp_path, FAMILIES[name]), [(PROMPT, SamplingParams(1, score_from=1))]
     small = {"dtype": "float32", "max_running_requests": 1, "chunked_prefill_size": 32, "max_total_tokens": 512}
