@@ -48,8 +48,10 @@ class Limits:
     @property
     def rolling_per_row(self) -> int:
         """The most that a decoding row holds: a window, or a slot and a snapshot, and what its steps write."""
-        pages = self.pages_for(self.window + self.margin + self.slack + 2)
-        return min(pages + 1, self.pages_for(self.row_length)) if self.window else pages + 2
+        ahead = self.pages_for(self.margin + self.slack + 2)
+        if not self.window:
+            return 2 + ahead
+        return min(self.pages_for(self.window - 1) + 1 + ahead, self.pages_for(self.row_length))
 
     @property
     def chunk_pages(self) -> int:
@@ -174,8 +176,11 @@ def fit_limits(
     )
     share = memory // sharers
     fixed = footprint.without_pages(wanted, settings.speculation)
-    allowed = share if settings.cache.max_total_tokens else int(share * settings.cache.mem_fraction_static)
-    pages, rolling = _divide(int(share * settings.cache.mem_fraction_static) - fixed, wanted, footprint, settings)
+    allowed = int(share * settings.cache.mem_fraction_static)
+    budget = allowed - fixed
+    if tokens := settings.cache.max_total_tokens:  # they may pass the fraction, and rolling pages half of what is left
+        allowed, budget = share, max(budget, (share - fixed + tokens * footprint.per_page_token) // 2)
+    pages, rolling = _divide(budget, wanted, footprint, settings)
     wanted = replace(wanted, pages=pages, rolling_pages=rolling)
     if fixed + (cached := footprint.of_pages(wanted)) > allowed:
         raise LaunchError(

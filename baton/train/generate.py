@@ -99,4 +99,6 @@ def _room(engine: Engine) -> int:
     limits, seqs = engine.limits, engine.scheduler.seqs.values()
     spare_pages = limits.pages - sum(limits.pages_for(seq.limit + limits.slack) + 1 for seq in seqs)
     room = min(limits.rows - len(seqs), spare_pages // (limits.pages_for(limits.row_length) + 1))
+    if limits.rolling_pages:  # a row needs most before it decodes
+        room = min(room, limits.rolling_pages // (2 * limits.rolling_per_row) - len(seqs))
     return max(room, 0 if seqs else 1)

@@ -72,9 +72,8 @@ class KvReceiver:
             # Among equals, every decode rank sends one prefix to the same prefill worker, which may still have it.
             turn = int.from_bytes(transfer.seq.page_names(0, 1, self._cache.page_size)[0]) % len(usable)
             endpoint = min(usable[turn:] + usable[:turn], key=backlog.__getitem__)
-            self._fetches[transfer.id] = fetch = _Fetch(
-                transfer, transfer.first, endpoint, now, now, now, between_steps
-            )
+            fetch = _Fetch(transfer, transfer.first, endpoint, now, now, now, has_credit=between_steps)
+            self._fetches[transfer.id] = fetch
             request, end = transfer.seq.request, transfer.end * self._cache.page_size
             tokens, credit = transfer.seq.tokens[: end + 1], self._credit(fetch)
             log.debug("request %r: fetching %d pages from %s", request.id, len(transfer.pages), endpoint)

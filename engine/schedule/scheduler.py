@@ -16,7 +16,8 @@ from engine.schedule.draft_length import DraftLength
 from engine.schedule.gathering import is_worth_waiting
 from engine.schedule.plan import Binding, Mapping, Masks, Outcome, Plan, Result, Work
 from engine.schedule.prefix_cache import PrefixCache
-from engine.schedule.rolling_cache import RollingCache
+from engine.schedule.rolling_pages import RollingPages
+from engine.schedule.rolling_prefix_cache import RollingPrefixCache
 from engine.schedule.sequence import BlockTable, OnStart, Sequence
 
 log = logging.getLogger(__name__)
@@ -41,7 +42,7 @@ class Scheduler:
         assert limits.pages_for(limits.row_length) <= limits.pages, "the oldest request must fit alone"
         assert not 0 < limits.rolling_pages < limits.rolling_per_row, "the oldest request must fit alone"
         self.limits = limits
-        self.cache = PrefixCache(limits)
+        self.cache = RollingPrefixCache(limits) if limits.rolling_pages else PrefixCache(limits)
         self._rolling = self.cache.rolling
         self.seqs: dict[str, Sequence] = {}
         self.waiting: list[Sequence] = []  # oldest first
@@ -183,13 +184,13 @@ class Scheduler:
             else:
                 return
 
-    def _unblock(self, rolling: RollingCache) -> None:
+    def _unblock(self, rolling: RollingPages) -> None:
         """Leave no row waiting for rolling pages that will not come."""
         while (stranded := self.cache.stranded()) or rolling.room < 0:
-            if stranded:
-                stranded.seq.vain_waits += 1
-                self._requeue(stranded)
-            else:
+            for table in stranded:  # all at once, or each would wait for the others' promises
+                table.seq.vain_waits += 1
+                self._requeue(table)
+            if not stranded:
                 self._retract(self.running[-1])
             self._admit()
 
@@ -252,7 +253,7 @@ class Scheduler:
         table.pages += self.cache.pool.allocate(missing)
         return True
 
-    def _roll(self, rolling: RollingCache, table: BlockTable, reach: int) -> bool:
+    def _roll(self, rolling: RollingPages, table: BlockTable, reach: int) -> bool:
         """The same for rolling pages."""
         if missing := rolling.lacks(table, reach):
             while missing > rolling.room:

@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter, deque
+from dataclasses import replace
 
 import pytest
 
@@ -343,3 +344,43 @@ def test_a_long_prompt_leaves_the_device_in_few_copies(monkeypatch):
     site.drain()
     assert site.replies["a"] == expected_reply(prompt, params, 300) and reads == [16] * 16
     assert sum(isinstance(each, wire.Pages) and each.count == 1 for each in site.sent) == 256
+
+
+ROLLING = {"window": replace(LIMITS, rolling_pages=40, window=7), "recurrent": replace(LIMITS, rolling_pages=20)}
+
+
+@pytest.mark.parametrize(("kind", "needed"), [("window", 2), ("recurrent", 1)])
+def test_only_the_rolling_pages_at_a_transfers_end_cross_in_either_direction(kind, needed):
+    site = Site(ROLLING[kind])
+    page, rolling = site.decode.page_bytes, needed * site.decode.rolling_page_bytes
+    site.submit("first", PROMPT[:19], SamplingParams(max_new_tokens=18))
+    site.drain()
+    assert site.receiver.counters.pop("kv_transfer_bytes") == 4 * page + rolling
+    site.submit("second", second := PROMPT[:19] + site.replies["first"].ids + PROMPT[:14], PARAMS)
+    site.drain()
+    assert site.replies["second"] == expected_reply(second, PARAMS, CONTEXT)
+    assert site.replies["second"].stats.cached_tokens == 36
+    assert site.receiver.counters["kv_lent_bytes"] == 5 * page + rolling
+    assert site.receiver.counters["kv_transfer_bytes"] == 3 * page + rolling
+
+
+@pytest.mark.parametrize("kind", ROLLING)
+def test_a_burst_fetches_its_system_prompt_once_and_later_requests_find_it(kind):
+    site, prompts = Site(ROLLING[kind]), [PROMPT[:24] + [token] * 15 for token in range(4)]
+    for wave in (prompts[:3], prompts[3:]):
+        for prompt in wave:
+            site.submit(str(prompt), prompt, PARAMS)
+        site.drain()
+    assert all(site.replies[str(prompt)] == expected_reply(prompt, PARAMS, CONTEXT) for prompt in prompts)
+    assert [fetch.first for fetch in fetches(site)] == [0, 6, 6, 6, 6]
+    assert site.prefills["p0"].scheduler.counters["prefill_tokens"] == 24 + 4 * 12
+
+
+@pytest.mark.parametrize("kind", ROLLING)
+def test_a_transfer_that_breaks_before_its_rolling_pages_is_made_again(kind):
+    site = Site(ROLLING[kind], prefills=2)
+    site.submit("a", PROMPT, PARAMS)
+    site.run_until(lambda: site.receiver.counters["kv_transfer_bytes"])
+    site.frozen.add(next(name for name, engine in site.prefills.items() if engine.scheduler.seqs))
+    site.run_until(lambda: site.replies["a"].finish)
+    assert site.replies["a"] == EXPECTED and [fetch.first for fetch in fetches(site)[:2]] == [0, 0]

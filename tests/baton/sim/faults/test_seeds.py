@@ -19,7 +19,7 @@ from disagg.weights.steps import Silence, Step
 from disagg.workers.session import Session
 from engine.loop import Loop
 from engine.schedule.prefix_cache import PrefixCache
-from engine.schedule.rolling_cache import RollingCache
+from engine.schedule.rolling_pages import RollingPages
 from engine.schedule.scheduler import Scheduler
 
 SEEDS = 300
@@ -58,29 +58,21 @@ BUGS = {
         *(Scheduler._decode, " + sum(in_flight)", ""),
         "writes past the pages",
     ),
-    "a window is freed a position too soon": (
-        *(RollingCache._oldest, "position + 1 - self._window", "position + 2 - self._window"),
+    "a window is freed a page too soon": (
+        *(RollingPages.trim, "- self._depth", "- self._depth + bool(self._window)"),
         "row",
     ),
     "rolling pages are never freed": (
-        *(RollingCache.trim, "< oldest", "< 0"),
-        "",
-    ),
-    "a row goes on without the rolling pages that it needs": (
-        *(RollingCache.resume, "return False", "continue"),
-        "never given",
+        *(RollingPages.trim, "< oldest", "< 0"),
+        "lie behind",
     ),
     "a boundary that drafts may pass has no entry": (
         *(Scheduler._decode, "table, latest_start + length)", "table, latest_start + 1)"),
         "never given",
     ),
-    "a snapshot that straddles an update is named": (
-        *(RollingCache.seal, "[] if table.mixed else ", ""),
-        "not what its name says",
-    ),
     "a transfer leaves its rolling pages unwritten": (
         *(Payloads.write, "if table and", "if False and"),
-        "",
+        "not its",
     ),
     "a recurrence starts from its slot and not from the snapshot": (
         *(Scheduler._map, "work.start or 0", "0"),

@@ -9,17 +9,19 @@ from engine.limits import Limits
 from engine.schedule.plan import Mapping
 from engine.schedule.sequence import BlockTable
 
-SNAPSHOT_TOKENS = 2048  # between the snapshots that nobody has asked for, which bound what a first branch repeats
+# Stops that nobody has asked for bound what a first branch repeats. They are this far apart, or so many windows.
+STOP_TOKENS, _STOP_WINDOWS = 2048, 8
 
 
-class RollingCache:
+class RollingPages:
     def __init__(self, limits: Limits) -> None:
         self.pool = PagePool(limits.rolling_pages)
         # Block tables that do not decode yet, and how many pages each can count on. They cannot take any from a
         # younger row, as a decoding one does, because that row is planned before them.
         self.quotas: dict[BlockTable, int] = {}
         self._limits, self._page_size, self._window = limits, limits.page_size, limits.window
-        self._period = limits.pages_for(SNAPSHOT_TOKENS)
+        self._depth = limits.pages_for(limits.window - 1) if limits.window else 1
+        self._period = limits.pages_for(max(STOP_TOKENS, _STOP_WINDOWS * limits.window))
 
     @property
     def room(self) -> int:
@@ -28,28 +30,27 @@ class RollingCache:
 
     def needed(self, pages: int) -> range:
         """The places in the chain of those that it takes to go on after so many KV pages."""
-        return range(self._oldest(pages * self._page_size), pages)
+        return range(max(0, pages - self._depth), pages)
 
     def longest_hit(self, names: list[bytes]) -> int:
         """The most leading pages after which a sequence can go on."""
-        longest = after_gap = 0
-        for index, name in enumerate(names):
-            if self.pool.named(name) is None:
-                after_gap = index + 1
-            if after_gap <= self.needed(index + 1).start:
-                longest = index + 1
-        return longest
+        pages = len(names)
+        while True:
+            gaps = (index for index in reversed(self.needed(pages)) if self.pool.named(names[index]) is None)
+            if (gap := next(gaps, None)) is None:
+                return pages
+            pages = gap
 
     def has_room_for(self, names: list[bytes], pages: int, spare: int) -> bool:
         """For a sequence of so many KV pages that goes on after `names`. Any but the oldest needs some to `spare`."""
         found = [self.pool.named(names[index]) for index in self.needed(len(names))]
-        wanted = self._quota(pages) + self._limits.recurrent
+        wanted = self._quota(len(names), pages) + self._limits.recurrent
         if spare and self._window:  # or admissions would leave no room to compute whole chunks
             wanted = max(wanted, len(found) + min(pages - len(names), self._limits.chunk_pages))
         return wanted - sum(map(self.pool.holders.__contains__, found)) + spare <= self.room
 
     def admit(self, table: BlockTable, sealed: int) -> None:
-        self.quotas[table] = self._quota(len(table.pages))
+        self.quotas[table] = self._quota(sealed, len(table.pages))
         resumed = self.resume(table, sealed)
         assert resumed
         if self._limits.recurrent:
@@ -82,7 +83,7 @@ class RollingCache:
 
     def prefill(self, table: BlockTable, end: int) -> int:
         """Take the pages that a chunk writes. Gives its end, which is earlier if they run out."""
-        places = [index for index in self._ahead(table, end) if self._window or self._is_worth_a_snapshot(table, index)]
+        places = [index for index in self._ahead(table, end) if self._window or self._serves_a_stop(table, index)]
         if (allowed := self._allowance(table)) < len(places):
             end = places[allowed] * self._page_size + (0 if self._window else self._page_size - 1)
         self._take(table, places[:allowed], end)
@@ -99,32 +100,29 @@ class RollingCache:
         start, table.rolling_mapped = table.rolling_mapped, table.rolling_end
         return Mapping(table.row, start, [table.rolling.get(index, -1) for index in range(start, table.rolling_end)])
 
-    def seal(self, table: BlockTable, index: int) -> None:
-        if index in table.rolling:
+    def seal(self, table: BlockTable, places: range) -> None:
+        for index in filter(table.rolling.__contains__, places):
             names = [] if table.mixed else table.seq.page_names(index, index + 1, self._page_size)
             self.pool.seal(table.rolling[index], *names)
 
     def trim(self, table: BlockTable, position: int) -> None:
-        """Let go of what no step from `position` on will read. The step in flight begins no earlier."""
-        oldest = self._oldest(position)
+        """Let go of what is not needed at the last boundary up to `position`. The step in flight begins no earlier."""
+        oldest = position // self._page_size - self._depth
         while table.rolling and (index := next(iter(table.rolling))) < oldest:
             page = table.rolling.pop(index)
-            if any(index in self.needed(stop) for stop in table.stops):
+            if self._serves_a_stop(table, index):
                 self.pool.release([page])
-            else:
-                self.pool.demote(page, keep=bool(self._window) or (index + 1) % self._period == 0)
+            else:  # a reply's passing snapshots would soon have touched all of the pool's memory
+                self.pool.demote(page, keep=bool(self._window))
 
     def release(self, table: BlockTable) -> None:
         self.quotas.pop(table, None)
         self.pool.release([*table.rolling.values(), *([table.slot] if self._limits.recurrent else [])])
 
-    def _oldest(self, position: int) -> int:
-        return max(0, (position + 1 - self._window if self._window else position - self._page_size) // self._page_size)
-
-    def _quota(self, pages: int) -> int:
+    def _quota(self, sealed: int, pages: int) -> int:
         """Enough to go on from one place while a transfer brings the next."""
         enough = 2 * self._limits.pages_for(self._window) + 2
-        return min(enough, pages, self.pool.total - self._limits.recurrent)
+        return min(enough, pages - self.needed(sealed).start, self.pool.total - self._limits.recurrent)
 
     def _owed(self, table: BlockTable) -> int:
         return max(0, self.quotas[table] - len(table.rolling))
@@ -136,8 +134,9 @@ class RollingCache:
         """The places, new to the block table, that the positions below `reach` write to."""
         return range(table.rolling_end, self._limits.pages_for(reach) if self._window else reach // self._page_size)
 
-    def _is_worth_a_snapshot(self, table: BlockTable, index: int) -> bool:
-        return index + 1 in table.stops or (index + 1) % self._period == 0
+    def _serves_a_stop(self, table: BlockTable, index: int) -> bool:
+        regular = (index // self._period + 1) * self._period
+        return any(index < stop <= index + self._depth for stop in (regular, *table.stops))
 
     def _take(self, table: BlockTable, places: list[int], reach: int) -> None:
         table.rolling.update(zip(places, self.pool.allocate(len(places)), strict=True))
