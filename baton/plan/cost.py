@@ -32,6 +32,18 @@ class Window(Part, frozen=True):
     pair_share: Annotated[float, Meta(ge=0, le=1)] | None = None  # of the arithmetic, if that differs
 
 
+class Rolling(Part, frozen=True):
+    """What goes into rolling pages: the windowed layers' share of `kv_bytes_per_token`, or recurrent state."""
+
+    bytes_per_token: Bytes = 0
+    state_bytes: Bytes = 0
+    bytes_per_draft: Bytes = 0
+    per_row: Seconds = 0.0  # to read and write a state
+
+    def page_bytes(self, page_size: int) -> int:
+        return self.bytes_per_token * page_size + self.state_bytes
+
+
 class Size(NamedTuple):
     """All that the time of a pass through a network depends on."""
 
@@ -40,6 +52,7 @@ class Size(NamedTuple):
     outputs: int
     positions: float  # whose KV is read
     pairs: float  # of a token and a position that it attends to
+    rows: int = 0
 
 
 class Network(Part, frozen=True):
@@ -53,8 +66,11 @@ class Network(Part, frozen=True):
     per_pair: Seconds
     by_pooled_tokens: Curve = []
     window: Window | None = None
+    rolling: Rolling = Rolling()
 
     def __post_init__(self) -> None:
+        if self.rolling.bytes_per_token > (self.kv_bytes_per_token if self.window else 0):
+            raise ValueError("`rolling.bytes_per_token` needs a `window`, and is a part of `kv_bytes_per_token`")
         for name in ("by_tokens", "by_outputs", "by_pooled_tokens"):
             counts = [count for count, _ in getattr(self, name)]
             if counts != sorted(set(counts)):
@@ -67,6 +83,7 @@ class Network(Part, frozen=True):
             + interpolate(self.by_outputs, size.outputs)
             + self.per_position * size.positions
             + self.per_pair * size.pairs
+            + self.rolling.per_row * size.rows
         )
 
 
@@ -141,7 +158,7 @@ def interpolate(curve: Curve, count: float) -> float:
 
 def forward_size(batch: Batch, window: Window | None) -> Size:
     attention = _attention(batch.starts, batch.lengths, window)
-    return Size(sum(batch.lengths), batch.pooled_tokens, batch.outputs, *attention)
+    return Size(sum(batch.lengths), batch.pooled_tokens, batch.outputs, *attention, len(batch.lengths))
 
 
 def draft_sizes(batch: Batch, window: Window | None) -> Iterator[Size]:

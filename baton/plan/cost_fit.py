@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
 import numpy as np
+from msgspec.structs import replace
 
-from baton.plan.cost import Curve, Network, Size, Window
+from baton.plan.cost import Curve, Network, Rolling, Size, Window
 
 _SHORTEST_SECONDS = 1e-5  # below this a time is noise, and must not outweigh the others
+_NONE = Rolling()
 
 
 def fit_linear(amounts: Sequence[Sequence[float]], seconds: Sequence[float]) -> list[float]:
@@ -25,20 +27,27 @@ def fit_linear(amounts: Sequence[Sequence[float]], seconds: Sequence[float]) -> 
 
 
 def fit_network(
-    passes: Sequence[Sequence[Size]], seconds: Sequence[float], weight_bytes: int, kv_bytes: int, window: Window | None
+    passes: Sequence[Sequence[Size]],
+    seconds: Sequence[float],
+    weight_bytes: int,
+    kv_bytes: int,
+    window: Window | None,
+    rolling: Rolling = _NONE,
 ) -> Network:
     """Each of `seconds` is the time of some `passes` together. The prices are slopes, so the curves never fall."""
     token_knots = _knots(max(size.tokens for sizes in passes for size in sizes), 2)
     output_knots = _knots(max(size.outputs for sizes in passes for size in sizes), 4)
 
     def amounts(size: Size) -> list[float]:
-        return [*_pieces(token_knots, size.tokens), *_pieces(output_knots, size.outputs), size.positions, size.pairs]
+        pieces = *_pieces(token_knots, size.tokens), *_pieces(output_knots, size.outputs)
+        return [*pieces, size.positions, size.pairs, size.rows if rolling.state_bytes else 0]
 
-    *slopes, per_position, per_pair = fit_linear(
+    *slopes, per_position, per_pair, per_row = fit_linear(
         [np.sum([*map(amounts, each)], 0).tolist() for each in passes], seconds
     )
     by_tokens, by_outputs = _curve(token_knots, slopes), _curve(output_knots, slopes[len(token_knots) :])
-    return Network(weight_bytes, kv_bytes, by_tokens, by_outputs, per_position, per_pair, window=window)
+    rolling = replace(rolling, per_row=per_row)
+    return Network(weight_bytes, kv_bytes, by_tokens, by_outputs, per_position, per_pair, [], window, rolling)
 
 
 def _knots(most: int, factor: int) -> list[int]:

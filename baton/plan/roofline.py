@@ -5,12 +5,13 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-from baton.plan.cost import VERSION, CostModel, Curve, Host, Network, Transfer, Window
+from baton.plan.cost import VERSION, CostModel, Curve, Host, Network, Rolling, Transfer, Window
 from baton.sim.layout import RouterCosts
 from engine.errors import LaunchError
 from engine.families.config import load_config
 from engine.families.published import KNOWN_SHAPES, known_shape
 from engine.limits import step_token_bytes
+from engine.parts.cache_layout import STATE_BYTES, CacheLayout, cache_layout
 from engine.parts.feed_forward import FeedForward
 from engine.parts.mlp import Mlp
 from engine.parts.part import Axis
@@ -42,6 +43,7 @@ CARDS = {
 # Assumed.
 _LAYER_SECONDS = 25e-6  # to start a layer's kernels from a graph
 _COLLECTIVE_SECONDS = 10e-6
+_STATE_PRODUCTS = 3 * 16  # for each number and token: three, in float32, which has a sixteenth of the published rate
 _COPY_BYTES_PER_SECOND = 5e9
 
 # Rounded from CPU times on an Ice Lake Xeon at 2.6 GHz.
@@ -117,8 +119,15 @@ def window_of(config: ModelSpec) -> Window | None:
         products = sum(each.products for each in scans) / sum(each.products for each in caches)
         return Window(scans[0].top_k, 1 - reads, 1 - products)
     windowed = [each for each in caches if each.window]
+    if not windowed:
+        return None
     share = sum(each.read for each in windowed) / sum(each.read for each in caches)
-    return Window(windowed[0].window, share) if windowed else None
+    return Window(max(each.window for each in windowed), share)
+
+
+def rolling_of(layout: CacheLayout, number_bytes: int, per_row: float = 0.0) -> Rolling:
+    state, per_draft = STATE_BYTES * layout.state, STATE_BYTES * layout.row_numbers
+    return Rolling(number_bytes * layout.window_width, state, per_draft, per_row)
 
 
 def _drafter(roof: "_Roof", target: ModelSpec, settings: Settings) -> Network | None:
@@ -166,15 +175,21 @@ class _Roof:
 
         head, caches = config.head.numbers, [part.cache for part in config.parts]
         held = sum(sum(each.values()) for each in numbers.values()) + head * (2 - config.tied_embeddings)
+        layout = cache_layout(config, attention_ranks)
+        per_token = layout.state * _STATE_PRODUCTS * self._multiply
+        per_row = 2 * layout.state * STATE_BYTES / self._number_bytes * self._read
         return Network(
             weight_bytes=int(self._number_bytes * held),
             kv_bytes_per_token=self._number_bytes * config.rank_page_width(attention_ranks),
-            by_tokens=_curve(lambda tokens: seconds("attention", tokens) + config.depth * _LAYER_SECONDS),
+            by_tokens=_curve(
+                lambda tokens: seconds("attention", tokens) + tokens * per_token + config.depth * _LAYER_SECONDS
+            ),
             by_pooled_tokens=_curve(lambda tokens: seconds("mlp", tokens)),
             by_outputs=_curve(lambda outputs: self._product(head, head * outputs)),
             per_position=sum(each.read / each.sharers(attention_ranks) for each in caches) * self._read,
             per_pair=sum(each.products for each in caches) / attention_ranks * self._multiply,
             window=window_of(config),
+            rolling=rolling_of(layout, self._number_bytes, per_row),
         )
 
     def _product(self, numbers: float, products: float) -> float:

@@ -42,11 +42,13 @@ class Scenario:
             workers.insert(0, self._workers(prefill_worker(settings), fleet.prefill_workers))
         target, *drafter = _networks(costs, settings)
         heads_split = 1 if settings.parallel.pools_tokens else settings.parallel.tp_size
-        token_bytes = target.kv_bytes_per_token * heads_split + sum(each.kv_bytes_per_token for each in drafter)
+        token_bytes = (target.kv_bytes_per_token - target.rolling.bytes_per_token) * heads_split
+        token_bytes += sum(each.kv_bytes_per_token for each in drafter)
         return Layout(
             workers=tuple(workers),
             settings=settings,
             page_bytes=max(1, token_bytes * settings.cache.page_size),
+            rolling_page_bytes=target.rolling.page_bytes(settings.cache.page_size) * heads_split,
             router=costs.router,
             acceptance=self.draft_acceptance,
             vocab_size=costs.vocab_size,
@@ -95,12 +97,16 @@ def _limits(costs: CostModel, settings: Settings) -> Limits:
     weights = sum(each.weight_bytes for each in networks)
     if device == "cpu":  # a host's workers map one copy
         weights //= weight_sharers(settings.parallel)
+    rolling, window = costs.target.rolling, costs.target.window
     footprint = Footprint(
         weights=weights,
-        per_page_token=max(1, sum(each.kv_bytes_per_token for each in networks)),
+        per_page_token=sum(each.kv_bytes_per_token for each in networks) - rolling.bytes_per_token,
         per_step_token=costs.activation_bytes_per_token,
         per_output=output_bytes(costs.vocab_size, speculation, on_gpu=on_gpu),
         on_gpu=on_gpu,
+        per_rolling_page=rolling.page_bytes(settings.cache.page_size),
+        window=window.positions if window and rolling.bytes_per_token else 0,
+        per_draft=rolling.bytes_per_draft,
     )
     drafts = (speculation.draft_steps or costs.most_drafts) if speculation.speculative_algorithm else 0
     try:

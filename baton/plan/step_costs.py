@@ -3,7 +3,7 @@
 import random
 import time
 from collections.abc import Callable, Sequence
-from itertools import pairwise
+from itertools import cycle, pairwise
 from statistics import fmean, median
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ import torch
 
 from baton.plan.cost import Host, Network, draft_sizes, forward_size
 from baton.plan.cost_fit import fit_linear, fit_network
-from baton.plan.roofline import window_of
+from baton.plan.roofline import rolling_of, window_of
 from baton.sim.layout import Batch
 from disagg import wire
 from engine.assemble import Engine
@@ -96,13 +96,15 @@ def time_shapes(
 def fit_target(engine: Engine, timings: list[Timing], weight_bytes: int) -> Network:
     fitted, window = [each for each in timings if each.shape.fitted], window_of(engine.config)
     passes = [[forward_size(each.shape.batch, window)] for each in fitted]
-    return fit_network(passes, [each.forward for each in fitted], weight_bytes, _kv_bytes(engine), window)
+    rolling = rolling_of(engine.executor.space.layout, engine.device.dtype.itemsize)
+    return fit_network(passes, [each.forward for each in fitted], weight_bytes, _kv_bytes(engine), window, rolling)
 
 
 def fit_drafter(engine: Engine, timings: list[Timing], weight_bytes: int) -> Network:
     fitted = [each for each in timings if each.shape.fitted]
     passes = [list(draft_sizes(each.shape.batch, None)) for each in fitted]
-    kv_bytes = engine.executor.page_bytes // engine.limits.page_size - _kv_bytes(engine)
+    layout = engine.executor.space.layout
+    kv_bytes = (layout.page_width + layout.window_width) * engine.device.dtype.itemsize - _kv_bytes(engine)
     return fit_network(passes, [each.draft for each in fitted], weight_bytes, kv_bytes, None)
 
 
@@ -149,11 +151,19 @@ def _fill_pool(engine: Engine) -> None:
 def _time_step(engine: Engine, batch: Batch, rng: random.Random, one_thread: bool) -> tuple[float, float]:
     plan, limits = Plan(draft_steps=batch.draft_steps), engine.limits
     free, outputs = rng.sample(range(limits.pages), limits.pages), batch.outputs // len(batch.starts)
+    rolling = cycle(rng.sample(range(limits.rolling_pages), limits.rolling_pages))
     for row, (start, length) in enumerate(zip(batch.starts, batch.lengths, strict=True)):
+        start -= start % limits.page_size if limits.recurrent else 0  # where a snapshot can be
         tokens = rng.choices(range(engine.config.vocab_size), k=start + length)
-        plan.bindings.append(Binding(row, tokens, len(tokens), SamplingParams(temperature=0)))
+        state = (next(rolling), start) if limits.recurrent else None
+        plan.bindings.append(Binding(row, tokens, len(tokens), SamplingParams(temperature=0), state))
         pages = [free.pop() for _ in range(limits.pages_for(len(tokens) + limits.slack + 1))]
         plan.mappings.append(Mapping(row, 0, pages))
+        if limits.window:
+            plan.rolling_mappings.append(Mapping(row, 0, [next(rolling) for _ in pages]))
+        elif state:  # the slot stands in for the snapshot, and none is taken
+            entries = [state[0] if index < start // limits.page_size else -1 for index in range(len(pages))]
+            plan.rolling_mappings.append(Mapping(row, 0, entries))
         plan.work.append(Work(row, start, length, outputs, samples=outputs > 0))
     before = _device_cpu_seconds()
     step = engine.executor.launch(plan, after_pause=True)

@@ -21,17 +21,21 @@ _PATIENCE_MILLISECONDS = 30_000
 
 def time_transfer(engine: Engine) -> Transfer:
     executor = engine.executor
-    pages = range(min(engine.limits.pages, max(1, MESSAGE_BYTES // executor.page_bytes)))
+    limits, rolling = engine.limits, executor.rolling_page_bytes > executor.page_bytes  # the larger kind
+    size, total = (
+        (executor.rolling_page_bytes, limits.rolling_pages) if rolling else (executor.page_bytes, limits.pages)
+    )
+    pages = range(min(total, max(1, MESSAGE_BYTES // size)))
 
     def copy_out_and_in() -> None:
-        executor.write_pages(pages, executor.read_pages(pages))
+        executor.write_pages(pages, executor.read_pages(pages, rolling), rolling)
         executor.wait_until_idle()
 
     out_and_in = _best_seconds(copy_out_and_in)
     with socket_folder() as folder:
         local, latency = _time_link(f"ipc://{folder}/kv")
     encrypted, _ = _time_link("tcp://127.0.0.1:*")
-    return Transfer(2 * len(pages) * executor.page_bytes / out_and_in, local, encrypted, latency)
+    return Transfer(2 * len(pages) * size / out_and_in, local, encrypted, latency)
 
 
 def _time_link(endpoint: str) -> tuple[float, float]:

@@ -21,7 +21,7 @@ def test_attention_is_counted_as_token_by_token(window):
     pairs = sum((1 - share) * (at + 1) + share * min(at + 1, reach) for row in rows for at in row)
     seen = [{key for at in row for key in range(max(0, at + 1 - reach), at + 1)} for row in rows]
     positions = sum((1 - share) * row.stop + share * len(keys) for row, keys in zip(rows, seen, strict=True))
-    assert forward_size(Batch(starts, lengths, 0, 5, 0, 50), window) == Size(50, 50, 5, positions, pairs)
+    assert forward_size(Batch(starts, lengths, 0, 5, 0, 50), window) == Size(50, 50, 5, positions, pairs, 5)
 
 
 def test_a_drafter_keeps_up_even_with_no_drafts_and_makes_a_pass_for_each():

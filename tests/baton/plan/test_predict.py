@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from baton.bench.load.generate import make_requests
 from baton.bench.load.results import Targets
-from baton.plan.cost import CostModel, Host, Network, Transfer
+from baton.plan.cost import CostModel, Host, Network, Rolling, Transfer, Window
 from baton.plan.predict import predict
 from baton.plan.recommend import Candidate, Search
 from baton.plan.scenario import Scenario
@@ -149,3 +149,17 @@ def test_a_large_budget_is_searched_without_trying_every_split():
 def test_a_model_that_fits_nowhere_is_refused():
     with pytest.raises(LaunchError, match="not enough memory"):
         best_of(scenario({}, replace(COSTS, memory_bytes=1000)))
+
+
+@pytest.mark.parametrize(
+    ("rolling", "sent"),
+    [(Rolling(bytes_per_token=750), 31 * 4000 + 2 * 12_000), (Rolling(state_bytes=64_000), 31 * 16_000 + 64_000)],
+    ids=["window", "recurrent"],
+)
+def test_of_rolling_pages_only_the_last_cross_the_link_and_they_share_the_memory(rolling, sent):
+    window = Window(32, 0.75) if rolling.bytes_per_token else None
+    costs = replace(COSTS, target=replace(COSTS.target, window=window, rolling=rolling))
+    found = predict(scenario({"input_tokens": 510}, costs, prefill_workers=1))
+    assert found.counters["kv_transfer_bytes"] == pytest.approx(sent, rel=0.002)
+    with_rolling, without = (scenario({}, each).layout().workers[0].limits for each in (costs, COSTS))
+    assert with_rolling.rolling_pages and (with_rolling.pages > without.pages) == bool(window)

@@ -88,3 +88,12 @@ def test_it_counts_the_matrices_and_pages_that_an_engine_holds(name, tmp_path):
         assert target.weight_bytes == sum(2 * each.outputs * each.inputs * (1 + each.gated) for each in matrices)
         both = engine.executor.page_bytes + engine.executor.rolling_page_bytes
         assert target.kv_bytes_per_token * engine.limits.page_size == both
+
+
+def test_a_hybrid_pays_for_each_rows_state_however_long_the_row_is(tmp_path):
+    model = costs(write_random_model(tmp_path, FAMILIES["qwen3.5"]))
+    with running(tmp_path) as engine:
+        assert model.target.rolling.state_bytes == engine.executor.rolling_page_bytes > 0
+        assert model.target.kv_bytes_per_token * engine.limits.page_size == engine.executor.page_bytes
+    assert model.target.rolling.per_row == pytest.approx(2 * model.target.rolling.state_bytes / 3.35e12)
+    assert seconds(model, rows=2, length=8) > seconds(model, rows=1, length=16) + model.target.rolling.per_row / 2
