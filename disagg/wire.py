@@ -106,6 +106,9 @@ class Stats(Struct):
     pages_cached: int = 0
     pages_total: int = 0
     counters: dict[str, float] = {}
+    rolling_pages_in_use: int = 0
+    rolling_pages_cached: int = 0
+    rolling_pages_total: int = 0
 
 
 class Register(Message):

@@ -53,6 +53,10 @@ def size_rank(
     device.reserve(footprint.without_pages(limits, settings.speculation) + footprint.of_pages(limits))
     if not settings.model.context_length and limits.context_length < config.max_positions:
         log.warning("context length is %d, what the KV pool holds", limits.context_length)
+    if limits.rolling_pages:
+        held = "recurrent states and snapshots" if limits.recurrent else "pages of sliding windows"
+        size = limits.rolling_pages * footprint.per_rolling_page / 2**20
+        log.info("beside the KV pool, %d %s take up to %.1f MiB", limits.rolling_pages, held, size)
     if sharding.pools_tokens:
         limits = replace(limits, pooled_rank=sharding.mlp.rank, pooled_ranks=sharding.mlp.ranks)
     return limits

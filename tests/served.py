@@ -54,7 +54,9 @@ def _packed(values, dtype):
 
 
 def assert_all_pages_come_back(fleet):
-    fleet.wait_until(lambda: not any(worker["pages_in_use"] for worker in fleet.workers()))
+    fleet.wait_until(
+        lambda: not any(worker["pages_in_use"] + worker["rolling_pages_in_use"] for worker in fleet.workers())
+    )
 
 
 def as_flags(settings):

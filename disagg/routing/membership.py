@@ -31,6 +31,9 @@ class WorkerStatus(Struct):
     pages_in_use: int
     pages_cached: int
     pages_total: int
+    rolling_pages_in_use: int
+    rolling_pages_cached: int
+    rolling_pages_total: int
     weight_version: str
     device: str
     progress: float

@@ -160,4 +160,6 @@ def _arrival(record: Record) -> int:
 
 def _is_full(member: Member) -> bool:
     stats = member.stats
-    return stats.queued > 0 and stats.pages_in_use > _FULL_POOL * stats.pages_total
+    # Admission keeps a rolling page to spare for each row, and a pool of snapshots is small.
+    lacks_rolling = 0 < _FULL_POOL * stats.rolling_pages_total < stats.rolling_pages_in_use + 2 * stats.running
+    return stats.queued > 0 and (stats.pages_in_use > _FULL_POOL * stats.pages_total or lacks_rolling)

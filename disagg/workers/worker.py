@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Protocol
 
@@ -158,10 +159,9 @@ class Worker:
             self.session.report(wire.Report(self.session.number, stats, progress, outputs, applied, observations), now)
 
     def _stats(self) -> wire.Stats:
-        scheduler, executor, pool = self._scheduler, self.engine.executor, self._scheduler.cache.pool
+        scheduler, executor = self._scheduler, self.engine.executor
         counters: dict[str, float] = {**scheduler.counters, **executor.counters, **self.links.counters}
         counters |= self.engine.loop.counters
         counters["device_idle_seconds"] = executor.idle_seconds
-        return wire.Stats(
-            len(scheduler.running), len(scheduler.waiting), pool.in_use, pool.cached, pool.total, counters
-        )
+        pages, *rolling = [(pool.in_use, pool.cached, pool.total) for pool in scheduler.cache.pools]
+        return wire.Stats(len(scheduler.running), len(scheduler.waiting), *pages, counters, *chain(*rolling))

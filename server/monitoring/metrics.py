@@ -36,6 +36,12 @@ _RANK_GAUGES = {
     "pages_in_use": ("baton_kv_pages_in_use", "KV pages that requests hold."),
     "pages_cached": ("baton_kv_pages_cached", "KV pages kept only for reuse."),
     "pages_total": ("baton_kv_pages_capacity", "KV pages in a rank's pool."),
+    "rolling_pages_in_use": (
+        "baton_rolling_pages_in_use",
+        "Pages of windows, or recurrent states, that requests hold.",
+    ),
+    "rolling_pages_cached": ("baton_rolling_pages_cached", "Pages of windows, or snapshots, kept only for reuse."),
+    "rolling_pages_total": ("baton_rolling_pages_capacity", "Rolling pages in a rank's pool; 0 if the model has none."),
 }
 RANK_COUNTERS = {
     "prompt_tokens": "Prompt tokens of the requests that a rank admitted.",

@@ -49,6 +49,8 @@ def _line(fleet: Fleet, new: Counter[str], seconds: float) -> str:
     ]
     if pages := sum(rank.pages_total for rank in ranks):
         parts.append(f"KV {sum(rank.pages_in_use for rank in ranks) / pages:.0%}")
+    if pages := sum(rank.rolling_pages_total for rank in ranks):
+        parts.append(f"rolling pages {sum(rank.rolling_pages_in_use for rank in ranks) / pages:.0%}")
     if new["prompt_tokens"]:
         parts.append(f"cache hits {new['cached_tokens'] / new['prompt_tokens']:.0%}")
     if new["spec_draft_tokens"]:

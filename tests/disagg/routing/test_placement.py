@@ -48,3 +48,11 @@ def test_a_flush_makes_the_router_forget_too():
     bench.submit(prompt=HISTORY)
     bench.call(bench.fleet.control.flush())
     assert bench.submit("again", prompt=HISTORY).worker.id == "b"
+
+
+def test_a_rank_with_no_room_for_another_recurrent_state_is_passed_over():
+    bench = Bench("a", "b")
+    assert finish(bench, bench.submit(prompt=HISTORY), 1) == "a"
+    bench.submit("other", prompt=HISTORY)
+    bench.report("a", queued=1, running=3, pages_in_use=5, rolling_pages_in_use=7, rolling_pages_total=10)
+    assert bench.submit(prompt=HISTORY).worker.id == "b"
