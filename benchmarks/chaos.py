@@ -1,6 +1,7 @@
 """Kills and freezes random workers under the soak's load, and checks that no stream is lost and no token changes.
 
 python -m benchmarks.chaos --rounds 50
+python -m benchmarks.chaos --rounds 50 --family qwen3.5
 """
 
 import random
@@ -10,8 +11,10 @@ from collections import Counter
 from pathlib import Path
 
 from benchmarks.servers import parser_for
+from benchmarks.soak.checkpoints import write_tiny_model
 from benchmarks.soak.disturbances import Disturbances
 from benchmarks.soak.rig import rigged
+from benchmarks.tiny_families import FAMILIES
 from engine.weights.files import model_folder
 
 WORKER_TIMEOUT, CLIENTS = 3, 4
@@ -41,10 +44,14 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=50)
     parser.add_argument("--new-tokens", type=int, default=64)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--family", choices=FAMILIES, help="run a tiny random checkpoint of it, not --model-path")
     options = parser.parse_args()
     log = Path(tempfile.mkdtemp(prefix="baton-chaos-")) / "fleet.log"
     print(f"The fleet's log is {log}, which is kept if the run fails.", flush=True)
-    totals = run(model_folder(options.model_path), log, options.rounds, options.new_tokens, options.seed)
+    model = (
+        write_tiny_model(log.parent / "model", options.family) if options.family else model_folder(options.model_path)
+    )
+    totals = run(model, log, options.rounds, options.new_tokens, options.seed)
     shutil.rmtree(log.parent)
     print("No stream was lost and no token changed.")
     for name, count in sorted(totals.items()):

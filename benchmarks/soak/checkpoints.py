@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from benchmarks.random_model import random_weights
+from benchmarks.tiny_families import FAMILIES
 from engine.families.config import load_config
 from engine.weights.files import weight_files
 
@@ -34,11 +35,12 @@ TEMPLATE = (
 )
 
 
-def write_tiny_model(folder: Path) -> Path:
-    """The default: so small that a minute holds thousands of steps, with both dense and expert layers."""
+def write_tiny_model(folder: Path, family: str | None = None) -> Path:
+    """So small that a minute holds thousands of steps. The default has both dense and expert layers."""
     folder.mkdir(parents=True, exist_ok=True)
     tokenizer = _tokenizer()
-    config = SHAPE | {"vocab_size": tokenizer.get_vocab_size(), "eos_token_id": tokenizer.token_to_id(END)}
+    shape = FAMILIES[family] | {"max_position_embeddings": SHAPE["max_position_embeddings"]} if family else SHAPE
+    config = shape | {"vocab_size": tokenizer.get_vocab_size(), "eos_token_id": tokenizer.token_to_id(END)}
     (folder / "config.json").write_text(json.dumps(config))
     save_file(random_weights(load_config(folder)), folder / "model.safetensors")
     tokenizer.save(str(folder / "tokenizer.json"))

@@ -18,6 +18,7 @@ _EVERY_SERVER = ["--context-length", str(CONTEXT_LENGTH), "--incremental-streami
 _EVERY_SERVER += ["--tool-call-parser", "hermes", "--reasoning-parser", "none"]
 _PLAIN = ["--prefill-workers", "0", "--max-total-tokens", "32768", "--worker-timeout", "120"]
 _PLAIN += ["--disable-weight-sharing"]  # so that every file in /dev/shm is the fleet's
+_HELD = "pages_in_use", "rolling_pages_in_use", "running", "queued"
 _COUNTERS = {
     "KV bytes transferred": "kv_transfer_bytes",
     "KV bytes lent to prefill": "kv_lent_bytes",
@@ -56,7 +57,7 @@ class Rig:
         fleet.wait(lambda: self.clients.are_idle, "the open requests to end")
         fleet.wait(lambda: not fleet.server.counter("baton_open_requests"), "the router to let its requests go")
         fleet.wait(
-            lambda: not any(rank[name] for rank in fleet.ranks() for name in ("pages_in_use", "running", "queued")),
+            lambda: not any(rank[name] for rank in fleet.ranks() for name in _HELD),
             "every page to come back",
         )
         fleet.check_log()

@@ -37,8 +37,9 @@ def test_everything_at_once_loses_no_request_and_changes_no_reply(tmp_path, monk
 
 
 @pytest.mark.slow
-def test_a_few_rounds_of_chaos_lose_no_stream_and_change_no_token(tmp_path):
-    totals = chaos.run(write_tiny_model(tmp_path / "model"), tmp_path / "log", rounds=4, new_tokens=200)
+@pytest.mark.parametrize("family", [None, "qwen3.5", "gemma3"])
+def test_a_few_rounds_of_chaos_lose_no_stream_and_change_no_token(tmp_path, family):
+    totals = chaos.run(write_tiny_model(tmp_path / "model", family), tmp_path / "log", rounds=4, new_tokens=200)
     assert min(totals[name] for name in ("kills, decode", "freezes", "failovers", "KV bytes transferred"))
     assert totals["accepted drafts"]
 

@@ -5,8 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.checkpoints import tiny_model
+from engine.request import SamplingParams
+from tests.checkpoints import tiny_family, tiny_model
+from tests.engines import replies_of
 from tests.fleet import Fleet
+from tests.served import assert_all_pages_come_back, assert_same_bits, body
 
 CONVERSATIONS, TURNS = 8, 6
 
@@ -22,22 +25,29 @@ def computed(fleet):
     return fleet.metric("baton_prefill_tokens_total")
 
 
-def test_conversations_reuse_nine_tenths_of_their_history_and_only_missing_pages_cross(fleet):
+def chat(fleet, conversations, turns=TURNS, first=0):
+    """Tokens that were new, that could have been reused, and that were; then each last turn's request and reply."""
+
     def converse(seed):
-        """Tokens that were new, that could have been reused, and that were."""
         rng, history, new, reusable, reused = random.Random(seed), [], 0, 0, 0
-        for _ in range(TURNS):
+        for _ in range(turns):
             message = rng.choices(range(256), k=rng.choice((20, 90, 160)))
-            sampling = {"max_new_tokens": rng.choice((30, 120)), "ignore_eos": True}
-            reply = fleet.generate(input_ids=history + message, sampling_params=sampling)
+            params = SamplingParams(rng.choice((30, 120)), seed=seed)
+            reply = fleet.generate(**body(*(job := (history + message, params))))
             new, reusable = new + len(message), reusable + len(history)
             reused += reply["meta_info"]["cached_tokens"]
             history += message + reply["output_ids"]
-        return new, reusable, reused
+        return new, reusable, reused, job, reply["meta_info"]
 
-    with ThreadPoolExecutor(CONVERSATIONS) as pool:
-        new, reusable, reused = map(sum, zip(*pool.map(converse, range(CONVERSATIONS)), strict=True))
+    with ThreadPoolExecutor(conversations) as pool:
+        *counts, jobs, infos = zip(*pool.map(converse, range(first, first + conversations)), strict=True)
+    new, reusable, reused = map(sum, counts)
     print(f"{reused} of {reusable} tokens reused")
+    return new, reusable, reused, jobs, infos
+
+
+def test_conversations_reuse_nine_tenths_of_their_history_and_only_missing_pages_cross(fleet):
+    new, reusable, reused, _, _ = chat(fleet, CONVERSATIONS)
     assert reused >= 0.9 * reusable
     token_bytes = 2 * 2 * 2 * 16 * 2
     assert 0 < fleet.metric("baton_kv_transfer_bytes_total") <= (new + reusable - reused) * token_bytes
@@ -53,3 +63,19 @@ def test_samples_share_one_prefill_and_a_salt_shares_none(fleet, length):
         replies = fleet.generate(**request, cache_salt=salt)
         assert len({tuple(reply["output_ids"]) for reply in replies}) > 1
         fleet.wait_until(lambda before=before: computed(fleet) - before == length - 1 + 8)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "capacity"), [("qwen3.5", 48), ("gemma3", 96)])
+def test_rolling_pages_serve_conversations_and_ten_times_as_many_fit_the_same_pool(name, capacity, tmp_path):
+    model = tiny_family(tmp_path, name, max_position_embeddings=2048)
+    flags = "--decode-workers", 2, "--prefill-workers", 2, "--threads", 1, "--max-rolling-pages", capacity
+    with Fleet(model, *flags) as fleet:
+        _, reusable, reused, jobs, infos = chat(fleet, CONVERSATIONS)
+        assert reused >= 0.9 * reusable
+        assert fleet.metric("baton_kv_transfer_bytes_total") > 0 and fleet.metric("baton_kv_lent_bytes_total") > 0
+        *_, more_jobs, more_infos = chat(fleet, 10 * CONVERSATIONS, turns=2, first=CONVERSATIONS)
+        assert_all_pages_come_back(fleet)
+        assert fleet.metric("baton_rolling_pages_capacity") == 4 * capacity
+        assert all(capacity / 2 < each["rolling_pages_cached"] <= capacity for each in fleet.workers())
+    assert_same_bits(infos + more_infos, replies_of(model, jobs + more_jobs, disable_radix_cache=True))
