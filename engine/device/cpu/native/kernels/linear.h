@@ -98,13 +98,14 @@ __attribute__((noinline)) void multiply_tile(const Linear& args, const RowBlocks
     }
 }
 
-// For a lone row, a tile may be two panels. An odd matrix's last one pairs with itself.
-inline void multiply_two_panels(const Linear& args, const Operand* operands, int64_t tile) {
+// For a lone row, a tile may be several panels. A matrix's last one fills up its last tile.
+inline void multiply_panels(const Linear& args, const Operand* operands, int64_t tile) {
     const Matrix& weight = args.weight;
-    const int64_t first = 2 * tile, last = std::min(first + 1, weight.panels() - 1);
-    alignas(64) float products[2][1][kPanel];
-    PairProduct::multiply_abreast(products, operands, weight.panel<Pair>(first), weight.panel<Pair>(last),
-                                  weight.chunks());
+    const int64_t first = kAbreast * tile, last = std::min(first + kAbreast, weight.panels()) - 1;
+    const Pair* panels[kAbreast];
+    for (int side = 0; side < kAbreast; ++side) panels[side] = weight.panel<Pair>(std::min(first + side, last));
+    alignas(64) float products[kAbreast][1][kPanel];
+    PairProduct::multiply_abreast(products, operands, panels, weight.chunks());
     for (int64_t panel = first; panel <= last; ++panel) finish_block(args, products[panel - first], 0, 1, panel);
 }
 
@@ -127,8 +128,8 @@ void linear_with(const Linear& args, const Context& context) {
 
     if constexpr (std::is_same_v<Product, PairProduct>)
         if (live == 1 && reads_faster_abreast())
-            return context.pool.for_tiles(ceil_div(panels, 2),
-                                          [&](Tile tile) { multiply_two_panels(args, operands, tile.index); });
+            return context.pool.for_tiles(ceil_div(panels, kAbreast),
+                                          [&](Tile tile) { multiply_panels(args, operands, tile.index); });
 
     const auto* following = static_cast<const Linear*>(context.next_arguments());
     context.pool.for_tiles(split.groups * panels, [&](Tile tile) {

@@ -25,7 +25,9 @@ INLINE bool reads_faster_interleaved() {
 #endif
 }
 
-// A Zen 3 core reads a third faster when its own prefetcher follows two panels than when it is told what to fetch.
+// A Zen 3 core reads half again as fast when its own prefetcher follows several panels as when it is told what to
+// fetch. Where it must be told, it too prefers bf16 weights interleaved.
+constexpr int kAbreast = 4;
 INLINE bool reads_faster_abreast() { return kLanes == 8 && !reads_faster_interleaved(); }
 
 // Fetching them evenly through a tile keeps memory busy during its sums. It moves once for each four inputs.
@@ -34,7 +36,8 @@ class Lookahead {
 public:
     INLINE Lookahead(Upcoming& upcoming, int64_t chunks) : at_(upcoming.next) {
         const int64_t step = upcoming.passes ? ceil_div(kRunBytes, upcoming.passes * ColumnPasses) : 0;
-        const bool interleaved = upcoming.passes <= 2 && reads_faster_interleaved();
+        const bool on_zen = ChunkBytes == kChunk * kPanel * sizeof(Bf16) && reads_faster_abreast();
+        const bool interleaved = upcoming.passes <= 2 && (on_zen || reads_faster_interleaved());
         stride_ = interleaved ? chunks * kRunBytes : step;
         rewind_ = interleaved ? kRuns * stride_ - step : 0;
         upcoming.next += (kRuns * stride_ - rewind_) * chunks * ColumnPasses;

@@ -108,15 +108,14 @@ struct PairProduct {
         }
     }
 
-    // One row times two panels, with the sums of `multiply`.
-    static void multiply_abreast(float (&products)[2][1][kPanel], const Input* block, const Pair* first,
-                                 const Pair* second, int64_t chunks) {
+    // One row times several panels, with the sums of `multiply`.
+    static void multiply_abreast(float (&products)[kAbreast][1][kPanel], const Input* block,
+                                 const Pair* (&panels)[kAbreast], int64_t chunks) {
         constexpr int kVectors = kPanel / kLanes;
-        Floats sums[2][1][kVectors] = {};
-        const Pair* panels[] = {first, second};
+        Floats sums[kAbreast][1][kVectors] = {};
         for (const Input* chunk = block; chunk != block + chunks * kChunkOperands; chunk += kChunkOperands) {
             _Pragma("GCC unroll 2") for (int input = 0; input < kChunk; input += 2) {
-                UNROLL for (int side = 0; side < 2; ++side) {
+                UNROLL for (int side = 0; side < kAbreast; ++side) {
                     Words pairs[kVectors];
                     UNROLL for (int v = 0; v < kVectors; ++v) pairs[v] = load<Words>(panels[side] + v * kLanes);
                     add_products(sums[side], pairs, chunk + input, kChunk);
@@ -124,7 +123,7 @@ struct PairProduct {
                 }
             }
         }
-        UNROLL for (int side = 0; side < 2; ++side)
+        UNROLL for (int side = 0; side < kAbreast; ++side)
             UNROLL for (int v = 0; v < kVectors; ++v) store(&products[side][0][v * kLanes], sums[side][0][v]);
     }
 };
