@@ -55,6 +55,25 @@ QWEN3_5_0_8B = {
     "max_position_embeddings": 262144,
     "rope_theta": 10000000,
 }
+GPT_OSS_20B = {
+    "architectures": ["GptOssForCausalLM"],
+    "vocab_size": 201088,
+    "hidden_size": 2880,
+    "intermediate_size": 2880,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 64,
+    "num_local_experts": 32,
+    "max_position_embeddings": 131072,
+}
+NEMOTRON_H_8B = {
+    "architectures": ["NemotronHForCausalLM"],
+    "vocab_size": 131072,
+    "hidden_size": 4096,
+    "intermediate_size": 21504,
+    "hybrid_override_pattern": "M-M-M-M*-" + "M-M-M-M-M*-" * 3 + "M-M-M-M-M-",
+    "num_attention_heads": 32,
+    "max_position_embeddings": 16384,
+}
 DEEPSEEK_V32 = {
     "architectures": ["DeepseekV32ForCausalLM"],
     "vocab_size": 129280,

@@ -13,7 +13,18 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from benchmarks.gpu_run.stage import Stage
-from benchmarks.random_model import LLAMA_8B, QWEN3_30B_A3B, Shapes, block_shapes, write_random_model
+from benchmarks.random_model import (
+    DEEPSEEK_V32,
+    GPT_OSS_20B,
+    LLAMA_8B,
+    NEMOTRON_H_8B,
+    QWEN3_5_0_8B,
+    QWEN3_30B_A3B,
+    Shapes,
+    block_shapes,
+    write_random_model,
+)
+from benchmarks.tiny_families import FAMILIES
 from engine.assemble import Engine, assemble
 from engine.families.config import load_config
 from engine.limits import GPU_DEFAULTS
@@ -34,17 +45,33 @@ _TOYS = {
     "MoE": QWEN3_30B_A3B | _TOY | {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
 }
 KINDS = tuple(_REAL)
+# A few layers for each other kind of part, and its toy.
+_PARTS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
+    "window": (GPT_OSS_20B | {"num_hidden_layers": 2}, FAMILIES["gpt-oss"] | {"sliding_window": 5}),
+    "DeltaNet": (QWEN3_5_0_8B | {"num_hidden_layers": 8}, FAMILIES["qwen3.5"]),
+    "Mamba": (
+        NEMOTRON_H_8B | {"hybrid_override_pattern": "M-M*M-"},
+        FAMILIES["nemotron-h"] | {"hybrid_override_pattern": "M*"},
+    ),
+    "latent": (
+        DEEPSEEK_V32 | {"num_hidden_layers": 2},
+        FAMILIES["deepseek v3.2"] | {"num_hidden_layers": 1, "index_topk": 5},
+    ),
+}
+PART_KINDS = tuple(_PARTS)
 _END = "<|end|>"
 _TEMPLATE = "{% for message in messages %}{{ message.content }}<|end|>{% endfor %}"
 
 
 def shape_of(stage: Stage, kind: str, layers: int | None = None) -> dict[str, Any]:
+    if kind in _PARTS:
+        return _PARTS[kind][stage.rehearses]
     return (_TOYS if stage.rehearses else _REAL)[kind] | ({"num_hidden_layers": layers} if layers else {})
 
 
 def model(stage: Stage, kind: str, layers: int | None = None, seed: int = 0) -> Path:
     shape = shape_of(stage, kind, layers)
-    folder = stage.work / f"{kind}-{shape['num_hidden_layers']}-{seed}"
+    folder = stage.work / f"{kind}-{shape.get('num_hidden_layers')}-{seed}"
     if not (last := folder / "tokenizer_config.json").exists():
         write_random_model(folder, shape | {"eos_token_id": shape["vocab_size"] - 1}, seed=seed)
         _tokenizer(shape["vocab_size"]).save(str(folder / "tokenizer.json"))

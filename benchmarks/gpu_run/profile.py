@@ -9,6 +9,8 @@ from benchmarks.gpu_run.timing import Ceilings, Timer
 from engine.assemble import Engine
 from engine.device.cuda import Operation
 
+_ATTENTION = "attend", "attend_latent"
+
 
 class Profile:
     """The engine must be settled. Its batch is still on the device; its activations and last keys get spoiled."""
@@ -52,11 +54,12 @@ class Profile:
 
     def _is_for_outputs(self, operation: Operation) -> bool:
         name, args = operation.function.__name__, operation.args
-        return name == "sample" or (name == "attend" and args[4]) or any(each is self._output_count for each in args)
+        return name == "sample" or (name in _ATTENTION and args[4]) or any(each is self._output_count for each in args)
 
     def _name(self, operation: Operation) -> str:
         name, args = operation.function.__name__, operation.args
         shape = f" {args[2].inputs} to {len(args[2].data)}x{args[2].outputs}" if name == "linear" else ""
+        shape += " in a window" * (name == "attend" and args[2].window > 0)
         return name + shape + " (outputs)" * self._is_for_outputs(operation)
 
     def _live(self, operation: Operation) -> int:
@@ -68,7 +71,7 @@ class Profile:
         moved = sum(
             rows * each.shape[1] * each.itemsize for each in args if isinstance(each, Tensor) and each.dim() == 2
         )
-        if name == "linear":
+        if name in ("linear", "linear_by_head"):
             numbers = len(args[2].data) * args[2].outputs * args[2].inputs
             return moved + numbers * args[2].data.itemsize, 2 * rows * numbers
         if name == "run_experts":  # by the last layer's routing
@@ -77,10 +80,25 @@ class Profile:
             return moved + int(counts.count_nonzero()) * numbers * matrices[0].data.itemsize, 2 * int(
                 counts.sum()
             ) * numbers
+        if name == "recur":  # each row's state is read and written once
+            return moved + 2 * len(self._rows.unique()) * args[2].state[0].nbytes, 4 * rows * args[2].state.shape[1]
         if name == "attend":
-            layer, seen = args[2], self._positions.long() + 1
-            context = sum(int(seen[self._rows == row].max()) for row in self._rows.unique())
-            pairs = int((seen[self._output_index] if args[4] else seen).sum())
-            kv_bytes = 2 * layer.kv_heads * layer.head_dim * layer.kv.itemsize
-            return moved + context * kv_bytes, 4 * pairs * layer.heads * layer.head_dim
+            (context, pairs), layer = self._seen(args[2].window, args[4]), args[2]
+            return (
+                moved + context * 2 * layer.kv_heads * layer.head_dim * layer.kv.itemsize,
+                4 * pairs * layer.heads * layer.head_dim,
+            )
+        if name == "attend_latent":
+            (heads, width), layer = args[1].shape[1:], args[2]
+            context, pairs = self._seen(0 if layer.selection is None else layer.selection.shape[1], args[4])
+            return context * width * layer.kv.itemsize, 2 * pairs * heads * (width + args[0].shape[2])
+        if name == "select_positions":
+            (heads, width), (context, pairs) = args[0].shape[1:], self._seen(0, False)
+            return moved + context * width * args[2].itemsize, 2 * pairs * heads * width
         return moved, 0
+
+    def _seen(self, most: int, outputs_only: bool) -> tuple[int, int]:
+        """The fewest positions that the rows read, and the pairs of a token and a position. A `most` of 0 is all."""
+        seen = (self._positions.long() + 1).clamp(max=most or 1 << 30)
+        context = sum(int(seen[self._rows == row].max()) for row in self._rows.unique())
+        return context, int((seen[self._output_index] if outputs_only else seen).sum())

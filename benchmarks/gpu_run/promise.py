@@ -5,6 +5,7 @@ The models have their full width and vocabulary, and few layers, so that each se
 
 from collections import Counter
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -19,27 +20,38 @@ Jobs = list[tuple[list[int], SamplingParams]]
 def run(stage: Stage) -> None:
     for kind in KINDS:
         with stage.check(f"{kind}: every set-up was tried"):
-            _check_model(stage, kind)
+            expected = check_set_ups(stage, kind)
+            with stage.check(f"{kind}: weights replaced under the graphs"):
+                _replace_weights(stage, kind, expected)
 
 
-def _check_model(stage: Stage, kind: str) -> None:
-    layers, jobs = 1 if stage.rehearses else 3, _jobs(stage)
-    folder = model(stage, kind, layers)
-    pool = {"max_total_tokens": 512 if stage.rehearses else 1 << 17, "page_size": 4 if stage.rehearses else 16}
+def check_set_ups(stage: Stage, kind: str, most: int | None = None) -> list[Reply]:
+    """Gives the plain run's replies. `most` takes only the first set-ups."""
+    folder, jobs, pool = _model(stage, kind), _jobs(stage), _pool(stage)
     expected, counters = _replies(folder, jobs, pool)
     assert {reply.finish and reply.finish.reason for reply in expected} <= {"length", "stop"} and counters[
         "guard_syncs"
     ]
     assert len({token.logprob for reply in expected for token in reply.tokens}) > len(jobs)
-    for name, settings, evidence in _set_ups(stage, kind, folder, jobs):
+    for name, settings, evidence in islice(_set_ups(stage, kind, folder, jobs), most):
         with stage.check(f"{kind}: {name}"):
             replies, counters = _replies(folder, jobs, pool | settings)
             _assert_equal(replies, expected)
             assert not evidence or counters[evidence] > 0, f"the run had no {evidence}"
-    with (
-        stage.check(f"{kind}: weights replaced under the graphs"),
-        engine_of(model(stage, kind, layers, 1), **pool) as engine,
-    ):
+    return expected
+
+
+def _model(stage: Stage, kind: str, seed: int = 0) -> Path:
+    return model(stage, kind, 1 if stage.rehearses else 3, seed)
+
+
+def _pool(stage: Stage) -> dict[str, Any]:
+    return {"max_total_tokens": 512 if stage.rehearses else 1 << 17, "page_size": 4 if stage.rehearses else 16}
+
+
+def _replace_weights(stage: Stage, kind: str, expected: list[Reply]) -> None:
+    folder, jobs = _model(stage, kind), _jobs(stage)
+    with engine_of(_model(stage, kind, seed=1), **_pool(stage)) as engine:
         assert generate(engine, jobs[:1]) != expected[:1]
         weights = folder / "pytorch_model.bin"
         engine.replace_weights(weights, engine.weights.examine(weights, lambda numbers: None), lambda: None)
@@ -65,9 +77,11 @@ def _set_ups(stage: Stage, kind: str, folder: Path, jobs: Jobs) -> Iterator[tupl
     yield "no graphs and no overlap", {"disable_graph": True, "disable_overlap_schedule": True}, None
     tight = 6 + max(len(prompt) + (params.max_new_tokens or 0) for prompt, params in jobs)
     yield "retraction", {"max_total_tokens": tight, "page_size": 1 if stage.rehearses else 4}, "rebootstraps"
+    speculation = {"speculative_num_steps": 2}
+    yield "NGRAM", speculation | {"speculative_algorithm": "NGRAM"}, "spec_accepted_tokens"
     standalone = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": str(model(stage, kind, 1, 2))}
-    for drafter in ({"speculative_algorithm": "NGRAM"}, standalone, eagle3_head(folder), dflash_head(folder)):
-        yield drafter["speculative_algorithm"], drafter | {"speculative_num_steps": 2}, "spec_accepted_tokens"
+    for drafter in (standalone, eagle3_head(folder), dflash_head(folder)):
+        yield drafter["speculative_algorithm"], speculation | drafter, "spec_accepted_tokens"
 
 
 def _replies(folder: Path, jobs: Jobs, settings: dict[str, Any]) -> tuple[list[Reply], Counter[str]]:

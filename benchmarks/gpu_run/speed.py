@@ -38,10 +38,10 @@ _TOY_LOADS = [Load("two streams", 2, 4, 2, "roofline", 0.80), Load("prefill", 1,
 def run(stage: Stage) -> None:
     for kind in KINDS:
         with stage.check(kind):
-            _measure(stage, kind)
+            measure(stage, kind)
 
 
-def _measure(stage: Stage, kind: str) -> None:
+def measure(stage: Stage, kind: str) -> None:
     folder, began = model(stage, kind, 2 if stage.rehearses else None), time.monotonic()
     with engine_of(folder, max_total_tokens=256 if stage.rehearses else 1 << 15, disable_radix_cache=True) as engine:
         assert isinstance(engine.device, CudaDevice)

@@ -33,10 +33,13 @@ def speed(stage):
     with stage.check("the report is rewritten after each stage"):
         assert '"timed out"' in pathlib.Path(os.environ["REPORT"]).read_text()
 
+def parts(stage):
+    stage.note("fine", None, 0)
+
 def tiles(stage):
     pass
 
-for run in (kernels, promise, server, speed, tiles):
+for run in (kernels, promise, server, speed, parts, tiles):
     sys.modules[f"benchmarks.gpu_run.{run.__name__}"] = types.SimpleNamespace(run=run)
 """
 
@@ -58,7 +61,14 @@ def test_a_stage_that_fails_crashes_or_hangs_stops_no_other(tmp_path, monkeypatc
     monkeypatch.setenv("REPORT", str(report := tmp_path / "report.json"))
     assert run(monkeypatch, tmp_path, "--seconds", "5")
     stages = json.loads(report.read_text())["stages"]
-    assert [each["status"] for each in stages.values()] == ["failed", "failed", "timed out", "passed", "failed"]
+    assert [each["status"] for each in stages.values()] == [
+        "failed",
+        "failed",
+        "timed out",
+        "passed",
+        "passed",
+        "failed",
+    ]
     assert [bool(each["error"]) for each in stages["kernels"]["checks"]] == [True, False]
     assert stages["kernels"]["tables"] == {"figures": [{"a": 1.5}]}
     child = stages["server"]["tables"]["children"][0]["pid"]
