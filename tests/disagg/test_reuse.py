@@ -9,7 +9,7 @@ from engine.request import SamplingParams
 from tests.checkpoints import tiny_family, tiny_model
 from tests.engines import replies_of
 from tests.fleet import Fleet
-from tests.served import assert_all_pages_come_back, assert_same_bits, body
+from tests.served import ALL_REMOTE, assert_all_pages_come_back, assert_same_bits, body, served
 
 CONVERSATIONS, TURNS = 8, 6
 
@@ -79,3 +79,15 @@ def test_rolling_pages_serve_conversations_and_ten_times_as_many_fit_the_same_po
         assert fleet.metric("baton_rolling_pages_capacity") == 4 * capacity
         assert all(capacity / 2 < each["rolling_pages_cached"] <= capacity for each in fleet.workers())
     assert_same_bits(infos + more_infos, replies_of(model, jobs + more_jobs, disable_radix_cache=True))
+
+
+@pytest.mark.slow
+def test_a_weight_update_drops_every_snapshot(tmp_path):
+    old, new = (tiny_family(tmp_path / str(seed), "granite 4 h", seed=seed) for seed in range(2))
+    jobs = [(list(range(100)), SamplingParams(20))]
+    with Fleet(old, "--threads", 1, *ALL_REMOTE) as fleet:
+        assert [served(fleet, jobs)[0]["cached_tokens"] for _ in range(2)] == [0, 96]
+        fleet.wait_until(lambda: all(each["rolling_pages_cached"] for each in fleet.workers()))
+        fleet.post("/update_weights_from_disk", {"model_path": str(new)}).raise_for_status()
+        fleet.wait_until(lambda: not any(each["rolling_pages_cached"] for each in fleet.workers()))
+        assert_same_bits(served(fleet, jobs), replies_of(new, jobs))

@@ -21,3 +21,12 @@ def test_logprobs_are_the_references(name, tmp_path):
         for device in ("cuda", "reference")
     )
     assert len(ours) == len(PROMPT) - 1 and ours == pytest.approx(truth, abs=1e-3)
+
+
+@pytest.mark.slow
+def test_a_window_reads_no_page_that_it_has_freed(tmp_path):
+    folder = write_random_model(tmp_path, FAMILIES["mistral"] | {"num_hidden_layers": 1, "sliding_window": 6})
+    jobs = [(PROMPT[:26], SamplingParams(3, score_from=1))]
+    small = {"device": "cuda", "max_running_requests": 1, "chunked_prefill_size": 32, "max_total_tokens": 64}
+    freed, kept = (replies_of(folder, jobs, **small, page_size=4, max_rolling_pages=pages) for pages in (4, 16))
+    assert freed == kept and len(freed[0].tokens) == 3
