@@ -1,6 +1,7 @@
 """A cost model: what steps, transfers and the router take, in seconds. `baton profile` writes one as JSON."""
 
 import json
+import math
 import re
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
@@ -15,6 +16,7 @@ from baton.sim.layout import Batch, RouterCosts, Seconds
 from server.files import read_text
 
 VERSION = 1  #: A cost model (`version`)
+_PROJECTED_SHARE = 0.2  # of a DFlash head's weights, those that the context goes through
 
 Rate = Annotated[float, Meta(ge=1, le=1e15)]
 Count = Annotated[int, Meta(ge=1, le=1 << 60)]
@@ -128,8 +130,8 @@ class RankCosts(NamedTuple):
         return self.model.target.seconds(forward_size(batch, self.model.target.window))
 
     def draft(self, batch: Batch) -> float:
-        drafter = self.model.drafter
-        return sum(map(drafter.seconds, draft_sizes(batch, drafter.window))) if drafter else 0.0
+        drafter, algorithm = self.model.drafter, self.model.settings.get("speculative_algorithm")
+        return sum(map(drafter.seconds, draft_sizes(batch, drafter.window, algorithm))) if drafter else 0.0
 
     def host(self, batch: Batch) -> float:
         return self.model.host.per_step + self.model.host.per_row * len(batch.lengths)
@@ -161,9 +163,14 @@ def forward_size(batch: Batch, window: Window | None) -> Size:
     return Size(sum(batch.lengths), batch.pooled_tokens, batch.outputs, *attention, len(batch.lengths))
 
 
-def draft_sizes(batch: Batch, window: Window | None) -> Iterator[Size]:
+def draft_sizes(batch: Batch, window: Window | None, algorithm: object = None) -> Iterator[Size]:
     """A drafter follows the target over the step's tokens, drafting or not. Each further draft is a pass of its own."""
     rows = min(batch.outputs, len(batch.lengths)) if batch.draft_steps else 0
+    if algorithm == "DFLASH":  # one pass over all the blocks, and only projections for the step's tokens
+        block = batch.draft_steps + 1
+        tokens = rows * block + math.ceil(_PROJECTED_SHARE * sum(batch.lengths))
+        yield Size(tokens, tokens, rows * batch.draft_steps, *_attention(batch.starts[:rows], [block] * rows, window))
+        return
     yield forward_size(batch, window)._replace(pooled_tokens=sum(batch.lengths), outputs=rows)
     if rows and batch.draft_steps > 1:
         further = Size(rows, rows, rows, *_attention(batch.starts[:rows], [1] * rows, window))

@@ -50,7 +50,8 @@ def measure(settings: Settings, seconds: float, progress: Callable[[float], obje
         timings = time_shapes(engine, shapes, seconds, one_thread, lambda done: progress(0.15 + 0.85 * done))
         target = fit_target(engine, timings, int(sum(map(math.prod, config.shapes.values())) * device.weight_bytes))
         draft_bytes = int(sum(each.numbers for each in source.checkpoints) * device.weight_bytes)
-        drafter = fit_drafter(engine, timings, draft_bytes) if settings.speculation.speculative_algorithm else None
+        algorithm = settings.speculation.speculative_algorithm
+        drafter = fit_drafter(engine, timings, draft_bytes, algorithm) if algorithm else None
         host, transfer = time_host(engine, shares_core=on_cpu and threads >= cores), time_transfer(engine)
     costs = CostModel(
         version=VERSION,

@@ -17,7 +17,7 @@ from engine.parts.mlp import Mlp
 from engine.parts.part import Axis
 from engine.parts.spec import ModelSpec
 from engine.schedule.draft_length import MOST_ADAPTIVE_STEPS
-from engine.settings import Settings
+from engine.settings import Settings, SpeculationSettings
 from engine.weights.files import model_folder
 
 
@@ -45,6 +45,7 @@ _LAYER_SECONDS = 25e-6  # to start a layer's kernels from a graph
 _COLLECTIVE_SECONDS = 10e-6
 _STATE_PRODUCTS = 3 * 16  # for each number and token: three, in float32, which has a sixteenth of the published rate
 _COPY_BYTES_PER_SECOND = 5e9
+_DFLASH_LAYERS, _DFLASH_DRAFTS = 5, 15  # as most published heads have
 
 # Rounded from CPU times on an Ice Lake Xeon at 2.6 GHz.
 _HOST = Host(per_step=4e-4, per_row=3e-5)
@@ -81,7 +82,6 @@ def estimate(card: Card, efficiency: float, settings: Settings) -> CostModel:
         config.check_ranks(attention_ranks, mlp_ranks)
     except LaunchError as error:
         raise LaunchError(f"--tp-size or --dp-size: {error}") from None
-    most_drafts = len(config.prediction_layers) if settings.speculation.drafts_from_target else MOST_ADAPTIVE_STEPS
     roof = _Roof(card, efficiency, 4 if settings.compute.dtype == "float32" else 2)
     return CostModel(
         version=VERSION,
@@ -97,7 +97,7 @@ def estimate(card: Card, efficiency: float, settings: Settings) -> CostModel:
         transfer=_TRANSFER,
         router=_ROUTER,
         drafter=_drafter(roof, config, settings),
-        most_drafts=most_drafts if settings.speculation.speculative_algorithm else 0,
+        most_drafts=_most_drafts(config, settings.speculation),
     )
 
 
@@ -130,6 +130,12 @@ def rolling_of(layout: CacheLayout, number_bytes: int, per_row: float = 0.0) -> 
     return Rolling(number_bytes * layout.window_width, state, per_draft, per_row)
 
 
+def _most_drafts(target: ModelSpec, speculation: SpeculationSettings) -> int:
+    if speculation.drafts_from_target and len(target.prediction_layers) > 1:
+        return len(target.prediction_layers)
+    return {None: 0, "DFLASH": _DFLASH_DRAFTS}.get(speculation.speculative_algorithm, MOST_ADAPTIVE_STEPS)
+
+
 def _drafter(roof: "_Roof", target: ModelSpec, settings: Settings) -> Network | None:
     match settings.speculation.speculative_algorithm:
         case None:
@@ -144,7 +150,10 @@ def _drafter(roof: "_Roof", target: ModelSpec, settings: Settings) -> Network | 
             return roof.network(replace(target, inputs=(), layers=layers[:1], tied_embeddings=True), 1, 1)
     attention = replace(target.attention, window=0)
     mlp = FeedForward(target.hidden_size, (Mlp("", target.hidden_size, target.intermediate_size),), None)
-    return roof.network(replace(target, inputs=(), layers=((attention, mlp),), tied_embeddings=True), 1, 1)  # a head
+    depth = _DFLASH_LAYERS if settings.speculation.speculative_algorithm == "DFLASH" else 1
+    return roof.network(
+        replace(target, inputs=(), layers=((attention, mlp),) * depth, tied_embeddings=True), 1, 1
+    )  # a head
 
 
 class _Roof:

@@ -100,9 +100,9 @@ def fit_target(engine: Engine, timings: list[Timing], weight_bytes: int) -> Netw
     return fit_network(passes, [each.forward for each in fitted], weight_bytes, _kv_bytes(engine), window, rolling)
 
 
-def fit_drafter(engine: Engine, timings: list[Timing], weight_bytes: int) -> Network:
+def fit_drafter(engine: Engine, timings: list[Timing], weight_bytes: int, algorithm: str) -> Network:
     fitted = [each for each in timings if each.shape.fitted]
-    passes = [list(draft_sizes(each.shape.batch, None)) for each in fitted]
+    passes = [list(draft_sizes(each.shape.batch, None, algorithm)) for each in fitted]
     layout = engine.executor.space.layout
     kv_bytes = (layout.page_width + layout.window_width) * engine.device.dtype.itemsize - _kv_bytes(engine)
     return fit_network(passes, [each.draft for each in fitted], weight_bytes, kv_bytes, None)

@@ -63,7 +63,7 @@ def read_head(folder: Path, tensors: Collection[str], target: ModelSpec) -> Head
     kind = _kind(tensors)
     prefixes = {match[0] for name in tensors if (match := _BLOCK.match(name))}
     blocks = sorted(prefixes, key=lambda prefix: (len(prefix), prefix)) or ["layers.0."]
-    inner = outer.get("transformer_layer_config") or outer
+    inner = Keys(outer).object("transformer_layer_config") or outer
     key, counted = ("num_hidden_layers", inner) if kind == "DFLASH" else ("num_nextn_predict_layers", outer)
     if (layers := counted.get(key) or len(blocks)) != len(blocks):
         raise LaunchError(f"the head has {key} = {layers}, but tensors for {len(blocks)}")
@@ -77,7 +77,7 @@ def read_head(folder: Path, tensors: Collection[str], target: ModelSpec) -> Head
     layout = HeadLayout(kind, config, blocks, outer.get("draft_vocab_size") or config.vocab_size, (target.depth,))
     if kind == "DFLASH":
         return _with_mask_block(layout, Keys(inner | outer | Keys(outer).object("dflash_config")), target.depth)
-    stated = outer | (outer.get("eagle_config") or {})
+    stated = outer | Keys(outer).object("eagle_config")
     norms: dict[str, Any] = {
         key: bool(stated.get(key)) for key in ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output")
     }

@@ -29,6 +29,8 @@ def test_a_drafter_keeps_up_even_with_no_drafts_and_makes_a_pass_for_each():
     assert [(size.tokens, size.outputs) for size in draft_sizes(batch, None)] == [(38, 0)]
     sizes = draft_sizes(batch._replace(draft_steps=3), None)
     assert [(size.tokens, size.outputs) for size in sizes] == [(38, 3), (3, 3), (3, 3)]
+    (blocks,) = draft_sizes(batch._replace(draft_steps=3), None, "DFLASH")
+    assert (blocks.tokens, blocks.outputs) == (3 * 4 + 8, 9)
 
 
 def test_no_price_is_negative():
