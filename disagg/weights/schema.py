@@ -87,7 +87,8 @@ class Schema:
             raise UpdateFailed(f"{name} has shape {list(shape)}; expected {list(expected)}")
         what, dtypes = ("ids", ID_DTYPES) if ours == STAGED + DRAFT_IDS else ("weights", DTYPES)
         if dtype not in dtypes.values():
-            raise UpdateFailed(f"{name} is {dtype[:40]}; {what} must be one of {', '.join(dtypes)}")
+            said = {stored: torch_name for torch_name, stored in ID_DTYPES.items()}.get(dtype, dtype[:40])
+            raise UpdateFailed(f"{name} is {said}; {what} must be one of {', '.join(dtypes)}")
 
     def remainder(self, given: Collection[str], checkpoint: Mapping[str, Stored]) -> dict[str, Stored]:
         """The checkpoint's tensors that, with those `given`, make a whole model, and a whole drafter or none."""
