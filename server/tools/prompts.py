@@ -1,6 +1,6 @@
 """What some models are to be shown, where their checkpoints leave it out. It is a part of the table of formats.
 
-Where a model was trained on a wording, that wording is its format and is kept to the letter.
+The headings and markup are those that each model was trained on. The instructions are in our own words.
 """
 
 from typing import NamedTuple
@@ -22,27 +22,22 @@ DEEPSEEK_V3_TOOLS = ToolPrompt(
     "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>function_name\n"
     '```json\n{"argument_name": "value"}\n```<｜tool▁call▁end｜><｜tool▁calls▁end｜>',
 )
-# From its model card.
 DEEPSEEK_V31_TOOLS = ToolPrompt(
-    "## Tools\nYou have access to the following tools:\n",
+    "## Tools\nYou can use these tools:\n",
     "\n### {name}\nDescription: {description}\n\nParameters: {parameters}\n",
     """
-IMPORTANT: ALWAYS adhere to this exact format for tool use:
+Write a call in exactly this format:
 <｜tool▁calls▁begin｜><｜tool▁call▁begin｜>tool_call_name<｜tool▁sep｜>tool_call_arguments<｜tool▁call▁end｜>\
 {additional_tool_calls}<｜tool▁calls▁end｜>
 
-Where:
-- `tool_call_name` must be an exact match to one of the available tools
-- `tool_call_arguments` must be valid JSON that strictly follows the tool's Parameters Schema
-- For multiple tool calls, chain them directly without separators or spaces""",
+`tool_call_name` is one of the names above, and `tool_call_arguments` is JSON that fits its parameters. \
+Put nothing between one call and the next.""",
 )
-# V3.2 comes with a Python encoder in place of a template. These two write what that does.
+# V3.2 comes with a Python encoder in place of a template. These two write its format.
 DEEPSEEK_V32_TOOLS = ToolPrompt(
     """## Tools
 
-You have access to a set of tools you can use to answer the user's question.
-You can invoke functions by writing a "<｜DSML｜function_calls>" block like the following as part of your reply to \
-the user:
+To call tools, put a block of this form in your reply:
 <｜DSML｜function_calls>
 <｜DSML｜invoke name="$FUNCTION_NAME">
 <｜DSML｜parameter name="$PARAMETER_NAME" string="true|false">$PARAMETER_VALUE</｜DSML｜parameter>
@@ -53,24 +48,10 @@ the user:
 </｜DSML｜invoke>
 </｜DSML｜function_calls>
 
-String and scalar parameters should be specified as is without any escaping or quotes, while lists and objects should \
-use JSON format. The "string" attribute should be set to "true" for string type parameters and "false" for other types \
-(numbers, booleans, arrays, objects).
+Write a string bare, with string="true". Write any other value as JSON, with string="false". \
+The results come back in <function_results>.
 
-If the thinking_mode is enabled, then after function results you should strongly consider outputting a thinking block. \
-Here is an example:
-
-<｜DSML｜function_calls>
-...
-</｜DSML｜function_calls>
-
-<function_results>
-...
-</function_results>
-
-<think>...thinking about results</think>
-
-Here are the functions available in JSONSchema format:
+These JSON schemas describe the tools:
 <functions>
 """,
     "{function}\n",
