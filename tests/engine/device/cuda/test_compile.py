@@ -48,6 +48,11 @@ def test_the_widest_heads_fit_the_smallest_shared_memory():
     assert "_attend" in {each["name"] for each in compiled(89, "wide")}
 
 
+@pytest.mark.slow
+def test_latent_attention_fits_the_smallest_shared_memory_in_float32():
+    assert "_attend_latent" in {each["name"] for each in compiled(89, "latent", "float32")}
+
+
 @pytest.mark.skipif(not THOROUGH, reason="it compiles for minutes")
 @pytest.mark.timeout(1600)
 @pytest.mark.parametrize(
