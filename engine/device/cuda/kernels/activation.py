@@ -63,8 +63,8 @@ def _multiply(
     out, out_stride, x, x_stride, by, by_stride, count, width, LOADS: tl.constexpr, NARROW: tl.constexpr,
     FORMULA: tl.constexpr, CAP: tl.constexpr, ADD: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    row, column, _, inside = own_tile(count, width, ROWS, COLUMNS)
-    y = tl.load(x + row * x_stride + (column * 0 if NARROW else column), inside).to(tl.float32)
+    row, column, live, inside = own_tile(count, width, ROWS, COLUMNS)
+    y = (tl.load(x + row * x_stride, live) if NARROW else tl.load(x + row * x_stride + column, inside)).to(tl.float32)
     target = out + row * out_stride + column
     if by_stride is not None:
         factor = tl.load(by + row * by_stride + column, inside).to(tl.float32)
