@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 import torch
 
-from benchmarks.random_model import LLAMA_8B, QWEN3_30B_A3B
+from benchmarks.random_model import LLAMA_8B, QWEN3_5_0_8B, QWEN3_30B_A3B
 from engine.device.cuda.runtime import KernelLaunch
 from engine.errors import LaunchError
 from engine.spec.ngram import NgramSource
@@ -75,6 +75,13 @@ def test_sizing_counts_what_an_engine_allocates(model, ranks):
     """Chunks are large here, so that an error in the activations would show beside the fixed scratch."""
     hollow_executor(runtime := Hollow(), MODELS[model] | SHALLOW, NgramSource(2), chunked_prefill_size=16384, **ranks)
     assert 0.95 * runtime.reserved < runtime.allocated < runtime.reserved + (128 << 20)
+
+
+@pytest.mark.parametrize("ranks", [{}, {"tp_size": 2}], ids=str)
+def test_sizing_covers_what_a_hybrid_allocates(ranks):
+    shape = QWEN3_5_0_8B | {"num_hidden_layers": 4}
+    hollow_executor(runtime := Hollow(), shape, NgramSource(2), chunked_prefill_size=16384, **ranks)
+    assert 0.8 * runtime.reserved < runtime.allocated < runtime.reserved + (128 << 20)
 
 
 def forward_pass(shape, tokens, **settings):
