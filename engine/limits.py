@@ -4,6 +4,7 @@ It needs no torch, so that the simulator sizes its engines by the same rules.
 """
 
 from dataclasses import dataclass, replace
+from math import ceil
 
 from engine.errors import LaunchError
 from engine.parts.part import Buffer, residual
@@ -19,6 +20,7 @@ _CUDA_OUTPUT_BYTES = 128 << 10  # a hidden state, the sampler's lanes, probes an
 ROTATION_WIDTH = 128  # numbers for each position, in the tables of most models
 # Memory is divided between KV pages and rolling pages as requests of this length would divide it.
 _TYPICAL_TOKENS = 4096
+_SHORT_SHARE = 0.9  # of the requests that would fit if no window were freed, however short they are
 _TOKENS_PER_STATE = 64  # of --max-total-tokens, for each recurrent state that comes with them
 _NAME_BYTES = 256  # that the host spends on a cached page, which is all it costs if every layer is windowed
 
@@ -223,6 +225,8 @@ def _divide(budget: int, limits: Limits, footprint: Footprint, settings: Setting
     if limits.window and even <= least:  # no request outgrows its window
         return even, even
     rolling = budget * least // (typical * page_bytes + least * rolling_bytes)
+    if limits.window:  # a request within its window needs a rolling page for each KV page
+        rolling = max(rolling, min(ceil(_SHORT_SHARE * even), limits.rows * least))
     if settings.model.context_length:  # it was asked for, so it comes first
         rolling = min(rolling, (budget - limits.pages_for(limits.row_length) * page_bytes) // rolling_bytes)
     # As many again as the rows hold are for the conversations that are between two turns.

@@ -49,6 +49,7 @@ def test_what_cannot_fit_is_refused(settings, reason):
 
 # For each token, Gemma 3 27B has 80 KiB in full layers and 416 in windowed ones. The hybrid is Qwen3.5-0.8B.
 GEMMA = Footprint(GIB, 80 << 10, 0, 0, per_rolling_page=16 * 416 << 10, window=1024)
+GPT_OSS = Footprint(GIB, 24 << 10, 0, 0, per_rolling_page=16 * 24 << 10, window=128)
 HYBRID = Footprint(GIB, 12 << 10, 0, 0, per_rolling_page=19 * MIB)
 MISTRAL = Footprint(GIB, 0, 0, 0, per_rolling_page=2 * MIB, window=4096)
 
@@ -60,14 +61,25 @@ def divide(footprint, pool=20 * GIB, drafts=0, **settings):
 
 def test_a_windowed_model_holds_a_context_that_the_same_memory_could_not_hold_whole():
     assert divide(Footprint(GIB, 496 << 10, 0, 0)).context_length == 42272
-    assert divide(GEMMA).context_length > 2.5 * 42272
+    assert divide(GEMMA).context_length > 1.5 * 42272
+    assert divide(GEMMA, max_running_requests=16).context_length > 2.5 * 42272
     assert divide(GEMMA, 12 * GIB, context_length=131072).context_length == 131072
     assert divide(MISTRAL, GIB).context_length == 131072
 
 
-@pytest.mark.parametrize("footprint", [GEMMA, HYBRID], ids=["window", "recurrent"])
-def test_neither_pool_runs_out_long_before_the_other_for_requests_of_a_few_thousand_tokens(footprint):
-    limits = divide(footprint)
+@pytest.mark.parametrize("footprint", [GEMMA, GPT_OSS, MISTRAL], ids=["long windows", "short windows", "all windows"])
+@pytest.mark.parametrize("pool", [1, 4, 20, 100])
+def test_freeing_windows_costs_requests_of_any_length_a_tenth_of_their_room_at_most(footprint, pool):
+    limits = divide(footprint, pool * GIB)
+    undivided = pool * GIB // (16 * footprint.per_page_token + footprint.per_rolling_page)
+    for pages in (2**each for each in range(13)):
+        fit = min(limits.pages / pages, limits.rolling_pages / min(pages, limits.rolling_per_row))
+        assert fit >= min(0.9 * undivided / pages, limits.rows)
+
+
+@pytest.mark.parametrize(("footprint", "rows"), [(GEMMA, 16), (HYBRID, 256)], ids=["window", "recurrent"])
+def test_neither_pool_runs_out_long_before_the_other_for_requests_of_a_few_thousand_tokens(footprint, rows):
+    limits = divide(footprint, max_running_requests=rows)
     assert limits.rolling_pages / limits.rolling_per_row == pytest.approx(limits.pages * 16 / 4096, rel=0.02)
 
 
