@@ -84,6 +84,11 @@ class _Row:
     rolling: dict[int, int] = field(default_factory=dict)
 
 
+def _state(row: _Row, slot: int) -> int:
+    """The recurrent state after a slot's token. It remembers if the row began under other weights."""
+    return slot if slot >> 32 == row.slots[0] >> 32 else ~slot
+
+
 class CheckedModel:
     """A KV slot holds a hash of the tokens up to it and the number of the weights, and a token follows from both.
 
@@ -172,7 +177,7 @@ class CheckedModel:
         elif row.binding.state and start:
             slot, first = row.binding.state
             state = self._rolling_page(row, start // size - 1) if start == first else self.rolling[slot]
-            if state != [row.slots[start - 1]]:
+            if state != [_state(row, row.slots[start - 1])]:
                 raise Violation(f"row {row.binding.row} goes on from a recurrent state that is not its prefix's")
 
     def _write_rolling(self, row: _Row, start: int, slots: list[int], final: int) -> None:
@@ -181,10 +186,10 @@ class CheckedModel:
             for position, slot in enumerate(slots, start):
                 self._rolling_page(row, position // size)[position % size] = slot
         elif row.binding.state:
-            self.rolling[row.binding.state[0]] = [row.slots[final - 1]]
+            self.rolling[row.binding.state[0]] = [_state(row, row.slots[final - 1])]
             for after, slot in enumerate(slots, start + 1):
                 if after % size == 0 and row.rolling.get(after // size - 1) != -1:
-                    self._rolling_page(row, after // size - 1)[0] = slot
+                    self._rolling_page(row, after // size - 1)[0] = _state(row, slot)
 
     def _rolling_page(self, row: _Row, index: int) -> list[int]:
         if row.rolling.get(index, -1) < 0:

@@ -148,6 +148,8 @@ class Rules:
                 is_flat = len(table.rolling) + scheduler.limits.recurrent <= most
                 has_replied = table.decoding and len(table.seq.tokens) > table.planned
                 require(is_flat or not has_replied, f"{rank.name} keeps rolling pages that lie behind a request")
+                can_start = table.mapped or all(index in table.rolling for index in rolling.needed(table.sealed))
+                require(can_start, f"{rank.name} has skipped to a place whose rolling pages it lacks")
         for each in scheduler.cache.pools:
             require(
                 each.in_use + each.cached + each.blank == each.total, f"{rank.name} lost a page, or freed one twice"
@@ -169,7 +171,8 @@ class Rules:
                 contents[name] = model.kv[page][:]
         for name, page in cache.rolling.pool.findable() if cache.rolling else ():
             slots = model.rolling[page]
-            is_right = slots == contents[name][-len(slots) :] if name in contents else slots[-1] >> 32 == model.weights
+            is_pure = all(slot >> 32 == model.weights for slot in slots)
+            is_right = slots == contents[name][-len(slots) :] if name in contents else is_pure
             require(is_right, f"{rank.name} has a rolling page that is not what its name says")
 
     def _check_retractions(self, rank: Rank) -> None:

@@ -20,6 +20,7 @@ from disagg.workers.session import Session
 from engine.loop import Loop
 from engine.schedule.prefix_cache import PrefixCache
 from engine.schedule.rolling_pages import RollingPages
+from engine.schedule.rolling_prefix_cache import RollingPrefixCache
 from engine.schedule.scheduler import Scheduler
 
 SEEDS = 300
@@ -61,6 +62,14 @@ BUGS = {
     "a window is freed a page too soon": (
         *(RollingPages.trim, "- self._depth", "- self._depth + bool(self._window)"),
         "row",
+    ),
+    "a snapshot that straddles an update is named": (
+        *(RollingPages.seal, "[] if table.mixed else ", ""),
+        "not what its name says",
+    ),
+    "a request goes on without its rolling pages": (
+        *(RollingPrefixCache.catch_up, "self._follow(table) and super().catch_up(", "PrefixCache.catch_up(self, "),
+        "whose rolling pages it lacks",
     ),
     "rolling pages are never freed": (
         *(RollingPages.trim, "< oldest", "< 0"),
