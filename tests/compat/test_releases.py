@@ -34,6 +34,13 @@ def releases_with(name):
     return [path.parent.name for path in sorted(RECORDS.glob(f"*/{name}"))]
 
 
+def with_keys_of(recorded, opened):
+    """A later release may add keys, at any depth."""
+    if not isinstance(recorded, dict):
+        return opened
+    return {name: with_keys_of(each, opened[name]) for name, each in recorded.items()}
+
+
 def read(name):
     return json.loads(Path(name).read_text())
 
@@ -98,7 +105,7 @@ class TestCommands:
 
     def test_its_cost_model_opens_whole(self, release):
         recorded, opened = read("cost-model.json"), json.loads(format_costs(read_costs(Path("cost-model.json"))))
-        assert {name: opened[name] for name in recorded} == recorded
+        assert with_keys_of(recorded, opened) == recorded
 
     def test_its_costs_and_its_trace_give_a_prediction_that_its_readers_can_read(self, release):
         assert cli.main([*read("ran.json")["predict"].split(), "--output", "new.json"]) == 0
