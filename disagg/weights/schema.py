@@ -66,6 +66,10 @@ class Schema:
         """All of the model, and all or none of the drafter."""
         return self.required.issubset(held) and (self.drafters.isdisjoint(held) or self.drafters.issubset(held))
 
+    def fits_drafter(self, staged: Mapping[str, Stored]) -> bool:
+        shapes = {name.removeprefix(STAGED): each.entry.shape for name, each in staged.items()}
+        return bool(self._drafter and self._drafter.fit(shapes))
+
     def check_config(self, other: ModelSpec) -> None:
         if other.arithmetic != self._config.arithmetic:
             differences = self._config.differences(other) or [f"it is a {other.architecture}"]

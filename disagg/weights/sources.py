@@ -10,6 +10,7 @@ from pathlib import Path
 from disagg.weights.errors import UpdateFailed
 from disagg.weights.schema import Schema, Selector
 from disagg.weights.tensors import Stored, checkpoint_digest, list_tensors
+from engine.errors import LaunchError
 from engine.families.config import load_config
 from engine.identity import Identity
 from engine.weights.drafter_tensors import STAGED
@@ -42,7 +43,7 @@ class Sources:
             if not (drafter := self._drafters(tensors)):
                 raise UpdateFailed(f"{folder} has none of the drafter's tensors")
             return self._served_model() | drafter
-        schema.check_config(load_config(folder := model_folder(path)))
+        self._check_model(folder := model_folder(path))
         tensors = list_tensors(weight_files(folder))
         drafter = self._drafters(tensors) if selector == "all" and schema.drafts_with_own_layers else {}
         return tensors | (drafter or self._updated_drafter())
@@ -55,6 +56,14 @@ class Sources:
             return model
         is_needed = not schema.drafters.isdisjoint(held)
         return model | (self._updated_drafter() or (self._launched_drafter() if is_needed else {}))
+
+    def _check_model(self, folder: Path) -> None:
+        try:
+            self.schema.check_config(load_config(folder))
+        except (LaunchError, UpdateFailed) as error:
+            if not self.schema.drafters or self.schema.drafts_with_own_layers:
+                raise
+            raise UpdateFailed(f'{error}. If it is the drafter, add selector: "draft"') from None
 
     def _served_model(self) -> Tensors:
         if self.staged:
@@ -69,7 +78,8 @@ class Sources:
 
     def _updated_drafter(self) -> Tensors:
         tensors = list_tensors([self.staged]) if self.staged and self.schema.drafters else {}
-        return {name: each for name, each in tensors.items() if name.startswith(STAGED)}
+        drafter = {name: each for name, each in tensors.items() if name.startswith(STAGED)}
+        return drafter if self.schema.fits_drafter(drafter) else {}
 
     def _launched_drafter(self) -> Tensors:
         path, in_model = self.launched.draft_model_path, self.schema.drafts_with_own_layers

@@ -1,10 +1,11 @@
 """What a worker tells its router of the drafter, so that the router can check and stage an update of it."""
 
+from collections.abc import Mapping
 from typing import Literal
 
 from msgspec import Struct
 
-from engine.parts.naming import Shape
+from engine.parts.naming import Naming, Shape
 
 # The target's own prediction layers, a head, or a whole model.
 DrafterKind = Literal["layers", "head", "model"]
@@ -24,3 +25,14 @@ class DrafterTensors(Struct, frozen=True):
     renames: tuple[tuple[str, str], ...]
     ignored: tuple[str, ...]  # as in `Naming`
     copies: tuple[str, ...]  # endings of names that are ignored unless `shapes` has them
+
+    def fit(self, staged: Mapping[str, Shape]) -> bool:
+        """Whether these are all of this drafter's. A saved update may hold those of an earlier launch's instead."""
+        known = {name: (shape, [name]) for name, shape in self.shapes.items()} | self.fused
+        naming, held = Naming(self.renames, self.ignored), set[str]()
+        for name, shape in staged.items():
+            expected, pieces = known.get(naming.ours(name), (None, []))
+            if tuple(shape) != expected:
+                return False
+            held.update(pieces)
+        return held.issuperset(self.shapes)

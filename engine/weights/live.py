@@ -32,7 +32,8 @@ class LiveWeights:
             checkpoint=loader.checkpoint.finish(),
         )
         self.tensors_loaded = 0
-        self._loader, self._drafter, self._launched_drafter = loader, drafter, self.identity.drafter
+        self._loader, self._drafter, self._launched = loader, drafter, self.identity
+        self._has_updated_drafter = False
 
     def examine(self, path: Path, on_read: Callable[[int], object]) -> str:
         """The digest of a checkpoint that `replace` can take. Raises LaunchError. Any thread may call it."""
@@ -40,16 +41,14 @@ class LiveWeights:
         tensors = examine_weights(target, self._loader, self.shapes, {HEAD: self.shapes[EMBEDDING]})
         if not self._loader.has_own_head and self._loader.heads_differ(tensors):
             raise LaunchError(f"{HEAD} differs from {EMBEDDING}, but the model ties them")
-        if not drafter.shapes:
-            if self.identity.drafter != self._launched_drafter:  # a worker that joined later would lack this one
-                raise LaunchError("the drafter has been updated, so this update needs its tensors too")
-            return target.finish()
-        if self._drafter:
+        if self._drafter and self._drafter.tensors.fit(drafter.shapes):
             self._drafter.examine(drafter)
-        else:  # the fleet has been launched again without it
+        elif self._has_updated_drafter:  # a worker that joined later would lack this one
+            raise LaunchError("the drafter has been updated, so this update needs its tensors too")
+        else:  # it has none, or the fleet has been launched again without that drafter
             for name, shape in drafter.shapes.items():
                 drafter.tensor(name, *shape)
-        return joined(target.finish(), drafter.finish())
+        return joined(target.finish(), drafter.finish()) if drafter.shapes else target.finish()
 
     def replace(self, tensors: list[Entry], digest: str, on_wait: Callable[[], object]) -> None:
         """The device must be idle. A failure leaves the weights mixed, and must end the process."""
@@ -61,9 +60,10 @@ class LiveWeights:
         target, drafter = _split(tensors, on_read)
         target.keeps_digests = drafter.keeps_digests = False
         self._loader.reload(target)
-        if self._drafter and drafter.shapes:
+        if self._drafter and self._drafter.tensors.fit(drafter.shapes):
             self._drafter.replace(drafter)
-        self.identity = self.identity.updated(digest)
+            self._has_updated_drafter = True
+        self.identity = self._launched.updated(digest)
 
 
 def _split(tensors: list[Entry], on_read: OnRead) -> tuple[Checkpoint, Checkpoint]:

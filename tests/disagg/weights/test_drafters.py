@@ -78,6 +78,19 @@ def test_an_engine_drafts_as_one_that_was_launched_with_the_update(name, target,
 
 
 @pytest.mark.slow
+def test_a_saved_update_of_another_drafter_leaves_the_launched_one(target, tmp_path):
+    Eagle3(tmp_path / "earlier")
+    path, earlier = tmp_path / "update.safetensors", weights_of(tmp_path / "earlier")
+    with running(target, **drafter_settings("DFLASH", tmp_path / "head") | STEPS) as engine:
+        before, launched = outcomes(engine), engine.weights.identity
+        for drafter in (earlier, {}):
+            save_file(weights_of(target) | {STAGED + name: each for name, each in drafter.items()}, path)
+            engine.replace_weights(path, engine.weights.examine(path, lambda numbers: None), lambda: None)
+            assert outcomes(engine) == before
+        assert engine.weights.identity == launched  # as that of a worker that joins now
+
+
+@pytest.mark.slow
 def test_prediction_layers_are_staged_under_their_own_names_fused_or_not(predicting, tmp_path):  # noqa: F811
     old, settings = predicting.folder, {"speculative_algorithm": "NEXTN"} | STEPS
     new, part = changed(old, tmp_path / "new"), shutil.copytree(old, tmp_path / "part")
@@ -149,6 +162,7 @@ def test_a_head_is_updated_whole_or_in_part_and_stays_so(target, tmp_path, host,
         edit_config(bad, rope_theta=99.0)
         refused(from_disk(bad), "not the served drafter's", "default")
         refused(from_disk(target), "holds a whole model", "default")
+        refused(fleet.post("/update_weights_from_disk", {"model_path": str(new)}), 'add selector: "draft"', "default")
         assert fleets(fleet) == before
 
         trainer.join()
@@ -169,6 +183,11 @@ def test_a_head_is_updated_whole_or_in_part_and_stays_so(target, tmp_path, host,
             ids for ids, _ in both
         ]
         refused(from_disk(old), "has no drafter", "1")
+    other = drafter_settings("DFLASH", tmp_path / "other") | STEPS
+    with Fleet(target, *port, "--prefill-workers", 0, *as_flags(other), env=host) as fleet:
+        assert fleets(fleet) == fresh(trained, **other)
+        load(fleet, target, "2")
+        assert fleets(fleet) == fresh(target, **other)
 
 
 @pytest.mark.slow
