@@ -22,7 +22,7 @@ def head_blocks(raw: dict[str, Any], blocks: list[str], tensors: Container[str])
     always = raw.get("model_type") == "mistral"
     full_layers = 0 if always else keys.count("max_window_layers", 28)
     # speculators goes by layer_types alone.
-    enabled = always or keys.flag("use_sliding_window") or keys.flag("layer_types")
+    enabled = always or keys.flag("use_sliding_window") or bool(keys.get("layer_types"))
     each = windows(keys, lambda index: index >= full_layers, enabled)
     rope = read_rope(keys)
     layers: list[Layer] = []

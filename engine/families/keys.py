@@ -54,7 +54,13 @@ class Keys:
         return self.real(key, default) or self.needs(key, "more than 0")
 
     def flag(self, key: str) -> bool:
-        return bool(self.get(key))
+        value = self.get(key, False)
+        return bool(value) if value in (False, True) else self.needs(key, "true or false")
+
+    def indices(self, key: str) -> list[int]:
+        values = self.get(key, [])
+        is_valid = isinstance(values, list) and all(type(each) is int for each in values)
+        return values if is_valid else self.needs(key, "a list of integers")
 
     def object(self, key: str) -> dict[str, Any]:
         value = self.get(key) or {}

@@ -24,7 +24,7 @@ def qwen3(keys: Keys) -> ModelSpec:
 
 def qwen3_moe(keys: Keys) -> ModelSpec:
     parts = _attentions(keys, 0, keys.flag("attention_bias"))
-    step, dense = keys.size("decoder_sparse_step", 1), keys.get("mlp_only_layers") or ()
+    step, dense = keys.size("decoder_sparse_step", 1), keys.indices("mlp_only_layers")
     sparse = tuple(index for index in range(step - 1, len(parts), step) if index not in dense)
     layers = [
         (with_qk_norms(keys, part), feed_forward(keys, at, _experts(keys, at) if index in sparse else mlp(keys, at)))

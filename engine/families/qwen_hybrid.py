@@ -37,7 +37,7 @@ _NAMING = Naming(
 
 def qwen3_next(keys: Keys) -> ModelSpec:
     keys.default(norm_topk_prob=True)
-    step, dense = keys.size("decoder_sparse_step", 1), keys.get("mlp_only_layers") or ()
+    step, dense = keys.size("decoder_sparse_step", 1), keys.indices("mlp_only_layers")
 
     def bodies(at: str, index: int) -> list[Body]:
         is_dense = index in dense or (index + 1) % step or not keys.count("num_experts")
