@@ -85,7 +85,7 @@ def model(keys: Keys, layers: Iterable[Layer], naming: Naming = Naming()) -> Mod
     layers = tuple(layers)
     if not any(part.cache.stored for layer in layers for part in layer):
         raise LaunchError("config.json has no layer with attention, and models without any are not supported")
-    ropes = [part.rope for layer in layers for part in layer if isinstance(part, Attention) and part.rope]
+    ropes = [part.cache.table[0] for layer in layers for part in layer if part.cache.table]
     stretched = [int(rope.original_positions * rope.factor) for rope in ropes if rope.kind == "yarn"]
     return ModelSpec(
         vocab_size=keys.size("vocab_size"),

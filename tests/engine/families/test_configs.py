@@ -54,6 +54,11 @@ def test_the_original_length_may_be_at_the_top_level(scaling, tmp_path):
     assert (ours(folder, **EXACT) - theirs(folder, torch.float32)).abs().max() < ROUNDING
 
 
+@pytest.mark.parametrize("name", ["llama", "qwen3.5", "glm4 moe lite"])
+def test_yarn_stretches_the_context_of_every_kind_of_attention(name, tmp_path):
+    assert loaded(tmp_path, FAMILIES[name] | {"rope_scaling": YARN, "max_position_embeddings": 64}).max_positions == 512
+
+
 @pytest.mark.parametrize(("name", "other"), [("olmo3", "Olmo2"), ("smollm3", "Llama"), ("granite", "Llama")])
 def test_the_type_overrules_an_architecture_with_the_same_tensors(name, other, tmp_path):
     mislabelled = FAMILIES[name] | {"model_type": name, "architectures": [f"{other}ForCausalLM"]}
