@@ -66,7 +66,7 @@ class Layer:
         self.layer = replace(self.layer, drafts=saved)
         return self
 
-    def step(self, *spans):
+    def step(self, *spans, place=column_slice):
         """Each is a row, its first position and its end, and with drafts how many are right. Gives their outputs."""
         table, inputs = Spans(lazy_zeros, ROWS + 1), []
         for index, (row, begin, end, *right) in enumerate(spans):
@@ -77,7 +77,7 @@ class Layer:
         x = torch.cat([*inputs, self.x[:1]])
         batch, out = Batch(lazy_zeros, self.rows, table, len(x), 1), torch.zeros(len(x), len(self.layer.values.weights))
         table.count[0], batch.token_count[0] = len(spans), len(x) - 1
-        self.device.recur(out := column_slice(out), column_slice(x), self.layer, batch)
+        self.device.recur(out := column_slice(out), place(x), self.layer, batch)
         finish(self.device)
         assert not out[-1].any() and all(each._base[:, -4:].isnan().all() for each in (out, *self.pools))
         return out[:-1].split([len(each) for each in inputs])

@@ -94,7 +94,7 @@ def _own_channels(
 @triton.jit
 def _projected(at, own, x_stride, saved, width, first, begin, column, inside, DRAFTS: tl.constexpr):
     """The inputs of a position that is the span's own or replayed. Zeros for an earlier one."""
-    inputs = tl.load(own + (at - begin) * x_stride + column, inside & (at >= begin), 0.0)
+    inputs = tl.load(own + (at - begin).to(tl.int64) * x_stride + column, inside & (at >= begin), 0.0)
     if DRAFTS > 0:
         inputs = tl.load(saved + (at - first) * width + column, inside & (at >= first) & (at < begin), inputs)
     return inputs

@@ -1,6 +1,6 @@
 """Compiles kernels for a GPU that need not be there, and prints a JSON line for each.
 
-python -m tests.engine.device.cuda.compile_kernels 90 [SETTINGS | wide | latent]
+python -m tests.engine.device.cuda.compile_kernels 90 [SETTINGS | wide | latent | ranks]
 
 They are what an 8B model and a 30B mixture of experts launch in bfloat16, and the kernels that only draft heads and
 ranks use. With an engine's settings as JSON, it compiles what that engine does instead.
@@ -18,11 +18,12 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from benchmarks.random_model import LLAMA_8B, QWEN3_30B_A3B
+from benchmarks.random_model import LLAMA_8B, QWEN3_5_0_8B, QWEN3_30B_A3B
 from engine.activation import GELU_TANH, SIGMOID, SQUARED_RELU, Activation
 from engine.assemble import assemble
 from engine.device.buffers import INT, Attention, Convolution, Latents, Recurrence, Routing, Scoring
 from engine.device.cuda import CudaDevice
+from engine.device.cuda.kernels.recurrence import group_norm, recur
 from engine.device.cuda.launcher import compile_all
 from engine.settings import Settings
 from engine.spec.ngram import NgramSource
@@ -132,6 +133,17 @@ def attend_with_the_widest_heads(compiler):
     device.prepare(lambda: device.attend(space.matrix_input(8 * 512), space.per_token(10 * 512), layer, space.batch))
 
 
+def recur_on_one_rank_and_on_four(compiler):
+    """On four, the rows of its inputs are not aligned, and triton picks its layouts by that."""
+    shape = QWEN3_5_0_8B | {"num_hidden_layers": 2, "full_attention_interval": 2, "num_key_value_heads": 4}
+    for ranks in (1, 4):
+        executor = hollow_executor(Hollow(compiler.capability), shape, tp_size=ranks)
+        operations = [
+            each for each in executor.device.record(executor._forward) if each.function in (recur, group_norm)
+        ]
+        compiler.load(executor.device.launches(operations, 16))
+
+
 def assemble_engine(device, settings):
     with patch("engine.assemble.open_device", return_value=device):
         executor = assemble(settings).executor
@@ -143,6 +155,15 @@ def assemble_engine(device, settings):
         for steps in range(executor.space.limits.drafts + 1):
             executor.draft_runner.run(steps)
     assert set(device.runtime.kernels) == at_start, "a step would have to compile"
+
+
+def summed_layouts(kernel):
+    """How threads share each tensor of floats that it sums, which decides the order."""
+    text = kernel.asm["ttgir"]
+    layouts = dict(re.findall(r"^(#\w+) = (.*)$", text, re.MULTILINE))
+    reductions = re.findall(r'"tt.reduce"(.*?)\}\) : \((tensor<[^)]*)\)', text, re.DOTALL)
+    summed = (operand for body, operand in reductions if "addf" in body)
+    return [re.sub(r"#\w+", lambda name: layouts.get(name[0], name[0]), each) for each in summed]
 
 
 def describe(kernel, compiler):
@@ -157,6 +178,7 @@ def describe(kernel, compiler):
         "tensor_cores": [name for name in ("tcgen05.mma", "wgmma.mma_async", "mma.sync") if name in kernel.asm["ptx"]],
         "registers": registers,
         "stack": stack,  # bytes; spills go there
+        "sums": summed_layouts(kernel),
     }
 
 
@@ -166,6 +188,8 @@ if __name__ == "__main__":
         attend_with_the_widest_heads(compiler)
     elif sys.argv[2:3] == ["latent"]:
         launch_latent_attention(compiler, getattr(torch, sys.argv[3]))
+    elif sys.argv[2:] == ["ranks"]:
+        recur_on_one_rank_and_on_four(compiler)
     elif len(sys.argv) > 2:
         settings = Settings.of(**json.loads(sys.argv[2]), max_total_tokens=1024)
         assemble_engine(CudaDevice(compiler, getattr(torch, settings.compute.dtype)), settings)

@@ -53,6 +53,14 @@ def test_latent_attention_fits_the_smallest_shared_memory_in_float32():
     assert "_attend_latent" in {each["name"] for each in compiled(89, "latent", "float32")}
 
 
+@pytest.mark.slow
+def test_the_recurrence_sums_in_one_order_on_any_number_of_ranks():
+    kernels = compiled(90, "ranks")
+    for name in ("_convolve", "_scan", "_group_norm"):
+        alone, divided = (each["sums"] for each in kernels if each["name"] == name)
+        assert alone == divided != []
+
+
 @pytest.mark.skipif(not THOROUGH, reason="it compiles for minutes")
 @pytest.mark.timeout(1600)
 @pytest.mark.parametrize(
