@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from math import ceil
 
 from engine.errors import LaunchError
+from engine.parts.latent import LatentAttention
 from engine.parts.part import Buffer, residual
 from engine.parts.spec import ModelSpec
 from engine.settings import ParallelSettings, Settings, SpeculationSettings
@@ -17,6 +18,7 @@ SHORTEST_GPU_CONTEXT = 4096  # a shorter one must be asked for
 _REAL_BYTES = 4
 _CUDA_SAMPLER_ROWS = 3  # gaps, ids, and `Details`, which a GPU cannot allocate lazily
 _CUDA_OUTPUT_BYTES = 128 << 10  # a hidden state, the sampler's lanes, probes and top logprobs
+_CUDA_LATENT_BYTES, _CUDA_INDEXER_BYTES = 256 << 20, 64 << 20  # partial sums, and the ranks of positions
 ROTATION_WIDTH = 128  # numbers for each position, in the tables of most models
 # Memory is divided between KV pages and rolling pages as requests of this length would divide it.
 _TYPICAL_TOKENS = 4096
@@ -100,6 +102,7 @@ class Footprint:
     per_rolling_page: int = 0
     window: int = 0  # as in `Limits`
     per_draft: int = 0  # of each row
+    scratch: int = 0  # `scratch_bytes`
 
     def of_pages(self, limits: Limits) -> int:
         return limits.pages * limits.page_size * self.per_page_token + limits.rolling_pages * self.per_rolling_page
@@ -107,7 +110,7 @@ class Footprint:
     def without_pages(self, limits: Limits, speculation: SpeculationSettings) -> int:
         steps = limits.pass_tokens * self.per_step_token + limits.outputs * self.per_output
         tables = _table_bytes(limits, speculation, self.rotation_width, 2 if self.per_rolling_page else 1)
-        return self.weights + steps + limits.rows * limits.drafts * self.per_draft + self.on_gpu * tables
+        return self.weights + self.scratch + steps + limits.rows * limits.drafts * self.per_draft + self.on_gpu * tables
 
 
 def step_token_bytes(config: ModelSpec, settings: Settings, on_gpu: bool) -> int:
@@ -136,6 +139,12 @@ def output_bytes(vocab_size: int, speculation: SpeculationSettings, on_gpu: bool
     """Of logits and the sampler's scratch, for each output that a step may have."""
     sampler = _REAL_BYTES * _CUDA_SAMPLER_ROWS * vocab_size + vocab_size // 4 + _CUDA_OUTPUT_BYTES
     return _REAL_BYTES * _models(speculation) * vocab_size + on_gpu * sampler
+
+
+def scratch_bytes(config: ModelSpec, on_gpu: bool) -> int:
+    """Of a fixed size, that this model's kernels take beyond what any model's do."""
+    latent = [part for part in config.parts if isinstance(part, LatentAttention)]
+    return on_gpu * max((_CUDA_LATENT_BYTES + _CUDA_INDEXER_BYTES * bool(part.indexer) for part in latent), default=0)
 
 
 def _table_bytes(limits: Limits, speculation: SpeculationSettings, rotation_width: int, block_tables: int) -> int:
@@ -189,6 +198,8 @@ def fit_limits(
             f"not enough memory: a worker needs {fixed / GIB:.2f} GiB for the model and {cached / GIB:.2f}"
             f" GiB for KV, and may take {allowed / GIB:.2f} of the {memory / GIB:.2f} GiB free for"
             f" {sharers} worker(s); see --mem-fraction-static, --max-total-tokens, --prefill-workers"
+            + ", --chunked-prefill-size"
+            * footprint.on_gpu
         )
     held = pages * wanted.page_size - wanted.slack
     least = (

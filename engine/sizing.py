@@ -17,6 +17,7 @@ from engine.limits import (
     fit_limits,
     host_memory,
     output_bytes,
+    scratch_bytes,
     step_token_bytes,
     weight_sharers,
 )
@@ -74,6 +75,7 @@ def _footprint(settings: Settings, loader: Loader, weights: int, layout: CacheLa
         per_rolling_page=layout.rolling_bytes(settings.cache.page_size, device.dtype.itemsize),
         window=layout.window,
         per_draft=layout.row_numbers * STATE_BYTES,
+        scratch=scratch_bytes(config, on_gpu),
     )
 
 

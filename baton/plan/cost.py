@@ -119,6 +119,7 @@ class CostModel(Part, frozen=True):
     router: RouterCosts
     drafter: Network | None = None
     most_drafts: Annotated[int, Meta(ge=0, le=16)] = 0  # when the length adapts
+    scratch_bytes: Bytes = 0
 
 
 class RankCosts(NamedTuple):

@@ -16,7 +16,7 @@ from baton.plan.transfer_costs import time_transfer
 from engine.assemble import assemble
 from engine.errors import LaunchError
 from engine.families.config import load_config
-from engine.limits import step_token_bytes
+from engine.limits import scratch_bytes, step_token_bytes
 from engine.machine.cores import usable_cores
 from engine.machine.memory import available_memory
 from engine.settings import Settings
@@ -63,6 +63,7 @@ def measure(settings: Settings, seconds: float, progress: Callable[[float], obje
         max_positions=config.max_positions,
         memory_bytes=device.own_memory[0] if device.own_memory else host_memory,
         activation_bytes_per_token=step_token_bytes(config, settings, on_gpu=not on_cpu),
+        scratch_bytes=scratch_bytes(config, on_gpu=not on_cpu),
         target=target,
         host=host,
         transfer=transfer,

@@ -10,7 +10,7 @@ from baton.sim.layout import RouterCosts
 from engine.errors import LaunchError
 from engine.families.config import load_config
 from engine.families.published import KNOWN_SHAPES, known_shape
-from engine.limits import step_token_bytes
+from engine.limits import scratch_bytes, step_token_bytes
 from engine.parts.cache_layout import STATE_BYTES, CacheLayout, cache_layout
 from engine.parts.feed_forward import FeedForward
 from engine.parts.mlp import Mlp
@@ -92,6 +92,7 @@ def estimate(card: Card, efficiency: float, settings: Settings) -> CostModel:
         max_positions=config.max_positions,
         memory_bytes=int(card.memory_gb * 1e9),
         activation_bytes_per_token=step_token_bytes(config, settings, on_gpu=True),
+        scratch_bytes=scratch_bytes(config, on_gpu=True),
         target=roof.network(config, attention_ranks, mlp_ranks),
         host=_HOST,
         transfer=_TRANSFER,

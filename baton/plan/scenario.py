@@ -107,6 +107,7 @@ def _limits(costs: CostModel, settings: Settings) -> Limits:
         per_rolling_page=rolling.page_bytes(settings.cache.page_size),
         window=window.positions if window and rolling.bytes_per_token else 0,
         per_draft=rolling.bytes_per_draft,
+        scratch=costs.scratch_bytes,
     )
     drafts = (speculation.draft_steps or costs.most_drafts) if speculation.speculative_algorithm else 0
     try:

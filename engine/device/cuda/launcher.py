@@ -14,6 +14,8 @@ from engine.device.cuda.runtime import KernelLaunch, Launch, Runtime
 from engine.device.interface import Peers
 from engine.machine.cores import usable_cores
 
+TALLEST_GRID = 65535  # programs, along any axis but the first
+
 
 def compile_all(launches: Iterable[Launch]) -> list[Any]:
     """The distinct kernels that they run, compiled side by side."""

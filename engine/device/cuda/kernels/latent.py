@@ -16,7 +16,7 @@ from engine.device.cuda.kernels import attention
 from engine.device.cuda.kernels.attention import _fold, _fold_parts, _mean, _nothing, _part
 from engine.device.cuda.kernels.attention_plan import ITEM, SEGMENT, entries, plan_attention, token_of
 from engine.device.cuda.kernels.heads import by_head
-from engine.device.cuda.launcher import Launcher, power_of_two, strided, tiles
+from engine.device.cuda.launcher import TALLEST_GRID, Launcher, power_of_two, strided, tiles
 
 # For each generation of tensor cores, the HEADS and KEYS that fit at a width of 576. These and the strip decide bits.
 _TILES, _OTHERS, _FLOAT32 = {9: (32, 64), 10: (16, 64), 11: (16, 64)}, (32, 32), (16, 16)
@@ -45,7 +45,7 @@ def attend_latent(
     pages = *strided(layer.kv), *strided(batch.rows.pages), selection, batch.rows.page_size
     operands = *results, plan.item_count, plan.items, *entries(batch, planned, outputs_only), *by_head(queries), heads
     shape = keys, lanes, dim, dims, key_dim - dim, max(power_of_two(key_dim - dim), 16)
-    grid = tiles(heads, lanes), min(rows * segments, max(at_once, rows))
+    grid = tiles(heads, lanes), min(rows * segments, max(at_once, rows), TALLEST_GRID)
     on.launch(_attend_latent, grid, *operands, layer.scale * attention._LOG2_E.value, *pages, *shape, **options)
     if room:
         count = batch.output_count if outputs_only else batch.token_count

@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 import torch
 
-from benchmarks.random_model import LLAMA_8B, QWEN3_5_0_8B, QWEN3_30B_A3B
+from benchmarks.random_model import DEEPSEEK_V32, LLAMA_8B, QWEN3_5_0_8B, QWEN3_30B_A3B
 from engine.device.cuda.runtime import KernelLaunch
 from engine.errors import LaunchError
 from engine.spec.ngram import NgramSource
@@ -27,6 +27,7 @@ MODELS = {"8B": LLAMA_8B, "32B": QWEN3_32B, "30B-A3B": QWEN3_30B_A3B}
 CARDS = {24: 22_478 << 20, 40: 40_326 << 20, 48: 45_458 << 20, 80: 81_089 << 20}  # usable: L4, A100, L40S and H100
 GPUS_NEEDED = {"8B": [1, 1, 1, 1], "32B": [4, 2, 2, 1], "30B-A3B": [4, 2, 2, 1]}
 SHALLOW = {"num_hidden_layers": 2}
+LATENT = DEEPSEEK_V32 | {"num_hidden_layers": 1, "vocab_size": 1024}
 
 
 def advice(shape, memory, **settings):
@@ -84,6 +85,12 @@ def test_sizing_covers_what_a_hybrid_allocates(ranks):
     assert 0.8 * runtime.reserved < runtime.allocated < runtime.reserved + (128 << 20)
 
 
+@pytest.mark.parametrize("architecture", ["DeepseekV3ForCausalLM", "DeepseekV32ForCausalLM"])
+def test_sizing_counts_the_scratch_of_latent_attention_and_its_indexer(architecture):
+    hollow_executor(runtime := Hollow(), LATENT | {"architectures": [architecture]})
+    assert abs(runtime.allocated - runtime.reserved) < 32 << 20
+
+
 def forward_pass(shape, tokens, **settings):
     executor = hollow_executor(Hollow(), shape, **settings)
     launches = executor.device.launches(executor.device.record(executor._forward), tokens)
@@ -104,6 +111,11 @@ def test_one_token_fills_the_gpu_and_launches_only_the_experts_that_it_chose():
     assert min(torch.Size(each.grid).numel() for each in named(forward_pass(LLAMA_8B | SHALLOW, 1), "_linear")) > 132
     experts = named(forward_pass(QWEN3_30B_A3B | {"num_hidden_layers": 1}, 1), "_experts")
     assert sum(torch.Size(each.grid).numel() for each in experts) == 352
+
+
+def test_the_grids_of_a_large_chunk_are_within_cudas_limits():
+    launches = forward_pass(LATENT | SHALLOW, 1 << 16, chunked_prefill_size=1 << 16, disable_graph=True)
+    assert [each.kernel.__name__ for each in launches if max(each.grid[1:], default=0) > 65535] == []
 
 
 def test_ranks_exchange_in_float32_only_the_residual():
