@@ -15,6 +15,9 @@ import torch
 
 from engine.device.buffers import REAL, Attention, Batch, RealParam, Rows, Samples, Span, Spans
 from engine.device.cpu import CpuDevice
+from engine.device.quantized import Source
+from engine.formats import rounded_format
+from engine.weights.rounding import rounded
 
 PAGE_SIZE = 16
 PARTS = ("linear", "attention", "norms", "sample")
@@ -78,8 +81,11 @@ class Model:
             Attention(shape.heads, shape.kv_heads, shape.head_dim, rotation, kv) for kv in pool.unbind(1)
         ]
 
-        def weight(outputs: int, inputs: int) -> torch.Tensor:
-            return torch.randn(outputs, inputs, dtype=device.dtype) * 0.02
+        def weight(outputs: int, inputs: int, is_sensitive: bool = False) -> Source:
+            values = torch.randn(outputs, inputs, dtype=device.dtype) * 0.02
+            if not device.quantization:
+                return values
+            return rounded(values, rounded_format(device.quantization, inputs, is_sensitive))
 
         qkv, output = weight(query_width + kv_width, shape.hidden), weight(shape.hidden, query_width)
         gate, down = weight(shape.inner, shape.hidden), weight(shape.hidden, shape.inner)
@@ -87,7 +93,7 @@ class Model:
             (device.pack(qkv), device.pack(output), device.pack(gate, gate), device.pack(down))
             for _ in range(shape.layers)
         ]
-        self.table = device.pack(weight(shape.vocab, shape.hidden))
+        self.table = device.pack(weight(shape.vocab, shape.hidden, is_sensitive=True))
         self.norm = torch.ones(shape.hidden)
 
     def plan(self, load: Load) -> None:
@@ -140,13 +146,14 @@ def main() -> None:
     parser.add_argument("--model", choices=MODELS, default="135M")
     parser.add_argument("--threads", type=int)
     parser.add_argument("--tier")
-    parser.add_argument("--int8", action="store_true")
+    parser.add_argument("--quantization", choices=["int8", "fp8", "int4"])
     parser.add_argument("--seconds", type=float, default=0.5, help="spent on each figure")
     parser.add_argument("--parts", action="store_true", help="also time each kind of kernel alone")
     options = parser.parse_args()
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder:  # busy flags of its own, so that no worker takes its threads
-        device = CpuDevice(options.threads, options.tier, Path(folder, "flags"), options.int8)
+        device = CpuDevice(options.threads, options.tier, Path(folder, "flags"), options.quantization == "int8")
+    device.quantization = None if device.quantized else options.quantization
     loads = [Load.parse(text) for text in options.loads]
     model, parts = Model(device, MODELS[options.model], loads), PARTS if options.parts else ()
     print(f"{device.name}, {device.number_format}, {options.model}, milliseconds a pass")

@@ -239,8 +239,8 @@ class ComputeSettings(SettingsGroup):
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = setting(
         "auto", "Number format of weights and KV. auto is bfloat16, the only one on the cpu device."
     )
-    quantization: Literal["int8"] | None = setting(
-        None, "Round the weights to this format as they load. Replies change slightly, and stay exact. Not on cuda."
+    quantization: Literal["int8", "fp8", "int4"] | None = setting(
+        None, "Round unquantized weights to this format as they load. Replies change slightly, and stay exact."
     )
     threads: int | None = setting(None, "Most compute threads per worker. Default: one per core.", low=1, high=1024)
     disable_weight_sharing: bool = setting(False, "On the cpu device, give each rank its own copy of the weights.")

@@ -78,16 +78,14 @@ def _footprint(settings: Settings, loader: Loader, weights: int, layout: CacheLa
 
 
 def _weight_bytes(loader: Loader, source: DrafterSource, sharding: Sharding) -> int:
-    return int(
-        (loader.numbers(sharding) + sum(each.numbers for each in source.checkpoints)) * loader.device.weight_bytes
-    )
+    return loader.weight_bytes(sharding) + loader.drafter_bytes(source.checkpoints)
 
 
 def _own_share(settings: Settings, loader: Loader, source: DrafterSource) -> tuple[int, int, int]:
     """Bytes, how many ranks share them, and how many bytes of weights this rank answers for."""
     device, weights = loader.device, _weight_bytes(loader, source, loader.sharding)
     # What another worker has loaded is missing from the free memory, and must not be paid for twice.
-    loaded = int(loader.numbers(loader.sharding) * device.weight_bytes) if loader.is_loaded_on_host() else 0
+    loaded = loader.weight_bytes(loader.sharding) if loader.is_loaded_on_host() else 0
     if device.room_to_share() >= (weights - loaded) * settings.parallel.group_size:
         weights //= weight_sharers(settings.parallel)
     memory, sharers = device.own_memory or host_memory(settings.parallel, available_memory(shared=loaded))

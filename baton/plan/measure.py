@@ -1,7 +1,6 @@
 """Makes a cost model by measuring this machine."""
 
 import gc
-import math
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
@@ -48,8 +47,8 @@ def measure(settings: Settings, seconds: float, progress: Callable[[float], obje
         shapes = choose_shapes(replace(limits, rows=min(limits.rows, _CPU_ROWS)) if on_cpu else limits)
         one_thread = device.name.startswith("cpu") and threads == 1
         timings = time_shapes(engine, shapes, seconds, one_thread, lambda done: progress(0.15 + 0.85 * done))
-        target = fit_target(engine, timings, int(sum(map(math.prod, config.shapes.values())) * device.weight_bytes))
-        draft_bytes = int(sum(each.numbers for each in source.checkpoints) * device.weight_bytes)
+        target = fit_target(engine, timings, engine.weights.loader.weight_bytes())
+        draft_bytes = engine.weights.loader.drafter_bytes(source.checkpoints)
         algorithm = settings.speculation.speculative_algorithm
         drafter = fit_drafter(engine, timings, draft_bytes, algorithm) if algorithm else None
         host, transfer = time_host(engine, shares_core=on_cpu and threads >= cores), time_transfer(engine)

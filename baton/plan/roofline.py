@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
+from copy import deepcopy
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -10,11 +11,12 @@ from baton.sim.layout import RouterCosts
 from engine.errors import LaunchError
 from engine.families.config import load_config
 from engine.families.published import KNOWN_SHAPES, known_shape
+from engine.formats import rounded_format
 from engine.limits import step_token_bytes
 from engine.parts.cache_layout import STATE_BYTES, CacheLayout, cache_layout
 from engine.parts.feed_forward import FeedForward
 from engine.parts.mlp import Mlp
-from engine.parts.part import Axis
+from engine.parts.part import Axis, Weight
 from engine.parts.spec import ModelSpec
 from engine.schedule.draft_length import MOST_ADAPTIVE_STEPS
 from engine.settings import Settings, SpeculationSettings
@@ -71,8 +73,8 @@ def model_shape(model_path: str) -> ModelSpec:
 
 def estimate(card: Card, efficiency: float, settings: Settings) -> CostModel:
     """For one rank of a worker with these settings, which reaches `efficiency` of each published figure."""
-    if settings.compute.quantization or settings.compute.device not in ("auto", "cuda"):
-        raise LaunchError("--gpu estimates the cuda device, so it takes no other --device and no --quantization")
+    if settings.compute.device not in ("auto", "cuda"):
+        raise LaunchError("--gpu estimates the cuda device, so it takes no other --device")
     config = model_shape(settings.model.model_path)
     attention_ranks, mlp_ranks = (
         1 if settings.parallel.pools_tokens else settings.parallel.tp_size,
@@ -82,7 +84,7 @@ def estimate(card: Card, efficiency: float, settings: Settings) -> CostModel:
         config.check_ranks(attention_ranks, mlp_ranks)
     except LaunchError as error:
         raise LaunchError(f"--tp-size or --dp-size: {error}") from None
-    roof = _Roof(card, efficiency, 4 if settings.compute.dtype == "float32" else 2)
+    roof = _Roof(card, efficiency, 4 if settings.compute.dtype == "float32" else 2, settings.compute.quantization)
     return CostModel(
         version=VERSION,
         estimate=True,
@@ -157,8 +159,8 @@ def _drafter(roof: "_Roof", target: ModelSpec, settings: Settings) -> Network | 
 
 
 class _Roof:
-    def __init__(self, card: Card, efficiency: float, number_bytes: int) -> None:
-        self._number_bytes = number_bytes
+    def __init__(self, card: Card, efficiency: float, number_bytes: int, quantization: str | None) -> None:
+        self._number_bytes, self._quantization = number_bytes, quantization
         self._read = number_bytes / (efficiency * card.bandwidth_gb_s * 1e9)  # seconds for each number
         self._multiply = 2 / (efficiency * card.tflops * 1e12)  # and add
         self._send = _ACTIVATION_BYTES / (efficiency * card.interconnect_gb_s * 1e9)
@@ -167,23 +169,26 @@ class _Roof:
         ranks = {"attention": attention_ranks, "mlp": mlp_ranks, None: 1}
         # For each axis: a rank's numbers in matrices, by the share of tokens that use them; and widths exchanged.
         numbers: dict[Axis, defaultdict[float, float]] = {"attention": defaultdict(float), "mlp": defaultdict(float)}
+        stored = deepcopy(numbers)  # the same, as so many numbers of the dtype
         gathered: dict[Axis, list[int]] = {"attention": [], "mlp": []}
         for part in config.parts:
             for each in part.weights():
                 numbers[part.axis][each.use] += each.is_matrix * each.numbers / ranks[each.axis]
+                stored[part.axis][each.use] += self._stored(config, each) / ranks[each.axis]
             gathered[part.axis] += [each.width * each.rows for each in part.gathered()]
             gathered[part.axis] += [config.hidden_size] * (part.axis == "mlp" and mlp_ranks > attention_ranks)
 
         def seconds(axis: Axis, tokens: int) -> float:
             # If tokens choose their experts evenly, 1 - (1 - use) ** tokens of them are read.
             products = (
-                self._product(size * (1 - (1 - use) ** tokens), size * use * tokens)
+                self._product(stored[axis][use] * (1 - (1 - use) ** tokens), size * use * tokens)
                 for use, size in numbers[axis].items()
             )
             return sum(products) + self._gather(ranks[axis], tokens, *gathered[axis])
 
         head, caches = config.head.numbers, [part.cache for part in config.parts]
-        held = sum(sum(each.values()) for each in numbers.values()) + head * (2 - config.tied_embeddings)
+        table = self._stored(config, config.head)
+        held = sum(sum(each.values()) for each in stored.values()) + table * (2 - config.tied_embeddings)
         layout = cache_layout(config, attention_ranks)
         per_token = layout.state * _STATE_PRODUCTS * self._multiply
         per_row = 2 * layout.state * STATE_BYTES / self._number_bytes * self._read
@@ -194,12 +199,20 @@ class _Roof:
                 lambda tokens: seconds("attention", tokens) + tokens * per_token + config.depth * _LAYER_SECONDS
             ),
             by_pooled_tokens=_curve(lambda tokens: seconds("mlp", tokens)),
-            by_outputs=_curve(lambda outputs: self._product(head, head * outputs)),
+            by_outputs=_curve(lambda outputs: self._product(table, head * outputs)),
             per_position=sum(each.read / each.sharers(attention_ranks) for each in caches) * self._read,
             per_pair=sum(each.products for each in caches) / attention_ranks * self._multiply,
             window=window_of(config),
             rolling=rolling_of(layout, self._number_bytes, per_row),
         )
+
+    def _stored(self, config: ModelSpec, weight: Weight) -> float:
+        if not weight.is_matrix or weight.by_head:
+            return weight.is_matrix * weight.numbers
+        format = config.quantization.likely_format(weight) if config.quantization else None
+        if self._quantization and not format:
+            format = rounded_format(self._quantization, weight.inputs, weight.is_sensitive)
+        return weight.numbers * (format.number_bytes / self._number_bytes if format else 1)
 
     def _product(self, numbers: float, products: float) -> float:
         return max(numbers * self._read, products * self._multiply)

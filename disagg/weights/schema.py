@@ -9,14 +9,17 @@ from pathlib import Path
 from typing import Literal
 
 from disagg.weights.errors import UpdateFailed
-from disagg.weights.tensors import DTYPES, ID_DTYPES, Shape, Stored
+from disagg.weights.tensors import DTYPES, ID_DTYPES, STORED_DTYPES, Shape, Stored
 from engine.families.config import load_config
 from engine.parts.naming import EMBEDDING, HEAD, Naming
+from engine.parts.scheme import CODES, Scheme, place_of
 from engine.parts.spec import ModelSpec
 from engine.spec.head_layout import read_head
 from engine.weights.drafter_tensors import DRAFT_IDS, STAGED, DrafterTensors
 
 Selector = Literal["all", "target", "draft"]  # whose tensors a call brings
+
+_TENSORS_PER_MATRIX = 5  # at most, if it is quantized
 
 
 class Schema:
@@ -24,13 +27,14 @@ class Schema:
         if not shapes:
             raise UpdateFailed("no worker has joined yet")
         self._config, self._drafter = config, drafter
-        self.shapes = {name: tuple(shape) for name, shape in shapes.items() if not config.naming.ignores(name)}
+        self.shapes = {name: tuple(shape) for name, shape in shapes.items() if not config.ignores(name)}
         self.required = set(self.shapes)  # the model's
         if config.tied_embeddings:
             self.shapes[HEAD] = self.shapes[EMBEDDING]
             self.required.discard(HEAD)
         self._fused = {name: (each.shape, list(each.cuts)) for name, each in config.fused.items()}
         self._drafter_naming = Naming(drafter.renames, drafter.ignored) if drafter else Naming()
+        self._drafter_scheme = drafter.quantization if drafter else None
         self.drafters = {STAGED + name for name in drafter.shapes} if drafter else set()
         if drafter:
             self.shapes |= {STAGED + name: shape for name, shape in drafter.shapes.items()}
@@ -41,6 +45,11 @@ class Schema:
     def drafts_with_own_layers(self) -> bool:
         return bool(self._drafter and self._drafter.kind == "layers")
 
+    @property
+    def header_names(self) -> list[str]:
+        """A file of the whole model and drafter needs no more room in its header than these."""
+        return [*self.shapes] * (_TENSORS_PER_MATRIX if self._config.quantization or self._drafter_scheme else 1)
+
     def staged_name(self, name: str, selector: Selector) -> str:
         """A head's or a draft model's names are much like the model's, so "all" means the model's checkpoint."""
         is_own_layer = selector == "all" and self.drafts_with_own_layers and self._has(STAGED + name)
@@ -48,10 +57,12 @@ class Schema:
 
     def is_ignored(self, name: str) -> bool:
         if not name.startswith(STAGED):
-            return self._config.naming.ignores(name)
+            return self._config.ignores(name)
         if self._has(name) or not self._drafter:
             return False
         name = name.removeprefix(STAGED)
+        if self._drafter_scheme and self._drafter_scheme.ignores(name):
+            return True
         if self.drafts_with_own_layers:  # they come among the rest of the checkpoint
             is_prediction = self._config.naming.ours(name).startswith(tuple(self._config.prediction_layers))
             if self._has(name) or (self._config.naming.ignores(name) and not is_prediction):
@@ -70,6 +81,7 @@ class Schema:
         if other.arithmetic != self._config.arithmetic:
             differences = self._config.differences(other) or [f"it is a {other.architecture}"]
             raise UpdateFailed(f"its config.json is not the served model's: {'; '.join(differences)}")
+        _check_scheme(other.quantization, self._config.quantization)
 
     def check_drafter_config(self, folder: Path, tensors: Collection[str]) -> None:
         if not (drafter := self._drafter):
@@ -78,9 +90,12 @@ class Schema:
             other = load_config(folder) if drafter.kind == "model" else read_head(folder, tensors, self._config)
             if other.arithmetic != drafter.arithmetic:
                 raise UpdateFailed("its config.json is not the served drafter's")
+            _check_scheme((other if isinstance(other, ModelSpec) else other.config).quantization, drafter.quantization)
 
     def check_tensor(self, name: str, dtype: str, shape: Shape) -> None:
-        ours = self._ours(name)
+        ours, role = self._place(name)
+        if role != CODES:
+            raise UpdateFailed(f"{name[:200]} is part of a quantized matrix; send floats, or update from disk")
         if (expected := self._fused[ours][0] if ours in self._fused else self.shapes.get(ours)) is None:
             raise UpdateFailed(f"the {_owner(name)} has no tensor {name.removeprefix(STAGED)[:200]}")
         if shape != expected:
@@ -102,8 +117,12 @@ class Schema:
             for name, each in checkpoint.items()
             if not (self.is_ignored(name) or replaced.issuperset(self.held_by([name])))
         }
+        quantized = {ours for ours, role in map(self._place, rest) if role != CODES}  # workers check those
         for name, stored in rest.items():
-            self.check_tensor(name, stored.entry.dtype, stored.entry.shape)
+            if self._ours(name) not in quantized:
+                self.check_tensor(name, stored.entry.dtype, stored.entry.shape)
+            elif stored.entry.dtype not in STORED_DTYPES.values():
+                raise UpdateFailed(f"{name} is {stored.entry.dtype[:40]}, which no supported quantization uses")
         if not self.is_whole(whole := {*held, *self.held_by(rest)}):
             missing = self.required - whole or self.drafters - whole
             owner, example = _owner(min(missing)), min(missing).removeprefix(STAGED)
@@ -111,12 +130,27 @@ class Schema:
         return rest
 
     def _ours(self, name: str) -> str:
-        if name.startswith(STAGED):
-            return STAGED + self._drafter_naming.ours(name.removeprefix(STAGED))
-        return self._config.naming.ours(name)
+        return self._place(name)[0]
+
+    def _place(self, name: str) -> tuple[str, str]:
+        if not name.startswith(STAGED):
+            return self._config.place_of(name)
+
+        def has(ours: str) -> bool:
+            return STAGED + ours in self.shapes or STAGED + ours in self._fused
+
+        ours, role = place_of(name.removeprefix(STAGED), self._drafter_naming, self._drafter_scheme, has)
+        return STAGED + ours, role
 
     def _has(self, name: str) -> bool:
         return (ours := self._ours(name)) in self.shapes or ours in self._fused
+
+
+def _check_scheme(given: Scheme | None, served: Scheme | None) -> None:
+    """Floats can be rounded to any format, but codes are taken only as they are."""
+    if given and given != served:
+        stated = f"is quantized as {served}" if served else "is not quantized"
+        raise UpdateFailed(f"it is quantized as {given}, but the served checkpoint {stated}")
 
 
 def _owner(name: str) -> str:

@@ -17,7 +17,9 @@ Shape = tuple[int, ...]
 
 DTYPES = {"bfloat16": "BF16", "float16": "F16", "float32": "F32", "float64": "F64"}  # torch's names, and the file's
 ID_DTYPES = {"int32": "I32", "int64": "I64"}
-_ITEM_BYTES = {"BF16": 2, "F16": 2, "F32": 4, "F64": 8, "I32": 4, "I64": 8}
+_BYTE_DTYPES = {"uint8": "U8", "int8": "I8", "float8_e4m3fn": "F8_E4M3", "float8_e8m0fnu": "F8_E8M0"}
+STORED_DTYPES = DTYPES | ID_DTYPES | _BYTE_DTYPES  # with those of quantized checkpoints
+_ITEM_BYTES = {"BF16": 2, "F16": 2, "F32": 4, "F64": 8, "I32": 4, "I64": 8} | dict.fromkeys(_BYTE_DTYPES.values(), 1)
 _LENGTH = struct.Struct("<Q")
 _MAX_HEADER_BYTES = 100_000_000  # the format's limit
 _ENTRY_BYTES = 192  # more than a header's entry needs beside its name, even if it comes under a longer one
@@ -68,7 +70,7 @@ def list_tensors(paths: Iterable[Path]) -> dict[str, Stored]:
 
 def checkpoint_digest(tensors: Mapping[str, Stored]) -> str:
     """What a worker's `Checkpoint` makes of the same tensors."""
-    digests, torch_names = {}, {stored: name for name, stored in (DTYPES | ID_DTYPES).items()}
+    digests, torch_names = {}, {stored: name for name, stored in STORED_DTYPES.items()}
     for name, stored in tensors.items():
         with stored.path.open("rb") as file:
             file.seek(stored.start)

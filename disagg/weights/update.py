@@ -40,7 +40,7 @@ class Draft:
     @classmethod
     def create(cls, store: WeightStore, schema: Schema) -> "Draft":
         staged = store.create()
-        return cls(staged, Writer(staged.path, schema.shapes))
+        return cls(staged, Writer(staged.path, schema.header_names))
 
     def discard(self) -> None:
         asyncio.get_running_loop().run_in_executor(None, self.staged.release)  # deleting gigabytes takes seconds

@@ -20,6 +20,12 @@ _ONE_RANK = ParallelSettings()
 
 
 def open_device(settings: ComputeSettings, parallel: ParallelSettings = _ONE_RANK) -> Device:
+    device = _open(settings, parallel)
+    device.quantization = None if device.quantized else settings.quantization
+    return device
+
+
+def _open(settings: ComputeSettings, parallel: ParallelSettings) -> Device:
     # torch's own pool would spin beside ours, and its sums change with its size.
     torch.set_num_threads(1)
     dtype = torch.bfloat16 if settings.dtype == "auto" else getattr(torch, settings.dtype)
@@ -43,10 +49,6 @@ def open_device(settings: ComputeSettings, parallel: ParallelSettings = _ONE_RAN
 
 
 def _open_cuda(settings: ComputeSettings, parallel: ParallelSettings, dtype: torch.dtype) -> Device:
-    if settings.quantization:
-        raise LaunchError(
-            f"the cuda device has no --quantization {settings.quantization}: leave it out, or use --device cpu"
-        )
     interpreted = os.environ.get("TRITON_INTERPRET") == "1"
     if not (interpreted or torch.cuda.is_available()):
         why = "it sees none; check nvidia-smi and CUDA_VISIBLE_DEVICES" if torch.version.cuda else "it is a CPU build"

@@ -7,6 +7,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise, starmap
 from typing import Any, Protocol, Self
 
 import torch
@@ -27,6 +28,8 @@ from engine.device.buffers import (
     Scoring,
     Spans,
 )
+from engine.device.quantized import Source, format_of
+from engine.formats import Format
 
 QUANTIZATION_GROUP = 32  # neighbouring inputs that share a scale, in a row of weights or of activations
 KernelTime = tuple[str, int, int]  # its name, and its start and end as `time.monotonic_ns`
@@ -108,6 +111,39 @@ class Matrix:
     inputs: int
     gated: bool = False  # it holds a gate and an up projection, each of `outputs` rows
     quantized: bool = False  # to int8; what it multiplies is then quantized too
+    format: Format | None = None  # if it was packed from a Quantized
+    pieces: tuple["Matrix", ...] = ()  # if its rows differ in format, each run of them; only `linear` takes that
+
+
+def in_pieces(linear: Callable[..., None]) -> Callable[..., None]:
+    """Makes a device's `linear` run once for each of a matrix's pieces."""
+
+    def run(
+        device: "Device",
+        out: Tensor,
+        x: Tensor,
+        weight: Matrix,
+        count: Tensor,
+        bias: Tensor | None = None,
+        *args: Any,
+        **options: Any,
+    ) -> None:
+        if not weight.pieces:
+            linear(device, out, x, weight, count, bias, *args, **options)
+        edges = accumulate((piece.outputs for piece in weight.pieces), initial=0)
+        for piece, own in zip(weight.pieces, starmap(slice, pairwise(edges)), strict=True):
+            linear(device, out[:, own], x, piece, count, None if bias is None else bias[own], *args, **options)
+
+    return run
+
+
+def check_packing(weight: Source, up: Source | None, into: Matrix | None) -> None:
+    """Raises ValueError unless `Device.pack` can take these."""
+    shape, format = tuple(weight.shape), format_of(weight)
+    if up is not None and (tuple(up.shape), format_of(up)) != (shape, format):
+        raise ValueError(f"a gate of shape {shape} cannot pair with {tuple(up.shape)}, or with another format")
+    if into and (into.outputs, into.inputs, into.gated, into.format) != (*shape, up is not None, format):
+        raise ValueError(f"a matrix of shape {shape} cannot replace {(into.outputs, into.inputs)}, or another format")
 
 
 class Device(ABC):
@@ -121,7 +157,8 @@ class Device(ABC):
     name: str  # device kind and instruction set: replies are the same wherever this is
     dtype: torch.dtype  # of weight matrices and pages
     input_dtype = torch.float32  # of activations that only matrices read; the device would round them to it anyway
-    quantized = False  # it packs matrices in int8
+    quantized = False  # it packs matrices of floats in int8
+    quantization: str | None = None  # unless it does, what the loader rounds them to
     weight_bytes: float = 2  # of memory for each number in a packed matrix
     splits_exactly = True  # an output's bits do not depend on which other outputs its matrix has
     own_memory: tuple[int, int] | None = None  # unless it computes in the host's: bytes, and the ranks that share them
@@ -131,7 +168,12 @@ class Device(ABC):
 
     @property
     def number_format(self) -> str:
-        return str(self.dtype).removeprefix("torch.") + (" with int8 weights" if self.quantized else "")
+        rounding = "int8" if self.quantized else self.quantization
+        return str(self.dtype).removeprefix("torch.") + (f" with {rounding} weights" if rounding else "")
+
+    def number_bytes(self, format: Format | None) -> float:
+        """Of memory for each number in a matrix that was packed from this format, or from floats."""
+        return format.number_bytes if format else self.weight_bytes
 
     # Runtime
 
@@ -143,17 +185,17 @@ class Device(ABC):
         """Device memory. In host memory, a large buffer costs nothing until it is written."""
 
     @abstractmethod
-    def pack(self, weight: Tensor, up: Tensor | None = None, into: Matrix | None = None) -> Matrix:
-        """Take an [outputs, inputs] matrix of any float dtype. With `up`, `weight` is the gate of a gated pair.
+    def pack(self, weight: Source, up: Source | None = None, into: Matrix | None = None) -> Matrix:
+        """Take an [outputs, inputs] matrix, quantized or not. With `up`, `weight` is the gate of a gated pair.
 
-        It takes the addresses of `into`, a matrix of the same shape that no queued kernel reads, so graphs stay valid.
+        It takes the addresses of `into`, a matrix like it that no queued kernel reads, so graphs stay valid.
         """
 
     def room_to_share(self) -> int:
         """How many more bytes of matrices it can pack where the host's other workers find them."""
         return 0
 
-    def finds_packed(self, weight: Callable[[], Tensor]) -> bool:
+    def finds_packed(self, weight: Callable[[], Source]) -> bool:
         """Whether another worker holds this matrix already, so that packing it takes no memory."""
         return False
 

@@ -24,6 +24,7 @@ from engine.families import (
     smollm,
 )
 from engine.families.keys import Keys
+from engine.families.quantization import read_scheme
 from engine.parts.spec import ModelSpec
 
 ARCHITECTURES: dict[str, Callable[[Keys], ModelSpec]] = {
@@ -70,6 +71,8 @@ _LOOKALIKES = {"granite": "GraniteForCausalLM", "olmo3": "Olmo3ForCausalLM", "sm
 
 def load_config(folder: Path) -> ModelSpec:
     raw = read_json(folder / "config.json")
+    if not raw.get("quantization_config"):  # ModelOpt used to write only a file of its own
+        raw["quantization_config"] = read_optional_json(folder / "hf_quant_config.json").get("quantization")
     kind, task = str(raw.get("model_type", "")), "ForConditionalGeneration" if raw.get("text_config") else "ForCausalLM"
     guess = kind.removesuffix("_text").title().replace("_", "") + task
     named = raw.get("architectures") or [
@@ -83,10 +86,10 @@ def load_config(folder: Path) -> ModelSpec:
 
 def parse_config(raw: dict[str, Any], architecture: str, generation: dict[str, Any] | None = None) -> ModelSpec:
     outer = Keys(raw)
-    outer.only("quantization_config")
     text = outer.object("text_config") if architecture.endswith("ForConditionalGeneration") else raw
     keys = Keys(text | {key: raw[key] for key in raw.keys() & {"tie_word_embeddings"}})
-    spec = ARCHITECTURES[architecture](keys)
+    scheme = read_scheme(keys.object("quantization_config") or outer.object("quantization_config"))
+    spec = replace(ARCHITECTURES[architecture](keys), quantization=scheme)
     keys.refuse_unread()
     eos_ids = _eos_ids(raw) + _eos_ids(text) + _eos_ids(generation or {})
     return replace(spec, architecture=architecture, eos_token_ids=tuple(dict.fromkeys(eos_ids)))

@@ -1,4 +1,4 @@
-"""gpt-oss, unquantized: sinks, a window on every other layer, and experts with biases and a clamped gate."""
+"""gpt-oss: sinks, a window on every other layer, and experts with biases and a clamped gate."""
 
 from dataclasses import replace
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from engine.families.common import attention, feed_forward, model, windows, with_qk_norms
 from engine.families.keys import Keys
+from engine.families.quantization import read_scheme
 from engine.families.rope import read_rope
 from engine.parts.spec import Layer, ModelSpec
 
@@ -32,4 +33,4 @@ def head_blocks(raw: dict[str, Any], blocks: list[str], tensors: Container[str])
         part = with_qk_norms(keys, part) if f"{part.prefix}q_norm.weight" in tensors else part
         layers.append((replace(part, qkv_bias=qkv_bias, output_bias=output_bias), feed_forward(keys, at)))
     keys.refuse_unread()
-    return model(keys, layers)
+    return replace(model(keys, layers), quantization=read_scheme(keys.object("quantization_config")))

@@ -8,7 +8,6 @@ from engine.errors import LaunchError
 
 # Keys that change the computation, with the values that change nothing. A family that reads one answers for it.
 _NEUTRAL: dict[str, tuple[object, ...]] = {
-    "quantization_config": (),
     "hidden_act": ("silu", "swish"),
     "mlp_bias": (False,),
     "partial_rotary_factor": (1,),

@@ -53,6 +53,15 @@ class Weight:
         return len(self.tensors[0][1]) == 2
 
     @property
+    def inputs(self) -> int:
+        return self.tensors[0][1][-1]
+
+    @property
+    def is_sensitive(self) -> bool:
+        """To rounding. Those that ranks do not divide are: embeddings, output layers, routers and bottlenecks."""
+        return not self.axis
+
+    @property
     def numbers(self) -> int:
         stored, rows = sum(math.prod(shape) for _, shape in self.tensors), self.by_head
         return stored // rows.of * (rows.stop - rows.start) if rows else stored

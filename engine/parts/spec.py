@@ -10,6 +10,7 @@ from engine.parts.attention import Attention
 from engine.parts.latent import LatentAttention
 from engine.parts.naming import EMBEDDING, HEAD, Fused, Naming, Shape
 from engine.parts.part import Norm, Part, Weight
+from engine.parts.scheme import Scheme, place_of
 
 Layer = tuple[Part, ...]
 
@@ -32,6 +33,7 @@ class ModelSpec:
     tied_embeddings: bool = field(compare=False)
     eos_token_ids: tuple[int, ...] = field(compare=False)
     naming: Naming = field(default=Naming(), compare=False)
+    quantization: Scheme | None = field(default=None, compare=False)  # of the checkpoint
     # Multi-token prediction's, by the prefix of their tensors. Only a drafter runs them.
     prediction_layers: dict[str, Layer] = field(default_factory=dict, compare=False)
     stored_as: str = field(default="", compare=False)  # its `arithmetic`, if users' files know it by another
@@ -73,9 +75,16 @@ class ModelSpec:
     def fused(self) -> dict[str, Fused]:
         return {name: fused for part in self.parts for name, fused in part.fused().items()}
 
+    def ignores(self, stored: str) -> bool:
+        """Whether a checkpoint's tensor is of no use."""
+        return self.naming.ignores(stored) or bool(self.quantization and self.quantization.ignores(stored))
+
+    def place_of(self, stored: str) -> tuple[str, str]:
+        return place_of(stored, self.naming, self.quantization, lambda name: name in self.shapes or name in self.fused)
+
     def held_by(self, stored: str) -> list[str]:
         """Our names for what a checkpoint's tensor holds."""
-        name = self.naming.ours(stored)
+        name, _ = self.place_of(stored)
         return list(self.fused[name].cuts) if name in self.fused else [name]
 
     @property

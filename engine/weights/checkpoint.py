@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
-from functools import partial
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -15,7 +15,16 @@ from engine.weights.files import weight_files, weight_map
 from engine.weights.torch_file import TorchFileError, read_torch_file
 
 _WEIGHT_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
-
+_UNSCALED = "but has no scales that a quantization_config in config.json accounts for"
+_DTYPES = {  # by safetensors' names
+    **dict(zip(("BF16", "F16", "F32", "F64"), _WEIGHT_DTYPES, strict=True)),
+    "U8": torch.uint8,
+    "I8": torch.int8,
+    "I32": torch.int32,
+    "I64": torch.int64,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E8M0": torch.float8_e8m0fnu,
+}
 
 Entry = tuple[str, tuple[int, ...], Callable[[], Tensor]]  # a tensor's name and shape, and what reads it
 OnRead = Callable[[int], object]  # takes the size of each tensor that has been read, in numbers
@@ -47,15 +56,21 @@ class Checkpoint:
     def numbers(self) -> int:
         return sum(map(math.prod, self.shapes.values()))
 
+    def dtype(self, name: str) -> torch.dtype:
+        reader = self._readers[name]
+        return reader.dtype if isinstance(reader, _Safetensor) and reader.dtype else reader().dtype
+
     def weight(self, name: str, *shape: int) -> Tensor:
         tensor = self.tensor(name, *shape)
         if tensor.dtype not in _WEIGHT_DTYPES:
-            raise LaunchError(f"{name} in {self.folder} is {tensor.dtype}; quantized checkpoints are not supported")
+            raise LaunchError(f"{name} in {self.folder} is {tensor.dtype}, {_UNSCALED}")
         return tensor
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         if name not in self:
-            raise LaunchError(f"{self.folder} lacks the tensor {name}")
+            is_packed = any(name.removesuffix("weight") + each in self for each in ("qweight", "weight_packed"))
+            hint = "; it is quantized, but config.json has no quantization_config for that" * is_packed
+            raise LaunchError(f"{self.folder} lacks the tensor {name}{hint}")
         if self.shapes[name] != shape:
             raise LaunchError(f"{name} in {self.folder} has shape {list(self.shapes[name])}; expected {list(shape)}")
         tensor = self._readers[name]()
@@ -93,14 +108,24 @@ def list_file(path: Path) -> list[Entry]:
         raise LaunchError(f"cannot read {path}: {str(error).splitlines()[0]}") from None
 
 
-def _list_safetensors(path: Path) -> list[Entry]:
-    def read(name: str) -> Tensor:
-        with safe_open(path, "pt") as file:  # mapped for this tensor alone, so that memory stays low
-            return file.get_tensor(name)
+@dataclass(frozen=True)
+class _Safetensor:
+    path: Path
+    name: str
+    dtype: torch.dtype | None
 
+    def __call__(self) -> Tensor:
+        with safe_open(self.path, "pt") as file:  # mapped for this tensor alone, so that memory stays low
+            return file.get_tensor(self.name)
+
+
+def _list_safetensors(path: Path) -> list[Entry]:
     with safe_open(path, "pt") as file:
         names = file.keys()
-        return [(name, tuple(file.get_slice(name).get_shape()), partial(read, name)) for name in names]
+        return [
+            (name, tuple(header.get_shape()), _Safetensor(path, name, _DTYPES.get(header.get_dtype())))
+            for name, header in zip(names, map(file.get_slice, names), strict=True)
+        ]
 
 
 def _list_torch(path: Path) -> list[Entry]:

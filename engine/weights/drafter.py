@@ -1,5 +1,7 @@
 """A drafter's weights on a device, and how other weights take their place."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -50,8 +52,8 @@ class DrafterWeights:
         shapes = {name: shape for each in loader.loaded for name, shape in each.tensors}
         shapes |= {DRAFT_IDS: (vocabulary.size,)} if vocabulary else {}
         fused = {name: (each.shape, list(each.cuts)) for name, each in config.fused.items()}
-        naming = config.naming
-        self.tensors = DrafterTensors(kind, arithmetic, shapes, fused, naming.renames, naming.ignored, copies)
+        naming, scheme = config.naming, config.quantization and replace(config.quantization, skipped=())
+        self.tensors = DrafterTensors(kind, arithmetic, shapes, fused, naming.renames, naming.ignored, copies, scheme)
 
     def examine(self, checkpoint: Checkpoint) -> None:
         """Raises LaunchError unless `replace` can take it."""

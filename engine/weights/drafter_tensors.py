@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from engine.parts.naming import Shape
+from engine.parts.scheme import Scheme
 
 # The target's own prediction layers, a head, or a whole model.
 DrafterKind = Literal["layers", "head", "model"]
@@ -24,3 +25,4 @@ class DrafterTensors(Struct, frozen=True):
     renames: tuple[tuple[str, str], ...]
     ignored: tuple[str, ...]  # as in `Naming`
     copies: tuple[str, ...]  # endings of names that are ignored unless `shapes` has them
+    quantization: Scheme | None = None

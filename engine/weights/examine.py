@@ -6,6 +6,7 @@ import torch
 
 from engine.errors import LaunchError
 from engine.parts.naming import Shape
+from engine.parts.scheme import CODES
 from engine.weights.checkpoint import Checkpoint
 from engine.weights.loader import Loader
 from engine.weights.tensors import ModelTensors
@@ -20,8 +21,10 @@ def examine_weights(
     if missing := [name for name in required if name not in tensors]:
         raise LaunchError(f"{checkpoint.folder} lacks the tensor {missing[0]}")
     shapes = {**required, **optional} | {name: each.shape for name, each in config.fused.items()}
+    loader.check_quantized(tensors)
     for name in checkpoint.shapes:
-        if not (shape := shapes.get(config.naming.ours(name))):
+        ours, role = config.place_of(name)
+        if not (shape := shapes.get(ours)) or role != CODES or tensors.is_quantized(ours):
             continue
         if not torch.stack(torch.aminmax(checkpoint.weight(name, *shape))).to(dtype).isfinite().all():
             raise LaunchError(f"{name} has values that are not finite in {str(dtype).removeprefix('torch.')}")

@@ -28,6 +28,7 @@ _DRAFT_FILES = ["config.json", "tokenizer.json", _INDEX]
 _SMALL_FILES = [
     *_DRAFT_FILES,
     "generation_config.json",
+    "hf_quant_config.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",

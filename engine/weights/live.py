@@ -24,7 +24,7 @@ class LiveWeights:
         self.identity = Identity(
             numerics_version=NUMERICS_VERSION,
             device=loader.device.name,
-            dtype=loader.device.number_format,
+            dtype=loader.number_format,
             page_size=page_size,
             model=digest_of(loader.config.arithmetic, sorted(self.shapes.items())),
             drafter=joined(digest_of(drafter.tensors.arithmetic), drafter.launch_digest) if drafter else NO_DRAFTER,
@@ -32,13 +32,13 @@ class LiveWeights:
             checkpoint=loader.checkpoint.finish(),
         )
         self.tensors_loaded = 0
-        self._loader, self._drafter, self._launched_drafter = loader, drafter, self.identity.drafter
+        self.loader, self._drafter, self._launched_drafter = loader, drafter, self.identity.drafter
 
     def examine(self, path: Path, on_read: Callable[[int], object]) -> str:
         """The digest of a checkpoint that `replace` can take. Raises LaunchError. Any thread may call it."""
         target, drafter = _split(list_file(path), on_read)
-        tensors = examine_weights(target, self._loader, self.shapes, {HEAD: self.shapes[EMBEDDING]})
-        if not self._loader.has_own_head and self._loader.heads_differ(tensors):
+        tensors = examine_weights(target, self.loader, self.shapes, {HEAD: self.shapes[EMBEDDING]})
+        if not self.loader.has_own_head and self.loader.heads_differ(tensors):
             raise LaunchError(f"{HEAD} differs from {EMBEDDING}, but the model ties them")
         if not drafter.shapes:
             if self.identity.drafter != self._launched_drafter:  # a worker that joined later would lack this one
@@ -60,7 +60,7 @@ class LiveWeights:
 
         target, drafter = _split(tensors, on_read)
         target.keeps_digests = drafter.keeps_digests = False
-        self._loader.reload(target)
+        self.loader.reload(target)
         if self._drafter and drafter.shapes:
             self._drafter.replace(drafter)
         self.identity = self.identity.updated(digest)

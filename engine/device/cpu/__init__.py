@@ -1,4 +1,4 @@
-"""The cpu device: C++ kernels on native threads. KV is bf16, weights bf16 or int8, and activations fp32."""
+"""The cpu device: C++ kernels on native threads. KV is bf16, weights bf16 or quantized, and activations fp32."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -26,14 +26,15 @@ from engine.device.buffers import (
     Spans,
 )
 from engine.device.cpu import arguments as args
-from engine.device.cpu import build
+from engine.device.cpu import build, panels
 from engine.device.cpu.arena import Arena, reserve
 from engine.device.cpu.arguments import Fields, array, integers, real, table
 from engine.device.cpu.busy_flags import busy_flags_path
 from engine.device.cpu.library import choose_tier
 from engine.device.cpu.runtime import Runtime
 from engine.device.host import HostDevice
-from engine.device.interface import QUANTIZATION_GROUP, Matrix
+from engine.device.interface import QUANTIZATION_GROUP, Matrix, check_packing, in_pieces
+from engine.device.quantized import Quantized, Source, floats, format_of
 from engine.machine.cores import usable_cores
 from engine.machine.shared_files import SharedFiles
 
@@ -67,29 +68,32 @@ class CpuDevice(HostDevice):
     def call_among_kernels(self, function: Callable[[], object]) -> None:
         self._submit(self._runtime.encode_host_call(function))
 
-    def pack(self, weight: Tensor, up: Tensor | None = None, into: Matrix | None = None) -> Matrix:
+    def pack(self, weight: Source, up: Source | None = None, into: Matrix | None = None) -> Matrix:
         library, (outputs, inputs), gated = self._runtime.library, weight.shape, up is not None
-        if up is not None and up.shape != weight.shape:
-            raise ValueError(f"a gate of shape {tuple(weight.shape)} cannot pair with {tuple(up.shape)}")
-        if into and (into.outputs, into.inputs, into.gated) != (outputs, inputs, gated):
-            raise ValueError(f"a matrix of shape {(outputs, inputs)} cannot replace {(into.outputs, into.inputs)}")
+        check_packing(weight, up, into)
+        sources, firsts = [weight] if up is None else [weight, up], range(0, outputs, _PACK_ROWS)
+        if format := format_of(weight):
+            data = into.data if into else reserve(panels.packed_bytes(format, outputs, inputs, gated))
+            coded = [each for each in sources if isinstance(each, Quantized)]
+            writers = [partial(panels.write_rows, data, coded, first, _PACK_ROWS) for first in firsts]
+            self._weights.put(data, partial(self._name, *sources), writers)
+            return Matrix(data, outputs, inputs, gated, format=format)
         layout = inputs, gated, self.quantized
         data = into.data if into else reserve(library.packed_bytes(outputs, *layout))
 
         def pack_rows(first: int) -> None:
-            for is_up, source in enumerate([weight] if up is None else [weight, up]):
-                part = self._rows(source, first)
+            for is_up, source in enumerate(sources):
+                part = self._rows(floats(source), first)
                 library.pack(data.data_ptr(), part.data_ptr(), first, len(part), *layout, is_up)
 
-        writers = [partial(pack_rows, first) for first in range(0, outputs, _PACK_ROWS)]
-        self._weights.put(data, partial(self._name, weight, up), writers)
+        self._weights.put(data, partial(self._name, *sources), [partial(pack_rows, first) for first in firsts])
         return Matrix(data, outputs, *layout)
 
     def room_to_share(self) -> int:
         return self._weights.files.room() if self._weights.files else 0
 
-    def finds_packed(self, weight: Callable[[], Tensor]) -> bool:
-        return bool(self._weights.files and self._weights.files.has(self._name(weight(), None)))
+    def finds_packed(self, weight: Callable[[], Source]) -> bool:
+        return bool(self._weights.files and self._weights.files.has(self._name(weight())))
 
     def capture(self, launch: Callable[[], object]) -> Callable[[], None]:
         self._captured = []
@@ -120,6 +124,7 @@ class CpuDevice(HostDevice):
         operands = table(out, REAL, x.shape[1]), table(x), array(weight, REAL, x.shape[1])
         self._launch("rms_norm", *operands, real(eps), array(count), integers(add))
 
+    @in_pieces
     def linear(
         self,
         out: Tensor,
@@ -286,12 +291,16 @@ class CpuDevice(HostDevice):
     def _rows(self, source: Tensor, first: int) -> Tensor:
         return source[first : first + _PACK_ROWS].to(self.dtype).contiguous()
 
-    def _name(self, weight: Tensor, up: Tensor | None) -> str:
+    def _name(self, *sources: Source) -> str:
         """A digest of everything that the packed bytes depend on."""
-        digest = xxhash.xxh3_128(repr((self._packing, weight.shape, up is None)).encode())
-        for source in [weight] if up is None else [weight, up]:
-            for first in range(0, len(source), _PACK_ROWS):
-                digest.update(self._rows(source, first).flatten().view(torch.uint8).numpy().data)
+        digest = xxhash.xxh3_128(repr((self._packing, sources[0].shape, format_of(sources[0]), len(sources))).encode())
+        for source in sources:
+            if isinstance(source, Quantized):
+                pieces = (each for each in (*source.tables, source.order) if each is not None and each.numel())
+            else:
+                pieces = (self._rows(source, first) for first in range(0, len(source), _PACK_ROWS))
+            for piece in pieces:
+                digest.update(piece.contiguous().flatten().view(torch.uint8).numpy().data)
         return digest.hexdigest()
 
     def _launch(self, kernel: str, *fields: Fields) -> None:

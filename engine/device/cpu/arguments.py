@@ -2,7 +2,7 @@
 
 import struct
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 import torch
 from torch import Tensor
@@ -22,7 +22,9 @@ from engine.device.buffers import (
     Scoring,
     Spans,
 )
+from engine.device.cpu.panels import groups_in, panel_bytes
 from engine.device.interface import Matrix
+from engine.formats import Codes
 
 
 class Fields(NamedTuple):
@@ -68,7 +70,11 @@ def heads(tensor: Tensor, count: int | None = None, width: int | None = None) ->
 def matrix(weight: Matrix) -> Fields:
     if weight.data.dtype != torch.uint8 or weight.data.dim() != 1:
         raise ValueError("the matrix was not packed by the cpu device")
-    return integers(weight.data.data_ptr(), weight.outputs, weight.inputs, weight.gated, weight.quantized, owner=weight)
+    shape = weight.data.data_ptr(), weight.outputs, weight.inputs, weight.gated, weight.quantized
+    if not (format := weight.format):
+        return integers(*shape, *[0] * 7, owner=weight)
+    stated = 1 + get_args(Codes).index(format.codes), format.group, format.wide, format.zeros, format.ordered
+    return integers(*shape, *stated, groups_in(format, weight.inputs), panel_bytes(format, weight.inputs), owner=weight)
 
 
 def activation(each: Activation) -> Fields:
@@ -83,7 +89,7 @@ def experts(each: Mapping[int, tuple[Matrix, Matrix]], width: int, inner: int, g
             raise ValueError(
                 f"expected an expert from {width} to {inner}{' gated' * gated} values and back, got {shapes}"
             )
-    if len({part.quantized for pair in each.values() for part in pair}) > 1:
+    if len({tuple((part.quantized, part.format) for part in pair) for pair in each.values()}) > 1:
         raise ValueError("a layer's experts must all have one weight format")
     listed = join(*(join(integers(number), *map(matrix, pair)) for number, pair in each.items()))
     memory = torch.tensor(memoryview(listed.data).cast("q").tolist(), dtype=torch.int64)

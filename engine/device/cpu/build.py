@@ -18,7 +18,7 @@ LIBRARY = Path(__file__).with_name("_native.so")
 
 INSTALL_A_COMPILER = "install a C++ compiler (`apt install g++` or `dnf install gcc-c++`)"
 
-_AVX2 = ["-mavx2", "-mfma"]
+_AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 _AVX512 = [*_AVX2, "-mprfchw", "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
 # Slowest first. The linker keeps the first copy of a shared inline function, so no tier gets a later tier's code.
 TIERS = {"portable": [], "avx2": _AVX2, "avx512": _AVX512, "avx512_bf16": [*_AVX512, "-mavx512bf16"]}

@@ -19,6 +19,7 @@ from engine.device.cuda.kernels import (
     indexer,
     latent,
     linear,
+    quantized,
     recurrence,
     rotation,
     rows,
@@ -26,7 +27,8 @@ from engine.device.cuda.kernels import (
 )
 from engine.device.cuda.launcher import Launcher, Scratch, power_of_two
 from engine.device.cuda.runtime import Launch, Runtime
-from engine.device.interface import Device, Matrix
+from engine.device.interface import Device, Matrix, check_packing, in_pieces
+from engine.device.quantized import Quantized, Source, floats
 from engine.errors import LaunchError
 from engine.settings import ComputeSettings, ParallelSettings
 
@@ -91,15 +93,15 @@ class CudaDevice(Device):
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return self.runtime.zeros(shape, dtype)
 
-    def pack(self, weight: Tensor, up: Tensor | None = None, into: Matrix | None = None) -> Matrix:
+    def pack(self, weight: Source, up: Source | None = None, into: Matrix | None = None) -> Matrix:
         (outputs, inputs), gated = weight.shape, up is not None
-        if up is not None and up.shape != weight.shape:
-            raise ValueError(f"a gate of shape {tuple(weight.shape)} cannot pair with {tuple(up.shape)}")
-        if into and (into.outputs, into.inputs, into.gated) != (outputs, inputs, gated):
-            raise ValueError(f"a matrix of shape {(outputs, inputs)} cannot replace {(into.outputs, into.inputs)}")
+        check_packing(weight, up, into)
+        sources = [weight] if up is None else [weight, up]
+        if coded := [each for each in sources if isinstance(each, Quantized)]:
+            return quantized.pack(self.runtime, self.dtype, coded, linear.padded(outputs, inputs)[0], into)
         data = into.data if into else self.zeros((1 + gated, *linear.padded(outputs, inputs)), self.dtype)
-        for part, source in zip(data, [weight] if up is None else [weight, up], strict=True):
-            self.runtime.fill(part[:outputs, :inputs], source)
+        for part, source in zip(data, sources, strict=True):
+            self.runtime.fill(part[:outputs, :inputs], floats(source))
         return Matrix(data, outputs, inputs, gated)
 
     def limit_rows(self, most: int) -> None:
@@ -159,9 +161,9 @@ class CudaDevice(Device):
         finally:
             self._recording = outer
 
-    embed = _queued(rows.embed)
+    embed = _queued(quantized.embed)
     rms_norm = _queued(rows.rms_norm)
-    linear = _queued(linear.linear)
+    linear = in_pieces(_queued(linear.linear))
     multiply = _queued(activation.multiply)
     rotate_and_store = _queued(rotation.rotate_and_store)
     attend = _queued(attention.attend)

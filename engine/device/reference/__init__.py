@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from engine.device.host import HostDevice
-from engine.device.interface import Matrix
+from engine.device.interface import Matrix, in_pieces
+from engine.device.quantized import Source, floats, format_of
 from engine.device.reference import bookkeeping, experts, latent, layers, recurrence, sampling
 from engine.device.reference.quantization import quantized_weights
 from engine.device.reference.stream import ThreadStream
+from engine.formats import Format
 from engine.machine.cores import processor_model
 
 
@@ -39,17 +40,22 @@ class ReferenceDevice(HostDevice):
     def call_among_kernels(self, function: Callable[[], object]) -> None:
         (self.forward_stream.call if self._captured is None else self._captured.append)(function)
 
-    def pack(self, weight: Tensor, up: Tensor | None = None, into: Matrix | None = None) -> Matrix:
-        data = torch.cat([weight] if up is None else [weight, up]).to(self.dtype).float()
-        if self.quantized:
+    def pack(self, weight: Source, up: Source | None = None, into: Matrix | None = None) -> Matrix:
+        data, format = torch.cat([floats(each) for each in (weight, up) if each is not None]), format_of(weight)
+        data = data if format else data.to(self.dtype).float()
+        if quantized := self.quantized and not format:
             data = quantized_weights(data)
         return Matrix(
             into.data.copy_(data) if into else data,
             outputs=weight.shape[0],
             inputs=weight.shape[1],
             gated=up is not None,
-            quantized=self.quantized,
+            quantized=quantized,
+            format=format,
         )
+
+    def number_bytes(self, format: Format | None) -> float:
+        return self.weight_bytes
 
     def capture(self, launch: Callable[[], object]) -> Callable[[], None]:
         kernels: list[Callable[[], object]] = []
@@ -74,7 +80,7 @@ class ReferenceDevice(HostDevice):
 
     embed = _queued(layers.embed)
     rms_norm = _queued(layers.rms_norm)
-    linear = _queued(layers.linear)
+    linear = in_pieces(_queued(layers.linear))
     multiply = _queued(layers.multiply)
     rotate_and_store = _queued(layers.rotate_and_store)
     attend = _queued(layers.attend)

@@ -10,6 +10,7 @@ from benchmarks.tiny_families import FAMILIES
 from engine.errors import LaunchError
 from engine.settings import Settings
 from tests.engines import running
+from tests.quantized import write_quantized
 
 LLAMA, LLAMA_PARAMETERS = "meta-llama/Llama-3.1-8B-Instruct", 8.03e9
 H100 = CARDS["h100"]
@@ -84,7 +85,7 @@ def test_ranks_divide_a_step_but_pay_for_their_collectives(moe):
 def test_it_counts_the_matrices_and_pages_that_an_engine_holds(name, tmp_path):
     target = costs(write_random_model(tmp_path, FAMILIES[name])).target
     with running(tmp_path) as engine:
-        matrices = engine.weights._loader.matrices.values()
+        matrices = engine.weights.loader.matrices.values()
         assert target.weight_bytes == sum(2 * each.outputs * each.inputs * (1 + each.gated) for each in matrices)
         both = engine.executor.page_bytes + engine.executor.rolling_page_bytes
         assert target.kv_bytes_per_token * engine.limits.page_size == both
@@ -97,3 +98,22 @@ def test_a_hybrid_pays_for_each_rows_state_however_long_the_row_is(tmp_path):
         assert model.target.kv_bytes_per_token * engine.limits.page_size == engine.executor.page_bytes
     assert model.target.rolling.per_row == pytest.approx(2 * model.target.rolling.state_bytes / 3.35e12)
     assert seconds(model, rows=2, length=8) > seconds(model, rows=1, length=16) + model.target.rolling.per_row / 2
+
+
+@pytest.mark.parametrize(
+    "layout, quantization", [("fp8 blocks", None), ("w4a16", None), ("w4a16", "int4"), ("mxfp4 gpt-oss", None)]
+)
+def test_it_knows_from_the_config_what_quantized_matrices_take(layout, quantization, tmp_path):
+    folder, _ = write_quantized(tmp_path, layout)
+    with running(folder, quantization=quantization) as engine:
+        matrices = engine.weights.loader.matrices.values()
+        held = sum(
+            engine.device.number_bytes(each.format) * each.outputs * each.inputs * (1 + each.gated) for each in matrices
+        )
+    assert costs(folder, quantization=quantization).target.weight_bytes == pytest.approx(held, abs=1)
+
+
+def test_fewer_bits_speed_up_decoding_and_not_prefill():
+    plain, rounded = costs(), costs(quantization="int4")
+    assert seconds(rounded) < 0.5 * seconds(plain)
+    assert seconds(rounded, length=8192) == pytest.approx(seconds(plain, length=8192), rel=0.01)

@@ -6,11 +6,10 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from engine.device import open_device
 from engine.device.cpu.library import available_tiers
 from engine.device.reference.quantization import quantized_activations, quantized_weights
-from engine.errors import LaunchError
-from engine.settings import ComputeSettings
+from engine.formats import rounded_format
+from engine.weights.rounding import rounded
 from tests.engine.device.support import batch_of, finish, same_bits, scattered_rows
 from tests.engine.device.test_layers import run_linear
 
@@ -77,6 +76,8 @@ def test_embed_returns_the_rounded_table_that_was_packed_last(cpu):
     assert torch.equal(out, quantized_weights(table.float())[rows.tokens[0]])
 
 
-def test_cuda_refuses_it():
-    with pytest.raises(LaunchError, match="the cuda device has no --quantization int8"):
-        open_device(ComputeSettings(device="cuda", quantization="int8"))
+def test_rounding_on_the_host_gives_the_same_weights_as_packing():
+    weights = torch.randn(50, 131).bfloat16() * torch.logspace(-38, 30, 50).bfloat16()[:, None]
+    assert torch.equal(
+        rounded(weights, rounded_format("int8", 131, False)).values(), quantized_weights(weights.float())
+    )

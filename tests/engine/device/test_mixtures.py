@@ -9,6 +9,7 @@ from torch.testing import assert_close
 from engine.activation import GELU_TANH, SILU, SQUARED_RELU
 from engine.device.buffers import Routing, Scoring
 from engine.device.memory import lazy_zeros
+from engine.weights.rounding import rounded
 from tests.engine.device.support import column_slice, count_of, finish, same_bits
 from tests.engine.device.test_activations import CLAMPED
 
@@ -61,7 +62,8 @@ def check_groups(device):
 
 
 class Mixture:
-    def __init__(self, activation, biased, tokens):
+    def __init__(self, activation, biased, tokens, formats=(None, None)):
+        self.formats = formats  # of the two matrices
         self.activation, self.x, self.logits = activation, torch.randn(tokens, WIDTH), torch.randn(tokens, EXPERTS)
         self.x = self.x.bfloat16().float()  # so that a device that rounds its inputs loses nothing
         self.logits[:, 2], self.logits[:, 7] = 9, -9  # one expert takes every token, and one takes none
@@ -76,7 +78,7 @@ class Mixture:
         room, count = len(self.x), count_of(len(x))
         slots = column_slice(torch.full((room * PER_TOKEN + 1, WIDTH), 7.0))
         for own in torch.arange(EXPERTS).chunk(ranks):
-            experts = {i: (device.pack(*self.gate_ups[i]), device.pack(self.downs[i])) for i in own.tolist()}
+            experts = {i: self._packed(device, i) for i in own.tolist()}
             biases = self.biases and tuple(each[own] for each in self.biases)
             spare = torch.zeros(room, WIDTH), torch.zeros(room, INNER)
             device.run_experts(slots, x, experts, routing, spare, count, self.activation, biases)
@@ -85,10 +87,17 @@ class Mixture:
         assert (slots[len(x) * PER_TOKEN :] == 7).all() and slots._base[:, -4:].isnan().all()
         return torch.cat([slots[routing.choices].flatten(1), total], dim=1)
 
+    def _packed(self, device, expert):
+        def pack(matrices, format):
+            order = torch.arange(matrices.shape[-1]).roll(expert).int() if format and format.ordered else None
+            return device.pack(*(rounded(each, format, order) if format else each for each in matrices))
 
-def check_experts(device, reference, activation, biased, error, tokens=30):
+        return pack(self.gate_ups[expert], self.formats[0]), pack(self.downs[expert, None], self.formats[1])
+
+
+def check_experts(device, reference, activation, biased, error, tokens=30, formats=(None, None)):
     """`error` is relative, for a device that rounds what the down matrix reads."""
-    mixture = Mixture(activation, biased, tokens)
+    mixture = Mixture(activation, biased, tokens, formats)
     got, expected = mixture.run(device), mixture.run(reference)
     assert ((got - expected).norm(dim=1) < error * expected.norm(dim=1)).all()
     assert same_bits(mixture.run(device, slice(5, 6)), got[5:6])

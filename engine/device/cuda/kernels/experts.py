@@ -10,6 +10,7 @@ from engine.activation import SILU, Activation
 from engine.device.buffers import INT, SOFTMAX, Routing, Scoring
 from engine.device.cuda.kernels.activation import formula
 from engine.device.cuda.kernels.linear import choose_tile, finished, packed, product, rounded
+from engine.device.cuda.kernels.quantized import coding
 from engine.device.cuda.kernels.rows import own_tile, row_tiles
 from engine.device.cuda.launcher import Launcher, power_of_two, strided, tiles
 from engine.device.interface import Matrix
@@ -126,14 +127,14 @@ def run_experts(
         operands = *strided(target), *strided(source), *packed(first), on.scratch.table(*distances), index, room
         owners = numbers, len(experts), routing.offsets, power_of_two(len(experts))
         gate = formula(activation) if target is inner else None
-        on.launch(_experts, grid, *operands, bias, *owners, gate, first.gated, **tile.options())
+        on.launch(_experts, grid, *operands, bias, *owners, gate, first.gated, coding(first), **tile.options())
 
 
 @triton.jit
 def _experts(
     out, out_stride, x, x_stride, weights, up_offset, stride, outputs, inputs, distances, index, room,
-    bias, numbers, experts, offsets, EXPERTS: tl.constexpr,
-    GATE: tl.constexpr, GATED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    bias, numbers, experts, offsets, EXPERTS: tl.constexpr, GATE: tl.constexpr,
+    GATED: tl.constexpr, CODING: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     """Programs take the experts' tiles of rows in order. `distances` lead from `weights` to each one's matrix."""
     lane = tl.arange(0, EXPERTS)
@@ -151,8 +152,8 @@ def _experts(
     if index is not None:
         row = tl.load(index + expert * room + at, live, 0)
     column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
-    weight_rows = weights + tl.multiple_of(tl.load(distances + place), 16) + column * stride
-    y, up = product(x + row.to(tl.int64) * x_stride, live, weight_rows, up_offset, 0, inputs, 0, GATED, DEPTH)
+    own, x_rows = weights + tl.multiple_of(tl.load(distances + place), 16), x + row.to(tl.int64) * x_stride
+    y, up = product(x_rows, live, own, own + column * stride, up_offset, 0, inputs, 0, GATED, CODING, DEPTH)
     y = finished(y, up, None if bias is None else bias + place * (1 + GATED) * outputs, column, outputs, GATE)
     inside = live[None, :] & (column < outputs)[:, None]
     tl.store(out + slot.to(tl.int64)[None, :] * out_stride + column[:, None], y, inside)

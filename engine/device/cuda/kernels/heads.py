@@ -64,6 +64,7 @@ def _linear_by_head(
         return
     row, column = (first + tl.arange(0, ROWS)).to(tl.int64), tl.program_id(1) * _COLUMNS + tl.arange(0, _COLUMNS)
     weight_rows = weights + (head * outputs + tl.minimum(column, outputs - 1)) * stride
-    y, _ = product(x + row * x_stride + head * x_head_stride, row < end, weight_rows, 0, 0, inputs, 0, False, _DEPTH)
+    x_rows = x + row * x_stride + head * x_head_stride
+    y, _ = product(x_rows, row < end, weights, weight_rows, 0, 0, inputs, 0, False, None, _DEPTH)
     target = out + row[None, :] * out_stride + head * out_head_stride + column[:, None]
     tl.store(target, y, (row < end)[None, :] & (column < outputs)[:, None])

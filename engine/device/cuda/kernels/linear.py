@@ -15,6 +15,7 @@ from torch import Tensor
 from engine.activation import SILU, Activation
 from engine.device.buffers import INT, REAL
 from engine.device.cuda.kernels.activation import SQUARED_RELU, activated, formula
+from engine.device.cuda.kernels.quantized import coding, inputs_at, weights_at
 from engine.device.cuda.kernels.rows import gather
 from engine.device.cuda.launcher import Launcher, power_of_two, strided, tiles
 from engine.device.interface import Matrix
@@ -60,6 +61,7 @@ def choose_tile(on: Launcher, rows: int, weight: Matrix, matrices: int = 1, part
     """Few rows wait for memory, so all their programs should run at once. Many get the largest tile that fills it."""
     processors, shared_memory = on.runtime.processors, on.runtime.shared_memory
     fills = 4 * matrices * tiles(rows, _WIDEST) * tiles(weight.outputs, _WIDEST) >= 3 * processors
+    fills &= not (weight.format and weight.gated and on.runtime.capability < 90)  # two tiles of codes would spill
     tile_rows = _FEW_ROWS if rows <= _FEW_ROWS else _WIDEST if rows > 64 and fills else 64
     columns = max(tile_rows, 64)
     programs = matrices * tiles(rows, tile_rows) * tiles(weight.outputs, columns)
@@ -68,7 +70,7 @@ def choose_tile(on: Launcher, rows: int, weight: Matrix, matrices: int = 1, part
     sharers = 1 if tile_rows == _WIDEST else min(tiles(programs * (parts if split else 1), processors), 4)
     room = max(shared_memory // sharers, min(shared_memory, 3 * _SHALLOWEST * input_bytes)) // input_bytes
     depth = {_FEW_ROWS: _DEEPEST, 64: 128, _WIDEST: _SHALLOWEST}[tile_rows]
-    while depth > _SHALLOWEST and (weight.data.shape[2] % depth or room < 4 * depth):
+    while depth > _SHALLOWEST and (padded(0, weight.inputs)[1] % depth or room < 4 * depth):
         depth //= 2
     return Tile(tile_rows, columns, depth, max(1, min(room // depth, 4 if tile_rows == _WIDEST else 6)), split)
 
@@ -89,8 +91,8 @@ def rounded(on: Launcher, x: Tensor, weight: Matrix, rows: int, count: Tensor) -
 
 @triton.jit
 def product(
-    x_rows, live, weight_rows, up_offset, begin, end,
-    PART: tl.constexpr, GATED: tl.constexpr, DEPTH: tl.constexpr,
+    x_rows, live, weights, weight_rows, up_offset, begin, end,
+    PART: tl.constexpr, GATED: tl.constexpr, CODING: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     """[columns, rows]: the products of the rows that `weight_rows` and `x_rows` point to, and of their up halves.
 
@@ -100,10 +102,10 @@ def product(
     up, earlier = total, total
     for start in range(begin, end, DEPTH):
         at = start + tl.arange(0, DEPTH)
-        x = tl.load(x_rows[None, :] + at[:, None], live[None, :] & (at[:, None] < end), 0.0)
-        total = tl.dot(tl.load(weight_rows[:, None] + at[None, :]), x, total, input_precision="ieee")
+        x = tl.load(x_rows[None, :] + inputs_at(weights, at, CODING)[:, None], live[None, :] & (at[:, None] < end), 0.0)
+        total = tl.dot(weights_at(weight_rows, start, DEPTH, CODING), x, total, input_precision="ieee")
         if GATED:
-            up = tl.dot(tl.load(weight_rows[:, None] + up_offset + at[None, :]), x, up, input_precision="ieee")
+            up = tl.dot(weights_at(weight_rows + up_offset, start, DEPTH, CODING), x, up, input_precision="ieee")
         if PART:  # noqa: SIM102
             if (start + DEPTH) % PART == 0:  # a loop for each part would empty the pipeline of loads between them
                 earlier += total
@@ -151,14 +153,14 @@ def linear(
     operands = *strided(out), *strided(x), *packed(weight), bias, count, sums, arrivals
     gate = formula(activation) if weight.gated or not activation.gated else None
     shape = grid[2], length if parts > 1 else 0, scale, add, gate, weight.gated
-    on.launch(_linear, grid, *operands, *shape, **tile.options())
+    on.launch(_linear, grid, *operands, *shape, coding(weight), **tile.options())
 
 
 @triton.jit
 def _linear(
     out, out_stride, x, x_stride, weights, up_offset, stride, outputs, inputs, bias, count, sums, arrivals,
     PROGRAMS: tl.constexpr, PART: tl.constexpr, SCALE: tl.constexpr, ADD: tl.constexpr, GATE: tl.constexpr,
-    GATED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    GATED: tl.constexpr, CODING: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     first, end = tl.program_id(0) * ROWS, tl.load(count)
     if first >= end:
@@ -166,10 +168,11 @@ def _linear(
     row, column = first + tl.arange(0, ROWS), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     live, x_rows, weight_rows = row < end, x + row.to(tl.int64) * x_stride, weights + column.to(tl.int64) * stride
     if PROGRAMS == 1:
-        y, up = product(x_rows, live, weight_rows, up_offset, 0, inputs, PART, GATED, DEPTH)
+        y, up = product(x_rows, live, weights, weight_rows, up_offset, 0, inputs, PART, GATED, CODING, DEPTH)
     else:
         begin, tile = tl.program_id(2) * PART, tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
-        y, up = product(x_rows, live, weight_rows, up_offset, begin, tl.minimum(begin + PART, inputs), 0, False, DEPTH)
+        stop = tl.minimum(begin + PART, inputs)
+        y, up = product(x_rows, live, weights, weight_rows, up_offset, begin, stop, 0, False, CODING, DEPTH)
         cell = sums + (tile * PROGRAMS * ROWS + tl.arange(0, ROWS)[None, :]) * COLUMNS + tl.arange(0, COLUMNS)[:, None]
         tl.store(cell + tl.program_id(2) * ROWS * COLUMNS, y, live[None, :])
         tl.debug_barrier()  # so that one thread's release covers the stores of all

@@ -1,6 +1,6 @@
 """Compiles kernels for a GPU that need not be there, and prints a JSON line for each.
 
-python -m tests.engine.device.cuda.compile_kernels 90 [SETTINGS | wide | latent]
+python -m tests.engine.device.cuda.compile_kernels 90 [SETTINGS | wide | latent | quantized]
 
 They are what an 8B model and a 30B mixture of experts launch in bfloat16, and the kernels that only draft heads and
 ranks use. With an engine's settings as JSON, it compiles what that engine does instead.
@@ -24,12 +24,15 @@ from engine.assemble import assemble
 from engine.device.buffers import INT, Attention, Convolution, Latents, Recurrence, Routing, Scoring
 from engine.device.cuda import CudaDevice
 from engine.device.cuda.launcher import compile_all
+from engine.formats import Format
 from engine.settings import Settings
 from engine.spec.ngram import NgramSource
+from engine.weights.rounding import rounded
 from tests.engine.device.cuda.hollow import Hollow, hollow_executor
 from tests.engine.device.test_recurrence import REAL_SHAPES
 
 OTHER_HEADS = [(28, 4, 128), (40, 8, 128), (15, 5, 64)]  # of Qwen2.5-7B, Qwen3-14B and SmolLM2-360M
+FORMATS = [Format("int4", 128, True, True, True), Format("int8", 32), Format("fp4", 16), Format("fp8", 128, True)]
 
 
 class Compiler(Hollow):
@@ -79,6 +82,7 @@ def launch_everything(compiler):
         square = torch.zeros(()).expand(4096, 4096)
         expert = device.pack(square, square), device.pack(square)
         device.run_experts(x, x, {0: expert, 1: expert}, routing, (x, x), count, clamped, (x, x))
+        device.embed(x, device.pack(rounded(square[:1], FORMATS[1])), batch)
 
     device.prepare(the_rest)
     launch_latent_attention(compiler)
@@ -124,6 +128,25 @@ def launch_latent_attention(compiler, dtype=torch.bfloat16):
     device.prepare(launch)
 
 
+def launch_quantized(compiler):
+    """Each format, at Llama 8B's shapes and as experts, with the tiles for few rows, for some and for many."""
+    space = hollow_executor(Hollow(compiler.capability), LLAMA_8B | {"num_hidden_layers": 1}).space
+    device, count = CudaDevice(compiler, torch.bfloat16), space.batch.token_count
+    out, x, routing = space.per_token(4096), space.matrix_input(4096), Routing(device.zeros, 2048, 8, 2)
+    for format in FORMATS:
+        weight = rounded(torch.zeros(1, 4096), format).map(lambda table: table.expand(4096, -1))
+        gated, plain = device.pack(weight, weight), device.pack(weight)
+
+        def launch(gated=gated, plain=plain):
+            device.embed(out, plain, space.batch)
+            device.linear(x, x, gated, count)
+            device.linear(out, x, plain, count, add=True)
+            device.run_experts(out, x, dict.fromkeys(range(8), (gated, plain)), routing, (x, x), count)
+
+        operations = device.record(launch)
+        compiler.load([each for rows in (1, 64, 2048) for each in device.launches(operations, rows)])
+
+
 def attend_with_the_widest_heads(compiler):
     """Gemma 4's."""
     space = hollow_executor(Hollow(compiler.capability), LLAMA_8B | {"num_hidden_layers": 1}).space
@@ -166,6 +189,8 @@ if __name__ == "__main__":
         attend_with_the_widest_heads(compiler)
     elif sys.argv[2:3] == ["latent"]:
         launch_latent_attention(compiler, getattr(torch, sys.argv[3]))
+    elif sys.argv[2:] == ["quantized"]:
+        launch_quantized(compiler)
     elif len(sys.argv) > 2:
         settings = Settings.of(**json.loads(sys.argv[2]), max_total_tokens=1024)
         assemble_engine(CudaDevice(compiler, getattr(torch, settings.compute.dtype)), settings)

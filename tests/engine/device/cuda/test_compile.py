@@ -55,6 +55,16 @@ def test_latent_attention_fits_the_smallest_shared_memory_in_float32():
 
 @pytest.mark.skipif(not THOROUGH, reason="it compiles for minutes")
 @pytest.mark.timeout(1600)
+@pytest.mark.parametrize("capability", INSTRUCTIONS)
+def test_quantized_products_compile_without_spills_to_the_same_instruction(capability):
+    kernels = compiled(capability, "quantized")
+    assert {each["name"] for each in kernels} == {"_embed", "_linear", "_experts"}
+    assert all(each["tensor_cores"] == [INSTRUCTIONS[capability]] * (each["name"] in MULTIPLY) for each in kernels)
+    assert [each for each in kernels if each["stack"]] == []
+
+
+@pytest.mark.skipif(not THOROUGH, reason="it compiles for minutes")
+@pytest.mark.timeout(1600)
 @pytest.mark.parametrize(
     "capability, dtype, drafter", [(89, "bfloat16", "EAGLE3"), (90, "float16", "multi-layer"), (89, "float32", "NGRAM")]
 )

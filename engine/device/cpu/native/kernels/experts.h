@@ -42,18 +42,20 @@ public:
     }
 
     // `following` is the pass whose weights to fetch while this one ends, or null.
-    void run(Pool& pool, const Pass* following) const {
+    template <class Following = Pass>
+    void run(Pool& pool, const Following* following = nullptr) const {
         if (shares_.empty()) return;
         const Share& first = shares_[0];
         const int64_t inputs = first.linear.weight.inputs, panels = first.linear.weight.panels();
-        const int64_t block_size = Product::block_size(inputs);
+        const int64_t block_size = Product::block_size(shape_for<Product>(first.linear.weight));
         static thread_local Scratch<typename Product::Input> scratch;
         auto* operands = scratch.take(blocks_ * block_size);
         pool.for_rows(blocks_, first.split.block_rows * inputs / 2, [&](int64_t block) {
             const auto& [linear, index, split, first_block, first_tile] = share_of(block, &Share::first_block);
             for (int64_t row = 0; row < split.rows_in(block - first_block); ++row) {
                 const int64_t at = (block - first_block) * split.block_rows + row;
-                Product::fill(operands + block * block_size, row, linear.x[index.data ? index[at] : at].data, inputs);
+                Product::fill(operands + block * block_size, row, linear.x[index.data ? index[at] : at].data,
+                              shape_for<Product>(linear.weight));
             }
         });
         if constexpr (std::is_same_v<Product, PairProduct>)
@@ -76,6 +78,9 @@ public:
     }
 
 private:
+    template <class>
+    friend class Pass;
+
     const Share& share_of(int64_t number, int64_t Share::*first) const {
         return std::partition_point(shares_.begin(), shares_.end(),
                                     [&](const Share& share) { return share.*first <= number; })[-1];
@@ -96,9 +101,10 @@ inline Activations rows_of(const Activations& all, int64_t first, int64_t count)
 }
 
 // Two passes serve as many experts as `inner` has rows for, which in a decode step is usually all.
-template <class Product>
+template <class First, class Second>
 void run_experts_with(const RunExperts& args, const Context& context) {
-    static thread_local Pass<Product> gate_ups, downs;
+    static thread_local Pass<First> gate_ups;
+    static thread_local Pass<Second> downs;
     for (int64_t place = 0; place < args.experts.size;) {
         gate_ups.clear(), downs.clear();
         for (int64_t used = 0; place < args.experts.size; ++place) {
@@ -115,14 +121,19 @@ void run_experts_with(const RunExperts& args, const Context& context) {
             used += rows;
         }
         gate_ups.run(context.pool, &downs);
-        downs.run(context.pool, nullptr);
+        downs.run(context.pool);
     }
 }
 
 inline void run_experts(const RunExperts& args, const Context& context) {
     if (args.count <= 0 || args.experts.size == 0) return;
-    if (!args.experts[0].down.quantized) return run_experts_with<PairProduct>(args, context);
-    if (!ran_without_vnni("run_experts", &args, context)) run_experts_with<ByteProduct>(args, context);
+    const Expert& any = args.experts[0];
+    if ((needs_vnni(any.gate_up) || needs_vnni(any.down)) && ran_without_vnni("run_experts", &args, context)) return;
+    with_product(any.gate_up, [&](auto first) {
+        with_product(any.down, [&](auto second) {
+            run_experts_with<decltype(first), decltype(second)>(args, context);
+        });
+    });
 }
 
 }  // namespace baton::BATON_TIER

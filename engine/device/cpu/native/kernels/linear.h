@@ -4,6 +4,7 @@
 #include "../runtime/pool.h"
 #include "activation.h"
 #include "bytes.h"
+#include "codes.h"
 #include "product.h"
 #include "scratch.h"
 #include "tables.h"
@@ -31,8 +32,9 @@ INLINE void prefetch_outputs(const Linear& args, int64_t first_row, int64_t rows
     }
 }
 
-inline void finish_block(const Linear& args, const float (*products)[kPanel], int64_t first_row, int64_t rows,
-                         int64_t panel) {
+template <bool Fused = true>
+void finish_block(const Linear& args, const float (*products)[kPanel], int64_t first_row, int64_t rows,
+                  int64_t panel) {
     const int64_t first = panel * args.weight.panel_outputs();
     const int64_t width = std::min(args.weight.panel_outputs(), args.weight.outputs - first);
     const bool gated = args.weight.gated, alone = args.activation.curve == Curve::kSquaredRelu, add = args.add;
@@ -47,7 +49,7 @@ inline void finish_block(const Linear& args, const float (*products)[kPanel], in
             if (gated) {
                 Floats up = load(&products[row][i + kPanel / 2]);
                 if (bias != nullptr) up += load_some(bias + args.weight.outputs + first + i, width - i);
-                value = gate(value, up);
+                value = gate.apply<Fused>(value, up);
             } else if (alone) {
                 value = gate(value, value);
             }
@@ -81,6 +83,21 @@ inline Upcoming upcoming_after(Tile tile, const Matrix& weight, const Linear* fo
     return {matrix.panel<char>(next % matrix.panels()), known ? passes : 0};
 }
 
+// What a product is told of a matrix, to size and fill its blocks.
+template <class Product>
+INLINE decltype(auto) shape_for(const Matrix& weight) {
+    if constexpr (std::is_same_v<Product, CodeProduct>) return (weight);
+    else return weight.inputs;
+}
+
+// Calls work(Product) with the one that reads `weight`.
+template <class Work>
+INLINE void with_product(const Matrix& weight, const Work& work) {
+    if (weight.is_coded()) work(CodeProduct{});
+    else if (weight.quantized) work(ByteProduct{});
+    else work(PairProduct{});
+}
+
 // Not inlined, so that the experts share its code.
 template <class Product>
 __attribute__((noinline)) void multiply_tile(const Linear& args, const RowBlocks& split,
@@ -95,6 +112,21 @@ __attribute__((noinline)) void multiply_tile(const Linear& args, const RowBlocks
             Product::template multiply<rows()>(products, operands + block * block_size, weights, chunks, upcoming);
         });
         finish_block(args, products, block * split.block_rows, split.rows_in(block), panel);
+    }
+}
+
+template <>
+__attribute__((noinline)) void multiply_tile<CodeProduct>(const Linear& args, const RowBlocks& split,
+                                                          const CodeProduct::Input* operands, int64_t begin,
+                                                          int64_t end, int64_t panel, Upcoming upcoming) {
+    const int64_t first = begin * split.block_rows, rows = std::min(split.rows, end * split.block_rows) - first;
+    alignas(64) CodeProduct::Totals totals[kGroupBlocks];
+    prefetch_outputs(args, first, split.rows_in(begin), panel);
+    CodeProduct::multiply(totals, operands + begin * CodeProduct::block_size(args.weight), rows, split.block_rows,
+                          args.weight, panel, upcoming);
+    for (int64_t block = begin; block < end; ++block) {
+        if (block + 1 < end) prefetch_outputs(args, (block + 1) * split.block_rows, split.rows_in(block + 1), panel);
+        finish_block<false>(args, totals[block - begin], block * split.block_rows, split.rows_in(block), panel);
     }
 }
 
@@ -116,14 +148,14 @@ void linear_with(const Linear& args, const Context& context) {
     require(live <= args.out.rows && live <= args.x.rows, "the count exceeds the rows");
     const Matrix& weight = args.weight;
     const RowBlocks split(live, Product::kRows);
-    const int64_t block_size = Product::block_size(weight.inputs), panels = weight.panels();
+    const int64_t block_size = Product::block_size(shape_for<Product>(weight)), panels = weight.panels();
 
     static thread_local Scratch<typename Product::Input> scratch;
     auto* operands = scratch.take(split.blocks * block_size);
     context.pool.for_rows(split.blocks, split.block_rows * weight.inputs / 2, [&](int64_t block) {
         for (int64_t row = 0; row < split.rows_in(block); ++row)
             Product::fill(operands + block * block_size, row, args.x[block * split.block_rows + row].data,
-                          weight.inputs);
+                          shape_for<Product>(weight));
     });
 
     if constexpr (std::is_same_v<Product, PairProduct>)
@@ -140,7 +172,7 @@ void linear_with(const Linear& args, const Context& context) {
     });
 }
 
-// Where AVX-512 lacks its int8 products, the avx2 tier's kernel does the work. The bits are the same.
+// Where AVX-512 lacks its integer products, the avx2 tier's kernel does the work. The bits are the same.
 inline bool ran_without_vnni([[maybe_unused]] const char* kernel, [[maybe_unused]] const void* args,
                              [[maybe_unused]] const Context& context) {
 #if defined(__AVX512F__)
@@ -149,9 +181,11 @@ inline bool ran_without_vnni([[maybe_unused]] const char* kernel, [[maybe_unused
     return false;
 }
 
+inline bool needs_vnni(const Matrix& weight) { return weight.quantized || weight.is_coded(); }
+
 inline void linear(const Linear& args, const Context& context) {
-    if (!args.weight.quantized) return linear_with<PairProduct>(args, context);
-    if (!ran_without_vnni("linear", &args, context)) linear_with<ByteProduct>(args, context);
+    if (needs_vnni(args.weight) && ran_without_vnni("linear", &args, context)) return;
+    with_product(args.weight, [&](auto product) { linear_with<decltype(product)>(args, context); });
 }
 
 }  // namespace baton::BATON_TIER

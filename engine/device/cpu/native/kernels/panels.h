@@ -24,21 +24,54 @@ struct ByteChunk {
     Bf16& scale(int64_t column) { return scales[column % (kPanel / 2)][column / (kPanel / 2)]; }
 };
 
-// A panel is [pair of inputs][column] in bf16, or ByteChunks, so a product reads memory once, in order.
+enum class Codes : int64_t { kNone, kInt4, kInt8, kFp4, kFp8 };
+
+// That of engine/formats.py, and what follows from it for one matrix.
+struct Format {
+    Codes codes;
+    int64_t group, wide, zeros, ordered, groups, panel_bytes;
+};
+
+// A panel in such a format. Its parts lie in this order.
+struct CodePanel {
+    const char* codes;     // [step][column]; codes.h reads them
+    const void* scales;    // [group][column]
+    const uint8_t* zeros;  // likewise
+    const float* factors;  // [column]
+};
+
+// A panel is [pair of inputs][column] in bf16, ByteChunks or a CodePanel, so a product reads memory in order.
 // A gated panel holds 16 gates and then their 16 up projections.
 struct Matrix {
     char* data;
     int64_t outputs, inputs, gated, quantized;
+    Format format{};
 
+    bool is_coded() const { return format.codes != Codes::kNone; }
     int64_t panel_outputs() const { return gated ? kPanel / 2 : kPanel; }
     int64_t panels() const { return ceil_div(outputs, panel_outputs()); }
     int64_t chunks() const { return ceil_div(inputs, kChunk); }
-    int64_t panel_bytes() const { return chunks() * (quantized ? sizeof(ByteChunk) : kChunk * kPanel * sizeof(Bf16)); }
+
+    int64_t panel_bytes() const {
+        if (is_coded()) return format.panel_bytes;
+        return chunks() * (quantized ? sizeof(ByteChunk) : kChunk * kPanel * sizeof(Bf16));
+    }
 
     template <class Element>
     Element* panel(int64_t index) const {
         return reinterpret_cast<Element*>(data + index * panel_bytes());
     }
+
+    CodePanel code_panel(int64_t index) const {
+        const int64_t cells = format.groups * kPanel;
+        const bool has_nibbles = format.codes == Codes::kInt4 || format.codes == Codes::kFp4;
+        const char *codes = panel<char>(index), *scales = codes + (cells * format.group >> has_nibbles);
+        const auto* zeros = reinterpret_cast<const uint8_t*>(scales + cells * (format.wide ? 4 : 2));
+        return {codes, scales, zeros, reinterpret_cast<const float*>(zeros + cells * format.zeros)};
+    }
+
+    // The input that each stored one is, or null. It follows the panels.
+    const int32_t* order() const { return format.ordered ? panel<int32_t>(panels()) : nullptr; }
 };
 
 inline void pack_pairs(Pair* column, const Bf16* from, int64_t width) {
@@ -80,9 +113,38 @@ inline void pack_rows(const Matrix& matrix, const Bf16* source, int64_t first_ro
     }
 }
 
+// Of a column's stored input `i`, before its zero point and scales.
+inline float code_value(Codes kind, const char* codes, int64_t column, int64_t i) {
+    const auto* bytes = reinterpret_cast<const uint8_t*>(codes);
+    if (kind == Codes::kInt8) return bytes[((i / 8 * 2 + i / 2 % 2) * kPanel + column) * 4 + i / 4 % 2 * 2 + i % 2];
+    if (kind == Codes::kFp8) {
+        const uint32_t code = bytes[(i / 2 * kPanel + column) * 2 + i % 2];
+        return bit_cast<float>((code & 0x80) << 24 | (code & 0x7F) << 20) * 0x1p120f;
+    }
+    const int code = bytes[(i / 8 * kPanel + column) * 4 + i / 2 % 4] >> i % 2 * 4 & 15;
+    constexpr float kSizes[] = {0, 0.5f, 1, 1.5f, 2, 3, 4, 6};
+    return kind == Codes::kInt4 ? code : code & 8 ? -kSizes[code & 7] : kSizes[code];
+}
+
+inline void unpack_codes(float* out, const Matrix& matrix, const CodePanel& panel, int64_t column) {
+    const Format& format = matrix.format;
+    const int32_t* order = matrix.order();
+    const int middle = format.codes == Codes::kInt4 ? 8 : format.codes == Codes::kInt8 ? 128 : 0;
+    for (int64_t start = 0, at = column; start < matrix.inputs; start += format.group, at += kPanel) {
+        const float zero = format.zeros ? panel.zeros[at] : middle;
+        const float scale = format.wide ? static_cast<const float*>(panel.scales)[at]
+                                        : widen(static_cast<const Bf16*>(panel.scales)[at]);
+        for (int64_t i = start; i < std::min(start + format.group, matrix.inputs); ++i)
+            out[order != nullptr ? order[i] : i] =
+                (code_value(format.codes, panel.codes, column, i) - zero) * scale * panel.factors[column];
+    }
+}
+
 inline void unpack_row(float* out, const Matrix& matrix, int64_t row) {
     const int64_t panel = row / matrix.panel_outputs(), column = row % matrix.panel_outputs();
-    if (matrix.quantized) {
+    if (matrix.is_coded()) {
+        unpack_codes(out, matrix, matrix.code_panel(panel), column);
+    } else if (matrix.quantized) {
         ByteChunk* chunks = matrix.panel<ByteChunk>(panel);
         for (int64_t i = 0; i < matrix.inputs; ++i) {
             ByteChunk& chunk = chunks[i / kChunk];

@@ -113,8 +113,10 @@ INLINE Halves narrow(Floats vector) {
     return __builtin_convertvector(vector == vector ? rounded : Words{} + 0x7FC0, Halves);
 }
 
-// The only exponential. For x <= 88; gives 0 below -87 and keeps NaN.
+// The only exponential. For x <= 88; gives 0 below -87 and keeps NaN. Unfused, it has the same bits on every tier.
+template <bool Fused = true>
 INLINE Floats exp(Floats x) {
+    const auto fma = [](Floats a, Floats b, Floats c) { return Fused ? BATON_TIER::fma(a, b, c) : a * b + c; };
     constexpr float kRounder = 0x1.8p23f + 127;  // adding it leaves a whole, biased exponent in the low bits
     const Floats biased = fma(x, splat(1.44269504f), splat(kRounder));
     const Floats twos = biased - kRounder;

@@ -1,0 +1,314 @@
+"""Quantized checkpoints and `--quantization`: the right values, exact replies, updates, and clear refusals."""
+
+import json
+import re
+import shutil
+from functools import cache
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from engine.errors import LaunchError
+from engine.families.config import load_config
+from engine.families.quantization import read_scheme
+from engine.request import SamplingParams
+from engine.weights.checkpoint import Checkpoint
+from engine.weights.tensors import ModelTensors
+from tests.checkpoints import edit_config
+from tests.disagg.weights.trainer import Remote
+from tests.engine.families.support import EXACT, ROUNDING, ours, scores, theirs
+from tests.engine.spec.test_nextn import glm, lone  # noqa: F401
+from tests.engines import generate, mixed_jobs, replies_of, running
+from tests.fleet import Fleet
+from tests.heads import drafter_settings, tiny_target
+from tests.quantized import E4M3, LAYOUTS, SKIPPED, compressed, quantize, save_tensors, write_quantized
+from tests.served import ALL_REMOTE, as_flags, assert_same_bits, served
+
+JOBS = mixed_jobs(count=6, new_tokens=10)
+Q, K = (f"model.layers.0.self_attn.{each}_proj." for each in "qk")
+ROUNDED = {"int4": "gptq act-order", "fp8": "mxfp4 gpt-oss"}  # whose plain twin each flag is tried on
+
+
+@pytest.fixture(scope="module")
+def written(tmp_path_factory):
+    return cache(lambda layout, seed=0: write_quantized(tmp_path_factory.mktemp("model"), layout, seed))
+
+
+@pytest.fixture
+def case(written):
+    """The folder and settings for a layout or a flag."""
+
+    def of(name, seed=0):
+        if name in ROUNDED:
+            return written(ROUNDED[name], seed)[1], {"quantization": name}
+        return written(name, seed)[0], {}
+
+    return of
+
+
+def changed(folder, target, change=lambda tensors: {}, **config):
+    tensors, stated = load_file(folder / "model.safetensors"), json.loads((folder / "config.json").read_text())
+    save_tensors(shutil.copytree(folder, target), tensors | change(tensors))
+    return edit_config(target, quantization_config=stated["quantization_config"] | config)
+
+
+def update(engine, folder):
+    path = folder / "model.safetensors"
+    engine.replace_weights(path, engine.weights.examine(path, lambda numbers: None), lambda: None)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_no_weight_changes_its_value(written, layout):
+    spec = load_config(written(layout)[0])
+    stored, plain = (ModelTensors(Checkpoint(folder), load_config(folder)) for folder in written(layout))
+    for name, shape in spec.shapes.items():
+        got, expected = stored.weight(name, *shape).float(), plain.weight(name, *shape).float()
+        torch.testing.assert_close(got, expected, atol=0, rtol=2e-7 * layout.startswith("nvfp4"))  # it has a division
+    assert sum(map(stored.is_quantized, spec.shapes)) >= 13 and not stored.is_quantized(f"{SKIPPED}.weight")
+    stored.checkpoint.finish()
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.slow_except("fp8 blocks")
+def test_it_is_as_near_to_float32_as_transformers_in_bfloat16_is(written, layout):
+    folder, plain = written(layout)
+    truth = theirs(plain, torch.float32)
+    assert (ours(folder, **EXACT) - truth).abs().max() < ROUNDING
+    assert (ours(folder) - truth).abs().mean() <= (theirs(plain, torch.bfloat16) - truth).abs().mean()
+
+
+@pytest.mark.parametrize("name", [*LAYOUTS, *ROUNDED])
+@pytest.mark.slow_except("int4")
+def test_a_reply_is_the_same_however_it_is_computed(case, name):
+    (folder, settings), (draft, _) = case(name), case("awq" if "hybrid" in name else name, seed=1)
+    with running(folder, disable_radix_cache=True, disable_weight_sharing=True, **settings) as engine:
+        alone = [generate(engine, [job])[0] for job in JOBS]
+        assert any(each.format for each in engine.weights.loader.matrices.values())
+    assert replies_of(folder, JOBS, chunked_prefill_size=7, threads=3, **settings) == alone
+    drafter = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": str(draft)}
+    assert (drafted := replies_of(folder, JOBS, **drafter, speculative_num_steps=3, **settings)) == alone
+    assert sum(each.stats.drafted_tokens for each in drafted)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["EAGLE3", "DFLASH", "STANDALONE"])
+def test_a_drafter_is_rounded_with_its_target(name, tmp_path):
+    target, settings = tiny_target(tmp_path / "target"), {"quantization": "int4"}
+    drafted = replies_of(target, JOBS, **drafter_settings(name, tmp_path / "head"), speculative_num_steps=3, **settings)
+    assert drafted == replies_of(target, JOBS, **settings) and sum(each.stats.drafted_tokens for each in drafted)
+
+
+@pytest.mark.slow
+def test_prediction_layers_may_be_quantized(lone, tmp_path):  # noqa: F811
+    plain = shutil.copytree(lone, tmp_path / "plain")
+    folder, settings = quantize(plain, tmp_path / "fp8", "fp8 blocks"), {"speculative_algorithm": "NEXTN"}
+    settings |= {"speculative_num_steps": 2, **EXACT}
+    jobs = [(prompt, SamplingParams(24, logit_bias={5: 50, 6: 50}, seed=1)) for prompt, _ in JOBS[:3]]
+    accepted = [[each.stats.accepted_tokens for each in replies_of(one, jobs, **settings)] for one in (folder, plain)]
+    assert accepted[0] == accepted[1] and sum(accepted[0])
+
+
+@pytest.mark.parametrize("name", ["fp8 tensors", "mxfp4 gpt-oss", "gptq act-order", *ROUNDED])
+@pytest.mark.slow_except("gptq")
+def test_an_engine_with_replaced_weights_is_one_launched_with_them(case, name):
+    (old, settings), (new, _) = case(name), case(name, seed=1)
+    with running(old, **settings) as engine, running(new, **settings) as fresh:
+        before = generate(engine, JOBS)
+        update(engine, new)
+        assert generate(engine, JOBS) == generate(fresh, JOBS) != before
+        assert engine.weights.identity == fresh.weights.identity
+
+
+@pytest.mark.parametrize("layout", ["fp8 blocks", "w8a8", "nvfp4", "gptq", "gptq act-order"])
+@pytest.mark.slow_except("w8a8")
+def test_floats_in_an_update_are_rounded_to_the_served_formats(written, layout):
+    new = written(layout, seed=1)[1]
+    with running(written(layout)[0], device="reference") as engine, running(new, device="reference") as exact:
+        update(engine, new)
+        for weight, matrix in engine.weights.loader.matrices.items():
+            expected = exact.weights.loader.matrices[weight].data
+            error = (matrix.data - expected).norm() / expected.norm()
+            assert 0 < error < (0.14 if matrix.format.bits == 4 else 0.04) if matrix.format else error == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        ("fp8 hybrid", ("--tp-size", 2)),
+        ("gptq act-order", ("--prefill-tp-size", 2, "--dp-size", 2, "--enable-dp-attention")),
+        ("mxfp4 gpt-oss", ("--tp-size", 2)),
+        ("int4", ("--tp-size", 2, "--quantization", "int4")),
+    ],
+)
+def test_ranks_disaggregation_and_updates_change_nothing(case, written, name, flags):
+    (old, settings), (new, _) = case(name), case(name, seed=1)
+    with Fleet(old, *ALL_REMOTE, "--threads", 1, *flags) as fleet:
+        assert_same_bits(served(fleet, JOBS), replies_of(old, JOBS, **settings))
+        assert fleet.metric("baton_kv_transfer_bytes_total") > 0
+        response = fleet.post("/update_weights_from_disk", {"model_path": str(new)})
+        assert response.status_code == 200, response.text
+        assert_same_bits(served(fleet, JOBS), replies_of(new, JOBS, **settings))
+
+
+@pytest.mark.slow
+def test_trainers_and_drafters_updates_reach_a_quantized_fleet(written, tmp_path):
+    (old, _), (new, trained) = written("gptq"), written("gptq", seed=1)
+    drafter = {
+        "speculative_algorithm": "STANDALONE",
+        "speculative_draft_model_path": str(old),
+        "speculative_num_steps": 2,
+    }
+    names, tensors = [f"{Q}weight", "model.norm.weight"], load_file(trained / "model.safetensors")
+    replaced = {Q + key: None for key in ("qweight", "qzeros", "scales", "g_idx", "bias")}
+    with running(old) as engine:
+        update(engine, changed(old, tmp_path / "part", lambda _: replaced | {name: tensors[name] for name in names}))
+        partly = generate(engine, JOBS)
+
+    def from_disk(folder, **fields):
+        return fleet.post("/update_weights_from_disk", {"model_path": str(folder), **fields})
+
+    with Fleet(old, "--prefill-workers", 0, *as_flags(drafter)) as fleet, Remote(fleet.url) as trainer:
+        trainer.join()
+        assert trainer.send(trained, names)[0] == 200 == fleet.post("/end_weight_update").status_code
+        assert_same_bits(served(fleet, JOBS), partly)
+        assert partly != replies_of(old, JOBS)
+        assert "part of a quantized matrix" in str(trainer.send(new, [f"{Q}scales"]))
+        assert "it is quantized as gptq" in from_disk(changed(new, tmp_path / "v2", checkpoint_format="gptq_v2")).text
+        assert from_disk(new).status_code == 200 == from_disk(new, selector="draft").status_code
+        assert_same_bits(infos := served(fleet, JOBS, at_once=False), replies_of(new, JOBS))
+        assert sum(info["spec_accept_token_num"] for info in infos) > 0.8 * sum(
+            info["spec_draft_token_num"] for info in infos
+        )
+
+
+def test_the_identity_tells_formats_apart(written, tmp_path):
+    folder, plain = written("gptq v2 int8")
+    cases = [(plain, None), (plain, "int4"), (plain, "fp8"), (folder, None), (folder, "int4")]
+    cases.append((changed(folder, tmp_path / "v1", checkpoint_format="gptq"), None))  # the same tensors
+    found = set()
+    for model, quantization in cases:
+        with running(model, quantization=quantization) as engine:
+            found.add(engine.weights.identity.dtype)
+    assert len(found) == len(cases)
+
+
+@pytest.mark.parametrize("layout, quantization", [("w4a16", None), ("w4a16", "int4"), ("fp8 channels", None)])
+def test_sizing_knows_what_the_matrices_take(written, layout, quantization):
+    with running(written(layout)[0], quantization=quantization) as engine:
+        loader = engine.weights.loader
+        assert loader.weight_bytes() == pytest.approx(sum(len(each.data) for each in loader.matrices.values()), 0.12)
+
+
+def test_tensors_that_are_stacked_in_one_matrix_may_differ_in_format(written, tmp_path):
+    folder, plain = written("w8a8")  # with biases
+    values = load_file(plain / "model.safetensors")[f"{K}weight"]
+    mixed = changed(folder, tmp_path / "mixed", lambda tensors: {f"{K}weight": values, f"{K}weight_scale": None})
+    assert (ours(mixed, **EXACT) - ours(plain, **EXACT)).abs().max() < ROUNDING
+    with running(mixed) as engine:
+        (stacked,) = [each for each in engine.weights.loader.matrices.values() if each.pieces]
+        assert [bool(piece.format) for piece in stacked.pieces] == [True, False, True]
+        before = scores(engine)
+        update(engine, folder)  # K's codes become floats
+        assert torch.equal(scores(engine), before) and (before - ours(plain, **EXACT)).abs().mean() < 0.02
+
+
+def test_modelopts_own_file_is_read(written, tmp_path):
+    folder = edit_config(shutil.copytree(written("nvfp4 modelopt")[0], tmp_path / "old"), quantization_config=...)
+    (folder / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4", "group_size": 16}}')
+    assert load_config(folder).quantization == load_config(written("nvfp4 modelopt")[0]).quantization
+
+
+def spoiled(key, value):
+    def change(tensors):
+        tensor = tensors[Q + key].clone()
+        tensor.view(-1)[0] = value
+        return {Q + key: tensor}
+
+    return change
+
+
+_EXPERT = "model.layers.0.mlp.experts.1.down_proj.weight"
+DAMAGE = {
+    "has no scales": ("fp8 channels", lambda t: {f"{Q}weight_scale": None}, {}),
+    "comes without its zeros": ("awq", lambda t: {f"{Q}qzeros": None}, {}),
+    "comes without its codes": ("w4a16", lambda t: {f"{Q}weight_packed": None}, {}),
+    "comes without its divisor": ("nvfp4", lambda t: {f"{Q}weight_global_scale": None}, {}),
+    "one tensor twice": ("w4a16", lambda t: {f"{Q}weight": torch.zeros(96, 96)}, {}),
+    "weight_zero_point has no use": ("fp8 channels", lambda t: {f"{Q}weight_zero_point": torch.ones(96, 1)}, {}),
+    "is torch.bfloat16; expected": ("fp8 channels", lambda t: {f"{Q}weight": t[f"{Q}weight"].bfloat16()}, {}),
+    "has shape [3, 2]; expected [1, 1]": ("fp8 blocks", lambda t: {}, {"weight_block_size": [128, 128]}),
+    "has shape [11, 96]": ("gptq", lambda t: {f"{Q}qweight": t[f"{Q}qweight"][1:]}, {}),
+    "not finite": ("fp8 channels", lambda t: {f"{Q}weight": torch.full((96, 96), torch.nan).to(E4M3)}, {}),
+    "has values that are not finite": ("awq", spoiled("scales", torch.inf), {}),
+    "values that are not finite": ("mxfp4", spoiled("weight_scale", 255), {}),
+    "is 0.0": ("nvfp4", spoiled("weight_global_scale", 0), {}),
+    "is not [96, 96]": ("w4a16", spoiled("weight_shape", 95), {}),
+    "zero points off the middle": ("gptq", lambda t: {}, {"checkpoint_format": "gptq_v2"}),
+    "does not put the inputs": ("gptq act-order", spoiled("g_idx", 7), {}),
+    "the groups that the config declares": ("gptq act-order", lambda t: {}, {"desc_act": False}),
+    "their g_idx differ": ("gptq act-order", lambda t: {f"{Q}g_idx": t[f"{Q}g_idx"].flip(0)}, {}),
+    "the model has no such bias": ("gptq", spoiled("bias", 1), {}),
+    "pre_quant_scale": ("nvfp4 modelopt", lambda t: {f"{Q}pre_quant_scale": torch.ones(96)}, {}),
+    "more than one format": ("fp8 blocks", lambda t: {_EXPERT: torch.ones(96, 64), f"{_EXPERT}_scale_inv": None}, {}),
+}
+
+
+@pytest.mark.parametrize("words", DAMAGE)
+def test_a_damaged_or_inconsistent_checkpoint_is_refused(written, tmp_path, words):
+    layout, change, config = DAMAGE[words]
+    folder = changed(written(layout)[0], tmp_path / "damaged", change, **config)
+    with pytest.raises(LaunchError, match=re.escape(words)), running(folder):
+        pass
+
+
+@pytest.mark.parametrize("layout", ["awq", "w4a16", "fp8 blocks"])
+def test_a_checkpoint_that_lost_its_quantization_config_is_refused(written, tmp_path, layout):
+    folder = edit_config(shutil.copytree(written(layout)[0], tmp_path / "lost"), quantization_config=...)
+    with pytest.raises(LaunchError, match="quantization_config"), running(folder):
+        pass
+
+
+def test_an_update_is_checked_before_it_replaces_anything(written, tmp_path):
+    folder, _ = written("gptq act-order")
+    changes = {
+        "g_idx differ": DAMAGE["their g_idx differ"][1],
+        "not finite": spoiled("scales", torch.nan),
+        "the served model has it in int4": lambda t: {f"{Q}scales": t[f"{Q}scales"].bfloat16()},
+    }
+    with running(folder) as engine:
+        for words, change in changes.items():
+            with pytest.raises(LaunchError, match=words):
+                engine.weights.examine(changed(folder, tmp_path / words, change) / "model.safetensors", int)
+
+
+_W4 = compressed("pack-quantized", 4, "int", "group", group_size=128)
+
+
+@pytest.mark.parametrize(
+    ("config", "key"),
+    [
+        ({"quant_method": "bitsandbytes"}, "quant_method"),
+        ({"quant_method": ["fp8"]}, "quant_method"),
+        ({"quant_method": "fp8", "fmt": "e5m2"}, "fmt"),
+        ({"quant_method": "fp8", "weight_block_size": [128]}, "weight_block_size"),
+        ({"quant_method": "awq", "version": "gemv"}, "version"),
+        ({"quant_method": "awq", "zero_point": False}, "zero_point"),
+        ({"quant_method": "gptq", "bits": 3}, "bits"),
+        ({"quant_method": "gptq", "bits": 4, "group_size": 24}, "group_size"),
+        ({"quant_method": "gptq", "bits": 4, "checkpoint_format": "marlin"}, "checkpoint_format"),
+        ({"quant_method": "gptq", "bits": 4, "dynamic": {"+:.*": {"bits": 2}}}, "bits"),
+        ({"quant_method": "gptq", "bits": 4, "rotation": "hadamard"}, "rotation"),
+        ({"quant_algo": "W4A8_AWQ"}, "quant_algo"),
+        (_W4 | {"format": "marlin-24"}, "format"),
+        (_W4 | {"transform_config": {"config_groups": {}}}, "transform_config"),
+        (_W4 | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparsity_config"),
+        (_W4 | {"config_groups": {"group_0": 3}}, "group_0"),
+        (compressed("pack-quantized", 6, "int", "channel"), "num_bits"),
+        (compressed("float-quantized", 8, "float", "channel", symmetric=False), "symmetric"),
+    ],
+)
+def test_what_would_change_the_values_is_refused_by_name(config, key):
+    with pytest.raises(LaunchError, match=f"quantization_config (has|needs) {key} "):
+        read_scheme(config)
