@@ -43,7 +43,7 @@ def read_scheme(raw: dict[str, Any]) -> Scheme | None:
 
 
 def _fp8(keys: Keys) -> list[Kind]:
-    keys.only("fmt", "e4m3")
+    keys.only("fmt", "e4m3", "float8_e4m3fn")
     keys.only("scale_fmt", "float", "ue8m0")
     keys.only("expert_dtype", "fp8")
     keys.only("store_dtype", "fp8")
@@ -102,6 +102,7 @@ def _compressed_kind(keys: Keys) -> Kind:
     keys.only("dynamic", False)
     keys.only("sub_block_structure")
     keys.only("symmetric", True, widths is _FLOATS)  # only integers may have zero points
+    keys.raw["strategy"] = keys.get("strategy", "tensor" if keys.get("group_size") is None else "group")
     strategy = _one_of(keys, "strategy", "tensor", "channel", "group", "tensor_group", "block")
     if strategy == "block":
         rows, inputs = _block(keys, "block_structure")
