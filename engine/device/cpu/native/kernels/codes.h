@@ -147,17 +147,19 @@ struct GroupInputs {
     uint32_t sum;
 };
 
-// Asks for the next panel evenly over `moves` steps.
+// Asks for the next panel evenly over `moves` steps. With several `runs`, each move takes a line from each.
 struct Fetcher {
     const char* at;
-    int64_t stride;
+    int64_t stride, gap;
 
-    Fetcher(Upcoming upcoming, int64_t bytes, int64_t moves)
-        : at(upcoming.next), stride(upcoming.passes ? ceil_div(bytes, moves) : 0) {}
+    Fetcher(Upcoming upcoming, int64_t bytes, int64_t moves, int runs = 1)
+        : at(upcoming.next),
+          stride(upcoming.passes ? ceil_div(bytes, moves * runs) : 0),
+          gap(runs > 1 ? stride * moves : 64) {}
 
     template <int Lines>
     INLINE void advance() {
-        UNROLL for (int line = 0; line < Lines; ++line) prefetch(at + 64 * line);
+        UNROLL for (int line = 0; line < Lines; ++line) prefetch(at + gap * line);
         at += stride;
     }
 };
@@ -307,7 +309,7 @@ private:
         constexpr bool kIsFloat = std::is_same_v<Sum, Floats>;
         constexpr int kVectors = kLanes < 16 && Rows <= 1 + kIsFloat ? 4 : 2, kPasses = kPanel / (kVectors * kLanes);
         constexpr int kLines = ceil_div(Source::kStepBytes * 5 / 4, 64 * kPasses);
-        Fetcher fetcher(upcoming, format.panel_bytes, steps(format) * kPasses);
+        Fetcher fetcher(upcoming, format.panel_bytes, steps(format) * kPasses, kLines);
         for (int column = 0; column < kPanel; column += kVectors * kLanes) {
             const char* weights = panel.codes;
             const Input* inputs = block;
