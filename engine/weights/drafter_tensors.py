@@ -6,6 +6,7 @@ from typing import Literal
 from msgspec import Struct
 
 from engine.parts.naming import Naming, Shape
+from engine.parts.scheme import CODES, Scheme, place_of
 
 # The target's own prediction layers, a head, or a whole model.
 DrafterKind = Literal["layers", "head", "model"]
@@ -25,14 +26,17 @@ class DrafterTensors(Struct, frozen=True):
     renames: tuple[tuple[str, str], ...]
     ignored: tuple[str, ...]  # as in `Naming`
     copies: tuple[str, ...]  # endings of names that are ignored unless `shapes` has them
+    quantization: Scheme | None = None
 
     def fit(self, staged: Mapping[str, Shape]) -> bool:
         """Whether these are all of this drafter's. A saved update may hold those of an earlier launch's instead."""
         known = {name: (shape, [name]) for name, shape in self.shapes.items()} | self.fused
         naming, held = Naming(self.renames, self.ignored), set[str]()
-        for name, shape in staged.items():
-            expected, pieces = known.get(naming.ours(name), (None, []))
-            if tuple(shape) != expected:
+        places = {name: place_of(name, naming, self.quantization, known.__contains__) for name in staged}
+        quantized = {ours for ours, role in places.values() if role != CODES}  # the loader checks their shapes
+        for name, (ours, _) in places.items():
+            expected, pieces = known.get(ours, (None, []))
+            if expected is None or (tuple(staged[name]) != expected and ours not in quantized):
                 return False
             held.update(pieces)
         return held.issuperset(self.shapes)

@@ -24,7 +24,7 @@ class LiveWeights:
         self.identity = Identity(
             numerics_version=NUMERICS_VERSION,
             device=loader.device.name,
-            dtype=loader.device.number_format,
+            dtype=loader.number_format,
             page_size=page_size,
             model=digest_of(loader.config.arithmetic, sorted(self.shapes.items())),
             drafter=joined(digest_of(drafter.tensors.arithmetic), drafter.launch_digest) if drafter else NO_DRAFTER,
@@ -32,14 +32,14 @@ class LiveWeights:
             checkpoint=loader.checkpoint.finish(),
         )
         self.tensors_loaded = 0
-        self._loader, self._drafter, self._launched = loader, drafter, self.identity
+        self.loader, self._drafter, self._launched = loader, drafter, self.identity
         self._has_updated_drafter = False
 
     def examine(self, path: Path, on_read: Callable[[int], object]) -> str:
         """The digest of a checkpoint that `replace` can take. Raises LaunchError. Any thread may call it."""
         target, drafter = _split(list_file(path), on_read)
-        tensors = examine_weights(target, self._loader, self.shapes, {HEAD: self.shapes[EMBEDDING]})
-        if not self._loader.has_own_head and self._loader.heads_differ(tensors):
+        tensors = examine_weights(target, self.loader, self.shapes, {HEAD: self.shapes[EMBEDDING]})
+        if not self.loader.has_own_head and self.loader.heads_differ(tensors):
             raise LaunchError(f"{HEAD} differs from {EMBEDDING}, but the model ties them")
         if self._drafter and self._drafter.tensors.fit(drafter.shapes):
             self._drafter.examine(drafter)
@@ -59,7 +59,7 @@ class LiveWeights:
 
         target, drafter = _split(tensors, on_read)
         target.keeps_digests = drafter.keeps_digests = False
-        self._loader.reload(target)
+        self.loader.reload(target)
         if self._drafter and self._drafter.tensors.fit(drafter.shapes):
             self._drafter.replace(drafter)
             self._has_updated_drafter = True
