@@ -14,7 +14,7 @@ from server.errors import GenerationFailed
 from server.generation.choice import Choice, Delta
 from server.generation.generation import Generation
 from server.generation.sampling import TokenizedRequest
-from server.http.responses import Json, encode_json, refusal_of
+from server.http.responses import HttpError, Json, encode_json, refusal_of
 from server.http.route import service_of
 
 _EVENT_HEADERS = [
@@ -31,6 +31,7 @@ class Format:
     """How a route words its reply. Each serves one request."""
 
     echoes = False  # a choice's text begins with its prompt's
+    trailer = _FRAME % b"[DONE]"  # after a stream's last event
 
     def whole(self, deltas: list[Delta]) -> Any:
         raise NotImplementedError
@@ -46,6 +47,34 @@ class Format:
 
     def closing_events(self, choices: list[Choice]) -> list[Any]:
         return []
+
+    def failure_events(self, error: HttpError) -> list[Any]:
+        """In place of the closing ones."""
+        return [error.envelope()]
+
+    def frame(self, event: Any) -> bytes:
+        return _FRAME % encode_json(event)
+
+    def frames(self, events: Iterable[Any]) -> bytes:
+        return b"".join(map(self.frame, events))
+
+    def framed(self, delta: Delta) -> bytes:
+        return self.frame(self.event(delta))
+
+
+class TypedFormat(Format):
+    """A delta makes any number of events, and each is named after its `type`."""
+
+    trailer = b""
+
+    def events(self, delta: Delta) -> Iterable[dict[str, Any]]:
+        raise NotImplementedError
+
+    def frame(self, event: Any) -> bytes:
+        return b"event: %b\n%b" % (event["type"].encode(), super().frame(event))
+
+    def framed(self, delta: Delta) -> bytes:
+        return self.frames(self.events(delta))
 
 
 class Reply(Response):
@@ -83,12 +112,12 @@ class Reply(Response):
         await generation.accepted()
         await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
         if first_events := format.opening_events(generation.choices):
-            await send({"type": "http.response.body", "body": _frames(first_events), "more_body": True})
+            await send({"type": "http.response.body", "body": format.frames(first_events), "more_body": True})
         try:
             async for delta in generation.stream():
                 # Only a prompt's rows are many.
                 has_prompt = not delta.start and (delta.choice.scores or format.echoes)
-                event = await self._long_event(delta) if has_prompt else _FRAME % encode_json(format.event(delta))
+                event = await self._long_event(delta) if has_prompt else format.framed(delta)
                 await self._send_event({"type": "http.response.body", "body": event, "more_body": True})
                 # A cumulative event repeats the whole reply. With one for each step, a long one would take the loop.
                 if len(event) > _LARGE_EVENT_BYTES and delta.choice.finish is None:
@@ -96,19 +125,15 @@ class Reply(Response):
             last_events = format.closing_events(generation.choices)
         except (RequestError, GenerationFailed) as error:
             generation.close()  # now, since the client may be slow to take the last event
-            last_events = [refusal_of(error).envelope()]
-        await send({"type": "http.response.body", "body": _frames(last_events) + _FRAME % b"[DONE]"})
+            last_events = format.failure_events(refusal_of(error))
+        await send({"type": "http.response.body", "body": format.frames(last_events) + format.trailer})
 
     async def _long_event(self, delta: Delta) -> bytes:
-        return await self._offload(self._size(delta), lambda: _frames([self._format.event(delta)]))
+        return await self._offload(self._size(delta), lambda: self._format.framed(delta))
 
     def _size(self, delta: Delta) -> int:
         req, rows = delta.choice.req, len(delta.tokens) + len(delta.choice.scores)
         return rows * max(1, req.logprobs_per_token) + len(req.prompt) * self._format.echoes
-
-
-def _frames(events: Iterable[Any]) -> bytes:
-    return b"".join(_FRAME % encode_json(event) for event in events)
 
 
 async def _disconnection(receive: Receive) -> None:
