@@ -1,7 +1,8 @@
 """A conversation, in the shape that chat templates take, and the prompt that it makes. Every API translates to it."""
 
+from contextlib import suppress
 from functools import cached_property
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 import msgspec
 from pydantic import Field
@@ -13,6 +14,8 @@ from server.tools.fields import Offer, Tool, ToolChoice, offer_of
 from server.tools.history import text_of
 
 MAX_MESSAGES = 16384  #: Messages
+
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 class HistoryItem(Body):
@@ -104,7 +107,7 @@ class Conversation(Body):
     tools: Items[Tool] | None = None
     tool_choice: OrEmpty[Literal["none", "auto", "required"] | ToolChoice] = None
     parallel_tool_calls: bool | None = None
-    reasoning_effort: OrEmpty[Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]] = None
+    reasoning_effort: OrEmpty[Effort] = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
@@ -136,3 +139,15 @@ class Conversation(Body):
         """The text that the reply goes on from."""
         is_continued = self.continue_final_message
         return text_of(self.messages[-1].for_template("messages")) if is_continued and self.messages else ""
+
+
+def nearest_effort(model: ServedModel, effort: Effort | None) -> Effort | None:
+    """The nearest that the model has. Agents send an effort whatever the model is."""
+    efforts: tuple[Effort, ...] = get_args(Effort)
+    if effort is None:
+        return None
+    for each in sorted(efforts, key=lambda each: abs(efforts.index(each) - efforts.index(effort))):
+        with suppress(RequestError):
+            model.dialect.effort_variables(each)
+            return each
+    return None
