@@ -4,7 +4,7 @@ from typing import Annotated, Literal, NamedTuple, get_args, get_origin, get_typ
 
 from msgspec import Struct
 
-from engine.errors import RequestError
+from engine.errors import PromptTooLong, RequestError
 
 MAX_LOGIT_BIAS = 1024  #: Entries in `logit_bias`
 MAX_STOP_TOKENS = 256  #: Stop token ids, EOS included
@@ -120,9 +120,8 @@ def check_request(prompt: list[int], params: SamplingParams, vocab_size: int, co
     if not prompt:
         raise RequestError("prompt", "is empty")
     if len(prompt) + (params.max_new_tokens != 0) > context_length:
-        raise RequestError(
-            "prompt", f"has {len(prompt)} tokens, but the context length is {context_length}, reply included"
-        )
+        problem = f"has {len(prompt)} tokens, but the context length is {context_length}, reply included"
+        raise PromptTooLong(problem, context_length, len(prompt))
     for name, (low, high) in _RANGES.items():
         value = getattr(params, name)
         if value is not None and not low <= value <= high:  # NaN fails too

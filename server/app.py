@@ -7,11 +7,15 @@ from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.openapi.utils import get_openapi
+from starlette.exceptions import HTTPException
 
-from server.http.responses import REFUSALS, Json, refusal_of
+from engine.errors import suggestion
+from server.http.responses import REFUSALS, HttpError, Json, refusal_of
 from server.http.route import Role, Route, routes_for
 from server.routes import chat, completions, control, generate, status, tokens, weights
 from server.service import Service
+
+_PATH_CHARACTERS = 64  # of an unknown path, that are compared and repeated
 
 _own = routes_for(Role.CLIENT)
 
@@ -43,8 +47,19 @@ def create_app(service: Service) -> FastAPI:
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
-    response = refusal_of(error).response()
+    path = request.scope["path"]
+    if isinstance(error, HTTPException) and error.status_code == 404:
+        return _unknown_route(path).response()
+    response = refusal_of(error, path).response()
     if response.status_code == 405:  # Starlette would name only the methods of the path's first route
         routes = [each for each in ROUTES if each.path == request.scope["route"].path]
         response.headers["Allow"] = ", ".join(sorted(method for each in routes for method in each.methods or ()))
     return response
+
+
+def _unknown_route(path: str) -> HttpError:
+    """In the shape of the nearest route's API, which is most likely the one that the client speaks."""
+    path = path[:_PATH_CHARACTERS]
+    nearest = suggestion(path, (route.path_format for route in ROUTES), cutoff=0) or ""
+    message = f"there is no route {path!r}; the nearest is {nearest}, and /openapi.json lists them all"
+    return refusal_of(HttpError(404, message, code="unknown_url"), nearest)

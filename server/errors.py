@@ -24,4 +24,5 @@ def spelled(names: Mapping[str, str]) -> Iterator[None]:
     try:
         yield
     except RequestError as error:
-        raise RequestError(names.get(error.field, error.field), error.problem) from None
+        error.field = names.get(error.field, error.field)
+        raise

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
-from engine.errors import RequestError
+from engine.errors import PromptTooLong, RequestError
 from engine.families.config import load_config, read_optional_json
 from engine.settings import ModelSettings
 from server.lanes import Lanes
@@ -59,7 +59,7 @@ class ServedModel:
         if not text:  # checked here, since a BOS token would hide it
             raise RequestError("prompt", "is empty")
         if len(text) > limit and len(text) > min(limit * self.tokenizer.longest_token, self.text_limit(limit)):
-            raise RequestError("prompt", f"has {len(text)} characters, too many for the context length of {limit}")
+            raise PromptTooLong(f"has {len(text)} characters, too many for the context length of {limit}", limit)
         return self.chat_encoder.encode(text) if templated else self.tokenizer.encode(text, add_special_tokens)
 
     async def encode_prompts(

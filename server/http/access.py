@@ -40,13 +40,22 @@ class Access:
     def role_of(self, path: str) -> Role:
         return self._roles.get(path) or next((role for each, role in self._patterns if each.match(path)), Role.ADMIN)
 
-    def check(self, scope: Scope, role: Role) -> None:
-        """Raises HttpError."""
+    def check(self, scope: Scope, role: Role) -> bytes:
+        """Gives the digest of the caller's key, or nothing if it showed none of ours. Raises HttpError."""
         if role == Role.OPEN:
-            return
+            return b""
         headers = Headers(scope=scope)
+        self._check(scope, role, headers, given := self._key_of(headers))
+        return given
+
+    def _key_of(self, headers: Headers) -> bytes:
+        """Anthropic's clients may send two keys, of which only one is for us."""
         scheme, _, key = headers.get("authorization", "").partition(" ")
-        given = _digest(key.strip()) if scheme.lower() == "bearer" else b""
+        bearer, other = _digest(key.strip()) if scheme.lower() == "bearer" else b"", _digest(headers.get("x-api-key"))
+        ours = self._admin_key, self._client_key
+        return next((each for each in ours if _matches(bearer, each) or _matches(other, each)), b"")
+
+    def _check(self, scope: Scope, role: Role, headers: Headers, given: bytes) -> None:
         has_client_key, has_admin_key = _matches(given, self._client_key), _matches(given, self._admin_key)
         if has_admin_key:
             return
@@ -89,7 +98,8 @@ def _matches(given: bytes, key: bytes) -> bool:
 
 
 def _unauthorized(what: str) -> HttpError:
-    return HttpError(401, f"this route needs {what}, sent as `Authorization: Bearer KEY`", code="invalid_api_key")
+    message = f"this route needs {what}, sent as `Authorization: Bearer KEY` or `x-api-key: KEY`"
+    return HttpError(401, message, code="invalid_api_key")
 
 
 def _admin_is_off(where: str) -> HttpError:

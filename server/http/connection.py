@@ -6,7 +6,7 @@ from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from server.http.responses import HttpError, encode_json
+from server.http.responses import HttpError, encode_json, refusal_of
 from server.limits import MAX_HEADER_BYTES
 from server.service import Service
 
@@ -20,6 +20,7 @@ class Connection(HttpToolsProtocol):
 
     def __init__(self, service: Service, **arguments: Any) -> None:
         super().__init__(**arguments)
+        self.url = b""  # uvicorn sets it only once a request has begun
         self._metrics = service.metrics
         self._timeout = service.settings.http.client_timeout
         self._checks_receiving: int | None = 0  # None between requests, when uvicorn's keep-alive timeout holds
@@ -90,7 +91,7 @@ class Connection(HttpToolsProtocol):
     def _refuse(self, error: HttpError) -> None:
         is_answered = self._header_bytes is None and self.cycle.response_started
         if not is_answered and not self.transport.is_closing():
-            body = encode_json(error.envelope())
+            body = encode_json(refusal_of(error, self.url.decode("latin-1")).envelope())
             head = b"HTTP/1.1 %d \r\ncontent-type: application/json\r\ncontent-length: %d\r\nconnection: close\r\n\r\n"
             self.transport.write(head % (error.status, len(body)) + body)
         self.transport.close()

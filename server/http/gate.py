@@ -30,6 +30,7 @@ class Exchange:
 
     def __init__(self, gate: "Gate", ticket: Ticket, receive: Receive, send: Send) -> None:
         self.ticket = ticket
+        self.caller = b""  # the digest of its key, if that is one of ours
         self.status = 0
         self.body_bytes = 0
         self.needs_place = False  # in the queue, as soon as its body is whole
@@ -103,7 +104,7 @@ class Gate:
     def _admit(self, scope: Scope, role: Role, exchange: Exchange, body_bytes: int) -> ASGIApp:
         """The application, or a refusal."""
         try:
-            self._access.check(scope, role)
+            exchange.caller = self._access.check(scope, role)
             self.check_body(0, body_bytes)
             if role == Role.GENERATION:
                 if self._service.closing:
@@ -111,5 +112,5 @@ class Gate:
                 self._service.check_room(1, 1)
                 exchange.needs_place = True
         except (HttpError, Overloaded) as error:
-            return refusal_of(error).response()
+            return refusal_of(error, scope["path"]).response()
         return self._app

@@ -50,8 +50,8 @@ class Route(APIRoute):
         return await read_body(request, shape) if has_body or self._needs_body else shape()
 
 
-def routes_for(role: Role, kind: type[Route] = Route) -> APIRouter:
-    refusal = {"model": Error, "description": "A refusal, which names the field at fault"}
+def routes_for(role: Role, kind: type[Route] = Route, error: type[Body] = Error) -> APIRouter:
+    refusal = {"model": error, "description": "A refusal, which names the field at fault"}
     return APIRouter(route_class=kind, tags=[role], responses={"default": refusal})
 
 

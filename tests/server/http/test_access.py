@@ -50,8 +50,18 @@ def client_of(**settings):
     ],
     ids=str,
 )
-async def test_keys_and_addresses(settings, key, statuses):
-    client, headers = client_of(**settings), {} if key is None else {"Authorization": f"bearer {key}"}
+@pytest.mark.parametrize(
+    "shown",
+    [
+        {"Authorization": "bearer {}"},
+        {"x-api-key": "{}"},
+        {"Authorization": "Bearer another's", "x-api-key": "{}"},
+        {"Authorization": "Bearer {}", "x-api-key": "another's"},
+    ],
+    ids=str,
+)
+async def test_keys_and_addresses(settings, key, statuses, shown):
+    client, headers = client_of(**settings), {} if key is None else {name: shown[name].format(key) for name in shown}
     assert [(await client.get(path, headers=headers)).status_code for path in (OPEN, CLIENT, NEW, MISSING)] == statuses
 
 
@@ -187,6 +197,23 @@ async def test_every_name_for_loopback_will_do(host):
 async def test_another_spelling_of_a_path_opens_nothing(path):
     client = client_of(admin_api_key="admin")
     assert (await client.post(path, follow_redirects=True)).status_code in (401, 405)
+
+
+@pytest.mark.parametrize(
+    ("path", "nearest"),
+    [
+        ("/chat/completions", "/v1/chat/completions"),
+        ("/v1/v1/chat/completions", "/v1/chat/completions"),
+        ("/v1/completion", "/v1/completions"),
+        ("/v1/model", "/v1/models"),
+        ("/generat" + "e" * 9000, "/generate"),
+    ],
+    ids=lambda each: each[:30],
+)
+async def test_an_unknown_route_is_told_the_nearest(path, nearest):
+    response = await client_of().post(path)
+    assert (response.status_code, response.json()["error"]["code"]) == (404, "unknown_url")
+    assert f"the nearest is {nearest}," in response.json()["error"]["message"] and len(response.content) < 300
 
 
 async def test_a_request_id_is_returned_if_it_is_safe_to_log():
