@@ -15,13 +15,21 @@ HALTED = 1e6  # seconds a step: the worker accepts requests and gives no token
 def mocked_fleet(model, *flags, step_seconds=0.001):
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:
         endpoint = f"ipc://{folder}/router"
-        with Fleet(model, "--worker-endpoint", endpoint, *flags, command="router") as fleet:
-            worker = MockWorker(Settings.of(model_path=str(model), router=endpoint), step_seconds)
-            thread = threading.Thread(target=worker.run)
-            thread.start()
-            try:
-                fleet.wait_until(lambda: fleet.get("/ready").status_code == 200)
-                yield fleet, worker
-            finally:
-                worker.stop()
-                thread.join(30)
+        with (
+            Fleet(model, "--worker-endpoint", endpoint, *flags, command="router") as fleet,
+            mock_worker(model, endpoint, step_seconds) as worker,
+        ):
+            fleet.wait_until(lambda: fleet.get("/ready").status_code == 200)
+            yield fleet, worker
+
+
+@contextmanager
+def mock_worker(model, endpoint, step_seconds=0.001):
+    worker = MockWorker(Settings.of(model_path=str(model), router=endpoint), step_seconds)
+    thread = threading.Thread(target=worker.run)
+    thread.start()
+    try:
+        yield worker
+    finally:
+        worker.stop()
+        thread.join(30)
