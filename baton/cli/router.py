@@ -11,6 +11,7 @@ from baton.launch.network import checked_endpoint, listen
 from baton.launch.placeholder import Placeholder
 from baton.launch.signals import StopSignal
 from baton.launch.supervisor import Supervisor
+from baton.launch.workers import Launch
 from baton.options import parse_options
 from baton.options.option import SETTINGS
 from disagg.logs import start_logging
@@ -43,4 +44,4 @@ def run(arguments: list[str]) -> None:
         if state.lost_weights:
             log.warning("serving nothing until a worker joins that has the weights: %s", state.lost_weights)
         settings = settings.replace(port=listener.getsockname()[1])
-        uvloop.run(run_frontend(settings, folder, placeholder, endpoint, state, stop, Supervisor()))
+        uvloop.run(run_frontend(Launch(settings, folder, endpoint, state, Supervisor()), placeholder, stop))

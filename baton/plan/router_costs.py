@@ -24,6 +24,7 @@ from baton.launch.network import listen, url_of
 from baton.launch.placeholder import Placeholder
 from baton.launch.signals import StopSignal
 from baton.launch.supervisor import Supervisor
+from baton.launch.workers import Launch
 from baton.plan.cost_fit import fit_linear
 from baton.sim.cluster import Cluster
 from baton.sim.layout import Layout, RouterCosts, Workers
@@ -122,7 +123,8 @@ def _be_the_router(settings: Settings, endpoint: str, listener: socket.socket) -
     start_logging("error", "router")
     folder, state = Path(settings.model.model_path), open_store(settings.state, settings.model.model_path, 0)
     with redirect_stdout(None):
-        uvloop.run(run_frontend(settings, folder, Placeholder(listener), endpoint, state, StopSignal(), Supervisor()))
+        launch = Launch(settings, folder, endpoint, state, Supervisor())
+        uvloop.run(run_frontend(launch, Placeholder(listener), StopSignal()))
 
 
 def _time_decisions(workers: int) -> tuple[float, float]:

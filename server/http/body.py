@@ -1,5 +1,7 @@
 """Reads and validates request bodies, so that every refusal names the field at fault."""
 
+from typing import TypeVar
+
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 from starlette.requests import Request
@@ -9,9 +11,14 @@ from server.http.responses import HttpError
 from server.limits import MAX_JSON_CONTAINERS, MAX_JSON_DEPTH, MAX_JSON_STRINGS, MAX_JSON_VALUES
 from server.protocol.body import Body
 
+B = TypeVar("B", bound=Body)
+
 
 async def read_body(request: Request, shape: type[Body]) -> Body:
-    data = b"".join([chunk async for chunk in request.stream()])  # the gate limits its size
+    return parse_body(b"".join([chunk async for chunk in request.stream()]), shape)  # the gate limits its size
+
+
+def parse_body(data: bytes, shape: type[B]) -> B:
     if len(data) > MAX_JSON_CONTAINERS:
         _check_counts(data)
     try:

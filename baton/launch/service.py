@@ -1,0 +1,69 @@
+"""The router's life, whatever is in front of it: it opens, waits for its workers, watches them, and closes."""
+
+import asyncio
+import gc
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+
+from baton.launch.signals import StopSignal
+from baton.launch.supervisor import Supervisor
+from baton.launch.workers import Launch
+from disagg.routing.router import Router
+from disagg.routing.updater import Updater
+from disagg.weights.sources import Launched
+from engine.weights.files import tokenizer_digest
+from server.model import ServedModel
+from server.monitoring.metrics import Latencies, Metrics
+from server.monitoring.status_log import log_status
+from server.service import Service
+
+_LAUNCH_POLL_SECONDS = 0.03
+_POLL_SECONDS = 0.2
+# With the defaults, each token's short-lived futures age into the oldest generation, and force full collections.
+_GC_THRESHOLDS = (10_000, 2, 10)
+
+
+@asynccontextmanager
+async def open_service(launch: Launch) -> AsyncIterator[Service]:
+    """Leaving it ends the open requests."""
+    settings, latencies = launch.settings, Latencies()
+    model = ServedModel(settings.model, launch.folder)
+    router = Router(
+        settings.fleet,
+        settings.admission,
+        settings.model.context_length,
+        launch.endpoint,
+        tokenizer_digest(launch.folder),
+        launch.state,
+        latencies.observe,
+    )
+    launched = Launched(settings.model.model_path, settings.speculation.speculative_draft_model_path)
+    updater = Updater(router, settings.state, model.config, launched, settings.compute.base_gpu_id)
+    metrics = Metrics(router.fleet, latencies)
+    status = asyncio.create_task(log_status(router.fleet, metrics, settings.observability.status_interval))
+    try:
+        yield Service(settings, model, router, metrics, updater, launched=not launch.workers.ranks)
+    finally:
+        status.cancel()
+        await updater.close()
+        router.close()
+
+
+async def await_workers(
+    service: Service, workers: Supervisor, stop: StopSignal, show: Callable[[float], object]
+) -> bool:
+    """False if a signal came first. `show` is told how far they have got. Raises LaunchError."""
+    while not (service.launched or stop.received):
+        service.launched, fraction = workers.check_launch(service.fleet.membership.statuses())
+        show(fraction)
+        await asyncio.sleep(0 if service.launched else _LAUNCH_POLL_SECONDS)
+    if service.launched:
+        gc.freeze()  # later collections skip the imported modules, and so never stall a stream for long
+        gc.set_threshold(*_GC_THRESHOLDS)
+    return service.launched
+
+
+async def supervise(service: Service, workers: Supervisor, until: Callable[[], object]) -> None:
+    while not until():
+        workers.supervise(service.fleet.membership.statuses())
+        await asyncio.sleep(_POLL_SECONDS)
