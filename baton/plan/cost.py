@@ -29,6 +29,19 @@ class Part(Struct, frozen=True, forbid_unknown_fields=True):
 class Window(Part, frozen=True):
     positions: Count
     share: Annotated[float, Meta(ge=0, le=1)]  # of the layers
+    pair_share: Annotated[float, Meta(ge=0, le=1)] | None = None  # of the arithmetic, if that differs
+
+
+class Rolling(Part, frozen=True):
+    """What goes into rolling pages: the windowed layers' share of `kv_bytes_per_token`, or recurrent state."""
+
+    bytes_per_token: Bytes = 0
+    state_bytes: Bytes = 0
+    bytes_per_draft: Bytes = 0
+    per_row: Seconds = 0.0  # to read and write a state
+
+    def page_bytes(self, page_size: int) -> int:
+        return self.bytes_per_token * page_size + self.state_bytes
 
 
 class Size(NamedTuple):
@@ -39,6 +52,7 @@ class Size(NamedTuple):
     outputs: int
     positions: float  # whose KV is read
     pairs: float  # of a token and a position that it attends to
+    rows: int = 0
 
 
 class Network(Part, frozen=True):
@@ -52,8 +66,11 @@ class Network(Part, frozen=True):
     per_pair: Seconds
     by_pooled_tokens: Curve = []
     window: Window | None = None
+    rolling: Rolling = Rolling()
 
     def __post_init__(self) -> None:
+        if self.rolling.bytes_per_token > (self.kv_bytes_per_token if self.window else 0):
+            raise ValueError("`rolling.bytes_per_token` needs a `window`, and is a part of `kv_bytes_per_token`")
         for name in ("by_tokens", "by_outputs", "by_pooled_tokens"):
             counts = [count for count, _ in getattr(self, name)]
             if counts != sorted(set(counts)):
@@ -66,6 +83,7 @@ class Network(Part, frozen=True):
             + interpolate(self.by_outputs, size.outputs)
             + self.per_position * size.positions
             + self.per_pair * size.pairs
+            + self.rolling.per_row * size.rows
         )
 
 
@@ -140,7 +158,7 @@ def interpolate(curve: Curve, count: float) -> float:
 
 def forward_size(batch: Batch, window: Window | None) -> Size:
     attention = _attention(batch.starts, batch.lengths, window)
-    return Size(sum(batch.lengths), batch.pooled_tokens, batch.outputs, *attention)
+    return Size(sum(batch.lengths), batch.pooled_tokens, batch.outputs, *attention, len(batch.lengths))
 
 
 def draft_sizes(batch: Batch, window: Window | None) -> Iterator[Size]:
@@ -157,9 +175,10 @@ def _attention(starts: Sequence[int], lengths: Sequence[int], window: Window | N
     positions: float = sum(starts) + tokens
     pairs = sum(map(mul, starts, lengths)) + (sum(map(mul, lengths, lengths)) + tokens) / 2
     if window:
+        pair_share = window.share if window.pair_share is None else window.pair_share
         for start, length in zip(starts, lengths, strict=True):
             # How many positions are out of sight of the row's first token, and of its last.
             first, last = (max(0, start + offset - window.positions) for offset in (1, length))
             positions -= window.share * first
-            pairs -= window.share * (first + last) * (last - first + 1) / 2
+            pairs -= pair_share * (first + last) * (last - first + 1) / 2
     return positions, pairs
