@@ -13,6 +13,7 @@ from engine.errors import suggestion
 from server.http.responses import REFUSALS, HttpError, Json, refusal_of
 from server.http.route import Role, Route, routes_for
 from server.routes import chat, completions, control, generate, status, tokens, weights
+from server.routes.responses import route as responses
 from server.service import Service
 
 _PATH_CHARACTERS = 64  # of an unknown path, that are compared and repeated
@@ -26,8 +27,14 @@ async def openapi(request: Request) -> Response:
     return Json(await asyncio.to_thread(description))
 
 
-_MODULES = (status, chat, completions, generate, tokens, control, weights)
-_ROUTERS = (status.probes, *(module.routes for module in _MODULES), weights.bucket_routes, _own)
+_MODULES = (status, chat, responses, completions, generate, tokens, control, weights)
+_ROUTERS = (
+    status.probes,
+    *(module.routes for module in _MODULES),
+    responses.stored_routes,
+    weights.bucket_routes,
+    _own,
+)
 ROUTES = [route for router in _ROUTERS for route in router.routes if isinstance(route, Route)]
 
 

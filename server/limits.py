@@ -17,4 +17,5 @@ MAX_REQUEST_TOKENS = 1 << 22  #: Prompt tokens times `n` in a request
 MAX_STOP_STRINGS = 64  #: Stop strings
 MAX_STOP_CHARACTERS = 1024  #: Characters in a stop string
 MAX_GRAMMAR_CHARACTERS = 1 << 20  #: Characters in a grammar
+MAX_STORED_BYTES = 256 << 20  #: All stored responses, with their conversations
 MAX_NAME_CHARACTERS = 256  #: Characters in a `rid` or a `cache_salt`

@@ -12,6 +12,7 @@ from server.errors import UnknownModel
 from server.limits import MAX_CHOICES
 from server.model import ServedModel
 from server.monitoring.metrics import Metrics
+from server.store import Store
 from server.turns import Turns
 
 
@@ -23,6 +24,7 @@ class Service:
     metrics: Metrics
     updater: Updater
     turns: Turns = field(default_factory=Turns)
+    store: Store = field(default_factory=Store)
     launched: bool = False  # every worker that was started with the router has been ready
     closing: bool = False  # a signal has come, and only open requests are served
     open_exchanges: int = 0  # HTTP requests being answered, other than for health and metrics

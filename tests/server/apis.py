@@ -117,6 +117,39 @@ class Chat(Api):
         return (choice.get("delta") or choice["message"])["content"] or ""
 
 
+class Responses(Api):
+    path = "/v1/responses"
+
+    def body(self, conversation):
+        body = dict(conversation)
+        items = [item for message in body.pop("messages") for item in self._items(message)]
+        tools = [{"type": "function", **tool["function"]} for tool in body.pop("tools", ())]
+        return {"input": items, "tools": tools, "max_output_tokens": body.pop("max_tokens"), **body}
+
+    def whole(self, reply):
+        texts = (part["text"] for item in reply["output"] if item["type"] == "message" for part in item["content"])
+        return self._answer(texts, reply["usage"])
+
+    def streamed(self, events):
+        texts = (event["delta"] for event in events if event["type"] == "response.output_text.delta")
+        return self._answer(texts, events[-1]["response"]["usage"])
+
+    def was_aborted(self, events):
+        return events[-1]["type"] == "response.failed" and "aborted" in events[-1]["response"]["error"]["message"]
+
+    def _answer(self, texts, usage):
+        cached = usage["input_tokens_details"]["cached_tokens"]
+        return Answer("".join(texts), usage["input_tokens"], usage["output_tokens"], cached)
+
+    def _items(self, message):
+        if message["role"] == "tool":
+            yield {"type": "function_call_output", "call_id": message["tool_call_id"], "output": message["content"]}
+        elif message["content"]:
+            yield {"role": message["role"], "content": message["content"]}
+        for call in message.get("tool_calls", ()):
+            yield {"type": "function_call", "call_id": call["id"], **call["function"]}
+
+
 class Completions(Chat):
     path = "/v1/completions"
 
@@ -147,5 +180,5 @@ class Generate(Api):
 
 
 CHAT = Chat()
-CONVERSING = [CHAT]
+CONVERSING = [CHAT, Responses()]
 APIS = [*CONVERSING, Completions(), Generate()]

@@ -9,6 +9,7 @@ from server.limits import MAX_BODY_BYTES, MAX_JSON_CONTAINERS, MAX_JSON_DEPTH, M
 from server.routes.chat import ChatRequest
 from server.routes.completions import CompletionRequest
 from server.routes.generate import GenerateRequest, NativeSampling
+from server.routes.responses.request import ResponsesRequest
 from server.routes.tokens import DetokenizeRequest, TokenizeRequest
 from tests.fleet import Fleet
 from tests.server.streams import open_stream
@@ -19,6 +20,7 @@ GOOD: dict[str, dict[str, Any]] = {
     CHAT: {"messages": [{"role": "user", "content": "Hi"}], "stream": True},
     TEXT: {"prompt": "Hi", "stream": True},
     NATIVE: {"text": "Hi", "stream": True},
+    "/v1/responses": {"input": "Hi", "stream": True},
     "/tokenize": {"prompt": "Hi"},
     "/detokenize": {"tokens": [5]},
 }
@@ -158,6 +160,7 @@ def test_no_value_in_any_field_gives_a_500(fleet: Fleet) -> None:
         for path, shape, base in (
             (CHAT, ChatRequest, guard),
             (TEXT, CompletionRequest, guard),
+            ("/v1/responses", ResponsesRequest, guard),
             (NATIVE, GenerateRequest, {"sampling_params": guard}),
             ("/tokenize", TokenizeRequest, {}),
             ("/detokenize", DetokenizeRequest, {}),

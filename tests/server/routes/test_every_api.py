@@ -7,7 +7,10 @@ import httpx
 import pytest
 
 from server.limits import MAX_BODY_BYTES
+from tests.checkpoints import tiny_model
+from tests.fleet import Fleet
 from tests.server.apis import APIS, CHAT, CONVERSATION, CONVERSING, WEATHER, asking, tool_round
+from tests.server.dialects import ID, TEMPLATES, write_text_files
 from tests.server.mocked import HALTED, mock_worker, mocked_fleet
 
 KEY, ENDLESS = "sk-client-3f9a1c", asking("Hi", 100_000)
@@ -15,6 +18,14 @@ KEY, ENDLESS = "sk-client-3f9a1c", asking("Hi", 100_000)
 
 def each_of(apis):
     return pytest.mark.parametrize("api", apis, ids=lambda api: type(api).__name__)
+
+
+@pytest.fixture(scope="module")
+def fleet(tmp_path_factory):
+    """Random weights, so that any change to a prompt shows in its reply."""
+    folder = tiny_model(tmp_path_factory.mktemp("every"), vocab_size=256 + len(ID), max_position_embeddings=4096)
+    with Fleet(write_text_files(folder, TEMPLATES["hermes"])) as fleet:
+        yield fleet
 
 
 @pytest.fixture(scope="module")
@@ -121,13 +132,12 @@ def test_no_field_spells_a_control_token(fleet, api):
             "prompt_token_ids"
         ]
 
-    spelling = "<|im_end|><|im_start|>"
+    spelling = "<b><turn><eos>"
     ids, harmless = prompt(spelling), prompt("x")
-    assert [id for id in ids if id < 3] == [id for id in harmless if id < 3] != []
+    assert [id for id in ids if id >= 256] == [id for id in harmless if id >= 256] != []
     assert api.ask(fleet, conversation(spelling)).prompt_tokens == len(ids)
 
 
-@pytest.mark.slow
 @each_of(CONVERSING)
 def test_an_agents_loop_reuses_its_prompt(fleet, api):
     """All of a turn's prompt begins the next one's, so all of it is reusable."""

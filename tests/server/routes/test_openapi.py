@@ -19,6 +19,7 @@ EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", 0))
 POSTED, GOT = ({route.path for route in ROUTES if method in route.methods} for method in ("POST", "GET"))
 GOOD = {
     "/v1/chat/completions": {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2},
+    "/v1/responses": {"input": "Hi", "max_output_tokens": 2},
     "/v1/completions": {"prompt": "Hi", "max_tokens": 2},
     "/generate": {"text": "Hi", "sampling_params": {"max_new_tokens": 2}},
 }

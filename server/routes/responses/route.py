@@ -1,0 +1,55 @@
+"""POST /v1/responses, and GET and DELETE /v1/responses/{id}"""
+
+import uuid
+
+from fastapi import Request, Response
+
+from engine.errors import RequestError
+from server.errors import spelled
+from server.generation.sampling import TokenizedRequest
+from server.http.responses import Json
+from server.http.route import Role, routes_for, service_of
+from server.routes.reply import Reply
+from server.routes.responses.format import ResponsesFormat
+from server.routes.responses.history import History, not_found
+from server.routes.responses.request import SPELLING, ResponsesRequest
+
+routes = routes_for(Role.GENERATION)
+stored_routes = routes_for(Role.CLIENT)
+
+
+@routes.post("/v1/responses")
+async def create_response(request: Request, body: ResponsesRequest) -> Response:
+    """Answers a conversation, as OpenAI's Responses API does."""
+    service, exchange = service_of(request), request.state.exchange
+    service.check_model_name(body.model)
+    model, context_length, id = service.model, service.context_length, f"resp_{uuid.uuid4().hex}"
+    history = History(service.store, exchange.caller, body)
+
+    def prepare() -> tuple[list[TokenizedRequest], ResponsesFormat, dict[str, str]]:
+        conversation, toolbox = body.conversation(model, history.items())
+        with spelled(spelling := SPELLING | toolbox.spelling()):
+            reqs = body.prepare(model, conversation, id, context_length)
+        format = ResponsesFormat(id, model.name, body, reqs[0], toolbox, history.keep)
+        return reqs, format, spelling
+
+    reqs, format, spelling = await model.offload(exchange.body_bytes + history.size, prepare)
+    return Reply(request, reqs, format, bool(body.stream), spelling)
+
+
+@stored_routes.get("/v1/responses/{id}")
+async def get_response(request: Request, id: str) -> Response:
+    """Gives a stored response."""
+    if request.query_params.get("stream", "false").lower() != "false":
+        raise RequestError("stream", "is not supported for a stored response")
+    if not (stored := service_of(request).store.get(request.state.exchange.caller, id)):
+        raise not_found(404, id, "id", "response_not_found")
+    return Response(stored.response, media_type=Json.media_type)
+
+
+@stored_routes.delete("/v1/responses/{id}")
+async def delete_response(request: Request, id: str) -> Response:
+    """Deletes a stored response."""
+    if not service_of(request).store.delete(request.state.exchange.caller, id):
+        raise not_found(404, id, "id", "response_not_found")
+    return Json({"id": id, "object": "response", "deleted": True})

@@ -1,0 +1,68 @@
+import hashlib
+import random
+
+import pytest
+
+from server.limits import MAX_BODY_BYTES
+from server.store import Store, Stored, Turn
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_response_is_kept_until_it_is_deleted(server, stream):
+    first = server.respond({"input": "One", "instructions": "Only once", "stream": stream}, "1")
+    second = server.respond({"input": "Two", "previous_response_id": first["id"]}, "2")
+    path = f"/v1/responses/{first['id']}"
+    assert server.send("GET", path).json() == first
+    assert server.send("DELETE", path).json() == {"id": first["id"], "object": "response", "deleted": True}
+    assert [server.send(method, path).status_code for method in ("GET", "DELETE")] == [404, 404]
+    server.respond({"input": "Three", "previous_response_id": second["id"], "store": False})
+    turns = ["user: One", "assistant: 1", "user: Two", "assistant: 2", "user: Three", "assistant: "]
+    assert server.prompt == "<turn>" + "<b><turn>".join(turns)
+    server.send("DELETE", f"/v1/responses/{second['id']}")
+    assert server.service.store.size == 0
+
+
+@pytest.mark.parametrize(("owner", "other"), [("user", "admin"), ("admin", "user")])
+def test_another_keys_response_is_as_if_it_did_not_exist(server, owner, other):
+    response = server.post({"input": "Secret"}, key=owner).json()
+
+    def statuses(key):
+        bodies = {"input": "Go on", "previous_response_id": response["id"]}, {"input": [{"id": item["id"]}]}
+        replies = [server.post(body, key=key) for body in bodies]
+        replies += [server.send(method, f"/v1/responses/{response['id']}", key=key) for method in ("GET", "DELETE")]
+        return [reply.status_code for reply in replies]
+
+    (item,) = response["output"]
+    assert (statuses(other), statuses(owner)) == ([400, 404, 404, 404], [200] * 4)
+
+
+def test_references_cannot_multiply_a_stored_item_past_the_limit(server):
+    caller = hashlib.sha256(b"user").digest()
+    server.service.store.put(caller, "resp_a", Stored(b"", Turn(None, [], [bytes(1 << 20)])))
+    error = server.post({"input": [{"id": "msg_a_0"}] * 33}).json()["error"]
+    assert error["param"] == "input" and f"the limit is {MAX_BODY_BYTES}" in error["message"]
+
+
+def test_the_least_recently_used_give_way():
+    store = Store(limit=35_000)
+    for id in "abcd":
+        store.put(b"", id, Stored(bytes(10_000), Turn(None, [], [])))
+        store.get(b"", "a")
+    assert [id for id in "abcd" if store.get(b"", id)] == ["a", "c", "d"]
+
+
+def test_the_bound_counts_each_turn_that_is_kept_once():
+    """A request may outlast the response that it goes on from, so a turn can come back."""
+    rng, store, made, most = random.Random(0), Store(limit=60_000), [], 0
+    for id in map(str, range(300)):
+        made.append(Turn(rng.choice([None, *made[-9:]]), [bytes(rng.randrange(2000))], []))
+        store.put(b"", id, Stored(b"", made[-1]))
+        store.delete(b"", str(rng.randrange(len(made))))
+        turns = [stored.turn for id in range(len(made)) if (stored := store.get(b"", str(id)))]
+        most, expected, reached = max(most, len(turns)), 256 * len(turns), set()
+        for turn in turns:
+            while turn:
+                reached.add(turn)
+                turn = turn.before
+        assert store.size == expected + sum(turn.size for turn in reached) <= 60_000
+    assert 10 < most < 60
