@@ -98,6 +98,6 @@ def refusal_of(error: Exception, path: str = "") -> HttpError:
         return refusal
     message = str(refusal)
     if isinstance(error, PromptTooLong):  # Claude Code compacts its history on these words, and reads the numbers
-        excess = f"{error.tokens} tokens > {error.context_length - 1} maximum" if error.tokens else message
-        message = f"prompt is too long: {excess}"
+        excess = f"{error.tokens} tokens > {error.context_length - 1} maximum, in a context of {error.context_length}"
+        message = f"prompt is too long: {excess if error.tokens else message}"
     return AnthropicHttpError(refusal.status, message)

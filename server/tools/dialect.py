@@ -56,6 +56,8 @@ class Dialect:
         ]
         self._has_system_role = "ProbeSystem" in self._tried([_SYSTEM, _ASK])
         self._takes_later_system = "ProbeSystem" in self._tried([_ASK, _ANSWER, _SYSTEM, _ASK])
+        reminded = self._tried([_ASK, _ANSWER, _ASK, _SYSTEM]).rpartition(_ASK["content"])[2]
+        self.keeps_later_system = self._takes_later_system and "ProbeSystem" in reminded  # in its place
         self._takes_stray_results = "ProbeResult" in self._tried([_ASK, _ANSWER, _RESULT], tools=[_TOOL])
         self._shows_references = "ProbeEnum" in self._tried([_ASK], tools=[_with_parameters(_TOOL, _REFERRING)])
         self._roles_with_parts = self._roles_that_take_parts()

@@ -150,6 +150,46 @@ class Responses(Api):
             yield {"type": "function_call", "call_id": call["id"], **call["function"]}
 
 
+class Messages(Api):
+    path = "/v1/messages"
+
+    def body(self, conversation):
+        body = dict(conversation)
+        messages = body.pop("messages")
+        functions = (tool["function"] for tool in body.pop("tools", ()))
+        return body | {
+            "system": [{"type": "text", "text": each["content"]} for each in messages if each["role"] == "system"],
+            "messages": [self._turn(each) for each in messages if each["role"] != "system"],
+            "tools": [
+                {"name": each["name"], "description": each["description"], "input_schema": each["parameters"]}
+                for each in functions
+            ],
+        }
+
+    def whole(self, reply):
+        return self._answer(reply["content"], reply["usage"])
+
+    def streamed(self, events):
+        return self._answer([event.get("delta", {}) for event in events], events[-2]["usage"])
+
+    def was_aborted(self, events):
+        return events[-2]["delta"]["stop_reason"] == "pause_turn"
+
+    def _answer(self, parts, usage):
+        text, cached = "".join(part.get("text", "") for part in parts), usage["cache_read_input_tokens"]
+        return Answer(text, usage["input_tokens"] + cached, usage["output_tokens"], cached)
+
+    def _turn(self, message):
+        if message["role"] == "tool":
+            result = {"type": "tool_result", "tool_use_id": message["tool_call_id"], "content": message["content"]}
+            return {"role": "user", "content": [result]}
+        blocks = [{"type": "text", "text": message["content"]}]
+        for call in message.get("tool_calls", ()):
+            name, arguments = call["function"]["name"], json.loads(call["function"]["arguments"])
+            blocks.append({"type": "tool_use", "id": call["id"], "name": name, "input": arguments})
+        return {"role": message["role"], "content": blocks}
+
+
 class Completions(Chat):
     path = "/v1/completions"
 
@@ -180,5 +220,5 @@ class Generate(Api):
 
 
 CHAT = Chat()
-CONVERSING = [CHAT, Responses()]
+CONVERSING = [CHAT, Responses(), Messages()]
 APIS = [*CONVERSING, Completions(), Generate()]

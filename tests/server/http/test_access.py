@@ -24,8 +24,11 @@ def anyio_backend():
     return "asyncio"
 
 
-def client_of(**settings):
-    router, metrics = SimpleNamespace(fleet=SimpleNamespace(open_requests=0)), SimpleNamespace(responses=Counter())
+def client_of(open_requests=0, **settings):
+    router, metrics = (
+        SimpleNamespace(fleet=SimpleNamespace(open_requests=open_requests)),
+        SimpleNamespace(responses=Counter()),
+    )
     app = create_app(service := Service(Settings.of(**settings), None, router, metrics, None, launched=True))
     app.add_api_route(BROKEN, lambda: 1 / 0)
     app.add_api_route(NEW, lambda: None)
@@ -214,6 +217,27 @@ async def test_an_unknown_route_is_told_the_nearest(path, nearest):
     response = await client_of().post(path)
     assert (response.status_code, response.json()["error"]["code"]) == (404, "unknown_url")
     assert f"the nearest is {nearest}," in response.json()["error"]["message"] and len(response.content) < 300
+
+
+@pytest.mark.parametrize(
+    ("settings", "path", "sent", "status", "kind"),
+    [
+        ({"api_key": "user"}, "/v1/messages", {}, 401, "authentication_error"),
+        ({"api_key": "user"}, "/v1/messages/count_tokens", {}, 401, "authentication_error"),
+        ({}, "/v1/messages", {"Origin": PAGE}, 403, "permission_error"),
+        ({}, "/v1/messages", {"Content-Length": str(1 << 30)}, 413, "request_too_large"),
+        ({"max_queued_requests": 1}, "/v1/messages", {}, 429, "rate_limit_error"),
+        ({}, "/v1/messages?beta=true", {}, 400, "invalid_request_error"),
+        ({}, "/v1/v1/messages", {}, 404, "not_found_error"),  # from a base URL that ends in /v1
+        ({}, "/v1/messages/batches", {}, 404, "not_found_error"),
+    ],
+    ids=str,
+)
+async def test_anthropics_routes_refuse_in_its_envelope(settings, path, sent, status, kind):
+    response = await client_of(open_requests=1, **settings).post(path, headers=sent)
+    error = response.json()
+    assert error["error"].pop("message")
+    assert (response.status_code, error) == (status, {"type": "error", "error": {"type": kind}})
 
 
 async def test_a_request_id_is_returned_if_it_is_safe_to_log():

@@ -20,6 +20,7 @@ POSTED, GOT = ({route.path for route in ROUTES if method in route.methods} for m
 GOOD = {
     "/v1/chat/completions": {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2},
     "/v1/responses": {"input": "Hi", "max_output_tokens": 2},
+    "/v1/messages": {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2},
     "/v1/completions": {"prompt": "Hi", "max_tokens": 2},
     "/generate": {"text": "Hi", "sampling_params": {"max_new_tokens": 2}},
 }

@@ -1,0 +1,52 @@
+"""POST /v1/messages and /v1/messages/count_tokens"""
+
+import uuid
+
+from fastapi import Request, Response
+
+from engine.errors import PromptTooLong
+from server.errors import spelled
+from server.http.responses import AnthropicError, Json
+from server.http.route import Role, offloaded, routes_for, service_of
+from server.routes.messages.format import MessagesFormat
+from server.routes.messages.request import MessagesRequest, PromptFields
+from server.routes.reply import Reply
+from server.service import Service
+
+routes = routes_for(Role.GENERATION, error=AnthropicError)
+counting_routes = routes_for(Role.CLIENT, error=AnthropicError)
+
+
+@routes.post("/v1/messages")
+async def messages(request: Request, body: MessagesRequest) -> Response:
+    """Answers a conversation, as Anthropic does."""
+    service = service_of(request)
+    _check_model_name(service, body.model)
+    id, context_length, spelling = body.rid or f"msg_{uuid.uuid4().hex}", service.context_length, body.spelling()
+    with spelled(spelling):
+        reqs = await offloaded(request, lambda: body.prepare(service.model, id, context_length))
+    format = MessagesFormat(service.model.name, id, body.eager_tools())
+    return Reply(request, reqs, format, bool(body.stream), spelling)
+
+
+@counting_routes.post("/v1/messages/count_tokens")
+async def count_tokens(request: Request, body: PromptFields) -> Response:
+    """Gives the `input_tokens` of a conversation, even of one that is longer than the context."""
+    service = service_of(request)
+    _check_model_name(service, body.model)
+    model, context_length = service.model, service.context_length
+
+    def count() -> int:
+        text = body.conversation(model).text(model)
+        if len(text) > (limit := model.text_limit(context_length)):
+            raise PromptTooLong(f"has {len(text)} characters; the limit is {limit}", context_length)
+        return len(model.chat_encoder.encode(text))
+
+    with spelled(body.spelling()):
+        return Json({"input_tokens": await offloaded(request, count)})
+
+
+def _check_model_name(service: Service, name: str | None) -> None:
+    """Claude Code names several of Anthropic's models, whichever one its user has set."""
+    if not (name or "").startswith("claude"):
+        service.check_model_name(name)
