@@ -19,6 +19,9 @@ COMMANDS = {
     ),
     "router": Command("Start the router alone; workers dial in.", f"{_MODEL} --worker-endpoint {_ENDPOINT}"),
     "worker": Command("Start one worker and join a router.", f"{_MODEL} --router {_ENDPOINT}"),
+    "run-batch": Command(
+        "Answer a file in OpenAI's batch format, with no server.", f"{_MODEL} -i in.jsonl -o out.jsonl"
+    ),
     "health": Command(
         "Exit with 0 if a router or a worker is healthy, and otherwise say why not.", "--url http://127.0.0.1:30000"
     ),

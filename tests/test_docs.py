@@ -84,7 +84,7 @@ def test_the_code_has_the_names_that_its_guides_use(name):
 @each_page
 def test_commands_have_their_flags(page):
     text = page.read_text().replace("\\\n", "")
-    for command, rest in re.findall(r"(?:^|[`/ ])baton ([a-z][\w-]*)([^`\n#]*)", text, re.MULTILINE):
+    for command, rest in re.findall(r"(?:^|[`/ ])baton (?!import )([a-z][\w-]*)([^`\n#]*)", text, re.MULTILINE):
         assert set(re.findall(r"--[\w-]+", rest)) <= flags_of(command), f"baton {command}{rest}"
 
 

@@ -13,6 +13,7 @@ PLANTED = {
     "server/limits.py": "baton.usage, fastapi",
     "engine/device/cpu/build.py": "engine.device.cpu.library",  # a cycle, four levels down
     "baton/launch/network.py": "baton.bench.plot",
+    "baton/library/wire.py": "engine.errors",
     "engine/loop.py": "torch, time, xgrammar, zmq",
     "engine/layers/rope.py": "engine.schedule.plan",
 }

@@ -8,22 +8,15 @@ import uvloop
 from baton.launch.network import checked_endpoint, listen
 from baton.launch.placeholder import Placeholder
 from baton.launch.signals import StopSignal
-from baton.launch.workers import start_workers
+from baton.launch.workers import settings_for_serve, start_workers
 from baton.options import parse_options
-from baton.options.gpus import settings_for_this_host
 from baton.options.option import SETTINGS
 from disagg.logs import start_logging
-from engine.errors import LaunchError
 from engine.settings import Settings
 
 
 def parse(arguments: list[str], environment: Mapping[str, str] = os.environ) -> Settings:
-    settings = settings_for_this_host(parse_options("serve", arguments, SETTINGS, environment))
-    if settings.fleet.disaggregation_mode != "null":
-        raise LaunchError("--disaggregation-mode is for `baton worker`; `serve` takes --prefill-workers")
-    if settings.parallel.nnodes > 1:
-        raise LaunchError("--nnodes is for `baton worker`; `serve` runs on one host")
-    return settings
+    return settings_for_serve(parse_options("serve", arguments, SETTINGS, environment))
 
 
 def run(arguments: list[str]) -> None:

@@ -11,7 +11,8 @@ class StopSignal:
     It never raises: an exception could land between starting a process and noting its id.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, early_code: int = 0) -> None:
+        self._early_code = early_code
         self.received = False
         self.urgent = False  # anything but a first SIGTERM, which lets open requests finish
         self._deferred = False
@@ -25,6 +26,6 @@ class StopSignal:
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         if not self._deferred:
-            os._exit(0)  # a normal exit would wait for the threads of a download
+            os._exit(self._early_code)  # a normal exit would wait for the threads of a download
         self.urgent = self.received or number != signal.SIGTERM
         self.received = True

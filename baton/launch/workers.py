@@ -7,12 +7,15 @@ from pathlib import Path
 
 from baton.launch.signals import StopSignal
 from baton.launch.supervisor import Supervisor
+from baton.options import Given
+from baton.options.gpus import settings_for_this_host
 from disagg.routing.desired import Desired
 from disagg.routing.file_store import FileStore
 from disagg.routing.state_folder import open_store
 from disagg.sockets.folder import socket_folder
 from disagg.workers.places import agreed
 from disagg.workers.topology import workers_on_one_host
+from engine.errors import LaunchError
 from engine.families.config import load_config
 from engine.settings import Settings
 from engine.trace.file import prepare_trace
@@ -28,6 +31,16 @@ class Launch:
     endpoint: str
     state: FileStore
     workers: Supervisor
+    scratch: str = ""  # a private folder, which goes however this process ends
+
+
+def settings_for_serve(given: Given) -> Settings:
+    settings = settings_for_this_host(given)
+    if settings.fleet.disaggregation_mode != "null":
+        raise LaunchError("--disaggregation-mode is for `baton worker`; `serve` takes --prefill-workers")
+    if settings.parallel.nnodes > 1:
+        raise LaunchError("--nnodes is for `baton worker`; `serve` runs on one host")
+    return settings
 
 
 @contextmanager
@@ -55,4 +68,4 @@ def start_workers(settings: Settings, stop: StopSignal, port: int | None, endpoi
         workers = Supervisor(workers_on_one_host(resolved.replace(router=endpoint)), sockets)
         cleanup.callback(workers.stop)
         as_named = replace(resolved, model=settings.model, speculation=settings.speculation)
-        yield Launch(as_named, Path(resolved.model.model_path), endpoint, state, workers)
+        yield Launch(as_named, Path(resolved.model.model_path), endpoint, state, workers, sockets)

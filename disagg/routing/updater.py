@@ -118,14 +118,24 @@ class Updater:
     # From disk
 
     @_to_the_end
-    async def load(self, path: str, version: str | None, abort_requests: bool, selector: Selector = "all") -> None:
+    async def load(
+        self,
+        path: str,
+        version: str | None,
+        abort_requests: bool,
+        selector: Selector = "all",
+        is_checkpoint: bool = True,
+    ) -> None:
+        """A folder that is no checkpoint has only tensors, and the served ones stand for any that it lacks."""
         async with self._turn:
             schema = self._schema()
             try:
                 draft = Draft.create(self._weights.store, schema)
             except OSError as error:
                 raise UpdateFailed(f"cannot stage the weights: {error}") from None
-            await self._complete(draft, schema, lambda sources: sources.from_disk(path, selector))
+            await self._complete(
+                draft, schema, lambda each: each.from_disk(path, selector) if is_checkpoint else each.from_tensors(path)
+            )
             await self._router.call(self._control.update(draft.staged.id, version, abort_requests), draft.staged)
             self._untold, self._served_step = "", None
             if self._update:

@@ -47,6 +47,12 @@ class Sources:
         drafter = self._drafters(tensors) if selector == "all" and schema.drafts_with_own_layers else {}
         return tensors | (drafter or self._updated_drafter())
 
+    def from_tensors(self, folder: str) -> Tensors:
+        schema = self.schema
+        named = {schema.staged_name(name, "all"): each for name, each in list_tensors(Path(folder).iterdir()).items()}
+        given = {name: each for name, each in named.items() if not schema.is_ignored(name)}
+        return given | schema.remainder(given, self.beside(given))
+
     def beside(self, given: Collection[str]) -> Tensors:
         """For a trainer's tensors. The drafter stays out of the update for as long as it is the launched one."""
         schema, held = self.schema, set(self.schema.held_by(given))

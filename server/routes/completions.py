@@ -16,7 +16,7 @@ from server.text.detokenizer import Detokenizer, TextOptions
 
 routes = routes_for(Role.GENERATION)
 
-_DEFAULT_MAX_TOKENS = 16
+DEFAULT_MAX_TOKENS = 16
 
 
 class CompletionRequest(OpenAIRequest):
@@ -44,7 +44,7 @@ async def completions(request: Request, body: CompletionRequest) -> Response:
             body.cache_salt,
             id,
             with_logprobs=format.with_logprobs,
-            max_new_tokens=body.token_limit(_DEFAULT_MAX_TOKENS),
+            max_new_tokens=body.token_limit(DEFAULT_MAX_TOKENS),
             seed=body.seed,
             top_logprobs=int(body.logprobs or 0),
             score_from=1 if body.echo and format.with_logprobs and len(prompt) > 1 else None,

@@ -1,15 +1,17 @@
 """What holds on every API. A new one joins by its row in tests/server/apis.py."""
 
+import json
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 
 import httpx
 import pytest
 
+from baton import LLM
 from server.limits import MAX_BODY_BYTES
 from tests.checkpoints import tiny_model
-from tests.fleet import Fleet
-from tests.server.apis import APIS, CHAT, CONVERSATION, CONVERSING, WEATHER, asking, tool_round
+from tests.fleet import LAUNCH_SECONDS, Command, Fleet
+from tests.server.apis import APIS, CHAT, CONVERSATION, CONVERSING, WEATHER, Responses, asking, tool_round
 from tests.server.dialects import ID, TEMPLATES, write_text_files
 from tests.server.mocked import HALTED, mock_worker, mocked_fleet
 
@@ -118,6 +120,27 @@ def test_one_conversation_gives_the_same_tokens(fleet, api, stream):
     assert answer == expected and answer.text
     # A page is found by the ids up to its end, so those are the same too.
     assert expected.cached_tokens < answer.cached_tokens == CHAT.ask(fleet, salted).cached_tokens
+
+
+@pytest.mark.slow
+def test_the_library_and_a_batch_give_that_conversation_the_same_tokens(fleet, tmp_path):
+    detailed = CONVERSATION | {"logprobs": True, "return_token_ids": True}
+    model = fleet.get("/v1/models").json()["data"][0]["id"]
+    (expected,) = CHAT.post(fleet, detailed).json()["choices"]
+    bits = [
+        (id, row["logprob"]) for id, row in zip(expected["token_ids"], expected["logprobs"]["content"], strict=True)
+    ]
+    with LLM(model, prefill_workers=0) as llm:
+        for pieces in ([llm.chat(**CONVERSATION)], list(llm.stream_chat(**CONVERSATION))):
+            assert pieces[0].prompt_token_ids == expected["prompt_token_ids"]
+            assert [pair for each in pieces for pair in zip(each.token_ids, each.logprobs, strict=True)] == bits
+    bodies = {CHAT.path: detailed, Responses().path: Responses().body(CONVERSATION)}
+    source, target = tmp_path / "in", tmp_path / "out"
+    source.write_text("\n".join(json.dumps({"custom_id": url, "url": url, "body": it}) for url, it in bodies.items()))
+    with Command("run-batch", "--model-path", model, "-i", source, "-o", target, "--prefill-workers", 0) as job:
+        assert job.process.wait(LAUNCH_SECONDS) == 0
+    chat, response = (json.loads(row)["response"]["body"] for row in target.read_bytes().splitlines())
+    assert chat["choices"] == [expected] and Responses().whole(response) == CHAT.whole(chat)
 
 
 @each_of(CONVERSING)

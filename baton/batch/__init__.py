@@ -1,0 +1,1 @@
+"""`baton run-batch`: OpenAI's batch files, answered offline."""

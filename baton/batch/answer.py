@@ -1,0 +1,125 @@
+"""Answers one line by calling its route in this process. A row depends only on its line, its number and the model."""
+
+import asyncio
+import logging
+from typing import Any
+
+import msgspec
+from starlette.types import Message
+
+from baton.launch.offline import wait_for_room
+from engine.identity import digest_of
+from server.app import create_app
+from server.http.gate import Gate
+from server.limits import MAX_BODY_BYTES
+from server.service import Service
+
+log = logging.getLogger(__name__)
+
+_ID_PREFIXES = {"/v1/chat/completions": "chatcmpl-", "/v1/completions": "cmpl-", "/v1/responses": "resp_"}
+_DROPPED = ("stream", "stream_options", "rid", "request_id")  # two lines with one id could not run at once
+_ATTEMPTS = 3  # for a line whose workers are lost while they serve it
+_RETRY_SECONDS = 0.005
+
+
+class BadLine(Exception):
+    pass
+
+
+class Answerer:
+    def __init__(self, service: Service) -> None:
+        self._service, self._app = service, Gate(create_app(service), service)
+        self._turn = asyncio.Lock()  # those that found no room try again one by one
+
+    async def answer(self, line: bytes, index: int, name: str) -> dict[str, Any]:
+        """The fields of its row. Raises Unavailable."""
+        custom_id = None
+        try:
+            request = _decoded(line)
+            custom_id = request.get("custom_id")
+            url, body = _checked(request)
+        except BadLine as error:
+            return {"custom_id": custom_id, "response": None, "error": {"code": "invalid_line", "message": str(error)}}
+        body = {field: value for field, value in body.items() if field not in _DROPPED}
+        if body.get("seed") is None:  # of 52 bits, which a reader that holds numbers as doubles keeps
+            body["seed"] = int(digest_of(index, msgspec.json.encode(request, order="sorted"))[:13], 16)
+        if url == "/v1/responses":  # no line may depend on whether another has ended
+            body["store"] = False
+        status, reply = await self._post_patiently(url, msgspec.json.encode(body))
+        if status == 200:
+            _make_repeatable(reply, _ID_PREFIXES[url], name)
+        failure = reply["error"] if status != 200 else None
+        return {
+            "custom_id": custom_id,
+            "response": {"status_code": status, "request_id": f"req_{name}", "body": reply},
+            "error": failure and {"code": failure["code"] or failure["type"], "message": failure["message"]},
+        }
+
+    async def _post_patiently(self, url: str, body: bytes) -> tuple[int, Any]:
+        failures = 0
+        while True:
+            status, reply = await self._post(url, body)
+            failures += status == 503 and reply["error"]["code"] == "generation_failed" and not reply["error"]["param"]
+            if status not in (429, 503) or failures == _ATTEMPTS:
+                return status, reply
+            async with self._turn:
+                await asyncio.sleep(_RETRY_SECONDS)
+                await wait_for_room(self._service, 1, 1)
+
+    async def _post(self, url: str, body: bytes) -> tuple[int, Any]:
+        unread, sent = [{"type": "http.request", "body": body}], list[Message]()
+
+        async def receive() -> Message:
+            return unread.pop() if unread else await asyncio.Future[Message]()  # this client never leaves
+
+        async def send(message: Message) -> None:
+            sent.append(message)
+
+        headers = [(b"host", b"localhost"), (b"content-length", b"%d" % len(body))]
+        scope = {"type": "http", "http_version": "1.1", "method": "POST", "path": url, "query_string": b""}
+        try:
+            await self._app(scope | {"headers": headers}, receive, send)
+        except Exception:  # a bug, which has been answered with a 500
+            log.exception("a line failed")
+        return sent[0]["status"], msgspec.json.decode(b"".join(each["body"] for each in sent[1:]))
+
+
+def _decoded(line: bytes) -> dict[str, Any]:
+    if len(line) > MAX_BODY_BYTES:
+        raise BadLine(f"the line is longer than the limit of {MAX_BODY_BYTES} bytes")
+    try:
+        line.decode()
+        request = msgspec.json.decode(line)
+    except UnicodeError:
+        raise BadLine("the line is not UTF-8; save the file as UTF-8") from None
+    except (msgspec.MsgspecError, RecursionError) as error:
+        raise BadLine(f"the line is not one whole JSON object: {error}") from None
+    if not isinstance(request, dict):
+        raise BadLine("the line must be one JSON object, with custom_id, method, url and body")
+    return request
+
+
+def _checked(request: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    url, body = request.get("url"), request.get("body")
+    if type(request.get("custom_id")) not in (str, int):
+        raise BadLine("custom_id is required, and must be a string")
+    if str(request.get("method", "POST")).upper() != "POST":
+        raise BadLine("method must be POST")
+    if not isinstance(url, str) or url not in _ID_PREFIXES:
+        raise BadLine(f"url must be one of {', '.join(_ID_PREFIXES)}")
+    if not isinstance(body, dict):
+        raise BadLine("body is required, and must be an object")
+    if body.get("return_meta_info"):
+        raise BadLine("return_meta_info is not supported in a batch, since it differs from run to run")
+    return url, body
+
+
+def _make_repeatable(reply: dict[str, Any], prefix: str, name: str) -> None:
+    """The clock, a random id and what the cache happened to hold would differ in the next run."""
+    for item in reply.get("output", ()):
+        item["id"] = item["id"].replace(reply["id"].removeprefix(prefix), name)
+    reply["id"] = prefix + name
+    reply.update({field: 0 for field in ("created", "created_at", "completed_at") if reply.get(field)})
+    for details in reply["usage"].values():
+        if isinstance(details, dict) and "cached_tokens" in details:
+            details["cached_tokens"] = 0

@@ -1,0 +1,81 @@
+"""A batch's files, as users save them and as kills leave them."""
+
+from contextlib import closing
+
+import pytest
+
+from baton.batch import input_file
+from baton.batch.input_file import InputFile
+from baton.batch.output_file import OutputFile
+from engine.errors import LaunchError
+
+INPUT, MODEL = "1" * 16, "2" * 16
+TEXT = '{"a":"é\u2028"}\n{"b":1}\n'
+
+
+def read(path, data):
+    path.write_bytes(data)
+    with closing(InputFile(path)) as lines:
+        return list(lines), lines.count, lines.digest
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        TEXT.encode("utf-8-sig"),
+        TEXT.replace("\n", "\r\n").encode("utf-16"),
+        TEXT.replace("\n", "\r").encode(),
+        TEXT.replace("\n", "\n\n \t\n\ufeff").encode(),
+        b' {"a": "\\u00e9\\u2028"} \n{ "b" : 1 }',
+    ],
+)
+def test_how_an_input_was_saved_changes_nothing(data, tmp_path):
+    clean = read(tmp_path / "clean", TEXT.encode())
+    assert read(tmp_path / "saved", data) == clean and clean[:2] == (TEXT.encode().splitlines(keepends=True), 2)
+
+
+def test_a_line_past_the_limit_is_one_line_and_is_not_held(tmp_path, monkeypatch):
+    monkeypatch.setattr(input_file, "MAX_BODY_BYTES", 10)
+    assert read(tmp_path / "in", b"x" * 1000 + b"\n{}")[0] == [b"x" * 12 + b"\n", b"{}\n"]
+
+
+def finish(path):
+    """Gives how many rows it found."""
+    with closing(OutputFile(path, INPUT)) as rows:
+        rows.begin(MODEL)
+        for index in range(found := rows.count, 3):
+            rows.append(rows.row(index, {"custom_id": "é" * 600 * (index == 1), "error": None}))
+    return found
+
+
+def test_an_output_cut_anywhere_is_finished_to_the_same_file(tmp_path, monkeypatch):
+    monkeypatch.setattr("os.fsync", lambda descriptor: None)
+    finish(path := tmp_path / "out")
+    whole = path.read_bytes()
+    for size in [*range(200), *range(200, len(whole), 97), len(whole) - 1, len(whole)]:
+        path.write_bytes(whole[:size])
+        assert finish(path) == whole[:size].count(b"\n") and path.read_bytes() == whole
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda whole: b"notes", "line 1 of .* is not from run-batch"),
+        (lambda whole: whole + b'{"id": 1}\n', "line 4 of .* is not from run-batch"),
+        (lambda whole: whole.partition(b"\n")[2], "changed at line 1"),
+        (lambda whole: whole.replace(b"null}", b"", 1), "changed at line 1"),
+        (lambda whole: whole.replace(INPUT.encode(), b"3" * 16), "another input"),
+        (lambda whole: whole.replace(MODEL.encode(), b"3" * 16)[:70], "other weights"),
+    ],
+)
+def test_a_file_that_is_not_this_jobs_is_left_alone(change, message, tmp_path):
+    finish(path := tmp_path / "out")
+    path.write_bytes(theirs := change(path.read_bytes()))
+    with pytest.raises(LaunchError, match=message):
+        finish(path)
+    assert path.read_bytes() == theirs
+
+
+def test_two_jobs_cannot_share_an_output(tmp_path):
+    with closing(OutputFile(tmp_path / "out", INPUT)), pytest.raises(LaunchError, match="another job"):
+        finish(tmp_path / "out")
