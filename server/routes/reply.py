@@ -25,6 +25,7 @@ _EVENT_HEADERS = [
 _FRAME = b"data: %b\n\n"
 _LARGE_EVENT_BYTES = 1 << 20
 _LARGE_EVENT_RATE = 64 << 20  # bytes a second, for all of a reply's choices
+_HEARTBEAT_SECONDS = 15
 
 
 class Format:
@@ -32,6 +33,7 @@ class Format:
 
     echoes = False  # a choice's text begins with its prompt's
     trailer = _FRAME % b"[DONE]"  # after a stream's last event
+    heartbeat = b""  # sent now and then, for clients that would give up on a stream during a long prefill
 
     def whole(self, deltas: list[Delta]) -> Any:
         raise NotImplementedError
@@ -113,6 +115,7 @@ class Reply(Response):
         await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
         if first_events := format.opening_events(generation.choices):
             await send({"type": "http.response.body", "body": format.frames(first_events), "more_body": True})
+        beating = asyncio.create_task(self._beat()) if format.heartbeat else None
         try:
             async for delta in generation.stream():
                 # Only a prompt's rows are many.
@@ -126,7 +129,15 @@ class Reply(Response):
         except (RequestError, GenerationFailed) as error:
             generation.close()  # now, since the client may be slow to take the last event
             last_events = format.failure_events(refusal_of(error))
+        finally:
+            if beating:
+                beating.cancel()
         await send({"type": "http.response.body", "body": format.frames(last_events) + format.trailer})
+
+    async def _beat(self) -> None:
+        while True:
+            await asyncio.sleep(_HEARTBEAT_SECONDS)
+            await self._send_event({"type": "http.response.body", "body": self._format.heartbeat, "more_body": True})
 
     async def _long_event(self, delta: Delta) -> bytes:
         return await self._offload(self._size(delta), lambda: self._format.framed(delta))

@@ -87,7 +87,7 @@ def events_in(chunks):
         *frames, rest = (rest + chunk).split(b"\n\n")
         for frame in frames:
             fields = dict(line.split(b": ", 1) for line in frame.split(b"\n"))
-            if fields[b"data"] != b"[DONE]":
+            if fields[b"data"] != b"[DONE]" and fields.get(b"event") != b"ping":
                 yield (event := json.loads(fields[b"data"]))
                 assert fields.get(b"event", b"").decode() == event.get("type", "")
     assert not rest

@@ -16,6 +16,8 @@ _STOP_REASONS = {"stop": "end_turn", "tool_calls": "tool_use", "length": "max_to
 
 
 class MessagesFormat(TypedFormat):
+    heartbeat = b'event: ping\ndata: {"type":"ping"}\n\n'
+
     def __init__(self, model_name: str, id: str, eager_tools: frozenset[str]) -> None:
         self._header = {"id": id, "type": "message", "role": "assistant", "model": model_name}
         self._eager_tools = eager_tools

@@ -55,6 +55,8 @@ class Block(Part):
 
 
 class Turn(HistoryItem):
+    lacking = {"tool_calls": ()}  # OpenAI's
+
     role: Literal["user", "assistant", "system"]
     content: str | Items[Block] | None = None
     clear_at: Literal["next_user_message", "never"] | None = None

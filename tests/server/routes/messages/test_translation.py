@@ -1,17 +1,21 @@
 """A Messages request makes the prompt that Chat's would, and a reply's events add up to its message."""
 
+import asyncio
 import json
 import re
 
 import pytest
 
 from engine.errors import RequestError
+from server.routes import reply
 from server.routes.chat import ChatRequest
+from server.routes.messages.format import MessagesFormat
 from server.tools.formats import HERMES
 from tests.server.dialects import TEMPLATES, refusing, served_model, template
 from tests.server.routes.messages import claude_code
 from tests.server.routes.messages.claude_code import text
 from tests.server.routes.messages.replies import ASK, CALL, TOOL, built, replied, request
+from tests.server.scripted import emit, respond, scripted_service
 
 SHOWS_THINKING = TEMPLATES["may think"].replace(
     "{{ m.content }}", "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}"
@@ -159,6 +163,7 @@ SEARCHED = {"type": "web_search_tool_result", "tool_use_id": "a", "content": {"t
         ({"messages": [saying("user", use("a"))]}, "'tool_use' is not supported with the role user"),
         ({"messages": [saying("user", {"type": "text"})]}, "messages[0].content[0].text is required"),
         ({"messages": [{"role": "user"}]}, "messages[0].content is required"),
+        ({"messages": [ASK | {"tool_calls": [{"id": "a"}]}]}, "messages[0].tool_calls is not supported"),
         ({"system": [IMAGE]}, "system[0].type 'image'"),
         ({"tools": [{"type": "web_search_20250305", "max_uses": 8}]}, "tools[0].type 'web_search_20250305' is not"),
         ({"tool_choice": {"type": "tool"}}, "tool_choice.name is required"),
@@ -234,3 +239,21 @@ def test_a_failure_ends_a_stream_with_an_error_event(model):
     _, events = replied(model, "Yes, it is", "error")
     assert events[0]["type"] == "message_start" and "message_stop" not in [event["type"] for event in events]
     assert (events[-1]["type"], events[-1]["error"]["type"]) == ("error", "overloaded_error")
+
+
+def test_pings_fill_the_wait_for_the_first_token_and_end_with_the_stream(model, monkeypatch):
+    monkeypatch.setattr(reply, "_HEARTBEAT_SECONDS", 0)
+    service, chunks = scripted_service(model), []
+    service.fleet.on_submit = lambda record: emit(record, [])  # accepted
+
+    def on_body(chunk):
+        chunks.append(chunk)
+        if chunks.count(b'event: ping\ndata: {"type":"ping"}\n\n') == 3:
+            emit(service.fleet.records[0], [65], "length")
+
+    async def run():
+        await respond(service, [prepared(model)], MessagesFormat("model", "id", frozenset()), True, on_body)
+        await asyncio.sleep(0.01)
+
+    asyncio.run(run())
+    assert b"".join(chunks).endswith(b'{"type":"message_stop"}\n\n')
