@@ -1,6 +1,7 @@
 """Turns a conversation into requests: its prompt, the grammar of its replies, and the parsers that will read them."""
 
 import hashlib
+import json
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -12,6 +13,7 @@ from engine.request import SamplingParams
 from server.generation.conversation import Conversation
 from server.generation.sampling import SamplingFields, TokenizedRequest
 from server.model import ServedModel
+from server.protocol.constraints import Constraint
 from server.tools.grammar import reply_constraints
 from server.tools.parser import Expected, ReplyParser
 from server.tools.preamble import ReasoningPreamble
@@ -33,7 +35,8 @@ def chat_requests(
 ) -> list[TokenizedRequest]:
     """`input_ids` stand in for the messages. `options` are those of `Recipe.reqs`."""
     offer, given = conversation.offer(), sampling.constraints()
-    prompt = input_ids or model.encode_prompt(conversation.text(model), context_length, templated=True)
+    instruction = _how_to_answer(given) if offer and not offer.forced else ""
+    prompt = input_ids or model.encode_prompt(conversation.text(model, instruction), context_length, templated=True)
     expected = _expected_reasoning(model, prompt, "" if input_ids else conversation.begun())
     constrained = any(each.kind != "structural_tag" for each in given)
     expected = replace(expected, separate=separate_reasoning, eos_ids=model.eos_ids, constrained=constrained)
@@ -60,6 +63,14 @@ def chat_requests(
             ids = [lambda name, index: format.numbered_id(name, earlier + index)] * len(reqs)
         reqs = [replace(req, parser=ReplyParser(expected, id)) for req, id in zip(reqs, ids, strict=True)]
     return reqs
+
+
+def _how_to_answer(given: list[Constraint]) -> str:
+    """The grammar leaves a choice of a call or JSON. Untold, a model that wants to write prose calls again for ever."""
+    if not given or given[0].kind != "json_schema":
+        return ""
+    schema = json.dumps(given[0].source, ensure_ascii=False)
+    return f"When you answer the user, write only JSON that follows this schema:\n{schema}"
 
 
 def _expected_reasoning(model: ServedModel, prompt: list[int], begun: str) -> Expected:

@@ -115,7 +115,7 @@ class Conversation(Body):
     def offer(self) -> Offer | None:
         return offer_of(self.tools or [], self.tool_choice, self.parallel_tool_calls is not False)
 
-    def text(self, model: ServedModel) -> str:
+    def text(self, model: ServedModel, instruction: str = "") -> str:
         """The prompt, which knows what the template wrote. Encode it as it is: any edit would lose that."""
         if not self.messages:
             raise RequestError("messages", "must hold at least one message")
@@ -125,6 +125,7 @@ class Conversation(Body):
         own = model.dialect.effort_variables(self.reasoning_effort) | (self.chat_template_kwargs or {})
         try:
             messages = [message.for_template(f"messages[{index}]") for index, message in enumerate(self.messages)]
+            messages = model.dialect.instructed(messages, instruction) if instruction else messages
             messages = [model.dialect.readable(message) for message in messages]
             if self.continue_final_message:
                 messages[-1]["content"] = text_of(messages[-1])

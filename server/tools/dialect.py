@@ -83,6 +83,13 @@ class Dialect:
         message = {key: value for key, value in message.items() if key in self._keys}
         return message if message["role"] in self._roles_with_parts else message | {"content": text_of(message)}
 
+    def instructed(self, messages: list[Message], instruction: str) -> list[Message]:
+        """With one more instruction at the start, where it stays the same from turn to turn."""
+        first, *rest = messages
+        if self._has_system_role and first["role"] not in ("system", "developer"):
+            return [{"role": "system", "content": instruction}, *messages]
+        return [first | {"content": f"{text_of(first)}\n\n{instruction}"}, *rest]
+
     def adapted(self, messages: list[Message], tools: list[dict[str, Any]]) -> tuple[list[Message], dict[str, Any]]:
         """The messages and variables to give the template."""
         if self._has_system_role and not self._takes_later_system:

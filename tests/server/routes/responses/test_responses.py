@@ -5,6 +5,7 @@ import json
 import pytest
 
 from tests.server.apis import WEATHER
+from tests.server.dialects import ID
 
 FUNCTION = {"type": "function", **WEATHER}
 SHELL = {"type": "custom", "name": "shell"}
@@ -134,6 +135,21 @@ def test_fields_make_the_request_that_chats_do(server, fields, in_chat):
     chat = {"messages": [{"role": "user", "content": "Weather?"}], "tools": [{"function": WEATHER}], "seed": 1}
     assert server.post(chat | (in_chat or fields), path="/v1/chat/completions").status_code == 200
     assert (ours.prompt, ours.params) == (server.submission.prompt, server.submission.params)
+
+
+@pytest.mark.parametrize(
+    ("fields", "system"),
+    [
+        ({}, "<turn>system: When"),
+        ({"instructions": "Be brief."}, "<turn>system: Be brief.\n\nWhen"),
+        ({"tool_choice": "required"}, None),
+        ({"tool_choice": "none"}, None),
+    ],
+)
+def test_a_model_that_may_call_or_answer_is_shown_the_answers_schema(server, fields, system):
+    server.respond(ASK | fields | {"text": {"format": {"type": "json_schema", "schema": {"title": "<eos>"}}}})
+    assert ('{"title": "<eos>"}' in server.prompt) == bool(system) and (system or "") in server.prompt
+    assert ID["<eos>"] not in server.submission.prompt
 
 
 def user(part):
