@@ -165,9 +165,8 @@ def _parsed(text: str, shape: type[B]) -> B:
 
 async def _read(generation: Generation, first: int, is_streamed: bool, emit: Callable[[Reply], object]) -> None:
     with closing(generation):
-        async for delta in generation.stream(with_events=is_streamed):
-            if is_streamed or delta.choice.finish is not None:
-                emit(_reply(delta if is_streamed else delta.choice.whole(), first))
+        async for delta in generation.stream() if is_streamed else generation.ended():
+            emit(_reply(delta, first))
 
 
 def _reply(delta: Delta, first: int) -> Reply:

@@ -124,6 +124,6 @@ class Connection:
             # Those who wait for the launch are kept under negative numbers.
             for number in [each for each in self._sinks if each < 0] if call == wire.LAUNCH else [call]:
                 if sink := self._sinks.get(number):
-                    if not isinstance(news, wire.Loading | wire.Piece):
+                    if not isinstance(news, wire.Loading | wire.Pieces):
                         del self._sinks[number]
                     sink(news)

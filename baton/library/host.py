@@ -18,6 +18,7 @@ from baton.launch.offline import offline_settings, run_offline
 from baton.launch.signals import StopSignal
 from baton.launch.workers import Launch
 from baton.library import wire
+from baton.library.reply import Reply
 from baton.options import parse_options
 from baton.options.option import SETTINGS
 from disagg.routing.fleet import Unavailable
@@ -80,14 +81,25 @@ async def _serve(service: "Service", launch: Launch, caller: socket.socket) -> N
             writer.write(wire.frame(wire.Report(call, news)))
 
     async def answer(call: int, work: wire.Generate | wire.Update) -> None:
+        replies: list[Reply] = []
+
+        def emit(reply: Reply) -> None:
+            if not replies:  # one message for a round of the loop, since each wakes two threads of the caller
+                asyncio.get_running_loop().call_soon(flush)
+            replies.append(reply)
+
+        def flush() -> None:
+            if replies:
+                tell(call, wire.Pieces(replies))
+                replies.clear()
+
+        ending: wire.News = wire.Done()
         try:
-            if isinstance(work, wire.Generate):
-                await calls.generate(work, lambda reply: tell(call, wire.Piece(reply)))
-            else:
-                await calls.update(work)
-            tell(call, wire.Done())
+            await (calls.generate(work, emit) if isinstance(work, wire.Generate) else calls.update(work))
         except Exception as error:
-            tell(call, _failure(error))
+            ending = _failure(error)
+        flush()
+        tell(call, ending)
 
     tell(wire.LAUNCH, wire.Ready(launch.scratch))
     try:

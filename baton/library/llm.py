@@ -109,12 +109,12 @@ class LLM(_Model):
 
     def _replies(self, work: wire.Generate) -> Generator[Reply]:
         with closing(self._news(work)) as coming:
-            yield from (news.reply for news in coming if isinstance(news, wire.Piece))
+            yield from (reply for news in coming if isinstance(news, wire.Pieces) for reply in news.replies)
 
     def _news(self, work: wire.Generate | wire.Update | None) -> Generator[wire.News]:
         queue: SimpleQueue[wire.News] = SimpleQueue()
         with self._connection.call(work, queue.put):
-            while isinstance(news := _checked(queue.get()), wire.Loading | wire.Piece):
+            while isinstance(news := _checked(queue.get()), wire.Loading | wire.Pieces):
                 yield news
             yield news
 
@@ -179,8 +179,8 @@ class AsyncLLM(_Model):
     async def _replies(self, work: wire.Generate) -> AsyncGenerator[Reply]:
         async with aclosing(self._news(work)) as coming:
             async for news in coming:
-                if isinstance(news, wire.Piece):
-                    yield news.reply
+                for reply in news.replies if isinstance(news, wire.Pieces) else ():
+                    yield reply
 
     async def _news(self, work: wire.Generate | wire.Update | None) -> AsyncGenerator[wire.News]:
         loop, queue = asyncio.get_running_loop(), asyncio.Queue[wire.News]()
@@ -190,6 +190,6 @@ class AsyncLLM(_Model):
                 loop.call_soon_threadsafe(queue.put_nowait, news)
 
         with self._connection.call(work, put):
-            while isinstance(news := _checked(await queue.get()), wire.Loading | wire.Piece):
+            while isinstance(news := _checked(await queue.get()), wire.Loading | wire.Pieces):
                 yield news
             yield news

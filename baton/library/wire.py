@@ -38,8 +38,8 @@ class Ready(Struct, tag=True):
     scratch: str  # a folder that ends with the host
 
 
-class Piece(Struct, tag=True):
-    reply: Reply
+class Pieces(Struct, tag=True):
+    replies: list[Reply]
 
 
 class Done(Struct, tag=True):
@@ -51,7 +51,7 @@ class Failed(Struct, tag=True):
     message: str
 
 
-News = Loading | Ready | Piece | Done | Failed
+News = Loading | Ready | Pieces | Done | Failed
 
 
 class Report(Struct):

@@ -35,6 +35,7 @@ class Generation:
         self._changed: dict[int, None] = {}  # the choices to look at, in order
         self._woken = asyncio.Event()
         self._failure: Exception | None = None
+        self._only_ends = False
 
     async def start(self) -> None:
         self._budget.report()
@@ -68,6 +69,13 @@ class Generation:
                     unfinished -= choice.finish is not None
                     yield delta
 
+    async def ended(self) -> AsyncIterator[Delta]:
+        """Each choice whole, as it ends. That is cheaper than token by token, but leaves their latencies unmeasured."""
+        self._only_ends = not any(req.text.stop or req.detokenizer for req in self._reqs)  # or their text may end them
+        async for delta in self.stream(with_events=False):
+            if delta.choice.finish is not None:
+                yield delta.choice.whole()
+
     async def whole(self, on_progress: Callable[[Choice], object]) -> list[Delta]:
         """One delta for each choice. Parsing a text at once is cheaper than token by token."""
         async for delta in self.stream(with_events=False):
@@ -85,8 +93,9 @@ class Generation:
         self._ticket.hold(0, 0)
 
     def _on_change(self, index: int, record: Record) -> None:
-        self._changed[index] = None
-        self._woken.set()
+        if record.finish or not self._only_ends:
+            self._changed[index] = None
+            self._woken.set()
         if self._budget.is_watched:
             try:
                 self._budget.spend(index, len(record.tokens))
