@@ -92,7 +92,7 @@ class ResponsesFormat(TypedFormat):
                 item.add("")
             self._close("completed")
             ending = {"status": "completed", "completed_at": int(time.time())}
-        response = self._begun | {"output": self._output, "usage": _usage(choice)} | ending
+        response: Fields = self._begun | {"output": self._output, "usage": _usage(choice)} | ending
         self._on_end(response)
         self._emit(response["status"], {"response": response})
 

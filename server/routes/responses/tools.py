@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from engine.errors import RequestError
-from server.protocol.body import Body, Items
+from server.protocol.body import Body, Items, Name
 from server.tools import fields
 
 _CALLABLE = ("function", "custom", "tool_search")
@@ -22,7 +22,7 @@ class Member(Body):
     harmless = frozenset({"defer_loading", "output_schema", "allowed_callers"})
 
     type: str
-    name: str | None = None
+    name: Name | None = None
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
@@ -45,7 +45,7 @@ class Declared(Member):
 
 class Named(Body):
     type: str
-    name: str | None = None
+    name: Name | None = None
     namespace: str | None = None
 
     def function(self, place: str) -> fields.Function:
@@ -74,7 +74,8 @@ class Offered:
 
     def for_chat(self, name: str) -> fields.Tool:
         tool, parameters, strict = self.tool, self.tool.parameters, self.tool.strict
-        texts = [self.namespace.description if self.namespace else None, tool.description]
+        group = self.namespace  # is described once, with its first tool
+        texts = [group.description if group and group.tools and group.tools[0] is tool else None, tool.description]
         if tool.type == "custom":
             text = {"type": "string"}
             if (format := tool.format) and format.definition:

@@ -4,8 +4,9 @@ import json
 
 import pytest
 
+from server.generation.conversation import nearest_effort
 from tests.server.apis import WEATHER
-from tests.server.dialects import ID
+from tests.server.dialects import ID, served_model
 
 FUNCTION = {"type": "function", **WEATHER}
 SHELL = {"type": "custom", "name": "shell"}
@@ -152,6 +153,18 @@ def test_a_model_that_may_call_or_answer_is_shown_the_answers_schema(server, fie
     assert ID["<eos>"] not in server.submission.prompt
 
 
+def test_a_namespace_is_described_once(server):
+    group = {"type": "namespace", "name": "a", "description": "Of a kind", "tools": [FUNCTION, SHELL]}
+    server.respond(ASK | {"tools": [group]})
+    assert [server.prompt.count(each) for each in ("Of a kind", '"a.get_weather"', '"a.shell"')] == [1, 1, 1]
+
+
+def test_an_effort_is_never_refused(tmp_path):
+    assert nearest_effort(served_model(tmp_path, "hermes"), "high") == "none"
+    assert nearest_effort(served_model(tmp_path, "must think"), "none") == "minimal"
+    assert nearest_effort(served_model(tmp_path, "may think"), "high") == "high"
+
+
 def user(part):
     return {"input": [{"role": "user", "content": [part]}]}
 
@@ -173,6 +186,7 @@ REFUSED = [
         "letters",
     ),
     ({"tools": [SHELL | {"name": f"f{index}"} for index in range(1025)]}, "tools", "limit of 1024"),
+    ({"tools": [{"type": "namespace", "name": "a" * 257, "tools": [SHELL]}]}, "tools[0].name", "256"),
     ({"input": None}, "input", "at least one"),
     ({"input": "word " * 2**20}, "input", "context length"),
     ({"input": [{"role": "user"}]}, "input[0].content", "required"),
