@@ -35,8 +35,7 @@ def chat_requests(
 ) -> list[TokenizedRequest]:
     """`input_ids` stand in for the messages. `options` are those of `Recipe.reqs`."""
     offer, given = conversation.offer(), sampling.constraints()
-    instruction = _how_to_answer(given) if offer and not offer.forced else ""
-    prompt = input_ids or model.encode_prompt(conversation.text(model, instruction), context_length, templated=True)
+    prompt = input_ids or model.encode_prompt(chat_text(model, conversation, given), context_length, templated=True)
     expected = _expected_reasoning(model, prompt, "" if input_ids else conversation.begun())
     constrained = any(each.kind != "structural_tag" for each in given)
     expected = replace(expected, separate=separate_reasoning, eos_ids=model.eos_ids, constrained=constrained)
@@ -63,6 +62,12 @@ def chat_requests(
             ids = [lambda name, index: format.numbered_id(name, earlier + index)] * len(reqs)
         reqs = [replace(req, parser=ReplyParser(expected, id)) for req, id in zip(reqs, ids, strict=True)]
     return reqs
+
+
+def chat_text(model: ServedModel, conversation: Conversation, given: list[Constraint]) -> str:
+    """The prompt, for a reply that has these constraints."""
+    offer = conversation.offer()
+    return conversation.text(model, _how_to_answer(given) if offer and not offer.forced else "")
 
 
 def _how_to_answer(given: list[Constraint]) -> str:

@@ -1,5 +1,6 @@
 """Other people's clients, at their defaults, against a real model. Tests import them, since each takes seconds."""
 
+import asyncio
 import json
 
 import pytest
@@ -34,3 +35,10 @@ def clients_know_only_our_server(agent_fleet, monkeypatch):
     ours |= {"OPENAI_API_BASE": ours["OPENAI_BASE_URL"], "OPENAI_API_KEY": "none", "ANTHROPIC_API_KEY": "none"}
     for name, value in (OFFLINE | ours).items():
         monkeypatch.setenv(name, value)
+
+
+@pytest.fixture(scope="session")
+def loop():
+    """One for all, since some clients keep their connections in a global."""
+    with asyncio.Runner() as runner:
+        yield runner

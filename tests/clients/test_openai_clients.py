@@ -1,45 +1,15 @@
 """Each client finishes a streamed conversation with a tool call and a structured answer, by Responses and by Chat."""
 
-import asyncio
-import json
-
 import openai
 import pytest
 from openai.types.chat import ChatCompletionChunk
-from pydantic import BaseModel
 
+from tests.clients.weather import ASK, EXPECTED, MODEL, QUESTION, TOOL, Report, get_weather, result_of
 from tests.server.apis import WEATHER
 from tests.server.strict import checked_stream
 
 pytestmark = pytest.mark.slow
 each_api = pytest.mark.parametrize("api", ["responses", "chat"])
-
-MODEL, QUESTION = "granite", "What is the temperature in Paris?"
-ASK, TOOL = {"role": "user", "content": QUESTION}, {"type": "function", "function": WEATHER}
-
-
-class Report(BaseModel):
-    city: str
-    celsius: int
-
-
-EXPECTED = Report(city="Paris", celsius=17)  # only the tool knows the number
-
-
-def get_weather(city: str) -> str:
-    """The weather in a city."""
-    return f"It is 17 degrees Celsius in {city}."
-
-
-def result_of(arguments):
-    return get_weather(**json.loads(arguments))
-
-
-@pytest.fixture(scope="module")
-def loop():
-    """One for all, since some clients keep their connections in a global."""
-    with asyncio.Runner() as runner:
-        yield runner
 
 
 def test_openai_by_responses():

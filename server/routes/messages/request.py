@@ -132,6 +132,11 @@ class PromptFields(Body):
             for theirs, ours in (("name", "name"), ("parameters", "input_schema"))
         }
 
+    def formats(self) -> list[Constraint]:
+        config = self.output_config or OutputConfig()
+        given = {"output_config.format": config.format, "output_format": self.output_format}
+        return [Constraint(field, "json_schema", each.definition) for field, each in given.items() if each]
+
     def conversation(self, model: ServedModel) -> Conversation:
         messages = messages_of(self.system, self.messages, model.dialect.keeps_later_system)
         is_prefilled = bool(messages) and messages[-1].role == "assistant" and not messages[-1].tool_calls
@@ -174,10 +179,7 @@ class MessagesRequest(PromptFields, SamplingFields):
             raise RequestError("n", "is not supported: a reply is one message")
 
     def constraints(self) -> list[Constraint]:
-        config = self.output_config or OutputConfig()
-        formats = {"output_config.format": config.format, "output_format": self.output_format}
-        own = [Constraint(field, "json_schema", each.definition) for field, each in formats.items() if each]
-        return own + super().constraints()
+        return self.formats() + super().constraints()
 
     def eager_tools(self) -> frozenset[str]:
         """Those whose input can be streamed as it comes: a grammar keeps it JSON, or the client takes it as it is."""
@@ -188,10 +190,8 @@ class MessagesRequest(PromptFields, SamplingFields):
 
     def prepare(self, model: ServedModel, id: str, context_length: int) -> list[TokenizedRequest]:
         conversation = self.conversation(model)
-        if conversation.continue_final_message and (
-            self.output_format or (self.output_config or OutputConfig()).format
-        ):
-            raise RequestError(self.constraints()[0].field, "cannot go with a last message from the assistant")
+        if conversation.continue_final_message and (formats := self.formats()):
+            raise RequestError(formats[0].field, "cannot go with a last message from the assistant")
         return chat_requests(
             model,
             conversation,

@@ -6,6 +6,7 @@ from fastapi import Request, Response
 
 from engine.errors import PromptTooLong
 from server.errors import spelled
+from server.generation.chat import chat_text
 from server.http.responses import AnthropicError, Json
 from server.http.route import Role, offloaded, routes_for, service_of
 from server.routes.messages.format import MessagesFormat
@@ -37,7 +38,7 @@ async def count_tokens(request: Request, body: PromptFields) -> Response:
     model, context_length = service.model, service.context_length
 
     def count() -> int:
-        text = body.conversation(model).text(model)
+        text = chat_text(model, body.conversation(model), body.formats())
         if len(text) > (limit := model.text_limit(context_length)):
             raise PromptTooLong(f"has {len(text)} characters; the limit is {limit}", context_length)
         return len(model.chat_encoder.encode(text))

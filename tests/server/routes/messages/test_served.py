@@ -18,8 +18,10 @@ def counted(fleet, conversation):
     return fleet.post(COUNT, body).json()["input_tokens"]
 
 
-def test_the_count_is_that_of_the_prompt(fleet):
-    assert counted(fleet, CONVERSATION) == API.ask(fleet, CONVERSATION | {"max_tokens": 1}).prompt_tokens
+@pytest.mark.parametrize("format", [None, {"type": "json_schema", "schema": {"type": "object"}}], ids=["text", "JSON"])
+def test_the_count_is_that_of_the_prompt(fleet, format):
+    conversation = CONVERSATION | {"max_tokens": 1, "output_config": {"format": format}}
+    assert counted(fleet, conversation) == API.ask(fleet, conversation).prompt_tokens
 
 
 def test_a_long_prompt_is_refused_in_the_words_that_make_claude_code_compact(fleet):
