@@ -11,11 +11,13 @@ from dataclasses import fields
 from pathlib import Path
 from unittest.mock import MagicMock
 
+from baton.options.foreign import ROWS, Ignored, Refused
 from baton.options.option import SETTINGS
 from engine.settings import GROUPS, SettingsGroup, flag_of
 from server.app import ROUTES
 from server.http.route import Role
 from server.monitoring.metrics import Latencies, Metrics
+from server.protocol.foreign import REFUSALS, WHY_IGNORED
 
 ROOT = Path(__file__).parents[1]
 PAGE = ROOT / "docs/reference.md"
@@ -39,6 +41,17 @@ These are the [settings](start.md#settings) of `baton serve`, `baton router` and
 `baton --help` lists the other commands.
 
 {groups}
+
+## Flags of vLLM and SGLang
+
+Those that are other names for a setting are above. These are also keys of a config file, but not variables.
+[Compatibility](compatibility.md#coming-from-vllm-or-sglang) has the rule.
+
+{table(("Flag", "What happens"), foreign_flags())}
+
+## Fields of vLLM and SGLang
+
+{table(("Field", "What happens"), foreign_fields())}
 
 ## Routes
 
@@ -74,6 +87,25 @@ def flags(group: type[SettingsGroup]) -> Iterator[Row]:
         choices = f" Values: {', '.join(f'`{each}`' for each in option.choices)}." if option.choices else ""
         has_default = option.default not in (None, "", ()) and option.default is not False
         yield names, option.help + choices + (f" Default: `{option.default}`." if has_default else "")
+
+
+def foreign_flags() -> Iterator[Row]:
+    for row in ROWS:
+        verb = {Ignored: "Ignored", Refused: "Refused"}.get(type(row), "Implemented")
+        yield listed(row.names, "--"), f"{verb}{unless(getattr(row, 'neutral', ()))}: {row.note}."
+
+
+def foreign_fields() -> Iterator[Row]:
+    yield from ((listed(names), f"Ignored. {why}.") for why, names in WHY_IGNORED.items())
+    yield from ((listed(row.names), f"Refused{unless(row.neutral)}: {row.instead}.") for row in REFUSALS)
+
+
+def listed(names: str, prefix: str = "") -> str:
+    return ", ".join(f"`{prefix}{name}`" for name in names.split())
+
+
+def unless(values: tuple[object, ...]) -> str:
+    return f", unless it is {' or '.join(f'`{each}`' for each in values)}" if values else ""
 
 
 def routes() -> Iterator[Row]:

@@ -61,7 +61,7 @@ class Request(Struct, frozen=True):
     tokens: list[int]  # the prompt, then whatever was already emitted
     prompt_length: int
     params: SamplingParams
-    arrival: int = 0  # the only priority: lower goes first
+    arrival: int = 0  # its place in every queue, which its client's priority has moved: lower goes first
     attempt: int = 0  # how many times the router has moved it
     cache_salt: str = ""
     alone: bool = False  # it may be what kills its workers, so it is kept away from prefill workers too

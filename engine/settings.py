@@ -103,8 +103,16 @@ class HttpSettings(SettingsGroup):
 class AdmissionSettings(SettingsGroup):
     """How much the router takes on."""
 
-    max_queued_requests: int = setting(4096, "Most open requests; more get a 429.", low=1)
+    max_queued_requests: int = setting(
+        4096, "Most open requests; more get a 429.", aliases=("max_num_queued_reqs",), low=1
+    )
     max_queued_tokens: int = setting(1 << 26, "Most prompt tokens, times n, in open requests; more get a 429.", low=1)
+    priority_head_start: int = setting(
+        4096,
+        "Earlier requests that one of `priority` -1 goes ahead of. 0 serves all in their order.",
+        low=0,
+        high=1 << 30,
+    )
     max_reply_logprobs: int = setting(1 << 22, "Most logprobs in one reply; it fails past that.", low=1)
     max_mask_bytes: int = setting(256 << 20, "Most bytes of sampling masks in one choice; it fails past that.", low=1)
     max_total_mask_bytes: int = setting(2 << 30, "Most bytes of masks in all open requests; the largest fails.", low=1)
@@ -244,13 +252,13 @@ class ComputeSettings(SettingsGroup):
     )
     threads: int | None = setting(None, "Most compute threads per worker. Default: one per core.", low=1, high=1024)
     disable_weight_sharing: bool = setting(False, "On the cpu device, give each rank its own copy of the weights.")
-    disable_graph: bool = setting(False, "Launch kernels one by one.", aliases=("disable_cuda_graph",))
+    disable_graph: bool = setting(False, "Launch kernels one by one.", aliases=("disable_cuda_graph", "enforce_eager"))
 
 
 class CacheSettings(SettingsGroup):
     """A rank's KV pool."""
 
-    page_size: int = setting(16, "Tokens in a KV page.", low=1, high=1024)
+    page_size: int = setting(16, "Tokens in a KV page.", aliases=("block_size",), low=1, high=1024)
     max_total_tokens: int | None = setting(None, "Tokens in a worker's KV pool. Default: what memory allows.", low=1)
     max_rolling_pages: int | None = setting(
         None,
@@ -260,6 +268,7 @@ class CacheSettings(SettingsGroup):
     mem_fraction_static: float = setting(
         0.7,
         "The part of a worker's share of memory that its weights and KV pool may take. On a GPU the default is 0.9.",
+        aliases=("gpu_memory_utilization", "mem_fraction"),
         low=0.0001,
         high=1,
     )
@@ -269,9 +278,15 @@ class CacheSettings(SettingsGroup):
 class ScheduleSettings(SettingsGroup):
     """What goes into a step."""
 
-    max_running_requests: int = setting(256, "Most requests that a worker runs at once.", low=1, high=65536)
+    max_running_requests: int = setting(
+        256, "Most requests that a worker runs at once.", aliases=("max_num_seqs",), low=1, high=65536
+    )
     chunked_prefill_size: int = setting(
-        512, "Most tokens in one step. On a GPU the default is 2048.", low=1, high=65536
+        512,
+        "Most tokens in one step. On a GPU the default is 2048.",
+        aliases=("max_num_batched_tokens",),
+        low=1,
+        high=65536,
     )
     disable_overlap_schedule: bool = setting(False, "Finish each step before planning the next.")
 
@@ -280,13 +295,19 @@ class SpeculationSettings(SettingsGroup):
     """The drafter."""
 
     speculative_algorithm: Literal["EAGLE", "EAGLE3", "DFLASH", "NEXTN", "MTP", "STANDALONE", "NGRAM"] | None = setting(
-        None, "How to draft tokens. It changes the speed and never the reply."
+        None, "How to draft tokens. It changes the speed and never the reply.", aliases=("speculative_algo",)
     )
     speculative_draft_model_path: str | None = setting(
-        None, "Hugging Face name or folder of the draft head or model.", aliases=("speculative_draft_model",)
+        None,
+        "Hugging Face name or folder of the draft head or model.",
+        aliases=("speculative_draft_model", "spec_model"),
     )
     speculative_num_steps: int | None = setting(
-        None, "Drafts per step. Default: whatever is measured to be fastest, down to none.", low=1, high=16
+        None,
+        "Drafts per step. Default: whatever is measured to be fastest, down to none.",
+        aliases=("spec_tokens",),
+        low=1,
+        high=16,
     )
     speculative_num_draft_tokens: int | None = setting(
         None,

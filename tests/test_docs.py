@@ -10,8 +10,10 @@ from pathlib import Path
 
 import pytest
 
+from baton.options import foreign
 from docs import generate
 from engine import request
+from engine.settings import flag_of
 from server import limits
 from server.app import ROUTES, description
 from server.routes import weights
@@ -50,7 +52,8 @@ def links(page):
 def flags_of(command):
     done = subprocess.run([sys.executable, "-m", "baton", command, "--help"], capture_output=True, timeout=60)
     assert done.returncode == 0, f"there is no command {command}"
-    return set(re.findall(r"--[\w-]+", done.stdout.decode()))
+    unlisted = {flag_of(option.name) for option in foreign.OPTIONS if command in foreign.SERVING_COMMANDS}
+    return set(re.findall(r"--[\w-]+", done.stdout.decode())) | unlisted
 
 
 @each_page

@@ -11,8 +11,9 @@ from typing import Any, TypeVar
 
 import click
 
+from baton.options import foreign
 from baton.options.config_file import read_config
-from baton.options.flags import Flag, flag_for, read_flags
+from baton.options.flags import Flag, ForeignFlag, flag_for, read_flags
 from baton.options.option import CONFIG_VARIABLE, KEY_FILES, Option, by_name, checked_key, variable_of
 from engine.errors import LaunchError, suggestion
 from engine.settings import GROUPS, Settings, SettingsGroup, flag_of
@@ -66,7 +67,11 @@ def parse_options(
     unused: Sequence[Option] = (),
 ) -> Given:
     """`unlisted` options are left out of --help. `unused` ones may be in a shared file, and are dropped."""
-    known, sample = by_name([*unused, *options]), options[0].name
+    own, sample = by_name([*unused, *options]), options[0].name
+    theirs = by_name(each for each in foreign.OPTIONS if command in foreign.SERVING_COMMANDS and each.name not in own)
+    known = own | theirs
+    if theirs:
+        arguments = _with_model_flag(foreign.respelled(arguments))
     places: dict[str, str] = {}
 
     def take_config(context: click.Context, flag: click.Parameter, path: str | None) -> Path | None:
@@ -80,6 +85,7 @@ def parse_options(
         ["--config"], envvar=[CONFIG_VARIABLE], metavar="FILE", help=help, is_eager=True, callback=take_config
     )
     flags = {option.name: flag_for(option, option.name in unlisted) for option in options}
+    flags |= {name: ForeignFlag(name) for name in theirs}
     epilog = f"Every flag is also a key of the --config file and a variable: {sample}, {variable_of(sample)}."
     context = read_flags(command, arguments, [config, *flags.values()], epilog, obj=environment)
     _warn_of_near_misses(environment, by_name(options))
@@ -91,12 +97,35 @@ def parse_options(
         for name in sources
         if name not in replaced and known[name] not in unused
     }
+    if theirs:
+        values = foreign.with_own_layers(_translated(values, sources, theirs))
     for file, key in KEY_FILES.items():
         if path := values.pop(file, None):
             if key in values:
                 raise LaunchError(f"give {flag_of(key)} or {flag_of(file)}, not both")
             values[key] = _read_key(Path(path), flag_of(file))
     return Given(values, places, context.params["config"])
+
+
+def _with_model_flag(arguments: list[str]) -> list[str]:
+    """As in `vllm serve MODEL`. Only the first word can be one: a later one could be part of a key."""
+    if not arguments or arguments[0].startswith("-"):
+        return arguments
+    if re.search("[=:]", arguments[0]) and not os.path.exists(os.path.expanduser(arguments[0])):  # a mistyped setting
+        return arguments
+    if any(re.match("--model([-_]path)?(=|$)", word) for word in arguments):
+        raise LaunchError("give the model first or with --model-path, not both")
+    return ["--model-path", *arguments]
+
+
+def _translated(values: dict[str, Any], sources: Mapping[str, int], theirs: Mapping[str, Option]) -> dict[str, Any]:
+    """Each of `theirs` has parsed to the settings that it stands for."""
+    if ignored := [flag_of(name) for name in values if name in theirs and type(theirs[name].kind) is foreign.Ignored]:
+        print(f"baton: ignoring {', '.join(ignored)}, which cannot change a reply", file=sys.stderr)
+    settings: dict[str, Any] = {}
+    for name in sorted(values, key=lambda name: (-sources[name], name not in theirs)):  # the strongest last
+        settings |= values[name] if name in theirs else {name: values[name]}
+    return settings
 
 
 def _warn_of_near_misses(environment: Mapping[str, str], known: Collection[str]) -> None:

@@ -39,6 +39,13 @@ def flag_for(option: Option, hidden: bool) -> Flag:
     )
 
 
+class ForeignFlag(Flag):
+    """Another server's. It has no variable, no line in --help, and perhaps no value."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__([name, flag_of(name)], hidden=True, is_flag=False, flag_value="true")
+
+
 def read_flags(command: str, arguments: list[str], flags: list[Any], epilog: str = "", **more: Any) -> click.Context:
     names = {name: each for each in flags for name in each.opts}
     for word, value in zip(arguments, [*arguments[1:], "--"], strict=False):  # click would take a flag for a value
@@ -60,7 +67,8 @@ def read_flags(command: str, arguments: list[str], flags: list[Any], epilog: str
     except click.BadOptionUsage as error:
         raise LaunchError(f"{error.option_name} takes no value") from None
     if context.args:
-        raise LaunchError(_complaint(first_word(context.args[0]), context.params, [*names]))
+        own = [name for name, flag in names.items() if not isinstance(flag, ForeignFlag)]
+        raise LaunchError(_complaint(first_word(context.args[0]), context.params, own))
     return context
 
 

@@ -20,6 +20,9 @@ HTTP_KEYS = ("api_key", "admin_api_key")
 _RIVALS = {one: (other,) for file, key in KEY_FILES.items() for one, other in ((file, key), (key, file))}
 _TYPES: dict[type, Any] = {bool: click.BOOL, int: click.INT, float: click.FLOAT}
 _EXPECTED = {bool: "true or false", int: "a whole number", float: "a number"}
+_SPELLINGS = {"dtype": {"half": "float16", "float": "float32"}}  # vLLM's and SGLang's
+_IN_TOKENS = "context_length", "max_total_tokens", "chunked_prefill_size"
+_UNITS = {"k": 1000, "K": 1 << 10, "m": 10**6, "M": 1 << 20}  # as in vLLM
 
 
 def variable_of(name: str) -> str:
@@ -51,8 +54,14 @@ class Option:
         if not self.choices and self.kind not in _EXPECTED:
             return text if self.kind is str else self.kind.parse(source, text)
         word = text.strip()
+        if self.name == "context_length" and word in ("auto", "-1"):
+            return None
+        if self.name in _IN_TOKENS and (found := re.fullmatch(r"(\d{1,9}(?:\.\d+)?)([kKmM])", word)):
+            return round(float(found[1]) * _UNITS[found[2]])
         kind: Any = _TYPES.get(self.kind) or click.Choice(self.choices, case_sensitive=False)
         with suppress(click.BadParameter):  # its message would quote all of the text
+            if spelled := _SPELLINGS.get(self.name, {}).get(word.lower()):
+                return spelled
             if word and (self.kind is not float or math.isfinite(kind(word))):
                 return kind(word)
         expected, shown = _EXPECTED.get(self.kind, f"one of {', '.join(self.choices)}"), first_word(text)

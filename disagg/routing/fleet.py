@@ -14,6 +14,7 @@ from disagg.routing.desired import StateStore
 from disagg.routing.mask_budget import MaskBudget
 from disagg.routing.membership import Member, Membership
 from disagg.routing.placement import Placement
+from disagg.routing.priority import place_of
 from disagg.routing.record import CRASHES_BEFORE_FAILURE, OnChange, Record, Submission
 from engine.errors import RequestError
 from engine.request import Finish, Request, RequestOutput, SamplingParams, check_request
@@ -100,7 +101,7 @@ class Fleet:
 
     def submit(self, submission: Submission, on_change: OnChange = lambda record: None) -> Record:
         """Raises what `check` does, or Overloaded."""
-        id, prompt, params, cache_salt, resumed, trace, aliases = submission
+        id, prompt, params, cache_salt, resumed, trace, aliases, priority = submission
         room = self.check(prompt, params, resumed) - len(prompt)
         if id in self._by_id:
             raise RequestError("rid", "is already in use by a running request")
@@ -108,12 +109,13 @@ class Fleet:
             raise Overloaded(f"{self._settings.max_queued_requests} requests are open")
         self.membership.context_is_fixed = True
         most = room if params.max_new_tokens is None else min(params.max_new_tokens, room)
-        params, arrival = replace(params, max_new_tokens=most), self._arrivals
+        params, number = replace(params, max_new_tokens=most), self._arrivals
         self._arrivals += 1
         tokens = [*prompt, *resumed] if resumed else prompt  # a prompt's samples share one list
-        name = f"{id}#{arrival}{trace and '@'}{trace}"
-        request = Request(name, tokens, len(prompt), params, arrival, cache_salt=cache_salt)
-        record = self.records[request.id] = self._by_id[id] = Record(id, request, aliases, on_change)
+        name = f"{id}#{number}{trace and '@'}{trace}"
+        place = place_of(number, priority, self._settings.priority_head_start)
+        request = Request(name, tokens, len(prompt), params, place, cache_salt=cache_salt)
+        record = self.records[request.id] = self._by_id[id] = Record(id, request, aliases, on_change, number)
         if resumed and resumed[-1] in params.stop_token_ids:
             self._finish(record, Finish("stop"))
         elif resumed and len(resumed) >= most:
@@ -143,7 +145,7 @@ class Fleet:
 
     def abort_running(self) -> None:
         """Those that arrived during a pause go on waiting."""
-        for record in [each for each in self.records.values() if each.request.arrival < self._arrivals_before_pause]:
+        for record in [each for each in self.records.values() if each.number < self._arrivals_before_pause]:
             self.end(record, ABORTED)
 
     def retract_all(self) -> None:

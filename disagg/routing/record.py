@@ -25,11 +25,13 @@ class Submission(NamedTuple):
     resumed: Sequence[int] = ()  # output tokens that it goes on from
     trace: str = ""  # joins its name in every process's log
     aliases: Sequence[str] = ()  # the ids of its batch, and of its prompt's samples, which abort it too
+    priority: int = 0  # lower is sooner
 
 
 class Record:
-    def __init__(self, id: str, request: Request, aliases: Sequence[str], on_change: OnChange) -> None:
+    def __init__(self, id: str, request: Request, aliases: Sequence[str], on_change: OnChange, number: int = 0) -> None:
         self.id, self.aliases, self.on_change = id, aliases, on_change
+        self.number = number  # in the order of arrival, whatever its priority
         self.request = request  # of the current attempt
         self.tokens: list[Token] = []
         self.position = len(request.tokens)  # of its next token

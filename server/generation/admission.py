@@ -46,7 +46,7 @@ def _submit(service: Service, trace: str, req: TokenizedRequest, earlier: list[C
     params, scorer = req.params, None
     if params.choice and params.score_from is not None:  # scoring bypasses the cache, so only the first sample does it
         params, scorer = replace(params, score_from=None), earlier[-params.choice].record
-    submission = Submission(req.id, req.prompt, params, req.cache_salt, req.resumed, trace, req.aliases)
+    submission = Submission(req.id, req.prompt, params, req.cache_salt, req.resumed, trace, req.aliases, req.priority)
     record = service.fleet.submit(submission, partial(on_change, len(earlier)))
     return Choice(len(earlier), req, record, service.model.tokenizer, scorer)
 

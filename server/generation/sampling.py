@@ -1,5 +1,6 @@
 """The sampling fields that all APIs share, and the requests that they describe."""
 
+import json
 import secrets
 from dataclasses import dataclass
 from typing import Annotated, Any
@@ -11,8 +12,8 @@ from engine.errors import RequestError
 from engine.request import MAX_LOGIT_BIAS, MAX_STOP_TOKENS, SamplingParams
 from server.limits import MAX_N, MAX_STOP_CHARACTERS, MAX_STOP_STRINGS
 from server.model import ServedModel
-from server.protocol.body import Body, Integer, Items
-from server.protocol.constraints import Constraint
+from server.protocol.body import Body, Integer, Items, Name, Priority
+from server.protocol.constraints import Constraint, StructuredOutputs
 from server.text.detokenizer import Detokenizer, TextOptions
 from server.tools.parser import ReplyParser
 
@@ -32,6 +33,7 @@ class TokenizedRequest:
     parser: ReplyParser | None = None  # for one choice too, if its text may have reasoning or calls
     aliases: tuple[str, ...] = ()  # ids that it shares with other requests, and can be aborted by
     with_logprobs: bool = False
+    priority: int = 0
 
     @property
     def length(self) -> int:
@@ -51,6 +53,8 @@ class Recipe:
     grammar_field: str
     n: int
     vocab_size: int
+    priority: int
+    extra_key: str  # parts the cache, as a salt does
 
     def reqs(
         self,
@@ -70,16 +74,18 @@ class Recipe:
             values["top_k"] = 0
         values.setdefault("seed", secrets.randbits(53))  # survives a client that holds numbers as doubles
         params = SamplingParams(**values)
+        salt = json.dumps([cache_salt or "", self.extra_key]) if self.extra_key else cache_salt or ""
         return [
             TokenizedRequest(
                 id if self.n == 1 else f"{id}_{choice}",
                 prompt,
                 replace(params, choice=choice),
                 self.text,
-                cache_salt or "",
+                salt,
                 self.grammar_field,
                 aliases=(id, batch_id or id),
                 with_logprobs=with_logprobs,
+                priority=self.priority,
             )
             for choice in range(self.n)
         ]
@@ -87,6 +93,8 @@ class Recipe:
 
 class SamplingFields(Body):
     """A field with the name of one of SamplingParams goes to the engine as it is, unless `recipe` converts it."""
+
+    generates = True
 
     temperature: float | None = None
     top_k: Annotated[Integer, Field(ge=-1)] | None = None
@@ -102,14 +110,19 @@ class SamplingFields(Body):
     stop_token_ids: Annotated[Items[int], Field(max_length=MAX_STOP_TOKENS)] | None = None
     ignore_eos: bool | None = None
     no_stop_trim: bool | None = None
+    include_stop_str_in_output: bool | None = None  # vLLM's name for it
     skip_special_tokens: bool | None = None
     regex: str | None = None
     ebnf: str | None = None
+    structured_outputs: StructuredOutputs | None = None
+    priority: Priority | None = None
+    extra_key: Name | None = None
 
     def constraints(self) -> list[Constraint]:
         """Those that were given. Each API adds its own fields."""
         both = [Constraint("regex", "regex", self.regex or ""), Constraint("ebnf", "ebnf", self.ebnf or "")]
-        return [each for each in both if each.source]
+        others = self.structured_outputs.constraints() if self.structured_outputs else []
+        return [each for each in both if each.source] + others
 
     def recipe(
         self, model: ServedModel, min_new_tokens: int | None, constraints: list[Constraint] | None = None
@@ -129,10 +142,12 @@ class SamplingFields(Body):
             "logit_bias": self._bias_by_id(),
             "stop_token_ids": tuple(sorted(stop_ids)),
         }
-        text = TextOptions(
-            self._stop_strings(), bool(self.no_stop_trim), self.skip_special_tokens is not False, minimum
+        keeps_stop = bool(self.no_stop_trim or self.include_stop_str_in_output)
+        text = TextOptions(self._stop_strings(), keeps_stop, self.skip_special_tokens is not False, minimum)
+        field = constraint.field if constraint else ""
+        return Recipe(
+            given, text, field, self.n or 1, model.config.vocab_size, self.priority or 0, self.extra_key or ""
         )
-        return Recipe(given, text, constraint.field if constraint else "", self.n or 1, model.config.vocab_size)
 
     def _bias_by_id(self) -> dict[int, float]:
         try:

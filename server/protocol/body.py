@@ -6,6 +6,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from engine.errors import RequestError, suggestion
 from server.limits import MAX_NAME_CHARACTERS
+from server.protocol import foreign
 
 T = TypeVar("T")
 
@@ -21,6 +22,7 @@ def _none_if_empty(value: Any) -> Any:
 OrEmpty = Annotated[T | None, BeforeValidator(_none_if_empty)]  # for a type that has no empty value of its own
 Integer = Annotated[int, BeforeValidator(_whole)]  # JSON has one kind of number, so 16.0 will do
 Items = Annotated[list[T], Field(fail_fast=True)]  # a long list of the wrong type costs one error, not millions
+Priority = Annotated[Integer, Field(ge=-(2**63), lt=2**63)]  # lower is sooner
 Name = Annotated[str, Field(max_length=MAX_NAME_CHARACTERS)]
 
 
@@ -32,11 +34,18 @@ class Body(BaseModel):
     harmless: ClassVar[frozenset[str]] = frozenset()  # cannot change a reply, whatever their value
     lacking: ClassVar[dict[str, tuple[Any, ...]]] = {}  # features we lack, each with its other ways to say "off"
     on_if_object: ClassVar[frozenset[str]] = frozenset()  # those of them that even {} turns on
+    generates: ClassVar[bool] = False  # so it may have vLLM's and SGLang's fields
 
     def refuse_unsupported(self, path: str = "") -> None:
         for name, value in (self.model_extra or {}).items():
+            if name in self.harmless or (self.generates and name in foreign.IGNORED):
+                continue
             is_off = _is_off(value) and not (name in self.on_if_object and isinstance(value, dict))
-            if is_off or name in self.harmless or value in self.lacking.get(name, ()):
+            if self.generates and (refused := foreign.REFUSED.get(name)):
+                if value in refused.neutral or (is_off and not (refused.zero_is_on and type(value) in (int, float))):
+                    continue
+                raise RequestError(path + name, f"is not supported: {refused.instead}")
+            if is_off or value in self.lacking.get(name, ()):
                 continue
             near = None if name in self.lacking else suggestion(name[:64], type(self).model_fields)
             raise RequestError(path + name[:64], "is not supported" + (f"; did you mean {near}?" if near else ""))

@@ -1,7 +1,7 @@
 """The fields that constrain a reply's text. A worker compiles the grammar, and refuses one that it cannot enforce."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 from pydantic import Field
@@ -9,9 +9,10 @@ from pydantic import Field
 from engine.errors import RequestError
 from engine.request import Grammar
 from server.limits import MAX_GRAMMAR_CHARACTERS
-from server.protocol.body import Body, OrEmpty
+from server.protocol.body import Body, Items, OrEmpty
 
 ANY_OBJECT = {"type": "object"}
+_ESCAPES = {ord(each): "\\" + each for each in r"\.^$*+?()[]{}|"}
 
 
 @dataclass(frozen=True)
@@ -59,3 +60,40 @@ class ResponseFormat(Body):
         if self.json_schema is None or self.json_schema.definition is None:
             raise RequestError("response_format.json_schema.schema", "is required")
         return Constraint("response_format", "json_schema", self.json_schema.definition)
+
+
+class StructuredOutputs(Body):
+    """vLLM's. Its older releases have the first four as fields of the request, with `guided_` before their names."""
+
+    lacking = dict.fromkeys(("disable_any_whitespace", "disable_additional_properties", "whitespace_pattern"), ())
+
+    definition: str | dict[str, Any] | None = Field(None, alias="json")
+    regex: str | None = None
+    choice: Annotated[Items[str], Field(min_length=1)] | None = None
+    grammar: str | None = None
+    json_object: bool | None = None
+    structural_tag: str | None = None
+
+    def constraints(self) -> list[Constraint]:
+        prefix = "structured_outputs."
+        given = constraints_of(prefix, self.definition, self.regex, self.choice, self.grammar)
+        if self.json_object:
+            given.append(Constraint(f"{prefix}json_object", "json_schema", ANY_OBJECT))
+        if self.structural_tag:
+            given.append(Constraint(f"{prefix}structural_tag", "structural_tag", self.structural_tag))
+        return given
+
+
+def constraints_of(
+    prefix: str, schema: str | dict[str, Any] | None, regex: str | None, choice: list[str] | None, grammar: str | None
+) -> list[Constraint]:
+    """Those that were given, of vLLM's four kinds."""
+    # `re.escape` also escapes spaces and line ends, which other dialects refuse.
+    one_of = choice and "(" + "|".join(text.translate(_ESCAPES) for text in choice) + ")"
+    every = [
+        Constraint(f"{prefix}json", "json_schema", "" if schema is None else schema),
+        Constraint(f"{prefix}regex", "regex", regex or ""),
+        Constraint(f"{prefix}choice", "regex", one_of or ""),
+        Constraint(f"{prefix}grammar", "ebnf", grammar or ""),
+    ]
+    return [each for each in every if each.source != ""]

@@ -31,6 +31,7 @@ class ChatRequest(OpenAIRequest, Conversation):
     logprobs: bool | None = None
     top_logprobs: Integer | None = None
     separate_reasoning: bool | None = None
+    include_reasoning: bool | None = None
     return_meta_info: bool | None = None
     return_sampling_mask: bool | None = None
     sampling_logprobs_mode: OrEmpty[MaskLogprobs] = None
@@ -87,6 +88,7 @@ class ChatFormat(OpenAIFormat):
         self._introduced = False
         self._wanted = request.wanted
         self._with_meta_info = request.return_meta_info
+        self._with_reasoning = request.include_reasoning is not False
 
     def opening_events(self, choices: list[Choice]) -> list[Any]:
         """The openai package's stream helper needs the choices to appear in order."""
@@ -121,7 +123,7 @@ class ChatFormat(OpenAIFormat):
         output, ends_without_calls = Output.of(delta.events), delta.choice.finish is not None and not parser.call_count
         empty = "" if ends_without_calls or output.content else self._no_content(delta.choice)
         message: dict[str, Any] = {"content": output.content or empty}
-        if output.reasoning or (parser.expected.reasoning and not streamed):
+        if self._with_reasoning and (output.reasoning or (parser.expected.reasoning and not streamed)):
             message["reasoning_content"] = output.reasoning or None
         if output.calls:
             message["tool_calls"] = [_call(call, streamed) for call in output.calls]

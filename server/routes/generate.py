@@ -1,6 +1,7 @@
 """POST /generate, SGLang's native API."""
 
 import uuid
+from dataclasses import replace
 from typing import Any, get_args
 
 from fastapi import Request, Response
@@ -12,7 +13,7 @@ from server.generation.resume import resumed
 from server.generation.sampling import Recipe, SamplingFields, TokenizedRequest, as_batch
 from server.http.route import Role, routes_for, service_of
 from server.model import ServedModel
-from server.protocol.body import Body, Integer, Items, Name
+from server.protocol.body import Body, Integer, Items, Name, Priority
 from server.protocol.constraints import Constraint
 from server.routes.meta_info import meta_info
 from server.routes.reply import Format, Reply
@@ -34,9 +35,6 @@ class CustomParams(Body):
 
 
 class NativeSampling(SamplingFields):
-    harmless = frozenset({"spaces_between_special_tokens"})  # tokenizer.json never adds any
-    lacking = {"stop_regex": ()}
-
     max_new_tokens: Integer | None = 128
     min_new_tokens: Integer | None = None
     sampling_seed: Integer | None = None
@@ -53,17 +51,19 @@ class NativeSampling(SamplingFields):
 
 
 class GenerateRequest(Body):
-    harmless = frozenset({"log_metrics"})
-    lacking = {"return_hidden_states": (), "input_embeds": (), "image_data": (), "lora_path": ()}
+    generates = True
 
     text: str | Items[str] | None = None
     input_ids: Items[int] | Items[Items[int]] | None = None
     stream: bool | None = None
     return_text_in_logprobs: bool | None = None
-    cache_salt: Name | None = None
+    return_prompt_token_ids: bool | None = None
+    priority: Priority | None = None
     resume_ids: Items[int] | Items[Items[int] | None] | None = None
     # In a batch, each of these is one value for all prompts or a list with one for each.
     rid: Name | Items[Name] | None = None
+    cache_salt: Name | Items[Name] | None = None
+    extra_key: Name | Items[Name] | None = None
     sampling_params: NativeSampling | Items[NativeSampling] | None = None
     return_logprob: bool | Items[bool] | None = None
     logprob_start_len: Integer | Items[int] | None = None
@@ -122,18 +122,20 @@ async def generate(request: Request, body: GenerateRequest) -> Response:
     prompts, batched = as_batch(getattr(body, source))
     samplings = body.per_prompt("sampling_params", len(prompts), NativeSampling())
     service.check_choice_count(sum(sampling.n or 1 for sampling in samplings), source)
-    format = NativeFormat(service, batched or (samplings[0].n or 1) > 1)
+    format = NativeFormat(service, batched or (samplings[0].n or 1) > 1, bool(body.return_prompt_token_ids))
     with spelled(spelling):
         encoded = await service.model.encode_prompts(prompts, service.context_length)
 
     recipes = await _recipes(service.model, samplings)
     reqs: list[TokenizedRequest] = []
     labels = service.model.tokenizer if body.return_text_in_logprobs else None
-    for prompt, sampling, recipe, rid, with_logprobs, start, top, probe_ids, masks in zip(
+    for prompt, sampling, recipe, rid, salt, extra_key, with_logprobs, start, top, probe_ids, masks in zip(
         encoded,
         samplings,
         recipes,
         _request_ids(body, len(prompts), batched),
+        body.per_prompt("cache_salt", len(prompts), None),
+        body.per_prompt("extra_key", len(prompts), None),
         body.per_prompt("return_logprob", len(prompts), False),
         body.per_prompt("logprob_start_len", len(prompts), -1),
         body.per_prompt("top_logprobs_num", len(prompts), 0),
@@ -144,10 +146,11 @@ async def generate(request: Request, body: GenerateRequest) -> Response:
         if with_logprobs and not -1 <= start <= len(prompt):
             raise RequestError("logprob_start_len", f"must be -1 or lie within the prompt's {len(prompt)} tokens")
         wanted = Wanted(with_logprobs, start, labels, masks, (sampling.custom_params or CustomParams()).flat_masks)
+        recipe = replace(recipe, priority=body.priority or recipe.priority, extra_key=extra_key or recipe.extra_key)
         reqs += recipe.reqs(
             rid,
             prompt,
-            body.cache_salt,
+            salt,
             body.rid if isinstance(body.rid, str) else "",
             with_logprobs=with_logprobs,
             max_new_tokens=sampling.max_new_tokens,
@@ -183,9 +186,9 @@ def _request_ids(body: GenerateRequest, count: int, batched: bool) -> list[str]:
 
 
 class NativeFormat(Format):
-    def __init__(self, service: Service, several: bool) -> None:
+    def __init__(self, service: Service, several: bool, with_prompt: bool = False) -> None:
         self.rows: list[TokenRows] = []  # by choice
-        self._several = several
+        self._several, self._with_prompt = several, with_prompt
         self._incremental = service.settings.http.incremental_streaming_output
 
     def note(self, choice: Choice) -> None:
@@ -201,4 +204,6 @@ class NativeFormat(Format):
 
     def _result(self, choice: Choice, shown: Delta | Choice) -> dict[str, Any]:
         info = meta_info(choice) | self.rows[choice.index].fields(choice, self._incremental)
-        return {"text": shown.text, "output_ids": [token.id for token in shown.tokens], "meta_info": info}
+        result = {"text": shown.text, "output_ids": [token.id for token in shown.tokens], "meta_info": info}
+        is_repeat = isinstance(shown, Delta) and shown.start
+        return result | {"prompt_token_ids": choice.req.prompt} if self._with_prompt and not is_repeat else result

@@ -9,8 +9,8 @@ from engine.errors import RequestError
 from server.generation.choice import Choice, Delta, usage_of
 from server.generation.sampling import SamplingFields
 from server.model import ServedModel
-from server.protocol.body import Body, Integer, Name
-from server.protocol.constraints import Constraint, ResponseFormat
+from server.protocol.body import Body, Integer, Items, Name, OrEmpty
+from server.protocol.constraints import Constraint, ResponseFormat, constraints_of
 from server.protocol.events import End
 from server.routes.reply import Format
 
@@ -36,7 +36,6 @@ class OpenAIRequest(SamplingFields):
             "prompt_cache_retention",
             "prediction",  # only a hint for speed
             "parallel_tool_calls",
-            "spaces_between_special_tokens",
         }
     )
     lacking = {
@@ -52,8 +51,6 @@ class OpenAIRequest(SamplingFields):
         "web_search_options": (),
         "store": (),
         "suffix": (),
-        "json_schema": (),
-        "lora_path": (),
     }
     on_if_object = frozenset({"web_search_options"})
 
@@ -66,10 +63,16 @@ class OpenAIRequest(SamplingFields):
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     rid: Name | None = None
+    request_id: Name | None = None  # vLLM's, which follows the prefix
     cache_salt: Name | None = None
     return_token_ids: bool | None = None
     return_prompt_token_ids: bool | None = None
     response_format: ResponseFormat | None = None
+    json_schema: OrEmpty[str] = None  # SGLang's
+    guided_json: str | dict[str, Any] | None = None
+    guided_regex: str | None = None
+    guided_choice: Items[str] | None = None
+    guided_grammar: str | None = None
 
     def token_limit(self, default: int | None = None) -> int | None:
         return next((each for each in (self.max_completion_tokens, self.max_tokens) if each is not None), default)
@@ -80,11 +83,13 @@ class OpenAIRequest(SamplingFields):
             raise RequestError("best_of", "is not supported, unless it equals n")
 
     def new_id(self, prefix: str) -> str:
-        return self.rid or f"{prefix}-{uuid.uuid4().hex}"
+        return self.rid or f"{prefix}-{self.request_id or uuid.uuid4().hex}"
 
     def constraints(self) -> list[Constraint]:
-        own = self.response_format.constraint() if self.response_format else None
-        return [own, *super().constraints()] if own else super().constraints()
+        format = self.response_format.constraint() if self.response_format else None
+        schema = Constraint("json_schema", "json_schema", self.json_schema) if self.json_schema else None
+        guided = constraints_of("guided_", self.guided_json, self.guided_regex, self.guided_choice, self.guided_grammar)
+        return [*filter(None, (format, schema)), *guided, *super().constraints()]
 
 
 class OpenAIFormat(Format):

@@ -66,8 +66,8 @@ class InitRequest(GroupRequest):
 
 
 class UpdateRequest(Body):
-    # Pages of other weights never match, so there is nothing to flush.
-    harmless = frozenset({"flush_cache", "torch_empty_cache", "recapture_cuda_graph", "token_step"})
+    # Pages of other weights never match, so there is nothing to flush. An update never ends a pause.
+    harmless = frozenset({"flush_cache", "torch_empty_cache", "recapture_cuda_graph", "token_step", "keep_pause"})
 
     weight_version: _Version | None = None
     abort_all_requests: bool | None = None

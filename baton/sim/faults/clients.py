@@ -6,16 +6,19 @@ from baton.sim.faults.rules import Reply, require
 from baton.sim.faults.stage import CONTEXT, POISON, Stage
 from baton.sim.models import VOCAB
 from disagg.routing.fleet import Overloaded, Unavailable
+from disagg.routing.priority import place_of
 from disagg.routing.record import CRASHES_BEFORE_FAILURE, CRASHES_BEFORE_ISOLATION, Record, Submission
 from engine.request import Grammar, SamplingParams
 
 _GRAMMAR = Grammar("regex", ".*", ())
+_PRIORITIES = 0, 0, -1, 1, 0, -100, 3  # in turn
 
 
 class Clients:
-    def __init__(self, stage: Stage) -> None:
+    def __init__(self, stage: Stage, has_priorities: bool) -> None:
         self._stage, self._cluster, self._clock, self._rng = stage, stage.cluster, stage.cluster.clock, stage.rng
         self.replies: list[Reply] = []
+        self._priorities = _PRIORITIES if has_priorities else (0,)
         self._stems = [self._rng.choices(range(VOCAB), k=CONTEXT) for _ in range(2)]
         self._salts: dict[Reply, str] = {}
         self._sent: list[Reply] = []  # to the present router
@@ -78,10 +81,21 @@ class Clients:
 
         self._stage.note(f"request {reply.id} is sent", "resumed" if reply.tokens else None)
         self._sent.append(reply)
-        submission = Submission(reply.id, reply.prompt, reply.params, self._salts[reply], reply.tokens[:])
-        return router.submit(submission, partial(self._on_change, reply), on_refusal)
+        priority = self._priorities[self.replies.index(reply) % len(self._priorities)]
+        submission = Submission(
+            reply.id, reply.prompt, reply.params, self._salts[reply], reply.tokens[:], priority=priority
+        )
+        return router.submit(submission, partial(self._on_change, reply, priority), on_refusal)
 
-    def _on_change(self, reply: Reply, record: Record) -> None:
+    def _check_place(self, record: Record, priority: int) -> None:
+        place = place_of(record.number, priority, self._cluster.layout.settings.admission.priority_head_start)
+        require(record.request.arrival == place, f"request {record.id} lost its place in the queue")
+        earlier = (each for each in self._cluster.fleet.records.values() if each.number < record.number)
+        if record.finish and record.tokens and any(place < each.request.arrival for each in earlier):
+            self._stage.seen["overtook after a move" if record.request.attempt else "overtook"] += 1
+
+    def _on_change(self, reply: Reply, priority: int, record: Record) -> None:
+        self._check_place(record, priority)
         control, had = self._cluster.fleet.control, len(reply.tokens)
         reply.take(record, control.state.weights.version)
         is_still = control.state.paused and not control.calls

@@ -45,6 +45,7 @@ def random_layout(seed: int, rng: Random) -> Layout:
     prefills, decodes = rng.choice((0, 1, 1, 2)), rng.choice((1, 1, 2))
     settings = Settings.of(
         worker_timeout=TIMEOUT,
+        priority_head_start=2,
         local_prefill_tokens=rng.choice((0, 0, 10)),
         max_queued_requests=rng.choice((4, 64, 64)),
         disable_overlap_schedule=rng.random() < 0.15,

@@ -28,7 +28,7 @@ class Trial:
         hooks = Hooks(self._on_step, self._on_admit, self._on_last_vote, self._shares_cores, self._tamper)
         self._stage = stage = Stage(seed, log, hooks)
         self.cluster, self.seen, self._clock = stage.cluster, stage.seen, stage.cluster.clock
-        self.clients, self.calls = Clients(stage), Calls(stage)
+        self.clients, self.calls = Clients(stage, has_priorities=seed % 4 == 3), Calls(stage)
         self._processes, self._messages = Processes(stage, self.clients), Messages(stage)
         self._trainers = Trainers(stage, self.calls)
         self._pace = self.cluster.layout.workers[0].costs.forward(Batch([0], [8], 0, 1, 0, 8))

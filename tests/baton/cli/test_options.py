@@ -75,7 +75,7 @@ def test_a_bad_file_is_refused_with_its_line(tmp_path: Path, content: str, messa
         ("serve --port", "--port: expected one argument"),
         ("serve -threads 2", "did you mean --threads?"),
         ("serve --fresh=", "--fresh must be true or false"),
-        ("serve my/model", "--model-path"),
+        ("serve --port 1 my/model", "--model-path"),
         ("serve --config /no/such.yaml", "cannot read /no/such.yaml"),
         ("serve --disaggregation-mode decode", "is for `baton worker`"),
         ("router --model-path m", "--worker-endpoint must be given"),

@@ -6,6 +6,7 @@ from typing import Literal
 
 import openai
 import pytest
+from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from pydantic import BaseModel, Field
 
@@ -152,8 +153,13 @@ def test_a_thinking_model_whose_markers_are_special_tokens(tmp_path):
     with Fleet(model, "--prefill-workers", 0, "--max-total-tokens", 4096) as fleet:
         whole = fleet.post(CHAT, body).json()
         chunks = all_events(fleet, CHAT, **body, stream_options={"include_usage": True})
+        terse = fleet.post(CHAT, body | {"include_reasoning": False}).json()
+    assert [each["message"] for each in terse["choices"]] == [
+        {key: value for key, value in each["message"].items() if key != "reasoning_content"}
+        for each in whole["choices"]
+    ]
     ChatCompletion.model_validate(whole)
-    state = openai.lib.streaming.chat.ChatCompletionStreamState()
+    state = ChatCompletionStreamState()
     for chunk in chunks:
         state.handle_chunk(ChatCompletionChunk.model_validate(chunk))
     assert messages_of(state.current_completion_snapshot) == messages_of(ChatCompletion.model_validate(whole))

@@ -12,6 +12,7 @@ from baton.sim.faults.seeds import main, run_seeds
 from baton.sim.faults.trial import Trial
 from disagg.routing.control import Control
 from disagg.routing.fleet import Fleet
+from disagg.routing.record import Record
 from disagg.transfer.payloads import Payloads
 from disagg.transfer.receiver import KvReceiver
 from disagg.transfer.sender import KvSender
@@ -33,6 +34,7 @@ MECHANISMS = (
     *("guard_syncs", "idle rank in a lockstep", "kept in place", "crossed an update", "resumed"),
     *("update outlived every process", "whole step", "step ended by the next", "step ended by silence"),
     *("overloaded", "unavailable", "ended: stop", "ended: length", "ended: abort", "ended: error"),
+    *("overtook", "overtook after a move"),
     *(
         f"{kind}: {event}"
         for kind in ("window", "recurrent")
@@ -81,6 +83,10 @@ BUGS = {
     "a closed transfer keeps its pages": (
         *(KvSender._drop, "self._scheduler.abort(order.seq.request.id)", "pass"),
         "never came to rest",
+    ),
+    "a request that is moved loses its priority": (
+        *(Record.next_attempt, "alone=", "arrival=self.number, alone="),
+        "lost its place",
     ),
     "a lost command goes unnoticed": (
         *(Session.accepts, "command.number != self.commands", "False"),
