@@ -74,7 +74,8 @@ def _how_to_answer(given: list[Constraint]) -> str:
     """The grammar leaves a choice of a call or JSON. Untold, a model that wants to write prose calls again for ever."""
     if not given or given[0].kind != "json_schema":
         return ""
-    schema = json.dumps(given[0].source, ensure_ascii=False)
+    source = given[0].source
+    schema = source if isinstance(source, str) else json.dumps(source, ensure_ascii=False)
     return f"When you answer the user, write only JSON that follows this schema:\n{schema}"
 
 
