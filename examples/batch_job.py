@@ -16,7 +16,7 @@ with open("reviews.jsonl", "w", encoding="utf-8") as requests:
         line = {"custom_id": f"review-{number}", "method": "POST", "url": "/v1/chat/completions", "body": body}
         print(json.dumps(line), file=requests)
 
-model = sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M-Instruct"
+model = sys.argv[1] if len(sys.argv) > 1 else "ibm-granite/granite-4.0-350m"
 command = ["run-batch", "--model-path", model, "-i", "reviews.jsonl", "-o", "labels.jsonl"]
 subprocess.run([sys.executable, "-m", "baton", *command], check=True)
 

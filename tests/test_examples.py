@@ -11,7 +11,7 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 EXPECTED = {
     "agent": r'count_stock\(\{"fruit": "apples"\}\) -> 1287\n.*1,?287',
     "evaluate": r"written: 4 of 4\nlikeliest: 4 of 4\n",
-    "batch_job": r"review-0 positive\nreview-1 (positive|negative)\nreview-2 positive\n",
+    "batch_job": r"review-0 positive\nreview-1 negative\nreview-2 positive\n",
 }
 
 

@@ -11,7 +11,7 @@ import socket
 import sys
 import threading
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING
 
 from baton.launch.offline import offline_settings, run_offline
@@ -51,7 +51,7 @@ def main(caller: socket.socket, parent: int) -> None:
     try:
         given = parse_options("serve", json.loads(sys.stdin.read() or "[]"), SETTINGS)
         settings = offline_settings(given.with_defaults(_DEFAULTS))
-        run_offline(settings, stop, show, lambda *fleet: _serve(*fleet, caller.dup()))
+        run_offline(settings, stop, show, partial(_serve, caller))
     except LaunchError as error:
         tell(wire.Failed("LaunchError", _as_keys(error).replace("; see help", "")))
 
@@ -70,10 +70,10 @@ def _as_keys(error: Exception) -> str:
     return re.sub(r"(?<![\w/-])--([a-z][a-z\d-]*)", lambda flag: flag[1].replace("-", "_"), text)
 
 
-async def _serve(service: "Service", launch: Launch, caller: socket.socket) -> None:
+async def _serve(caller: socket.socket, service: "Service", launch: Launch) -> None:
     from baton.library.calls import Calls
 
-    reader, writer = await asyncio.open_unix_connection(sock=caller)
+    reader, writer = await asyncio.open_unix_connection(sock=caller.dup())
     calls, running = Calls(service), dict[int, asyncio.Task[None]]()
 
     def tell(call: int, news: wire.News) -> None:
