@@ -4,7 +4,7 @@ from typing import Annotated, Literal, NamedTuple, get_args, get_origin, get_typ
 
 from msgspec import Struct
 
-from engine.errors import RequestError
+from engine.errors import PromptTooLong, RequestError
 
 MAX_LOGIT_BIAS = 1024  #: Entries in `logit_bias`
 MAX_STOP_TOKENS = 256  #: Stop token ids, EOS included
@@ -61,7 +61,7 @@ class Request(Struct, frozen=True):
     tokens: list[int]  # the prompt, then whatever was already emitted
     prompt_length: int
     params: SamplingParams
-    arrival: int = 0  # the only priority: lower goes first
+    arrival: int = 0  # its place in every queue, which its client's priority has moved: lower goes first
     attempt: int = 0  # how many times the router has moved it
     cache_salt: str = ""
     alone: bool = False  # it may be what kills its workers, so it is kept away from prefill workers too
@@ -120,9 +120,8 @@ def check_request(prompt: list[int], params: SamplingParams, vocab_size: int, co
     if not prompt:
         raise RequestError("prompt", "is empty")
     if len(prompt) + (params.max_new_tokens != 0) > context_length:
-        raise RequestError(
-            "prompt", f"has {len(prompt)} tokens, but the context length is {context_length}, reply included"
-        )
+        problem = f"has {len(prompt)} tokens, but the context length is {context_length}, reply included"
+        raise PromptTooLong(problem, context_length, len(prompt))
     for name, (low, high) in _RANGES.items():
         value = getattr(params, name)
         if value is not None and not low <= value <= high:  # NaN fails too

@@ -10,8 +10,10 @@ from pathlib import Path
 
 import pytest
 
+from baton.options import foreign
 from docs import generate
 from engine import request
+from engine.settings import flag_of
 from server import limits
 from server.app import ROUTES, description
 from server.routes import weights
@@ -50,7 +52,8 @@ def links(page):
 def flags_of(command):
     done = subprocess.run([sys.executable, "-m", "baton", command, "--help"], capture_output=True, timeout=60)
     assert done.returncode == 0, f"there is no command {command}"
-    return set(re.findall(r"--[\w-]+", done.stdout.decode()))
+    unlisted = {flag_of(option.name) for option in foreign.OPTIONS if command in foreign.SERVING_COMMANDS}
+    return set(re.findall(r"--[\w-]+", done.stdout.decode())) | unlisted
 
 
 @each_page
@@ -84,7 +87,7 @@ def test_the_code_has_the_names_that_its_guides_use(name):
 @each_page
 def test_commands_have_their_flags(page):
     text = page.read_text().replace("\\\n", "")
-    for command, rest in re.findall(r"(?:^|[`/ ])baton ([a-z][\w-]*)([^`\n#]*)", text, re.MULTILINE):
+    for command, rest in re.findall(r"(?:^|[`/ ])baton (?!import )([a-z][\w-]*)([^`\n#]*)", text, re.MULTILINE):
         assert set(re.findall(r"--[\w-]+", rest)) <= flags_of(command), f"baton {command}{rest}"
 
 

@@ -56,6 +56,8 @@ class Dialect:
         ]
         self._has_system_role = "ProbeSystem" in self._tried([_SYSTEM, _ASK])
         self._takes_later_system = "ProbeSystem" in self._tried([_ASK, _ANSWER, _SYSTEM, _ASK])
+        reminded = self._tried([_ASK, _ANSWER, _ASK, _SYSTEM]).rpartition(_ASK["content"])[2]
+        self.keeps_later_system = self._takes_later_system and "ProbeSystem" in reminded  # in its place
         self._takes_stray_results = "ProbeResult" in self._tried([_ASK, _ANSWER, _RESULT], tools=[_TOOL])
         self._shows_references = "ProbeEnum" in self._tried([_ASK], tools=[_with_parameters(_TOOL, _REFERRING)])
         self._roles_with_parts = self._roles_that_take_parts()
@@ -80,6 +82,13 @@ class Dialect:
         """With only the keys that the template names, and with its text parts joined unless it reads them."""
         message = {key: value for key, value in message.items() if key in self._keys}
         return message if message["role"] in self._roles_with_parts else message | {"content": text_of(message)}
+
+    def instructed(self, messages: list[Message], instruction: str) -> list[Message]:
+        """With one more instruction at the start, where it stays the same from turn to turn."""
+        first, *rest = messages
+        if self._has_system_role and first["role"] not in ("system", "developer"):
+            return [{"role": "system", "content": instruction}, *messages]
+        return [first | {"content": f"{text_of(first)}\n\n{instruction}"}, *rest]
 
     def adapted(self, messages: list[Message], tools: list[dict[str, Any]]) -> tuple[list[Message], dict[str, Any]]:
         """The messages and variables to give the template."""

@@ -24,8 +24,11 @@ def anyio_backend():
     return "asyncio"
 
 
-def client_of(**settings):
-    router, metrics = SimpleNamespace(fleet=SimpleNamespace(open_requests=0)), SimpleNamespace(responses=Counter())
+def client_of(open_requests=0, **settings):
+    router, metrics = (
+        SimpleNamespace(fleet=SimpleNamespace(open_requests=open_requests)),
+        SimpleNamespace(responses=Counter()),
+    )
     app = create_app(service := Service(Settings.of(**settings), None, router, metrics, None, launched=True))
     app.add_api_route(BROKEN, lambda: 1 / 0)
     app.add_api_route(NEW, lambda: None)
@@ -50,8 +53,18 @@ def client_of(**settings):
     ],
     ids=str,
 )
-async def test_keys_and_addresses(settings, key, statuses):
-    client, headers = client_of(**settings), {} if key is None else {"Authorization": f"bearer {key}"}
+@pytest.mark.parametrize(
+    "shown",
+    [
+        {"Authorization": "bearer {}"},
+        {"x-api-key": "{}"},
+        {"Authorization": "Bearer another's", "x-api-key": "{}"},
+        {"Authorization": "Bearer {}", "x-api-key": "another's"},
+    ],
+    ids=str,
+)
+async def test_keys_and_addresses(settings, key, statuses, shown):
+    client, headers = client_of(**settings), {} if key is None else {name: shown[name].format(key) for name in shown}
     assert [(await client.get(path, headers=headers)).status_code for path in (OPEN, CLIENT, NEW, MISSING)] == statuses
 
 
@@ -187,6 +200,44 @@ async def test_every_name_for_loopback_will_do(host):
 async def test_another_spelling_of_a_path_opens_nothing(path):
     client = client_of(admin_api_key="admin")
     assert (await client.post(path, follow_redirects=True)).status_code in (401, 405)
+
+
+@pytest.mark.parametrize(
+    ("path", "nearest"),
+    [
+        ("/chat/completions", "/v1/chat/completions"),
+        ("/v1/v1/chat/completions", "/v1/chat/completions"),
+        ("/v1/completion", "/v1/completions"),
+        ("/v1/model", "/v1/models"),
+        ("/generat" + "e" * 9000, "/generate"),
+    ],
+    ids=lambda each: each[:30],
+)
+async def test_an_unknown_route_is_told_the_nearest(path, nearest):
+    response = await client_of().post(path)
+    assert (response.status_code, response.json()["error"]["code"]) == (404, "unknown_url")
+    assert f"the nearest is {nearest}," in response.json()["error"]["message"] and len(response.content) < 300
+
+
+@pytest.mark.parametrize(
+    ("settings", "path", "sent", "status", "kind"),
+    [
+        ({"api_key": "user"}, "/v1/messages", {}, 401, "authentication_error"),
+        ({"api_key": "user"}, "/v1/messages/count_tokens", {}, 401, "authentication_error"),
+        ({}, "/v1/messages", {"Origin": PAGE}, 403, "permission_error"),
+        ({}, "/v1/messages", {"Content-Length": str(1 << 30)}, 413, "request_too_large"),
+        ({"max_queued_requests": 1}, "/v1/messages", {}, 429, "rate_limit_error"),
+        ({}, "/v1/messages?beta=true", {}, 400, "invalid_request_error"),
+        ({}, "/v1/v1/messages", {}, 404, "not_found_error"),  # from a base URL that ends in /v1
+        ({}, "/v1/messages/batches", {}, 404, "not_found_error"),
+    ],
+    ids=str,
+)
+async def test_anthropics_routes_refuse_in_its_envelope(settings, path, sent, status, kind):
+    response = await client_of(open_requests=1, **settings).post(path, headers=sent)
+    error = response.json()
+    assert error["error"].pop("message")
+    assert (response.status_code, error) == (status, {"type": "error", "error": {"type": kind}})
 
 
 async def test_a_request_id_is_returned_if_it_is_safe_to_log():
