@@ -127,9 +127,10 @@ def step_token_bytes(config: ModelSpec, settings: Settings, on_gpu: bool) -> int
     buffers = {residual(hidden), *(each for part in config.parts for each in part.buffers())}
     own = sum(size(each) * (pooled if each.pooled else 1) for each in buffers if on_gpu or not each.in_gpu_kernel)
     own += real * hidden * pooled * parallel.pools_tokens
-    # A GPU's collectives give each rank a share with room for every row.
-    gathered = {each for part in config.parts for each in part.gathered()} - {residual(hidden)}
-    shares = real * hidden * pooled + sum(size(each) * (ranks if each.by_rows else 1) for each in gathered)
+    # A GPU's ranks exchange columns through a second buffer, and rows in place.
+    divided = [part for part in config.parts if part.axis == "mlp" or not parallel.pools_tokens]
+    gathered = {each for part in divided for each in part.gathered()}
+    shares = sum(size(each) for each in gathered if not each.by_rows)
     # A head also holds three of the target's hidden states and a pair of its own, each again rounded.
     head = (real * 6 + rounded * 5) * hidden * (_models(speculation) - 1)
     return _models(speculation) * own + head + (shares * pooled if on_gpu and ranks > 1 else 0)

@@ -196,6 +196,9 @@ class Gpu(Runtime):
     def all_gather(self, peers: Peers, shares: Tensor) -> None:
         self._gather(shares)
 
+    def all_reduce(self, peers: Peers, x: Tensor) -> None:
+        self._nccl.allreduce([x]).wait()
+
     def progress(self) -> int:
         """A GPU does not count its kernels, so this counts events. Every step records several."""
         with torch.cuda.device(self.place):  # or another thread's first query would make a context on GPU 0

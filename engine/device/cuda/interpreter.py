@@ -54,10 +54,14 @@ class Interpreter(Runtime):
         return partial(self.run, launches)
 
     def connect(self, store: Any, rank: int, ranks: int) -> None:
-        pass
+        self._ranks = ranks
 
     def all_gather(self, peers: Peers, shares: Tensor) -> None:
         peers.all_gather(list(shares))
+
+    def all_reduce(self, peers: Peers, x: Tensor) -> None:
+        self.all_gather(peers, shares := x.repeat(self._ranks, 1))
+        x.copy_(shares.sum(0))
 
     def progress(self) -> int:
         return sum(stream.finished for stream in self._threads)

@@ -73,6 +73,9 @@ class Launcher:
     def all_gather(self, peers: Peers, shares: Tensor) -> None:
         self.launches.append(lambda: self.runtime.all_gather(peers, shares))
 
+    def all_reduce(self, peers: Peers, x: Tensor) -> None:
+        self.launches.append(lambda: self.runtime.all_reduce(peers, x))
+
 
 def strided(matrix: Tensor) -> tuple[Tensor, int]:
     """A matrix as kernels take it: its address and the distance between its rows."""

@@ -66,6 +66,10 @@ class Runtime(ABC):
         """A launch. Each rank has filled the row of its own number, and afterwards all have all."""
 
     @abstractmethod
+    def all_reduce(self, peers: Peers, x: Tensor) -> None:
+        """A launch. Afterwards each rank's integers are the sum of all the ranks'."""
+
+    @abstractmethod
     def progress(self) -> int: ...
 
     @abstractmethod

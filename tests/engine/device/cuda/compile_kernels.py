@@ -61,6 +61,7 @@ def launch_everything(compiler):
         device.spread(x, x, device.zeros((4096,), INT), count)
         device.store_hidden(space.kv.pages, x, batch)
         device.all_gather_columns(SimpleNamespace(rank=0), x, [0, 2048, 4096], count)
+        device.all_gather_rows(SimpleNamespace(rank=0), x, device.zeros((3,), INT))
         device.stash(space.samples, batch, executor.futures.slots, True, -2.0)
         device.trim(batch.spans)
         device.lay_out_blocks(batch, device.zeros(batch.positions.shape, INT), 7, 5, 4)

@@ -98,23 +98,30 @@ def test_every_rank_ends_with_every_share(any_cuda, by_rows, dtype):
     """Three ranks take turns on one device. In the second round each finds the shares that the others left."""
     whole, edges, sent = torch.randn(12, 11, dtype=dtype), [0, 2, 2, 9] if by_rows else [0, 3, 7, 11], {}
 
+    whole[0, 0] = -0.0  # a sum of floats would lose its sign
+
     def all_gather(peers, shares):
         assert shares.dtype == dtype
         sent[peers.rank] = shares[peers.rank].clone()
         for rank, share in sent.items():
             shares[rank] = share
 
+    def all_reduce(peers, x):
+        sent[peers.rank] = x.clone()
+        x.copy_(sum(sent.values()))
+
     any_cuda.device.runtime.all_gather = all_gather
-    any_cuda.expect(4 if by_rows else 9)
+    any_cuda.device.runtime.all_reduce = all_reduce
+    any_cuda.expect(5 if by_rows else 9)
     for turn, rank in enumerate([0, 1, 2] * 2):
         x, own, peers = torch.zeros_like(whole), slice(*edges[rank : rank + 2]), SimpleNamespace(rank=rank)
         if by_rows:
-            x[own] = whole[own]
+            x[:], x[own] = torch.nan, whole[own]
             any_cuda.all_gather_rows(peers, x, torch.tensor(edges, dtype=INT).repeat_interleave(2)[::2], per_token=2)
         else:
             x[:9, own] = whole[:9, own]
             any_cuda.all_gather_columns(peers, x, edges, count_of(9))
-        assert turn < 3 or (torch.equal(x[:9], whole[:9]) and not x[9:].any())
+        assert turn < 3 or (torch.equal(x[:9].view(torch.uint8), whole[:9].view(torch.uint8)) and not x[9:].any())
 
 
 @without_gpu
