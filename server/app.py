@@ -59,16 +59,24 @@ async def _refuse(request: Request, error: Exception) -> Response:
     path = request.scope["path"]
     if isinstance(error, HTTPException) and error.status_code == 404:
         return _unknown_route(path).response()
-    response = refusal_of(error, path).response()
-    if response.status_code == 405:  # Starlette would name only the methods of the path's first route
-        routes = [each for each in ROUTES if each.path == request.scope["route"].path]
-        response.headers["Allow"] = ", ".join(sorted(method for each in routes for method in each.methods or ()))
+    if isinstance(error, HTTPException) and error.status_code == 405:
+        return _wrong_method(request.method, request.scope["route"].path_format)
+    return refusal_of(error, path).response()
+
+
+def _wrong_method(method: str, path: str) -> Response:
+    """Starlette would name only the methods of the path's first route."""
+    allowed = ", ".join(sorted(name for each in ROUTES if each.path_format == path for name in each.methods or ()))
+    response = refusal_of(HttpError(405, f"the route {path} takes {allowed}, not {method}"), path).response()
+    response.headers["Allow"] = allowed
     return response
 
 
 def _unknown_route(path: str) -> HttpError:
     """In the shape of the nearest route's API, which is most likely the one that the client speaks."""
     path = path[:_PATH_CHARACTERS]
-    nearest = suggestion(path, (route.path_format for route in ROUTES), cutoff=0) or ""
+    known = [route.path_format for route in ROUTES]
+    kin = [each for each in known if each.split("/")[:3] == path.split("/")[:3]]  # an id's letters would mislead
+    nearest = suggestion(path, kin or known, cutoff=0) or ""
     message = f"there is no route {path!r}; the nearest is {nearest}, and /openapi.json lists them all"
     return refusal_of(HttpError(404, message, code="unknown_url"), nearest)

@@ -7,6 +7,7 @@ with closing(Generation(service, ticket, reqs)) as generation:
 """
 
 import asyncio
+import re
 import time
 from collections.abc import AsyncIterator, Callable, Mapping
 
@@ -20,6 +21,8 @@ from server.generation.logprob_budget import LogprobBudget
 from server.generation.sampling import TokenizedRequest
 from server.service import Service, Ticket
 from server.turns import STREAMS_PER_ROUND
+
+_TOOL_SCHEMA = re.compile(r"tools\[\d+\]\.function\.parameters(?=#)")  # as a grammar labels it
 
 
 class Generation:
@@ -48,7 +51,7 @@ class Generation:
             while not (choice.record.is_accepted or choice.record.finish):
                 self._woken.clear()
                 await self._woken.wait()
-            _raise_if_failed(choice.req, choice.record.finish)
+            _raise_if_failed(choice.req, choice.record.finish, self._spelling)
 
     async def stream(self, with_events: bool = True) -> AsyncIterator[Delta]:
         """Each delta has all that came for its choice since the one before."""
@@ -115,11 +118,12 @@ class Generation:
             metrics.latencies.request.observe(choice.elapsed)
             choice.ended_under = self._service.fleet.weight_version
             self._service.fleet.close(choice.record)
-            _raise_if_failed(choice.req, choice.finish)
+            _raise_if_failed(choice.req, choice.finish, self._spelling)
 
 
-def _raise_if_failed(req: TokenizedRequest, finish: Finish | None) -> None:
+def _raise_if_failed(req: TokenizedRequest, finish: Finish | None, spelling: Mapping[str, str]) -> None:
     if finish is not None and finish.reason == "refused":
-        raise RequestError(finish.field or req.grammar_field, f"is refused: {finish.message}")
+        problem = _TOOL_SCHEMA.sub(lambda found: spelling.get(found[0], found[0]), finish.message)
+        raise RequestError(finish.field or req.grammar_field, f"is refused: {problem}")
     if finish is not None and finish.reason == "error":
         raise GenerationFailed(f"generation failed: {finish.message}")

@@ -115,9 +115,12 @@ class Toolbox:
 
     def spelling(self) -> dict[str, str]:
         return {
-            f"tools[{index}].function.{field}": f"{each.place}.{field}"
+            f"tools[{index}].function.{chats}": f"{each.place}.{ours}"
             for index, each in enumerate(self.offered.values())
-            for field in ("name", "parameters")
+            for chats, ours in (
+                ("name", "name"),
+                ("parameters", "format" if each.tool.type == "custom" else "parameters"),
+            )
         }
 
     def _flattened(self, tools: Iterable[Declared], field: str) -> Iterator[Offered]:

@@ -209,6 +209,7 @@ async def test_another_spelling_of_a_path_opens_nothing(path):
         ("/v1/v1/chat/completions", "/v1/chat/completions"),
         ("/v1/completion", "/v1/completions"),
         ("/v1/model", "/v1/models"),
+        ("/v1/responses/resp_1d4aafba0e8d4580b35b9cd62f11eed2/input_items", "/v1/responses/{id}"),
         ("/generat" + "e" * 9000, "/generate"),
     ],
     ids=lambda each: each[:30],
@@ -217,6 +218,12 @@ async def test_an_unknown_route_is_told_the_nearest(path, nearest):
     response = await client_of().post(path)
     assert (response.status_code, response.json()["error"]["code"]) == (404, "unknown_url")
     assert f"the nearest is {nearest}," in response.json()["error"]["message"] and len(response.content) < 300
+
+
+async def test_a_wrong_method_is_told_the_right_ones():
+    response = await client_of().post("/v1/responses/input_tokens")
+    assert (response.status_code, response.headers["allow"]) == (405, "DELETE, GET")
+    assert response.json()["error"]["message"] == "the route /v1/responses/{id} takes DELETE, GET, not POST"
 
 
 @pytest.mark.parametrize(

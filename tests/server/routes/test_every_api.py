@@ -162,6 +162,18 @@ def test_no_field_spells_a_control_token(fleet, api):
 
 
 @each_of(CONVERSING)
+def test_a_workers_refusal_of_a_schema_names_the_apis_own_field(fleet, api):
+    body = api.body(CONVERSATION)
+    (tool,) = body["tools"]
+    name = "input_schema" if "input_schema" in tool else "parameters"
+    strict = tool.get("function", tool) | {"strict": True, name: {"properties": {"a": {"uniqueItems": True}}}}
+    tool, name = ({"function": strict}, f"function.{name}") if "function" in tool else (strict, name)
+    for stream in (False, True):
+        refused = fleet.http.post(fleet.url + api.path, json=body | {"tools": [tool], "stream": stream})
+        assert refused.status_code == 400 and f"at tools[0].{name}#/properties/a" in refused.json()["error"]["message"]
+
+
+@each_of(CONVERSING)
 def test_an_agents_loop_reuses_its_prompt(fleet, api):
     """All of a turn's prompt begins the next one's, so all of it is reusable."""
     messages = [{"role": "system", "content": f"You work for {api.path}."}, {"role": "user", "content": "Survey."}]
