@@ -19,8 +19,7 @@ async def read_body(request: Request, shape: type[Body]) -> Body:
 
 
 def parse_body(data: bytes, shape: type[B]) -> B:
-    if len(data) > MAX_JSON_CONTAINERS:
-        _check_counts(data)
+    check_counts(data, "the request body")
     try:
         body = shape.model_validate_json(data.removeprefix(b"\xef\xbb\xbf"))
     except ValidationError as error:
@@ -29,8 +28,10 @@ def parse_body(data: bytes, shape: type[B]) -> B:
     return body
 
 
-def _check_counts(data: bytes) -> None:
+def check_counts(data: bytes, subject: str) -> None:
     """Before parsing: a full-sized body of tiny values would take seconds and gigabytes, with every stream waiting."""
+    if len(data) <= MAX_JSON_CONTAINERS:
+        return
     unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
     pieces = unescaped.split(b'"', 2 * MAX_JSON_STRINGS + 2)
     outside_strings = b"".join(pieces[::2])
@@ -40,7 +41,7 @@ def _check_counts(data: bytes) -> None:
         ("values", outside_strings.count(b",") + 1, MAX_JSON_VALUES),
     ):
         if count > most:
-            raise HttpError(413, f"the request body has more than {most} {kind}")
+            raise HttpError(413, f"{subject} has more than {most} {kind}")
 
 
 def _refusal(errors: list[ErrorDetails]) -> Exception:

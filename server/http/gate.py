@@ -41,13 +41,16 @@ class Exchange:
     async def receive(self) -> Message:
         message = await self._receive()
         if size := len(message.get("body", b"")):
-            self._gate.check_body(self.body_bytes, size)
-            self.body_bytes += size
-            self._gate.body_bytes += size
+            self.add_to_body(size)
         if self.needs_place and message["type"] == "http.request" and not message.get("more_body"):
             self.needs_place, self.ticket.arrived = False, time.monotonic()
             self.ticket.hold(1, 0)
         return message
+
+    def add_to_body(self, size: int) -> None:
+        self._gate.check_body(self.body_bytes, size)
+        self.body_bytes += size
+        self._gate.body_bytes += size
 
     async def send(self, message: Message) -> None:
         if message["type"] == "http.response.start":

@@ -2,6 +2,8 @@
 
 from engine.errors import RequestError
 from server.generation.conversation import MAX_MESSAGES
+from server.http.body import check_counts
+from server.http.gate import Exchange
 from server.http.responses import HttpError, encode_json
 from server.limits import MAX_BODY_BYTES
 from server.routes.responses.format import place_of
@@ -12,27 +14,30 @@ from server.store import Store, Stored, Turn
 
 
 class History:
-    """It only looks things up until `items`, whose work grows with `size`."""
+    """What it takes counts as part of the request's body. It only looks things up until `items`."""
 
-    def __init__(self, store: Store, caller: bytes, body: ResponsesRequest) -> None:
-        self._store, self._caller, self._is_kept, self._own = store, caller, body.store is not False, body.items
+    def __init__(self, store: Store, exchange: Exchange, body: ResponsesRequest) -> None:
+        self._store, self._caller = store, exchange.caller
+        self._is_kept, self._own = body.store is not False, body.items
         self._input: list[bytes] = []
         self._before = None
         if id := body.previous_response_id:
-            if not (stored := store.get(caller, id)):
+            if not (stored := store.get(self._caller, id)):
                 raise not_found(400, id, "previous_response_id", "previous_response_not_found")
             self._before = stored.turn
         self._earlier = self._before.conversation() if self._before else []
         references = ((at, item) for at, item in enumerate(self._own) if item.kind == "item_reference")
         self._referred = {at: self._find(item, f"input[{at}]") for at, item in references}
-        self.size = sum(map(len, (*self._earlier, *self._referred.values())))
-        if self.size > MAX_BODY_BYTES:
-            raise RequestError("input", f"goes on from {self.size} stored bytes; the limit is {MAX_BODY_BYTES}")
+        size = sum(map(len, (*self._earlier, *self._referred.values())))
+        if (total := exchange.body_bytes + size) > MAX_BODY_BYTES:
+            raise RequestError("input", f"makes {total} bytes with the stored items; the limit is {MAX_BODY_BYTES}")
         if (count := len(self._earlier) + len(self._own)) > MAX_MESSAGES:
             raise RequestError("input", f"has {count} items with the earlier ones; the limit is {MAX_MESSAGES}")
+        exchange.add_to_body(size)
 
     def items(self) -> list[tuple[str, Item]]:
         """The whole conversation's, each with the field to blame for it."""
+        check_counts(b",".join((*self._earlier, *self._referred.values())), "the stored conversation")
         own = list(self._own)
         for at, item in self._referred.items():
             own[at] = Item.model_validate_json(item)

@@ -8,7 +8,7 @@ from engine.errors import RequestError
 from server.errors import spelled
 from server.generation.sampling import TokenizedRequest
 from server.http.responses import Json
-from server.http.route import Role, routes_for, service_of
+from server.http.route import Role, offloaded, routes_for, service_of
 from server.routes.reply import Reply
 from server.routes.responses.format import ResponsesFormat
 from server.routes.responses.history import History, not_found
@@ -21,10 +21,10 @@ stored_routes = routes_for(Role.CLIENT)
 @routes.post("/v1/responses")
 async def create_response(request: Request, body: ResponsesRequest) -> Response:
     """Answers a conversation, as OpenAI's Responses API does."""
-    service, exchange = service_of(request), request.state.exchange
+    service = service_of(request)
     service.check_model_name(body.model)
     model, context_length, id = service.model, service.context_length, f"resp_{uuid.uuid4().hex}"
-    history = History(service.store, exchange.caller, body)
+    history = History(service.store, request.state.exchange, body)
 
     def prepare() -> tuple[list[TokenizedRequest], ResponsesFormat, dict[str, str]]:
         conversation, toolbox = body.conversation(model, history.items())
@@ -33,7 +33,7 @@ async def create_response(request: Request, body: ResponsesRequest) -> Response:
         format = ResponsesFormat(id, model.name, body, reqs[0], toolbox, history.keep)
         return reqs, format, spelling
 
-    reqs, format, spelling = await model.offload(exchange.body_bytes + history.size, prepare)
+    reqs, format, spelling = await offloaded(request, prepare)
     return Reply(request, reqs, format, bool(body.stream), spelling)
 
 

@@ -1,9 +1,11 @@
 import hashlib
+import json
 import random
 
 import pytest
 
-from server.limits import MAX_BODY_BYTES
+from server.http import gate
+from server.limits import MAX_BODY_BYTES, MAX_JSON_CONTAINERS
 from server.store import Store, Stored, Turn
 
 
@@ -41,6 +43,22 @@ def test_references_cannot_multiply_a_stored_item_past_the_limit(server):
     server.service.store.put(caller, "resp_a", Stored(b"", Turn(None, [], [bytes(1 << 20)])))
     error = server.post({"input": [{"id": "msg_a_0"}] * 33}).json()["error"]
     assert error["param"] == "input" and f"the limit is {MAX_BODY_BYTES}" in error["message"]
+
+
+def test_references_cannot_multiply_small_values_past_the_limit(server):
+    item = json.dumps({"role": "assistant", "content": "", "unread": [{}] * (MAX_JSON_CONTAINERS // 4)}).encode()
+    server.service.store.put(hashlib.sha256(b"user").digest(), "resp_a", Stored(b"", Turn(None, [], [item])))
+    refused = server.post({"input": [{"id": "msg_a_0"}] * 4})
+    assert refused.status_code == 413 and f"more than {MAX_JSON_CONTAINERS} lists" in refused.text
+
+
+def test_stored_items_take_room_among_the_open_bodies(server, monkeypatch):
+    first = server.respond({"input": [{"role": "user", "content": "Hi", "unread": "a" * 2000}]})
+    body = {"input": "Go on", "previous_response_id": first["id"]}
+    monkeypatch.setattr(gate, "MAX_OPEN_BODY_BYTES", 3000)
+    assert [server.post(body).status_code for _ in range(2)] == [200, 200]  # so the room was given back
+    monkeypatch.setattr(gate, "MAX_OPEN_BODY_BYTES", 2000)
+    assert server.post(body).status_code == 429
 
 
 def test_the_least_recently_used_give_way():
