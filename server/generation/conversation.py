@@ -14,6 +14,8 @@ from server.tools.fields import Offer, Tool, ToolChoice, offer_of
 from server.tools.history import text_of
 
 MAX_MESSAGES = 16384  #: Messages
+# The model chose to call the tool. A refusal would end an agent's work, since its history keeps the result.
+UNSEEN_RESULT = "[The tool gave an image or a file, which this model cannot see.]"
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
@@ -24,6 +26,11 @@ class HistoryItem(Body):
     @cached_property
     def harmless(self) -> frozenset[str]:  # type: ignore[override]
         return frozenset(self.model_extra or ()).difference(self.lacking)
+
+    def required(self, name: str, place: str) -> Any:
+        if (value := getattr(self, name)) is None:
+            raise RequestError(f"{place}.{name}", "is required")
+        return value
 
 
 class ContentPart(HistoryItem):
@@ -36,9 +43,7 @@ class ContentPart(HistoryItem):
     def words(self, place: str) -> str:
         if self.type not in ("text", "refusal"):
             raise RequestError(f"{place}.type", f"{self.type[:64]!r} is not supported")
-        if (text := getattr(self, self.type)) is None:
-            raise RequestError(f"{place}.{self.type}", "is required")
-        return text
+        return self.required(self.type, place)
 
 
 class CalledFunction(HistoryItem):

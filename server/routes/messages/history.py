@@ -1,12 +1,12 @@
 """Anthropic's turns of blocks, and the messages that they stand for."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import groupby
 from typing import Any, Literal
 
 from engine.errors import RequestError
-from server.generation.conversation import MAX_MESSAGES, CalledFunction, HistoryItem, Message, ToolCall
+from server.generation.conversation import MAX_MESSAGES, UNSEEN_RESULT, CalledFunction, HistoryItem, Message, ToolCall
 from server.protocol.body import Items
 
 # Claude Code begins its system prompt with this line. It differs in each request, so no prefix would be found again.
@@ -22,16 +22,20 @@ class Part(HistoryItem):
     type: str
     text: str | None = None
     tool_name: str | None = None
-
-    def required(self, name: str, place: str) -> Any:
-        if (value := getattr(self, name)) is None:
-            raise RequestError(f"{place}.{name}", "is required")
-        return value
+    source: Any = None
 
     def words(self, place: str) -> str:
         if self.type not in ("text", "tool_reference"):  # every tool is in the prompt, so its name is reference enough
             raise RequestError(f"{place}.type", f"{self.type[:64]!r} is not supported")
         return self.required("text" if self.type == "text" else "tool_name", place)
+
+    def in_result(self, place: str) -> str:
+        match self.type, self.source:
+            case "document", {"type": "text", "data": str(text)}:
+                return text
+            case "image" | "document", _:
+                return UNSEEN_RESULT
+        return self.words(place)
 
 
 class Block(Part):
@@ -50,7 +54,7 @@ class Block(Part):
     def result(self, place: str) -> Message:
         if isinstance(self.content, dict):
             raise RequestError(f"{place}.content", "must be a string or a list of blocks")
-        text = "Error: " * bool(self.is_error) + _lines(_texts(self.content, f"{place}.content"))
+        text = "Error: " * bool(self.is_error) + _lines(_texts(self.content, f"{place}.content", Part.in_result))
         return Message(role="tool", content=text, tool_call_id=self.required("tool_use_id", place))
 
 
@@ -65,7 +69,9 @@ class Turn(HistoryItem):
         """Each with its place in the request."""
         if self.content is None and self.role != "system":  # which may only set an effort
             raise RequestError(f"{place}.content", "is required")
-        blocks = [Block(type="text", text=self.content)] if isinstance(self.content, str) else self.content or []
+        # Were a user's empty turn left out, the assistant's before it would be taken for a prefill.
+        content = "" if self.role == "user" and not self.content else self.content
+        blocks = [Block(type="text", text=content)] if isinstance(content, str) else content or []
         for index, block in enumerate(blocks):
             if block.type not in _BLOCK_TYPES[self.role]:
                 problem = f"{block.type[:64]!r} is not supported with the role {self.role}"
@@ -106,10 +112,10 @@ def _messages(role: str, blocks: list[tuple[str, Block]]) -> list[Message]:
     return results if results and not any(texts) else [*results, Message(role="user", content=_lines(texts))]
 
 
-def _texts(content: str | list[Part] | None, place: str) -> list[str]:
+def _texts(content: str | list[Part] | None, place: str, read: Callable[[Part, str], str] = Part.words) -> list[str]:
     if isinstance(content, str):
         return [content]
-    return [part.words(f"{place}[{index}]") for index, part in enumerate(content or ())]
+    return [read(part, f"{place}[{index}]") for index, part in enumerate(content or ())]
 
 
 def _lines(texts: list[str]) -> str:

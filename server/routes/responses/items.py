@@ -7,14 +7,13 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from engine.errors import RequestError
-from server.generation.conversation import CalledFunction, ContentPart, HistoryItem, Message, ToolCall
+from server.generation.conversation import UNSEEN_RESULT, CalledFunction, ContentPart, HistoryItem, Message, ToolCall
 from server.protocol.body import Items
 from server.routes.responses.tools import Declared, Toolbox, full_name
 
 _PACKED = "baton1:"  # begins our `encrypted_content`, and is its format's version
 _TEXT_TYPES = ("input_text", "output_text", "reasoning_text", "summary_text", "text")
 _CALLS = ("function_call", "custom_tool_call", "tool_search_call")
-_UNSEEN = "[The tool gave an image or a file, which this model cannot see.]"
 
 
 class Part(HistoryItem):
@@ -25,10 +24,10 @@ class Part(HistoryItem):
     def words(self, place: str) -> str:
         if self.type not in (*_TEXT_TYPES, "refusal"):
             raise RequestError(f"{place}.type", f"{self.type[:64]!r} is not supported")
-        name = "refusal" if self.type == "refusal" else "text"
-        if (text := getattr(self, name)) is None:
-            raise RequestError(f"{place}.{name}", "is required")
-        return text
+        return self.required("refusal" if self.type == "refusal" else "text", place)
+
+    def in_result(self, place: str) -> str:
+        return UNSEEN_RESULT if self.type in ("input_image", "input_file") else self.words(place)
 
 
 class Item(HistoryItem):
@@ -54,17 +53,11 @@ class Item(HistoryItem):
     def kind(self) -> str:
         return self.type or ("item_reference" if self.id and not self.role else "message")
 
-    def required(self, name: str, place: str) -> Any:
-        if (value := getattr(self, name)) is None:
-            raise RequestError(f"{place}.{name}", "is required")
-        return value
-
     def texts(self, name: str, place: str) -> list[str]:
         if isinstance(value := self.required(name, place), str):
             return [value]
-        # The model chose to call the tool. A refusal would end the agent's work, since its history keeps the result.
-        unseen = ("input_image", "input_file") if name == "output" else ()
-        return [_UNSEEN if it.type in unseen else it.words(f"{place}.{name}[{at}]") for at, it in enumerate(value)]
+        read = Part.in_result if name == "output" else Part.words
+        return [read(part, f"{place}.{name}[{at}]") for at, part in enumerate(value)]
 
     def reasoning(self, place: str) -> str:
         """Clients keep different parts of it."""

@@ -93,9 +93,9 @@ class _Call(OutputItem):
         self._names = {"name": offered.tool.name} | ({"namespace": offered.namespace.name} if offered.namespace else {})
 
     def _arguments(self) -> Fields:
-        """As much as there is of them, if the reply was cut short."""
+        """Nothing unless they are whole: half of a command may be another command."""
         with suppress(ValueError):
-            if isinstance(found := from_json(self.text, allow_inf_nan=False, allow_partial="trailing-strings"), dict):
+            if isinstance(found := from_json(self.text, allow_inf_nan=False), dict):
                 return found
         return {}
 
@@ -126,7 +126,7 @@ class CustomCall(_Call):
         return {"type": "custom_tool_call", "call_id": self._call_id, **self._names, "input": self._input()}
 
     def _input(self) -> str:
-        """If the model wrote other arguments, the tool gets those and can say what is wrong."""
+        """If the model wrote other or broken arguments, the tool gets those and can say what is wrong."""
         return text if isinstance(text := self._arguments().get("input"), str) else self.text
 
 

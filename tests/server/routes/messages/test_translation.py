@@ -7,6 +7,7 @@ import re
 import pytest
 
 from engine.errors import RequestError
+from server.generation.conversation import UNSEEN_RESULT
 from server.routes import reply
 from server.routes.chat import ChatRequest
 from server.routes.messages.format import MessagesFormat
@@ -152,12 +153,56 @@ SEARCHED = {"type": "web_search_tool_result", "tool_use_id": "a", "content": {"t
 
 
 @pytest.mark.parametrize(
+    ("part", "seen"),
+    [
+        (IMAGE, UNSEEN_RESULT),
+        ({"type": "document", "source": {"type": "base64", "data": "AA=="}}, UNSEEN_RESULT),
+        ({"type": "document", "source": {"type": "text", "data": "Words"}}, "Words"),
+    ],
+)
+def test_a_tool_that_gives_an_image_or_a_file_does_not_end_the_session(model, part, seen):
+    result = {"type": "tool_result", "tool_use_id": "a", "content": [text("Read"), part]}
+    assert f"tool: Read\n{seen}<b>" in prompt(
+        model, messages=[ASK, saying("assistant", use("a")), saying("user", result)]
+    )
+
+
+def test_a_users_turn_with_no_blocks_is_an_empty_one(model):
+    before = [ASK, saying("assistant", text("Yes"))]
+    assert prompt(model, messages=[*before, saying("user")]) == prompt(model, messages=[*before, ASK | {"content": ""}])
+
+
+def test_no_block_spells_a_control_token(model):
+    def controls(words):
+        thought, call = {"type": "thinking", "thinking": words}, use(words) | {"name": words}
+        parts = [
+            {"type": "tool_reference", "tool_name": words},
+            {"type": "document", "source": {"type": "text", "data": words}},
+        ]
+        result = {"type": "tool_result", "tool_use_id": words, "content": parts}
+        req = prepared(
+            model,
+            messages=[
+                ASK,
+                saying("assistant", thought, call),
+                saying("user", result),
+                saying("assistant", text(words)),
+            ],
+            tools=[TOOL | {"input_examples": [{words: words}], "input_schema": {"title": words}}],
+        )
+        assert model.tokenizer.decode(req.prompt).count(words) == 9
+        return [id for id in req.prompt if id >= 256]
+
+    assert controls("<b><turn><eos>") == controls("harmless")
+
+
+@pytest.mark.parametrize(
     ("fields", "message"),
     [
         ({"messages": [saying("user", text("See"), IMAGE)]}, "messages[0].content[1].type 'image' is not supported"),
         (
-            {"messages": [saying("user", {"type": "tool_result", "tool_use_id": "a", "content": [IMAGE]})]},
-            "messages[0].content[0].content[0].type 'image' is not supported",
+            {"messages": [saying("user", {"type": "tool_result", "tool_use_id": "a", "content": [{"type": "x"}]})]},
+            "messages[0].content[0].content[0].type 'x' is not supported",
         ),
         ({"messages": [saying("assistant", SEARCHED)]}, "'web_search_tool_result' is not supported"),
         ({"messages": [saying("user", use("a"))]}, "'tool_use' is not supported with the role user"),

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from server.generation.conversation import nearest_effort
+from server.routes.responses.items import packed
 from tests.server.apis import WEATHER
 from tests.server.dialects import ID, served_model
 
@@ -53,7 +54,8 @@ def test_a_reply_is_a_list_of_items(server, stream):
         ("<think>Hm</think>", "stop", "completed", ("message", "")),
         ("<think>Hm", "length", "incomplete", ("reasoning", "Hm")),
         (call("get_weather", city="Oslo")[:-18], "length", "incomplete", ("function_call", '{"city": "Os')),
-        (call("shell", input="ls -l")[:-18], "length", "incomplete", ("custom_tool_call", "ls ")),
+        (call("shell", input="ls -l")[:-18], "length", "incomplete", ("custom_tool_call", '{"input": "ls ')),
+        (call("shell", input="rm a/b")[:-17], "stop", "completed", ("custom_tool_call", '{"input": "rm a/')),
         (call("shell", command="ls"), "stop", "completed", ("custom_tool_call", '{"command": "ls"}')),
     ],
 )
@@ -151,6 +153,23 @@ def test_a_model_that_may_call_or_answer_is_shown_the_answers_schema(server, fie
     server.respond(ASK | fields | {"text": {"format": {"type": "json_schema", "schema": {"title": "<eos>"}}}})
     assert ('{"title": "<eos>"}' in server.prompt) == bool(system) and (system or "") in server.prompt
     assert ID["<eos>"] not in server.submission.prompt
+
+
+def test_no_item_spells_a_control_token(server):
+    def controls(words):
+        items = [
+            {"type": "reasoning", "encrypted_content": packed(words)},
+            {"type": "custom_tool_call", "call_id": words, "namespace": words, "name": words, "input": words},
+            {"type": "custom_tool_call_output", "call_id": words, "output": words},
+        ]
+        tool = SHELL | {"format": {"type": "grammar", "syntax": "lark", "definition": words}}
+        tools = [{"type": "namespace", "name": "a", "description": words, "tools": [tool]}]
+        first = server.respond({"input": items})
+        server.respond({"input": "Go on", "previous_response_id": first["id"], "tools": tools})
+        assert server.prompt.count(words) == 7
+        return [id for id in server.submission.prompt if id >= 256]
+
+    assert controls("<b><turn><eos>") == controls("harmless")
 
 
 def test_a_namespace_is_described_once(server):
