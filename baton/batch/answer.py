@@ -1,4 +1,4 @@
-"""Answers one line by calling its route in this process. A row depends only on its line, its number and the model."""
+"""Answers one line by calling its route in this process. A row depends only on the input, the model and the terms."""
 
 import asyncio
 import logging
@@ -7,7 +7,10 @@ from typing import Any
 import msgspec
 from starlette.types import Message
 
+from baton.batch.input_file import InputFile
+from baton.batch.output_file import Terms
 from baton.launch.offline import wait_for_room
+from engine.errors import LaunchError
 from engine.identity import digest_of
 from server.app import create_app
 from server.http.gate import Gate
@@ -27,25 +30,41 @@ class BadLine(Exception):
 
 
 class Answerer:
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: Service, lines: InputFile, terms: Terms) -> None:
+        self._lines, self._terms = lines, terms
         self._service, self._app = service, Gate(create_app(service), service)
         self._turn = asyncio.Lock()  # those that found no room try again one by one
 
     async def answer(self, line: bytes, index: int, name: str) -> dict[str, Any]:
-        """The fields of its row. Raises Unavailable."""
+        """The fields of its row. Raises Unavailable or LaunchError."""
         custom_id = None
         try:
             request = _decoded(line)
-            custom_id = request.get("custom_id")
+            if type(request.get("custom_id")) not in (str, int):
+                raise BadLine("custom_id is required, and must be a string")
+            custom_id = request["custom_id"]
             url, body = _checked(request)
         except BadLine as error:
-            return {"custom_id": custom_id, "response": None, "error": {"code": "invalid_line", "message": str(error)}}
+            return _refusal(custom_id, "invalid_line", str(error))
+        if (first := self._lines.earlier_with(custom_id, index)) is not None:
+            # Without its id, or it would take the other's place for whoever looks rows up by id.
+            return _refusal(None, "duplicate_custom_id", f"row {first + 1} already has the custom_id {custom_id!r}")
         body = {field: value for field, value in body.items() if field not in _DROPPED}
         if body.get("seed") is None:  # of 52 bits, which a reader that holds numbers as doubles keeps
             body["seed"] = int(digest_of(index, msgspec.json.encode(request, order="sorted"))[:13], 16)
         if url == "/v1/responses":  # no line may depend on whether another has ended
             body["store"] = False
+        variables = {} if body.get("chat_template_kwargs") is None else body["chat_template_kwargs"]
+        if url != "/v1/completions" and self._terms.day != "0" and isinstance(variables, dict):
+            body["chat_template_kwargs"] = variables | {
+                "strftime_now": variables.get("strftime_now") or self._terms.day
+            }
         status, reply = await self._post_patiently(url, msgspec.json.encode(body))
+        if (held := self._service.context_length) < self._terms.context_length and _may_have_met(held, reply):
+            raise LaunchError(
+                f"row {index + 1} needs the context of {self._terms.context_length} tokens that this job began with,"
+                f" but the KV pool holds {held}; run it again with more memory free, or see --max-total-tokens"
+            )
         if status == 200:
             _make_repeatable(reply, _ID_PREFIXES[url], name)
         failure = reply["error"] if status != 200 else None
@@ -84,6 +103,19 @@ class Answerer:
         return sent[0]["status"], msgspec.json.decode(b"".join(each["body"] for each in sent[1:]))
 
 
+def _refusal(custom_id: Any, code: str, message: str) -> dict[str, Any]:
+    return {"custom_id": custom_id, "response": None, "error": {"code": code, "message": message}}
+
+
+def _may_have_met(context_length: int, reply: dict[str, Any]) -> bool:
+    """If not, a longer context would give the same reply. Usage counts all of its choices together."""
+    if error := reply.get("error"):
+        return error["code"] == "context_length_exceeded"
+    reasons = [choice["finish_reason"] for choice in reply.get("choices", ())]
+    is_cut = "length" in reasons or reply.get("status") == "incomplete"
+    return is_cut and reply["usage"]["total_tokens"] >= context_length
+
+
 def _decoded(line: bytes) -> dict[str, Any]:
     if len(line) > MAX_BODY_BYTES:
         raise BadLine(f"the line is longer than the limit of {MAX_BODY_BYTES} bytes")
@@ -100,10 +132,8 @@ def _decoded(line: bytes) -> dict[str, Any]:
 
 
 def _checked(request: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-    url, body = request.get("url"), request.get("body")
-    if type(request.get("custom_id")) not in (str, int):
-        raise BadLine("custom_id is required, and must be a string")
-    if str(request.get("method", "POST")).upper() != "POST":
+    method, url, body = request.get("method", "POST"), request.get("url"), request.get("body")
+    if not isinstance(method, str) or method.upper() != "POST":
         raise BadLine("method must be POST")
     if not isinstance(url, str) or url not in _ID_PREFIXES:
         raise BadLine(f"url must be one of {', '.join(_ID_PREFIXES)}")

@@ -2,6 +2,7 @@
 
 import asyncio
 import sys
+from datetime import UTC, datetime
 from itertools import islice
 
 from msgspec.structs import replace
@@ -9,7 +10,7 @@ from tqdm import tqdm
 
 from baton.batch.answer import Answerer
 from baton.batch.input_file import InputFile
-from baton.batch.output_file import OutputFile
+from baton.batch.output_file import OutputFile, Terms
 from baton.launch.workers import Launch
 from disagg.routing.fleet import Unavailable
 from engine.errors import LaunchError
@@ -22,8 +23,10 @@ _MOST_BYTES = 64 << 20  # in open lines, and in rows that wait for an earlier on
 
 
 async def run_job(lines: InputFile, rows: OutputFile, service: Service, launch: Launch) -> None:
-    rows.begin(_model_digest(service, launch))
-    settings, answerer = service.settings, Answerer(service)
+    terms = rows.begin(_model_digest(service, launch), _terms_found(service))
+    membership = service.fleet.membership
+    membership.context_length, membership.context_is_fixed = min(service.context_length, terms.context_length), True
+    settings, answerer = service.settings, Answerer(service, lines, terms)
     running = settings.schedule.max_running_requests * settings.fleet.decode_workers * settings.parallel.dp_size
     places = min(2 * running, settings.admission.max_queued_requests)
     waiting: dict[int, bytes] = {}
@@ -51,6 +54,12 @@ async def run_job(lines: InputFile, rows: OutputFile, service: Service, launch: 
                     tasks.create_task(answer(index, line))
         except* (Unavailable, LaunchError) as errors:
             raise LaunchError(str(errors.exceptions[0])) from None
+
+
+def _terms_found(service: Service) -> Terms:
+    template = service.model.template
+    asks_date = template and any("strftime_now" in source for source in template.sources)
+    return Terms(service.context_length, f"{datetime.now(UTC):%Y%m%d}" if asks_date else "0")
 
 
 def _model_digest(service: Service, launch: Launch) -> str:

@@ -6,10 +6,11 @@ import pytest
 
 from baton.batch import input_file
 from baton.batch.input_file import InputFile
-from baton.batch.output_file import OutputFile
+from baton.batch.output_file import OutputFile, Terms
 from engine.errors import LaunchError
 
 INPUT, MODEL = "1" * 16, "2" * 16
+TERMS = Terms(256, "20250131")
 TEXT = '{"a":"é\u2028"}\n{"b":1}\n'
 
 
@@ -39,10 +40,10 @@ def test_a_line_past_the_limit_is_one_line_and_is_not_held(tmp_path, monkeypatch
     assert read(tmp_path / "in", b"x" * 1000 + b"\n{}")[0] == [b"x" * 12 + b"\n", b"{}\n"]
 
 
-def finish(path):
+def finish(path, terms=TERMS):
     """Gives how many rows it found."""
     with closing(OutputFile(path, INPUT)) as rows:
-        rows.begin(MODEL)
+        rows.begin(MODEL, terms)
         for index in range(found := rows.count, 3):
             rows.append(rows.row(index, {"custom_id": "é" * 600 * (index == 1), "error": None}))
     return found
@@ -54,7 +55,8 @@ def test_an_output_cut_anywhere_is_finished_to_the_same_file(tmp_path, monkeypat
     whole = path.read_bytes()
     for size in [*range(200), *range(200, len(whole), 97), len(whole) - 1, len(whole)]:
         path.write_bytes(whole[:size])
-        assert finish(path) == whole[:size].count(b"\n") and path.read_bytes() == whole
+        terms = Terms(512, "20250201") if b"\n" in whole[:size] else TERMS  # with a row, the next day is like the first
+        assert finish(path, terms) == whole[:size].count(b"\n") and path.read_bytes() == whole
 
 
 @pytest.mark.parametrize(
@@ -65,7 +67,9 @@ def test_an_output_cut_anywhere_is_finished_to_the_same_file(tmp_path, monkeypat
         (lambda whole: whole.partition(b"\n")[2], "changed at line 1"),
         (lambda whole: whole.replace(b"null}", b"", 1), "changed at line 1"),
         (lambda whole: whole.replace(INPUT.encode(), b"3" * 16), "another input"),
-        (lambda whole: whole.replace(MODEL.encode(), b"3" * 16)[:70], "other weights"),
+        (lambda whole: whole.replace(MODEL.encode(), b"3" * 16)[:80], "other weights"),
+        (lambda whole: whole.replace(b"0131_2", b"0201_2"), "changed at line 3"),
+        (lambda whole: whole.replace(b"req_1_", b"req_2_"), "of this release"),
     ],
 )
 def test_a_file_that_is_not_this_jobs_is_left_alone(change, message, tmp_path):

@@ -34,10 +34,12 @@ BAD = {
     b"[1]": (None, "must be one JSON object"),
     b'{"custom_id": "caf\xe9"}': (None, "not UTF-8"),
     b'{"url": "/v1/completions", "body": {}}': (None, "custom_id is required"),
+    line([["a list"]], TEXT, prompt="a"): (None, "must be a string"),
     line("url", "/update_weights_from_disk"): ("url", "url must be one of"),
     line("field", TEXT, prompt="a", temprature=1): ("field", "did you mean temperature?"),
     line("model", TEXT, prompt="a", model="other"): ("model", "does not exist"),
     line("long", TEXT, prompt="a" * 300): ("long", "context length is 256"),
+    line("r3", TEXT, prompt="a"): (None, "row 4 already has the custom_id 'r3'"),
     line("grammar", TEXT, prompt="a", regex="("): ("grammar", "regex"),
 }
 LINES = [*map(good_line, range(10)), *BAD, *map(good_line, range(10, 400))]
@@ -76,7 +78,7 @@ def test_a_bad_line_gets_an_error_row_and_the_rest_go_on(files):
 def test_rows_have_the_bits_of_http(tiny, files):
     seeds = []
     with Fleet(tiny, *FLAGS, "--prefill-workers", 0) as fleet:
-        for given, row in list(zip(LINES, rows_of(files[1]), strict=True))[19:43]:
+        for given, row in list(zip(LINES, rows_of(files[1]), strict=True))[21:45]:
             request, reply = json.loads(given), row["response"]["body"]
             over_http = fleet.post(request["url"], {"seed": reply["seed"]} | request["body"] | {"stream": False})
             assert reply["choices"] == over_http.json()["choices"]
@@ -104,6 +106,41 @@ def test_killed_and_run_again_on_another_fleet_it_gives_the_same_file(tiny, file
         assert job.process.wait(LAUNCH_SECONDS) == 0
         assert job.log().count("': 200 in ") == missing
     assert target.read_bytes() == whole.read_bytes()
+
+
+def test_a_later_run_keeps_the_date_and_the_context_of_the_first(tiny, tmp_path):
+    source, target, template = tmp_path / "in", tmp_path / "out", tmp_path / "dated.jinja"
+    template.write_text("{{ strftime_now('%F') }} {{ messages[0].content }}")
+    chat = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 8, "seed": 1}
+    then = {"chat_template_kwargs": {"strftime_now": "2025-01-31"}}
+    response = {"input": "a", "max_output_tokens": 20, "seed": 1}
+    lines = [
+        line("first", TEXT, prompt="a", max_tokens=1),
+        *(line("chat", CHAT, **chat), line("chat then", CHAT, **chat, **then)),
+        *(line("response", "/v1/responses", **response), line("response then", "/v1/responses", **response, **then)),
+        line("fills the context", TEXT, prompt="a", max_tokens=1000, ignore_eos=True),
+    ]
+    source.write_bytes(b"\n".join(lines))
+
+    def run(pool):
+        flags = "--chat-template", template, "--max-total-tokens", pool, "--max-queued-requests", 1, "--threads", 1
+        with Command("run-batch", tiny, "-i", source, "-o", target, "--prefill-workers", 0, *flags) as job:
+            return job.process.wait(LAUNCH_SECONDS), job.log()
+
+    def said(row):
+        body = row["response"]["body"]
+        return body["choices"] if "choices" in body else body["output"][0]["content"]
+
+    assert run(128)[0] == 0
+    first = rows_of(target)
+    assert said(first[1]) != said(first[2]) and said(first[3]) != said(first[4])
+    *_, context, today, _ = first[0]["id"].split("_")
+    target.write_bytes(target.read_bytes().splitlines(keepends=True)[0].replace(today.encode(), b"20250131"))
+    code, log = run(64)  # it goes on until the smaller pool would show
+    assert code == 1 and f"row 6 needs the context of {context} tokens" in log and len(rows_of(target)) == 5
+    assert run(256)[0] == 0
+    assert list(map(said, rows_of(target))) == [said(first[index]) for index in (0, 2, 2, 4, 4, 5)]
+    assert first[5]["response"]["body"]["usage"]["total_tokens"] == int(context) <= 128
 
 
 def test_the_output_of_another_model_or_input_is_left_alone(tiny, files, tmp_path):
