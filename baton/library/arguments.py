@@ -14,10 +14,13 @@ Tensors = Iterable[tuple[str, Any]] | Mapping[str, Any]
 
 
 def flags_of(settings: Mapping[str, Any]) -> list[str]:
-    texts = {
-        name: ",".join(map(str, each)) if isinstance(each, list | tuple) else each for name, each in settings.items()
-    }
-    return [f"--{name.replace('_', '-')}={text}" for name, text in texts.items() if text is not None]
+    return [f"--{name.replace('_', '-')}={_text(value)}" for name, value in settings.items() if value is not None]
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, Mapping):  # such as vLLM's `speculative_config`
+        return json.dumps(dict(value), default=str)
+    return ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
 
 
 def prompts_of(prompts: Any) -> tuple[list[Any], bool]:

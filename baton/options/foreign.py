@@ -80,7 +80,16 @@ def _speculation(source: str, text: str) -> Values:
     values = {
         name: _OWN[name].parse(str(config[key]), f"{source}'s {key}") for key, name in names.items() if config.get(key)
     }
-    return values | _method(source, str(config.get("method")))
+    method, model = config.get("method"), str(config.get("model") or "").lower()
+    if model and not method:  # vLLM goes by the draft model's name too
+        method = next((each for each in ("eagle3", "eagle", "dflash") if each in model), "draft_model")
+    return values | _method(source, str(method))
+
+
+def _policy(source: str, text: str) -> Values:
+    if (policy := text.strip().lower()) not in ("fcfs", "priority"):
+        raise LaunchError(f"{source} must be fcfs or priority")
+    return {"priority_head_start": 0} if policy == "fcfs" else {}
 
 
 ROWS: tuple[Translated | Ignored | Refused, ...] = (
@@ -96,11 +105,11 @@ ROWS: tuple[Translated | Ignored | Refused, ...] = (
     ),
     Translated("speculative-config", "its method, model and num_speculative_tokens set the drafter", _speculation),
     Translated("spec-method", "--speculative-algorithm, by vLLM's names", _method),
+    Translated("scheduling-policy", "fcfs is --priority-head-start 0, and priority is the default", _policy),
     Ignored(
         "enable-auto-tool-choice enable-reasoning enable-chunked-prefill enable-mixed-chunk async-scheduling"
         " enable-deterministic-inference enable-cache-report enable-prompt-tokens-details enable-request-id-headers"
-        " enable-tokenizer-info-endpoint enable-server-load-tracking schedule-low-priority-values-first"
-        " scheduling-policy",
+        " enable-tokenizer-info-endpoint enable-server-load-tracking schedule-low-priority-values-first",
         "it is always on",
     ),
     Ignored(
@@ -154,6 +163,7 @@ ROWS: tuple[Translated | Ignored | Refused, ...] = (
     Refused("tool-server", "the client runs its tools"),
     Refused("allow-auto-truncate", "a prompt is never cut; shorten it in the client"),
     Refused("logprobs-mode", "logprobs are the model's own; see return_sampling_mask", ("raw_logprobs",)),
+    Refused("max-logprobs", "the most for one token is fixed, and --max-reply-logprobs bounds a whole reply"),
     Refused("enable-lora lora-modules lora-paths", "merge the adapter into the checkpoint"),
     Refused("task runner is-embedding", "only generation is served", ("auto", "generate")),
     Refused("enable-sleep-mode enable-memory-saver", "a worker keeps its memory; give the trainer other GPUs"),
@@ -174,6 +184,7 @@ OPTIONS = [_option(name, row) for row in ROWS for name in row.names.split()]
 
 
 _FLAGS = {f"--{name}" for row in ROWS for name in row.names.split()}
+_IGNORED_FLAGS = {f"--{name}" for row in ROWS if isinstance(row, Ignored) for name in row.names.split()}
 
 
 def respelled(arguments: list[str]) -> list[str]:
@@ -188,6 +199,8 @@ def respelled(arguments: list[str]) -> list[str]:
 def _long(word: str) -> str:
     if found := _DOTTED_FLAG.match(word):
         return "--spec-" + re.split("[-_]", found[1])[-1] + word[found.end() :]
+    if (found := re.match(r"(--[\w-]+)\.[\w.-]+", word)) and found[1].replace("_", "-") in _IGNORED_FLAGS:
+        return found[1] + word[found.end() :]  # one key of its JSON
     return "-" + word if _SHORT_FLAG.match(word) else word
 
 

@@ -65,7 +65,8 @@ class Option:
             if word and (self.kind is not float or math.isfinite(kind(word))):
                 return kind(word)
         expected, shown = _EXPECTED.get(self.kind, f"one of {', '.join(self.choices)}"), first_word(text)
-        raise LaunchError(f"{source} must be {expected}, got {shown!r}" + " and more" * (shown != word))
+        problem = f"{source} must be {expected}, got {shown!r}" + " and more" * (shown != word)
+        raise LaunchError(problem + "; a quantized checkpoint needs no flag" * (self.name == "quantization"))
 
 
 def checked_key(text: str, source: str) -> str:

@@ -5,6 +5,7 @@ import shlex
 import pytest
 
 from baton.cli import router, serve, worker
+from baton.library.arguments import flags_of
 from baton.options.foreign import OPTIONS
 from baton.options.option import SETTINGS, by_name
 from engine.errors import LaunchError
@@ -64,6 +65,16 @@ LINES = [
         " --cudagraph-capture-sizes 1 2 4",
         {},
     ),
+    ("Qwen/Qwen3-8B --scheduling-policy fcfs", {"priority_head_start": 0}),
+    ("Qwen/Qwen3-8B --scheduling-policy priority --limit-mm-per-prompt.image 0 --limit_mm_per_prompt.video=0", {}),
+    (
+        """Qwen/Qwen3-8B --speculative-config '{"model": "Qwen/Qwen3-0.6B"}'""",
+        {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": "Qwen/Qwen3-0.6B"},
+    ),
+    (
+        """Qwen/Qwen3-8B --speculative-config '{"model": "a/Qwen3-8B-EAGLE3"}'""",
+        {"speculative_algorithm": "EAGLE3", "speculative_draft_model_path": "a/Qwen3-8B-EAGLE3"},
+    ),
 ]
 
 
@@ -85,6 +96,9 @@ def test_a_usual_launch_line_sets_what_it_means(line, expected):
     ("line", "message"),
     [
         ("m --kv-cache-dtype fp8", "--kv-cache-dtype is not supported, except as auto: KV has the format of --dtype"),
+        ("m --quantization awq_marlin", "a quantized checkpoint needs no flag"),
+        ("m --scheduling-policy lifo", "fcfs or priority"),
+        ("m --default-chat-template-kwargs.enable_thinking false", "unknown flag"),
         ("m -pp 2", "use --tp-size"),
         ("m --revision v2", "serve its folder"),
         ("""m --rope-scaling '{"rope_type":"yarn","factor":4.0}'""", "edit config.json"),
@@ -106,6 +120,11 @@ def test_what_would_change_a_reply_is_refused_with_what_to_use(line, message):
     with pytest.raises(LaunchError, match=message) as refusal:
         parse(line)
     assert "s3cret" not in str(refusal.value)
+
+
+def test_the_library_takes_a_dict_where_a_flag_takes_json():
+    flags = flags_of({"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}, "hf_overrides": {}})
+    assert serve.parse(flags, {}) == Settings.of(speculative_algorithm="NGRAM", speculative_num_steps=2)
 
 
 def test_ignored_flags_are_named_once_and_have_no_variables(capsys):
