@@ -28,6 +28,11 @@ class Clients:
         rng = self._rng
         self._submit(rng.choice(self._stems)[: rng.randint(0, 28)] + rng.choices(range(VOCAB), k=rng.choice((1, 1, 6))))
 
+    def stream(self) -> Reply:
+        """A request whose reply fills the context."""
+        self._add(self._stems[0][: self._rng.randint(1, 12)], SamplingParams(max_new_tokens=None, seed=0))
+        return self.replies[-1]
+
     def follow_up(self) -> None:
         """Its prompt covers pages that a reply filled."""
         earlier = self._rng.choice(self.replies[-4:]) if self.replies else None
@@ -62,9 +67,12 @@ class Clients:
             score_from=rng.randint(1, len(prompt)) if rng.random() < 0.15 else None,
             grammar=_GRAMMAR if rng.random() < 0.15 else None,
         )
+        self._add(prompt, params, salt)
+
+    def _add(self, prompt: list[int], params: SamplingParams, salt: str | None = None) -> None:
         reply = Reply(f"r{len(self.replies)}", prompt, params, CONTEXT)
         self.replies.append(reply)
-        self._salts[reply] = salt or rng.choice(("", "", "", "tenant"))
+        self._salts[reply] = salt or self._rng.choice(("", "", "", "tenant"))
         self._send(reply)
 
     def _send(self, reply: Reply) -> None:

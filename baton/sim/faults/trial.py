@@ -52,7 +52,7 @@ class Trial:
         noises: tuple[Noise, ...] = ("lost", "late", "repeated")
         return {
             **{f"pause: {mode}": partial(self.calls.pause, mode) for mode in modes},
-            **{f"train: {mode}": partial(self.calls.train, mode) for mode in modes[1:]},
+            **{f"train: {mode}": partial(self._train_under_a_stream, mode) for mode in modes[1:]},
             **{kind: partial(self._messages.noise, kind) for kind in noises},
             "abort": self.clients.abort,
             "flush": self.calls.flush,
@@ -67,7 +67,7 @@ class Trial:
             "restart the router": self._processes.restart_router,
             "restart everything": self._update_and_restart,
             "move the router": self._processes.move_router,
-            "fill the disk": self.calls.fill_disk,
+            "fill the disk": self._fill_disk,
             "buckets": self._trainers.send_steps,
             "pause and die": self._trainers.pause_and_die,
         }
@@ -86,6 +86,20 @@ class Trial:
         self.seen.update({name: 1 for name, value in self.cluster.counters().items() if value})
         kind = KINDS[self.cluster.layout.seed % len(KINDS)]
         self.seen.update([f"{kind}: {name}" for name in _CACHE_EVENTS if self.seen[name]])
+
+    def _train_under_a_stream(self, mode: PauseMode) -> None:
+        """Chance seldom puts an update between two tokens of a request."""
+        self.calls.resume()
+        reply = self.clients.stream()
+        self.clients.request()
+        self._clock.run(lambda: reply.tokens, self._clock.now + 2)
+        if self.cluster.router.is_up:
+            self.calls.train(mode)
+
+    def _fill_disk(self) -> None:
+        """Only a call that has something to save will notice."""
+        self.calls.fill_disk()
+        self._stage.rng.choice((self.calls.update, partial(self.calls.pause, "retract"), self.clients.request))()
 
     def _update_and_restart(self) -> None:
         """The restart may come in any phase of the update, or after it."""

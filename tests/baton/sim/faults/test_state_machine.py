@@ -48,10 +48,6 @@ class Machine(RuleBasedStateMachine):
 
     @rule(steps=STEPS)
     def train_under_a_stream(self, steps):
-        """Chance seldom puts an update between two tokens of a request."""
-        cluster = self.trial.cluster
-        self.resume(0), self.submit(2, 0)
-        cluster.clock.run(lambda: any(each.tokens for each in cluster.fleet.records.values()), cluster.clock.now + 2)
         self.call("train: in_place", steps)
 
     @precondition(lambda self: self.losses < 3)
