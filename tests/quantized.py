@@ -41,6 +41,17 @@ def fp8(shape, block, key="weight_scale", dtype=torch.float32):
     return stored, codes.float() * each
 
 
+def modelopt_blocks(shape):
+    stored, values = fp8(shape, (128, 128))
+    return stored | {"weight_scale": stored["weight_scale"][:, None, :, None]}, values
+
+
+def mxfp8(shape):
+    codes, exponents = fp8(shape, (0, 0))[0]["weight"], torch.randint(116, 119, (shape[0], shape[1] // 32))
+    values = codes.float() * (2.0 ** (exponents - 127)).repeat_interleave(32, -1)
+    return {"weight": codes, "weight_scale": exponents.byte()}, values
+
+
 def integers(shape, bits, group, dtype, symmetric, act_order=False):
     """Unsigned codes, zero points, scales, each input's group, and the values."""
     middle, group = 1 << bits - 1, group or shape[1]
@@ -101,6 +112,10 @@ def compressed(format, num_bits, type, strategy, **weights):
 _FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "fmt": "e4m3", "modules_to_not_convert": [SKIPPED]}
 _GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32}
 _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+_BY_LAYER = {
+    "model.layers.0.self_attn.q_proj": {"quant_algo": "FP8"},
+    "model.layers.0.mlp.experts": {"quant_algo": "NVFP4", "group_size": 16},
+}
 # A class with its own keys or one of FAMILIES, a quantization_config, and what makes a matrix.
 LAYOUTS = {
     "fp8 blocks": (
@@ -133,6 +148,19 @@ LAYOUTS = {
         {"quant_method": "modelopt", "quant_algo": "NVFP4"},
         partial(nvfp4, modelopt=True),
     ),
+    "nvfp4 and fp8 modelopt": (
+        ("Qwen3Moe", _EXPERTS),
+        {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION", "quantized_layers": _BY_LAYER},
+        lambda shape: nvfp4(shape, modelopt=True) if 64 in shape else fp8(shape, (0, 0)),
+    ),
+    "fp8 modelopt": (("Llama", {}), {"quant_method": "modelopt", "quant_algo": "FP8"}, partial(fp8, block=(0, 0))),
+    "fp8 modelopt blocks": (("Llama", {}), {"quant_algo": "fp8_pb_wo"}, modelopt_blocks),
+    "fp8 fbgemm": (
+        ("Llama", {}),
+        {"quant_method": "fbgemm_fp8", "activation_scale_ub": 1200.0},
+        partial(fp8, block=(1, 0)),
+    ),
+    "mxfp8": (("Llama", {}), compressed("mxfp8-quantized", 8, "float", "group", group_size=32), mxfp8),
     "mxfp4": (("Llama", {}), compressed("mxfp4-pack-quantized", 4, "float", "group", group_size=32), mxfp4),
     "mxfp4 gpt-oss": (("gpt-oss", None), {"quant_method": "mxfp4"}, mxfp4),
     "awq": (

@@ -71,8 +71,11 @@ _LOOKALIKES = {"granite": "GraniteForCausalLM", "olmo3": "Olmo3ForCausalLM", "sm
 
 def load_config(folder: Path) -> ModelSpec:
     raw = read_json(folder / "config.json")
-    if not raw.get("quantization_config"):  # ModelOpt used to write only a file of its own
-        raw["quantization_config"] = read_optional_json(folder / "hf_quant_config.json").get("quantization")
+    raw["quantization_config"] = (
+        raw.get("quantization_config")
+        or raw.get("compression_config")  # compressed-tensors' first name for it
+        or read_optional_json(folder / "hf_quant_config.json").get("quantization")  # ModelOpt's first place
+    )
     kind, task = str(raw.get("model_type", "")), "ForConditionalGeneration" if raw.get("text_config") else "ForCausalLM"
     guess = kind.removesuffix("_text").title().replace("_", "") + task
     named = raw.get("architectures") or [

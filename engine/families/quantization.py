@@ -19,6 +19,8 @@ _MODELOPT = {
     "FP8": Kind("fp8"),
     "FP8_PER_CHANNEL_PER_TOKEN": Kind("fp8", 1),
     "FP8_PB_WO": Kind("fp8", 128, 128),
+    "FP8_BLOCK_SCALES": Kind("fp8", 128, 128),
+    "MXFP8": Kind("fp8", 1, 32),
     "NVFP4": Kind("fp4", 1, 16),
     "W4A16_NVFP4": Kind("fp4", 1, 16),
 }
@@ -28,7 +30,8 @@ def read_scheme(raw: dict[str, Any]) -> Scheme | None:
     if not raw:
         return None
     keys = Keys(raw)
-    keys.default(quant_method="modelopt" if "quant_algo" in raw else None)
+    if "quant_algo" in raw and str(keys.get("quant_method", "modelopt")).startswith("modelopt"):
+        keys.raw["quant_method"] = "modelopt"  # it may be missing, or have SGLang's ending for the algorithm
     try:
         method = _one_of(keys, "quant_method", *_METHODS)
         lists = [keys.get(key) for key in ("modules_to_not_convert", "ignored_layers", "ignore", "exclude_modules")]
@@ -82,6 +85,16 @@ def _gptq_format(keys: Keys) -> str:
 def _gptq_rules(keys: Keys) -> list[Keys]:
     """The settings for most layers, and those for the exceptions."""
     return [keys, *(Keys(keys.raw | each) for each in keys.object("dynamic").values() if isinstance(each, dict))]
+
+
+def _modelopt(keys: Keys) -> list[Kind]:
+    layers, kinds = Keys(keys.object("quantized_layers")), set()
+    is_mixed = keys.get("quant_algo") == "MIXED_PRECISION" and layers.raw
+    for each in [Keys(layers.object(name)) for name in layers.raw] if is_mixed else [keys]:
+        if isinstance(algorithm := each.get("quant_algo"), str):
+            each.raw["quant_algo"] = algorithm.upper()
+        kinds.add(_MODELOPT[_one_of(each, "quant_algo", *_MODELOPT)])
+    return sorted(kinds)  # estimates go by the first, and the bulk of a mixed model has the fewest bits
 
 
 def _compressed_tensors(keys: Keys) -> list[Kind]:
@@ -139,6 +152,6 @@ _METHODS: dict[str, Callable[[Keys], list[Kind]]] = {
     "fbgemm_fp8": lambda keys: [Kind("fp8", 1)],
     "fp8": _fp8,
     "gptq": _gptq,
-    "modelopt": lambda keys: [_MODELOPT[_one_of(keys, "quant_algo", *_MODELOPT)]],
+    "modelopt": _modelopt,
     "mxfp4": lambda keys: [Kind("fp4", 1, 32)],
 }

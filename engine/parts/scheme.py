@@ -37,6 +37,10 @@ class Kind(NamedTuple):
     inputs: int = 0
     symmetric: bool = True
 
+    @property
+    def bits(self) -> int:
+        return int(self.codes[-1])
+
     def __str__(self) -> str:
         zeros = "" if self.symmetric else " with zero points"
         return f"{self.codes}{zeros} in blocks of {self.rows or 'all'} by {self.inputs or 'all'}"
@@ -72,9 +76,9 @@ class Scheme:
         return bool(_FOR_ACTIVATIONS.fullmatch(stored))
 
     def likely_format(self, weight: Weight) -> Format | None:
-        """Going by the config alone."""
+        """Going by the config alone. An entry names whole parts of a path: "gate" is a router, not gate_proj."""
         module, kind = weight.tensors[0][0].removesuffix(".weight"), self.kinds[0]
-        is_listed = any(each in module or fnmatchcase(module, each) for each in map(_as_glob, self.skipped))
+        is_listed = any(fnmatchcase(f".{module}.", f"*.{_as_glob(each)}.*") for each in self.skipped)
         if weight.is_sensitive or is_listed or (self.method == "mxfp4" and not weight.expert):
             return None
         return kind.format(weight.inputs, wide=kind.codes != "fp4" and self.method != "compressed-tensors")
@@ -95,5 +99,5 @@ def place_of(stored: str, naming: Naming, scheme: Scheme | None, has: Callable[[
 def _as_glob(entry: str) -> str:
     """Near enough for the regular expressions that are in use, and no config can make it slow."""
     if not entry.startswith("re:"):
-        return entry
+        return entry.strip(".")
     return (entry[3:] + ".*").replace("$.*", "").replace(".*", "*").replace("\\", "").lstrip("^")

@@ -24,11 +24,10 @@ TEMPLATE_FILES = {  # and their templates' names
     "additional_chat_templates/default.jinja": "default",
     "additional_chat_templates/tool_use.jinja": "tool_use",
 }
-_DRAFT_FILES = ["config.json", "tokenizer.json", _INDEX]
+_DRAFT_FILES = ["config.json", "hf_quant_config.json", "tokenizer.json", _INDEX]
 _SMALL_FILES = [
     *_DRAFT_FILES,
     "generation_config.json",
-    "hf_quant_config.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",

@@ -47,7 +47,8 @@ class Layout:
     def find(cls, scheme: Scheme, shape: Shape, headers: Mapping[str, Header], where: object) -> "Layout":
         """Raises LaunchError unless the tensors are those of a kind that the config declares."""
         layouts = [cls(scheme, kind, shape, headers, where) for kind in scheme.kinds]
-        nearest = min(layouts, key=lambda each: len(each._problems()))
+        # Of two that fit, the one with zero points or more bits holds whatever the other does.
+        nearest = min(layouts, key=lambda each: (len(each._problems()), each.kind.symmetric, -each.kind.bits))
         if problems := nearest._problems():
             raise LaunchError(f"{where} does not match its quantization_config: {problems[0]}")
         return nearest
@@ -93,7 +94,7 @@ class Layout:
     def _expected(self) -> dict[str, _Expected]:
         kind, method, (*experts, outputs, inputs) = self.kind, self.scheme.method, self.shape
         rows, groups = -(-outputs // (kind.rows or outputs)), -(-inputs // (kind.inputs or inputs))
-        per_word, codes = 32 // int(kind.codes[-1]), self.headers.get(CODES)
+        per_word, codes = 32 // kind.bits, self.headers.get(CODES)
 
         def of(dtypes: tuple[torch.dtype, ...], *shape: int, optional: bool = False) -> _Expected:
             return _Expected((*experts, *shape), dtypes, optional)
@@ -133,7 +134,7 @@ class Layout:
                 continue
             if header.dtype not in dtypes:
                 problems.append(f"{header.name} is {header.dtype}; expected {dtypes[0]}")
-            if [size for size in header.shape if size != 1] != [size for size in shape if size != 1]:
+            if _essential(header.shape) != _essential(shape):
                 problems.append(f"{header.name} has shape {list(header.shape)}; expected {list(shape)}")
         return problems
 
@@ -192,6 +193,12 @@ class Layout:
 
     def _refuse(self, role: str, problem: str) -> NoReturn:
         raise LaunchError(f"{self.headers[role].name} in {self.where} {problem}")
+
+
+def _essential(shape: Shape) -> Shape:
+    """Without the ones that tools add. A leading one stays: a row of blocks' scales is not a column of channels'."""
+    shape = shape[::2] if len(shape) == 4 and shape[1::2] == (1, 1) else shape  # ModelOpt's blocks
+    return _essential(shape[:-1]) if shape[-1:] == (1,) else shape
 
 
 def _bytes(tensor: Tensor) -> Tensor:

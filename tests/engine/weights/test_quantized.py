@@ -12,8 +12,10 @@ from safetensors.torch import load_file
 from engine.errors import LaunchError
 from engine.families.config import load_config
 from engine.families.quantization import read_scheme
+from engine.parts.part import weight
 from engine.request import SamplingParams
 from engine.weights.checkpoint import Checkpoint
+from engine.weights.layouts import Header, Layout
 from engine.weights.tensors import ModelTensors
 from tests.checkpoints import edit_config
 from tests.disagg.weights.trainer import Remote
@@ -22,7 +24,7 @@ from tests.engine.spec.test_nextn import glm, lone  # noqa: F401
 from tests.engines import generate, mixed_jobs, replies_of, running
 from tests.fleet import Fleet
 from tests.heads import drafter_settings, tiny_target
-from tests.quantized import E4M3, LAYOUTS, SKIPPED, compressed, quantize, save_tensors, write_quantized
+from tests.quantized import E4M3, LAYOUTS, SKIPPED, compressed, fp8, quantize, save_tensors, write_quantized
 from tests.served import ALL_REMOTE, as_flags, assert_same_bits, served
 
 JOBS = mixed_jobs(count=6, new_tokens=10)
@@ -126,8 +128,8 @@ def test_floats_in_an_update_are_rounded_to_the_served_formats(written, layout):
     new = written(layout, seed=1)[1]
     with running(written(layout)[0], device="reference") as engine, running(new, device="reference") as exact:
         update(engine, new)
-        for weight, matrix in engine.weights.loader.matrices.items():
-            expected = exact.weights.loader.matrices[weight].data
+        for each, matrix in engine.weights.loader.matrices.items():
+            expected = exact.weights.loader.matrices[each].data
             error = (matrix.data - expected).norm() / expected.norm()
             assert 0 < error < (0.14 if matrix.format.bits == 4 else 0.04) if matrix.format else error == 0
 
@@ -218,6 +220,52 @@ def test_modelopts_own_file_is_read(written, tmp_path):
     folder = edit_config(shutil.copytree(written("nvfp4 modelopt")[0], tmp_path / "old"), quantization_config=...)
     (folder / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4", "group_size": 16}}')
     assert load_config(folder).quantization == load_config(written("nvfp4 modelopt")[0]).quantization
+    assert load_config(folder).quantization == read_scheme({"quant_method": "modelopt_fp4", "quant_algo": "NVFP4"})
+
+
+def test_compressed_tensors_first_key_is_read(written, tmp_path):
+    folder = shutil.copytree(written("w8a8")[0], tmp_path / "old")
+    edit_config(folder, quantization_config=..., compression_config=LAYOUTS["w8a8"][1])
+    assert load_config(folder).quantization == read_scheme(LAYOUTS["w8a8"][1])
+
+
+def values_of(config, shape, **tensors):
+    headers = {role: Header(role, tuple(each.shape), each.dtype) for role, each in tensors.items()}
+    return Layout.find(read_scheme(config), shape, headers, "here").read(tensors).values()
+
+
+def test_a_row_of_blocks_is_not_taken_for_as_many_channels():
+    shape, unsized = (32, 4096), {"quant_method": "fp8"}  # as in a hybrid's gates: 32 scales either way
+    for block in (128, 128), (1, 0):
+        stored, values = fp8(shape, block)
+        tensors = {"codes": stored["weight"], "scales": stored["weight_scale"]}
+        assert torch.equal(values_of(unsized, shape, **tensors), values)
+    with pytest.raises(LaunchError, match=re.escape("has shape [32, 1]; expected [1, 32]")):
+        values_of(unsized | {"weight_block_size": [128, 128]}, shape, **tensors)
+
+
+@pytest.mark.parametrize("first", [{"num_bits": 4, "symmetric": False}, {"num_bits": 8}])
+def test_a_matrix_may_be_of_a_later_group_whose_tensors_look_like_the_firsts(first):
+    config = compressed("int-quantized", type="int", strategy="channel", **first)
+    config["config_groups"]["group_1"] = {"weights": {"num_bits": 8, "strategy": "channel", "symmetric": False}}
+    codes, zeros = torch.arange(-64, 64, dtype=torch.int8).view(4, 32), torch.full((4, 1), 3, dtype=torch.int8)
+    assert torch.equal(values_of(config, (4, 32), codes=codes, scales=torch.ones(4, 1), zeros=zeros), codes - 3.0)
+
+
+@pytest.mark.parametrize(
+    ("entry", "listed", "other"),
+    [
+        ("gate", "mlp.gate", "mlp.experts.0.gate_proj"),
+        ("model.layers.1", "mlp.up_proj", None),
+        ("model.layers.1.", "mlp.up_proj", None),
+        ("model.layers.*.self_attn", "self_attn.q_proj", "mlp.up_proj"),
+        ("re:.*shared_experts.*", "mlp.shared_experts.up_proj", "mlp.experts.0.up_proj"),
+    ],
+)
+def test_an_estimate_leaves_out_only_the_listed_modules(entry, listed, other):
+    scheme = read_scheme({"quant_method": "fp8", "modules_to_not_convert": [entry]})
+    assert not scheme.likely_format(weight(f"model.layers.1.{listed}.weight", 32, 32, axis="mlp"))
+    assert scheme.likely_format(weight(f"model.layers.10.{other or listed}.weight", 32, 32, axis="mlp"))
 
 
 def spoiled(key, value):
@@ -301,6 +349,8 @@ _W4 = compressed("pack-quantized", 4, "int", "group", group_size=128)
         ({"quant_method": "gptq", "bits": 4, "dynamic": {"+:.*": {"bits": 2}}}, "bits"),
         ({"quant_method": "gptq", "bits": 4, "rotation": "hadamard"}, "rotation"),
         ({"quant_algo": "W4A8_AWQ"}, "quant_algo"),
+        ({"quant_algo": "MIXED_PRECISION"}, "quant_algo"),
+        ({"quant_algo": "MIXED_PRECISION", "quantized_layers": {"lm_head": {"quant_algo": "INT8_SQ"}}}, "quant_algo"),
         (_W4 | {"format": "marlin-24"}, "format"),
         (_W4 | {"transform_config": {"config_groups": {}}}, "transform_config"),
         (_W4 | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparsity_config"),
