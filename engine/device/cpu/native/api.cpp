@@ -1,6 +1,9 @@
 // Everything that Python calls. library.py declares the same functions.
 #include <memory>
 #include <system_error>
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
 
 #include "kernels/panels.h"
 #include "kernels/tables.h"
@@ -20,7 +23,9 @@ struct Runtime {
 // Null if this CPU cannot run the tier.
 const Kernel* tier_kernels(const std::string& tier) {
 #if defined(__x86_64__)
-    const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+    unsigned eax, ebx, ecx, edx;  // Clang 14's builtin does not know F16C, which a hypervisor can hide
+    const bool has_f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
+    const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && has_f16c;
     const bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                             __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
     if (tier == "avx512_bf16" && has_avx512 && __builtin_cpu_supports("avx512bf16")) return avx512_bf16::kKernels;
