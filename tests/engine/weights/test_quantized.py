@@ -362,3 +362,24 @@ _W4 = compressed("pack-quantized", 4, "int", "group", group_size=128)
 def test_what_would_change_the_values_is_refused_by_name(config, key):
     with pytest.raises(LaunchError, match=f"quantization_config (has|needs) {key} "):
         read_scheme(config)
+
+
+_BLOCKS = {"quant_method": "fp8", "activation_scheme": "dynamic", "fmt": "e4m3", "weight_block_size": [128, 128]}
+_UNUSED = {"kv_cache_scheme": None, "sparsity_config": {}, "transform_config": {}, "quantization_status": "compressed"}
+_UNSET = {"block_structure": None, "dynamic": False, "scale_dtype": None, "zp_dtype": None, "symmetric": True}
+
+
+@pytest.mark.parametrize(
+    ("config", "kinds"),
+    [
+        (_BLOCKS | {"scale_fmt": "ue8m0"}, [("fp8", 128, 128, True)]),  # DeepSeek-V3.2
+        (_BLOCKS | {"fmt": "float8_e4m3fn"}, [("fp8", 128, 128, True)]),  # MiniMax-M2
+        (  # RedHatAI's W4A16
+            compressed("pack-quantized", 4, "int", "group", group_size=128, actorder="static", **_UNSET) | _UNUSED,
+            [("int4", 1, 128, True)],
+        ),
+        (LAYOUTS["nvfp4 and fp8 modelopt"][1], [("fp4", 1, 16, True), ("fp8", 0, 0, True)]),
+    ],
+)
+def test_published_spellings_mean_what_their_tools_mean(config, kinds):
+    assert list(read_scheme(config).kinds) == kinds
