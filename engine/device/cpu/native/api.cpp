@@ -28,7 +28,9 @@ const Kernel* tier_kernels(const std::string& tier) {
     const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && has_f16c;
     const bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                             __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-    if (tier == "avx512_bf16" && has_avx512 && __builtin_cpu_supports("avx512bf16")) return avx512_bf16::kKernels;
+    static const bool has_bf16 =
+        has_avx512 && __builtin_cpu_supports("avx512bf16") && avx512_bf16::adds_pairs_as_defined();
+    if (tier == "avx512_bf16" && has_bf16) return avx512_bf16::kKernels;
     if (tier == "avx512" && has_avx512) return avx512::kKernels;
     if (tier == "avx2" && has_avx2) return avx2::kKernels;
 #endif

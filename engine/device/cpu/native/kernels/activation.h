@@ -8,9 +8,8 @@ namespace baton::BATON_TIER {
 INLINE Floats at_most(float limit, Floats x) { return x > limit ? splat(limit) : x; }
 
 // y * sigmoid(x)
-template <bool Fused = true>
 INLINE Floats times_sigmoid(Floats y, Floats x) {
-    return y / (1.f + exp<Fused>(-max(splat(-88.f), x)));
+    return y / (1.f + exp(-max(splat(-88.f), x)));
 }
 
 INLINE Floats tanh(Floats x) {
@@ -40,15 +39,12 @@ public:
           curve_(each.curve),
           is_silu_(curve_ == Curve::kSwish && slope_ == 1 && cubic_ == 0 && limit_ == kInfinity && shift_ == 0) {}
 
-    INLINE Floats operator()(Floats gate, Floats up) const { return apply<true>(gate, up); }
-
-    template <bool Fused>
-    INLINE Floats apply(Floats gate, Floats up) const {
-        if (__builtin_expect(is_silu_, 1)) return times_sigmoid<Fused>(gate, gate) * up;
-        if (curve_ == Curve::kSigmoid) return times_sigmoid<Fused>(up, gate);
+    INLINE Floats operator()(Floats gate, Floats up) const {
+        if (__builtin_expect(is_silu_, 1)) return times_sigmoid(gate, gate) * up;
+        if (curve_ == Curve::kSigmoid) return times_sigmoid(up, gate);
         if (curve_ == Curve::kSquaredRelu) return gate < 0.f ? Floats{} : gate * gate;
         gate = at_most(limit_, gate), up = max(splat(-limit_), at_most(limit_, up));
-        return times_sigmoid<Fused>(gate, gate * (slope_ + cubic_ * gate * gate)) * (up + shift_);
+        return times_sigmoid(gate, gate * (slope_ + cubic_ * gate * gate)) * (up + shift_);
     }
 
 private:

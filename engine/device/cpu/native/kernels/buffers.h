@@ -23,6 +23,10 @@ inline To bit_cast(const From& from) {
     return to;
 }
 
+// Anything smaller is 0 as a bf16 factor. Then every product and sum of products is a multiple of 2^-124, and none
+// is subnormal: bf16 instructions would flush those, and others would not.
+constexpr float kLeastFactor = 0x1p-55f;
+
 inline float widen(Bf16 value) { return bit_cast<float>(uint32_t(value) << 16); }
 
 template <class T>

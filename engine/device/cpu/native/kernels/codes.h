@@ -1,8 +1,8 @@
-// Products with matrices in the formats of engine/formats.py. Every tier gives the same bits.
+// Products with matrices in the formats of engine/formats.py.
 //
 // With integer and fp4 codes, each group of a row of inputs is rounded to int16 under a scale of its own, so a group's
 // sum is an exact integer. With fp8, inputs are rounded to bf16, so each product is exact and fusing changes nothing.
-// A lane is one output. It scales each group's sum, and adds them in input order without fusing.
+// A lane is one output. It scales each group's sum, and adds them in input order.
 #pragma once
 
 #include "product.h"
@@ -85,7 +85,7 @@ INLINE void add_term(Floats& sum, Words weights, Words inputs) {
 #if defined(__AVX2__)
     asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(inputs));  // or GCC moves sums about, and spills them
 #else
-    sum += (Floats)weights * (Floats)inputs;
+    sum = add_exact((Floats)weights, (Floats)inputs, sum);
 #endif
 }
 
@@ -232,13 +232,10 @@ private:
         else work(std::integral_constant<Codes, Codes::kFp8>{});
     }
 
-    // Tiny inputs become 0, so that no product or sum is subnormal.
     static INLINE void fill_floats(Input*& to, const float* values, int64_t count) {
         for (int64_t i = 0; i < count; i += kLanes) {
-            const Floats some = load(values + i);
-            const Words bits = (Words)some, nearest = (bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000;
             uint32_t rounded[kLanes];
-            store(rounded, max(some, -some) < 0x1p-100f ? Words{} : some == some ? nearest : bits);
+            store(rounded, as_factor(load(values + i)));
             UNROLL for (int at = 0; at < kLanes; at += kTerms, to += kStepWords) store(to, load<Step>(rounded + at));
         }
     }
@@ -295,11 +292,11 @@ private:
     }
 
     static INLINE void add_group(float* total, Floats sum, Floats scales, const GroupInputs&) {
-        store(total, load(total) + sum * scales);
+        store(total, fma(sum, scales, load(total)));
     }
 
     static INLINE void add_group(float* total, Integers sum, Floats scales, const GroupInputs& inputs) {
-        store(total, load(total) + __builtin_convertvector(sum, Floats) * scales * inputs.scale);
+        store(total, fma(__builtin_convertvector(sum, Floats) * scales, splat(inputs.scale), load(total)));
     }
 
     template <class Source, int Rows>

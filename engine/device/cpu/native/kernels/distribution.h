@@ -158,16 +158,12 @@ private:
         float* const scores = scores_;
         const int64_t vocab = vocab_;
         for (int64_t strip = 0; strip < strips_; ++strip) {
-            constexpr int kRun = 16 * kLanes;  // a longer sum in fp32 would lose small masses beside a large one
-            for (int64_t start = strip * kStrip; start < (strip + 1) * kStrip; start += kRun) {
-                Floats masses{};
-                for (int64_t i = start; i < start + kRun; i += kLanes) {
-                    const Floats score = to_score(load_some(logits + i, vocab - i, -kInfinity));
-                    store(scores + i, score);
-                    masses += exp(score);
-                }
-                total_ += sum_of_lanes(masses);
-            }
+            // A longer sum in fp32 would lose small masses beside a large one.
+            total_ += sum_over(strip * kStrip, (strip + 1) * kStrip, [=](int64_t i, Floats masses) {
+                const Floats score = to_score(load_some(logits + i, vocab - i, -kInfinity));
+                store(scores + i, score);
+                return masses + exp(score);
+            });
             strip_peaks_[strip] = to_score(strip_peaks_[strip]);
         }
     }

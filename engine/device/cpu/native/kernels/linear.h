@@ -32,9 +32,8 @@ INLINE void prefetch_outputs(const Linear& args, int64_t first_row, int64_t rows
     }
 }
 
-template <bool Fused = true>
-void finish_block(const Linear& args, const float (*products)[kPanel], int64_t first_row, int64_t rows,
-                  int64_t panel) {
+inline void finish_block(const Linear& args, const float (*products)[kPanel], int64_t first_row, int64_t rows,
+                         int64_t panel) {
     const int64_t first = panel * args.weight.panel_outputs();
     const int64_t width = std::min(args.weight.panel_outputs(), args.weight.outputs - first);
     const bool gated = args.weight.gated, alone = args.activation.curve == Curve::kSquaredRelu, add = args.add;
@@ -49,7 +48,7 @@ void finish_block(const Linear& args, const float (*products)[kPanel], int64_t f
             if (gated) {
                 Floats up = load(&products[row][i + kPanel / 2]);
                 if (bias != nullptr) up += load_some(bias + args.weight.outputs + first + i, width - i);
-                value = gate.apply<Fused>(value, up);
+                value = gate(value, up);
             } else if (alone) {
                 value = gate(value, value);
             }
@@ -126,7 +125,7 @@ __attribute__((noinline)) void multiply_tile<CodeProduct>(const Linear& args, co
                           args.weight, panel, upcoming);
     for (int64_t block = begin; block < end; ++block) {
         if (block + 1 < end) prefetch_outputs(args, (block + 1) * split.block_rows, split.rows_in(block + 1), panel);
-        finish_block<false>(args, totals[block - begin], block * split.block_rows, split.rows_in(block), panel);
+        finish_block(args, totals[block - begin], block * split.block_rows, split.rows_in(block), panel);
     }
 }
 

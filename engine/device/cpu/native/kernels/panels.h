@@ -74,16 +74,25 @@ struct Matrix {
     const int32_t* order() const { return format.ordered ? panel<int32_t>(panels()) : nullptr; }
 };
 
+inline void read_chunk(Bf16 (&to)[kChunk], const Bf16* from, int64_t left) {
+    if (left >= kChunk) std::memcpy(to, from, sizeof to);
+    else std::memcpy(to, from, left * sizeof(Bf16));
+}
+
 inline void pack_pairs(Pair* column, const Bf16* from, int64_t width) {
-    for (int64_t pair = 0; pair < width / 2; ++pair) std::memcpy(column + pair * kPanel, from + 2 * pair, sizeof(Pair));
-    if (width % 2) column[width / 2 * kPanel] = from[width - 1];
+    const int16_t least = int16_t(bit_cast<uint32_t>(kLeastFactor) >> 16);
+    for (int64_t start = 0; start < width; start += kChunk) {
+        Bf16 values[kChunk] = {};
+        read_chunk(values, from + start, width - start);
+        for (Bf16& value : values) value = int16_t(value & 0x7FFF) < least ? 0 : value;
+        for (int i = 0; i < kChunk; i += 2, column += kPanel) std::memcpy(column, values + i, sizeof(Pair));
+    }
 }
 
 inline void pack_bytes(ByteChunk* chunk, int64_t column, const Bf16* from, int64_t width) {
     for (int64_t start = 0; start < width; start += kChunk, ++chunk) {
         Bf16 values[kChunk] = {};
-        if (width - start >= kChunk) std::memcpy(values, from + start, sizeof values);
-        else std::memcpy(values, from + start, (width - start) * sizeof(Bf16));
+        read_chunk(values, from + start, width - start);
         int16_t largest = 0;
         for (int i = 0; i < kChunk; ++i) largest = std::max(largest, int16_t(values[i] & 0x7FFF));
         const Bf16 scale = (bit_cast<uint32_t>(widen(largest) / 127) + 0xFFFF) >> 16;  // rounded up, so nothing clips

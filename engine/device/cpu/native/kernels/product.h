@@ -1,5 +1,6 @@
 // The inner step of every matrix product: a few rows of operands times a few vectors of bf16 pairs.
-// Each lane is one sum, taken in input order, so the shape of the block never shows in its bits.
+// Each lane is one sum, taken pair by pair, so the shape of the block never shows in its bits. Every tier follows
+// vdpbf16ps: both factors are bf16, and a pair's high half is added before its low half.
 #pragma once
 
 #include <type_traits>
@@ -15,9 +16,10 @@ constexpr int kBlockRows = kLanes == 16 ? 12 : 6;  // their sums, two vectors ea
 #if defined(__AVX512BF16__)
 using Operand = Bf16;
 
-INLINE void store_operands(Operand* to, Floats values) { store(to, _mm512_cvtneps_pbh(values)); }
+INLINE void store_rounded(Operand* to, Floats values) { store(to, _mm512_cvtneps_pbh(values)); }
+INLINE void store_operands(Operand* to, Floats values) { store_rounded(to, without_tiny(values)); }
 
-// sums[row] += operands[row * stride] * low halves + operands[row * stride + 1] * high halves
+// sums[row] += operands[row * stride + 1] * high halves, and then operands[row * stride] * low halves
 template <int Rows, int Vectors>
 INLINE void add_products(Floats (&sums)[Rows][Vectors], const Words (&pairs)[Vectors], const Operand* operands,
                          int stride) {
@@ -30,17 +32,18 @@ INLINE void add_products(Floats (&sums)[Rows][Vectors], const Words (&pairs)[Vec
 #else
 using Operand = float;
 
-INLINE void store_operands(Operand* to, Floats values) { store(to, values); }
+INLINE void store_rounded(Operand* to, Floats values) { store(to, nearest_bf16(values)); }
+INLINE void store_operands(Operand* to, Floats values) { store(to, as_factor(values)); }
 
 template <int Rows, int Vectors>
 INLINE void add_products(Floats (&sums)[Rows][Vectors], const Words (&pairs)[Vectors], const Operand* operands,
                          int stride) {
-    UNROLL for (int half = 0; half < 2; ++half) {
+    UNROLL for (int half = 1; half >= 0; --half) {
         Floats terms[Vectors];
         UNROLL for (int v = 0; v < Vectors; ++v) terms[v] = (Floats)(half ? pairs[v] & 0xFFFF0000 : pairs[v] << 16);
         UNROLL for (int row = 0; row < Rows; ++row) {
             const Floats operand = splat(operands[row * stride + half]);
-            UNROLL for (int v = 0; v < Vectors; ++v) sums[row][v] = fma(terms[v], operand, sums[row][v]);
+            UNROLL for (int v = 0; v < Vectors; ++v) sums[row][v] = add_exact(terms[v], operand, sums[row][v]);
         }
     }
 }

@@ -90,22 +90,6 @@ inline const std::vector<Run>& plan_runs(const Recur& args) {
     return runs;
 }
 
-constexpr int kWidest = 16;  // lanes, of any tier
-
-// `x` has zeros up to a multiple of kWidest.
-INLINE float sum_of_squares(const float* x, int64_t width) {
-    Floats sums[kWidest / kLanes] = {};
-    for (int64_t i = 0; i < width; i += kWidest) {
-        UNROLL for (int part = 0; part < kWidest / kLanes; ++part) {
-            const Floats value = load(x + i + part * kLanes);
-            sums[part] = fma(value, value, sums[part]);
-        }
-    }
-    UNROLL for (int parts = kWidest / kLanes / 2; parts > 0; parts /= 2)
-        UNROLL for (int part = 0; part < parts; ++part) sums[part] += sums[part + parts];
-    return sum_of_lanes(sums[0]);
-}
-
 // One head's queries, keys or values, in every run. Its window is [taps - 1][width], the oldest first.
 inline void convolve(const Recur& args, const std::vector<Run>& runs, int64_t unit) {
     const bool is_key = unit < 2 * args.key_heads;
@@ -176,7 +160,7 @@ inline void compute_gates(const Recur& args, const Run& run) {
 }
 
 // A head's state lies in blocks of so many columns, each [key_dim][columns]. One of 128 rows takes half of an L1 cache.
-constexpr int kStateVectors = std::min(4, 32 / kLanes), kStateColumns = kStateVectors * kLanes;
+constexpr int kStateColumns = 32, kStateVectors = kStateColumns / kLanes;
 
 inline void copy_rows(float* to, int64_t to_width, const float* from, int64_t from_width, int64_t rows) {
     if (to_width == from_width) return void(std::copy_n(from, rows * to_width, to));

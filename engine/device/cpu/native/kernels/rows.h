@@ -25,13 +25,15 @@ inline void embed(const Embed& args, const Context& context) {
     });
 }
 
-inline void normalise(float* out, const float* x, const float* weight, int64_t width, float eps, bool add = false) {
-    Floats squares{};
-    for (int64_t i = 0; i < width; i += kLanes) {
+INLINE float sum_of_squares(const float* x, int64_t width) {
+    return sum_over(0, width, [=](int64_t i, Floats sums) {
         const Floats value = load_some(x + i, width - i);
-        squares = fma(value, value, squares);
-    }
-    const float scale = 1 / std::sqrt(sum_of_lanes(squares) / float(width) + eps);
+        return fma(value, value, sums);
+    });
+}
+
+inline void normalise(float* out, const float* x, const float* weight, int64_t width, float eps, bool add = false) {
+    const float scale = 1 / std::sqrt(sum_of_squares(x, width) / float(width) + eps);
     for (int64_t i = 0; i < width; i += kLanes) {
         const Floats value = load_some(x + i, width - i) * scale * load_some(weight + i, width - i);
         store_some(out + i, add ? load_some(out + i, width - i) + value : value, width - i);
@@ -63,9 +65,8 @@ inline void layer_norm(const LayerNorm& args, const Context& context) {
     const int64_t width = args.x.columns;
     context.pool.for_rows(args.count, width, [&](int64_t row) {
         float* x = args.x[row].data;
-        Floats sums{};
-        for (int64_t i = 0; i < width; i += kLanes) sums += load_some(x + i, width - i);
-        const float mean = sum_of_lanes(sums) / float(width);
+        const auto add = [=](int64_t i, Floats sums) { return sums + load_some(x + i, width - i); };
+        const float mean = sum_over(0, width, add) / float(width);
         for (int64_t i = 0; i < width; ++i) x[i] -= mean;
         normalise(x, x, args.weight.data, width, float(args.eps));
         for (int64_t i = 0; i < width; ++i) x[i] += args.bias.data[i];

@@ -60,28 +60,35 @@ inline void cap_scores(float* scores, Range seen, float cap) {
         store(scores + i, capped(load(scores + i), cap));
 }
 
-// Drops the scores that lie beside `seen` in its first and last vector, and returns the highest of the rest.
+// Drops the scores that lie beside `seen` in its first and last kWidest, and returns the highest of the rest.
 inline float mask_and_find_peak(float* scores, Range seen) {
-    const int64_t first = seen.begin / kLanes * kLanes, last = (seen.end - 1) / kLanes * kLanes;
-    for (int64_t edge : {first, last}) {
-        const Integers position = lane_numbers() + int32_t(edge);
-        const Floats after_begin = position >= int32_t(seen.begin) ? load(scores + edge) : splat(-kInfinity);
-        store(scores + edge, position < int32_t(seen.end) ? after_begin : splat(-kInfinity));
-    }
+    const int64_t first = seen.begin / kWidest * kWidest, end = round_up(seen.end, kWidest);
+    const auto mask = [&](int64_t edge) {
+        UNROLL for (int64_t i = edge; i < edge + kWidest; i += kLanes) {
+            const Integers position = lane_numbers() + int32_t(i);
+            const Floats after_begin = position >= int32_t(seen.begin) ? load(scores + i) : splat(-kInfinity);
+            store(scores + i, position < int32_t(seen.end) ? after_begin : splat(-kInfinity));
+        }
+    };
+    if (first != seen.begin) mask(first);
+    if (end != seen.end) mask(end - kWidest);
     Floats peaks = splat(-kInfinity);
-    for (int64_t i = first; i <= last; i += kLanes) peaks = max(peaks, load(scores + i));
+    for (int64_t i = first; i < end; i += kWidest) {
+        Floats some = load(scores + i);
+        UNROLL for (int at = kLanes; at < kWidest; at += kLanes) some = max(some, load(scores + i + at));
+        peaks = max(peaks, some);
+    }
     return max_of_lanes(peaks);
 }
 
-// Turns masked scores into weights relative to their peak, and returns their total.
+// Turns masked scores into weights relative to their peak, and returns their total, where a NaN shows.
 inline float weigh(Operand* weights, const float* scores, Range seen, float peak, float scale) {
-    Floats totals{};
-    for (int64_t i = seen.begin / kLanes * kLanes; i < seen.end; i += kLanes) {
-        const Floats weight = exp((load(scores + i) - peak) * scale);
-        totals += weight;
-        store_operands(weights + i, weight);
-    }
-    return sum_of_lanes(totals);
+    constexpr float kLeast = -38;  // its exponential is just above kLeastFactor
+    return sum_over(seen.begin / kWidest * kWidest, seen.end, [=](int64_t i, Floats totals) {
+        const Floats weight = exp((load(scores + i) - peak) * scale, kLeast);
+        store_rounded(weights + i, weight);
+        return totals + weight;
+    });
 }
 
 // Adds weighted values to some columns of `mixed`, for `pairs` of positions. `keep` selects halves of each pair.

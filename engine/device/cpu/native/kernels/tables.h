@@ -12,7 +12,7 @@ extern const Kernel kBookkeepingKernels[];
 namespace portable { extern const Kernel kKernels[]; }
 namespace avx2 { extern const Kernel kKernels[]; }
 namespace avx512 { extern const Kernel kKernels[]; }
-namespace avx512_bf16 { extern const Kernel kKernels[]; }
+namespace avx512_bf16 { extern const Kernel kKernels[]; bool adds_pairs_as_defined(); }
 
 inline const Kernel* kernel_named(const Kernel* table, const char* name) {
     for (; table != nullptr && table->name != nullptr; ++table)

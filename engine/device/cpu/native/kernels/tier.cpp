@@ -14,6 +14,28 @@
 
 namespace baton::BATON_TIER {
 
+// A processor whose bf16 instruction rounded in another way could not share a fleet, so it runs the tier before.
+bool adds_pairs_as_defined() {
+    volatile uint32_t seed = 1;  // or the compiler might do the sums
+    const auto random = [&] { return seed = seed * 1664525 + 1013904223, Bf16((seed >> 16 & 0x8FFF) + 0x3800); };
+    Floats sums[1][1] = {};
+    float expected[kLanes] = {};
+    for (int step = 0; step < 256; ++step) {
+        const float x[] = {widen(random()), widen(random())};
+        Operand operands[kLanes];
+        store_operands(operands, load_some(x, 2));
+        Words pairs[1] = {};
+        for (int lane = 0; lane < kLanes; ++lane) {
+            const Bf16 low = random(), high = random();
+            pairs[0][lane] = low | Pair(high) << 16;
+            expected[lane] = expected[lane] + widen(high) * x[1] + widen(low) * x[0];
+        }
+        add_products(sums, pairs, operands, 0);
+        if (std::memcmp(sums, expected, sizeof expected) != 0) return false;
+    }
+    return true;
+}
+
 constexpr Kernel kKernels[] = {
     kernel<Embed, embed>("embed"),
     kernel<RmsNorm, rms_norm>("rms_norm"),

@@ -1,4 +1,5 @@
-// One vector register of the tier being compiled, and arithmetic on it.
+// One vector register of the tier being compiled, and arithmetic on it. Every tier gives the same bits: `fma` rounds
+// once on each, and a sum that crosses lanes goes through `sum_over`.
 #pragma once
 
 #include <algorithm>
@@ -8,6 +9,8 @@
 
 #if defined(__AVX2__)
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 #define INLINE inline __attribute__((always_inline))
@@ -22,6 +25,7 @@ constexpr int kLanes = 8;
 #else
 constexpr int kLanes = 4;
 #endif
+constexpr int kWidest = 16;  // lanes, of any tier
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
@@ -40,14 +44,39 @@ INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c
 INLINE Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
 INLINE uint32_t lanes_at_least(Floats a, Floats b) { return _mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_GE_OQ)); }
 #else
-// Never fused, even on a CPU that could: the tier has one name, so it must give the same bits everywhere.
-INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
+#if defined(__aarch64__)
+INLINE Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
+#else
+// The product is exact in double. An inexact sum moves to its odd neighbour, which then rounds as the exact one would.
+inline Floats fma(Floats a, Floats b, Floats c) {
+    using Doubles = double __attribute__((vector_size(16)));
+    using Longs = uint64_t __attribute__((vector_size(16)));
+    const auto two = [&](int i) {
+        const Doubles product = Doubles{a[i], a[i + 1]} * Doubles{b[i], b[i + 1]}, term{c[i], c[i + 1]};
+        const Doubles sum = product + term, added = sum - product;
+        const Doubles error = (product - (sum - added)) + (term - added);
+        const Longs inexact = (Longs)(error * error > 0) >> 63;
+        return (Doubles)(((Longs)sum - (inexact & ((Longs)sum ^ (Longs)error) >> 63)) | inexact);
+    };
+    const Doubles low = two(0), high = two(2);
+    return Floats{float(low[0]), float(low[1]), float(high[0]), float(high[1])};
+}
+#endif
 INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
 INLINE uint32_t lanes_at_least(Floats a, Floats b) {
     const Integers bits = (a >= b) & Integers{1, 2, 4, 8};
     return bits[0] | bits[1] | bits[2] | bits[3];
 }
 #endif
+
+// For factors whose product is exact, so that fusing changes nothing.
+INLINE Floats add_exact(Floats a, Floats b, Floats c) {
+#if defined(__AVX2__) || defined(__aarch64__)
+    return fma(a, b, c);
+#else
+    return a * b + c;
+#endif
+}
 
 INLINE Floats splat(float value) { return value - Floats{}; }
 
@@ -100,23 +129,42 @@ INLINE float sum_of_lanes(Floats vector) {
     return vector[0];
 }
 
+// The sum that a vector of kWidest lanes would take. add(i, sum) adds the numbers from i on, which may lie past `end`.
+template <class Add>
+INLINE float sum_over(int64_t begin, int64_t end, const Add& add) {
+    Floats sums[kWidest / kLanes] = {};
+    for (int64_t i = begin; i < end; i += kWidest)
+        UNROLL for (int part = 0; part < kWidest / kLanes; ++part) sums[part] = add(i + part * kLanes, sums[part]);
+    UNROLL for (int parts = kWidest / kLanes / 2; parts > 0; parts /= 2)
+        UNROLL for (int part = 0; part < parts; ++part) sums[part] += sums[part + parts];
+    return sum_of_lanes(sums[0]);
+}
+
 INLINE float max_of_lanes(Floats vector) {
     UNROLL for (int distance = kLanes / 2; distance > 0; distance /= 2)
         vector = max(vector, exchanged(vector, distance));
     return vector[0];
 }
 
-// Rounds to the nearest bf16, and ties to even.
-INLINE Halves narrow(Floats vector) {
+// The nearest bf16, and ties to even. It may lose a NaN.
+INLINE Floats nearest_bf16(Floats vector) {
     const Words bits = (Words)vector;
-    const Words rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
-    return __builtin_convertvector(vector == vector ? rounded : Words{} + 0x7FC0, Halves);
+    return (Floats)((bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000);
 }
 
-// The only exponential. For x <= 88; gives 0 below -87 and keeps NaN. Unfused, it has the same bits on every tier.
-template <bool Fused = true>
-INLINE Floats exp(Floats x) {
-    const auto fma = [](Floats a, Floats b, Floats c) { return Fused ? BATON_TIER::fma(a, b, c) : a * b + c; };
+INLINE Floats without_tiny(Floats vector) {
+    return (Floats)((Words)vector & 0x7FFFFFFF) < kLeastFactor ? Floats{} : vector;
+}
+
+// What a number is as a factor of a bf16 product.
+INLINE Floats as_factor(Floats vector) {
+    return vector == vector ? nearest_bf16(without_tiny(vector)) : (Floats)(Words{} + 0x7FC00000);
+}
+
+INLINE Halves narrow(Floats vector) { return __builtin_convertvector((Words)as_factor(vector) >> 16, Halves); }
+
+// The only exponential. For x <= 88; gives 0 below `least` and keeps NaN.
+INLINE Floats exp(Floats x, float least = -87) {
     constexpr float kRounder = 0x1.8p23f + 127;  // adding it leaves a whole, biased exponent in the low bits
     const Floats biased = fma(x, splat(1.44269504f), splat(kRounder));
     const Floats twos = biased - kRounder;
@@ -124,7 +172,7 @@ INLINE Floats exp(Floats x) {
     Floats series = splat(1.f / 720);
     constexpr float kTerms[] = {1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1, 1};
     UNROLL for (int i = 0; i < 6; ++i) series = fma(series, rest, splat(kTerms[i]));
-    return x < -87.f ? Floats{} : series * (Floats)((Words)biased << 23);
+    return x < least ? Floats{} : series * (Floats)((Words)biased << 23);
 }
 
 }  // namespace baton::BATON_TIER
