@@ -48,7 +48,8 @@ INLINE uint32_t lanes_at_least(Floats a, Floats b) { return _mm256_movemask_ps(_
 INLINE Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 #else
 // The product is exact in double. An inexact sum moves to its odd neighbour, which then rounds as the exact one would.
-inline Floats fma(Floats a, Floats b, Floats c) {
+// Not inlined, or GCC 12 drops the rounding between one and the next.
+__attribute__((noinline)) inline Floats fma(Floats a, Floats b, Floats c) {
     using Doubles = double __attribute__((vector_size(16)));
     using Longs = uint64_t __attribute__((vector_size(16)));
     const auto two = [&](int i) {
