@@ -1,11 +1,17 @@
 """Measures this machine's limits, then Baton beside its peers, over HTTP, in alternating rounds.
 
-python -m benchmarks.compare --llama-server PATH --gguf 135M-bf16.gguf [--vllm PATH] [flags for baton serve]
+python -m benchmarks.compare --llama-server PATH --ik-server PATH --gguf bf16.gguf Q8_0.gguf Q4_0.gguf [baton's flags]
 
 decode is one stream of 16 tokens in and 128 out, prefill 1,024 in and 1 out, and serve16 16 at once, 128 in and 128
 out. In interference, four streams run while four 1,536-token prompts arrive, and the peers use 64-token chunks.
-"Limit" is the share of the best speed that the machine's bandwidth and arithmetic allow. A lead above 1 is better for
-Baton, for latencies too. All servers start together, so they must fit in memory together.
+A lead is the median of the rounds' ratios, and above 1 is better for Baton, for latencies too. The last table sets
+Baton against the peer with the best median.
+
+Formats run one after another, so only one format's servers must fit in memory together. A server starts once for each
+set of flags, and is suspended between its turns if it uses CPU while idle.
+
+"Limit" is the share of the best speed that the machine, measured before each format, allows for that server's own
+weights. Their size comes from Baton's format or from the GGUF file.
 """
 
 import argparse
@@ -13,8 +19,8 @@ import json
 import signal
 import sys
 import time
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Awaitable, Callable, Generator, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from statistics import median
@@ -30,16 +36,18 @@ from baton.bench.report import figure
 from baton.bench.run import fresh_salt, warm_up
 from benchmarks import trials
 from benchmarks.contenders import Command, Contender, add_arguments, contenders_of
-from benchmarks.limits import Ceiling, measure_machine
+from benchmarks.limits import METHOD, Ceiling, Machine, measure_machine
 from benchmarks.servers import Server, launched, parser_for
 from benchmarks.trials import Figures, Round, Trial, TrialError
 from engine.errors import LaunchError
 from engine.families.config import load_config
 from engine.machine.cores import usable_cores
+from engine.parts.spec import ModelSpec
 from engine.weights.files import model_folder
 
 LOADS = ("decode", "prefill", "serve16", "interference", "chat", "goodput")
 COUNTERS = {"baton_remote_prefill_tokens_total": "prefilled remotely", "baton_spec_accepted_tokens_total": "accepted"}
+SUMMARY = ["Format", "Load", "Figure", "Baton", "Limit", "Best peer", "Its figure", "Its limit", "Baton's lead"]
 IDLE_CORES, WATCH_SECONDS, WATCHES = 0.1, 0.25, 4
 
 
@@ -95,23 +103,29 @@ class Score:
     error: str | None = None
 
 
-def start_all(stack: ExitStack, contenders: list[Contender], loads: list[str], dialect: Dialect) -> dict[Any, Endpoint]:
-    """An endpoint for each contender's name and load. Loads that need the same command share one."""
-    starting = {}
-    for each in (each for each in contenders if not each.url):
-        for command in dict.fromkeys(map(each.command_for, loads)):
+Running = dict[tuple[str, Command], Endpoint]  # by a contender's name and its command
+
+
+def start_for(load: str, contenders: list[Contender], running: Running, stack: ExitStack, dialect: Dialect) -> None:
+    """Adds the endpoints that the load needs. Loads that need the same command share one."""
+    starting, added = {}, {}
+    for each in contenders:
+        if (key := (each.name, each.command_for(load))) in running:
+            continue
+        if each.url:
+            added[key] = Endpoint(each.url, None, dialect)
+        else:
             own = stack.enter_context(ExitStack())
-            starting[each.name, command] = own.enter_context(launched(command, each.environment)), own.close
-    endpoints = {(each.name, each.command): Endpoint(each.url, None, dialect) for each in contenders if each.url}
+            starting[key] = own.enter_context(launched(key[1], each.environment)), own.close
     for key, (ready, stop) in starting.items():
-        endpoints[key] = Endpoint((server := ready()).url, server, dialect, stop)
-    for (name, _), endpoint in endpoints.items():
+        added[key] = Endpoint((server := ready()).url, server, dialect, stop)
+    for (name, _), endpoint in added.items():
         try:
             with endpoint.awake():
                 endpoint.call(endpoint.warm, 0, fresh_salt())
         except (LaunchError, TrialError) as error:
             raise SystemExit(f"{name}: {error}") from None
-    return {(each.name, load): endpoints[each.name, each.command_for(load)] for each in contenders for load in loads}
+    running |= added
 
 
 def play(trial: Trial, rounds: int, players: list[tuple[Contender, Endpoint, Score]]) -> None:
@@ -145,15 +159,40 @@ def rows(load: str, scores: dict[str, Score], ours: list[str]) -> Iterator[list[
         for server, score in scores.items():
             if not (values := [figures[name] for figures in score.rounds]):
                 continue
-            share = f"{median(values) / score.limit:.0%} of {figure(score.limit)}" if score.limit else ""
             ratios = [advantage(name, scores[each], score) if each != server else [] for each in ours]
             cells = [_spread(each, "{:.2f}".format, "×") if each else "" for each in ratios]
             counted = score.counters.items() if name == next(iter(score.rounds[0])) else ()
             work = ", ".join(f"{count / len(values):,.0f} {COUNTERS[each]}" for each, count in counted if count)
-            yield [f"`{load}`", name, server, _spread(values, figure), share, *cells, work]
+            yield [f"`{load}`", name, server, _spread(values, figure), _share(name, score), *cells, work]
     for server, score in scores.items():
         if score.error:
             yield [f"`{load}`", "", server, f"failed: {score.error}", "", *[""] * len(ours), ""]
+
+
+def summary(scores: dict[str, Score], ours: list[str]) -> Iterator[list[str]]:
+    """For each figure, the first of ours against the best peer. A server that failed may have been the best."""
+    if failed := [server for server, score in scores.items() if score.error]:
+        yield ["", f"failed: {', '.join(failed)}", *[""] * 5]
+        return
+    baton, peers = scores[ours[0]], {server: score for server, score in scores.items() if server not in ours}
+    for name in baton.rounds[0]:
+        cells = [name, figure(_median(name, baton)), _share(name, baton)]
+        medians = {server: _median(name, score) for server, score in peers.items()}
+        if not medians:
+            yield [*cells, *[""] * 4]
+            continue
+        best = (min if name.endswith("ms") else max)(medians, key=medians.__getitem__)
+        ratios = advantage(name, baton, peers[best])
+        lead = _spread(ratios, "{:.2f}".format, "×") if ratios else ""
+        yield [*cells, best, figure(medians[best]), _share(name, peers[best]), lead]
+
+
+def _median(name: str, score: Score) -> float:
+    return median(figures[name] for figures in score.rounds)
+
+
+def _share(name: str, score: Score) -> str:
+    return f"{_median(name, score) / score.limit:.0%} of {figure(score.limit)}" if score.limit else ""
 
 
 def _spread(values: list[float], spell: Callable[[float], str], unit: str = "") -> str:
@@ -164,11 +203,19 @@ def _print_row(cells: list[str]) -> None:
     print(f"| {' | '.join(cells)} |", flush=True)
 
 
+def _print_header(cells: list[str]) -> None:
+    print()
+    _print_row(cells)
+    _print_row(["---"] * len(cells))
+
+
 def parse(arguments: list[str] | None) -> tuple[argparse.Namespace, list[str]]:
-    parser = parser_for(__doc__)
+    parser = parser_for(f"{__doc__}\n{METHOD}")
     parser.add_argument("--loads", default="decode,prefill,serve16", help=f"some of {','.join(LOADS)}")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--short", action="store_true", help="outputs a quarter as long, for a large model")
+    parser.add_argument("--shorten", type=int, default=1, metavar="N", help="outputs are this many times shorter")
+    parser.add_argument("--short", action="store_const", const=4, dest="shorten", help="--shorten 4, for a large model")
+    parser.add_argument("--prefill-tokens", type=int, default=1024, help="a shorter prompt for `prefill`")
     parser.add_argument("--output", type=Path, help="a JSON file of every round, rewritten after each load")
     add_arguments(parser)
     group = parser.add_argument_group("goodput", "Poisson arrivals; a request is good if it meets all three targets")
@@ -182,62 +229,80 @@ def parse(arguments: list[str] | None) -> tuple[argparse.Namespace, list[str]]:
     options.loads = list(dict.fromkeys(each.strip() for each in options.loads.split(",")))
     if not set(options.loads) <= set(LOADS) or options.rounds < 1:
         parser.error(f"--loads takes some of {','.join(LOADS)}, and --rounds at least 1")
+    if not 1 <= options.shorten <= 32 or not 1 <= options.prefill_tokens <= 1024:
+        parser.error("--shorten takes 1 to 32, and --prefill-tokens 1 to 1024")
     if options.output and not options.output.parent.is_dir():
         parser.error(f"--output: there is no folder {options.output.parent}")
     return options, baton_flags
 
 
+def run_loads(
+    chosen: dict[str, Trial], rounds: int, contenders: list[Contender], machine: Machine, model: ModelSpec
+) -> Generator[tuple[str, dict[str, Score]], None, None]:
+    """Each load's scores. A server runs from the first load that needs it to the last."""
+    running: Running = {}
+    with ExitStack() as stack:
+        for done, (load, trial) in enumerate(chosen.items(), 1):
+            start_for(load, contenders, running, stack, Dialect(token_ids=token_ids_below(model.vocab_size)))
+            players = []
+            for each in contenders:
+                ceiling = Ceiling(machine, model, each.weights, each.stored) if each.weights else None
+                score = Score(each.command_for(load), trial.limit(ceiling) if trial.limit and ceiling else None)
+                players.append((each, running[each.name, score.command], score))
+            play(trial, rounds, players)
+            yield load, {each.name: score for each, _, score in players}
+            needed = {(each.name, each.command_for(later)) for each in contenders for later in list(chosen)[done:]}
+            for key in running.keys() - needed:
+                running.pop(key).stop()
+
+
 def compare(options: argparse.Namespace, baton_flags: list[str]) -> bool:
     """Whether every server did all its work."""
-    part, targets = 4 if options.short else 1, Targets(options.ttft_ms, options.tpot_ms, options.gap_ms)
+    part, targets = options.shorten, Targets(options.ttft_ms, options.tpot_ms, options.gap_ms)
     mixed = Load(requests=options.requests, rate=options.rate, output_tokens=Lengths(64 // part, 128 // part))
     mixed = replace(mixed, input_tokens=Lengths.parse("--input-tokens", options.input_tokens))
-    chosen = {
+    known = {
         "decode": trials.decode(128 // part),
-        "prefill": trials.prefill(),
+        "prefill": trials.prefill(options.prefill_tokens),
         "serve16": trials.serve16(128 // part),
         "interference": trials.interference(400 // part),
         "chat": trials.chat(256 // part),
         "goodput": trials.goodput(mixed, targets),
     }
-    contenders = contenders_of(options, baton_flags, usable_cores())
-    model, machine = load_config(model_folder(options.model_path)), measure_machine()
+    chosen = {load: known[load] for load in options.loads}
+    by_format = contenders_of(options, baton_flags, usable_cores())
+    model = load_config(model_folder(options.model_path))
     report = {
-        "version": 1,
+        "version": 2,
         "model": options.model_path,
-        "short": options.short,
-        "machine": asdict(machine),
-        "loads": {},
+        "shorten": part,
+        "prefill_tokens": options.prefill_tokens,
+        "formats": {},
     }
-    print(f"{options.model_path} on {machine}", flush=True)
     if "goodput" in options.loads:
         report["goodput"] = {"load": mixed.as_json(), "targets": asdict(targets)}
         print(f"`goodput`: {mixed.rate:g} a second, {mixed.input_tokens} in, {mixed.output_tokens} out; {targets}")
-    ours, complete = [each.name for each in contenders if each.is_baton], True
-    with ExitStack() as stack:
-        endpoints = start_all(stack, contenders, options.loads, Dialect(token_ids=token_ids_below(model.vocab_size)))
-        header = ["Load", "Figure", "Server", "Median (range)", "Limit", *(f"{each}'s lead" for each in ours)]
+    last_table, complete = [], True
+    for weights, contenders in by_format.items():
+        ours, machine = [each.name for each in contenders if each.is_baton], measure_machine()
+        report["formats"][weights] = {"machine": asdict(machine), "loads": {}}
+        print(f"{options.model_path} in {weights} on {machine}")
+        leads = [f"{each}'s lead" for each in ours]
+        _print_header(["Load", "Figure", "Server", "Median (range)", "Limit", *leads, "Tokens a round"])
+        with closing(run_loads(chosen, options.rounds, contenders, machine, model)) as results:
+            for load, scores in results:
+                for row in rows(load, scores, ours):
+                    _print_row(row)
+                last_table += [[weights, f"`{load}`", *row] for row in summary(scores, ours)]
+                complete &= not any(score.error for score in scores.values())
+                report["formats"][weights]["loads"][load] = {name: asdict(score) for name, score in scores.items()}
+                if options.output:
+                    options.output.write_text(json.dumps(report, indent=2) + "\n")
         print()
-        _print_row([*header, "Tokens a round"])
-        _print_row(["---"] * (len(header) + 1))
-        for load in options.loads:
-            trial, scores = chosen[load], {}
-            for each in contenders:
-                ceiling = Ceiling(machine, model, each.weights) if each.weights else None
-                scores[each.name] = Score(
-                    each.command_for(load), trial.limit(ceiling) if trial.limit and ceiling else None
-                )
-            players = [(each, endpoints.pop((each.name, load)), scores[each.name]) for each in contenders]
-            play(trial, options.rounds, players)
-            for row in rows(load, scores, ours):
-                _print_row(row)
-            complete &= not any(score.error for score in scores.values())
-            report["loads"][load] = {name: asdict(score) for name, score in scores.items()}
-            if options.output:
-                options.output.write_text(json.dumps(report, indent=2) + "\n")
-            for _, endpoint, _ in players:
-                if not any(endpoint is later for later in endpoints.values()):
-                    endpoint.stop()
+    print(f"{options.model_path} beside the best peer")
+    _print_header(SUMMARY)
+    for row in last_table:
+        _print_row(row)
     return complete
 
 

@@ -67,6 +67,12 @@ PEAK(bf16, Floats, BYTES)
 #define STEP(sum) (Integers) _mm512_dpbusd_epi32((__m512i)sum, (__m512i)a, (__m512i)b)
 #elif defined(__AVXVNNI__)
 #define STEP(sum) (Integers) _mm256_dpbusd_avx_epi32((__m256i)sum, (__m256i)a, (__m256i)b)
+// Without a dot product, bytes multiply into 16 bits and a second multiplication widens those. The sum is an input of
+// the first only so that the compiler cannot move it out of the loop.
+#elif defined(__AVX512BW__)
+#define STEP(sum) (sum + (Integers)_mm512_madd_epi16(_mm512_maddubs_epi16((__m512i)sum, (__m512i)a), (__m512i)b))
+#elif defined(__AVX2__) && BYTES == 32
+#define STEP(sum) (sum + (Integers)_mm256_madd_epi16(_mm256_maddubs_epi16((__m256i)sum, (__m256i)a), (__m256i)b))
 #elif defined(__ARM_FEATURE_DOTPROD)
 #define STEP(sum) vdotq_s32(sum, (int8x16_t)a, (int8x16_t)b)
 #endif

@@ -17,11 +17,22 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import product
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
+from engine.formats import rounded_format
 from engine.machine.cores import usable_cores
 from engine.parts.spec import ModelSpec
+
+METHOD = """\
+Bandwidth is the best rate at which all cores read 1 GiB, and a peak the best rate of a loop of multiply-adds in
+registers. A forward pass needs the longer of two times. One is to read its KV and each matrix that it uses, scales and
+zero points included. The other is its arithmetic: products with int8 or int4 weights at the peak of 8-bit products
+summed in 32 bits, and attention and all other products at the best floating-point peak. Sampling, norms, unpacking and
+HTTP count as free. Caches count for nothing, and nor do the 16-bit partial sums that 4-bit codes allow on AVX2, so a
+very small model or a 4-bit prefill could pass its limit.
+"""
 
 BUFFER_BYTES = 1 << 30  # far more than the caches hold
 ROUNDS, TRIES = 10_000_000, 5
@@ -31,7 +42,7 @@ ROUNDS, TRIES = 10_000_000, 5
 class Machine:
     cores: int
     bytes_per_second: float
-    operations_per_second: dict[str, float]  # fp32, and bf16 and int8 if it has dot products for them
+    operations_per_second: dict[str, float]  # fp32, and bf16 and int8 if it has instructions for them
 
     def __str__(self) -> str:
         peaks = ", ".join(f"{kind} {rate / 1e9:,.0f}" for kind, rate in self.operations_per_second.items())
@@ -74,6 +85,13 @@ def _compile() -> ctypes.CDLL:
         return ctypes.CDLL(library)
 
 
+class NumberBytes(NamedTuple):
+    """What a weight takes on average, with its share of the scales."""
+
+    body: float
+    head: float
+
+
 @dataclass(frozen=True)
 class Ceiling:
     """The least time that a model can take: for each pass, its reading or its arithmetic, whichever is longer.
@@ -83,7 +101,8 @@ class Ceiling:
 
     machine: Machine
     model: ModelSpec
-    weights: str  # bf16 or int8
+    weights: str  # bf16, or a value of --quantization
+    stored: NumberBytes | None = None  # if they are not stored as Baton stores them
 
     def prefill_seconds(self, prompts: int, length: int) -> float:
         return self._pass(prompts * length, prompts, prompts * length * (length + 1) / 2, 0)
@@ -96,15 +115,24 @@ class Ceiling:
         model, peaks = self.model, self.machine.operations_per_second
         matrices = [each for part in model.parts for each in part.weights() if each.is_matrix]
         body = sum(each.numbers * each.use for each in matrices)
-        touched = sum(each.numbers * (1 - (1 - each.use) ** rows) for each in matrices)
+        touched = sum(
+            each.numbers * (1 - (1 - each.use) ** rows) * self._number_bytes(each.inputs, each.is_sensitive).body
+            for each in matrices
+        )
         per_pair = sum(part.cache.products for part in model.parts)
         head = model.hidden_size * model.vocab_size
-        read = (touched + head) * (1 if self.weights == "int8" else 2) + 2 * kv_read * model.page_width
+        read = touched + head * self._number_bytes(model.hidden_size, True).head + 2 * kv_read * model.page_width
         floats = max(peaks["fp32"], peaks.get("bf16", 0))
-        products = 2 * (rows * body + sampled * head) / max(floats, peaks.get(self.weights, 0))
+        integers = peaks.get("int8", 0) if self.weights.startswith("int") else 0
+        products = 2 * (rows * body + sampled * head) / max(floats, integers)
         return max(read / self.machine.bytes_per_second, products + 2 * attended * per_pair / floats)
+
+    def _number_bytes(self, inputs: int, is_sensitive: bool) -> NumberBytes:
+        size = 2 if self.weights == "bf16" else rounded_format(self.weights, inputs, is_sensitive).number_bytes
+        return self.stored or NumberBytes(size, size)
 
 
 if __name__ == "__main__":
-    argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter).parse_args()
+    formatter = argparse.RawDescriptionHelpFormatter
+    argparse.ArgumentParser(description=__doc__, epilog=METHOD, formatter_class=formatter).parse_args()
     print(measure_machine())
