@@ -13,6 +13,7 @@ import click
 
 from baton.options.option import SETTINGS, Option, by_name
 from engine.errors import LaunchError
+from server.tools.formats import TOKENIZER_MODES
 
 Values = dict[str, Any]
 
@@ -150,7 +151,7 @@ ROWS: tuple[Translated | Ignored | Refused, ...] = (
     Refused("hf-token", "set HF_TOKEN"),
     Refused("load-format config-format", "a checkpoint is config.json and safetensors", ("auto", "hf", "safetensors")),
     Refused("tokenizer tokenizer-path skip-tokenizer-init", "put tokenizer.json in the model's folder"),
-    Refused("tokenizer-mode", "the model's tokenizer.json is used", ("auto", "hf", "deepseek_v32")),
+    Refused("tokenizer-mode", "the model's tokenizer.json is used", TOKENIZER_MODES),
     Refused("hf-overrides json-model-override-args rope-scaling rope-theta", "edit config.json in a copy of the model"),
     Refused(
         "generation-config override-generation-config sampling-defaults preferred-sampling-params",
@@ -162,7 +163,7 @@ ROWS: tuple[Translated | Ignored | Refused, ...] = (
     Refused("tool-parser-plugin reasoning-parser-plugin", "leave it out; formats are found from the chat template"),
     Refused("tool-server", "the client runs its tools"),
     Refused("allow-auto-truncate", "a prompt is never cut; shorten it in the client"),
-    Refused("logprobs-mode", "logprobs are the model's own; see return_sampling_mask", ("raw_logprobs",)),
+    Refused("logprobs-mode", "logprobs are taken after penalties and temperature; see return_sampling_mask"),
     Refused("max-logprobs", "the most for one token is fixed, and --max-reply-logprobs bounds a whole reply"),
     Refused("enable-lora lora-modules lora-paths", "merge the adapter into the checkpoint"),
     Refused("task runner is-embedding", "only generation is served", ("auto", "generate")),

@@ -51,9 +51,7 @@ class Dialect:
         self._refuses_words = not self._with_calls(1, content="ProbeWords", reasoning_content="Thought")
         self._defers_words = "ProbeWords" in self._with_calls(1, content="ProbeWords").partition("ProbeResult")[2]
         self._takes_bare_tools = bool(self._tried([_ASK], tools=[_TOOL | {"function": {"name": "probe"}}]))
-        self._switches = [
-            name for name in _SWITCHES if self._tried([_ASK], **{name: True}) != self._tried([_ASK], **{name: False})
-        ]
+        self._switches = [name for name in _SWITCHES if self._heeds(name) or self._heeds(name, tools=[_TOOL])]
         self._has_system_role = "ProbeSystem" in self._tried([_SYSTEM, _ASK])
         self._takes_later_system = "ProbeSystem" in self._tried([_ASK, _ANSWER, _SYSTEM, _ASK])
         reminded = self._tried([_ASK, _ANSWER, _ASK, _SYSTEM]).rpartition(_ASK["content"])[2]
@@ -125,6 +123,9 @@ class Dialect:
             problem = "this model does not reason" if thinks else "the chat template cannot turn reasoning off"
             raise RequestError("reasoning_effort", f"{effort!r} is not supported: {problem}")
         return variables
+
+    def _heeds(self, switch: str, **others: Any) -> bool:
+        return self._tried([_ASK], **others, **{switch: True}) != self._tried([_ASK], **others, **{switch: False})
 
     def _with_writable_calls(self, messages: list[Message]) -> list[Message]:
         if self.calls.numbered or not self._takes_stray_results:

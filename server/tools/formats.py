@@ -382,3 +382,7 @@ def chosen(flag: str, spelling: str | None, formats: Mapping[str, T | None], det
     named = formats.get(key, detected)
     is_same = named and detected and named.name == detected.name
     return detected if is_same else named  # the template knows which kind of its family it is
+
+
+# Other servers' --tokenizer-mode values that ask for what happens here anyway.
+TOKENIZER_MODES = "auto", "hf", DEEPSEEK_V32.name

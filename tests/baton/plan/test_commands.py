@@ -103,7 +103,7 @@ def test_a_mistake_names_its_line_and_field_and_writes_nothing(capsys, command, 
     ("old", "new", "message"),
     [
         ('"per_burst"', '"per_brust"', "router.per_brust: unknown key; did you mean per_burst?"),
-        ('"per_row": ', '"per_row": -', "host.per_row: expected `float` >= 0"),
+        ('"per_row": 3', '"per_row": -3', "host.per_row: expected `float` >= 0"),
         ("[4, ", '["four", ', "target.by_tokens.2.0: expected `int`"),
         ('"version": 1', '"version": 2', "this release of Baton reads only version 1"),
         ('"vocab_size":', '"vocab_size"', "not valid JSON"),

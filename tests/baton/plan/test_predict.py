@@ -74,7 +74,7 @@ def test_a_small_pool_retracts_and_a_long_prompt_fails():
     found = predict(scenario({"requests": 4, "input_tokens": 40, "output_tokens": 100}, max_total_tokens=256))
     assert found.counters["rebootstraps"] > 0 and found.summary.output_tokens == 400
     failures = predict(scenario({"input_tokens": 2000})).summary.failures
-    assert failures == {"the prompt is longer than the context of 1,024 tokens": 1}
+    assert failures == {"prompt has 2000 tokens, but the context length is 1024, reply included": 1}
 
 
 def test_a_reply_that_the_context_cuts_short_is_not_served():
