@@ -1,6 +1,6 @@
 """The formats of quantized matrices. Every published layout maps onto one of them without changing a value."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 Codes = Literal["int4", "int8", "fp4", "fp8"]  # the floats are E2M1 and E4M3
@@ -17,6 +17,7 @@ class Format:
     wide: bool = False  # scales are float32, not bfloat16
     zeros: bool = False  # without them, the zero point of integers is the middle of their range
     ordered: bool = False  # the inputs are stored in an order of the matrix's own
+    rounds_inputs: bool = False  # to int8, except on cuda. Only for the int4 of `--quantization`.
 
     @property
     def bits(self) -> int:
@@ -40,16 +41,21 @@ class Format:
 
     def __str__(self) -> str:
         extras = ", float32 scales" * self.wide + ", zero points" * self.zeros + ", act-order" * self.ordered
+        extras += ", int8 inputs" * self.rounds_inputs
         return f"{self.codes} (groups of {self.group}{extras})"
 
 
-_ROUNDED = {"int4": Format("int4", 32, zeros=True), "int8": Format("int8", 32), "fp8": Format("fp8", 128)}
+_ROUNDED = {
+    "int4": Format("int4", 32, zeros=True, rounds_inputs=True),
+    "int8": Format("int8", 32),
+    "fp8": Format("fp8", 128),
+}
 
 
 def rounded_format(quantization: str, inputs: int, is_sensitive: bool) -> Format:
     """What `--quantization` makes of a matrix."""
     chosen = _ROUNDED["int8" if is_sensitive else quantization]
-    return Format(chosen.codes, fitting_group(chosen.group, inputs), zeros=chosen.zeros)
+    return replace(chosen, group=fitting_group(chosen.group, inputs))
 
 
 def fitting_group(block: int, inputs: int) -> int:

@@ -110,7 +110,7 @@ class Matrix:
     outputs: int
     inputs: int
     gated: bool = False  # it holds a gate and an up projection, each of `outputs` rows
-    quantized: bool = False  # to int8; what it multiplies is then quantized too
+    quantized: bool = False  # what it multiplies is rounded to int8; without a format, it is in int8 itself
     format: Format | None = None  # if it was packed from a Quantized
     pieces: tuple["Matrix", ...] = ()  # if its rows differ in format, each run of them; only `linear` takes that
 

@@ -77,7 +77,7 @@ class CpuDevice(HostDevice):
             coded = [each for each in sources if isinstance(each, Quantized)]
             writers = [partial(panels.write_rows, data, coded, first, _PACK_ROWS) for first in firsts]
             self._weights.put(data, partial(self._name, *sources), writers)
-            return Matrix(data, outputs, inputs, gated, format=format)
+            return Matrix(data, outputs, inputs, gated, format.rounds_inputs, format)
         layout = inputs, gated, self.quantized
         data = into.data if into else reserve(library.packed_bytes(outputs, *layout))
 

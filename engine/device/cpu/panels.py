@@ -1,4 +1,4 @@
-"""Lays a quantized matrix out as `CodePanel` in native/kernels/panels.h reads it."""
+"""Lays a quantized matrix out as `CodePanel` or `NibbleChunk` in native/kernels/panels.h."""
 
 import torch
 from torch import Tensor
@@ -41,7 +41,11 @@ def write_rows(data: Tensor, sources: list[Quantized], first: int, count: int) -
         steps = codes.view(torch.int16).transpose(1, 2)
     size = panel_bytes(format, inputs)
     panels, at = data[first // width * size :][: len(codes) * size].view(-1, size), 0
-    for table in (steps, *(each.transpose(1, 2) for each in others if each.numel())):
+    tables = [steps, *(each.transpose(1, 2) for each in others if each.numel())]
+    if format.rounds_inputs:  # a group's codes, scales and zero points lie together
+        groups = len(codes), groups_in(format, inputs), -1
+        tables[:3] = [torch.cat([each.contiguous().view(torch.uint8).view(groups) for each in tables[:3]], dim=2)]
+    for table in tables:
         end = at + table[0].nbytes
         panels[:, at:end].view(table.dtype).view(table.shape).copy_(table)
         at = end

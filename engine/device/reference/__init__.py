@@ -50,7 +50,7 @@ class ReferenceDevice(HostDevice):
             outputs=weight.shape[0],
             inputs=weight.shape[1],
             gated=up is not None,
-            quantized=quantized,
+            quantized=format.rounds_inputs if format else quantized,
             format=format,
         )
 

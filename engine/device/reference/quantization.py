@@ -17,7 +17,12 @@ def quantized_weights(weights: Tensor) -> Tensor:
 
 
 def quantized_activations(x: Tensor) -> Tensor:
-    return _by_group(x, lambda groups, largest: (groups * _factor_to(127, largest)).round() * (largest * (1 / 127)))
+    def rounded(groups: Tensor, largest: Tensor) -> Tensor:
+        # With the sums of pairs in range too, a CPU can add two products in 16 bits.
+        largest = torch.maximum(largest, (groups[..., ::2] + groups[..., 1::2]).abs().amax(-1, keepdim=True))
+        return (groups * _factor_to(127, largest)).round() * (largest * (1 / 127))
+
+    return _by_group(x, rounded)
 
 
 def _by_group(values: Tensor, rounded: Callable[[Tensor, Tensor], Tensor]) -> Tensor:

@@ -58,12 +58,12 @@ public:
                               shape_for<Product>(linear.weight));
             }
         });
-        if constexpr (std::is_same_v<Product, PairProduct>)
+        if constexpr (!std::is_same_v<Product, CodeProduct>)
             if (const int64_t each = ceil_div(panels, kAbreast);
                 rows_ == int64_t(shares_.size()) && reads_faster_abreast())
                 return pool.for_tiles(rows_ * each, [&](Tile tile) {
                     const int64_t share = tile.index / each;
-                    multiply_panels(shares_[share].linear, operands + share * block_size, tile.index % each);
+                    multiply_panels<Product>(shares_[share].linear, operands + share * block_size, tile.index % each);
                 });
         pool.for_tiles(tiles_, [&](Tile tile) {
             const auto& [linear, index, split, first_block, first_tile] = share_of(tile.index, &Share::first_tile);

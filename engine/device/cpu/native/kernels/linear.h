@@ -5,6 +5,7 @@
 #include "activation.h"
 #include "bytes.h"
 #include "codes.h"
+#include "nibbles.h"
 #include "product.h"
 #include "scratch.h"
 #include "tables.h"
@@ -92,7 +93,8 @@ INLINE decltype(auto) shape_for(const Matrix& weight) {
 // Calls work(Product) with the one that reads `weight`.
 template <class Work>
 INLINE void with_product(const Matrix& weight, const Work& work) {
-    if (weight.is_coded()) work(CodeProduct{});
+    if (weight.is_coded() && weight.quantized) work(NibbleProduct{});
+    else if (weight.is_coded()) work(CodeProduct{});
     else if (weight.quantized) work(ByteProduct{});
     else work(PairProduct{});
 }
@@ -129,15 +131,19 @@ __attribute__((noinline)) void multiply_tile<CodeProduct>(const Linear& args, co
     }
 }
 
-// For a lone row, a tile may be several panels. A matrix's last one fills up its last tile.
-inline void multiply_panels(const Linear& args, const Operand* operands, int64_t tile) {
+// For a lone row, a tile may be several panels, so far apart that the next tile goes on reading where each ends.
+// A matrix's last panel stands in for those past it.
+template <class Product>
+void multiply_panels(const Linear& args, const typename Product::Input* operands, int64_t tile) {
     const Matrix& weight = args.weight;
-    const int64_t first = kAbreast * tile, last = std::min(first + kAbreast, weight.panels()) - 1;
-    const Pair* panels[kAbreast];
-    for (int side = 0; side < kAbreast; ++side) panels[side] = weight.panel<Pair>(std::min(first + side, last));
+    const int64_t count = weight.panels(), apart = ceil_div(count, kAbreast);
+    const typename Product::Weights* panels[kAbreast];
+    for (int side = 0; side < kAbreast; ++side)
+        panels[side] = weight.panel<typename Product::Weights>(std::min(tile + side * apart, count - 1));
     alignas(64) float products[kAbreast][1][kPanel];
-    PairProduct::multiply_abreast(products, operands, panels, weight.chunks());
-    for (int64_t panel = first; panel <= last; ++panel) finish_block(args, products[panel - first], 0, 1, panel);
+    Product::multiply_abreast(products, operands, panels, weight.chunks());
+    for (int64_t side = 0; side < kAbreast && tile + side * apart < count; ++side)
+        finish_block(args, products[side], 0, 1, tile + side * apart);
 }
 
 template <class Product>
@@ -157,10 +163,10 @@ void linear_with(const Linear& args, const Context& context) {
                           shape_for<Product>(weight));
     });
 
-    if constexpr (std::is_same_v<Product, PairProduct>)
+    if constexpr (!std::is_same_v<Product, CodeProduct>)
         if (live == 1 && reads_faster_abreast())
             return context.pool.for_tiles(ceil_div(panels, kAbreast),
-                                          [&](Tile tile) { multiply_panels(args, operands, tile.index); });
+                                          [&](Tile tile) { multiply_panels<Product>(args, operands, tile.index); });
 
     const auto* following = static_cast<const Linear*>(context.next_arguments());
     context.pool.for_tiles(split.groups * panels, [&](Tile tile) {

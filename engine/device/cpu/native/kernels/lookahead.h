@@ -26,21 +26,21 @@ INLINE bool reads_faster_interleaved() {
 }
 
 // A Zen 3 core reads half again as fast when its own prefetcher follows several panels as when it is told what to
-// fetch. Where it must be told, it too prefers bf16 weights interleaved.
+// fetch. Where it must be told, it too prefers them interleaved, if the runs are pages apart.
 constexpr int kAbreast = 4;
 INLINE bool reads_faster_abreast() { return kLanes == 8 && !reads_faster_interleaved(); }
 
-// Fetching them evenly through a tile keeps memory busy during its sums. It moves once for each four inputs.
-template <int ChunkBytes, int ColumnPasses>
+// Fetching them evenly through a tile keeps memory busy during its sums. It moves `Runs` times in a chunk.
+template <int ChunkBytes, int ColumnPasses, int Runs = kChunk / 4>
 class Lookahead {
 public:
     INLINE Lookahead(Upcoming& upcoming, int64_t chunks) : at_(upcoming.next) {
         const int64_t step = upcoming.passes ? ceil_div(kRunBytes, upcoming.passes * ColumnPasses) : 0;
-        const bool on_zen = ChunkBytes == kChunk * kPanel * sizeof(Bf16) && reads_faster_abreast();
+        const bool on_zen = reads_faster_abreast() && chunks * ChunkBytes >= 24 << 10;
         const bool interleaved = upcoming.passes <= 2 && (on_zen || reads_faster_interleaved());
         stride_ = interleaved ? chunks * kRunBytes : step;
-        rewind_ = interleaved ? kRuns * stride_ - step : 0;
-        upcoming.next += (kRuns * stride_ - rewind_) * chunks * ColumnPasses;
+        rewind_ = interleaved ? Runs * stride_ - step : 0;
+        upcoming.next += (Runs * stride_ - rewind_) * chunks * ColumnPasses;
     }
 
     INLINE void advance() {
@@ -51,7 +51,7 @@ public:
     INLINE void end_chunk() { at_ -= rewind_; }
 
 private:
-    static constexpr int kRuns = kChunk / 4, kRunBytes = ChunkBytes / kRuns;
+    static constexpr int kRunBytes = ChunkBytes / Runs;
     static constexpr int kLines = ceil_div(kRunBytes, 64 * ColumnPasses);
     const char* at_;
     int64_t stride_, rewind_;

@@ -24,6 +24,13 @@ struct ByteChunk {
     Bf16& scale(int64_t column) { return scales[column % (kPanel / 2)][column / (kPanel / 2)]; }
 };
 
+// One in int4. A column's word has 8 inputs, the first lowest. The panel ends with a float factor for each column.
+struct NibbleChunk {
+    uint32_t words[kChunk / 8][kPanel];
+    Bf16 scales[kPanel];
+    uint8_t zeros[kPanel];
+};
+
 enum class Codes : int64_t { kNone, kInt4, kInt8, kFp4, kFp8 };
 
 // That of engine/formats.py, and what follows from it for one matrix.
@@ -40,8 +47,8 @@ struct CodePanel {
     const float* factors;  // [column]
 };
 
-// A panel is [pair of inputs][column] in bf16, ByteChunks or a CodePanel, so a product reads memory in order.
-// A gated panel holds 16 gates and then their 16 up projections.
+// A panel is [pair of inputs][column] in bf16, chunks or a CodePanel, so a product reads memory in order.
+// A gated panel holds 16 gates and then their 16 up projections. A `quantized` matrix has chunks and int8 inputs.
 struct Matrix {
     char* data;
     int64_t outputs, inputs, gated, quantized;
@@ -151,7 +158,15 @@ inline void unpack_codes(float* out, const Matrix& matrix, const CodePanel& pane
 
 inline void unpack_row(float* out, const Matrix& matrix, int64_t row) {
     const int64_t panel = row / matrix.panel_outputs(), column = row % matrix.panel_outputs();
-    if (matrix.is_coded()) {
+    if (matrix.is_coded() && matrix.quantized) {
+        const NibbleChunk* chunks = matrix.panel<NibbleChunk>(panel);
+        const float factor = reinterpret_cast<const float*>(chunks + matrix.chunks())[column];
+        for (int64_t i = 0; i < matrix.inputs; ++i) {
+            const NibbleChunk& chunk = chunks[i / kChunk];
+            const int code = chunk.words[i % kChunk / 8][column] >> i % 8 * 4 & 15;
+            out[i] = float(code - chunk.zeros[column]) * widen(chunk.scales[column]) * factor;
+        }
+    } else if (matrix.is_coded()) {
         unpack_codes(out, matrix, matrix.code_panel(panel), column);
     } else if (matrix.quantized) {
         ByteChunk* chunks = matrix.panel<ByteChunk>(panel);
