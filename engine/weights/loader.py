@@ -205,7 +205,7 @@ class Loader:
 
 def _padded(source: Source, extra: int) -> Source:
     def pad(table: Tensor) -> Tensor:
-        return torch.nn.functional.pad(table, (0, 0, 0, extra)) if extra else table
+        return torch.cat([table, table.new_zeros(extra, *table.shape[1:])]) if extra else table
 
     return source.map(pad) if isinstance(source, Quantized) else pad(source)
 

@@ -28,7 +28,7 @@ def write_rows(data: Tensor, sources: list[Quantized], first: int, count: int) -
     format, inputs, width = sources[0].format, sources[0].inputs, _PANEL // len(sources)
 
     def by_panel(*tables: Tensor) -> Tensor:
-        rows = (torch.nn.functional.pad(each, (0, 0, 0, -len(each) % width)) for each in tables)
+        rows = (torch.cat([each, each.new_zeros(-len(each) % width, each.shape[1])]) for each in tables)
         return torch.cat([each.unflatten(0, (-1, width)) for each in rows], dim=1)
 
     codes, *others = map(by_panel, *(source[first : first + count].tables for source in sources))

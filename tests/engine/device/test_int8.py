@@ -23,7 +23,8 @@ def cpu(open_kind, tier):
 def test_a_number_moves_by_half_a_step_of_its_own_group_at_most(rounded):
     values = torch.randn(50, 3, 32) * torch.tensor([1e-6, 1, 1e6])[:, None]
     errors = (rounded(values.flatten(1)).view_as(values) - values).abs().amax(-1)
-    steps = values.abs().amax(-1) / 127
+    pairs = values.unflatten(-1, (16, 2)).sum(-1) * (rounded is quantized_activations)
+    steps = torch.cat([values, pairs], -1).abs().amax(-1) / 127
     assert (errors <= 0.505 * steps).all() and (errors > 0.3 * steps).all()
 
 
@@ -39,11 +40,12 @@ def test_linear_matches_the_reference(cpu, open_kind, outputs, inputs, live, gat
 
 def test_the_largest_sums_neither_saturate_nor_round(cpu):
     signs = torch.stack([torch.ones(64), -torch.ones(64), torch.randn(64).sign()]) * 127
-    assert torch.equal(run_linear(cpu, signs, [signs], 3), signs @ signs.T)
+    x = torch.tensor([[63.5, 63.5], [-63.5, -63.5], [127, -127], [127, 0], [0, -127]]).repeat(1, 32)
+    assert torch.equal(run_linear(cpu, x, [signs], 5), x.round() @ signs.T)
 
 
 def test_zeros_stay_zeros_and_a_nan_spoils_its_own_row_alone(cpu):
-    x, weight = torch.ones(4, 70), torch.ones(3, 70)
+    x, weight = torch.tensor([2.0, 0]).repeat(4, 35), torch.ones(3, 70)
     x[0], x[1], x[2, 40], weight[0] = 0, 1e-42, math.nan, 0
     out = run_linear(cpu, x, [weight], 4)
     assert not out[:2].any() and out[2].isnan().all()
