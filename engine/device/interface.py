@@ -97,9 +97,14 @@ class Stream(ABC):
 
 class Peers(Protocol):
     rank: int
+    board: Tensor | None  # host memory that all ranks map, if they can: a row of zeros for each, for the device's use
+    poll_seconds: float
 
     def all_gather(self, parts: Sequence[Tensor]) -> None:
         """Each rank has filled the part of its own number. Afterwards all have all."""
+
+    def check_on_others(self) -> None:
+        """For each `poll_seconds` of a wait at the board. Raises if that wait can never end."""
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from engine import loop
 from engine.device.interface import Device
 from engine.errors import LaunchError
 from engine.loop import Vote
+from engine.parallel.board import share_board
 from engine.parallel.rendezvous import POLL_SECONDS, Rendezvous
 
 log = logging.getLogger(__name__)
@@ -31,14 +32,20 @@ class GroupFailure(Exception):
 class RankGroup:
     """The host's collectives run beside the previous step's, so each of the two has a process group of its own."""
 
+    poll_seconds = POLL_SECONDS
+
     def __init__(self, rendezvous: Rendezvous, deadline: float, on_wait: Callable[[int], object]) -> None:
         """`on_wait` gets the group's progress at each poll of a collective that the host waits for."""
         self.rendezvous, self.rank, self.size = rendezvous, rendezvous.rank, rendezvous.size
         self.votes = 0
         self.failure: GroupFailure | None = None
         self._deadline, self._on_wait = deadline, on_wait
+        self._too_late = f"missed the deadline of {deadline:g} s"
         self.progress = self.rendezvous.progress
         self._scratch = torch.empty(0)  # kept, since aligned blocks of ever new sizes fragment the heap
+        self._board = share_board(rendezvous)
+        self.board = self._board.rows if self._board else None
+        self._is_board_stalled = self._stall_test(deadline / POLL_SECONDS)
 
     def connect(self, device: Device, own_progress: Callable[[], int], traits: dict[str, object]) -> tuple[int, ...]:
         """Call it once the weights are loaded, and before any collective. Gives every rank's process id.
@@ -79,6 +86,12 @@ class RankGroup:
             if rank != self.rank:
                 part.copy_(everyone[rank, : part.numel()].view(part.shape))
 
+    def check_on_others(self) -> None:
+        if self._board and self._board.has_lost_a_rank():
+            self._fail("has gone", "forward all_gather")
+        if self.failure or self._is_board_stalled():
+            self._fail(self._too_late, "forward all_gather")
+
     # On the host
 
     def vote(self, mine: Vote) -> list[Vote]:
@@ -115,10 +128,13 @@ class RankGroup:
         try:
             if self._completes(start(), lane):
                 return
-            why = f"missed the deadline of {self._deadline:g} s"
+            why = self._too_late
         except RuntimeError:
             why = "has gone"
-        self.failure = self.failure or GroupFailure(f"another rank {why} in a {lane} {name}")
+        self._fail(why, f"{lane} {name}")
+
+    def _fail(self, why: str, collective: str) -> NoReturn:
+        self.failure = self.failure or GroupFailure(f"another rank {why} in a {collective}")
         raise self.failure
 
     def _completes(self, work: Any, lane: str) -> bool:

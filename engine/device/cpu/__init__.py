@@ -1,6 +1,6 @@
 """The cpu device: C++ kernels on native threads. KV is bf16, weights bf16 or quantized, and activations fp32."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -33,7 +33,7 @@ from engine.device.cpu.busy_flags import busy_flags_path
 from engine.device.cpu.library import choose_tier
 from engine.device.cpu.runtime import Runtime
 from engine.device.host import HostDevice
-from engine.device.interface import QUANTIZATION_GROUP, Matrix, check_packing, in_pieces
+from engine.device.interface import QUANTIZATION_GROUP, Matrix, Peers, check_packing, in_pieces
 from engine.device.quantized import Quantized, Source, floats, format_of
 from engine.machine.cores import usable_cores
 from engine.machine.shared_files import SharedFiles
@@ -251,6 +251,18 @@ class CpuDevice(HostDevice):
         operands = table(x), table(expert_outputs, REAL, x.shape[1]), args.routing(routing)
         self._launch("combine", *operands, array(count), integers(add))
 
+    def all_gather_columns(self, peers: Peers, x: Tensor, edges: Sequence[int], count: Tensor) -> None:
+        if peers.board is None:
+            super().all_gather_columns(peers, x, edges, count)
+        else:
+            self._all_gather(peers, x, torch.tensor(edges, dtype=INT), count)
+
+    def all_gather_rows(self, peers: Peers, x: Tensor, edges: Tensor, per_token: int = 1) -> None:
+        if peers.board is None:
+            super().all_gather_rows(peers, x, edges, per_token)
+        else:
+            self._all_gather(peers, x, edges, None)
+
     def restrict(self, logits: Tensor, allowed: Tensor, outputs: Tensor, count: Tensor) -> None:
         bits = table(allowed, INT, -(-logits.shape[1] // 32))
         self._launch("restrict", table(logits), bits, array(outputs), array(count))
@@ -287,6 +299,11 @@ class CpuDevice(HostDevice):
     def lookup_drafts(self, rows: Rows, spans: Spans, futures: Futures, most: int, shortest: int, longest: int) -> None:
         state = table(rows.tokens, INT), args.spans(spans), args.futures(futures)
         self._launch("lookup_drafts", *state, integers(most, shortest, longest))
+
+    def _all_gather(self, peers: Peers, x: Tensor, edges: Tensor, count: Tensor | None) -> None:
+        polls = self._runtime.host_call(peers.check_on_others), integers(int(peers.poll_seconds * 1e9))
+        board = table(peers.board), integers(peers.rank), *polls
+        self._launch("all_gather", *board, table(x), table(edges[:, None], INT), array(count))
 
     def _rows(self, source: Tensor, first: int) -> Tensor:
         return source[first : first + _PACK_ROWS].to(self.dtype).contiguous()

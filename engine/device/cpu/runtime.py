@@ -57,8 +57,12 @@ class Runtime:
         return Fields(self._kernels[name].data + packed.data, packed.owners)
 
     def encode_host_call(self, function: Callable[[], object]) -> Fields:
+        return self.encode("call_host", self.host_call(function))
+
+    def host_call(self, function: Callable[[], object]) -> Fields:
+        """A function as a kernel's argument."""
         work = self, function
-        return self.encode("call_host", arguments.integers(_CALLBACK_ADDRESS, id(work), owner=work))
+        return arguments.integers(_CALLBACK_ADDRESS, id(work), owner=work)
 
     def raise_failure(self) -> None:
         if self.host_failure is not None:
@@ -160,13 +164,15 @@ def _kernel_name(address: int) -> str:
     return ctypes.string_at(address).decode()
 
 
-def _run_host_function(work: tuple[Runtime, Callable[[], object]]) -> None:
+def _run_host_function(work: tuple[Runtime, Callable[[], object]]) -> bool:
     runtime, function = work
     try:
         function()
     except BaseException as error:  # raised by the next wait; later events must still be reached
         runtime.host_failure = runtime.host_failure or error
+        return False
+    return True
 
 
-_CALLBACK = ctypes.CFUNCTYPE(None, ctypes.py_object)(_run_host_function)
+_CALLBACK = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.py_object)(_run_host_function)
 _CALLBACK_ADDRESS = ctypes.cast(_CALLBACK, ctypes.c_void_p).value or 0

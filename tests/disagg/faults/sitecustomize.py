@@ -91,13 +91,13 @@ if "slow-rank" in FAULTS:  # the second rank of a worker is late to learn of eac
     Reconciler.hear, rank._meet = hear_late, note_rank
 
 if "endless-collective" in FAULTS:  # as on a GPU, where one that lacks a peer waits with no deadline
-    from engine.parallel.group import RankGroup
+    from engine.parallel import group
 
     def wait_for_ever(self, parts):
         while not self.failure:
             time.sleep(0.01)
 
-    RankGroup.all_gather = wait_for_ever
+    group.RankGroup.all_gather, group.share_board = wait_for_ever, lambda rendezvous: None
 
 if "poison" in FAULTS:
     healthy_plan = Scheduler.plan

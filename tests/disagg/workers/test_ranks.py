@@ -3,6 +3,7 @@
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import psutil
 import pytest
@@ -49,6 +50,8 @@ def test_replies_are_those_of_one_rank(models, kind, flags, prefill_ranks, decod
         ranks = fleet.workers()
         assert sorted(each["rank"] for each in ranks) == sorted([*range(prefill_ranks), *range(decode_ranks)])
         assert len({each["pid"] for each in ranks}) == len(ranks)
+        maps = [Path(f"/proc/{each['pid']}/maps").read_text() for each in ranks if each["role"] != "prefill"]
+        assert {"memfd:baton-ranks" in each for each in maps} == {flags != ("--dp-size", 2)}
         assert all(each["pages_cached"] for each in ranks), "a rank had no work"
         assert (fleet.metric("baton_kv_transfer_bytes_total") > 0) == bool(prefill_ranks)
     assert not any(psutil.pid_exists(each["pid"]) for each in ranks)
@@ -85,9 +88,10 @@ def test_a_division_that_cannot_work_stops_the_launch(flags, reason):
     [
         (DP_ATTENTION, signal.SIGKILL, True),
         (DP_ATTENTION, signal.SIGSTOP, True),
+        (("--tp-size", 2), signal.SIGSTOP, True),
         (("--tp-size", 2), signal.SIGSTOP, False),
     ],
-    ids=["killed", "wedged", "wedged while idle"],
+    ids=["killed", "wedged", "wedged follower", "wedged while idle"],
 )
 @pytest.mark.slow_except("killed")
 def test_a_lost_rank_takes_its_group_out_of_service_and_no_request_with_it(models, flags, blow, busy):

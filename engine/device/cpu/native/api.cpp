@@ -47,7 +47,7 @@ EXPORT bool baton_has_tier(const char* tier) { return tier_kernels(tier) != null
 
 // Null unless the name and the size of the arguments both match.
 EXPORT const Kernel* baton_find_kernel(const char* tier, const char* name, int64_t argument_bytes) {
-    for (const Kernel* table : {tier_kernels(tier), kBookkeepingKernels, kStreamKernels})
+    for (const Kernel* table : {tier_kernels(tier), kBookkeepingKernels, kStreamKernels, kExchangeKernels})
         if (const Kernel* found = kernel_named(table, name); found && found->argument_bytes == argument_bytes)
             return found;
     return nullptr;

@@ -115,11 +115,7 @@ void copy(const Copy& args, const Context&) {
     if (args.bytes > 0) std::memmove(args.target, args.source, args.bytes);
 }
 
-struct CallHost {
-    void (*function)(void*);
-    void* argument;
-};
-void call_host(const CallHost& args, const Context&) { args.function(args.argument); }
+void call_host(const HostCall& call, const Context&) { call(); }
 
 }  // namespace
 
@@ -127,7 +123,7 @@ constexpr Kernel kStreamKernels[] = {
     kernel<Record, record>("record"),
     kernel<Wait, wait>("wait"),
     kernel<Copy, copy>("copy"),
-    kernel<CallHost, call_host>("call_host"),
+    kernel<HostCall, call_host>("call_host"),
     {},
 };
 

@@ -18,6 +18,14 @@ struct KernelTime {
     Nanoseconds start, end;
 };
 
+// A Python function. False if it raised, which the host hears of when it next waits for an event.
+struct HostCall {
+    bool (*function)(void*);
+    void* argument;
+
+    bool operator()() const { return function(argument); }
+};
+
 // The host owns every graph and event, and keeps them until `finished` has passed them.
 class Stream {
 public:
@@ -63,6 +71,6 @@ private:
     Signal submitted_, reached_;
 };
 
-extern const Kernel kStreamKernels[];
+extern const Kernel kStreamKernels[], kExchangeKernels[];
 
 }  // namespace baton
