@@ -38,6 +38,7 @@ class DeviceStep:
     copies: list[tuple[Tensor, Tensor]]  # alive until the device has made them
     after_pause: bool
     layout: Layout | None
+    backlog_started: Event | None
     started: Event
     details: DetailCopy | None = None
     publish_ready: Event = field(init=False)
@@ -132,6 +133,7 @@ class DeviceExecutor:
         staging, writes = next(self._stagings), list(row_writes(plan, self.space.batch.rows))
         if writes:
             self._write_rows(writes)
+        backlog_started = self._run_backlog(plan, staging) if plan.backlog else None
         staging.upload(plan)
         self._release_uploads()
         self.device.expect(max(plan.tokens, sum(plan.rank_tokens)))
@@ -140,7 +142,15 @@ class DeviceExecutor:
         started = self.device.forward_stream.record()  # any earlier, and a wait for the host would count as work
         with self.tracer.queued("forward", "forward pass"):
             self._forward()
-        return DeviceStep(self, plan, staging, writes, after_pause, layout, started)
+        return DeviceStep(self, plan, staging, writes, after_pause, layout, backlog_started, started)
+
+    def _run_backlog(self, plan: Plan, staging: Staging) -> Event:
+        staging.upload_backlog(plan.backlog)
+        self.device.expect(sum(work.length for work in plan.backlog))
+        started = self.device.forward_stream.record()
+        with self.tracer.queued("forward", "drafter's backlog"):
+            self.draft_runner.run_backlog()
+        return started
 
     def sample(self, step: DeviceStep, masks: Masks) -> None:
         stream = self.device.forward_stream
@@ -163,9 +173,10 @@ class DeviceExecutor:
         if previous := self._committed:
             seconds += previous.done.seconds_since(previous.publish_ready)
             if not step.after_pause:
-                self.idle_seconds += step.started.seconds_since(previous.done)
+                self.idle_seconds += (step.backlog_started or step.started).seconds_since(previous.done)
         self._committed = step
-        return Result(step.staging.outcomes(step.plan, step.details), seconds)
+        backlog_seconds = step.started.seconds_since(step.backlog_started) if step.backlog_started else 0.0
+        return Result(step.staging.outcomes(step.plan, step.details), seconds, backlog_seconds)
 
     @property
     def page_bytes(self) -> int:

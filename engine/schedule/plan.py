@@ -47,7 +47,8 @@ class Plan:
     bindings: list[Binding] = field(default_factory=list)
     mappings: list[Mapping] = field(default_factory=list)
     rolling_mappings: list[Mapping] = field(default_factory=list)  # -1 where a boundary gets no snapshot
-    draft_steps: int = 0  # drafts to propose for the next step
+    draft_steps: int = 0  # drafts to propose for the next step; with none, the drafter does not see this one's tokens
+    backlog: list[Work] = field(default_factory=list)  # earlier positions, which the drafter alone computes first
     rank_tokens: list[int] = field(default_factory=list)  # `tokens` of each rank that voted
 
     @property
@@ -75,3 +76,4 @@ class Outcome(Struct, frozen=True, gc=False):
 class Result:
     outcomes: list[Outcome]
     seconds: float = 0.0  # of device time: this forward pass and the drafting that came before it
+    backlog_seconds: float = 0.0

@@ -19,13 +19,17 @@ CONFIDENCE_FLOOR = math.log(0.15)
 @dataclass(eq=False)
 class Drafter:
     weights: DrafterWeights | None = None
-    tap: Tap | None = None  # sees the target's hidden states during its forward pass
+    tap: Tap | None = None  # keeps in the pages what it will need of the target's hidden states, drafting or not
 
     def passes(self, futures: FutureMap, steps: int) -> list[Pass]:
-        """Kernel launches that bring the drafter's KV up to date and stash up to `steps` drafts for each row.
+        """Kernel launches that compute the drafter's KV for a step and stash up to `steps` drafts, at least 1, a row.
 
         They start with the spans covering what the target has just kept, and the token that it sampled.
         """
+        return []
+
+    def backlog_passes(self) -> list[Pass]:
+        """Kernel launches that compute its KV for spans which the target has computed in earlier steps."""
         return []
 
 
@@ -42,7 +46,7 @@ class DrafterSource:
         self.floor = CONFIDENCE_FLOOR if self.adapts else None
 
     def draft_length(self) -> DraftLength:
-        return AdaptiveDraftLength(self.most_steps) if self.adapts else DraftLength(self.most_steps)
+        return (AdaptiveDraftLength if self.adapts else DraftLength)(self.most_steps, has_kv=self.page_width > 0)
 
     def load(self, target: Decoder) -> Drafter:
         return Drafter()

@@ -2,6 +2,7 @@
 
 import random
 from itertools import takewhile
+from statistics import harmonic_mean
 
 import pytest
 
@@ -44,3 +45,30 @@ def test_it_takes_drafting_up_again_when_drafts_get_better():
     speed(policy, 0.0, 0.1)
     speed(policy, 0.8, 0.1, steps=800)
     assert speed(policy, 0.8, 0.1) > 0.92
+
+
+def serve(policy, acceptance, requests, prompt, per_position, reply=100):
+    """One request after another, whose prompts come from a prefill worker. Gives the speed-up of each."""
+    rng, speeds = random.Random(0), []
+    for _ in range(requests):
+        backlog, drafted, tokens, seconds = prompt, 0, 0, 0.0
+        while tokens < reply:
+            plan = Plan([Work(0, None, 1 + drafted, 1 + drafted, True)], draft_steps=policy.choose(1, backlog))
+            made_up = min(backlog, 512) if plan.draft_steps else 0
+            plan.backlog, backlog = [Work(0, 0, made_up, 0, False)] * bool(made_up), backlog - made_up
+            plan.draft_steps *= not backlog
+            gain = 1 + len(list(takewhile(lambda _: rng.random() < acceptance, range(drafted))))
+            result = Result([Outcome([0] * gain, [], drafted)], 1 + 0.1 * drafted, made_up * per_position)
+            policy.observe(plan, result)
+            tokens, seconds = tokens + gain, seconds + result.seconds + result.backlog_seconds
+            drafted, backlog = plan.draft_steps, backlog + gain * (not plan.draft_steps)
+        speeds.append(tokens / seconds)
+    return speeds
+
+
+@pytest.mark.parametrize(("prompt", "per_position"), [(30, 0.008), (2000, 0.008), (30, 0.1), (1000, 0.001)])
+def test_a_useless_drafter_costs_under_a_hundredth_and_is_found_again_when_it_improves(prompt, per_position):
+    policy = AdaptiveDraftLength(MOST)
+    serve(policy, 0.0, 1, prompt, per_position)
+    assert 0.99 < harmonic_mean(serve(policy, 0.0, 100, prompt, per_position)) < 1
+    assert min(serve(policy, 0.8, 60, prompt, per_position)[-10:]) > 1.3
