@@ -156,7 +156,7 @@ def main() -> None:
     device.quantization = None if device.quantized else options.quantization
     loads = [Load.parse(text) for text in options.loads]
     model, parts = Model(device, MODELS[options.model], loads), PARTS if options.parts else ()
-    print(f"{device.name}, {device.number_format}, {options.model}, milliseconds a pass")
+    print(f"{device.description}, {device.number_format}, {options.model}, milliseconds a pass")
     print("".join(f"{title:>12}" for title in ("load", "best", "median", *parts)))
     for load in loads:
         model.plan(load)

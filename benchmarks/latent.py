@@ -52,7 +52,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=7, help="the best counts")
     options = parser.parse_args()
     with closing(CpuDevice(options.threads)) as device:
-        print(f"{device.name}\nheads tokens context kernel       ms GFLOP/s")
+        print(f"{device.description}\nheads tokens context kernel       ms GFLOP/s")
         for heads, tokens, context in LOADS:
             for name, products, launch in kernels(device, heads, tokens, context):
                 seconds = best_seconds(device, launch, options.repeats)

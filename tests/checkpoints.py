@@ -5,10 +5,10 @@ from copy import deepcopy
 
 import torch
 import transformers
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from benchmarks.random_model import slowed
 from benchmarks.tiny_families import FAMILIES, SHAPE
+from tests.compat.seeded import byte_tokenizer
 
 VOCAB, EOS = SHAPE["vocab_size"], SHAPE["eos_token_id"]
 
@@ -42,15 +42,6 @@ def random_weight(name, *shape):
     if len(shape) > 1:
         return (torch.randn(shape) * 1.3 * shape[-1] ** -0.5).bfloat16()
     return slowed(name, torch.randn(shape) * 0.2 + ("norm" in name or "scal" in name)).bfloat16()
-
-
-def byte_tokenizer():
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    tokenizer = Tokenizer(models.BPE({character: id for id, character in enumerate(alphabet)}, []))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens(["<eos>", "<a>", "<b>"])
-    return tokenizer
 
 
 def edit_config(folder, **changes):

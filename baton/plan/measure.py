@@ -55,7 +55,7 @@ def measure(settings: Settings, seconds: float, progress: Callable[[float], obje
     costs = CostModel(
         version=VERSION,
         estimate=False,
-        hardware=device.name + (f", {threads} of {cores} cores" if on_cpu else ""),
+        hardware=device.description + (f", {threads} of {cores} cores" if on_cpu else ""),
         settings=costed_settings(settings)
         | {"device": device.name.partition("/")[0], "threads": threads if on_cpu else None},
         vocab_size=config.vocab_size,

@@ -22,6 +22,7 @@ _ONE_RANK = ParallelSettings()
 def open_device(settings: ComputeSettings, parallel: ParallelSettings = _ONE_RANK) -> Device:
     device = _open(settings, parallel)
     device.quantization = None if device.quantized else settings.quantization
+    log.debug("computing on %s", device.description)
     return device
 
 

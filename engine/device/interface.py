@@ -159,7 +159,7 @@ class Device(ABC):
     does nothing.
     """
 
-    name: str  # device kind and instruction set: replies are the same wherever this is
+    name: str  # its kind, and whatever else decides how it rounds: replies are the same wherever this is
     dtype: torch.dtype  # of weight matrices and pages
     input_dtype = torch.float32  # of activations that only matrices read; the device would round them to it anyway
     quantized = False  # it packs matrices of floats in int8
@@ -170,6 +170,11 @@ class Device(ABC):
     forward_stream: Stream
     schedule_stream: Stream
     copy_stream: Stream
+
+    @property
+    def description(self) -> str:
+        """Its name, with what decides only its speed."""
+        return self.name
 
     @property
     def number_format(self) -> str:

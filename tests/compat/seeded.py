@@ -12,8 +12,7 @@ from pprint import pformat
 import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
-
-from tests.checkpoints import byte_tokenizer
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 VOCAB, EOS, WIDTH, INNER, HEADS, KV_HEADS, HEAD_DIM = 259, 256, 48, 88, 6, 2, 16
 SKELETON = ".skeleton"
@@ -24,6 +23,15 @@ def numbers(name, shape, seed=0):
     drawn = bytearray(random.Random(f"{seed} {name}").randbytes(torch.Size(shape).numel()))
     values = torch.frombuffer(drawn, dtype=torch.int8).view(shape)
     return 1 + values // 4 / 128 if "norm" in name else values / 512
+
+
+def byte_tokenizer():
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({character: id for id, character in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<eos>", "<a>", "<b>"])
+    return tokenizer
 
 
 def write_model(folder, family="Llama", layers=4, seed=0, **own):

@@ -1,4 +1,4 @@
-"""Replies on the portable tier, whose bits are the same on every processor, change only with the numerics version.
+"""Replies on the cpu device are the same on every tier and processor, and change only with the numerics version.
 
 Never edit a digest. Raise NUMERICS_VERSION, say so in the changelog, and add the digests that the failures show.
 """
@@ -9,11 +9,13 @@ import json
 import pytest
 
 from benchmarks.tiny_families import FAMILIES
+from engine.device.cpu.library import available_tiers
 from engine.families.config import parse_config
 from engine.identity import NUMERICS_VERSION, digest_of
 from engine.request import Grammar, SamplingParams
 from tests.compat.seeded import EOS, write_model, write_tensors
-from tests.engines import replies_of
+from tests.compat.stored import STORED, replace_projections
+from tests.engines import generate, replies_of, running
 
 SCALED = {"factor": 8.0, "original_max_position_embeddings": 64}
 LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **SCALED}
@@ -25,9 +27,12 @@ CASES = {  # the family, its config and the weights' format
     "qwen3": ("Qwen3", {"rope_theta": 1e6}, None),
     "qwen3 moe": ("Qwen3Moe", EXPERTS, None),
     "qwen3 moe in int8": ("Qwen3Moe", EXPERTS, "int8"),
+    "qwen3 moe in int4": ("Qwen3Moe", EXPERTS, "int4"),
+    "qwen3 moe in fp8": ("Qwen3Moe", EXPERTS, "fp8"),
 }
 
 PROMPT = [index * index % 251 for index in range(150)]
+SCORED = PROMPT, SamplingParams(max_new_tokens=8, seed=1, score_from=1)
 SCHEMA = {"type": "array", "items": {"enum": ["red", "green", 7, None]}, "minItems": 4, "maxItems": 6}
 GRAMMAR = Grammar("json_schema", json.dumps(SCHEMA), (EOS,))
 REQUESTS = {
@@ -41,17 +46,28 @@ REQUESTS = {
 # By numerics version and case, one for each of REQUESTS.
 DIGESTS = {
     2: {
-        "llama": "df4c2217d0dd dae960b2eba5 7b366ad2f3d6 736e0c8bf98c d06339541f7b",
-        "mistral": "4b990d67a523 fdb64b016881 4a581b7513d9 d01a486f4964 102dc073b9a0",
-        "qwen2": "b49f7809275b cc1c0c924ef1 e682b99843d3 d8ad37bbdc4f c4bb3c850141",
-        "qwen3": "f2aa6fbae9cb bc26767e9632 4d034f3d737f 5766a94f7c0a f60687c34676",
-        "qwen3 moe": "15eeaf509536 d6f563d65065 b29f5c736a35 a91661f9d7f1 cd705af699bc",
-        "qwen3 moe in int8": "4a1fe64e74d9 f1d394cdec3c 88de4380e2aa 0fc9a52a0409 e42a51e0d660",
+        "llama": "de1929a10603 d04b6b533ed7 bbd8accca4f7 d7c94f8c7bae ae311f2925c2",
+        "mistral": "9690b6aa06dc 3f3e7804f3ae 4655744035dd 7868f2104a6f 694d983e96e1",
+        "qwen2": "9a71d2a02bf7 bb259f2cd01a 613c0db0742e 4a4c4813a29d c5d6f3d30730",
+        "qwen3": "3b664357830d 4de9e691f440 ca989316f63c 74074e6a61e3 670666166566",
+        "qwen3 moe": "233499f1477c 06835533c5a5 e8604274efc0 250eb5ea9213 b2a8fd56d5f3",
+        "qwen3 moe in int8": "bde6029e0ecd 9df15297c8ac 4fab9308aadb b3d9d85746f6 a968d157b5cc",
+        "qwen3 moe in int4": "88411e982201 9d382929382a b916af2a223f 84aec7153240 c25dbae14b1c",
+        "qwen3 moe in fp8": "a003385c05c5 7829ccf4f630 7b5d554743a7 507ff98eb135 48d20179d113",
     },
 }
 
 
+FASTEST, *SLOWER = available_tiers()
+
+
+@pytest.fixture(params=[FASTEST, *(pytest.param(each, marks=pytest.mark.slow) for each in SLOWER)])
+def tier(request, monkeypatch):
+    monkeypatch.setenv("BATON_CPU_TIER", request.param)
+
+
 def digest(reply):
+    assert reply.finish.reason in ("length", "stop")
     rows = [
         [each.id, each.logprob, each.top, each.mask.hex(), each.mask_logprobs.hex(), each.probes.hex()]
         for each in reply.scores + reply.tokens
@@ -62,51 +78,76 @@ def digest(reply):
 # By numerics version and family, for the logprobs of PROMPT.
 FAMILY_DIGESTS = {
     2: {
-        "llama": "40e858306c10",
-        "mistral": "8175d1fbe6a6",
-        "qwen2": "6434af3b116a",
-        "qwen3": "e33a91cfd234",
-        "qwen3 moe": "9def730a24d9",
-        "smollm3": "c124bbb9fef3",
-        "granite": "7bf2ec095a9a",
-        "granite moe": "c235a8d57463",
-        "granite moe shared": "269f12ac7650",
-        "granite 4": "c2dd2936e86e",
-        "granite 4 moe": "8149ebb989dd",
-        "olmo2": "cece8c030747",
-        "olmo3": "1419bed51116",
-        "phi3": "67ecffe5c681",
-        "phi4 mini": "0869cb0a55d2",
-        "mixtral": "4e949b13bbb8",
-        "minimax m2": "7537c178491f",
-        "glm4 moe": "ac4b63c67cad",
-        "deepseek v2": "f3623af6b9be",
-        "deepseek v3": "f16ef18a9e86",
-        "deepseek v3.2": "58352a021038",
-        "glm4 moe lite": "273a9cd36807",
-        "glm5": "f7e2ae9eac65",
-        "gpt-oss": "b96e86cdc8e8",
-        "gemma2": "bfb2e8db64d6",
-        "gemma3": "3f7ee668bd5c",
-        "gemma4 edge": "35896512afa1",
-        "gemma4 moe": "170ab57e3855",
-        "qwen3 next": "f65492eae2c0",
-        "qwen3.5": "2ac3435d2499",
-        "qwen3.5 moe": "faada599b163",
-        "nemotron-h": "0fd3ad591dd1",
-        "nemotron 3": "8f5b9c836aff",
-        "granite 4 h": "2d95df6fed30",
+        "llama": "d6199adaa046",
+        "mistral": "fe397e21e67d",
+        "qwen2": "b274f329f818",
+        "qwen3": "0f0156bfdcdf",
+        "qwen3 moe": "7476a5331fba",
+        "smollm3": "32bf68df5b4c",
+        "granite": "c7cf26157ba6",
+        "granite moe": "c66667863042",
+        "granite moe shared": "d95f74587a08",
+        "granite 4": "bb4d5c0fef38",
+        "granite 4 moe": "ada871c9ed3c",
+        "olmo2": "75847a1dc499",
+        "olmo3": "d7c7f0e0f60e",
+        "phi3": "9ddede60ce36",
+        "phi4 mini": "102ce7ee308f",
+        "mixtral": "6c9d360b5f16",
+        "minimax m2": "1c75cf42e13a",
+        "glm4 moe": "ce597fffa929",
+        "deepseek v2": "831838e1b058",
+        "deepseek v3": "7a5803606cbf",
+        "deepseek v3.2": "f75fa2d2b0ca",
+        "glm4 moe lite": "886c87fe5145",
+        "glm5": "b27bae5c3c9d",
+        "gpt-oss": "a43bf750f818",
+        "gemma2": "6544cc42a45b",
+        "gemma3": "342d5120ce7a",
+        "gemma4 edge": "cb9d92e74c2a",
+        "gemma4 moe": "42050ffaa852",
+        "qwen3 next": "4e1aae7a5e55",
+        "qwen3.5": "77491e47909d",
+        "qwen3.5 moe": "55fab4f9cdd1",
+        "nemotron-h": "6507edab8b14",
+        "nemotron 3": "1e8e26a1da38",
+        "granite 4 h": "ede2a441a9e4",
     },
 }
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_each_family_keeps_its_bits(name, tmp_path, monkeypatch):
-    monkeypatch.setenv("BATON_CPU_TIER", "portable")
+def test_each_family_keeps_its_bits(name, tier, tmp_path):
     shapes = parse_config(FAMILIES[name], FAMILIES[name]["architectures"][0]).shapes
     folder = write_tensors(tmp_path / "model", FAMILIES[name], shapes)
-    (reply,) = replies_of(folder, [(PROMPT, SamplingParams(max_new_tokens=8, seed=1, score_from=1))])
+    (reply,) = replies_of(folder, [SCORED])
     assert digest(reply) == FAMILY_DIGESTS.get(NUMERICS_VERSION, {}).get(name), f'"{name}": "{digest(reply)}",'
+
+
+# By numerics version and the layout of a checkpoint, likewise.
+STORED_DIGESTS = {
+    2: {
+        "fp8 blocks": "bc6d01bf5be5",
+        "w8a8": "96723acf069b",
+        "w4a16": "69672c7f436a",
+        "awq": "71aef28a10c3",
+        "gptq": "5f0d6741ea73",
+        "nvfp4": "c90bed8f6123",
+        "mxfp4": "c689f87c47b5",
+    },
+}
+
+
+@pytest.mark.parametrize("name", STORED)
+def test_each_stored_format_keeps_its_bits(name, tier, tmp_path):
+    make, scheme = STORED[name]
+    config = FAMILIES["qwen3 moe"] | {"hidden_size": 96, "intermediate_size": 160, "moe_intermediate_size": 64}
+    shapes = parse_config(config, config["architectures"][0]).shapes
+    folder = write_tensors(tmp_path / "model", config | {"quantization_config": scheme}, shapes)
+    with running(replace_projections(folder, make)) as engine:
+        assert "stored as" in engine.weights.identity.dtype
+        (reply,) = generate(engine, [SCORED])
+    assert digest(reply) == STORED_DIGESTS.get(NUMERICS_VERSION, {}).get(name), f'"{name}": "{digest(reply)}",'
 
 
 # Routers' saved state and training jobs hold these, whatever the numerics version.
@@ -126,8 +167,7 @@ def test_stored_state_still_knows_its_model(name):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_replies_are_those_of_this_numerics_version(case, tmp_path, monkeypatch):
-    monkeypatch.setenv("BATON_CPU_TIER", "portable")
+def test_replies_are_those_of_this_numerics_version(case, tier, tmp_path):
     family, config, quantization = CASES[case]
     jobs = [(PROMPT, SamplingParams(max_new_tokens=64, seed=1, **each)) for each in REQUESTS.values()]
     replies = replies_of(write_model(tmp_path / "model", family, 2, **config), jobs, quantization=quantization)

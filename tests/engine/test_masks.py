@@ -80,7 +80,7 @@ def test_every_logprob_and_mask_follows_from_the_models_logits(tiny):
 def test_each_tiers_masks_follow_from_its_own_logprobs(tiny, tier, monkeypatch):
     monkeypatch.setenv("BATON_CPU_TIER", tier)
     with running(tiny) as engine:
-        assert engine.device.name == f"cpu/{tier}"
+        assert engine.device.description == f"cpu/{tier}"
         whole = generate(engine, JOBS)
         selected = generate(engine, [(PROMPT, replace(params, mask="selected", probe_ids=())) for _, params in JOBS])
     for reply, other, (_, params) in zip(whole, selected, JOBS, strict=True):

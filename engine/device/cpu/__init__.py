@@ -56,7 +56,7 @@ class CpuDevice(HostDevice):
         """
         tier, cores = choose_tier(tier), usable_cores()
         threads = threads or cores
-        self.name = f"cpu/{tier}"
+        self.name, self._tier = "cpu", tier
         self.dtype, self.quantized = torch.bfloat16, quantized
         self.weight_bytes = 1 + 2 / QUANTIZATION_GROUP if quantized else 2
         self._weights = Arena(files, threads)
@@ -64,6 +64,10 @@ class CpuDevice(HostDevice):
         self._runtime = Runtime(tier, threads, max(cores, threads), busy_flags or busy_flags_path())
         self.forward_stream, self.schedule_stream, self.copy_stream = self._runtime.streams
         self._captured: list[Fields] | None = None
+
+    @property
+    def description(self) -> str:
+        return f"{self.name}/{self._tier}"
 
     def call_among_kernels(self, function: Callable[[], object]) -> None:
         self._submit(self._runtime.encode_host_call(function))

@@ -14,7 +14,7 @@ from engine.identity import Identity
 from engine.request import RequestOutput, SamplingParams, Token
 from engine.settings import Settings
 
-IDENTITY = Identity(2, "cpu/avx2", "bfloat16", 16, "model", "none", "llguidance 1", "weights-a")
+IDENTITY = Identity(2, "cpu", "bfloat16", 16, "model", "none", "llguidance 1", "weights-a")
 PARAMS = SamplingParams(max_new_tokens=10)
 
 

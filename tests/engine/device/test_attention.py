@@ -92,17 +92,13 @@ def test_attention_matches_the_reference(cpu, reference, case):
     qkv = case.inputs(rows=1)
     (queries, got), (expected_queries, expected) = (Layer(device, case, qkv).prefill() for device in (cpu, reference))
     assert_close(queries, expected_queries, atol=2e-6, rtol=2e-6)
-    if cpu.name.endswith("bf16"):  # queries and weights are rounded to 8 bits
-        assert_close(got, expected, atol=2**-6, rtol=0)
-        assert (got - expected).norm() < 2**-8 * expected.norm()
-    else:  # a norm's last bit can round a key the other way
-        assert_close(got, expected, atol=2**-8 if case.norms else 1e-5, rtol=0)
-        assert (got - expected).abs().median() < 2e-7
+    assert_close(got, expected, atol=2**-6, rtol=0)  # queries and weights are rounded to 8 bits
+    assert (got - expected).norm() < 2**-8 * expected.norm()
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_a_token_sees_exactly_its_window(cpu, case):
-    """With equal scores, the result is the plain mean of the values seen, which no tier rounds."""
+    """With equal scores, the result is the plain mean of the values seen, which is not rounded."""
     qkv = case.inputs(rows=1).bfloat16().float()
     qkv[..., : case.heads * case.head_dim] = 0
     position = torch.arange(case.length)
@@ -113,9 +109,9 @@ def test_a_token_sees_exactly_its_window(cpu, case):
 
 
 @pytest.mark.parametrize("case", CASES + OPTION_CASES, ids=str)
-def test_bits_do_not_depend_on_chunks_neighbours_or_threads(open_kind, tier, case):
+def test_bits_do_not_depend_on_chunks_neighbours_threads_or_the_tier(open_kind, tier, case):
     qkv, choices = case.inputs(rows=3), random.Random(0)
-    whole = Layer(open_kind(tier, threads=1), case, qkv)
+    whole = Layer(open_kind("portable", threads=1), case, qkv)
     expected = whole.prefill()[1].unflatten(0, (3, -1))
     assert expected.isfinite().all()
     for threads, sizes in [(2, [1]), (3, [0, 1, 2, 3, 5, 8]), (5, [1, 17, 100])]:

@@ -65,9 +65,9 @@ def test_details_match_the_reference_and_change_no_sample(cpu, reference, vocab,
     assert all(same_bits(values, getattr(samples, name)) for name, values in vars(plain).items())
 
 
-def test_details_have_the_same_bits_in_any_batch(open_kind, tier):
+def test_details_have_the_same_bits_in_any_batch_and_on_any_tier(open_kind, tier):
     rows, logits = asking_requests(60, 1031)
-    _, whole = run_details(open_kind(tier, threads=1), logits, rows, range(60))
+    _, whole = run_details(open_kind("portable", threads=1), logits, rows, range(60))
     for threads, live in [(2, 1), (3, 17), (5, 60)]:
         chosen = torch.randperm(60)[:live].tolist()
         _, part = run_details(open_kind(tier, threads), logits[chosen], rows, chosen)

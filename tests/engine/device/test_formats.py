@@ -27,12 +27,12 @@ FORMATS = {
 }
 MIXTURES = [(FORMATS["int4 with everything"], FORMATS["fp8"]), (None, FORMATS["fp4"]), (FORMATS["int8"], None)]
 DIGESTS = {
-    "int4": "e2f9a0c3b21ae9cc",
-    "int4 with everything": "87e310f4bff4f2d8",
-    "int8": "7403d1e370760c94",
-    "int8 with zeros": "c951f0959505ce9e",
-    "fp4": "0a570df89a5de6e1",
-    "fp8": "239227818c18ff83",
+    "int4": "ef110065f1006c05",
+    "int4 with everything": "dfbe3eb938d25e3c",
+    "int8": "e36650b92478a028",
+    "int8 with zeros": "3fcd3c024a78f6ca",
+    "fp4": "04b03e5c142dcbed",
+    "fp8": "22c1361630d2435f",
 }
 
 
@@ -90,7 +90,8 @@ def test_linear_matches_the_reference(cpu, reference, name, outputs, inputs, liv
 def test_every_tier_gives_the_recorded_bits_in_any_batch(open_kind, tier, name):
     weights, x = [coded(FORMATS[name], 77, 203, seed) for seed in (0, 5)], reals(7, 210, 203) * reals(8, 203) * 9
     whole, device = run_linear(open_kind(tier, 1), x, weights, len(x)), open_kind(tier, 3)
-    assert xxhash.xxh3_64_hexdigest(whole.contiguous().numpy().data) == DIGESTS[name]
+    found = xxhash.xxh3_64_hexdigest(whole.contiguous().numpy().data)
+    assert found == DIGESTS[name], f'"{name}": "{found}",'
     for live in (*range(1, 14), 25, 103):
         chosen = torch.randperm(len(x))[:live]
         assert same_bits(run_linear(device, x[chosen], weights, live), whole[chosen])

@@ -6,7 +6,6 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from engine.device.cpu.library import available_tiers
 from engine.device.reference.quantization import quantized_activations, quantized_weights
 from engine.formats import rounded_format
 from engine.weights.rounding import rounded
@@ -62,11 +61,10 @@ def test_a_row_has_the_same_bits_in_any_batch(open_kind, kind, gated):
         assert same_bits(run_linear(device, x[chosen], weights, live), whole[chosen])
 
 
-@pytest.mark.skipif("avx512" not in available_tiers(), reason="needs AVX-512")
 @pytest.mark.parametrize("gated", [False, True])
-def test_avx2_can_stand_in_on_a_cpu_without_vnni(open_kind, gated):
+def test_every_tier_gives_the_same_bits(open_kind, tier, gated):
     weights, x = [torch.randn(77, 203) for _ in range(1 + gated)], torch.randn(20, 203)
-    assert same_bits(*(run_linear(open_kind(tier, quantized=True), x, weights, 20) for tier in ("avx2", "avx512")))
+    assert same_bits(*(run_linear(open_kind(each, quantized=True), x, weights, 20) for each in ("portable", tier)))
 
 
 def test_embed_returns_the_rounded_table_that_was_packed_last(cpu):

@@ -33,6 +33,7 @@ CASES = [
 ]
 SELECTIONS = [Case(64, 128, 0, length=4400, top_k=2048), Case(5, 6, 0, length=600, top_k=21, page_size=7, first=3)]
 BY_HEAD = [(4, 128, 512), (3, 512, 128), (2, 192, 64), (6, 22, 12)]  # heads, inputs and outputs
+ROUNDING = 2**-8  # of the factors of a bf16 product
 
 
 def inputs(device, values):
@@ -165,16 +166,12 @@ def check_rotation_and_norm(device, reference):
     assert_close(results(device), results(reference))
 
 
-def rounding_of(tier):
-    return 2**-8 if tier == "avx512_bf16" else 0
-
-
 @pytest.mark.parametrize("case", CASES, ids=str)
 @pytest.mark.slow_except("dim=22|top_k=21")
 def test_attention_matches_the_reference_and_its_bits_are_a_tokens_own(open_kind, tier, reference, case):
-    check_attention(open_kind(tier, threads=3), reference, case, rounding_of(tier), crowd=9)
-    alone, together = (Layer(open_kind(tier, threads), case).attend([(0, case.length - 1)]) for threads in (1, 2))
-    assert same_bits(alone, together)
+    check_attention(open_kind(tier, threads=3), reference, case, ROUNDING, crowd=9)
+    devices = open_kind("portable", threads=1), open_kind(tier, threads=2)
+    assert same_bits(*(Layer(device, case).attend([(0, case.length - 1)]) for device in devices))
 
 
 @pytest.mark.parametrize("case", SELECTIONS, ids=str)
@@ -188,7 +185,7 @@ def test_the_best_positions_are_selected_and_the_first_of_equals(open_kind, kind
 @pytest.mark.parametrize("shape", BY_HEAD, ids=str)
 def test_each_head_has_its_own_matrix(open_kind, tier, shape, quantized):
     devices = (open_kind(kind, quantized=quantized) for kind in (tier, "reference"))
-    check_linear_by_head(*devices, shape, rounding_of(tier))
+    check_linear_by_head(*devices, shape, ROUNDING)
 
 
 def test_rotation_and_the_layer_norm_match_the_reference(cpu, reference):

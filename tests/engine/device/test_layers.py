@@ -24,16 +24,15 @@ def run_linear(device, x, weights, live, bias=None, before=None, **options):
 @pytest.mark.parametrize("extras", [False, True])
 def test_linear_matches_the_reference(cpu, reference, outputs, inputs, live, gated, extras):
     weights = [torch.randn(outputs, inputs) / math.sqrt(inputs) for _ in range(1 + gated)]
-    x = torch.randn(live + 2, inputs).bfloat16().float()  # so that a tier that rounds its inputs loses nothing
+    x = torch.randn(live + 2, inputs).bfloat16().float()  # so that rounding them loses nothing
     bias, before = (torch.randn(outputs * (1 + gated)), torch.randn(live + 2, outputs)) if extras else (None, None)
     got, expected = (run_linear(device, x, weights, live, bias, before) for device in (cpu, reference))
     assert_close(got, expected, atol=1e-5, rtol=1e-5)
 
 
-def test_linear_rounds_its_inputs_to_the_nearest_bf16_at_most(cpu):
+def test_linear_rounds_its_inputs_to_the_nearest_bf16(cpu):
     x = torch.randn(3, 40)
-    expected = x.bfloat16().float() if cpu.name.endswith("bf16") else x
-    assert torch.equal(run_linear(cpu, x, [torch.eye(40)], 3), expected)
+    assert torch.equal(run_linear(cpu, x, [torch.eye(40)], 3), x.bfloat16().float())
 
 
 def test_a_gate_saturates_without_nan(cpu):

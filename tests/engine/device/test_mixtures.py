@@ -124,8 +124,7 @@ def test_a_scoring_without_a_meaning_is_refused(options):
 @pytest.mark.parametrize("quantized", [False, True])
 def test_experts_match_the_reference(open_kind, tier, activation, biased, quantized):
     device, reference = (open_kind(kind, quantized=quantized) for kind in (tier, "reference"))
-    rounds = quantized or tier.endswith("bf16")
-    check_experts(device, reference, activation, biased, error=2**-8 if rounds else 1e-6)
+    check_experts(device, reference, activation, biased, error=2**-8)
 
 
 def test_the_reference_gives_each_expert_its_own_biases(reference):
@@ -136,9 +135,9 @@ def test_the_reference_gives_each_expert_its_own_biases(reference):
 
 
 @pytest.mark.parametrize("quantized", [False, True])
-def test_an_expert_gives_the_same_bits_with_any_threads(open_kind, tier, quantized):
+def test_an_expert_gives_the_same_bits_with_any_threads_and_on_any_tier(open_kind, tier, quantized):
     mixture = Mixture(CLAMPED, biased=True, tokens=230)  # enough for several groups of blocks
-    expected = mixture.run(open_kind(tier, 1, quantized))
+    expected = mixture.run(open_kind("portable", 1, quantized))
     for threads, live in [(2, 230), (3, 197), (5, 2)]:
         assert same_bits(mixture.run(open_kind(tier, threads, quantized), slice(live)), expected[:live])
 

@@ -13,7 +13,7 @@ from engine.settings import ComputeSettings
 
 def name_of(**settings):
     with closing(open_device(ComputeSettings(**settings))) as device:
-        return device.name
+        return device.description
 
 
 def test_the_fastest_tier_is_the_default_and_a_variable_overrides_it(monkeypatch):

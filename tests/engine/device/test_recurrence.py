@@ -159,9 +159,9 @@ def test_spans_snapshots_and_drafts_change_no_bit(open_kind, kind, shape, page_s
     check_drafts(open_kind(kind), shape, page_size)
 
 
-def test_threads_and_the_width_of_fused_vectors_change_no_bit(open_kind, tier):
+def test_threads_and_the_tier_change_no_bit(open_kind, tier):
     layer = Layer(REAL_SHAPES[0], 9, 4)
-    assert same_bits(layer.whole(open_kind(tier, 1)), layer.whole(open_kind(tier if tier == "portable" else "avx2", 3)))
+    assert same_bits(layer.whole(open_kind("portable", 1)), layer.whole(open_kind(tier, 3)))
 
 
 def test_a_span_that_skips_positions_is_an_error(cpu):

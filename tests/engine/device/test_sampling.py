@@ -73,9 +73,9 @@ def test_sampling_matches_the_reference(cpu, reference, vocab, count):
     assert_close(got.top_logprobs, expected.top_logprobs, atol=2e-6, rtol=2e-7)
 
 
-def test_a_sample_has_the_same_bits_in_any_batch(open_kind, tier):
+def test_a_sample_has_the_same_bits_in_any_batch_and_on_any_tier(open_kind, tier):
     rows, logits = mixed_requests(60, 1031)
-    whole = run_sample(open_kind(tier, threads=1), logits, rows, [(row, 30) for row in range(60)])
+    whole = run_sample(open_kind("portable", threads=1), logits, rows, [(row, 30) for row in range(60)])
     for threads, live in [(2, 1), (3, 17), (5, 60)]:
         chosen = torch.randperm(60)[:live]
         part = run_sample(open_kind(tier, threads), logits[chosen], rows, [(row, 30) for row in chosen.tolist()])
