@@ -5,7 +5,7 @@ BIN := .venv/bin
 KERNELS := $(shell find engine/device/cpu/native -type f) engine/device/cpu/build.py
 INSTALL := $(BIN)/pip install --disable-pip-version-check --constraint constraints.txt --editable
 
-.PHONY: serve test test-all test-gpu test-install lint gpu-kit gpu-rehearsal
+.PHONY: serve test test-all test-gpu test-install test-avx512 test-arm lint gpu-kit gpu-rehearsal
 
 serve: .venv/installed
 	exec $(BIN)/baton serve --model-path $(MODEL) $(FLAGS)
@@ -19,6 +19,10 @@ test: .venv/installed-dev
 
 test-all: .venv/installed-dev
 	$(PYTEST) $(FLAGS)
+
+# The CPU tiers that this processor may lack, under emulation. They need an x86-64 host with AVX2.
+test-avx512 test-arm: test-%: .venv/installed-dev
+	CUDA_VISIBLE_DEVICES= PYTHONDONTWRITEBYTECODE= $(BIN)/python -m tests.emulation.$* $(FLAGS)
 
 test-gpu: .venv/installed-dev
 	@if $(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then \

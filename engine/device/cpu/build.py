@@ -10,6 +10,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -45,26 +46,29 @@ class NoCompilerError(BuildError):
     pass
 
 
-def source_files() -> list[Path]:
-    return sorted([*SOURCES.rglob("*.cpp"), *SOURCES.rglob("*.h")])
+def source_files(folder: Path) -> list[Path]:
+    return sorted([*folder.rglob("*.cpp"), *folder.rglob("*.h")])
 
 
 def fingerprint() -> str:
     """Names the sources and flags that a library was built from."""
     digest = hashlib.sha256(repr((_FLAGS, TIERS)).encode())
-    for path in source_files():
+    for path in source_files(SOURCES):
         digest.update(path.read_bytes())
     return digest.hexdigest()[:16]
 
 
-def build(target: Path = LIBRARY) -> None:
-    compiler = _find_compiler()
+def build(
+    target: Path = LIBRARY, sources: Path = SOURCES, tiers: Mapping[str, list[str]] = TIERS, options: Sequence[str] = ()
+) -> None:
+    """Tests pass the other arguments, to build for emulated instructions."""
+    compiler = [*_find_compiler(), *options]
     is_x86 = _run([*compiler, "-dumpmachine"]).startswith("x86_64")
-    tier_source = SOURCES / "kernels" / "tier.cpp"
+    tier_source = sources / "kernels" / "tier.cpp"
     define = f'-DBATON_FINGERPRINT="{fingerprint()}"'
-    units = [[define, str(path)] for path in source_files() if path.suffix == ".cpp" and path != tier_source]
+    units = [[define, str(path)] for path in source_files(sources) if path.suffix == ".cpp" and path != tier_source]
     units += [
-        [f"-DBATON_TIER={tier}", *flags, str(tier_source)] for tier, flags in TIERS.items() if is_x86 or not flags
+        [f"-DBATON_TIER={tier}", *flags, str(tier_source)] for tier, flags in tiers.items() if is_x86 or not flags
     ]
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(os.cpu_count()) as pool:
         objects = [f"{folder}/{index}.o" for index in range(len(units))]
