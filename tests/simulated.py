@@ -34,8 +34,9 @@ class DraftedModel(CheckedModel):
     def run(self, plan, rows, masks):
         super().run(replace(plan, work=[]), Resolved([], [], []), {})
         starts = {work.row: start for work, start in zip(plan.work, rows.starts, strict=True)}
-        assert Plan(plan.backlog).tokens <= self._limits.step_tokens
-        self.backlog += Plan(plan.backlog).tokens
+        assert plan.backlog_tokens <= self._limits.step_tokens or len(plan.work) == 1
+        assert all(work.length <= self._limits.step_tokens for work in plan.backlog)
+        self.backlog += plan.backlog_tokens
         for work in plan.backlog:
             end = work.start + work.length
             self._follow(work.row, work.start, min(end, starts[work.row]), end)

@@ -145,11 +145,13 @@ class DeviceExecutor:
         return DeviceStep(self, plan, staging, writes, after_pause, layout, backlog_started, started)
 
     def _run_backlog(self, plan: Plan, staging: Staging) -> Event:
-        staging.upload_backlog(plan.backlog)
-        self.device.expect(sum(work.length for work in plan.backlog))
-        started = self.device.forward_stream.record()
+        """In one pass if it fits, and otherwise in one for each of its runs."""
+        started, fits = self.device.forward_stream.record(), plan.backlog_tokens <= self.space.limits.step_tokens
         with self.tracer.queued("forward", "drafter's backlog"):
-            self.draft_runner.run_backlog()
+            for number, works in enumerate([plan.backlog] if fits else [[work] for work in plan.backlog]):
+                staging.upload_backlog(number, works)
+                self.device.expect(sum(work.length for work in works))
+                self.draft_runner.run_backlog()
         return started
 
     def sample(self, step: DeviceStep, masks: Masks) -> None:

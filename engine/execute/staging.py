@@ -1,5 +1,6 @@
 """One step's host buffers: its plan on the way in, its samples on the way out. Two sets take turns."""
 
+from collections import defaultdict
 from itertools import accumulate
 
 import torch
@@ -41,7 +42,8 @@ class Staging:
         # Made once, so that a plain step calls nothing in torch: its code has left the cache since the last step.
         self._counts, self._missed = counts.numpy(), missed.numpy()
         self._ids, self._logprobs = samples.ids.numpy(), samples.logprobs.numpy()
-        self._upload_spans, self.upload_backlog = _SpanUpload(space), _SpanUpload(space)
+        self._upload_spans = _SpanUpload(space)
+        self._upload_backlog: defaultdict[int, _SpanUpload] = defaultdict(lambda: _SpanUpload(space))
         self._download_samples = stream.prepare_copies(
             [
                 (counts, futures.counts),
@@ -55,6 +57,10 @@ class Staging:
         self._upload_spans(plan.work)
         if self._space.limits.pooled_ranks > 1:
             self._upload_pool(list(accumulate(plan.rank_tokens, initial=0)))
+
+    def upload_backlog(self, number: int, works: list[Work]) -> None:
+        """Each of a step's passes has a number of its own, since the device reads its spans later."""
+        self._upload_backlog[number](works)
 
     def _upload_pool(self, edges: list[int]) -> None:
         pool, stream = self._space.token_pool, self._space.device.forward_stream

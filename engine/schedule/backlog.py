@@ -11,6 +11,7 @@ from engine.schedule.prefix_cache import PrefixCache
 from engine.schedule.sequence import BlockTable
 
 _CURRENT = sys.maxsize  # the drafter was there in the row's latest step, wherever that ended
+_LONE_CHUNKS = 16  # in a step that no other row waits for; they take about as long as one chunk of the target
 _MOST_PER_NEW_TOKEN = 64  # positions; beyond that, what is left of a reply cannot repay a drafter's pass over them
 
 
@@ -24,12 +25,13 @@ class Backlog:
 
     def plan(self, plan: Plan, tables: list[BlockTable]) -> None:
         """Adds a step's worth of it to a plan that drafts. Only rows that are then up to date get drafts."""
-        ready, room, is_wanted = set(), self._limits.step_tokens, False
+        ready, is_wanted, chunk = set(), False, self._limits.step_tokens
+        room = chunk * (_LONE_CHUNKS if len(tables) == 1 else 1)
         for table, work in zip(tables, plan.work, strict=True) if plan.draft_steps else ():
             # A decode may start earlier. What lies past its start is then overwritten by this step or a later one.
             start = len(table.seq.tokens) - 1 + sum(table.in_flight[:-1]) if work.start is None else work.start
             is_worth_it = table.followed == _CURRENT or self._missing(table) is not None
-            if is_worth_it and (length := min(start - table.followed, room)) > 0:
+            while is_worth_it and (length := min(start - table.followed, room, chunk)) > 0:
                 plan.backlog.append(Work(table.row, table.followed, length, 0, False))
                 self._cache.follow(table, table.followed + length)
                 room -= length

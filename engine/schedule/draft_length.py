@@ -118,7 +118,7 @@ class _Trials:
 
     def time(self, plan: Plan, result: Result, plain: float | None) -> None:
         self._plain = plain or self._plain or result.seconds
-        self._per_position.add(result.backlog_seconds, sum([work.length for work in plan.backlog]))
+        self._per_position.add(result.backlog_seconds, plan.backlog_tokens)
 
     def book(self, plan: Plan, result: Result, saved_steps: float) -> None:
         prompts = sum([work.length for work in plan.work if work.start is not None]) if plan.draft_steps else 0

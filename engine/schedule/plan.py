@@ -56,6 +56,10 @@ class Plan:
         return sum(map(_LENGTH, self.work))
 
     @property
+    def backlog_tokens(self) -> int:
+        return sum(map(_LENGTH, self.backlog))
+
+    @property
     def masked(self) -> bool:
         return any(map(_MASKED, self.work))
 

@@ -37,6 +37,18 @@ def test_it_rests_and_then_catches_up_in_the_middle_of_a_reply(overlap):
     assert 123 <= engine.model.backlog < 140
 
 
+@pytest.mark.parametrize(("rows", "made_up", "steps"), [(1, 100, 2), (2, 16, 0)])
+def test_only_a_lone_row_makes_up_more_than_a_chunk_in_a_step(rows, made_up, steps):
+    engine, lengths = engine_drafting(0, overlap=False)
+    for arrival in range(rows):
+        add(engine, arrival, [1 + arrival] * 100, 100)
+    while not (engine.scheduler.running and all(table.decoding for table in engine.scheduler.running)):
+        assert engine.loop.step()
+    lengths._steps = 2
+    plan = engine.scheduler.plan().plan
+    assert (plan.backlog_tokens, plan.draft_steps) == (made_up, steps)
+
+
 def test_cached_pages_are_made_up_once_for_all_who_share_them():
     engine, lengths = engine_drafting(0)
     add(engine, 0, [1] * 41, 3)
