@@ -1,5 +1,6 @@
 """Turns the device's operations into launches, for one bound on the number of live rows."""
 
+import threading
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
@@ -9,12 +10,24 @@ from typing import Any
 import torch
 import triton
 from torch import Tensor
+from triton.runtime.jit import JITCallable
 
 from engine.device.cuda.runtime import KernelLaunch, Launch, Runtime
 from engine.device.interface import Peers
 from engine.machine.cores import usable_cores
 
 TALLEST_GRID = 65535  # programs, along any axis but the first
+
+_parsing, _parse = threading.RLock(), JITCallable.parse
+
+
+def _parse_alone(function: JITCallable) -> Any:
+    """Python 3.11 raises a SystemError if a thread parses while a collection has paused another's parse."""
+    with _parsing:
+        return _parse(function)
+
+
+JITCallable.parse = _parse_alone
 
 
 def compile_all(launches: Iterable[Launch]) -> list[Any]:

@@ -86,3 +86,18 @@ def test_an_engine_compiles_all_that_it_will_launch_before_its_first_step(capabi
         "_attend",
         "_restrict",
     }
+
+
+def test_threads_may_parse_kernels_while_finalizers_run():
+    check = """
+import gc, time
+from concurrent.futures import ThreadPoolExecutor
+from engine.device.cuda.kernels.linear import product
+
+gc.callbacks.append(lambda *_: time.sleep(1e-4))
+gc.set_threshold(50)
+parse = lambda depth: parse(depth - 1) if depth else product.parse()
+list(ThreadPoolExecutor(4).map(parse, range(24)))
+"""
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    subprocess.run([sys.executable, "-c", check], env=environment, check=True, timeout=120)
