@@ -14,8 +14,9 @@ import pytest
 from tests.processes import alive, named, wait_until
 
 START = """
-import os, sys, time
+import os, signal, sys, time
 from baton import LLM, BatonError
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it ignored
 def say(word): print(word, flush=True)
 def start(): return LLM(sys.argv[1], prefill_workers=0, threads=1, log_level="debug")
 def work(llm):
