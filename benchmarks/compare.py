@@ -10,8 +10,9 @@ Baton against the peer with the best median.
 Formats run one after another, so only one format's servers must fit in memory together. A server starts once for each
 set of flags, and is suspended between its turns if it uses CPU while idle.
 
-"Limit" is the share of the best speed that the machine, measured before each format, allows for that server's own
-weights. Their size comes from Baton's format or from the GGUF file.
+"Limit" is the share of the best speed that the machine allows for that server's own weights. Their size comes from
+Baton's format or from the GGUF file. A shared machine's bandwidth drifts, so it is measured just before Baton's turn in
+each round, and the limit is the median.
 """
 
 import argparse
@@ -128,11 +129,14 @@ def start_for(load: str, contenders: list[Contender], running: Running, stack: E
     running |= added
 
 
-def play(trial: Trial, rounds: int, players: list[tuple[Contender, Endpoint, Score]]) -> None:
+def play(trial: Trial, rounds: int, players: list[tuple[Contender, Endpoint, Score]]) -> list[Machine]:
     """The order turns round, so that a machine that speeds up or slows down favours nobody."""
+    machines = []
     for number in range(rounds):
         salt = fresh_salt()
         for contender, endpoint, score in players[:: -1 if number % 2 else 1]:
+            if trial.limit and contender is players[0][0] and contender.weights:
+                machines.append(measure_machine())
             if score.error:
                 continue
             with endpoint.awake():
@@ -145,6 +149,7 @@ def play(trial: Trial, rounds: int, players: list[tuple[Contender, Endpoint, Sco
                 for name, count in endpoint.counters().items() if before else ():
                     score.counters[name] = score.counters.get(name, 0) + count - before[name]
             score.suspended_when_idle = endpoint.spins
+    return machines
 
 
 def advantage(name: str, ours: Score, theirs: Score) -> list[float]:
@@ -237,7 +242,7 @@ def parse(arguments: list[str] | None) -> tuple[argparse.Namespace, list[str]]:
 
 
 def run_loads(
-    chosen: dict[str, Trial], rounds: int, contenders: list[Contender], machine: Machine, model: ModelSpec
+    chosen: dict[str, Trial], rounds: int, contenders: list[Contender], model: ModelSpec
 ) -> Generator[tuple[str, dict[str, Score]], None, None]:
     """Each load's scores. A server runs from the first load that needs it to the last."""
     running: Running = {}
@@ -246,10 +251,13 @@ def run_loads(
             start_for(load, contenders, running, stack, Dialect(token_ids=token_ids_below(model.vocab_size)))
             players = []
             for each in contenders:
-                ceiling = Ceiling(machine, model, each.weights, each.stored) if each.weights else None
-                score = Score(each.command_for(load), trial.limit(ceiling) if trial.limit and ceiling else None)
+                score = Score(each.command_for(load), None)
                 players.append((each, running[each.name, score.command], score))
-            play(trial, rounds, players)
+            machines = play(trial, rounds, players)
+            for each, _, score in players:
+                if machines and trial.limit and each.weights:
+                    ceilings = [Ceiling(machine, model, each.weights, each.stored) for machine in machines]
+                    score.limit = median(map(trial.limit, ceilings))
             yield load, {each.name: score for each, _, score in players}
             needed = {(each.name, each.command_for(later)) for each in contenders for later in list(chosen)[done:]}
             for key in running.keys() - needed:
@@ -289,7 +297,7 @@ def compare(options: argparse.Namespace, baton_flags: list[str]) -> bool:
         print(f"{options.model_path} in {weights} on {machine}")
         leads = [f"{each}'s lead" for each in ours]
         _print_header(["Load", "Figure", "Server", "Median (range)", "Limit", *leads, "Tokens a round"])
-        with closing(run_loads(chosen, options.rounds, contenders, machine, model)) as results:
+        with closing(run_loads(chosen, options.rounds, contenders, model)) as results:
             for load, scores in results:
                 for row in rows(load, scores, ours):
                     _print_row(row)

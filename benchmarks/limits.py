@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from itertools import product
 from pathlib import Path
 from typing import NamedTuple
@@ -73,6 +73,7 @@ def measure_machine() -> Machine:
     return Machine(cores, bandwidth, peaks)
 
 
+@cache
 def _compile() -> ctypes.CDLL:
     native = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
     with tempfile.TemporaryDirectory() as folder:
