@@ -13,7 +13,7 @@ import torch
 
 from engine.device.cpu import CpuDevice
 from engine.parallel.address import RendezvousAddress, listen_for_ranks
-from engine.parallel.board import Board
+from engine.parallel.board import Board, _libc, _new_file
 from engine.parallel.group import GroupFailure, RankGroup
 from engine.parallel.rendezvous import Rendezvous
 
@@ -75,7 +75,7 @@ def test_a_rank_that_never_comes_fails_one_wait_and_ends_the_rest(monkeypatch, l
 
 
 def test_a_killed_rank_is_noticed_before_it_is_reaped():
-    descriptor = os.memfd_create("test")
+    descriptor = _new_file()
     board = Board(descriptor, 0, 2)
     code = f"import fcntl; fcntl.lockf({descriptor}, fcntl.LOCK_EX, 1, 1); print(flush=True); input()"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
@@ -105,3 +105,17 @@ def test_no_rank_uses_it_if_one_cannot(monkeypatch, caplog):
     with ranks(3) as members:
         assert [group.board for group, _ in members] == [None] * 3
     assert "cannot share memory (planted)" in caplog.text
+
+
+def test_ranks_share_it_under_a_python_without_memfd_create(monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    with ranks(2) as ((first, _), (second, _)):
+        first.board[0, -1] = 7
+        assert second.board[0, -1] == 7
+
+
+def test_ranks_start_without_it_if_the_kernel_refuses_the_file(monkeypatch, caplog):
+    monkeypatch.setattr(_libc, "memfd_create", lambda name, flags: -1)
+    with ranks(2) as members:
+        assert [group.board for group, _ in members] == [None] * 2
+    assert caplog.text.count("cannot share memory (memfd_create") == 1
