@@ -171,14 +171,14 @@ class DeviceExecutor:
         step.done = shared_read_done or stream.record()
 
     def collect(self, step: DeviceStep) -> Result:
-        seconds = step.publish_ready.seconds_since(step.started)
+        forward, draft = step.publish_ready.seconds_since(step.started), 0.0
         if previous := self._committed:
-            seconds += previous.done.seconds_since(previous.publish_ready)
+            draft = previous.done.seconds_since(previous.publish_ready)
             if not step.after_pause:
                 self.idle_seconds += (step.backlog_started or step.started).seconds_since(previous.done)
         self._committed = step
         backlog_seconds = step.started.seconds_since(step.backlog_started) if step.backlog_started else 0.0
-        return Result(step.staging.outcomes(step.plan, step.details), seconds, backlog_seconds)
+        return Result(step.staging.outcomes(step.plan, step.details), forward + draft, backlog_seconds, draft)
 
     @property
     def page_bytes(self) -> int:

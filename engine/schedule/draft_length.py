@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import accumulate
 from operator import mul
+from typing import NamedTuple
 
 from engine.schedule.plan import Plan, Result
 
@@ -15,6 +16,7 @@ MOST_ADAPTIVE_STEPS = 8
 _COST_SAMPLES = 63
 _PROBE_EVERY = 16  # steps between tries of a neighbouring length
 _LEAST_GAIN = 1.05  # drafting must promise this much: estimates are noisy, and a batch waits for its slowest row
+_NEARLY = 0.99  # a shorter length that promises so much of the best speed is taken instead
 _PROMISING = 0.3  # a first draft that is accepted this often is worth timing at every new batch size
 _TRIAL_SHARE = 0.005  # of the time, which a drafter that does not pay may lose in trying again
 _TRIAL_STEPS = 4  # the fewest that a trial can afford, so that one miss does not end it
@@ -126,6 +128,12 @@ class _Trials:
         self._credit += _TRIAL_SHARE * result.seconds + saved_steps * self._plain - spent
 
 
+class _Choice(NamedTuple):
+    best: int
+    shorter: int  # the next length down that offers enough fewer drafts for its time to be compared
+    ratio: float
+
+
 class AdaptiveDraftLength(DraftLength):
     """A drafter may stop short of the length, so both offers and acceptances are counted for each depth."""
 
@@ -134,22 +142,24 @@ class AdaptiveDraftLength(DraftLength):
         self._offered = [_Rate(1.0) for _ in range(most)]  # given that the draft before was offered
         self._accepted = [_Rate(0.6) for _ in range(most)]  # given that the draft before was accepted
         self._cost, self._trials = _DraftCost(), _Trials()
-        self._best: dict[int, tuple[int, float]] = {}  # by rows, with the cost's ratio, until more is learnt
+        # Its time over the forward pass's. It may spend that however few drafts it offers, which no ratio shows.
+        self._drafting = _Rate(0.0, weight=0.0, memory=8)
+        self._best: dict[int, _Choice] = {}  # by rows, until more is learnt
         self._drafted = 0  # the length asked of the step before the one to be observed
         self._since_probe = self._probes = 0
         self._rests = False
 
     def choose(self, rows: int, backlog: int = 0) -> int:
-        best, ratio = self._best_for(rows)
+        best, shorter, ratio = self._best_for(rows)
         explores = self._accepted[0].value > _PROMISING and self._cost.is_new(rows)
         self._rests = not (best or explores)
         if self._rests:
-            return int(self._trials.affords(ratio, backlog))
+            return int(self._trials.affords(max(ratio, self._drafting.value), backlog))
         self._since_probe += 1
         if self._since_probe < (4 if explores else _PROBE_EVERY):
             return best
         self._since_probe, self._probes = 0, self._probes + 1
-        return best + 1 if best == 0 or (self._probes % 2 and best < self._steps) else best - 1
+        return best + 1 if best == 0 or (self._probes % 2 and best < self._steps) else shorter
 
     def observe(self, plan: Plan, result: Result) -> None:
         drafted, self._drafted = self._drafted, plan.draft_steps
@@ -165,18 +175,25 @@ class AdaptiveDraftLength(DraftLength):
         rows = len(verified) or 1
         drafts = sum([each.drafted for _, each in verified]) / rows
         compares = len(verified) == len(plan.work) and 4 * len(roomy) >= 3 * rows
+        if drafted and compares and result.seconds > result.draft_seconds > 0:
+            self._drafting.add(min(result.draft_seconds / (result.seconds - result.draft_seconds), 2 * drafted), 1)
         if self._cost.add(rows * compares, drafts, result.seconds) or drafted:
             self._best.clear()
-        extra = drafts and drafts * self._best_for(rows)[1]
+        extra = max(drafts * self._best_for(rows).ratio, self._drafting.value) if drafted else 0.0
         self._trials.time(plan, result, result.seconds / (1 + extra) if compares else None)
         if self._rests:
             self._trials.book(plan, result, sum(accepts) / rows - extra)
 
-    def _best_for(self, rows: int) -> tuple[int, float]:
+    def _best_for(self, rows: int) -> _Choice:
         if rows not in self._best:
             ratio = self._cost.ratio(rows)
-            tokens = accumulate(accumulate((rate.value for rate in self._accepted), mul), initial=1.0)
-            drafts = accumulate(accumulate((rate.value for rate in self._offered), mul), initial=0.0)
+            tokens = list(accumulate(accumulate((rate.value for rate in self._accepted), mul), initial=1.0))
+            drafts = list(accumulate(accumulate((rate.value for rate in self._offered), mul), initial=0.0))
             speeds = [gain / (1 + ratio * offered) for gain, offered in zip(tokens, drafts, strict=True)]
-            self._best[rows] = speeds.index(max(speeds)) if max(speeds) > _LEAST_GAIN else 0, ratio
+            enough = _NEARLY * max(speeds)
+            best = next(length for length, speed in enumerate(speeds) if speed >= enough)
+            if min(max(speeds), tokens[best] / (1 + self._drafting.value)) <= _LEAST_GAIN:
+                best = 0
+            shorter = max((length for length in range(best) if drafts[length] <= drafts[best] - 0.5), default=best - 1)
+            self._best[rows] = _Choice(best, shorter, ratio)
         return self._best[rows]

@@ -80,4 +80,5 @@ class Outcome(Struct, frozen=True, gc=False):
 class Result:
     outcomes: list[Outcome]
     seconds: float = 0.0  # of device time: this forward pass and the drafting that came before it
-    backlog_seconds: float = 0.0
+    backlog_seconds: float = 0.0  # beside those
+    draft_seconds: float = 0.0  # among those

@@ -72,3 +72,17 @@ def test_a_useless_drafter_costs_under_a_hundredth_and_is_found_again_when_it_im
     serve(policy, 0.0, 1, prompt, per_position)
     assert 0.99 < harmonic_mean(serve(policy, 0.0, 100, prompt, per_position)) < 1
     assert min(serve(policy, 0.8, 60, prompt, per_position)[-10:]) > 1.3
+
+
+@pytest.mark.parametrize(("offers", "reports"), [((1,), False), ((1, 2, 3), True)])
+def test_a_dear_drafter_rests_even_if_its_time_does_not_follow_its_offers(offers, reports):
+    """It stops short of the length by itself. A pass costs half a step, and gains under a third of one."""
+    policy, rng, drafted, tokens, seconds = AdaptiveDraftLength(MOST), random.Random(0), 0, 0, 0.0
+    for _ in range(1500):
+        plan = Plan([Work(0, None, 1 + drafted, 1 + drafted, True)], draft_steps=policy.choose(1))
+        offered, drafting = min(drafted, rng.choice(offers)), 0.5 * bool(drafted)
+        gain = 1 + len(list(takewhile(lambda _: rng.random() < 0.22, range(offered))))
+        result = Result([Outcome([0] * gain, [], offered)], 1 + 0.02 * offered + drafting, 0, drafting * reports)
+        policy.observe(plan, result)
+        tokens, seconds, drafted = tokens + gain, seconds + result.seconds, plan.draft_steps
+    assert tokens / seconds > 0.98
