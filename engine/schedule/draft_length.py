@@ -17,6 +17,7 @@ _COST_SAMPLES = 63
 _PROBE_EVERY = 16  # steps between tries of a neighbouring length
 _LEAST_GAIN = 1.05  # drafting must promise this much: estimates are noisy, and a batch waits for its slowest row
 _NEARLY = 0.99  # a shorter length that promises so much of the best speed is taken instead
+_LEAST_EVIDENCE = 24  # first drafts, before a drafter may rest; trials are too rare to undo early bad luck soon
 _PROMISING = 0.3  # a first draft that is accepted this often is worth timing at every new batch size
 _TRIAL_SHARE = 0.005  # of the time, which a drafter that does not pay may lose in trying again
 _TRIAL_STEPS = 4  # the fewest that a trial can afford, so that one miss does not end it
@@ -71,7 +72,7 @@ class _DraftCost:
         return _median([*samples, *[(self._guess(size), 1.0)] * guesses] if guesses > 0 else samples)
 
     def is_new(self, rows: int) -> bool:
-        return len(self._samples.get(self._size(rows), ())) < 4
+        return len(self._samples.get(self._size(rows), ())) < 8
 
     def add(self, rows: int, drafts: float, seconds: float) -> bool:
         """Whether that gave a sample. With no rows, it is a step that cannot be compared."""
@@ -143,15 +144,17 @@ class AdaptiveDraftLength(DraftLength):
         self._accepted = [_Rate(0.6) for _ in range(most)]  # given that the draft before was accepted
         self._cost, self._trials = _DraftCost(), _Trials()
         # Its time over the forward pass's. It may spend that however few drafts it offers, which no ratio shows.
-        self._drafting = _Rate(0.0, weight=0.0, memory=8)
+        self._drafting = _Rate(0.0, weight=8.0, memory=8)
         self._best: dict[int, _Choice] = {}  # by rows, until more is learnt
         self._drafted = 0  # the length asked of the step before the one to be observed
-        self._since_probe = self._probes = 0
+        self._since_probe = self._probes = self._rested = 0
         self._rests = False
 
     def choose(self, rows: int, backlog: int = 0) -> int:
         best, shorter, ratio = self._best_for(rows)
-        explores = self._accepted[0].value > _PROMISING and self._cost.is_new(rows)
+        first = self._accepted[0]
+        best = best or int(first.weight < _LEAST_EVIDENCE)
+        explores = first.value > _PROMISING and self._cost.is_new(rows)
         self._rests = not (best or explores)
         if self._rests:
             return int(self._trials.affords(max(ratio, self._drafting.value), backlog))
@@ -159,10 +162,11 @@ class AdaptiveDraftLength(DraftLength):
         if self._since_probe < (4 if explores else _PROBE_EVERY):
             return best
         self._since_probe, self._probes = 0, self._probes + 1
-        return best + 1 if best == 0 or (self._probes % 2 and best < self._steps) else shorter
+        return best + 1 if best == 0 or (self._probes % 2 and best < self._steps) else max(shorter, 0)
 
     def observe(self, plan: Plan, result: Result) -> None:
         drafted, self._drafted = self._drafted, plan.draft_steps
+        self._rested = self._rested + 1 if self._rests else 0
         verified = [
             (work, outcome) for work, outcome in zip(plan.work, result.outcomes, strict=True) if work.start is None
         ]
@@ -181,7 +185,7 @@ class AdaptiveDraftLength(DraftLength):
             self._best.clear()
         extra = max(drafts * self._best_for(rows).ratio, self._drafting.value) if drafted else 0.0
         self._trials.time(plan, result, result.seconds / (1 + extra) if compares else None)
-        if self._rests:
+        if self._rested > 2:  # the steps that were in flight are not a trial's
             self._trials.book(plan, result, sum(accepts) / rows - extra)
 
     def _best_for(self, rows: int) -> _Choice:

@@ -86,3 +86,9 @@ def test_a_dear_drafter_rests_even_if_its_time_does_not_follow_its_offers(offers
         policy.observe(plan, result)
         tokens, seconds, drafted = tokens + gain, seconds + result.seconds, plan.draft_steps
     assert tokens / seconds > 0.98
+
+
+def test_early_bad_luck_does_not_put_a_good_drafter_to_rest():
+    policy = AdaptiveDraftLength(MOST)
+    speed(policy, 0.0, 0.25, steps=8)
+    assert speed(policy, 0.65, 0.25, steps=150) > 0.9
