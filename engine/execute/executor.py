@@ -93,7 +93,7 @@ class DeviceExecutor:
             device.layout(space.batch)
 
         def forward() -> None:
-            target.forward(drafter.tap)
+            target.forward(drafter.tap, drafter.taps_output)
             target.project(logits)
 
         def sample() -> None:

@@ -33,8 +33,9 @@ class ChainDrafter(Drafter):
         repeat: Stage | None,
         floor: float | None,
         tap: Tap | None = None,
+        taps_output: bool = True,
     ) -> None:
-        super().__init__(weights, tap)
+        super().__init__(weights, tap, taps_output)
         self._space, self._stages, self._repeat, self._floor = space, list(stages), repeat, floor
 
     def passes(self, futures: FutureMap, steps: int) -> list[Pass]:

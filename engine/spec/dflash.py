@@ -113,7 +113,7 @@ class DFlash(Head):
 
 class BlockDrafter(Drafter):
     def __init__(self, head: DFlash, floor: float | None) -> None:
-        super().__init__(head.weights("head"), head.tap)
+        super().__init__(head.weights("head"), head.tap, head.taps_output)
         self._head, self._floor = head, floor
 
     def passes(self, futures: FutureMap, steps: int) -> list[Pass]:

@@ -20,6 +20,7 @@ CONFIDENCE_FLOOR = math.log(0.15)
 class Drafter:
     weights: DrafterWeights | None = None
     tap: Tap | None = None  # keeps in the pages what it will need of the target's hidden states, drafting or not
+    taps_output: bool = True  # the last layer's too, which a prefill otherwise computes for its outputs alone
 
     def passes(self, futures: FutureMap, steps: int) -> list[Pass]:
         """Kernel launches that compute the drafter's KV for a step and stash up to `steps` drafts, at least 1, a row.
