@@ -205,7 +205,9 @@ class Loader:
 
 def _padded(source: Source, extra: int) -> Source:
     def pad(table: Tensor) -> Tensor:
-        return torch.cat([table, table.new_zeros(extra, *table.shape[1:])]) if extra else table
+        if extra <= 0:
+            return table[: len(table) + extra]
+        return torch.cat([table, table.new_zeros(extra, *table.shape[1:])])
 
     return source.map(pad) if isinstance(source, Quantized) else pad(source)
 
