@@ -165,13 +165,8 @@ def forward_size(batch: Batch, window: Window | None) -> Size:
 
 
 def draft_sizes(batch: Batch, window: Window | None, algorithm: object = None) -> Iterator[Size]:
-    """A drafter that drafts follows the target over the step's tokens. Each further draft is a pass of its own."""
-    if batch.backlog:  # like a step with no outputs
-        starts, lengths = map(list, zip(*batch.backlog, strict=True))
-        yield from draft_sizes(Batch(starts, lengths, 0, 0, 1, 0), window, algorithm)
-    if not batch.draft_steps:
-        return
-    rows = min(batch.outputs, len(batch.lengths))
+    """A drafter follows the target over the step's tokens, drafting or not. Each further draft is a pass of its own."""
+    rows = min(batch.outputs, len(batch.lengths)) if batch.draft_steps else 0
     if algorithm == "DFLASH":  # one pass over all the blocks, and only projections for the step's tokens
         block = batch.draft_steps + 1
         tokens = rows * block + math.ceil(_PROJECTED_SHARE * sum(batch.lengths))

@@ -50,7 +50,7 @@ def choose_shapes(limits: Limits) -> list[Shape]:
         fits = len(rows) <= limits.rows and sum(lengths) <= limits.step_tokens and sum(outputs) <= limits.outputs
         has_room = sum(limits.pages_for(end + limits.slack + 1) for end in ends) <= limits.pages
         if fits and has_room and max(ends) < limits.context_length:
-            drafts = min(limits.drafts, (1, 1, 4)[len(shapes) % 3] if kind != "decode" else (2, 3, 1)[len(shapes) % 3])
+            drafts = min(limits.drafts, (0, 1, 4)[len(shapes) % 3] if kind != "decode" else (2, 0, 1)[len(shapes) % 3])
             shapes.append(Shape(kind, Batch(starts, lengths, 0, sum(outputs), drafts, sum(lengths)), fitted))
 
     for rows in powers:

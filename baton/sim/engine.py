@@ -81,9 +81,8 @@ class SimulatedEngine:
     ) -> None:
         settings, steps = layout.settings, layout.settings.speculation.draft_steps or 0
         if draft_length is None:
-            kind = AdaptiveDraftLength if limits.drafts and not steps else DraftLength
-            has_kv = settings.speculation.speculative_algorithm != "NGRAM"
-            draft_length = kind(min(steps or limits.drafts, limits.drafts), has_kv)
+            is_adaptive = limits.drafts and not steps
+            draft_length = AdaptiveDraftLength(limits.drafts) if is_adaptive else DraftLength(min(steps, limits.drafts))
         self.executor, self.model, self.timing, self.limits = self, model, timing, limits
         self.name, self.hooks = name, hooks
         self.identity = Identity(NUMERICS_VERSION, "simulated", "int64", limits.page_size, "model", "none", "", "0")
@@ -113,8 +112,7 @@ class SimulatedEngine:
         self.uncommitted += 1
         self.peak_usage = max(self.peak_usage, *(pool.in_use / pool.total for pool in self.scheduler.cache.pools))
         rows, decoding, outputs = self._resolve(plan)
-        backlog = tuple((work.start or 0, work.length) for work in plan.backlog) if plan.backlog else ()
-        batch = Batch(rows.starts, rows.lengths, decoding, outputs, plan.draft_steps, sum(plan.rank_tokens), backlog)
+        batch = Batch(rows.starts, rows.lengths, decoding, outputs, plan.draft_steps, sum(plan.rank_tokens))
         return _Step(self, plan, rows, batch, self.timing.launch(batch))
 
     def read_pages(self, pages: Sequence[int], rolling: bool = False) -> memoryview:

@@ -20,7 +20,6 @@ class Batch(NamedTuple):
     outputs: int  # rows of logits
     draft_steps: int  # drafts to propose for each row, after the forward pass
     pooled_tokens: int  # planned by all the ranks that share the MLP, this one included
-    backlog: tuple[tuple[int, int], ...] = ()  # the start and length of each run that the drafter makes up
 
 
 class Costs(Protocol):

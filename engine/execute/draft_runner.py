@@ -16,18 +16,11 @@ class DraftRunner:
         self._device, self._drafter, self._futures = device, drafter, futures
         self._capture, self._as_one = capture, as_one
         self._graphs: list[list[Pass]] = []  # for each number of drafts
-        self._backlog: list[Pass] = []
 
     def prepare(self, most_steps: int) -> None:
         # Lengths in between use no other kernels.
-        backlog = self._drafter.backlog_passes()
-        self._device.prepare(lambda: _launch_all(self._passes(most_steps) + backlog))
+        self._device.prepare(lambda: _launch_all(self._passes(most_steps) + self._passes(0)))
         self._graphs = [self._graphs_for(steps) for steps in range(most_steps + 1)]
-        self._backlog = [self._capture(partial(_launch_all, backlog))] if backlog else []
-
-    def run_backlog(self) -> None:
-        """Compute the drafter's KV for the spans. A forward pass must follow."""
-        _launch_all(self._backlog)
 
     def run(self, steps: int) -> Event | None:
         """Stash the sampled tokens and up to `steps` drafts for each row. Gives the step's `shared_read_done`."""
@@ -36,7 +29,7 @@ class DraftRunner:
         return self._device.forward_stream.record()
 
     def _passes(self, steps: int) -> list[Pass]:
-        return [self._futures.stash, *(self._drafter.passes(self._futures, steps) if steps else ())]
+        return [self._futures.stash, *self._drafter.passes(self._futures, steps)]
 
     def _graphs_for(self, steps: int) -> list[Pass]:
         passes = self._passes(steps)

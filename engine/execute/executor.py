@@ -38,7 +38,6 @@ class DeviceStep:
     copies: list[tuple[Tensor, Tensor]]  # alive until the device has made them
     after_pause: bool
     layout: Layout | None
-    backlog_started: Event | None
     started: Event
     details: DetailCopy | None = None
     publish_ready: Event = field(init=False)
@@ -93,7 +92,7 @@ class DeviceExecutor:
             device.layout(space.batch)
 
         def forward() -> None:
-            target.forward(drafter.tap, drafter.taps_output)
+            target.forward(drafter.tap)
             target.project(logits)
 
         def sample() -> None:
@@ -133,7 +132,6 @@ class DeviceExecutor:
         staging, writes = next(self._stagings), list(row_writes(plan, self.space.batch.rows))
         if writes:
             self._write_rows(writes)
-        backlog_started = self._run_backlog(plan, staging) if plan.backlog else None
         staging.upload(plan)
         self._release_uploads()
         self.device.expect(max(plan.tokens, sum(plan.rank_tokens)))
@@ -142,17 +140,7 @@ class DeviceExecutor:
         started = self.device.forward_stream.record()  # any earlier, and a wait for the host would count as work
         with self.tracer.queued("forward", "forward pass"):
             self._forward()
-        return DeviceStep(self, plan, staging, writes, after_pause, layout, backlog_started, started)
-
-    def _run_backlog(self, plan: Plan, staging: Staging) -> Event:
-        """In one pass if it fits, and otherwise in one for each of its runs."""
-        started, fits = self.device.forward_stream.record(), plan.backlog_tokens <= self.space.limits.step_tokens
-        with self.tracer.queued("forward", "drafter's backlog"):
-            for number, works in enumerate([plan.backlog] if fits else [[work] for work in plan.backlog]):
-                staging.upload_backlog(number, works)
-                self.device.expect(sum(work.length for work in works))
-                self.draft_runner.run_backlog()
-        return started
+        return DeviceStep(self, plan, staging, writes, after_pause, layout, started)
 
     def sample(self, step: DeviceStep, masks: Masks) -> None:
         stream = self.device.forward_stream
@@ -171,14 +159,13 @@ class DeviceExecutor:
         step.done = shared_read_done or stream.record()
 
     def collect(self, step: DeviceStep) -> Result:
-        forward, draft = step.publish_ready.seconds_since(step.started), 0.0
+        seconds = step.publish_ready.seconds_since(step.started)
         if previous := self._committed:
-            draft = previous.done.seconds_since(previous.publish_ready)
+            seconds += previous.done.seconds_since(previous.publish_ready)
             if not step.after_pause:
-                self.idle_seconds += (step.backlog_started or step.started).seconds_since(previous.done)
+                self.idle_seconds += step.started.seconds_since(previous.done)
         self._committed = step
-        backlog_seconds = step.started.seconds_since(step.backlog_started) if step.backlog_started else 0.0
-        return Result(step.staging.outcomes(step.plan, step.details), forward + draft, backlog_seconds, draft)
+        return Result(step.staging.outcomes(step.plan, step.details), seconds)
 
     @property
     def page_bytes(self) -> int:

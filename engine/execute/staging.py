@@ -1,6 +1,5 @@
 """One step's host buffers: its plan on the way in, its samples on the way out. Two sets take turns."""
 
-from collections import defaultdict
 from itertools import accumulate
 
 import torch
@@ -11,26 +10,11 @@ from engine.device.buffers import INT, Samples, Span, TokenPool
 from engine.device.memory import lazy_zeros
 from engine.execute.details import DetailCopy
 from engine.request import Token
-from engine.schedule.plan import Outcome, Plan, Work
+from engine.schedule.plan import Outcome, Plan
 
 
 class MissedPublish(RuntimeError):
     """A step read a length that no earlier step had published."""
-
-
-class _SpanUpload:
-    def __init__(self, space: Workspace) -> None:
-        count, table = torch.zeros(1, dtype=INT), torch.zeros(space.limits.spans, len(Span), dtype=INT)
-        self._count, self._table, spans = count.numpy(), table.numpy(), space.batch.spans
-        self._copy = space.device.forward_stream.prepare_copies([(spans.count, count), (spans.table, table)])
-
-    def __call__(self, works: list[Work]) -> None:
-        self._count[0] = len(works)
-        for index, work in enumerate(works):
-            start, is_future = work.start or 0, work.start is None
-            columns = work.row, start, start + work.length, work.outputs, work.samples, is_future
-            self._table[index, : Span.OFFSET] = columns
-        self._copy()
 
 
 class Staging:
@@ -38,12 +22,15 @@ class Staging:
         self._space, stream = space, space.device.forward_stream
         self._pool = TokenPool(lazy_zeros, space.limits.pooled_ranks, space.limits.step_tokens)
         self._samples = samples = Samples(lazy_zeros, space.limits.outputs)
+        span_count, spans = torch.zeros(1, dtype=INT), torch.zeros(space.limits.spans, len(Span), dtype=INT)
         counts, missed = torch.zeros(space.limits.spans, 2, dtype=INT), torch.zeros(1, dtype=INT)
         # Made once, so that a plain step calls nothing in torch: its code has left the cache since the last step.
+        self._span_count, self._spans = span_count.numpy(), spans.numpy()
         self._counts, self._missed = counts.numpy(), missed.numpy()
         self._ids, self._logprobs = samples.ids.numpy(), samples.logprobs.numpy()
-        self._upload_spans = _SpanUpload(space)
-        self._upload_backlog: defaultdict[int, _SpanUpload] = defaultdict(lambda: _SpanUpload(space))
+        self._upload_spans = stream.prepare_copies(
+            [(space.batch.spans.count, span_count), (space.batch.spans.table, spans)]
+        )
         self._download_samples = stream.prepare_copies(
             [
                 (counts, futures.counts),
@@ -54,13 +41,20 @@ class Staging:
         )
 
     def upload(self, plan: Plan) -> None:
-        self._upload_spans(plan.work)
+        self._span_count[0] = len(plan.work)
+        for index, work in enumerate(plan.work):
+            start = work.start or 0
+            self._spans[index, : Span.OFFSET] = (
+                work.row,
+                start,
+                start + work.length,
+                work.outputs,
+                work.samples,
+                work.start is None,
+            )
+        self._upload_spans()
         if self._space.limits.pooled_ranks > 1:
             self._upload_pool(list(accumulate(plan.rank_tokens, initial=0)))
-
-    def upload_backlog(self, number: int, works: list[Work]) -> None:
-        """Each of a step's passes has a number of its own, since the device reads its spans later."""
-        self._upload_backlog[number](works)
 
     def _upload_pool(self, edges: list[int]) -> None:
         pool, stream = self._space.token_pool, self._space.device.forward_stream

@@ -59,13 +59,9 @@ class Decoder:
         self.space, self.weights = space, weights
         self._blocks = Blocks(space, weights.loader, [0] * weights.config.depth, rolls=is_target)
 
-    def forward(self, tap: Tap | None = None, taps_output: bool = True) -> None:
-        """Compute the batch's KV, and the last hidden state of its outputs.
-
-        Without `taps_output`, the tap does not get what the last layer gives.
-        """
+    def forward(self, tap: Tap | None = None) -> None:
+        """Compute the batch's KV, and the last hidden state of its outputs."""
         blocks, layers = self._blocks, self.weights.config.depth
-        output_tap = tap if taps_output else None
         self.space.device.embed(blocks.residual, self.weights.embedding, self.space.batch)
         for part in blocks.inputs:
             part.run(blocks.residual, self.space.batch.token_count, False)
@@ -73,9 +69,9 @@ class Decoder:
             if tap:
                 tap(index, blocks.residual)
             # Past the last layer's keys and values, only a tap reads the tokens that are not outputs.
-            blocks.run(index, outputs_only=index == layers - 1 and not output_tap)
-        if output_tap:
-            output_tap(layers, blocks.residual)
+            blocks.run(index, outputs_only=index == layers - 1 and not tap)
+        if tap:
+            tap(layers, blocks.residual)
             blocks.pick()
 
     def project(self, logits: Tensor) -> None:

@@ -47,17 +47,12 @@ class Plan:
     bindings: list[Binding] = field(default_factory=list)
     mappings: list[Mapping] = field(default_factory=list)
     rolling_mappings: list[Mapping] = field(default_factory=list)  # -1 where a boundary gets no snapshot
-    draft_steps: int = 0  # drafts to propose for the next step; with none, the drafter does not see this one's tokens
-    backlog: list[Work] = field(default_factory=list)  # earlier positions, which the drafter alone computes first
+    draft_steps: int = 0  # drafts to propose for the next step
     rank_tokens: list[int] = field(default_factory=list)  # `tokens` of each rank that voted
 
     @property
     def tokens(self) -> int:
         return sum(map(_LENGTH, self.work))
-
-    @property
-    def backlog_tokens(self) -> int:
-        return sum(map(_LENGTH, self.backlog))
 
     @property
     def masked(self) -> bool:
@@ -80,5 +75,3 @@ class Outcome(Struct, frozen=True, gc=False):
 class Result:
     outcomes: list[Outcome]
     seconds: float = 0.0  # of device time: this forward pass and the drafting that came before it
-    backlog_seconds: float = 0.0  # beside those
-    draft_seconds: float = 0.0  # among those

@@ -35,7 +35,6 @@ class PrefixCache:
         self._limits = limits
         self._writers: dict[int, BlockTable | KvTransfer] = {}
         self._transfer_ids = count()
-        self._followed: set[int] = set()  # a sealed page is in it if it holds the drafter's KV too
 
     def reserve(self, seq: Sequence, row: int, spare: int) -> BlockTable | None:
         """Pages for the sequence's whole token list and its first drafts, if that leaves `spare` available."""
@@ -81,27 +80,11 @@ class PrefixCache:
             self.pool.seal(page, *names)
             self._writers.pop(page, None)
             table.sealed += 1
-            if table.sealed * self.page_size <= table.followed:
-                self._followed.add(page)
-            else:
-                self._followed.discard(page)
-
-    def follow(self, table: BlockTable, positions: int) -> None:
-        """The drafter computes the block table's KV up to `positions`, before any step that is planned later."""
-        size = self.page_size
-        self._followed.update(table.pages[table.followed // size : min(table.sealed, positions // size)])
-        table.followed = positions
-
-    def skip_followed(self, table: BlockTable) -> None:
-        """Skip the pages that the drafter has computed for others."""
-        while (index := table.followed // self.page_size) < table.sealed and table.pages[index] in self._followed:
-            table.followed = (index + 1) * self.page_size
 
     def filled(self, transfer: KvTransfer, pages: int) -> None:
         """The transfer's next `pages` pages have been written."""
         for page in transfer.pages[:pages]:
             self.pool.seal(page)
-            self._followed.discard(page)
             del self._writers[page]
         transfer.first, transfer.pages = transfer.first + pages, transfer.pages[pages:]
         if not transfer.pages:

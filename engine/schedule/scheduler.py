@@ -11,7 +11,6 @@ from typing import NamedTuple
 from engine.cache.pages import chain_start
 from engine.limits import Limits
 from engine.request import Finish, Request, RequestOutput
-from engine.schedule.backlog import Backlog
 from engine.schedule.constraint import Constraint
 from engine.schedule.draft_length import DraftLength
 from engine.schedule.gathering import is_worth_waiting
@@ -53,7 +52,6 @@ class Scheduler:
         self.identity = identity
         self.paused = False
         self._draft_length, self._shares_cores = draft_length, shares_cores
-        self._backlog = Backlog(limits, self.cache) if limits.drafts and draft_length.has_kv else None
         self._private_salts = None if reuse_pages else count()
         self.free_rows = list(reversed(range(limits.rows)))
         self._outputs: list[RequestOutput] = []
@@ -107,8 +105,7 @@ class Scheduler:
         if is_worth_waiting(self.running, self.cache) and self._shares_cores():
             return Planned(Plan(), [])
         plan, tables = Plan(), []
-        backlog = self._backlog.size(self.running) if self._backlog else 0
-        plan.draft_steps = self._draft_length.choose(len(self.running), backlog)
+        plan.draft_steps = self._draft_length.choose(len(self.running))
         tokens, outputs = self.limits.step_tokens, self.limits.outputs
         for table in sorted(self.running, key=attrgetter("decoding"), reverse=True):
             if not table.live:
@@ -125,8 +122,6 @@ class Scheduler:
                 plan.work.append(work)
                 tables.append(table)
                 tokens, outputs = tokens - work.length, outputs - work.outputs
-        if self._backlog:
-            self._backlog.plan(plan, tables)
         return Planned(plan, tables)
 
     def masks(self, planned: Planned, drafts: list[list[int]], on_wait: Callable[[], object]) -> Masks:

@@ -119,7 +119,6 @@ class BlockTable:
     decoding: bool = False  # a step has sampled for it, so its length is in the FutureMap
     in_flight: list[int] = field(default_factory=list)  # the most tokens that each uncommitted step can add
     drafts: int = 0  # the most that its last step stashed
-    followed: int = 0  # leading positions whose KV the drafter has, or is going to
     # The rest is for models with rolling pages.
     rolling: dict[int, int] = field(default_factory=dict)  # those that it holds, by rising place in the chain
     rolling_end: int = 0  # places below this have been given a page, or need none

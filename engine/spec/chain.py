@@ -20,7 +20,7 @@ class Stage:
 
 
 class ChainDrafter(Drafter):
-    """Each of `stages` has KV of its own, so it runs over all new tokens in every step that drafts at all.
+    """Each of `stages` has KV of its own, so it runs over all new tokens in every step, drafting or not.
 
     Drafts beyond them come from `repeat`, which shares the last stage's KV and runs over the newest draft alone.
     """
@@ -33,17 +33,17 @@ class ChainDrafter(Drafter):
         repeat: Stage | None,
         floor: float | None,
         tap: Tap | None = None,
-        taps_output: bool = True,
     ) -> None:
-        super().__init__(weights, tap, taps_output)
+        super().__init__(weights, tap)
         self._space, self._stages, self._repeat, self._floor = space, list(stages), repeat, floor
 
     def passes(self, futures: FutureMap, steps: int) -> list[Pass]:
         stages = self._stages + ([self._repeat] * (steps - len(self._stages)) if self._repeat else [])
-        return [partial(self._run, futures, stage, index, drafts=index < steps) for index, stage in enumerate(stages)]
-
-    def backlog_passes(self) -> list[Pass]:
-        return [partial(self._space.device.layout, self._space.batch), *(stage.forward for stage in self._stages)]
+        # With nothing to draft from it, the sampled token can wait for the next step, which covers it anyway.
+        trim: list[Pass] = [] if steps else [partial(self._space.device.trim, self._space.batch.spans)]
+        return trim + [
+            partial(self._run, futures, stage, index, drafts=index < steps) for index, stage in enumerate(stages)
+        ]
 
     def _run(self, futures: FutureMap, stage: Stage, index: int, drafts: bool) -> None:
         space = self._space

@@ -1,18 +1,17 @@
 """DFlash: all of a step's drafts come from one pass over the newest token and a run of masks.
 
-The head never runs over the context. Its keys and values there are projected from a mix of the target's hidden states,
-which is kept in the pages beside them. A block's go to the slots after them, until the context reaches those.
+The head never runs over the context. Its keys and values there are projected from the target's hidden states, during
+the target's own pass. A block's go to the slots after them, which the next step overwrites before any page is named.
 """
 
 from copy import copy
 from dataclasses import replace
 from functools import partial
 
-import torch
 from torch import Tensor
 
 from engine.cache.future_map import FutureMap
-from engine.device.buffers import INT, REAL
+from engine.device.buffers import INT
 from engine.errors import LaunchError
 from engine.layers.decoder import Decoder
 from engine.layers.stack import RankStack
@@ -23,7 +22,6 @@ from engine.spec.drafter import Drafter, DrafterSource, Pass
 from engine.spec.head import Head
 from engine.spec.head_layout import HeadLayout
 from engine.weights.checkpoint import Checkpoint
-from engine.weights.loader import upload
 
 _MOST_DRAFTS = 16  # as for --speculative-num-steps
 
@@ -35,8 +33,7 @@ class DFlashSource(DrafterSource):
         if (steps or 0) > most:
             raise LaunchError(f"--speculative-num-steps is {steps}, but the head's block holds {most} drafts")
         super().__init__(steps, min(most, _MOST_DRAFTS))
-        self._layout, self.checkpoints = layout, [checkpoint]
-        self.page_width = layout.config.page_width + layout.config.hidden_size
+        self._layout, self.checkpoints, self.page_width = layout, [checkpoint], layout.config.page_width
 
     def load(self, target: Decoder) -> Drafter:
         return BlockDrafter(DFlash(self._layout, self.checkpoints[0], target), self.floor)
@@ -51,13 +48,9 @@ class DFlash(Head):
         self._fc = load.matrix("fc.weight", self.width, self._tapped.shape[1])
         self._context_norm, self._final_norm = load.vector("hidden_norm.weight"), load.vector("norm.weight")
         self._output_layer = self.output_layer("lm_head.weight", target.weights.head)
-        # The batch at other positions. Attention is causal, so a token sees its whole block by standing at the block's
-        # end once it is rotated.
-        self._moved = copy(self.batch)
-        self._moved.positions = self.device.zeros(tuple(self.batch.positions.shape), INT)
-        self._from_target = space.take_page_part(self.width)
-        # The next position's previous vector is a token's own. `gather` copies bits, so it can look integers up.
-        self._successors = upload(self.device, torch.arange(1, space.limits.row_length + 1, dtype=INT))
+        # Attention is causal, so a token sees its whole block by standing at the block's end once it is rotated.
+        self._at_ends = copy(self.batch)
+        self._at_ends.positions = self.device.zeros(tuple(self.batch.positions.shape), INT)
 
         stack = RankStack(space, load)
         self._residual, self._picked = stack.buffer(residual(self.width)), space.per_output(self.width)
@@ -78,23 +71,14 @@ class DFlash(Head):
                 self.device.gather(part, hidden, None, count)
         if layer == max(taps):
             self.device.linear(self._residual, self._tapped, self._fc, count)
-            self.norm(self._residual, self._residual, self._context_norm)
-            self.device.store_hidden(self._from_target, self._residual, self.batch)
-
-    def read_context(self) -> None:
-        """Compute the spans' keys and values."""
-        device, batch = self.device, self.batch
-        device.layout(batch)
-        shifted, successors = (each.view(REAL)[:, None] for each in (self._moved.positions, self._successors))
-        device.gather(shifted, successors, batch.positions, batch.token_count)
-        device.load_previous_hidden(self._residual, self._from_target, self._moved)
-        for attention in self._context:
-            attention.store(self._residual)
+            self.norm(self._normed, self._residual, self._context_norm)
+            for attention in self._context:
+                attention.store(self._normed)
 
     def draft(self, drafts: int) -> Tensor:
         """The logits of so many drafts for each span. The block is no longer than they need."""
         device, batch, x, shift = self.device, self.batch, self._residual, self._block.shift
-        device.lay_out_blocks(batch, self._moved.positions, self._block.mask_token, drafts + shift, drafts)
+        device.lay_out_blocks(batch, self._at_ends.positions, self._block.mask_token, drafts + shift, drafts)
         device.embed(x, self.embedding, batch)
         for part in self._parts:
             part.store(x)
@@ -105,7 +89,7 @@ class DFlash(Head):
 
     def _bind_unmasked(self, attention: Attention, stack: RankStack) -> Bound:
         """A window then counts back from the block's start."""
-        store, stack.batch = attention.bind(stack).store, self._moved
+        store, stack.batch = attention.bind(stack).store, self._at_ends
         run = replace(attention, window=attention.window and attention.window + self._block.size).bind(stack).run
         stack.batch = self.batch
         return Bound(run, store)
@@ -113,18 +97,14 @@ class DFlash(Head):
 
 class BlockDrafter(Drafter):
     def __init__(self, head: DFlash, floor: float | None) -> None:
-        super().__init__(head.weights("head"), head.tap, head.taps_output)
+        super().__init__(head.weights("head"), head.tap)
         self._head, self._floor = head, floor
 
     def passes(self, futures: FutureMap, steps: int) -> list[Pass]:
         # A step could not verify more.
-        return [partial(self._run, futures, min(steps, self._head.space.limits.outputs))]
-
-    def backlog_passes(self) -> list[Pass]:
-        return [self._head.read_context]
+        return [partial(self._run, futures, min(steps, self._head.space.limits.outputs))] if steps else []
 
     def _run(self, futures: FutureMap, drafts: int) -> None:
         space = self._head.space
-        self._head.read_context()  # the token just sampled has no vector yet, but its block takes its slot
         space.device.sample(space.samples, self._head.draft(drafts), space.batch)
         space.device.stash_blocks(space.samples, space.batch, futures.slots, drafts, self._floor)

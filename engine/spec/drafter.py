@@ -19,18 +19,13 @@ CONFIDENCE_FLOOR = math.log(0.15)
 @dataclass(eq=False)
 class Drafter:
     weights: DrafterWeights | None = None
-    tap: Tap | None = None  # keeps in the pages what it will need of the target's hidden states, drafting or not
-    taps_output: bool = True  # the last layer's too, which a prefill otherwise computes for its outputs alone
+    tap: Tap | None = None  # sees the target's hidden states during its forward pass
 
     def passes(self, futures: FutureMap, steps: int) -> list[Pass]:
-        """Kernel launches that compute the drafter's KV for a step and stash up to `steps` drafts, at least 1, a row.
+        """Kernel launches that bring the drafter's KV up to date and stash up to `steps` drafts for each row.
 
         They start with the spans covering what the target has just kept, and the token that it sampled.
         """
-        return []
-
-    def backlog_passes(self) -> list[Pass]:
-        """Kernel launches that compute its KV for spans which the target has computed in earlier steps."""
         return []
 
 
@@ -47,7 +42,7 @@ class DrafterSource:
         self.floor = CONFIDENCE_FLOOR if self.adapts else None
 
     def draft_length(self) -> DraftLength:
-        return (AdaptiveDraftLength if self.adapts else DraftLength)(self.most_steps, has_kv=self.page_width > 0)
+        return AdaptiveDraftLength(self.most_steps) if self.adapts else DraftLength(self.most_steps)
 
     def load(self, target: Decoder) -> Drafter:
         return Drafter()

@@ -39,8 +39,7 @@ class EagleSource(DrafterSource):
     def load(self, target: Decoder) -> Drafter:
         make = {"EAGLE": Eagle, "EAGLE3": Eagle3, "multi-layer EAGLE": MultiLayerEagle}[self._layout.kind]
         head = make(self._layout, self.checkpoints[0], target)
-        weights = head.weights(self._kind)
-        return ChainDrafter(target.space, weights, head.stages, head.repeat, self.floor, head.tap, head.taps_output)
+        return ChainDrafter(target.space, head.weights(self._kind), head.stages, head.repeat, self.floor, head.tap)
 
 
 class ChainHead(Head):

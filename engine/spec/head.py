@@ -22,7 +22,6 @@ class Head:
         self.loader = Loader(self.device, checkpoint, config)
         self.loader.load(each for part in config.parts for each in part.weights())
         self.width = config.hidden_size
-        self.taps_output = layout.kind not in ("EAGLE3", "DFLASH") or target.weights.config.depth in layout.taps
         self.embedding = target.weights.embedding
         if "embed_tokens.weight" in checkpoint or self.width != self.embedding.inputs:
             self.embedding = self.loader.matrix("embed_tokens.weight", config.vocab_size, self.width)

@@ -17,6 +17,8 @@ class NgramDrafter(Drafter):
 
     def passes(self, futures: FutureMap, steps: int) -> list[Pass]:
         lookup, batch = self._space.device.lookup_drafts, self._space.batch
+        if not steps:
+            return []
         return [partial(lookup, batch.rows, batch.spans, futures.slots, steps, SHORTEST_MATCH, LONGEST_MATCH)]
 
 

@@ -24,11 +24,9 @@ def test_attention_is_counted_as_token_by_token(window):
     assert forward_size(Batch(starts, lengths, 0, 5, 0, 50), window) == Size(50, 50, 5, positions, pairs, 5)
 
 
-def test_a_drafter_rests_with_no_drafts_and_makes_a_pass_for_each():
+def test_a_drafter_keeps_up_even_with_no_drafts_and_makes_a_pass_for_each():
     batch = Batch([10, 20, 0], [4, 4, 30], 2, 8, 0, 38)
-    assert not list(draft_sizes(batch, None))
-    (backlog,) = draft_sizes(batch._replace(backlog=((0, 10), (5, 15))), None)
-    assert (backlog.tokens, backlog.outputs) == (25, 0)
+    assert [(size.tokens, size.outputs) for size in draft_sizes(batch, None)] == [(38, 0)]
     sizes = draft_sizes(batch._replace(draft_steps=3), None)
     assert [(size.tokens, size.outputs) for size in sizes] == [(38, 3), (3, 3), (3, 3)]
     (blocks,) = draft_sizes(batch._replace(draft_steps=3), None, "DFLASH")

@@ -94,7 +94,7 @@ def engine_draft_logits(model, head, kind, prompt, monkeypatch, forced):
     monkeypatch.setattr(ChainDrafter, "_run", watched)
     engines.replies_of(
         model,
-        [(prompt, SamplingParams(max_new_tokens=2, temperature=0))],  # for a lone token, it would not draft
+        [(prompt, SamplingParams(max_new_tokens=1, temperature=0))],
         disable_graph=True,
         speculative_algorithm="EAGLE" if kind is MultiLayerStudent else "EAGLE3",
         enable_multi_layer_eagle=kind is MultiLayerStudent,
@@ -102,7 +102,7 @@ def engine_draft_logits(model, head, kind, prompt, monkeypatch, forced):
         speculative_num_steps=kind.draft_steps,
     )
     monkeypatch.undo()
-    return seen[: kind.draft_steps]
+    return seen
 
 
 @pytest.mark.parametrize("products", [torch.bfloat16, torch.float32], ids=str)  # a processor picks only one

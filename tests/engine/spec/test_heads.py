@@ -24,7 +24,7 @@ def record_drafts(engine):
             records.append((seen[: len(seen) - depth], seen[len(seen) - depth :], logits[0].clone()))
 
     def recording_sample(out, logits, batch, *details):
-        depth = -1 if details else calls[-1] + 1  # the target samples first in each step, and only it has details
+        depth = len(calls) % (STEPS + 1) - 1  # the target samples first in each step
         calls.append(depth)
         device.forward_stream.call(lambda: note(logits, batch, depth))
         sample(out, logits, batch, *details)

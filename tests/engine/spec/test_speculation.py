@@ -2,7 +2,6 @@
 
 import time
 from functools import partial
-from itertools import cycle
 
 import pytest
 from msgspec.structs import replace
@@ -77,28 +76,23 @@ def test_the_same_drafts_are_accepted_chunked_or_cached(target, drafter):
 
 @pytest.mark.parametrize("device", ["cpu", "reference"])
 @pytest.mark.slow_except("cpu")
-def test_a_drafter_that_has_rested_makes_up_the_same_kv(target, drafter, device):
-    """In the end a row's pages hold the same bytes, the drafter's part included, however much was drafted."""
+def test_draft_kv_is_kept_up_while_the_length_is_zero(target, drafter, device):
+    """A row's pages hold the same bytes, the drafter's part included, however much was drafted."""
     prompt, params = JOBS[7][0], replace(JOBS[6][1], max_new_tokens=70)
 
     def pages_after(lengths):
-        with running(target, **drafter, speculative_num_steps=3, device=device, chunked_prefill_size=24) as engine:
-            scheduler, turns = engine.scheduler, cycle(lengths)
-            scheduler._draft_length.choose = lambda rows, backlog: next(turns)
+        with running(target, **drafter, speculative_num_steps=3, device=device) as engine:
+            engine.scheduler._draft_length.choose = lambda rows: lengths[
+                engine.scheduler.counters["steps"] % len(lengths)
+            ]
             (reply,) = generate(engine, [(prompt, params)])
             tokens = prompt + reply.ids
-            job = scheduler.add(Request("again", tokens, len(tokens), SamplingParams(max_new_tokens=0)), True)
+            job = engine.scheduler.add(Request("again", tokens, len(tokens), SamplingParams(max_new_tokens=0)), True)
             engine.loop.step()
-            pages = job.table.pages[: job.table.sealed]
-            scheduler.abort("again")
-            assert len(pages) >= 4
-            before, turns = bytes(engine.executor.read_pages(pages)), cycle([3])
-            assert generate(engine, [(tokens, replace(params, max_new_tokens=12))])[0].stats.cached_tokens >= 64
-            return before, bytes(engine.executor.read_pages(pages))
+            assert job.table.sealed >= 4
+            return bytes(engine.executor.read_pages(job.table.pages[: job.table.sealed]))
 
-    (kept_up, always), (rested, never), (_, sometimes) = map(pages_after, ([3], [0], [0, 0, 1, 3, 0, 2]))
-    assert always == never == sometimes
-    assert (rested == kept_up) == (drafter["speculative_algorithm"] == "NGRAM")
+    assert pages_after([3]) == pages_after([0]) == pages_after([0, 0, 1, 3, 2])
 
 
 def drafting_for_itself(model):
