@@ -67,9 +67,16 @@ def test_its_logits_match_the_definition(kind, steps, device, target, model, tmp
     assert replies[0].stats.cached_tokens == 12
     assert 0 < sum(each.stats.accepted_tokens for each in replies) < sum(each.stats.drafted_tokens for each in replies)
     assert {tokens[0] for tokens, _ in records} == {20, 90}
-    for tokens, logits in records:
-        defined = head.block_logits(model, states_of(model, tokens), tokens, steps)
-        torch.testing.assert_close(logits, defined, atol=0.15 if device == "cpu" else 2e-4, rtol=0)
+    ours, blocks = torch.cat([logits for _, logits in records]), [tokens for tokens, _ in records]
+    defined = torch.cat([head.block_logits(model, states_of(model, tokens), tokens, steps) for tokens in blocks])
+    bound = 2e-4
+    if device == "cpu":  # whose factors are bfloat16, so it must be as near as the definition's are in bfloat16
+        rounding, linear = torch.autocast("cpu", torch.bfloat16), head.linear
+        head.linear = lambda name, x: rounding(linear)(name, x).float()
+        rounded = [head.block_logits(model, rounding(states_of)(model, tokens), tokens, steps) for tokens in blocks]
+        bound = float((torch.cat(rounded) - defined).nan_to_num().abs().max())
+        print(f"bfloat16's largest error is {bound:.3f}, and ours {(ours - defined).nan_to_num().abs().max():.3f}")
+    torch.testing.assert_close(ours, defined, atol=bound, rtol=0)
 
 
 @pytest.mark.slow
