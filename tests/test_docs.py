@@ -78,6 +78,7 @@ def test_files_exist_and_modules_can_be_imported(page):
 @pytest.mark.parametrize("name", ["architecture", "extending"])
 def test_the_code_has_the_names_that_its_guides_use(name):
     sources = [path for top in ("baton", "server", "disagg", "engine", "tests") for path in (ROOT / top).rglob("*.py")]
+    sources += (ROOT / "engine").rglob("*.h")
     words = set(re.findall(r"\w+", " ".join(path.read_text() for path in sources)))
     files = {path.name for path in (ROOT / "engine/device/cpu/native").rglob("*")}
     named = set(re.findall(r"`([\w.]+)`", prose(ROOT / f"docs/{name}.md"))) - files
