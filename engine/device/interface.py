@@ -99,6 +99,7 @@ class Peers(Protocol):
     rank: int
     board: Tensor | None  # host memory that all ranks map, if they can: a row of zeros for each, for the device's use
     poll_seconds: float
+    trace: Callable[[int], None] | None  # if set, it is told the size of each exchange at the board
 
     def all_gather(self, parts: Sequence[Tensor]) -> None:
         """Each rank has filled the part of its own number. Afterwards all have all."""

@@ -45,6 +45,9 @@ class RankGroup:
         self._scratch = torch.empty(0)  # kept, since aligned blocks of ever new sizes fragment the heap
         self._board = share_board(rendezvous)
         self.board = self._board.rows if self._board else None
+        self.trace: Callable[[int], None] | None = None
+        if log.isEnabledFor(logging.DEBUG):
+            self.trace = partial(self._log, "forward", "all_gather")
         self._is_board_stalled = self._stall_test(deadline / POLL_SECONDS)
 
     def connect(self, device: Device, own_progress: Callable[[], int], traits: dict[str, object]) -> tuple[int, ...]:
@@ -121,10 +124,13 @@ class RankGroup:
         """Fill `mine` with this rank's entry of rank 0's list."""
         self._collective("host", "scatter", mine.numel(), partial(self._host.scatter, mine, everyone or [], 0))
 
+    def _log(self, lane: str, name: str, size: int) -> None:
+        log.debug("rank %d: %s %s of %d", self.rank, lane, name, size)
+
     def _collective(self, lane: str, name: str, size: int, start: Callable[[], Any]) -> None:
         if self.failure:  # or each collective still queued would wait out a deadline of its own
             raise self.failure
-        log.debug("rank %d: %s %s of %d", self.rank, lane, name, size)
+        self._log(lane, name, size)
         try:
             if self._completes(start(), lane):
                 return

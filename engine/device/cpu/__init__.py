@@ -305,6 +305,8 @@ class CpuDevice(HostDevice):
         self._launch("lookup_drafts", *state, integers(most, shortest, longest))
 
     def _all_gather(self, peers: Peers, x: Tensor, edges: Tensor, count: Tensor | None) -> None:
+        if trace := peers.trace:
+            self.call_among_kernels(lambda: trace(int(edges[-1]) * (x.shape[1] if count is None else int(count))))
         polls = self._runtime.host_call(peers.check_on_others), integers(int(peers.poll_seconds * 1e9))
         board = table(peers.board), integers(peers.rank), *polls
         self._launch("all_gather", *board, table(x), table(edges[:, None], INT), array(count))
