@@ -20,15 +20,16 @@ def scores(engine, prompt=PROMPT):
     return torch.tensor([score.logprob for score in reply.scores])
 
 
-def ours(folder, prompt=PROMPT, **settings):
+def ours(folder, prompt=PROMPT, *others, **settings):
     with running(folder, chunked_prefill_size=64, **settings) as engine:
-        return scores(engine, prompt)
+        return torch.cat([scores(engine, each) for each in (prompt, *others)])
 
 
-def theirs(folder, dtype, prompt=PROMPT):
+def theirs(folder, dtype, prompt=PROMPT, *others):
     """The plain implementations, since the others leave out soft caps and sinks."""
     plain = {"attn_implementation": "eager", "experts_implementation": "eager"}
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, **plain)
+    ids = torch.tensor([prompt, *others])
     with torch.no_grad():
-        logprobs = model(torch.tensor([prompt]), use_cache=False).logits[0, :-1].float().log_softmax(-1)
-    return logprobs[range(len(prompt) - 1), prompt[1:]]
+        logprobs = model(ids, use_cache=False).logits[:, :-1].float().log_softmax(-1)
+    return logprobs.gather(2, ids[:, 1:, None]).flatten()

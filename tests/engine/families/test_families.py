@@ -34,10 +34,14 @@ def test_every_family_has_a_case():
 
 
 def test_it_is_as_near_to_float32_as_transformers_in_bfloat16_is(name, written):
-    folder = written(name)
-    truth = theirs(folder, torch.float32)
-    assert (ours(folder, **EXACT) - truth).abs().max() < ROUNDING
-    assert (ours(folder) - truth).abs().mean() <= (theirs(folder, torch.bfloat16) - truth).abs().mean()
+    # In one prompt, a few tokens whose experts or keys are nearly tied would decide the mean.
+    folder, prompts = written(name), [PROMPT[shift:] + PROMPT[:shift] for shift in range(0, len(PROMPT), 25)]
+    truth = theirs(folder, torch.float32, *prompts)
+    assert (ours(folder, **EXACT) - truth[: len(PROMPT) - 1]).abs().max() < ROUNDING
+    our_error = (ours(folder, *prompts) - truth).abs().mean()
+    their_error = (theirs(folder, torch.bfloat16, *prompts) - truth).abs().mean()
+    print(f"{name}: {our_error / their_error:.2f} of their error")
+    assert our_error <= their_error
 
 
 def test_published_keys_and_defaults_mean_what_transformers_saves(name, written, tmp_path):
