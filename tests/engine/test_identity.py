@@ -23,7 +23,7 @@ from tests.engines import replies_of, running
 ENGINE = Path(__file__).parents[2] / "engine"
 INEXACT = r"(a?(cos|sin|tan)h?|exp(2|m1)?|log(2|10|1p)?|pow|erf|sincos|cbrt)"
 # A digest of some replies on the cpu device, whose bits are the same on every processor.
-REPLIES = {2: "9edf0ff720559189"}
+REPLIES = {2: "1d070fe5e59cd6b6"}
 
 
 def root_of_page_names(model, **settings):

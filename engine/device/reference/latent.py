@@ -6,6 +6,7 @@ from torch import Tensor
 from engine.device.buffers import Batch, Latents
 from engine.device.interface import Matrix
 from engine.device.reference.experts import highest, without_nan
+from engine.device.reference.layers import attention_weights
 from engine.device.reference.quantization import quantized_activations
 
 
@@ -44,7 +45,8 @@ def attend_latent(out: Tensor, queries: Tensor, layer: Latents, batch: Batch, ou
     for target, i in enumerate(tokens):
         seen = _candidates(layer, batch, i)
         keys = _vectors(layer.kv, batch, i, seen if layer.selection is None else layer.selection[i, : len(seen)])
-        weights = torch.softmax(queries[i].clone() @ keys.T * layer.scale, dim=-1)
+        scores = queries[i].to(layer.kv.dtype).float().clone() @ keys.T * layer.scale
+        weights = attention_weights(scores, layer.kv.dtype)
         out[target] = weights @ keys[:, : out.shape[2]]  # zeros if it sees nothing
 
 

@@ -83,11 +83,18 @@ def attend(out: Tensor, qkv: Tensor, layer: Attention, batch: Batch, outputs_onl
         kv = _pages(layer)[batch.rows.pages[row, seen // page_size], :, :, seen % page_size].float()
         keys, values = kv.permute(2, 1, 0, 3).contiguous()  # each [kv_heads, seen, head_dim]
         q = qkv[i, : layer.heads * layer.head_dim].clone().view(layer.kv_heads, -1, layer.head_dim)
-        scores = _capped(q @ keys.mT * (layer.scale or layer.head_dim**-0.5), layer.soft_cap)
-        if layer.sinks is not None:
-            scores = torch.cat([scores, layer.sinks.view(layer.kv_heads, -1, 1)], dim=-1)
-        weights = torch.softmax(scores, dim=-1)[..., : len(seen)].contiguous()
+        scores = q.to(layer.kv.dtype).float() @ keys.mT * (layer.scale or layer.head_dim**-0.5)
+        weights = attention_weights(_capped(scores, layer.soft_cap), layer.kv.dtype, layer.sinks)
         out[target] = (weights @ values).flatten()  # zeros if it sees nothing
+
+
+def attention_weights(scores: Tensor, dtype: torch.dtype, sinks: Tensor | None = None) -> Tensor:
+    """A softmax whose terms are rounded to `dtype`, as queries are: both are factors in a product with the KV."""
+    if not scores.shape[-1]:
+        return scores
+    peaks = scores.amax(-1, keepdim=True)
+    terms = (scores - peaks).exp().to(dtype).float()
+    return terms / (terms.sum(-1, keepdim=True) + (0 if sinks is None else (sinks.view_as(peaks) - peaks).exp()))
 
 
 def gather(out: Tensor, x: Tensor, index: Tensor | None, count: Tensor) -> None:

@@ -41,7 +41,8 @@ def test_an_experts_two_matrices_each_have_a_format(any_cuda, any_twin, formats)
 
 @pytest.mark.slow
 @pytest.mark.parametrize("quantization", ["int8", "fp8", "int4"] if THOROUGH else ["int4"])
-def test_a_rounded_model_has_the_references_logprobs(quantization, tmp_path):
+def test_a_rounded_model_has_the_references_logprobs(quantization, tmp_path, monkeypatch):
+    monkeypatch.setattr("engine.device.reference.layers.quantized_activations", lambda x: x)  # cuda does not round them
     folder, jobs = write_random_model(tmp_path, FAMILIES["gpt-oss"]), [(PROMPT[:9], SamplingParams(1, score_from=1))]
     small = {"dtype": "float32", "max_running_requests": 1, "chunked_prefill_size": 16, "max_total_tokens": 512}
 
@@ -54,5 +55,4 @@ def test_a_rounded_model_has_the_references_logprobs(quantization, tmp_path):
         logprobs("reference", quantization),
         logprobs("reference", None),
     )
-    tolerance = 0.1 if quantization == "int8" else 1e-4  # the reference's int8 also rounds activations
-    assert (got - expected).abs().max() < tolerance and (got - plain).abs().max() > 1e-3
+    assert (got - expected).abs().max() < 1e-4 and (got - plain).abs().max() > 1e-3

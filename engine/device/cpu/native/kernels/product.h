@@ -32,7 +32,7 @@ INLINE void add_products(Floats (&sums)[Rows][Vectors], const Words (&pairs)[Vec
 #else
 using Operand = float;
 
-INLINE void store_rounded(Operand* to, Floats values) { store(to, nearest_bf16(values)); }
+INLINE void store_rounded(Operand* to, Floats values) { store(to, values); }
 INLINE void store_operands(Operand* to, Floats values) { store(to, as_factor(values)); }
 
 template <int Rows, int Vectors>

@@ -81,11 +81,11 @@ inline float mask_and_find_peak(float* scores, Range seen) {
     return max_of_lanes(peaks);
 }
 
-// Turns masked scores into weights relative to their peak, and returns their total, where a NaN shows.
+// Turns masked scores into weights relative to their peak, and returns their total as they were rounded.
 inline float weigh(Operand* weights, const float* scores, Range seen, float peak, float scale) {
     constexpr float kLeast = -38;  // its exponential is just above kLeastFactor
     return sum_over(seen.begin / kWidest * kWidest, seen.end, [=](int64_t i, Floats totals) {
-        const Floats weight = exp((load(scores + i) - peak) * scale, kLeast);
+        const Floats weight = nearest_bf16(exp((load(scores + i) - peak) * scale, kLeast));
         store_rounded(weights + i, weight);
         return totals + weight;
     });
