@@ -79,6 +79,7 @@ def test_workers_wait_for_the_router_and_its_name_and_then_reply_exactly(site):
     assert site.network.connections("decode", "prefill")
 
 
+@pytest.mark.slow
 def test_a_partition_in_the_middle_of_a_transfer_loses_no_request_and_leaks_no_page(site):
     router, network = site.router, site.network
     jobs = [(random.Random(0).choices(range(256), k=4001), SamplingParams(max_new_tokens=20, seed=1))]

@@ -5,6 +5,8 @@ import socket
 import tempfile
 from contextlib import contextmanager
 
+import pytest
+
 from baton.launch.placeholder import Placeholder
 from disagg.workers.health import complaint
 from tests.deployment import baton
@@ -22,6 +24,7 @@ def lone_worker(model, folder, *flags, env=None):
             yield worker
 
 
+@pytest.mark.slow
 def test_a_wedged_worker_fails_its_check_and_then_exits(tiny, tmp_path):
     (turnstile := tmp_path / "turnstile").write_text('{"null": 1}')
     env = planted("turnstile") | {"TEST_TURNSTILE": str(turnstile), "BATON_DISAGGREGATION_MODE": "null"}

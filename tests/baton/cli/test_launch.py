@@ -134,6 +134,7 @@ def test_ctrl_c_ends_open_streams_and_leaves_nothing(temp: Path) -> None:
         assert not any(map(alive, workers)) and not list(temp.glob("baton-*")) and "Traceback" not in fleet.log()
 
 
+@pytest.mark.slow
 def test_a_fleet_outlives_its_fork_server(tiny: Path, temp: Path) -> None:
     with Fleet(tiny, "--dp-size", 2, "--prefill-workers", 0, env={"TMPDIR": str(temp)}) as fleet:
         request = {"input_ids": [5], "sampling_params": {"regex": "[a-z]{9}", "sampling_seed": 1}}

@@ -166,6 +166,7 @@ def test_a_recommendation_says_what_it_could_not_compare_and_what_it_left_unserv
         assert "3 requests failed: the queue is full" in text and "No targets were given" in text
 
 
+@pytest.mark.slow
 def test_a_measured_model_leads_to_a_config_that_serves(tiny, capsys):
     drafting = ["--speculative-algorithm", "STANDALONE"]
     flags = ["--model-path", tiny, "--threads", 1, "--device", "cpu", *drafting, "--speculative-draft-model-path", tiny]

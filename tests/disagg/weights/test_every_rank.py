@@ -87,6 +87,7 @@ def test_groups_change_their_weights_together_while_they_serve(target, tmp_path)
         assert_all_pages_come_back(fleet)
 
 
+@pytest.mark.slow
 def test_workers_on_other_hosts_get_the_weights_however_late_they_come(tiny, tmp_path):
     """Each --weights-dir stands for a host."""
     new = tiny_model(tmp_path / "new", seed=4)

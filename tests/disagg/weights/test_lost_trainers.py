@@ -47,6 +47,7 @@ def test_a_restarted_trainer_must_start_over_and_its_whole_update_outlives_it(fl
     assert_serves(fleet, new, "1")
 
 
+@pytest.mark.slow
 def test_a_silent_trainer_is_given_up(impatient, old, new):
     first, rest = split(new.names, 2)
 

@@ -49,6 +49,7 @@ def refusal(*arguments, env):
         return command.log()
 
 
+@pytest.mark.slow
 def test_serve_goes_on_with_its_weights_and_its_pause_until_a_fresh_launch(old, new, host, port, tmp_path):
     trained, flags = shutil.copytree(new.folder, tmp_path / "trained"), (*COLOCATED, *port)
     with Fleet(old.folder, *flags, env=host) as fleet, Remote(fleet.url) as trainer:

@@ -133,7 +133,8 @@ def check_scale_cap_and_sinks(device, atol):
     layer, weight = Layer(device, case, qkv.flatten(2)), math.exp(3 * math.tanh(2 / 3))
     layer.pages = layer.pages.to(device.dtype)
     layer.layer = replace(layer.layer, kv=layer.pages[:, 2:-4], sinks=torch.tensor([-200.0, 1.0, 200.0]))
-    expected = [weight / (1 + weight), weight / (1 + weight + math.e), 0]
+    other = float(torch.tensor(1 / weight).to(device.dtype))  # beside the highest weight, and rounded
+    expected = [1 / (1 + other), 1 / (1 + other + math.e / weight), 0]
     assert layer.prefill()[1][1, ::16].tolist() == pytest.approx(expected, abs=atol)
 
 

@@ -69,14 +69,17 @@ def test_its_logits_match_the_definition(kind, steps, device, target, model, tmp
     assert {tokens[0] for tokens, _ in records} == {20, 90}
     ours, blocks = torch.cat([logits for _, logits in records]), [tokens for tokens, _ in records]
     defined = torch.cat([head.block_logits(model, states_of(model, tokens), tokens, steps) for tokens in blocks])
-    bound = 2e-4
-    if device == "cpu":  # whose factors are bfloat16, so it must be as near as the definition's are in bfloat16
-        rounding, linear = torch.autocast("cpu", torch.bfloat16), head.linear
-        head.linear = lambda name, x: rounding(linear)(name, x).float()
-        rounded = [head.block_logits(model, rounding(states_of)(model, tokens), tokens, steps) for tokens in blocks]
-        bound = float((torch.cat(rounded) - defined).nan_to_num().abs().max())
-        print(f"bfloat16's largest error is {bound:.3f}, and ours {(ours - defined).nan_to_num().abs().max():.3f}")
-    torch.testing.assert_close(ours, defined, atol=bound, rtol=0)
+    if device != "cpu":
+        torch.testing.assert_close(ours, defined, atol=2e-4, rtol=0)
+        return
+    # Its factors are bfloat16, so it must be as near as the definition is in bfloat16.
+    linear, narrow = head.linear, AutoModelForCausalLM.from_pretrained(target, dtype=torch.bfloat16)
+    head.linear = lambda name, x: linear(name, x).float()  # for the complex numbers of its rotation
+    with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
+        rounded = [head.block_logits(narrow, states_of(narrow, tokens), tokens, steps) for tokens in blocks]
+    our_error, their_error = ((each - defined).norm() for each in (ours, torch.cat(rounded)))
+    print(f"{our_error / their_error:.2f} of bfloat16's error")
+    assert our_error <= their_error
 
 
 @pytest.mark.slow

@@ -147,7 +147,7 @@ def test_a_refusal_names_the_field(fleet, fields, param, words):
 def test_a_thinking_model_whose_markers_are_special_tokens(tmp_path):
     model = write_text_files(tiny_model(tmp_path, vocab_size=256 + len(ID)), TEMPLATES["mistral named"])
     bias = {ID["[/THINK]"]: 3, ID["[TOOL_CALLS]"]: 4, ID["[ARGS]"]: 2, EOS: 2}
-    body = {"messages": ASK, "seed": 1, "n": 6, "max_tokens": 300, "return_token_ids": True}
+    body = {"messages": ASK, "seed": 1, "n": 16, "max_tokens": 300, "return_token_ids": True}
     body |= {"tools": [tool("f", {"properties": {"a": {"enum": [1]}}})], "tool_choice": "required"}
     body |= {"logit_bias": bias}
     with Fleet(model, "--prefill-workers", 0, "--max-total-tokens", 4096) as fleet:
