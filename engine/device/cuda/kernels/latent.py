@@ -19,7 +19,7 @@ from engine.device.cuda.kernels.heads import by_head
 from engine.device.cuda.launcher import TALLEST_GRID, Launcher, power_of_two, strided, tiles
 
 # For each generation of tensor cores, the HEADS and KEYS that fit at a width of 576. These and the strip decide bits.
-_TILES, _OTHERS, _FLOAT32 = {9: (32, 64), 10: (16, 64), 11: (16, 64)}, (32, 32), (16, 16)
+_TILES, _OTHERS, _FLOAT32 = {9: (32, 64), 10: (16, 64), 11: (16, 64)}, (16, 32), (16, 16)
 _STRIP = tl.constexpr(128)
 _PART_BYTES = 256 << 20  # a part of 128 heads takes 258 KiB
 _SPREAD = 4  # a token is split if it is over 1 / this of a program's fair share
@@ -37,8 +37,10 @@ def attend_latent(
     width = heads * (dims + attention._EXTRA.value)
     room = min(rows * segments, _PART_BYTES // (width * REAL.itemsize)) if segments > 1 else 0
     parts = on.scratch.take("attention parts", max(room, 1), width, REAL)
-    lanes, keys = _FLOAT32 if layer.kv.dtype == REAL else _TILES.get(on.runtime.capability // 10, _OTHERS)
-    options = {"num_warps": 8, "num_stages": 1 if layer.kv.dtype == REAL else 3}
+    generation = on.runtime.capability // 10
+    lanes, keys = _FLOAT32 if layer.kv.dtype == REAL else _TILES.get(generation, _OTHERS)
+    # On sm100, triton 3.6 gives a second stage more shared memory than there is.
+    options = {"num_warps": 8, "num_stages": 1 if layer.kv.dtype == REAL or generation in (10, 11) else 3}
     at_once = tiles(on.runtime.processors, tiles(heads, lanes))
     plan = plan_attention(on, batch, planned, outputs_only, rows, 1, room, _SPREAD * at_once)
     results = *strided(out.view(len(out), -1)), parts, len(parts)
