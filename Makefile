@@ -5,7 +5,7 @@ BIN := .venv/bin
 KERNELS := $(shell find engine/device/cpu/native -type f) engine/device/cpu/build.py
 INSTALL := $(BIN)/pip install --disable-pip-version-check --constraint constraints.txt --editable
 
-.PHONY: serve test test-all test-gpu test-install test-avx512 test-arm lint gpu-kit gpu-rehearsal
+.PHONY: services serve test test-all test-gpu test-install test-avx512 test-arm lint gpu-kit gpu-rehearsal
 
 serve: .venv/installed
 	exec $(BIN)/baton serve --model-path $(MODEL) $(FLAGS)
@@ -13,6 +13,12 @@ serve: .venv/installed
 # The suite compares servers with the cpu device, so it hides any GPU from `--device auto`.
 # It starts many processes, so it keeps their bytecode even where the environment says not to.
 PYTEST := CUDA_VISIBLE_DEVICES= PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 2 --dist loadfile
+
+# The tests of several routers and of the KV store start these servers, and are skipped without them.
+services: build/services/bin/etcd
+
+build/services/bin/etcd:
+	micromamba create --yes --quiet --prefix $(CURDIR)/build/services --channel conda-forge etcd valkey-server
 
 test: .venv/installed-dev
 	$(PYTEST) -m 'not slow' $(FLAGS)

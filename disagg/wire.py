@@ -1,4 +1,7 @@
-"""Every message between processes. A frame is a protocol version, then MessagePack: nothing is unpickled."""
+"""The messages between routers and workers, and the frame of every message.
+
+A frame is a protocol version, then MessagePack: nothing is unpickled.
+"""
 
 from collections import Counter
 from typing import TypeVar
@@ -174,69 +177,6 @@ class Rejoin(Message):
 
 ToWorker = Submit | Abort | Heartbeat | Rejoin | ReadWeights | WeightBytes
 
-# From a decode worker to a prefill worker. Pages are numbered by their place in the token list.
-
-
-class Fetch(Message):
-    transfer: int
-    tokens: list[int]  # to the end of the last page wanted, and one more
-    cache_salt: str
-    arrival: int
-    first: int
-    credit: int  # pages below this may be sent
-    identity: str  # the digest of the one that must compute the pages
-    request: str  # for the log
-
-
-class Credit(Message):
-    """Also sent unchanged, as a sign of life."""
-
-    transfer: int
-    credit: int
-
-
-class Close(Message):
-    transfer: int
-
-
-class Lent(Message):
-    """The answer to a `Borrow`. It is empty if the pages have gone."""
-
-    loan: int
-    first: int
-    data: bytes = b""
-    count: int = 0
-
-
-ToPrefill = Fetch | Credit | Close | Lent
-
-# From a prefill worker to a decode worker
-
-
-class Pages(Message):
-    """The pages' bytes follow in a second frame. With no pages it is a sign of life."""
-
-    transfer: int
-    first: int
-    count: int = 0
-    tokens_computed: int = 0  # since the previous message; the rest came from the cache
-
-
-class NoSuchTransfer(Message, tag="NoSuchFill"):
-    transfer: int
-
-
-class Borrow(Message):
-    """For pages before the transfer's first, which the decode worker has and the prefill worker lacks."""
-
-    transfer: int
-    loan: int
-    first: int
-    count: int
-
-
-ToDecode = Pages | NoSuchTransfer | Borrow
-
 # From a data-parallel rank to the others
 
 
@@ -260,9 +200,7 @@ class Refused(Exception):
 T = TypeVar("T")
 to_router: msgspec.msgpack.Decoder[ToRouter] = msgspec.msgpack.Decoder(ToRouter)
 to_worker: msgspec.msgpack.Decoder[ToWorker] = msgspec.msgpack.Decoder(ToWorker)
-to_prefill: msgspec.msgpack.Decoder[ToPrefill] = msgspec.msgpack.Decoder(ToPrefill)
 to_rank = msgspec.msgpack.Decoder(Wake)
-to_decode: msgspec.msgpack.Decoder[ToDecode] = msgspec.msgpack.Decoder(ToDecode)
 
 
 def encode(message: Message | Refused) -> bytes:

@@ -77,6 +77,8 @@ class HttpSettings(SettingsGroup):
 
     host: str = setting("127.0.0.1", "Address to serve HTTP on.")
     port: int = setting(30000, "Port to serve HTTP on.", low=0, high=65535)
+    ssl_certfile: str | None = setting(None, "A PEM file of the certificate and its chain, to serve HTTPS with.")
+    ssl_keyfile: str | None = setting(None, "A PEM file of its private key. Default: the one in `--ssl-certfile`.")
     allowed_origins: list[str] | None = setting(
         None, "Web pages that may call the server, by origin, or * for all. Default: only its own."
     )
@@ -129,11 +131,13 @@ class FleetSettings(SettingsGroup):
     decode_workers: int = setting(1, "Decode workers to start.", low=1)
     prefill_tp_size: int = setting(1, "Tensor-parallel ranks in each prefill worker of `serve`.", low=1, high=256)
     disaggregation_mode: Role = setting("null", "This worker's role; null does both.")
-    router: str | None = setting(None, "The router's worker endpoint, for a worker to dial.")
+    router: str | None = setting(None, "The worker endpoint of each router, with commas between, for a worker to dial.")
     worker_endpoint: str | None = setting(None, "Where the router listens for workers (ipc://PATH or tcp://H:P).")
     kv_host: str | None = setting(
         None, "This host's address, for other workers to dial over TCP. Default: the one that faces the router."
     )
+    kv_port: int = setting(0, "The first of this worker's KV ports. Default: any that are free.", low=0, high=65535)
+    disaggregation_transfer_backend: Literal["zmq", "nixl"] = setting("zmq", "What moves KV pages between workers.")
     cluster_key: str | None = secret("Authenticates and encrypts worker links. Required for any over TCP.")
     cluster_key_file: str | None = setting(None, "A file that holds the cluster key.")
     local_prefill_tokens: int = setting(
@@ -164,7 +168,8 @@ class StateSettings(SettingsGroup):
     )
     state_store: str | None = setting(
         None,
-        "Where the router keeps the served weights' version, a pause and drains (file:///DIR)."
+        "Where the served weights' version, a pause and drains are kept: file:///DIR, or for several routers"
+        " etcd://H:P[,H:P]."
         " Default: a folder for this host, port and model in ~/.local/state/baton.",
     )
     fresh: bool = setting(False, "Discard the saved state and any updated weights, and serve the model path.")
@@ -273,6 +278,11 @@ class CacheSettings(SettingsGroup):
         high=1,
     )
     disable_radix_cache: bool = setting(False, "Never reuse KV pages between requests.")
+    kv_host_cache_size: float = setting(
+        0.0, "GiB of host memory in which a rank keeps pages that leave its pool.", low=0
+    )
+    kv_store: str | None = setting(None, "Where pages outlive their worker: file:///DIR or redis://H:P.")
+    kv_store_size: float = setting(32.0, "GiB that the pages in `--kv-store` may take.", positive=True)
 
 
 class ScheduleSettings(SettingsGroup):
@@ -354,6 +364,9 @@ class ObservabilitySettings(SettingsGroup):
     status_interval: float = setting(10.0, "Seconds between status lines while there is activity. 0 is off.", low=0)
     profile: str | None = setting(None, "A file to write a Chrome trace of every rank's host and device to.")
     profile_megabytes: int = setting(256, "The size at which the trace stops growing.", low=1)
+    otlp_traces_endpoint: str | None = setting(
+        None, "An OpenTelemetry collector's URL, to send each request's spans to."
+    )
     enable_metrics: bool = setting(False, "Accepted and ignored: /metrics is always on.")
 
 

@@ -168,10 +168,10 @@ ROWS: tuple[Translated | Ignored | Refused, ...] = (
     Refused("enable-lora lora-modules lora-paths", "merge the adapter into the checkpoint"),
     Refused("task runner is-embedding", "only generation is served", ("auto", "generate")),
     Refused("enable-sleep-mode enable-memory-saver", "a worker keeps its memory; give the trainer other GPUs"),
-    Refused("kv-transfer-config disaggregation-transfer-backend", "use --prefill-workers"),
+    Refused("kv-transfer-config", "use --prefill-workers"),
     Refused("enable-log-requests log-requests enable-log-outputs", "prompts and replies are never logged; use a proxy"),
     Refused(
-        "ssl-keyfile ssl-certfile ssl-ca-certs ssl-cert-reqs middleware root-path uds",
+        "ssl-ca-certs ssl-cert-reqs middleware root-path uds",
         "put a reverse proxy in front of the router",
     ),
 )

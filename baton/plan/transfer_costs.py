@@ -6,7 +6,6 @@ from collections.abc import Callable
 from contextlib import closing
 
 from baton.plan.cost import Transfer
-from disagg import wire
 from disagg.sockets.folder import socket_folder
 from disagg.sockets.transport import Dialer, Listener, Sockets
 from disagg.transfer.sender import MESSAGE_BYTES
@@ -45,23 +44,23 @@ def _time_link(endpoint: str) -> tuple[float, float]:
         sender = Listener(sending, endpoint)
         receiver = Dialer(receiving, sender.endpoint, "receiver")
 
-        def fetch(messages: int, payload: memoryview) -> None:
-            receiver.send(wire.Credit(0, messages))
+        def fetch(count: int, payload: memoryview) -> None:
+            receiver.send(messages.Credit(0, messages))
             _await(sender, 1)
-            for first in range(messages):
-                sender.send("receiver", wire.Pages(0, first), payload)
-            _await(receiver, messages)
+            for first in range(count):
+                sender.send("receiver", messages.Pages(0, first), payload)
+            _await(receiver, count)
 
         round_trip = _best_seconds(lambda: fetch(1, memoryview(b"")))
         payload = memoryview(secrets.token_bytes(MESSAGE_BYTES))
         return _MESSAGES * MESSAGE_BYTES / _best_seconds(lambda: fetch(_MESSAGES, payload)), round_trip / 2
 
 
-def _await(end: Listener | Dialer, messages: int) -> None:
-    while messages > 0:
+def _await(end: Listener | Dialer, count: int) -> None:
+    while count > 0:
         if not end.socket.poll(_PATIENCE_MILLISECONDS):
             raise LaunchError("a KV link within this host does not answer")
-        messages -= len(list(end.receive()))
+        count -= len(list(end.receive()))
 
 
 def _best_seconds(action: Callable[[], object]) -> float:

@@ -9,6 +9,7 @@ from baton.sim.clock import Clock, Resource
 from baton.sim.hooks import Hooks
 from baton.sim.layout import Link
 from disagg import wire
+from disagg.transfer import messages
 
 ROUTER = "router"
 _NO_PAYLOAD = memoryview(b"")
@@ -48,7 +49,7 @@ class Network:
             link = (target if sender == ROUTER else source).link
             self._arrive(sender, target, deliver, delays, self.clock.now + link.latency + len(frame) / link.bandwidth)
             return True
-        size = len(frame) + self._page_scale * len(message.data if isinstance(message, wire.Lent) else payload)
+        size = len(frame) + self._page_scale * len(message.data if isinstance(message, messages.Lent) else payload)
         sending = size / source.link.bandwidth
         sent, latency = source.outward.take(sending), max(source.link.latency, target.link.latency)
 

@@ -4,6 +4,7 @@ from collections import Counter
 
 from disagg import wire
 from disagg.sockets.interface import Dialer, Listener, Sockets
+from disagg.transfer import messages
 from disagg.transfer.payloads import PageStore
 from disagg.transfer.receiver import KvReceiver
 from disagg.transfer.sender import KvSender
@@ -63,7 +64,7 @@ class DecodeLinks(KvLinks):
     def receive(self, now: float) -> None:
         for endpoint, dialer in self._dialers.items():
             for frame, payload in dialer.receive():
-                if message := wire.read(frame, wire.to_decode, self.counters):
+                if message := wire.read(frame, messages.to_decode, self.counters):
                     self.receiver.receive(endpoint, message, payload, now)
 
     def advance(self, now: float, between_steps: bool) -> None:
@@ -82,7 +83,7 @@ class PrefillLinks(KvLinks):
 
     def receive(self, now: float) -> None:
         for peer, frame in self._listener.receive():
-            if message := wire.read(frame, wire.to_prefill, self.counters):
+            if message := wire.read(frame, messages.to_prefill, self.counters):
                 self._sender.receive(peer, message, now)
 
     def advance(self, now: float, between_steps: bool) -> None:

@@ -8,6 +8,7 @@ from math import inf
 from sys import maxsize
 
 from disagg import wire
+from disagg.transfer import messages
 from disagg.transfer.payloads import PageStore, Payloads
 from engine.schedule.prefix_cache import KvTransfer
 from engine.schedule.scheduler import Scheduler
@@ -80,7 +81,9 @@ class KvReceiver:
             salt, identity = request.cache_salt, self._scheduler.identity
             self._send(
                 endpoint,
-                wire.Fetch(transfer.id, tokens, salt, request.arrival, transfer.first, credit, identity, request.id),
+                messages.Fetch(
+                    transfer.id, tokens, salt, request.arrival, transfer.first, credit, identity, request.id
+                ),
             )
 
     def check(self, now: float) -> None:
@@ -98,14 +101,14 @@ class KvReceiver:
             self._threshold if min(self._shunned_until.values(), default=inf) <= now else None
         )
 
-    def receive(self, endpoint: str, message: wire.ToDecode, payload: memoryview, now: float) -> None:
+    def receive(self, endpoint: str, message: messages.ToDecode, payload: memoryview, now: float) -> None:
         fetch = self._fetches.get(message.transfer)
         if not fetch or fetch.endpoint != endpoint or fetch.transfer.id not in self._cache.transfers:
             return
         transfer = fetch.transfer
-        if isinstance(message, wire.NoSuchTransfer):
+        if isinstance(message, messages.NoSuchTransfer):
             self._give_up(fetch, "it has dropped a transfer", now)
-        elif isinstance(message, wire.Borrow):
+        elif isinstance(message, messages.Borrow):
             self._lend(fetch, message)
         elif message.first > transfer.first or len(payload) != self._size(message, transfer):
             self._give_up(fetch, "its pages are out of order or cut short", now)
@@ -122,10 +125,10 @@ class KvReceiver:
                 elif self._credit(fetch) > credit:
                     self._grant(fetch, now)
 
-    def _size(self, message: wire.Pages, transfer: KvTransfer) -> int:
+    def _size(self, message: messages.Pages, transfer: KvTransfer) -> int:
         return self._payloads.size(range(message.first, message.first + min(message.count, maxsize)), transfer.end)
 
-    def _lend(self, fetch: _Fetch, borrow: wire.Borrow) -> None:
+    def _lend(self, fetch: _Fetch, borrow: messages.Borrow) -> None:
         table, end, data = fetch.transfer.seq.table, fetch.start, b""
         stop = min(borrow.first + borrow.count, self._payloads.reach(borrow.first, end, CREDIT_BYTES))
         if table and self._payloads.has(table, places := range(borrow.first, stop), end):
@@ -133,14 +136,14 @@ class KvReceiver:
         else:
             places = range(0)
         self.counters["kv_lent_bytes"] += len(data)
-        self._send(fetch.endpoint, wire.Lent(borrow.loan, borrow.first, data, len(places)))
+        self._send(fetch.endpoint, messages.Lent(borrow.loan, borrow.first, data, len(places)))
 
     def _usable(self, now: float) -> list[str]:
         return [endpoint for endpoint, until in self._shunned_until.items() if until <= now]
 
     def _grant(self, fetch: _Fetch, now: float) -> None:
         fetch.last_spoke = now
-        self._send(fetch.endpoint, wire.Credit(fetch.transfer.id, self._credit(fetch)))
+        self._send(fetch.endpoint, messages.Credit(fetch.transfer.id, self._credit(fetch)))
 
     def _credit(self, fetch: _Fetch) -> int:
         """It grows in strides, so that the prefill worker reads many pages in one copy."""
@@ -158,4 +161,4 @@ class KvReceiver:
             self._cache.abandon(fetch.transfer)
             fetch.transfer.seq.lost_transfers += 1
         if fetch.endpoint in self._shunned_until:
-            self._send(fetch.endpoint, wire.Close(fetch.transfer.id))
+            self._send(fetch.endpoint, messages.Close(fetch.transfer.id))

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from sys import maxsize
 
 from disagg import wire
+from disagg.transfer import messages
 from disagg.transfer.payloads import PageStore, Payloads
 from engine.errors import RequestError
 from engine.request import Request, SamplingParams, check_request
@@ -59,14 +60,14 @@ class KvSender:
         self._loans: dict[int, _Loan] = {}
         self._payloads = Payloads(scheduler.cache, store, nominal_bytes)
 
-    def receive(self, peer: str, message: wire.ToPrefill, now: float) -> None:
+    def receive(self, peer: str, message: messages.ToPrefill, now: float) -> None:
         self._drop_outdated()
-        if isinstance(message, wire.Lent):
+        if isinstance(message, messages.Lent):
             self._take_lent(peer, message, now)
             return
         order = self._orders.get((peer, message.transfer))
         match message:
-            case wire.Fetch() if not order and self._can_serve(message):
+            case messages.Fetch() if not order and self._can_serve(message):
                 tokens, id = message.tokens, f"{peer}/{message.transfer}"
                 request = Request(id, tokens, len(tokens), _NO_SAMPLING, message.arrival, 0, message.cache_salt)
                 seq = self._scheduler.add(request, keep_pages=True)
@@ -74,15 +75,15 @@ class KvSender:
                 order = _Order(peer, message.transfer, seq, message.first, message.credit, now)
                 self._orders[peer, message.transfer] = order
                 log.debug("request %r: computing %d tokens for %s", message.request, len(tokens) - 1, peer)
-            case wire.Credit() if order:
+            case messages.Credit() if order:
                 order.last_heard = now
                 if message.credit <= order.credit:
-                    self._tell(order, wire.Pages(order.transfer, order.sent))
+                    self._tell(order, messages.Pages(order.transfer, order.sent))
                 order.credit = max(order.credit, message.credit)
-            case wire.Close() if order:
+            case messages.Close() if order:
                 self._drop(order)
-            case wire.Fetch() | wire.Credit() if not order:
-                self._send(peer, wire.NoSuchTransfer(message.transfer), None)
+            case messages.Fetch() | messages.Credit() if not order:
+                self._send(peer, messages.NoSuchTransfer(message.transfer), None)
 
     def borrow(self, now: float) -> None:
         """Ask for the cache's new transfers. Call it between steps: by then no step in flight has used their pages."""
@@ -113,16 +114,16 @@ class KvSender:
             runs.append(range(start, start := min(stop, self._payloads.reach(start, end, MESSAGE_BYTES))))
         for places, payload in zip(runs, self._payloads.read(table, runs, end), strict=True):
             computed = order.seq.tokens_computed - order.tokens_reported
-            if not self._tell(order, wire.Pages(order.transfer, places.start, len(places), computed), payload):
+            if not self._tell(order, messages.Pages(order.transfer, places.start, len(places), computed), payload):
                 return
             order.sent, order.tokens_reported = places.stop, order.seq.tokens_computed
 
     def _ask(self, loan: _Loan, now: float) -> None:
         loan.asked, first, end = now, loan.transfer.first, loan.transfer.end
         count = min(end, self._payloads.reach(first, end, LOAN_BYTES)) - first
-        self._tell(loan.order, wire.Borrow(loan.order.transfer, loan.transfer.id, first, count))
+        self._tell(loan.order, messages.Borrow(loan.order.transfer, loan.transfer.id, first, count))
 
-    def _take_lent(self, peer: str, lent: wire.Lent, now: float) -> None:
+    def _take_lent(self, peer: str, lent: messages.Lent, now: float) -> None:
         loan = self._loans.get(lent.loan)
         if (
             not loan
@@ -153,7 +154,7 @@ class KvSender:
             for order in list(self._orders.values()):
                 self._drop(order)
 
-    def _can_serve(self, fetch: wire.Fetch) -> bool:
+    def _can_serve(self, fetch: messages.Fetch) -> bool:
         try:
             check_request(fetch.tokens, _NO_SAMPLING, self._vocab_size, self._scheduler.limits.context_length)
         except RequestError:

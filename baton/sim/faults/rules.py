@@ -11,6 +11,7 @@ from baton.sim.network import Message
 from baton.sim.rank import Rank
 from disagg import wire
 from disagg.routing.record import Record
+from disagg.transfer import messages
 from engine.request import SamplingParams, Token
 from engine.schedule.sequence import BlockTable, Sequence
 
@@ -96,10 +97,10 @@ class Rules:
         self._check_retractions(rank)
 
     def on_message(self, sender: str, receiver: str, message: Message) -> None:
-        if isinstance(message, wire.Fetch | wire.Credit):
+        if isinstance(message, messages.Fetch | messages.Credit):
             transfer = sender, receiver, message.transfer
             self._credit[transfer] = max(message.credit, self._credit.get(transfer, 0))
-        elif isinstance(message, wire.Pages) and message.count:
+        elif isinstance(message, messages.Pages) and message.count:
             credit = self._credit[receiver, sender, message.transfer]
             require(message.first + message.count <= credit, f"{sender} sent pages without credit")
 

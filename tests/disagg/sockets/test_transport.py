@@ -13,6 +13,7 @@ import zmq
 from disagg import wire
 from disagg.sockets.addresses import host_and_port
 from disagg.sockets.transport import Dialer, Listener, Sockets
+from disagg.transfer import messages
 from disagg.workers.idle import GroupSleeper
 from engine.errors import LaunchError
 from engine.request import Request, SamplingParams
@@ -138,12 +139,12 @@ def test_a_worker_drops_and_counts_garbage_from_its_router_and_its_prefill_worke
     with Command("worker", "--model-path", tiny, *flags) as worker:
 
         def heard(kind, test=lambda message: True):
-            messages = ((name, wire.decode(frame, wire.to_router)) for name, frame in router.receive())
-            return next((name for name, each in messages if isinstance(each, kind) and test(each)), None)
+            got = ((name, wire.decode(frame, wire.to_router)) for name, frame in router.receive())
+            return next((name for name, each in got if isinstance(each, kind) and test(each)), None)
 
         name = worker.wait_until(lambda: heard(wire.Register), LAUNCH_SECONDS)
         router.send(name, wire.Heartbeat([prefill.endpoint], wire.State(serial=1), session=1, number=1))
-        worker.wait_until(lambda: prefill.send(name, wire.NoSuchTransfer(0)))
+        worker.wait_until(lambda: prefill.send(name, messages.NoSuchTransfer(0)))
         for listener in (router, prefill):
             for frame in frames:
                 listener.socket.send_multipart([name.encode(), frame])

@@ -9,7 +9,7 @@ import pytest
 from baton.sim.faults.stage import with_rolling_pages
 from baton.sim.models import VOCAB
 from disagg import wire
-from disagg.transfer import receiver, sender
+from disagg.transfer import messages, receiver, sender
 from disagg.transfer.receiver import KvReceiver
 from disagg.transfer.sender import KvSender
 from engine.limits import Limits
@@ -51,7 +51,7 @@ class Site:
             self.replies[output.id].take(output)
         while self.outward and self.rng.random() < 0.9:
             name, frame = self.outward.popleft()
-            self.senders[name].receive("d", wire.decode(frame, wire.to_prefill), self.now)
+            self.senders[name].receive("d", wire.decode(frame, messages.to_prefill), self.now)
         for name in sorted(self.prefills.keys() - self.frozen):
             self.prefills[name].loop.step()
             self.senders[name].supply(self.now)
@@ -92,7 +92,7 @@ class Site:
     def _deliver_pages(self):
         while self.inward and self.rng.random() < self.promptness:
             name, frame, payload = self.inward.popleft()
-            self.receiver.receive(name, wire.decode(frame, wire.to_decode), payload, self.now)
+            self.receiver.receive(name, wire.decode(frame, messages.to_decode), payload, self.now)
 
 
 @pytest.fixture(autouse=True)
@@ -190,7 +190,7 @@ EXPECTED = expected_reply(PROMPT, PARAMS, CONTEXT)
 
 
 def fetches(site):
-    return [message for message in site.sent if isinstance(message, wire.Fetch)]
+    return [message for message in site.sent if isinstance(message, messages.Fetch)]
 
 
 def test_pages_arrive_while_the_prefill_is_still_running_and_the_tail_is_local():
@@ -242,7 +242,7 @@ def test_a_sender_sends_no_more_than_its_credit():
     site.submit("a", PROMPT, PARAMS)
     site.run_until(lambda: site.now > TIMEOUT / 2)
     assert site.prefills["p0"].scheduler.counters["prefill_tokens"] == 40
-    assert sum(message.count for message in site.sent if isinstance(message, wire.Pages)) == 3
+    assert sum(message.count for message in site.sent if isinstance(message, messages.Pages)) == 3
 
 
 def test_too_little_is_not_worth_the_trip():
@@ -315,7 +315,7 @@ def test_pages_that_are_cut_short_are_not_written_and_their_sender_is_given_up()
     site.submit("a", PROMPT, PARAMS)
     site.run_until(lambda: fetches(site))
     site.receiver.receive(
-        "p0", wire.Pages(fetches(site)[0].transfer, 0, 2), memoryview(bytes(site.decode.page_bytes)), 0
+        "p0", messages.Pages(fetches(site)[0].transfer, 0, 2), memoryview(bytes(site.decode.page_bytes)), 0
     )
     site.drain()
     assert (site.replies["a"], site.receiver.counters["kv_transfer_bytes"]) == (EXPECTED, 0)
@@ -329,7 +329,7 @@ def test_only_complete_pages_are_lent(first, count, lent):
     site.frozen.add("p0")
     site.submit("five more", PROMPT, PARAMS)
     site.run_until(lambda: len(fetches(site)) == 2)
-    site.receiver.receive("p0", wire.Borrow(fetches(site)[1].transfer, 7, first, count), memoryview(b""), site.now)
+    site.receiver.receive("p0", messages.Borrow(fetches(site)[1].transfer, 7, first, count), memoryview(b""), site.now)
     assert (site.sent[-1].loan, len(site.sent[-1].data)) == (7, lent * site.decode.page_bytes)
 
 
@@ -343,7 +343,7 @@ def test_a_long_prompt_leaves_the_device_in_few_copies(monkeypatch):
     site.submit("a", prompt := [1] * 257, params := SamplingParams(2))
     site.drain()
     assert site.replies["a"] == expected_reply(prompt, params, 300) and reads == [16] * 16
-    assert sum(isinstance(each, wire.Pages) and each.count == 1 for each in site.sent) == 256
+    assert sum(isinstance(each, messages.Pages) and each.count == 1 for each in site.sent) == 256
 
 
 ROLLING = {"window": replace(LIMITS, rolling_pages=40, window=7), "recurrent": replace(LIMITS, rolling_pages=20)}
