@@ -8,6 +8,7 @@ from contextlib import closing
 from baton.plan.cost import Transfer
 from disagg.sockets.folder import socket_folder
 from disagg.sockets.transport import Dialer, Listener, Sockets
+from disagg.transfer import messages
 from disagg.transfer.sender import MESSAGE_BYTES
 from engine.assemble import Engine
 from engine.errors import LaunchError
@@ -45,7 +46,7 @@ def _time_link(endpoint: str) -> tuple[float, float]:
         receiver = Dialer(receiving, sender.endpoint, "receiver")
 
         def fetch(count: int, payload: memoryview) -> None:
-            receiver.send(messages.Credit(0, messages))
+            receiver.send(messages.Credit(0, count))
             _await(sender, 1)
             for first in range(count):
                 sender.send("receiver", messages.Pages(0, first), payload)
