@@ -17,7 +17,7 @@ from engine.families.config import load_config
 from tests.checkpoints import edit_config, save_random
 from tests.disagg.weights.support import load, ok, rows
 from tests.disagg.weights.trainer import Remote
-from tests.engine.families.support import EXACT, ROUNDING, ours, scores, theirs
+from tests.engine.families.support import EXACT, ROUNDING, float32_error, ours, scores
 from tests.engines import running
 from tests.fleet import Fleet
 
@@ -100,7 +100,7 @@ def test_the_text_model_inside_a_multimodal_one(family, name, tmp_path):
     config = getattr(transformers, f"{family}Config")(text_config=text, vision_config=vision)
     folder = save_random(getattr(transformers, f"{family}ForConditionalGeneration")(config), tmp_path / "saved")
     assert any("vision_tower" in name for name in tensors_of(folder))
-    assert (ours(folder, **EXACT) - theirs(folder, torch.float32)).abs().max() < ROUNDING
+    assert float32_error(ours(folder, **EXACT), folder) < ROUNDING
     expected = ours(folder)
     assert torch.equal(ours(as_trained(folder, tmp_path / "trained")), expected)
     assert torch.equal(ours(edit_config(folder, text_config=text)), expected)  # the published keys

@@ -5,7 +5,6 @@ from contextlib import suppress
 from copy import deepcopy
 
 import pytest
-import torch
 import transformers
 from huggingface_hub.errors import StrictDataclassError
 
@@ -13,7 +12,7 @@ from benchmarks.tiny_families import FAMILIES
 from engine.errors import LaunchError
 from engine.families.config import load_config, parse_config
 from tests.checkpoints import edit_config, tiny_model
-from tests.engine.families.support import EXACT, ROUNDING, ours, theirs
+from tests.engine.families.support import EXACT, ROUNDING, float32_error, ours
 
 LONG = {"type": "longrope", "short_factor": [1.0] * 8, "long_factor": [1.0 + pair for pair in range(8)]}
 YARN = {"type": "yarn", "factor": 8.0}
@@ -51,7 +50,7 @@ def test_a_key_that_is_absent_or_null_has_transformers_default(name):
 def test_the_original_length_may_be_at_the_top_level(scaling, tmp_path):
     changes = {"rope_parameters": ..., "rope_scaling": scaling, "original_max_position_embeddings": 64}
     folder = edit_config(tiny_model(tmp_path), **changes)
-    assert (ours(folder, **EXACT) - theirs(folder, torch.float32)).abs().max() < ROUNDING
+    assert float32_error(ours(folder, **EXACT), folder) < ROUNDING
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen3.5", "glm4 moe lite"])

@@ -13,7 +13,7 @@ from benchmarks.tiny_families import FAMILIES
 from engine.errors import LaunchError
 from engine.families.config import ARCHITECTURES, load_config, parse_config
 from engine.weights.checkpoint import Checkpoint
-from tests.engine.families.support import EXACT, PROMPT, ROUNDING, ours, theirs
+from tests.engine.families.support import EXACT, PROMPT, ROUNDING, float32_error, ours, theirs
 from tests.engines import generate, mixed_jobs, replies_of, running
 from tests.fleet import Fleet
 from tests.served import ALL_REMOTE, assert_all_pages_come_back, assert_same_bits, served
@@ -37,7 +37,7 @@ def test_it_is_as_near_to_float32_as_transformers_in_bfloat16_is(name, written):
     # In one prompt, a few tokens whose experts or keys are nearly tied would decide the mean.
     folder, prompts = written(name), [PROMPT[shift:] + PROMPT[:shift] for shift in range(0, len(PROMPT), 25)]
     truth = theirs(folder, torch.float32, *prompts)
-    assert (ours(folder, **EXACT) - truth[: len(PROMPT) - 1]).abs().max() < ROUNDING
+    assert float32_error(ours(folder, **EXACT), folder) < ROUNDING
     our_error = (ours(folder, *prompts) - truth).abs().mean()
     their_error = (theirs(folder, torch.bfloat16, *prompts) - truth).abs().mean()
     print(f"{name}: {our_error / their_error:.2f} of their error")

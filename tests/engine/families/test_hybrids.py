@@ -12,7 +12,7 @@ from engine.errors import LaunchError
 from engine.families.config import load_config, parse_config
 from engine.request import SamplingParams
 from tests.checkpoints import edit_config, random_weight, save_random, tiny_family
-from tests.engine.families.support import EXACT, PROMPT, ROUNDING, ours, scores, theirs
+from tests.engine.families.support import EXACT, PROMPT, ROUNDING, float32_error, ours, scores
 from tests.engine.families.test_checkpoints import as_trained, tensors_of
 from tests.engine.spec.test_heads import STEPS, record_drafts
 from tests.engines import generate, mixed_jobs, replies_of, running
@@ -52,7 +52,7 @@ def test_the_text_model_inside_a_multimodal_one(family, name, tmp_path):
     folder = save_random(getattr(transformers, f"{family}ForConditionalGeneration")(config), tmp_path)
     assert {name.split(".")[1] for name in tensors_of(folder)} >= {"visual", "language_model"}
     expected = ours(folder, **EXACT)
-    assert (expected - theirs(folder, torch.float32)).abs().max() < ROUNDING
+    assert float32_error(expected, folder) < ROUNDING
     assert torch.equal(ours(edit_config(folder, text_config=text, architectures=...), **EXACT), expected)
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.checkpoints import edit_config, tiny_family, tiny_model
-from tests.engine.families.support import EXACT, PROMPT, ROUNDING, ours, theirs
+from tests.engine.families.support import EXACT, PROMPT, ROUNDING, float32_error, ours, theirs
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 SCALED = {"rope_theta": 5000.0, "original_max_position_embeddings": 64}
@@ -68,4 +68,4 @@ def test_long_rope_is_chosen_by_the_config_and_never_by_a_length(tmp_path):
     assert torch.equal(ours(folder, short), expected)
     assert torch.equal(ours(folder, short, context_length=31), expected)
     edit_config(folder, max_position_embeddings=32)
-    assert (ours(folder, short, **EXACT) - theirs(folder, torch.float32, short)).abs().max() < ROUNDING
+    assert float32_error(ours(folder, short, **EXACT), folder, short) < ROUNDING

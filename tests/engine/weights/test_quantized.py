@@ -19,7 +19,7 @@ from engine.weights.layouts import Header, Layout
 from engine.weights.tensors import ModelTensors
 from tests.checkpoints import edit_config
 from tests.disagg.weights.trainer import Remote
-from tests.engine.families.support import EXACT, ROUNDING, ours, scores, theirs
+from tests.engine.families.support import EXACT, ROUNDING, float32_error, ours, scores, theirs
 from tests.engine.spec.test_nextn import glm, lone  # noqa: F401
 from tests.engines import generate, mixed_jobs, replies_of, running
 from tests.fleet import Fleet
@@ -76,7 +76,7 @@ def test_no_weight_changes_its_value(written, layout):
 def test_it_is_as_near_to_float32_as_transformers_in_bfloat16_is(written, layout):
     folder, plain = written(layout)
     truth = theirs(plain, torch.float32)
-    assert (ours(folder, **EXACT) - truth).abs().max() < ROUNDING
+    assert float32_error(ours(folder, **EXACT), plain) < ROUNDING
     assert (ours(folder) - truth).abs().mean() <= (theirs(plain, torch.bfloat16) - truth).abs().mean()
 
 
