@@ -29,7 +29,6 @@ INLINE void add_quads(Integers& sums, Words weights, Integers inputs) {
     sums += (Integers)_mm256_madd_epi16(_mm256_maddubs_epi16((__m256i)weights, (__m256i)inputs), _mm256_set1_epi16(1));
     asm("" : "+x"(sums));  // or GCC regroups the additions, and spills them
 #else
-    using Shorts = int16_t __attribute__((vector_size(kLanes * 4)));
     const Shorts low = (Shorts)((Words)inputs << 8) >> 8, high = (Shorts)inputs >> 8;
     const Words pairs = (Words)((Shorts)(weights & 0x00FF00FF) * low + (Shorts)(weights >> 8 & 0x00FF00FF) * high);
     sums += ((Integers)(pairs << 16) >> 16) + ((Integers)pairs >> 16);
@@ -39,13 +38,10 @@ INLINE void add_quads(Integers& sums, Words weights, Integers inputs) {
 // Of the numbers, and of the sums of their pairs. They are compared as integers, so that a NaN wins.
 template <int Vectors>
 INLINE float largest_magnitude(const Floats (&values)[Vectors]) {
-    const auto larger = [](Integers a, Integers b) { return a > b ? a : b; };
     Integers bits{};
     UNROLL for (const Floats& each : values)
-        bits = larger(bits, larger((Integers)each & 0x7FFFFFFF, (Integers)(each + exchanged(each, 1)) & 0x7FFFFFFF));
-    UNROLL for (int distance = kLanes / 2; distance > 0; distance /= 2)
-        bits = larger(bits, (Integers)exchanged((Floats)bits, distance));
-    return bit_cast<float>(int32_t(bits[0]));
+        bits = larger_magnitudes(larger_magnitudes(bits, each), each + exchanged(each, 1));
+    return largest_of_lanes(bits);
 }
 
 INLINE void store_low_bytes(int8_t* to, const Integers (&whole)[kChunk / kLanes]) {

@@ -15,7 +15,6 @@ constexpr int kStrip = 128;  // inputs; no group is longer
 constexpr int kStepWords = kBlockRows * kTerms;
 constexpr int kFp4Zero = 12;  // fp4 is taken as the integers 2 * value + this
 
-using Shorts = int16_t __attribute__((vector_size(kLanes * 4)));
 using Bytes = int8_t __attribute__((vector_size(kLanes * 4)));
 
 // Per tier. `fp8_floats` takes the low or high byte of 2 * kLanes pairs of codes, and gives 2^-8 of their values.
@@ -241,12 +240,9 @@ private:
     }
 
     static INLINE GroupInputs fill_integers(Input*& to, const float* values, int64_t count) {
-        const auto larger = [](Integers a, Integers b) { return a > b ? a : b; };
-        Integers sizes{};  // compared as integers, so that a NaN wins
-        for (int64_t i = 0; i < count; i += kLanes) sizes = larger(sizes, load<Integers>(values + i) & 0x7FFFFFFF);
-        UNROLL for (int distance = kLanes / 2; distance > 0; distance /= 2)
-            sizes = larger(sizes, (Integers)exchanged((Floats)sizes, distance));
-        const float largest = bit_cast<float>(int32_t(sizes[0])), factor = factor_to(32767, largest);
+        Integers sizes{};
+        for (int64_t i = 0; i < count; i += kLanes) sizes = larger_magnitudes(sizes, load(values + i));
+        const float largest = largest_of_lanes(sizes), factor = factor_to(32767, largest);
         Step sum{};
         for (int64_t i = 0; i < count; i += 16) {
             uint32_t whole[16];

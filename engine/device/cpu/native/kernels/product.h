@@ -16,8 +16,8 @@ constexpr int kBlockRows = kLanes == 16 ? 12 : 6;  // their sums, two vectors ea
 #if defined(__AVX512BF16__)
 using Operand = Bf16;
 
-INLINE void store_rounded(Operand* to, Floats values) { store(to, _mm512_cvtneps_pbh(values)); }
-INLINE void store_operands(Operand* to, Floats values) { store_rounded(to, without_tiny(values)); }
+INLINE void store_exactly(Operand* to, Floats values) { store(to, _mm512_cvtneps_pbh(values)); }
+INLINE void store_operands(Operand* to, Floats values) { store_exactly(to, without_tiny(values)); }
 
 // sums[row] += operands[row * stride + 1] * high halves, and then operands[row * stride] * low halves
 template <int Rows, int Vectors>
@@ -32,7 +32,7 @@ INLINE void add_products(Floats (&sums)[Rows][Vectors], const Words (&pairs)[Vec
 #else
 using Operand = float;
 
-INLINE void store_rounded(Operand* to, Floats values) { store(to, values); }
+INLINE void store_exactly(Operand* to, Floats values) { store(to, values); }
 INLINE void store_operands(Operand* to, Floats values) { store(to, as_factor(values)); }
 
 template <int Rows, int Vectors>

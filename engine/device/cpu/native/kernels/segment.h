@@ -86,7 +86,7 @@ inline float weigh(Operand* weights, const float* scores, Range seen, float peak
     constexpr float kLeast = -38;  // its exponential is just above kLeastFactor
     return sum_over(seen.begin / kWidest * kWidest, seen.end, [=](int64_t i, Floats totals) {
         const Floats weight = nearest_bf16(exp((load(scores + i) - peak) * scale, kLeast));
-        store_rounded(weights + i, weight);
+        store_exactly(weights + i, weight);
         return totals + weight;
     });
 }

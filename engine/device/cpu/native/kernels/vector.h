@@ -32,6 +32,7 @@ constexpr float kInfinity = std::numeric_limits<float>::infinity();
 using Floats = float __attribute__((vector_size(kLanes * 4)));
 using Integers = int32_t __attribute__((vector_size(kLanes * 4)));
 using Words = uint32_t __attribute__((vector_size(kLanes * 4)));
+using Shorts = int16_t __attribute__((vector_size(kLanes * 4)));
 using Halves = Bf16 __attribute__((vector_size(kLanes * 2)));
 
 // `lanes_at_least` has a bit for each lane where a >= b.
@@ -139,6 +140,18 @@ INLINE float sum_over(int64_t begin, int64_t end, const Add& add) {
     UNROLL for (int parts = kWidest / kLanes / 2; parts > 0; parts /= 2)
         UNROLL for (int part = 0; part < parts; ++part) sums[part] += sums[part + parts];
     return sum_of_lanes(sums[0]);
+}
+
+// Magnitudes are compared by their bits, so that a NaN wins.
+INLINE Integers larger_magnitudes(Integers largest, Floats values) {
+    const Integers bits = (Integers)values & 0x7FFFFFFF;
+    return largest > bits ? largest : bits;
+}
+
+INLINE float largest_of_lanes(Integers magnitudes) {
+    UNROLL for (int distance = kLanes / 2; distance > 0; distance /= 2)
+        magnitudes = larger_magnitudes(magnitudes, exchanged((Floats)magnitudes, distance));
+    return bit_cast<float>(int32_t(magnitudes[0]));
 }
 
 INLINE float max_of_lanes(Floats vector) {
