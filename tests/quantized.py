@@ -68,8 +68,8 @@ def compressed_int8(shape):
     return {"weight": (codes - 128).to(torch.int8), "weight_scale": scales}, values
 
 
-def compressed_packed(shape, symmetric):
-    codes, zeros, scales, groups, values = integers(shape, 4, 32, torch.bfloat16, symmetric, act_order=not symmetric)
+def compressed_packed(shape, symmetric, group=32):
+    codes, zeros, scales, groups, values = integers(shape, 4, group, torch.bfloat16, symmetric, not symmetric)
     stored = {"weight_packed": in_words(codes, 4), "weight_scale": scales, "weight_shape": torch.tensor(shape)}
     return stored | ({} if symmetric else {"weight_zero_point": in_words(zeros.T, 4).T, "weight_g_idx": groups}), values
 
@@ -81,8 +81,8 @@ def gptq(shape, bits, group, symmetric, act_order=False, first_format=True):
     return stored | ({"bias": torch.zeros(shape[0]).half()} if first_format else {}), values
 
 
-def awq(shape):
-    codes, zeros, scales, _, values = integers(shape, 4, 32, torch.float16, False)
+def awq(shape, group=32):
+    codes, zeros, scales, _, values = integers(shape, 4, group, torch.float16, False)
     order = (torch.arange(0, shape[0], 8)[:, None] + torch.tensor([0, 2, 4, 6, 1, 3, 5, 7])).flatten()
     return {"qweight": in_words(codes[order].T, 4), "qzeros": in_words(zeros[order].T, 4), "scales": scales.T}, values
 

@@ -1,0 +1,69 @@
+"""A 4-bit checkpoint's memory against bf16's, once loaded and while loading.
+
+python -m benchmarks.checkpoint_memory HuggingFaceTB/SmolLM2-1.7B-Instruct [--group 128]
+
+It writes the model in each layout with random codes. As in published checkpoints, the embedding stays in bf16.
+"""
+
+import argparse
+import multiprocessing
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache, partial
+from pathlib import Path
+from shutil import copy
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from safetensors.torch import load_file
+
+from benchmarks.quantization import measure
+from engine.weights.files import model_folder, weight_files
+from tests import quantized
+from tests.checkpoints import edit_config
+
+Layout = tuple[dict[str, Any], Callable[..., Any]]  # a quantization_config, and what makes a matrix
+
+
+def layouts(group: int) -> dict[str, Layout]:
+    packed = quantized.compressed("pack-quantized", 4, "int", "group", group_size=group)
+    grouped: dict[str, Layout] = {
+        "awq": (quantized.LAYOUTS["awq"][1] | {"group_size": group}, partial(quantized.awq, group=group)),
+        "gptq": (
+            quantized.LAYOUTS["gptq"][1] | {"group_size": group},
+            partial(quantized.gptq, bits=4, group=group, symmetric=True),
+        ),
+        "w4a16": (packed, partial(quantized.compressed_packed, symmetric=True, group=group)),
+    }
+    return grouped | {name: quantized.LAYOUTS[name][1:] for name in ("nvfp4", "mxfp4")}
+
+
+def write(source: Path, folder: Path, layout: Layout) -> None:
+    config, make = layout
+    parts_for, stored = cache(lambda shape: make(shape)[0]), {}
+    for path in weight_files(source):
+        for name, tensor in load_file(path).items():
+            parts = parts_for(tuple(tensor.shape)) if name.endswith("_proj.weight") else {"weight": tensor}
+            stored |= {name.removesuffix("weight") + key: part for key, part in parts.items()}
+    quantized.save_tensors(folder, stored)
+    copy(source / "config.json", folder)
+    edit_config(folder, quantization_config=config | {"ignore": ["lm_head"]})
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("model")
+    parser.add_argument("--group", type=int, default=128, help="inputs for each scale, where the layout has a choice")
+    options = parser.parse_args()
+    texts = [[1, 2, 3, 4]]
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
+        _, whole, _ = pool.submit(measure, options.model, None, texts).result()
+        for name, layout in layouts(options.group).items():
+            with TemporaryDirectory() as folder:
+                write(model_folder(options.model), Path(folder), layout)
+                _, loaded, peak = pool.submit(measure, folder, None, texts).result()
+            print(f"{name}: {loaded / whole:.3f} of bf16's {whole:.0f} MB, and {peak / whole:.3f} at most", flush=True)
+
+
+if __name__ == "__main__":
+    main()
