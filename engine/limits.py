@@ -15,6 +15,7 @@ from engine.settings import ParallelSettings, Settings, SpeculationSettings
 GIB = 1 << 30
 GPU_DEFAULTS = {"mem_fraction_static": 0.9, "chunked_prefill_size": 2048}
 SHORTEST_GPU_CONTEXT = 4096  # a shorter one must be asked for
+MOST_DRAFT_LAG = 64  # positions of all rows; from about there a pass costs its arithmetic, and waiting saves nothing
 _REAL_BYTES = 4
 _CUDA_SAMPLER_ROWS = 3  # gaps, ids, and `Details`, which a GPU cannot allocate lazily
 _CUDA_OUTPUT_BYTES = 128 << 10  # a hidden state, the sampler's lanes, probes and top logprobs
@@ -82,8 +83,8 @@ class Limits:
 
     @property
     def pass_tokens(self) -> int:
-        """A drafter's pass also covers the tokens just sampled and drafted."""
-        return self.step_tokens + (self.spans * (self.drafts + 1) if self.drafts else 0)
+        """A drafter's pass also covers its lag, and the tokens just sampled and drafted."""
+        return self.step_tokens + (MOST_DRAFT_LAG + self.spans * (self.drafts + 1) if self.drafts else 0)
 
     def pages_for(self, positions: int) -> int:
         return -(-positions // self.page_size)

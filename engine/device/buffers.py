@@ -60,8 +60,9 @@ class Span(IntEnum):
     OUTPUTS = 3  # how many of its last tokens need logits
     SAMPLES = 4  # 1 if its last output chooses a new token
     FUTURE = 5  # 1 if only the FutureMap knows where it begins; END is then the most tokens it may take
-    OFFSET = 6  # set by `layout`: the batch index of its first token
-    PICK = 7  # set by `layout` and `publish`: the index of the output that `stash` takes
+    LAG = 6  # positions before it that the drafter has yet to compute
+    OFFSET = 7  # set by `layout`: the batch index of its first token
+    PICK = 8  # set by `layout` and `publish`: the index of the output that `stash` takes
 
 
 class State(IntEnum):

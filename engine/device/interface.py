@@ -420,8 +420,8 @@ class Device(ABC):
     def stash(self, samples: Samples, batch: Batch, futures: Futures, narrow: bool, floor: float | None) -> None:
         """Append each span's picked token to its row, and leave the spans ready for a drafter's next pass.
 
-        With `narrow`, that pass covers the new token alone. With a `floor`, a span whose drafts' summed logprob has
-        fallen below it drafts no further.
+        That pass takes in the span's LAG, or with `narrow` covers the new token alone. With a `floor`, a span whose
+        drafts' summed logprob has fallen below it drafts no further.
         """
 
     @abstractmethod

@@ -15,23 +15,26 @@ class DraftRunner:
         """With `as_one`, a step's passes are one graph."""
         self._device, self._drafter, self._futures = device, drafter, futures
         self._capture, self._as_one = capture, as_one
-        self._graphs: list[list[Pass]] = []  # for each number of drafts
+        self._graphs: dict[int | None, list[Pass]] = {}  # for each number of drafts
 
     def prepare(self, most_steps: int) -> None:
         # Lengths in between use no other kernels.
         self._device.prepare(lambda: _launch_all(self._passes(most_steps) + self._passes(0)))
-        self._graphs = [self._graphs_for(steps) for steps in range(most_steps + 1)]
+        self._graphs = {steps: self._graphs_for(steps) for steps in (None, *range(most_steps + 1))}
 
-    def run(self, steps: int) -> Event | None:
-        """Stash the sampled tokens and up to `steps` drafts for each row. Gives the step's `shared_read_done`."""
+    def run(self, steps: int | None) -> Event | None:
+        """Stash the sampled tokens and up to `steps` drafts for each row. Gives the step's `shared_read_done`.
+
+        With None, the drafter rests.
+        """
         for replay in self._graphs[steps]:
             replay()
         return self._device.forward_stream.record()
 
-    def _passes(self, steps: int) -> list[Pass]:
-        return [self._futures.stash, *self._drafter.passes(self._futures, steps)]
+    def _passes(self, steps: int | None) -> list[Pass]:
+        return [self._futures.stash, *([] if steps is None else self._drafter.passes(self._futures, steps))]
 
-    def _graphs_for(self, steps: int) -> list[Pass]:
+    def _graphs_for(self, steps: int | None) -> list[Pass]:
         passes = self._passes(steps)
         return list(map(self._capture, [partial(_launch_all, passes)] if self._as_one else passes))
 

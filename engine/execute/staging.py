@@ -51,6 +51,7 @@ class Staging:
                 work.outputs,
                 work.samples,
                 work.start is None,
+                plan.lags[index] if plan.lags else 0,
             )
         self._upload_spans()
         if self._space.limits.pooled_ranks > 1:

@@ -48,6 +48,8 @@ class Plan:
     mappings: list[Mapping] = field(default_factory=list)
     rolling_mappings: list[Mapping] = field(default_factory=list)  # -1 where a boundary gets no snapshot
     draft_steps: int = 0  # drafts to propose for the next step
+    drafter_rests: bool = False  # it skips this step's positions, which become a later step's `lags`
+    lags: list[int] = field(default_factory=list)  # for each of `work`, or empty
     rank_tokens: list[int] = field(default_factory=list)  # `tokens` of each rank that voted
 
     @property

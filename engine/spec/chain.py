@@ -20,7 +20,7 @@ class Stage:
 
 
 class ChainDrafter(Drafter):
-    """Each of `stages` has KV of its own, so it runs over all new tokens in every step, drafting or not.
+    """Each of `stages` has KV of its own, so it runs over all new tokens, drafting or not.
 
     Drafts beyond them come from `repeat`, which shares the last stage's KV and runs over the newest draft alone.
     """

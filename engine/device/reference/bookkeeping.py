@@ -7,7 +7,7 @@ from torch import Tensor
 
 from engine.device.buffers import Batch, Futures, Rows, Samples, Span, Spans
 
-ROW, BEGIN, END, OUTPUTS, SAMPLES, FUTURE, OFFSET, PICK = Span
+ROW, BEGIN, END, OUTPUTS, SAMPLES, FUTURE, LAG, OFFSET, PICK = Span
 
 
 def resolve(spans: Spans, futures: Futures) -> None:
@@ -62,8 +62,8 @@ def stash(samples: Samples, batch: Batch, futures: Futures, narrow: bool, floor:
                 batch.spans.confidence[i] += samples.logprobs[span[PICK]]
                 span[SAMPLES] = bool(batch.spans.confidence[i] >= floor)
         span[OUTPUTS] = span[SAMPLES]
-        if narrow:
-            span[BEGIN] = span[END] - span[SAMPLES]
+        span[BEGIN] = span[END] - span[SAMPLES] if narrow else span[BEGIN] - span[LAG]
+        span[LAG] = 0
 
 
 def trim(spans: Spans) -> None:

@@ -30,10 +30,11 @@ class State:
             if choices.random() < 0.6:
                 self.futures.lengths[row] = choices.choice([begin] * 5 + [0])  # 0 is a missed publish
                 self.futures.ends[row] = begin + choices.randint(0, 6)
-                span[: Span.OFFSET] = torch.tensor([row, 0, count, 0, 1, 1])
+                lag = int(min(self.futures.lengths[row], self.futures.ends[row] - begin))
+                span[: Span.OFFSET] = torch.tensor([row, 0, count, 0, 1, 1, min(lag, 3)])
             else:
                 outputs = choices.randint(samples, count)
-                span[: Span.OFFSET] = torch.tensor([row, begin, begin + count, outputs, samples, 0])
+                span[: Span.OFFSET] = torch.tensor([row, begin, begin + count, outputs, samples, 0, 0])
 
     def snapshot(self):
         finish(self.device)
@@ -74,7 +75,7 @@ def test_bookkeeping_equals_the_reference(open_kind, reference, options):
 
 def test_a_plan_too_large_for_its_batch_is_an_error(open_kind):
     state = State(open_kind("portable"), seed=0)
-    state.spans.count[0], state.spans.table[0] = 1, torch.tensor([0, 0, 61, 1, 1, 0, 0, 0])
+    state.spans.count[0], state.spans.table[0] = 1, torch.tensor([0, 0, 61, 1, 1, 0, 0, 0, 0])
     state.device.layout(state.batch)
     with pytest.raises(RuntimeError, match="layout: an index is out of range"):
         finish(state.device)

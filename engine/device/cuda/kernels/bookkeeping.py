@@ -7,7 +7,7 @@ from torch import Tensor
 from engine.device.buffers import Batch, Futures, Rows, Samples, Span, Spans
 from engine.device.cuda.launcher import Launcher, strided
 
-ROW, BEGIN, END, OUTPUTS, SAMPLES, FUTURE, OFFSET, PICK = (tl.constexpr(int(column)) for column in Span)
+ROW, BEGIN, END, OUTPUTS, SAMPLES, FUTURE, LAG, OFFSET, PICK = (tl.constexpr(int(column)) for column in Span)
 _FIELDS = tl.constexpr(len(Span))
 _LANES = tl.constexpr(256)
 _HISTORY = tl.constexpr(1024)
@@ -117,6 +117,7 @@ def _stash(table, count, ids, logprobs, tokens, stride, ends, confidences, floor
         return
     span = table + tl.program_id(0) * _FIELDS
     samples, end, confidence = tl.load(span + SAMPLES), tl.load(span + END), tl.load(confidences + tl.program_id(0))
+    begin = tl.load(span + BEGIN) - tl.load(span + LAG)
     tl.debug_barrier()
     if samples != 0:
         row, pick = tl.load(span + ROW), tl.load(span + PICK)
@@ -131,7 +132,9 @@ def _stash(table, count, ids, logprobs, tokens, stride, ends, confidences, floor
             tl.store(span + SAMPLES, samples)
     tl.store(span + OUTPUTS, samples)
     if NARROW:
-        tl.store(span + BEGIN, end - samples)
+        begin = end - samples
+    tl.store(span + BEGIN, begin)
+    tl.store(span + LAG, 0)
 
 
 def trim(on: Launcher, spans: Spans) -> None:

@@ -100,7 +100,8 @@ void stash(const Stash& args, const Context&) {
             }
         }
         span.outputs = span.samples;
-        if (args.narrow) span.begin = span.end - span.samples;
+        span.begin = args.narrow ? span.end - span.samples : span.begin - span.lag;
+        span.lag = 0;
     }
 }
 

@@ -96,7 +96,7 @@ struct RealParams {
 };
 
 struct Span {
-    int32_t row, begin, end, outputs, samples, future, offset, pick;
+    int32_t row, begin, end, outputs, samples, future, lag, offset, pick;
 };
 
 struct Rows {

@@ -71,7 +71,7 @@ inline const std::vector<Run>& plan_runs(const Recur& args) {
     runs.clear();
     int64_t total = 0;
     for (int64_t index = 0; index < args.spans.count; ++index) {
-        const auto [row, begin, end, outputs, samples, future, offset, pick] = args.spans.table[index];
+        const auto [row, begin, end, outputs, samples, future, lag, offset, pick] = args.spans.table[index];
         if (end <= begin) continue;
         const auto [slot, start] = args.states[row];
         const int64_t first = begin == start ? begin : args.positions[row], final = future ? begin + 1 : end;
