@@ -86,6 +86,9 @@ class HttpSettings(SettingsGroup):
         None, "Further `Host` names that a server without an API key answers to, or * for all."
     )
     incremental_streaming_output: bool = setting(False, "Stream only what is new from /generate.")
+    disable_event_ids: bool = setting(
+        False, "Leave the `id:` lines out of streams, for clients that cannot skip them. Such streams cannot resume."
+    )
     shutdown_timeout: float = setting(30.0, "Seconds that open streams get to finish after a SIGTERM.", low=0)
     client_timeout: float = setting(
         60.0, "Seconds that a client may take to send a request, or go without reading its reply.", low=0.1
