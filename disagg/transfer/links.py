@@ -1,19 +1,22 @@
-"""A worker's KV connections: the sockets around a receiver or a sender. A colocated worker has none."""
+"""A rank's KV connections: the sockets around its receiver and its sender. Its role puts at most one to work."""
 
 from collections import Counter
 
 from disagg import wire
-from disagg.sockets.interface import Dialer, Listener, Sockets
+from disagg.sockets.interface import Dialer, Sockets
 from disagg.transfer import messages
 from disagg.transfer.payloads import PageStore
 from disagg.transfer.receiver import KvReceiver
 from disagg.transfer.sender import KvSender
 from engine.schedule.scheduler import Scheduler
-from engine.settings import FleetSettings
+from engine.settings import FleetSettings, Role
 
 
 class KvLinks:
+    """As a worker sees them. On its own, it is for a worker that has no pages to move."""
+
     endpoint: str | None = None
+    role: Role = "null"
 
     def __init__(self) -> None:
         self.counters: Counter[str] = Counter()
@@ -23,6 +26,15 @@ class KvLinks:
     def has_news(self) -> bool:
         """The last plan made something to send, which should not wait for the step in flight."""
         return False
+
+    @property
+    def backlog(self) -> int:
+        """Pages that this rank has yet to compute for others."""
+        return 0
+
+    def set_role(self, role: Role, now: float) -> None:
+        """At any time. Transfers under way end, and whoever waits for their pages gets them another way."""
+        self.role = role
 
     def follow(self, heartbeat: wire.Heartbeat, now: float) -> None:
         pass
@@ -34,77 +46,79 @@ class KvLinks:
         """Send what is due."""
 
 
-class DecodeLinks(KvLinks):
+class SocketLinks(KvLinks):
+    """It listens in every role, so that a change of role cannot fail, and leaves its endpoint as it is."""
+
     def __init__(
         self,
-        sockets: Sockets,
         settings: FleetSettings,
+        sockets: Sockets,
         scheduler: Scheduler,
         store: PageStore,
-        nominal_bytes: tuple[int, int] | None,
+        vocab_size: int,
+        nominal_bytes: tuple[int, int] | None = None,
     ) -> None:
-        self._sockets = sockets
+        """A simulated KV page and rolling page stand for `nominal_bytes`, in which messages and credit are counted."""
+        self._sockets, self._listener = sockets, sockets.listen()
         self._dialers: dict[str, Dialer] = {}
+        self._listed: list[str] = []  # the other prefill ranks in service
         threshold, timeout = settings.local_prefill_tokens, settings.worker_timeout
         self.receiver = KvReceiver(scheduler, store, self._send, threshold, timeout, nominal_bytes)
+        self._sender = KvSender(scheduler, store, self._listener.send, vocab_size, timeout, nominal_bytes)
         self.counters, self.observations = self.receiver.counters, self.receiver.observations
+        self.endpoint, self.role = self._listener.endpoint, settings.disaggregation_mode
+        self._sender.set_serving(self.role == "prefill")
 
     @property
     def has_news(self) -> bool:
-        return self.receiver.has_new_transfers
+        return self.role == "decode" and self.receiver.has_new_transfers
+
+    @property
+    def backlog(self) -> int:
+        return self._sender.backlog
+
+    def set_role(self, role: Role, now: float) -> None:
+        if role != self.role:
+            if self.role == "decode":
+                self.receiver.stop(now)
+            self.role = role
+            self._sender.set_serving(role == "prefill")
+            if role == "decode":  # otherwise the dialers stay until a heartbeat, so that their last messages get out
+                self._dial(now)
 
     def follow(self, heartbeat: wire.Heartbeat, now: float) -> None:
-        for endpoint in sorted(self._dialers.keys() - heartbeat.prefill_endpoints):
-            self._dialers.pop(endpoint).close()
-        for endpoint in sorted(heartbeat.prefill_endpoints - self._dialers.keys()):
-            self._dialers[endpoint] = self._sockets.dial(endpoint)
-        reachable = [each for each in heartbeat.prefill_endpoints if not self._dialers[each].is_cut_off]
-        self.receiver.set_endpoints(reachable, now)
+        self._listed = [each for each in heartbeat.prefill_endpoints if each != self.endpoint]
+        self._dial(now)
 
     def receive(self, now: float) -> None:
         for endpoint, dialer in self._dialers.items():
             for frame, payload in dialer.receive():
-                if message := wire.read(frame, messages.to_decode, self.counters):
-                    self.receiver.receive(endpoint, message, payload, now)
-
-    def advance(self, now: float, between_steps: bool) -> None:
-        self.receiver.check(now)
-        self.receiver.begin(now, between_steps)
-
-    def _send(self, endpoint: str, message: wire.Message) -> bool:
-        return self._dialers[endpoint].send(message)  # one that is lost shows as silence
-
-
-class PrefillLinks(KvLinks):
-    def __init__(self, listener: Listener, sender: KvSender) -> None:
-        super().__init__()
-        self._listener, self._sender = listener, sender
-        self.endpoint = listener.endpoint
-
-    def receive(self, now: float) -> None:
+                if answer := wire.read(frame, messages.to_decode, self.counters):
+                    self.receiver.receive(endpoint, answer, payload, now)
         for peer, frame in self._listener.receive():
             if message := wire.read(frame, messages.to_prefill, self.counters):
                 self._sender.receive(peer, message, now)
 
     def advance(self, now: float, between_steps: bool) -> None:
-        self._sender.supply(now)
-        if between_steps:
-            self._sender.borrow(now)
+        if self.role == "decode":
+            self.receiver.check(now)
+            self.receiver.begin(now, between_steps)
+        elif self.role == "prefill":
+            self._sender.supply(now)
+            if between_steps:
+                self._sender.borrow(now)
+
+    def _dial(self, now: float) -> None:
+        wanted = self._listed if self.role == "decode" else []
+        for endpoint in sorted(self._dialers.keys() - wanted):
+            self._dialers.pop(endpoint).close()
+        for endpoint in sorted(wanted - self._dialers.keys()):
+            self._dialers[endpoint] = self._sockets.dial(endpoint)
+        if self.role == "decode":
+            self.receiver.set_endpoints([each for each in wanted if not self._dialers[each].is_cut_off], now)
+
+    def _send(self, endpoint: str, message: wire.Message) -> bool:
+        return self._dialers[endpoint].send(message)  # one that is lost shows as silence
 
 
-def open_links(
-    settings: FleetSettings,
-    sockets: Sockets,
-    scheduler: Scheduler,
-    store: PageStore,
-    vocab_size: int,
-    nominal_bytes: tuple[int, int] | None = None,
-) -> KvLinks:
-    """A simulated KV page and rolling page stand for `nominal_bytes`, and messages and credit are counted in those."""
-    if settings.disaggregation_mode == "decode":
-        return DecodeLinks(sockets, settings, scheduler, store, nominal_bytes)
-    if settings.disaggregation_mode == "prefill":
-        listener = sockets.listen()
-        sender = KvSender(scheduler, store, listener.send, vocab_size, settings.worker_timeout, nominal_bytes)
-        return PrefillLinks(listener, sender)
-    return KvLinks()
+open_links = SocketLinks

@@ -53,6 +53,13 @@ class KvReceiver:
         self._shunned_until = {endpoint: self._shunned_until.get(endpoint, now) for endpoint in endpoints}
         self.check(now)
 
+    def stop(self, now: float) -> None:
+        """Close every fetch, through no fault of its request, and ask for no more until there are endpoints again."""
+        for fetch in list(self._fetches.values()):
+            self._close(fetch, is_lost=False)
+        self.set_endpoints([], now)
+        self.begin(now)
+
     @property
     def has_new_transfers(self) -> bool:
         return not self._cache.transfers.keys() <= self._fetches.keys()
@@ -155,10 +162,10 @@ class KvReceiver:
         self._shunned_until[fetch.endpoint] = now + self._timeout
         self._close(fetch)
 
-    def _close(self, fetch: _Fetch) -> None:
+    def _close(self, fetch: _Fetch, is_lost: bool = True) -> None:
         del self._fetches[fetch.transfer.id]
         if fetch.transfer.id in self._cache.transfers:
             self._cache.abandon(fetch.transfer)
-            fetch.transfer.seq.lost_transfers += 1
+            fetch.transfer.seq.lost_transfers += is_lost
         if fetch.endpoint in self._shunned_until:
             self._send(fetch.endpoint, messages.Close(fetch.transfer.id))

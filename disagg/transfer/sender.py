@@ -59,6 +59,25 @@ class KvSender:
         self._orders: dict[tuple[str, int], _Order] = {}
         self._loans: dict[int, _Loan] = {}
         self._payloads = Payloads(scheduler.cache, store, nominal_bytes)
+        self._is_serving = True
+
+    @property
+    def backlog(self) -> int:
+        """Pages yet to be computed. Those of a queued order count even if they will be found in the cache."""
+        size = self._scheduler.cache.page_size
+        return sum(
+            max(0, order.seq.bootstrap_end // size - max(order.sent, order.seq.table.sealed if order.seq.table else 0))
+            for order in self._orders.values()
+        )
+
+    def set_serving(self, is_serving: bool) -> None:
+        """One that does not serve refuses every fetch, so that its decode worker turns to another at once."""
+        if self._is_serving and not is_serving:
+            for order in list(self._orders.values()):
+                self._send(order.peer, messages.NoSuchTransfer(order.transfer), None)
+                self._drop(order)
+            self.borrow(0.0)  # with no order left, it abandons the loans that it had not asked for yet
+        self._is_serving = is_serving
 
     def receive(self, peer: str, message: messages.ToPrefill, now: float) -> None:
         self._drop_outdated()
@@ -67,7 +86,7 @@ class KvSender:
             return
         order = self._orders.get((peer, message.transfer))
         match message:
-            case messages.Fetch() if not order and self._can_serve(message):
+            case messages.Fetch() if not order and self._is_serving and self._can_serve(message):
                 tokens, id = message.tokens, f"{peer}/{message.transfer}"
                 request = Request(id, tokens, len(tokens), _NO_SAMPLING, message.arrival, 0, message.cache_salt)
                 seq = self._scheduler.add(request, keep_pages=True)
@@ -88,8 +107,10 @@ class KvSender:
     def borrow(self, now: float) -> None:
         """Ask for the cache's new transfers. Call it between steps: by then no step in flight has used their pages."""
         cache = self._scheduler.cache
-        for transfer in [each for each in cache.transfers.values() if each.id not in self._loans]:
-            if order := next((each for each in self._orders.values() if each.seq is transfer.seq), None):
+        new = [each for each in cache.transfers.values() if each.id not in self._loans]
+        orders = {order.seq: order for order in self._orders.values()} if new else {}
+        for transfer in new:
+            if order := orders.get(transfer.seq):
                 self._loans[transfer.id] = _Loan(order, transfer)
                 self._ask(self._loans[transfer.id], now)
             elif transfer.id in cache.transfers:
