@@ -12,6 +12,7 @@ from server.errors import UnknownModel
 from server.limits import MAX_CHOICES
 from server.model import ServedModel
 from server.monitoring.metrics import Metrics
+from server.monitoring.tracer import Span
 from server.store import Store
 from server.turns import Turns
 
@@ -68,6 +69,7 @@ class Ticket:
     arrived: float = field(default_factory=time.monotonic)
     places: int = 0
     tokens: int = 0
+    span: Span | None = None
 
     def hold(self, places: int, tokens: int) -> None:
         """Places for choices not yet submitted, and prompt tokens. Raises Overloaded."""

@@ -11,6 +11,7 @@ from baton.launch.network import checked_endpoint, listen
 from baton.launch.placeholder import Placeholder
 from baton.launch.signals import StopSignal
 from baton.launch.supervisor import Supervisor
+from baton.launch.tls import tls_context
 from baton.launch.workers import Launch
 from baton.options import parse_options
 from baton.options.option import SETTINGS
@@ -33,8 +34,9 @@ def run(arguments: list[str]) -> None:
     start_logging(settings.observability.log_level, "router")
     if settings.observability.profile:  # no error, since the workers may share this config
         log.warning("a router writes no trace: --profile is for `baton worker` and `baton serve`")
+    tls = tls_context(settings.http)
     listener = listen(settings.http.host, settings.http.port)
-    placeholder = Placeholder(listener)
+    placeholder = Placeholder(listener, tls)
     folder = model_folder(settings.model.model_path, weights=False)
 
     from baton.launch.frontend import run_frontend  # slow, so --help and mistakes do not wait for it

@@ -8,6 +8,7 @@ import uvloop
 from baton.launch.network import checked_endpoint, listen
 from baton.launch.placeholder import Placeholder
 from baton.launch.signals import StopSignal
+from baton.launch.tls import tls_context
 from baton.launch.workers import settings_for_serve, start_workers
 from baton.options import parse_options
 from baton.options.option import SETTINGS
@@ -24,8 +25,9 @@ def run(arguments: list[str]) -> None:
     settings = parse(arguments)
     endpoint = settings.fleet.worker_endpoint and checked_endpoint(settings.fleet, "worker_endpoint")
     start_logging(settings.observability.log_level, "router")
+    tls = tls_context(settings.http)
     listener = listen(settings.http.host, settings.http.port)
-    placeholder = Placeholder(listener)
+    placeholder = Placeholder(listener, tls)
     with start_workers(settings, stop, listener.getsockname()[1], endpoint) as launch:
         from baton.launch.frontend import run_frontend  # slow, so it waits until the workers are on their way
 

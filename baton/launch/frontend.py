@@ -2,6 +2,8 @@
 
 import asyncio
 import logging
+import socket
+import ssl
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,6 +22,7 @@ from server.app import create_app
 from server.http.access import is_loopback
 from server.http.connection import Connection
 from server.http.gate import Gate
+from server.monitoring.tracer import Tracer, open_tracer
 from server.service import Service
 
 log = logging.getLogger(__name__)
@@ -28,26 +31,67 @@ _ACCEPTS_PER_ROUND = 8  # libuv takes one connection from each descriptor in a r
 
 
 class _HttpServer(uvicorn.Server):
+    def __init__(self, service: Service, tls: ssl.SSLContext | None, tracer: Tracer | None) -> None:
+        config = uvicorn.Config(
+            Gate(create_app(service), service, tracer),
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            timeout_keep_alive=75,  # longer than clients keep an idle connection, so they never reuse one as it closes
+            timeout_graceful_shutdown=2,
+        )
+        super().__init__(config)
+        self._service, self._tls = service, tls
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        """uvicorn would listen too, but takes neither a ready TLS context nor a deadline for handshakes."""
+        await super().startup([])
+        connect = partial(Connection, self._service, config=self.config, server_state=self.server_state, app_state={})
+        seconds = self._service.settings.http.client_timeout if self._tls else None
+        for each in sockets or ():
+            server = await asyncio.get_running_loop().create_server(
+                connect,
+                sock=each,
+                backlog=BACKLOG,
+                ssl=self._tls,
+                ssl_handshake_timeout=seconds,
+                ssl_shutdown_timeout=seconds,
+            )
+            self.servers.append(server)
+
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield  # StopSignal has them
 
 
 async def run_frontend(launch: Launch, placeholder: Placeholder, stop: StopSignal) -> None:
+    model = launch.settings.model
+    with open_tracer(
+        launch.settings.observability.otlp_traces_endpoint, model.served_model_name or model.model_path
+    ) as tracer:
+        await _serve(launch, placeholder, stop, tracer)
+
+
+async def _serve(launch: Launch, placeholder: Placeholder, stop: StopSignal, tracer: Tracer | None) -> None:
     settings, workers, serving = launch.settings, launch.workers, None
     try:
         async with open_service(launch) as service:
             raise_file_limit()
             if not settings.http.api_key and not is_loopback(settings.http.host):
                 log.warning("anyone who can reach %s can use this server; --api-key prevents that", settings.http.host)
-            listener, http = placeholder.hand_over(), _http_server(service)
+            listener, http = placeholder.hand_over(), _HttpServer(service, placeholder.tls, tracer)
             listeners = [listener] + [listener.dup() for _ in range(_ACCEPTS_PER_ROUND - 1)]
             task = serving = asyncio.create_task(http.serve(listeners))
             try:
                 with Progress(service.model.name) as progress:
                     is_ready = await await_workers(service, workers, stop, progress.show)
                 if is_ready:
-                    announce(url_of(listener), service.model.template is not None)
+                    announce(
+                        url_of(listener, "https" if placeholder.tls else "http"), service.model.template is not None
+                    )
                 if not workers.ranks:
                     print(f"Requests get a 503 until a worker joins at {service.router.endpoint}", flush=True)
                 await supervise(service, workers, until=lambda: stop.received or task.done())
@@ -69,20 +113,3 @@ async def _finish_open_requests(service: Service, stop: StopSignal, workers: Sup
             "stopping: %d open requests have %g s to finish; a second signal ends them", service.open_exchanges, seconds
         )
     await supervise(service, workers, lambda: not service.open_exchanges or stop.urgent or time.monotonic() >= deadline)
-
-
-def _http_server(service: Service) -> _HttpServer:
-    config = uvicorn.Config(
-        Gate(create_app(service), service),
-        http=partial(Connection, service),  # type: ignore[arg-type]
-        ws="none",
-        lifespan="off",
-        log_config=None,
-        access_log=False,
-        proxy_headers=False,
-        server_header=False,
-        backlog=BACKLOG,
-        timeout_keep_alive=75,  # longer than clients keep an idle connection, so they never reuse one as it closes
-        timeout_graceful_shutdown=2,
-    )
-    return _HttpServer(config)

@@ -29,10 +29,10 @@ def listen(host: str, port: int) -> socket.socket:
         raise LaunchError(f"cannot listen on --host {host} --port {port}: {error.strerror}") from None
 
 
-def url_of(listener: socket.socket) -> str:
+def url_of(listener: socket.socket, scheme: str = "http") -> str:
     host, port = listener.getsockname()[:2]
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
 
 
 def checked_endpoint(settings: FleetSettings, name: str) -> str:

@@ -3,6 +3,7 @@
 import json
 import select
 import socket
+import ssl
 import threading
 import time
 from contextlib import suppress
@@ -18,7 +19,8 @@ _MOST_CLIENTS = 256  # more wait in the listener's backlog
 
 
 class Placeholder:
-    def __init__(self, listener: socket.socket) -> None:
+    def __init__(self, listener: socket.socket, tls: ssl.SSLContext | None = None) -> None:
+        self.tls = tls
         self._listener = listener
         self._stopping = False
         self._thread = threading.Thread(target=self._serve, name="placeholder", daemon=True)
@@ -35,13 +37,13 @@ class Placeholder:
             listeners = [self._listener] if threading.active_count() < _MOST_CLIENTS else []
             if select.select(listeners, [], [], 0.02)[0]:
                 with suppress(OSError):
-                    threading.Thread(target=_answer, args=(self._listener.accept()[0],), daemon=True).start()
+                    threading.Thread(target=_answer, args=(self._listener.accept()[0], self.tls), daemon=True).start()
 
 
-def _answer(client: socket.socket) -> None:
+def _answer(plain: socket.socket, tls: ssl.SSLContext | None) -> None:
     deadline = time.monotonic() + _CLIENT_SECONDS
-    with client, suppress(OSError):
-        client.settimeout(_CLIENT_SECONDS)
+    plain.settimeout(_CLIENT_SECONDS)  # for a handshake as a whole, too
+    with plain, suppress(OSError), tls.wrap_socket(plain, server_side=True) if tls else plain as client:
         client.recv(1 << 16)
         client.sendall(_RESPONSE)
         client.shutdown(socket.SHUT_WR)

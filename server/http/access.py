@@ -28,17 +28,23 @@ class Access:
     def __init__(self, settings: HttpSettings, sites: Sites, routes: Sequence[BaseRoute]) -> None:
         self._sites, self._routes = sites, routes
         ours = [route for route in routes if isinstance(route, Route)]
-        self._roles = {route.path: route.role for route in ours}
-        if mixed := [route.path for route in ours if route.role != self._roles[route.path]]:
+        self._roles = {route.path_format: route.role for route in ours}
+        if mixed := [route.path for route in ours if route.role != self._roles[route.path_format]]:
             raise ValueError(f"the routes at {mixed[0]} must have one role")
-        self._patterns = [(route.path_regex, route.role) for route in ours if route.param_convertors]
+        self._patterns = [route for route in ours if route.param_convertors]
         self._client_key = _digest(settings.api_key)
         self._admin_key = _digest(settings.admin_api_key or settings.api_key)
         self._trusts_network = settings.allow_unauthenticated_admin
         self._on_loopback = is_loopback(settings.host)
 
     def role_of(self, path: str) -> Role:
-        return self._roles.get(path) or next((role for each, role in self._patterns if each.match(path)), Role.ADMIN)
+        return self._roles.get(self.pattern_of(path), Role.ADMIN)
+
+    def pattern_of(self, path: str) -> str:
+        """The path as its route declares it, or nothing if it has none."""
+        if path in self._roles:
+            return path
+        return next((each.path_format for each in self._patterns if each.path_regex.match(path)), "")
 
     def check(self, scope: Scope, role: Role) -> bytes:
         """Gives the digest of the caller's key, or nothing if it showed none of ours. Raises HttpError."""

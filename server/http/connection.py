@@ -2,6 +2,8 @@
 
 import asyncio
 import logging
+import socket
+from contextlib import suppress
 from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
@@ -30,6 +32,7 @@ class Connection(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        self._socket = transport.get_extra_info("socket")
         self._timer = self.loop.call_later(self._timeout / _CHECKS, self._check)
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -70,10 +73,17 @@ class Connection(HttpToolsProtocol):
         self._checks_blocked = 0
         super().resume_writing()
 
+    def shutdown(self) -> None:
+        super().shutdown()
+        if self.scheme == "https" and self.transport.is_closing():
+            # TLS would wait for the client to close as well, and an idle one is not listening. Unsent bytes still go.
+            with suppress(OSError), self._socket.dup() as own:
+                own.shutdown(socket.SHUT_RD)
+
     def _check(self) -> None:
         self._timer = self.loop.call_later(self._timeout / _CHECKS, self._check)
         before, self._unsent = self._unsent, self.transport.get_write_buffer_size()
-        is_blocked = (self.flow.write_paused or self.transport.is_closing()) and self._unsent >= before
+        is_blocked = (self.flow.write_paused or self.transport.is_closing()) and self._unsent >= max(before, 1)
         self._checks_blocked = self._checks_blocked + 1 if is_blocked else 0
         is_answering = self.cycle and not self.cycle.more_body and not self.cycle.response_complete
         if self._checks_receiving is not None and not is_answering and not self.pipeline:

@@ -18,6 +18,7 @@ from server.http.responses import HttpError, refusal_of
 from server.http.route import Role
 from server.http.sites import Sites
 from server.limits import MAX_BODY_BYTES, MAX_OPEN_BODY_BYTES, MAX_REQUEST_ID_CHARACTERS
+from server.monitoring.tracer import Tracer
 from server.service import Service, Ticket
 
 log = logging.getLogger(__name__)
@@ -60,10 +61,11 @@ class Exchange:
 
 
 class Gate:
-    def __init__(self, app: Starlette, service: Service) -> None:
+    def __init__(self, app: Starlette, service: Service, tracer: Tracer | None = None) -> None:
         self.body_bytes = 0  # of all open requests
         self._app = app
         self._service = service
+        self._tracer = tracer
         sites = Sites(service.settings.http)
         self._access = Access(service.settings.http, sites, app.routes)
         self._outermost = sites.with_cors(self._serve)  # a preflight has no key, and a page must be able to read a 401
@@ -79,10 +81,14 @@ class Gate:
         role = self._access.role_of(path)
         is_work = role != Role.OPEN
         service.open_exchanges += is_work
+        if self._tracer and is_work:
+            ticket.span = self._tracer.begin(scope["method"], self._access.pattern_of(path), headers, ticket.id)
+        has_raised = False
         try:
             answer = self._admit(scope, role, exchange, int(headers.get(b"content-length", 0)))
             await answer(scope, exchange.receive, exchange.send)
         except Exception:
+            has_raised = True
             log.error("request %s failed; its traceback follows", ticket.id)
             raise
         finally:
@@ -90,6 +96,9 @@ class Gate:
             ticket.hold(0, 0)
             self.body_bytes -= exchange.body_bytes
             service.open_exchanges -= is_work
+            if ticket.span:
+                ticket.span.end(exchange.status, has_raised)
+                ticket.span = None  # its records lead back to the ticket
             if is_work:
                 outcome = exchange.status or "no response"
                 service.metrics.responses[exchange.status] += 1

@@ -20,6 +20,17 @@ COUNTER_HELP = {
     "baton_remote_prefill_tokens_total": "Tokens that prefill workers computed for decode workers.",
     "baton_kv_transfer_bytes_total": "Bytes of KV pages that decode workers received.",
     "baton_kv_lent_bytes_total": "Bytes of KV pages that decode workers lent to prefill workers.",
+    "baton_kv_direct_bytes_total": "Bytes of KV pages that decode workers read from prefill workers, through NIXL.",
+    "baton_kv_failed_reads_total": "Reads through NIXL that failed, so that their pages went through ZMQ.",
+    "baton_kv_revocations_total": "Times that a prefill worker ended its NIXL agent, because a reader was silent.",
+    "baton_kv_host_restored_tokens_total": "Tokens whose pages came back from host memory.",
+    "baton_kv_host_written_bytes_total": "Bytes of pages copied to host memory.",
+    "baton_kv_host_dropped_pages_total": "Pages that left a pool before they could be copied to host memory.",
+    "baton_kv_store_restored_tokens_total": "Tokens whose pages came from the KV store.",
+    "baton_kv_store_written_bytes_total": "Bytes of pages written to the KV store.",
+    "baton_kv_store_dropped_pages_total": "Pages not written to the KV store, because it failed or fell behind.",
+    "baton_kv_store_damaged_pages_total": "Pages from the KV store that failed a check, and were discarded.",
+    "baton_kv_store_failures_total": "Reads, writes and probes of the KV store that failed or were late.",
     "baton_rebootstraps_total": "Requests retracted: for lack of pages, by a pause, or by a weight update.",
     "baton_failovers_total": "Requests moved off a lost or draining worker.",
     "baton_spec_draft_tokens_total": "Drafts verified.",
@@ -89,6 +100,7 @@ class Metrics(Collector):
     def __init__(self, fleet: Fleet, latencies: Latencies) -> None:
         self.latencies = latencies
         self.generated_tokens = 0
+        self.resumed_streams = 0
         self.responses: Counter[int] = Counter()  # by status; 0 if the client left first
         self.stalled_clients = Counter(reading=0, sending=0)
         self._fleet = fleet
@@ -120,6 +132,9 @@ class Metrics(Collector):
     def _of_router(self) -> Iterator[Metric]:
         yield GaugeMetricFamily("baton_open_requests", "Choices admitted and not ended.", self._fleet.open_requests)
         yield CounterMetricFamily("baton_generated_tokens_total", "Tokens in replies.", self.generated_tokens)
+        yield CounterMetricFamily(
+            "baton_resumed_streams_total", "Streams that went on from a Last-Event-ID.", self.resumed_streams
+        )
         yield _counts(
             "baton_http_responses_total", "Responses, but not to health or metrics.", "status", self.responses
         )

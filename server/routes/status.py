@@ -105,7 +105,7 @@ async def server_info(request: Request) -> Response:
 async def server_info_for_trainers(request: Request) -> Response:
     """Gives `/server_info` as trainers expect it: one rank, at the address that they dialed."""
     # miles demands the address that it dialed, and gives an engine `tp_size` ranks in its group.
-    dialed = {"host": request.url.hostname, "port": request.url.port or 80}
+    dialed = {"host": request.url.hostname, "port": request.url.port or (443 if request.url.is_secure else 80)}
     return Json(_server_info(service_of(request)) | dialed | {"tp_size": 1, "dp_size": 1})
 
 

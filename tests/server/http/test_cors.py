@@ -21,7 +21,9 @@ def client(tiny):
 def test_a_page_that_is_listed_as_vllm_lists_it_reads_a_stream(client):
     body = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 3, "stream": True}
     headers = {"Origin": PAGE, "Host": "llm.invalid"}
-    preflight = client.options(CHAT, headers=headers | {"Access-Control-Request-Method": "POST"})
+    asked = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "last-event-id,traceparent"}
+    preflight = client.options(CHAT, headers=headers | asked)
+    assert preflight.headers["access-control-allow-headers"] == "last-event-id,traceparent"
     stream = client.post(CHAT, json=body, headers=headers)
     for response in (preflight, stream):
         assert (response.status_code, response.headers["access-control-allow-origin"]) == (200, PAGE)
