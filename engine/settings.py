@@ -3,6 +3,7 @@
 A class takes the group that it reads. Only the code that puts a process together takes all of `Settings`.
 """
 
+import re
 from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, Literal, dataclass_transform
 
@@ -11,6 +12,7 @@ from engine.errors import LaunchError
 Role = Literal["prefill", "decode", "null"]
 
 _SHORTEST_CLUSTER_KEY = 16
+_URLS = "state_store", "kv_store", "otlp_traces_endpoint"  # which may hold a password
 
 
 def flag_of(name: str) -> str:
@@ -284,7 +286,9 @@ class CacheSettings(SettingsGroup):
     kv_host_cache_size: float = setting(
         0.0, "GiB of host memory in which a rank keeps pages that leave its pool.", low=0
     )
-    kv_store: str | None = setting(None, "Where pages outlive their worker: file:///DIR or redis://H:P.")
+    kv_store: str | None = setting(
+        None, "Where pages outlive their worker: file:///DIR or redis://[:PASSWORD@]H:P[/DB]."
+    )
     kv_store_size: float = setting(32.0, "GiB that the pages in `--kv-store` may take.", positive=True)
 
 
@@ -403,7 +407,17 @@ class Settings:
         return {name: value for group in asdict(self).values() for name, value in group.items()}
 
     def public(self) -> dict[str, Any]:
-        return {name: value for name, value in self.flat().items() if name not in SECRETS}
+        shown = {name: value for name, value in self.flat().items() if name not in SECRETS}
+        return shown | {name: shown[name] and without_password(shown[name]) for name in _URLS}
+
+
+def without_password(url: str) -> str:
+    """It hides too much of a malformed URL, rather than too little."""
+    if url.startswith("file://") or not re.search("[@?#]", url):
+        return url
+    scheme = re.match(r"(\w+://)?", url)
+    assert scheme
+    return f"{scheme[0]}***@{'' if re.search('[?#]', url) else url.rpartition('@')[2]}"
 
 
 GROUPS: dict[str, Any] = {name: type(group) for name, group in vars(Settings()).items()}
