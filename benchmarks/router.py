@@ -1,4 +1,4 @@
-"""The router alone, in front of a mock worker: streamed tokens a second, /health under 1,000 streams, and overload.
+"""The router alone, in front of a mock worker: tokens and requests a second, /health under 1,000 streams, and overload.
 
 python -m benchmarks.router
 """
@@ -26,45 +26,63 @@ from benchmarks.servers import BATON, Server, cpu_seconds, parser_for, serving, 
 from engine.settings import Settings
 
 CHAT = {"messages": [{"role": "user", "content": "Tell me a long story."}], "ignore_eos": True}
+SHORT: dict[str, tuple[str, dict[str, Any]]] = {
+    "chat, 1 token": ("/v1/chat/completions", CHAT | {"max_tokens": 1}),
+    "chat, 8 tokens streamed": ("/v1/chat/completions", CHAT | {"max_tokens": 8, "stream": True}),
+    "completion of 8 ids, 1 token": ("/v1/completions", {"prompt": list(range(100, 108)), "max_tokens": 1}),
+}
+CALLERS, CALL_STEP = 128, 0.002
 OVERLOAD_SLOTS, OVERLOAD_TOKENS, OVERLOAD_STEP, OVERLOAD_QUEUE = 16, 16, 0.01, 256
 
 
 def main() -> None:
     parser = parser_for(__doc__)
     parser.add_argument("--seconds", type=float, default=10, help="For each load; overload takes six times as long.")
-    parser.add_argument("--only", choices=["streaming", "overload"])
+    parser.add_argument("--only", choices=["streaming", "requests", "overload"])
     flags = parser.parse_args()
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    if flags.only != "overload":
+    if flags.only in (None, "streaming"):
         print("| Streams | Offered tok/s | Streamed tok/s | Tokens per CPU second | Tokens per event", end="")
         print(" | /health median, 99th percentile, worst |\n|---|---|---|---|---|---|")
         for streams, step in ((256, 0.0128), (256, 0.004), (1000, 0.05)):
             with router(flags.model_path, streams, step) as server:
                 row = uvloop.run(streaming(server, streams, round(flags.seconds / step)))
                 print(f"| {streams:,} | {streams / step:,.0f} | {row} |", flush=True)
-    if flags.only != "streaming":
+    if flags.only in (None, "requests"):
+        print("\n| Request | Requests a second | For each CPU second of the router |\n|---|---|---|")
+        with router(flags.model_path, CALLERS, CALL_STEP, quorum=0) as server:
+            for name, (path, body) in SHORT.items():
+                rate, per_cpu_second = uvloop.run(calling([server], path, body, flags.seconds))
+                print(f"| {name} | {rate:,.0f} | {per_cpu_second:,.0f} |", flush=True)
+    if flags.only in (None, "overload"):
         limit = ("--max-queued-requests", str(OVERLOAD_QUEUE))
         with router(flags.model_path, OVERLOAD_SLOTS, OVERLOAD_STEP, *limit) as server:
             uvloop.run(overload(server, 6 * flags.seconds))
 
 
 @contextmanager
-def router(model: str, slots: int, step_seconds: float, *flags: str) -> Iterator[Server]:
+def router(model: str, slots: int, step_seconds: float, *flags: str, quorum: int | None = None) -> Iterator[Server]:
     """With all its threads on one core."""
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:
         endpoint = f"ipc://{folder}/router"
         command = [*BATON, "router", "--model-path", model, *flags]
         settings = Settings.of(model_path=model, router=endpoint, max_running_requests=slots)
-        worker = multiprocessing.Process(target=mock, args=(settings, step_seconds, slots), daemon=True)
+        worker = multiprocessing.Process(
+            target=mock, args=(settings, step_seconds, slots if quorum is None else quorum), daemon=True
+        )
         with serving([*command, "--worker-endpoint", endpoint]) as server:
-            for thread in psutil.Process(server.pid).threads():
-                os.sched_setaffinity(thread.id, {max(os.sched_getaffinity(0))})
+            pin(server, max(os.sched_getaffinity(0)))
             worker.start()
             try:
                 wait_for(lambda: server.workers(state="ready"), "the mock worker did not join")
                 yield server
             finally:
                 worker.kill()
+
+
+def pin(server: Server, core: int) -> None:
+    for thread in psutil.Process(server.pid).threads():
+        os.sched_setaffinity(thread.id, {core})
 
 
 def mock(settings: Settings, step_seconds: float, quorum: int) -> None:
@@ -121,6 +139,44 @@ async def streaming(server: Server, streams: int, tokens: int) -> str:
         f" | {total / sum(reader.events for reader in readers):.2f}"
         f" | {statistics.median(waits):.0f}, {waits[int(0.99 * len(waits))]:.0f}, {waits[-1]:.0f} ms"
     )
+
+
+class Caller(asyncio.Protocol):
+    """Repeats one request on one connection, for as long as that is open."""
+
+    def __init__(self, request: bytes, outcomes: Counter[bool]) -> None:
+        self._request, self._outcomes, self._reply = request, outcomes, b""
+
+    def connection_made(self, transport: Any) -> None:
+        self._transport = transport
+        transport.write(self._request)
+
+    def data_received(self, data: bytes) -> None:
+        self._reply = reply = self._reply + data
+        if reply.endswith((b"}}", b"\r\n0\r\n\r\n")):  # of an object, or of a stream
+            self._outcomes[b'"finish_reason":"length"' in reply] += 1
+            self._reply = b""
+            self._transport.write(self._request)
+
+
+async def calling(servers: list[Server], path: str, body: dict[str, Any], seconds: float) -> tuple[float, float]:
+    """Requests a second, and for each CPU second of a router."""
+    text, outcomes, loop = json.dumps(body), Counter[bool](), asyncio.get_running_loop()
+    request = f"POST {path} HTTP/1.1\r\nhost: localhost\r\ncontent-length: {len(text)}\r\n\r\n{text}".encode()
+    ports = [int(server.url.rpartition(":")[2]) for server in servers] * (CALLERS // len(servers))
+    links = [await loop.create_connection(lambda: Caller(request, outcomes), "127.0.0.1", port) for port in ports]
+
+    async def totals_after(wait: float) -> tuple[float, float, float]:
+        await asyncio.sleep(wait)
+        return outcomes[True], time.perf_counter(), sum(cpu_seconds(server.pid) for server in servers)
+
+    before, after = await totals_after(seconds / 10), await totals_after(seconds)
+    for transport, _ in links:
+        transport.abort()
+    count, elapsed, cpu = (end - start for start, end in zip(before, after, strict=True))
+    if outcomes[False] or not count:
+        raise SystemExit(f"{outcomes[False]} of {outcomes.total()} requests to {path} failed")
+    return count / elapsed, count / cpu
 
 
 async def overload(server: Server, seconds: float) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 from fastapi import FastAPI, Request, Response
 from fastapi.openapi.utils import get_openapi
 from starlette.exceptions import HTTPException
+from starlette.types import Receive, Scope, Send
 
 from engine.errors import suggestion
 from server.http.responses import REFUSALS, HttpError, Json, refusal_of
@@ -48,9 +49,30 @@ def description() -> dict[str, Any]:
     return found
 
 
+_EXACT = {(method, each.path): each for each in ROUTES if not each.param_convertors for method in each.methods or ()}
+
+
+class _App(FastAPI):
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """FastAPI's layers are an eighth of a short request's cost, so they get only paths that need matching."""
+        if not (route := _EXACT.get((scope["method"], scope["path"]))):
+            return await super().__call__(scope, receive, send)
+        scope["app"], request = self, Request(scope, receive)
+        try:
+            response = await route.answer(request)
+            await response(scope, receive, send)
+        except Exception as error:
+            if scope["state"]["exchange"].status:  # the response has begun
+                raise
+            await (refusal := refusal_of(error, scope["path"])).response()(scope, receive, send)
+            if refusal.status == 500:  # for its traceback
+                raise
+        return None
+
+
 def create_app(service: Service) -> FastAPI:
     """It checks no key: serve it only behind a Gate."""
-    app = FastAPI(routes=list(ROUTES), openapi_url=None, exception_handlers=dict.fromkeys(REFUSALS, _refuse))
+    app = _App(routes=list(ROUTES), openapi_url=None, exception_handlers=dict.fromkeys(REFUSALS, _refuse))
     app.state.service = service
     return app
 

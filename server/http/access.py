@@ -5,14 +5,13 @@ import hmac
 import ipaddress
 from collections.abc import Sequence
 
-from starlette.datastructures import Headers
 from starlette.routing import BaseRoute, Match
 from starlette.types import Scope
 
 from engine.settings import HttpSettings
 from server.http.responses import HttpError
 from server.http.route import Role, Route
-from server.http.sites import Sites, host_name, is_from_a_page
+from server.http.sites import Headers, Sites, host_name, is_from_a_page
 
 _PROXY_HEADERS = ("forwarded", "via", "x-forwarded-for", "x-forwarded-host", "x-forwarded-proto", "x-real-ip")
 
@@ -50,12 +49,15 @@ class Access:
         """Gives the digest of the caller's key, or nothing if it showed none of ours. Raises HttpError."""
         if role == Role.OPEN:
             return b""
-        headers = Headers(scope=scope)
+        # The first of a name counts. Starlette's class would search the list at each look.
+        headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in reversed(scope["headers"])}
         self._check(scope, role, headers, given := self._key_of(headers))
         return given
 
     def _key_of(self, headers: Headers) -> bytes:
         """Anthropic's clients may send two keys, of which only one is for us."""
+        if not self._admin_key:  # then there is no key at all
+            return b""
         scheme, _, key = headers.get("authorization", "").partition(" ")
         bearer, other = _digest(key.strip()) if scheme.lower() == "bearer" else b"", _digest(headers.get("x-api-key"))
         ours = self._admin_key, self._client_key

@@ -46,8 +46,11 @@ class Route(APIRoute):
         return await self.endpoint(request, **request.path_params, **body)
 
     async def read(self, request: Request, shape: type[Body]) -> Body:
-        has_body = request.headers.get("content-length", "0") != "0" or "transfer-encoding" in request.headers
-        return await read_body(request, shape) if has_body or self._needs_body else shape()
+        return await read_body(request, shape) if self._needs_body or _has_body(request) else shape()
+
+
+def _has_body(request: Request) -> bool:
+    return request.headers.get("content-length", "0") != "0" or "transfer-encoding" in request.headers
 
 
 def routes_for(role: Role, kind: type[Route] = Route, error: type[Body] = Error) -> APIRouter:

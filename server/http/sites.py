@@ -7,14 +7,16 @@ the server (DNS rebinding), and then its `Host` does.
 import ipaddress
 import re
 import socket
+from collections.abc import Mapping
 
-from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
 from engine.errors import LaunchError
 from engine.settings import HttpSettings
 from server.http.responses import HttpError
+
+Headers = Mapping[str, str]  # by names in lower case
 
 # Nobody can register these, so no outsider can point one at the server. Nor a name without a dot.
 _PRIVATE_SUFFIXES = (".localhost", ".internal", ".svc", ".cluster.local")
@@ -28,7 +30,7 @@ class Sites:
     def __init__(self, settings: HttpSettings) -> None:
         self._origins = frozenset(map(_allowed_origin, settings.allowed_origins or ()))
         hosts = set(map(_allowed_host, settings.allowed_hosts or ()))
-        self._hosts = hosts | {"localhost", settings.host.lower(), socket.gethostname().lower()}
+        self._hosts = hosts | {"localhost", "127.0.0.1", settings.host.lower(), socket.gethostname().lower()}
         self._suffixes = (*_PRIVATE_SUFFIXES, *(each for each in hosts if each.startswith(".")))
 
     def with_cors(self, app: ASGIApp) -> ASGIApp:
