@@ -1,10 +1,20 @@
 """The messages between routers and workers, and the frame of every message.
 
 A frame is a protocol version, then MessagePack: nothing is unpickled.
+
+Releases of one PROTOCOL_VERSION share a fleet during an upgrade. Without raising it, a release may add:
+
+- a field with a default, if the other side can do without it: an earlier release ignores it, and never sends it;
+- a kind of message, on the same terms: an earlier release counts it as dropped, and keeps its session;
+- a field of `SamplingParams` or `Grammar`, or a kind of grammar: an earlier worker fails the request that uses it,
+  rather than give another reply;
+- a counter or a histogram.
+
+Anything else raises it: to remove or rename a field, to change its type or meaning, or to add to another `Literal`.
 """
 
 from collections import Counter
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -14,8 +24,8 @@ from engine.request import Request, RequestOutput
 from engine.settings import Role
 from engine.weights.drafter_tensors import DrafterTensors
 
-PROTOCOL_VERSION = 2  #: Messages between processes (the first byte of each)
-_REFUSAL = 0  # in place of a version: the rest is text, which every release can read
+PROTOCOL_VERSION = 3  #: Messages between processes (the first byte of each)
+_REFUSAL, _MISMATCH = 0, 255  # in place of a version: the rest is text, which every release can read
 
 HEARTBEAT_SECONDS = 0.25
 HOW_TO_START_AFRESH = "to discard the saved state and serve --model-path, launch the router with --fresh"
@@ -95,6 +105,8 @@ class RankInfo(Struct, frozen=True):
     rank: int
     pids: tuple[int, ...]  # its own, then those of its followers, which are the next ranks
     voters: int = 1  # the worker's ranks, if they vote on every step
+    host: str = ""
+    release: str = ""
 
 
 class Loading(Message):
@@ -114,6 +126,28 @@ class Stats(Struct):
     rolling_pages_total: int = 0
 
 
+class Others(Struct, frozen=True, omit_defaults=True):
+    """What a rank that has several routers tells each about the rest."""
+
+    routers: int = 0  # that have taken it in
+    requests: int = 0  # theirs on this rank
+    arrivals: int = 0  # the highest count of any, so that all number their requests as one router would
+    granted: int = 0  # the ticket of this router's `Claim`, once its turn has come
+    is_claimed: bool = False  # by one of the rest
+
+
+CancelScope = Literal["id", "running", "all"]
+
+
+class Cancel(Struct, frozen=True):
+    """An abort that was made through one router, on its way to the others."""
+
+    router: str
+    number: int
+    scope: CancelScope
+    id: str = ""
+
+
 class Register(Message):
     session: int  # grows each time the worker starts afresh
     info: RankInfo
@@ -126,6 +160,8 @@ class Register(Message):
     tensor_shapes: dict[str, tuple[int, ...]] = {}
     applied: AppliedState = AppliedState()
     drafter_tensors: DrafterTensors | None = None
+    others: Others | None = None
+    cached: list[bytes] = []  # the names of its pages
 
 
 class Report(Message):
@@ -133,9 +169,13 @@ class Report(Message):
     stats: Stats
     progress: int | None  # kernels and masks finished, if a step is in flight
     outputs: list[RequestOutput] = []
-    applied: AppliedState = AppliedState()
+    applied: AppliedState = AppliedState()  # which is what computed the outputs
     observations: list[tuple[str, float]] = []  # for histograms
     number: int = 0  # from 1 in each session
+    queued: list[tuple[str, float]] = []  # requests that have left the queue, and their seconds in it
+    others: Others | None = None
+    cached: list[list[bytes]] = []  # for requests of other routers that began or ended, the names of their pages
+    cancels: list[Cancel] = []
 
 
 class Leaving(Message):
@@ -156,6 +196,7 @@ class Command(Message, kw_only=True):
 
 class Submit(Command):
     request: Request
+    arrivals: int = 0  # the router's count
 
 
 class Abort(Command):
@@ -167,6 +208,37 @@ class Heartbeat(Command):
 
     prefill_endpoints: list[str]
     state: State
+    router: str = ""  # differs for each process
+
+
+class Claim(Command):
+    """Asks the first rank of a worker to keep other routers off it, so that a suspect can run alone."""
+
+    ticket: int  # 0 withdraws it
+
+
+class Relay(Command):
+    """For the rank to report to every router, the sender too."""
+
+    cancel: Cancel
+
+
+class _RequestHead(Struct):
+    id: str
+    tokens: list[int]
+    attempt: int = 0
+
+
+class _Envelope(Struct):
+    session: int
+    number: int
+    request: _RequestHead | None = None
+
+
+class Unknown(Command):
+    """Stands for a command of a later release. It is never sent."""
+
+    request: _RequestHead | None
 
 
 class Rejoin(Message):
@@ -175,7 +247,7 @@ class Rejoin(Message):
     session: int
 
 
-ToWorker = Submit | Abort | Heartbeat | Rejoin | ReadWeights | WeightBytes
+ToWorker = Submit | Abort | Heartbeat | Claim | Relay | Rejoin | ReadWeights | WeightBytes
 
 # From a data-parallel rank to the others
 
@@ -197,15 +269,20 @@ class Refused(Exception):
     """The router will not have this worker."""
 
 
+class Mismatch(Refused):
+    """It differs from workers that are serving."""
+
+
 T = TypeVar("T")
 to_router: msgspec.msgpack.Decoder[ToRouter] = msgspec.msgpack.Decoder(ToRouter)
 to_worker: msgspec.msgpack.Decoder[ToWorker] = msgspec.msgpack.Decoder(ToWorker)
 to_rank = msgspec.msgpack.Decoder(Wake)
+_envelope = msgspec.msgpack.Decoder(_Envelope)
 
 
 def encode(message: Message | Refused) -> bytes:
     if isinstance(message, Refused):
-        return bytes([_REFUSAL]) + str(message).encode()
+        return bytes([_MISMATCH if isinstance(message, Mismatch) else _REFUSAL]) + str(message).encode()
     return bytes([PROTOCOL_VERSION]) + msgspec.msgpack.encode(message)
 
 
@@ -213,8 +290,8 @@ def decode(frame: bytes, expected: msgspec.msgpack.Decoder[T]) -> T:
     """Raises Garbage; or Refused, if the frame is the router's refusal."""
     if not frame:
         raise Garbage("empty frame")
-    if frame[0] == _REFUSAL and expected is to_worker:
-        raise Refused(frame[1:].decode(errors="replace"))
+    if frame[0] in (_REFUSAL, _MISMATCH) and expected is to_worker:
+        raise (Refused if frame[0] == _REFUSAL else Mismatch)(frame[1:].decode(errors="replace"))
     if frame[0] != PROTOCOL_VERSION:
         raise OtherVersion(frame[0])
     try:
@@ -230,3 +307,11 @@ def read(frame: bytes, expected: msgspec.msgpack.Decoder[T], counters: Counter[s
     except Garbage:
         counters["dropped_messages"] += 1
         return None
+
+
+def read_from_router(frame: bytes, counters: Counter[str]) -> ToWorker | Unknown | None:
+    """A command that cannot be read still has its number, or the next would seem to follow one that was lost."""
+    if message := read(frame, to_worker, counters):
+        return message
+    envelope = read(frame, _envelope, Counter())
+    return envelope and Unknown(envelope.request, session=envelope.session, number=envelope.number)

@@ -13,7 +13,7 @@ MAX_PROBES = 4096  #: Ids in `token_ids_logprob`
 MAX_PROBE_LOGPROBS = 1 << 22  #: Those ids times the positions of a choice
 
 
-class Grammar(Struct, frozen=True):
+class Grammar(Struct, frozen=True, forbid_unknown_fields=True):
     """What a reply's text must match."""
 
     kind: Literal["json_schema", "regex", "ebnf", "structural_tag"]
@@ -29,7 +29,7 @@ class Between(NamedTuple):
     high: float
 
 
-class SamplingParams(Struct, frozen=True, omit_defaults=True):
+class SamplingParams(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     """Kernels read a field from the column of the same name in `IntParam` or `RealParam` (engine/device/buffers.py)."""
 
     # None runs to the context limit; 0 only computes the prompt.

@@ -39,6 +39,7 @@ def run(arguments: list[str]) -> None:
         "estimate": scenario.costs.estimate,
         "hardware": scenario.costs.hardware,
         "settings": {name: settings.flat()[name] for name in FLEET_SETTINGS},
+        "routers": scenario.routers,
         "network_gbit_s": scenario.network_gbit_s,
         "draft_acceptance": given.values.get("draft_acceptance"),
         "load": load | {"trace": given.values["trace"]} if "trace" in load else load,  # the same from any folder

@@ -10,6 +10,7 @@ from baton.options.option import SETTINGS, options_of
 from baton.plan.cost import CostModel, read_costs
 from baton.plan.roofline import CARDS, Card, costed_settings, estimate
 from baton.plan.scenario import DRAFTER_SETTINGS, Scenario
+from disagg.sockets.lookup import MOST_ROUTERS
 from engine.errors import LaunchError
 from engine.limits import GPU_DEFAULTS
 from engine.settings import SECRETS, Settings, SettingsGroup, flag_of, setting
@@ -59,6 +60,7 @@ class Simulation(SettingsGroup):
     draft_acceptance: float | None = setting(
         None, "The chance that a draft is accepted, once those before it were.", low=0, high=1
     )
+    routers: int = setting(1, "Routers, of which each request goes to one at random.", low=1, high=MOST_ROUTERS)
 
 
 SCENARIO_OPTIONS = [
@@ -88,7 +90,7 @@ def build_scenario(given: Given) -> Scenario:
         costs_of = (lambda _: from_file) if from_file else cache(partial(estimate, gpu.card(), gpu.gpu_efficiency))
     load, targets = build_load(given), given.build(Targets)
     requests, acceptance = make_requests(load), simulation.draft_acceptance or 0.0
-    return Scenario(settings, costs_of, load, requests, targets, simulation.network_gbit_s, acceptance)
+    return Scenario(settings, costs_of, load, requests, targets, simulation.network_gbit_s, acceptance, simulation.routers)
 
 
 def _with_settings_of(costs: CostModel, given: Given) -> Given:

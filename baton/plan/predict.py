@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from random import Random
 from statistics import fmean
 
 from baton.bench.load.request import Pacer, Request
@@ -39,7 +40,7 @@ class RoleUse:
 @dataclass(frozen=True)
 class Prediction:
     summary: Summary
-    router: float  # the share of the time that it is busy
+    router: float  # the share of the time that the busiest is busy
     roles: dict[str, RoleUse]
     counters: dict[str, float]
 
@@ -60,7 +61,8 @@ def predict(scenario: Scenario, progress: Callable[[float], object] = lambda fra
                 pool_peak=_share([rank.engine.peak_usage for rank in ranks]),
             )
         counters = {name: round(value, _PLACES) for name, value in cluster.counters().items()}
-        return Prediction(summary, round(cluster.router.thread.spent / seconds, _PLACES), roles, counters)
+        router = _share([each.thread.spent / seconds for each in cluster.routers]).max
+        return Prediction(summary, router, roles, counters)
 
 
 def _share(shares: list[float]) -> Share:
@@ -72,7 +74,7 @@ def _replay(scenario: Scenario, cluster: Cluster, progress: Callable[[float], ob
     clock, began, pacer = cluster.clock, cluster.clock.now, Pacer(scenario.requests, scenario.load.concurrency)
     context = f"the context of {cluster.fleet.membership.context_length:,} tokens"
     results: list[Result] = []
-    ended = 0
+    ended, balancer = 0, Random(scenario.load.seed)
 
     def schedule(at: float, request: Request, history: list[int]) -> None:
         clock.at(began + at, partial(send, request, history if request.turn else []))
@@ -101,7 +103,7 @@ def _replay(scenario: Scenario, cluster: Cluster, progress: Callable[[float], ob
             end(request, prompt)
 
         params = SamplingParams(max_new_tokens=request.output_tokens, seed=len(results))  # so that replies differ
-        cluster.router.submit(Submission(str(len(results)), prompt, params), on_change, on_refusal)
+        balancer.choice(cluster.routers).submit(Submission(str(len(results)), prompt, params), on_change, on_refusal)
 
     def end(request: Request, history: list[int]) -> None:
         nonlocal ended

@@ -111,7 +111,7 @@ def _mocked_router(folder: Path) -> Iterator[tuple[str, psutil.Process, MockWork
         cleanup.callback(thread.join)
         cleanup.callback(worker.stop)
         deadline = time.monotonic() + _JOIN_SECONDS
-        while worker.session.commands < 3:  # by the third heartbeat it is in service
+        while sum(each.commands for each in worker.routers.sessions) < 3:  # by the third heartbeat it is in service
             if router.has_ended() or time.monotonic() > deadline:
                 problem = f"did not start: {router.cause}" if router.has_ended() else "does not answer"
                 raise LaunchError(f"the router that was to be timed {problem}")

@@ -27,6 +27,7 @@ class Scenario:
     targets: Targets = Targets()
     network_gbit_s: float | None = None  # None: the workers share a host
     draft_acceptance: float = 0.0
+    routers: int = 1
 
     @property
     def costs(self) -> CostModel:
@@ -53,6 +54,7 @@ class Scenario:
             acceptance=self.draft_acceptance,
             vocab_size=costs.vocab_size,
             seed=self.load.seed,
+            routers=self.routers,
         )
 
     def _workers(self, settings: Settings, count: int) -> Workers:

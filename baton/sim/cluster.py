@@ -8,7 +8,7 @@ from baton.sim.device import RankGroup
 from baton.sim.hooks import NO_HOOKS, Hooks
 from baton.sim.layout import Layout, Workers
 from baton.sim.models import BlankModel, CheckedModel, Model
-from baton.sim.network import ROUTER, Message, Network
+from baton.sim.network import Network, router_address
 from baton.sim.rank import Rank
 from baton.sim.router import MemoryStore, SimulatedRouter
 from disagg import wire
@@ -30,19 +30,29 @@ class Cluster:
         self._page_scale = sum(layout.nominal_bytes) / (model.page_bytes + model.rolling_page_bytes)
         self.network = Network(self.clock, self._page_scale, hooks)
         self.store = MemoryStore()
-        self.router = SimulatedRouter(self.network, layout, self.store)
+        self.network.routers = [router_address(index) for index in range(layout.routers)]
+        self._launches = count()
+        self.routers = [self._start_router(address) for address in self.network.routers]
         for workers in layout.workers:
             for _ in range(workers.count):
                 self.start(workers)
 
     def __enter__(self) -> Self:
-        if not self.clock.run(lambda: len(self.fleet.membership.ready()) == len(self.ranks), _START_SECONDS):
+        def is_ready() -> bool:
+            return all(len(each.fleet.membership.ready()) == len(self.ranks) for each in self.routers)
+
+        if not self.clock.run(is_ready, _START_SECONDS):
             self.close()
             raise LaunchError("the simulated router cannot keep up with its workers' heartbeats")
         return self
 
     def __exit__(self, *error: object) -> None:
         self.close()
+
+    @property
+    def router(self) -> SimulatedRouter:
+        """The first."""
+        return self.routers[0]
 
     @property
     def fleet(self) -> Fleet:
@@ -72,17 +82,11 @@ class Cluster:
             rank.host.process.kill()
             del self.ranks[rank.name], self.network.nodes[rank.name]
 
-    def restart_router(self, downtime: float) -> None:
-        """What is on its way to the old one is lost. What workers send meanwhile waits in their queues."""
-        self.router.is_up = False
-        queued: list[tuple[str, Message, bytes, memoryview]] = []
-        nodes = self.network.nodes
-        nodes[ROUTER] = nodes[ROUTER]._replace(deliver=lambda *message: queued.append(message))
+    def restart_router(self, index: int, downtime: float) -> None:
+        self.routers[index].kill()
 
         def start() -> None:
-            self.router = SimulatedRouter(self.network, self.layout, self.store)
-            for message in queued:
-                self.router.deliver(*message)
+            self.routers[index] = self._start_router(self.routers[index].address)
 
         self.clock.after(downtime, start)
 
@@ -90,6 +94,9 @@ class Cluster:
         """A process that is left waiting would never be freed."""
         for rank in self.ranks.values():
             rank.host.process.kill()
+
+    def _start_router(self, address: str) -> SimulatedRouter:
+        return SimulatedRouter(self.network, self.layout, address, self.store, str(next(self._launches)))
 
     def _model(self, workers: Workers) -> Model:
         if self._checked:

@@ -10,7 +10,7 @@ from baton.sim.layout import Batch, Workers
 from baton.sim.models import Violation
 from baton.sim.network import Sockets
 from disagg import wire
-from disagg.workers.session import Session
+from disagg.workers.routers import Routers
 from engine.loop import POLL_SECONDS, OnWait, Vote
 
 _LOAD_SECONDS = 0.05  # to replace the weights
@@ -98,7 +98,7 @@ class Host(Timing):
     group: RankGroup
     process: Process
     sockets: Sockets
-    session: Session
+    routers: Routers
     hooks: Hooks
     busy: float = 0.0
     launches: int = 0
@@ -151,7 +151,7 @@ class Host(Timing):
         while len(ballot) < group.size:
             self.process.wait(self.clock.now + wire.HEARTBEAT_SECONDS)
             if len(ballot) < group.size:
-                self.session.keep_alive(group.progress())
+                self.routers.keep_alive(group.progress())
         return [ballot[host] for host in group.hosts]
 
     def sleep(self, seconds: float) -> bool:

@@ -66,7 +66,7 @@ class Link:
 
 
 class RouterCosts(Struct, frozen=True, forbid_unknown_fields=True):
-    """Of the router's one thread. A cost model holds them under these names."""
+    """Of a router's one thread. A cost model holds them under these names."""
 
     per_request: Seconds
     per_request_and_rank: Seconds  # placement looks at every decode rank
@@ -101,6 +101,7 @@ class Layout:
     vocab_size: int = 1 << 30
     seed: int = 0
     rolling_page_bytes: int = 0
+    routers: int = 1
 
     @property
     def nominal_bytes(self) -> tuple[int, int]:

@@ -19,7 +19,7 @@ from disagg.transfer.links import KvLinks
 from disagg.weights.download import Download
 from disagg.weights.store import WeightStore
 from disagg.workers.idle import IdleSleeper
-from disagg.workers.session import Session
+from disagg.workers.routers import Routers
 from disagg.workers.worker import Worker
 from engine.families.config import load_config
 from engine.limits import Limits
@@ -42,7 +42,7 @@ class MockWorker(Timing, IdleSleeper):
         self._quorum, self._echoed, self._stepped, self._is_stopped = quorum, 0, time.monotonic(), False
         folder, name = model_folder(settings.model.model_path, weights=False), f"mock-{os.getpid()}-{id(self)}"
         super().__init__(sockets := Sockets(settings.fleet, name))
-        self.session = session = Session(sockets.dial(settings.fleet.router or ""), WatchClock())
+        self.routers = routers = Routers(sockets, WatchClock(), settings.fleet.worker_timeout)
         vocab_size, rows = load_config(folder).vocab_size, settings.schedule.max_running_requests
         layout = Layout((), settings.replace(disable_overlap_schedule=True))  # so a row is free as its request ends
         limits = Limits(CONTEXT_LENGTH, _PAGES, _PAGE_SIZE, rows, CONTEXT_LENGTH)
@@ -52,13 +52,13 @@ class MockWorker(Timing, IdleSleeper):
             0, info, engine.identity, tokenizer_digest(folder), vocab_size, CONTEXT_LENGTH, wire.Stats()
         )
         store, timeout = WeightStore(settings.state.weights_dir), settings.fleet.worker_timeout
-        download = partial(Download, store=store, send=session.router.send, examine=lambda *_: "0", timeout=timeout)
-        self._worker = Worker(hello, engine, session, KvLinks(), count().__next__, _compile, download)
+        download = partial(Download, store=store, send=routers.ask_for_weights, examine=lambda *_: "0", timeout=timeout)
+        self._worker = Worker(hello, engine, routers, KvLinks(), count().__next__, _compile, download)
 
     @property
     def messages(self) -> int:
-        """To and from the router, without the echoes."""
-        return self.session.commands + self.session.reports - self._echoed
+        """To and from the routers, without the echoes."""
+        return sum(each.commands + each.reports for each in self.routers.sessions) - self._echoed
 
     def run(self) -> None:
         with closing(self._sockets), suppress(InterruptedError):
@@ -84,8 +84,8 @@ class MockWorker(Timing, IdleSleeper):
             on_wait()
         self._quorum, self._stepped = 0, max(self._stepped + seconds, now - seconds)
         for _ in range(self.echoes):
-            self.session.keep_alive(self._worker.progress())
-            self._echoed += 1
+            self.routers.keep_alive(self._worker.progress())
+            self._echoed += len(self.routers.sessions)
 
 
 class _CountingModel(BlankModel):

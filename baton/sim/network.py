@@ -11,12 +11,20 @@ from baton.sim.layout import Link
 from disagg import wire
 from disagg.transfer import messages
 
-ROUTER = "router"
+_ROUTER = "router"
 _NO_PAYLOAD = memoryview(b"")
 
 T = TypeVar("T")
 Message = wire.Message | wire.Refused
 Deliver = Callable[[str, Message, bytes, memoryview], object]  # takes the sender, and a message with its frames
+
+
+def router_address(index: int) -> str:
+    return f"{_ROUTER}-{index}"
+
+
+def joins_a_router(sender: str, receiver: str) -> bool:
+    return receiver.startswith(_ROUTER) or sender.startswith(_ROUTER)
 
 
 class Node(NamedTuple):
@@ -31,11 +39,20 @@ class Network:
     def __init__(self, clock: Clock, page_scale: float, hooks: Hooks) -> None:
         """Each byte of a simulated page stands for `page_scale` bytes."""
         self.nodes: dict[str, Node] = {}
+        self.routers: list[str] = []  # the addresses that their name has
+        self.backlogs: dict[str, list[tuple[str, Message, bytes, memoryview]]] = {}  # for a router that does not read
         self.clock, self.hooks, self._page_scale = clock, hooks, page_scale
 
     def join(self, name: str, link: Link, deliver: Deliver) -> Node:
         self.nodes[name] = Node(link, deliver, Resource(self.clock), Resource(self.clock), {})
         return self.nodes[name]
+
+    def put_by(self, router: str, sender: str, message: Message, frame: bytes, payload: memoryview) -> None:
+        self.backlogs.setdefault(router, []).append((sender, message, frame, payload))
+
+    def hang_up(self, sender: str, router: str) -> None:
+        if backlog := self.backlogs.get(router):
+            backlog[:] = [each for each in backlog if each[0] != sender]
 
     def send(self, sender: str, receiver: str, message: Message, payload: memoryview | None = None) -> bool:
         """False if the receiver's socket is closed."""
@@ -45,8 +62,8 @@ class Network:
         frame, payload = wire.encode(message), payload or _NO_PAYLOAD
         delays = self.hooks.tamper(sender, receiver, message)
         deliver = partial(target.deliver, sender, message, frame, payload)
-        if ROUTER in (sender, receiver):  # a connection of its own, which pages cannot hold up
-            link = (target if sender == ROUTER else source).link
+        if joins_a_router(sender, receiver):  # a connection of its own, which pages cannot hold up
+            link = (target if sender.startswith(_ROUTER) else source).link
             self._arrive(sender, target, deliver, delays, self.clock.now + link.latency + len(frame) / link.bandwidth)
             return True
         size = len(frame) + self._page_scale * len(message.data if isinstance(message, messages.Lent) else payload)
@@ -81,6 +98,9 @@ class Sockets:
         self.listener: Listener | None = None
         self._on_message = on_message
 
+    def routers(self) -> list[str]:
+        return self.network.routers
+
     def dial(self, peer: str) -> "Dialer":
         self.dialers[peer] = Dialer(self, peer)
         return self.dialers[peer]
@@ -92,7 +112,7 @@ class Sockets:
     def deliver(self, sender: str, message: Message, frame: bytes, payload: memoryview) -> None:
         if dialer := self.dialers.get(sender):
             dialer.inbox.append((frame, payload))
-        elif self.listener:
+        elif self.listener and not sender.startswith(_ROUTER):
             self.listener.inbox.append((sender, frame))
         else:
             return
@@ -119,8 +139,16 @@ class Dialer:
         self._sockets.network.send(self._sockets.name, self._peer, message)
         return True  # a dialer queues for a peer that has gone
 
-    def close(self) -> None:
+    def redial(self) -> None:
         self._sockets.unread -= len(self.inbox)
+        self.inbox.clear()
+        self._sockets.network.hang_up(self._sockets.name, self._peer)
+
+    def leave(self, farewell: wire.Message) -> None:
+        self.send(farewell)
+
+    def close(self) -> None:
+        self.redial()
         del self._sockets.dialers[self._peer]
 
 

@@ -11,11 +11,11 @@ from baton.sim.device import Host, RankGroup
 from baton.sim.engine import SimulatedEngine
 from baton.sim.layout import Layout, Workers
 from baton.sim.models import HashingMatcher, Model
-from baton.sim.network import ROUTER, Network, Sockets
+from baton.sim.network import Network, Sockets
 from disagg import wire
 from disagg.clock import WatchClock
 from disagg.transfer.links import open_links
-from disagg.workers.session import Session
+from disagg.workers.routers import Routers
 from disagg.workers.worker import Worker
 from engine.request import Grammar
 
@@ -33,8 +33,8 @@ class Rank:
         rng, process = Random(f"{layout.seed}/{name}"), Process(clock, lambda: self.worker.run(self.host))
         sockets = Sockets(network, name, process.nudge)
         self.node = network.join(name, workers.link, sockets.deliver)
-        session = Session(sockets.dial(ROUTER), WatchClock(lambda: clock.now))
-        self.host: Host = Host(clock, workers, group, process, sockets, session, hooks)
+        routers = Routers(sockets, WatchClock(lambda: clock.now), layout.settings.fleet.worker_timeout)
+        self.host: Host = Host(clock, workers, group, process, sockets, routers, hooks)
         group.hosts.append(self.host)
         self.engine = engine = SimulatedEngine(layout, workers.limits, model, rng, self.host, name, hooks)
         settings = replace(layout.settings.fleet, disaggregation_mode=info.role)
@@ -43,7 +43,7 @@ class Rank:
             0, info, engine.identity, TOKENIZER, vocab_size, workers.limits.context_length, wire.Stats(), links.endpoint
         )
         download = partial(_Download, rng=rng)
-        self.worker: Worker = Worker(hello, engine, session, links, group.progress, self._compile, download)
+        self.worker: Worker = Worker(hello, engine, routers, links, group.progress, self._compile, download)
 
     def _compile(self, grammar: Grammar) -> Future[HashingMatcher]:
         future = Future[HashingMatcher]()

@@ -4,11 +4,13 @@ No I/O and no clock: messages come in through methods and go out through `send`.
 """
 
 import logging
+import secrets
 from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
 from disagg import wire
+from disagg.routing.cancels import Cancels, OnDone
 from disagg.routing.control import Call, Control
 from disagg.routing.desired import StateStore
 from disagg.routing.mask_budget import MaskBudget
@@ -43,20 +45,25 @@ class Fleet:
         store: StateStore,
         stamp: Callable[[], int],
         observe: Callable[[str, float], object] = lambda histogram, seconds: None,
+        name: str = "",
     ) -> None:
-        """`send` gives False if the worker's socket is closed. `store` and `stamp` are for `Control`."""
-        self.membership = membership
+        """`send` gives False if the worker's socket is closed. `store` and `stamp` are for `Control`.
+
+        No other router has, or had, this `name`.
+        """
+        self.membership, self.name = membership, name or secrets.token_hex(4)
         self.control = Control(self.membership, self, store, stamp)
         self.counters = self.membership.counters
         self.records: dict[str, Record] = {}  # by the id on the wire, which is never reused; oldest first
         self.is_admitting = True
         self._masks = MaskBudget(settings.max_mask_bytes, settings.max_total_mask_bytes)
         self._placement = Placement(self.membership, self._tell)
+        self._cancels = Cancels(self.name, self.membership, self._tell)
         self._settings, self._send, self._observe = settings, send, observe
         self._by_id: dict[str, Record] = {}
         self._arrivals = self._arrivals_before_pause = 0
         self._unreachable: set[str] = set()
-        self._heartbeat = wire.Heartbeat([], self.control.state)
+        self._heartbeat = wire.Heartbeat([], self.control.state, self.name)
         self._last_able_to_serve = self._last_had_ranks = 0.0
         self._last_refused = ""
 
@@ -112,7 +119,7 @@ class Fleet:
         params, number = replace(params, max_new_tokens=most), self._arrivals
         self._arrivals += 1
         tokens = [*prompt, *resumed] if resumed else prompt  # a prompt's samples share one list
-        name = f"{id}#{number}{trace and '@'}{trace}"
+        name = f"{id}#{number}.{self.name}{trace and '@'}{trace}"
         place = place_of(number, priority, self._settings.priority_head_start)
         request = Request(name, tokens, len(prompt), params, place, cache_salt=cache_salt)
         record = self.records[request.id] = self._by_id[id] = Record(id, request, aliases, on_change, number)
@@ -135,9 +142,14 @@ class Fleet:
         self.end(record, ABORTED)
         self._masks.release(record)
 
-    def abort(self, id: str) -> None:
-        for record in [each for each in self.records.values() if id == each.id or id in each.aliases]:
-            self.end(record, ABORTED)
+    def abort(self, id: str, on_done: OnDone = lambda: None) -> None:
+        self.abort_everywhere("id", on_done, id)
+
+    def abort_everywhere(self, scope: wire.CancelScope, on_done: OnDone = lambda: None, id: str = "") -> None:
+        """Here at once. `on_done` is called when a rank has passed it to the other routers."""
+        self._cancel(scope, id)
+        self._cancels.send(scope, id, on_done)
+        self._settle()
 
     def end_all(self, finish: Finish) -> None:
         for record in list(self.records.values()):
@@ -146,6 +158,13 @@ class Fleet:
     def abort_running(self) -> None:
         """Those that arrived during a pause go on waiting."""
         for record in [each for each in self.records.values() if each.number < self._arrivals_before_pause]:
+            self.end(record, ABORTED)
+
+    def _cancel(self, scope: wire.CancelScope, id: str) -> None:
+        if scope == "running":
+            self.abort_running()
+            return
+        for record in [each for each in self.records.values() if scope == "all" or id == each.id or id in each.aliases]:
             self.end(record, ABORTED)
 
     def retract_all(self) -> None:
@@ -245,13 +264,19 @@ class Fleet:
         if sender != self._last_refused:  # a flood of garbage is one line
             log.warning("refused worker %r: its %s", sender, reason)
         self._last_refused = sender
-        self._send(sender, wire.Refused(f"the router refused this worker: its {reason}"))
+        kind = wire.Mismatch if isinstance(reason, wire.Mismatch) else wire.Refused
+        self._send(sender, kind(f"the router refused this worker: its {reason}"))
 
     def _register(self, sender: str, message: wire.Register, now: float) -> None:
         if earlier := self.membership.members.get(sender):
             self._lose(earlier, "it started afresh")
         self.control.vet(message)
+        identity, (cached, message.cached) = self.membership.identity, (message.cached, [])
         member = self.membership.register(sender, message, self.control.state.weights, now)
+        if identity and self.membership.identity != identity:
+            for record in [each for each in self.records.values() if each.position > each.request.prompt_length]:
+                self.end(record, Finish("error", "the workers were replaced by ones that give other replies"))
+        self._hear_of_others(member, [cached])
         self.control.welcome(member)
         self._tell(member, self._heartbeat)
 
@@ -267,18 +292,32 @@ class Fleet:
         self.control.notice(member)
         for name, value in message.observations:
             self._observe(name, value)
+        for id, seconds in message.queued:
+            self._observe("queue_seconds", seconds)
+            if record := self.records.get(id):
+                record.queue_seconds = seconds
         for output in message.outputs:
             record = self.records.get(output.id)
             if record and record.worker is member and output.attempt == record.request.attempt:
-                self._take_output(record, output)
+                self._take_output(record, output, message.applied.weights.version)
+        if message.others:
+            self._hear_of_others(member, message.cached)
+        for cancel in message.cancels:
+            if self._cancels.is_news(cancel):
+                self._cancel(cancel.scope, cancel.id)
 
-    def _take_output(self, record: Record, output: RequestOutput) -> None:
+    def _hear_of_others(self, member: Member, cached: list[list[bytes]]) -> None:
+        if member.others:
+            self._arrivals = max(self._arrivals, member.others.arrivals)
+        self._placement.notice(member, cached)
+
+    def _take_output(self, record: Record, output: RequestOutput, version: str) -> None:
         if output.start > record.position:  # one was lost
             self._move(record)
         elif output.start == record.position:
             has_masks = record.request.params.mask
             kept = self._masks.spend(record, output) if has_masks else output
-            record.append(kept, self.control.state.weights.version)
+            record.append(kept, version)
             if kept.finish:
                 self._finish(record, kept.finish, abort=kept is not output)
             else:
@@ -288,6 +327,7 @@ class Fleet:
 
     def _lose(self, member: Member, why: str) -> None:
         self.membership.remove(member)
+        self._cancels.forget(member)
         if member.registration and member.info.worker not in self.membership.draining:
             log.warning("lost worker %s with %d requests: %s", member.id, len(self._placement.on(member)), why)
         self._move_away(member, crashed=True)
@@ -311,7 +351,7 @@ class Fleet:
         self._placement.take_back(record)
 
     def _broadcast(self) -> None:
-        self._heartbeat = wire.Heartbeat(self.membership.kv_endpoints(), self.control.state)
+        self._heartbeat = wire.Heartbeat(self.membership.kv_endpoints(), self.control.state, self.name)
         for member in self.membership.members.values():
             self._tell(member, self._heartbeat)
 

@@ -38,6 +38,8 @@ class WorkerStatus(Struct):
     device: str
     progress: float
     counters: dict[str, float]
+    host: str = ""
+    release: str = ""
 
 
 @dataclass(eq=False)
@@ -49,6 +51,7 @@ class Member:
     registration: wire.Register | None = None
     stats: wire.Stats = field(default_factory=wire.Stats)
     applied: wire.AppliedState = field(default_factory=wire.AppliedState)
+    others: wire.Others | None = None  # if it has other routers
     has_caught_up: bool = False  # it has been in the fleet's state, and each change since has waited for it
     kernels_finished: int | None = None
     commands: int = 0  # sent to it
@@ -66,6 +69,8 @@ class Member:
             weight_version=self.applied.weights.version,
             device=self.registration.identity.device if self.registration else "",
             progress=1.0 if self.registration else self.loaded,
+            host=self.info.host,
+            release=self.info.release,
             **asdict(self.stats),
         )
 
@@ -136,10 +141,13 @@ class Membership:
         expected, update = fleet, weights if weights.file else message.applied.weights
         if update.file:  # it will serve that, whatever it was launched with
             theirs, expected = theirs.updated(update.digest), fleet.updated(update.digest)
+        refusal = wire.Mismatch if any(each.registration for each in self.members.values()) else wire.Refused
         if difference := theirs.difference(expected):
-            raise wire.Refused("{} is {}, but the fleet's is {}".format(*difference))
+            if refusal is wire.Mismatch or not (message.others and message.others.routers):
+                raise refusal("{} is {}, but the fleet's is {}".format(*difference))
+            fleet = message.identity  # the other routers have taken it in, and the one that we took first is gone
         if self.context_is_fixed and message.context_length < (self.context_length or 0):
-            raise wire.Refused(f"context length is {message.context_length}, but the fleet's is {self.context_length}")
+            raise refusal(f"context length is {message.context_length}, but the fleet's is {self.context_length}")
         if len(self.members) >= MOST_WORKERS:
             raise wire.Refused(f"fleet already has {MOST_WORKERS} workers")
         self.identity, self.vocab_size = fleet, message.vocab_size
@@ -147,7 +155,13 @@ class Membership:
         self.drafter_tensors, message.drafter_tensors = message.drafter_tensors, None
         # Its counters start from here: what it did in an earlier session was counted then.
         self.members[id] = Member(
-            id, message.info, now, registration=message, stats=message.stats, applied=message.applied
+            id,
+            message.info,
+            now,
+            registration=message,
+            stats=message.stats,
+            applied=message.applied,
+            others=message.others,
         )
         log.debug("worker %s registered", id)
         self._settle_context()
@@ -168,6 +182,7 @@ class Membership:
         for name, total in message.stats.counters.items():
             self.counters[name] += total - member.stats.counters.get(name, 0)
         member.stats, member.applied, member.kernels_finished = message.stats, message.applied, message.progress
+        member.others = message.others
         return member
 
     def stalled(self, now: float) -> list[Member]:

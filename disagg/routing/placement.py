@@ -1,14 +1,20 @@
-"""Which decode rank serves each request, and which requests wait at the router. No I/O and no clock."""
+"""Which decode rank serves each request, and which requests wait at the router. No I/O and no clock.
+
+A router knows of its own requests at once, and of other routers' as soon as their rank has reported them.
+"""
 
 import logging
 from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Callable, Container
+from functools import lru_cache
+from itertools import count
 
 from disagg import wire
 from disagg.routing.membership import Member, Membership
 from disagg.routing.record import Record
 from engine.cache.pages import chain_next, chain_start
+from engine.identity import Identity
 from engine.request import Request
 
 log = logging.getLogger(__name__)
@@ -27,7 +33,10 @@ class Placement:
         # What each rank's cache is likely to hold, least recently used first. A wrong guess costs only time.
         self._pages: dict[Member, OrderedDict[bytes, None]] = {}
         self._isolated: Record | None = None
-        self._last_named: tuple[Request | None, list[bytes]] = None, []
+        self._claim: tuple[Member, int] | None = None  # for the isolated request, with its ticket
+        self._tickets = count(1)
+        self._claimed: dict[Member, str] = {}  # by other routers: the rank that said so, and its worker
+        self._last_named: tuple[Request | None, str, list[bytes]] = None, "", []
 
     def on(self, member: Member) -> list[Record]:
         return list(self._placed.get(member, {}).values())
@@ -45,10 +54,20 @@ class Placement:
         if member := record.worker:
             if abort:
                 self._tell(member, wire.Abort(record.request.id))
-            self._remember(member, self._page_names(record))
+            self._remember(member, self._page_names(record, member))
             del self._placed[member][record.request.id]
             record.worker = None
         self.held.pop(record.request.id, None)
+
+    def notice(self, member: Member, cached: list[list[bytes]]) -> None:
+        """A rank has said what is on it that we did not send."""
+        for names in cached:
+            self._remember(member, names)
+        if not (member.others and member.others.is_claimed):
+            self._claimed.pop(member, None)
+        elif member not in self._claimed:
+            self._claimed[member] = member.info.worker
+            self._empty(member.info.worker)
 
     def forget_pages(self) -> None:
         for pages in self._pages.values():
@@ -58,37 +77,67 @@ class Placement:
         """Its requests have been taken back."""
         self._placed.pop(member, None)
         self._pages.pop(member, None)
+        self._claimed.pop(member, None)
+        if self._claim and self._claim[0] is member:
+            self._withdraw()
 
     def dispatch(self) -> None:
         """Place the held requests, oldest first. One suspect at a time gets a whole worker until its next token."""
-        if not self.held or not (ranks := self._membership.ready("decode", "null")):
+        if not (self.held or self._claim) or not (ranks := self._membership.ready("decode", "null")):
             return
         if not (self._isolated and self._isolated.worker and self._isolated.is_suspect):
             suspects = (record for record in self.held.values() if record.is_suspect)
             self._isolated = min(suspects, key=_arrival, default=None)
-            if self._isolated:
-                self._isolate(self._isolated, min(ranks, key=self._load))
-        if self._isolated and (member := self._isolated.worker):
-            ranks = [each for each in ranks if each.info.worker != member.info.worker]
+            if not self._isolated:
+                self._withdraw()
+            elif member := self._reserve(ranks):
+                self._isolate(self._isolated, member)
+        if taken := self._taken_workers():
+            ranks = [each for each in ranks if each.info.worker not in taken]
         for record in sorted(self.held.values(), key=_arrival) if ranks else ():
             if not record.is_suspect:
-                names = self._page_names(record)
+                names = self._page_names(record, ranks[0])
                 self._place(record, member := self._choose(ranks, record, names))
                 if self._hits(member, names) < len(names):
                     self._remember(member, names)
 
+    def _reserve(self, ranks: list[Member]) -> Member | None:
+        """A rank for a suspect. Routers take turns at a worker, or one's suspect would be blamed for another's."""
+        if not (self._claim and self._claim[0] in ranks):
+            self._withdraw()
+            firsts = [each for each in ranks if not (each.others and each.info.rank)]
+            member = min(firsts, key=lambda each: (each in self._claimed, self._load(each)), default=None)
+            if not (member and member.others):
+                return member
+            self._claim = member, next(self._tickets)
+            self._tell(member, wire.Claim(self._claim[1]))
+        member, ticket = self._claim
+        return member if not member.others or member.others.granted == ticket else None
+
+    def _withdraw(self) -> None:
+        if self._claim:
+            self._tell(self._claim[0], wire.Claim(0))
+            self._claim = None
+
+    def _taken_workers(self) -> list[str]:
+        own = self._claim[0] if self._claim else self._isolated and self._isolated.worker
+        return [*self._claimed.values(), *([own.info.worker] if own else [])]
+
     def _isolate(self, record: Record, member: Member) -> None:
         log.warning("request %r was on %d lost workers; running it alone", record.request.id, record.crashes)
-        for rank in self._membership.ranks_of(member.info.worker):  # they die together
-            for other in self.on(rank):
-                self.take_back(other)
+        self._empty(member.info.worker)
         self._place(record, member)
+
+    def _empty(self, worker: str) -> None:
+        for rank in self._membership.ranks_of(worker):  # they die together
+            for record in self.on(rank):
+                self.take_back(record)
 
     def _choose(self, ranks: list[Member], record: Record, names: list[bytes]) -> Member:
         """The rank that has most of its prefix, among those that are not overloaded."""
         if len(ranks) == 1:
             return ranks[0]
-        loads = [len(self._placed.get(rank, ())) for rank in ranks]
+        loads = list(map(self._load, ranks))
         least, first = min(loads), names[0] if names else None
         ranks = [  # any other is busier than these, and has nothing to make up for it
             rank for rank, load in zip(ranks, loads, strict=True) if load == least or first in self._pages.get(rank, ())
@@ -117,32 +166,39 @@ class Placement:
         del self.held[record.request.id]
         record.worker = member
         self._placed.setdefault(member, {})[record.request.id] = record
-        self._tell(member, wire.Submit(record.request))
+        if record.served_by[-1:] != [member.info.worker]:
+            record.served_by.append(member.info.worker)
+        self._tell(member, wire.Submit(record.request, record.number + 1 if member.others else 0))
 
     def _load(self, member: Member) -> int:
-        return len(self._placed.get(member, ()))
+        return len(self._placed.get(member, ())) + (member.others.requests if member.others else 0)
 
     @property
     def _page_size(self) -> int:
         assert self._membership.identity
         return self._membership.identity.page_size
 
-    def _page_names(self, record: Record) -> list[bytes]:
-        """Empty while there is no choice of rank to make."""
-        if len(self._membership.ready("decode", "null")) < 2:
+    def _page_names(self, record: Record, rank: Member) -> list[bytes]:
+        """As that rank names them. Empty while there is no choice of rank to make."""
+        if len(self._membership.ready("decode", "null")) < 2 or not rank.registration:
             return []
         request, size = record.request, self._page_size
-        last, last_names = self._last_named
-        if last and last.tokens is request.tokens and last.cache_salt == request.cache_salt and not record.page_names:
-            record.page_names = last_names  # another sample of the same prompt
+        identity = _served(rank.registration.identity, rank.applied.weights)
+        if record.named_under != identity:
+            last, last_identity, last_names = self._last_named
+            is_sample = (
+                last and last.tokens is request.tokens and last.cache_salt == request.cache_salt
+            )  # of one prompt
+            record.named_under = identity
+            record.page_names = last_names if is_sample and last_identity == identity else []
         names = record.page_names
         if ends := range((len(names) + 1) * size, record.position, size):
-            tokens, names = record.all_tokens(), [chain_start("", request.cache_salt), *names]
+            tokens, names = record.all_tokens(), [chain_start(identity, request.cache_salt), *names]
             for end in ends:
                 names.append(chain_next(names[-1], tokens[end - size : end]))
             record.page_names = names[1:]
         if not record.tokens:
-            self._last_named = request, record.page_names
+            self._last_named = request, identity, record.page_names
         return record.page_names
 
     def _remember(self, member: Member, names: list[bytes]) -> None:
@@ -152,6 +208,11 @@ class Placement:
             pages.move_to_end(name)
         while len(pages) > min(member.stats.pages_total, MOST_REMEMBERED_PAGES):
             pages.popitem(last=False)
+
+
+@lru_cache(maxsize=16)
+def _served(launched: Identity, weights: wire.Weights) -> str:
+    return (launched.updated(weights.digest) if weights.file else launched).digest
 
 
 def _arrival(record: Record) -> int:

@@ -41,10 +41,13 @@ class Record:
         self.stats = RequestStats()
         self.finish: Finish | None = None
         self.failovers = 0
+        self.served_by: list[str] = []  # the workers that it was sent to, in order
+        self.queue_seconds = 0.0  # on the first of them
         self.crashes = 0  # of workers that held it, since its last token
         self.is_accepted = False
         self.worker: Member | None = None
         self.page_names: list[bytes] = []  # as far as they have been needed; the list may be shared, so never changed
+        self.named_under = ""  # the identity in those names
         self._given = request.tokens  # the prompt, and any tokens that it resumes from
 
     @property

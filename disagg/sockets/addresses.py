@@ -18,11 +18,15 @@ def host_and_port(endpoint: str) -> tuple[str, str]:
     return host.strip("[]"), port
 
 
+def tcp_endpoint(address: str, port: str) -> str:
+    return f"tcp://[{address}]:{port}" if ":" in address else f"tcp://{address}:{port}"
+
+
 def bindable(endpoint: str, own_host: str | None) -> str:
     """ZMQ binds to addresses, not names."""
     host, port = host_and_port(endpoint)
     address = _resolve(host)[1][0] if port != "*" else _resolve(own_host)[1][0] if own_host else facing(host)
-    return f"tcp://[{address}]:{port}" if ":" in address else f"tcp://{address}:{port}"
+    return tcp_endpoint(address, port)
 
 
 def _resolve(host: str) -> tuple[int, Any]:

@@ -18,6 +18,21 @@ class Dialer(Protocol):
     def close(self) -> None: ...
 
 
+class RouterDialer(Dialer, Protocol):
+    def redial(self) -> None:
+        """Drop the connection, and all that is queued either way."""
+
+    def leave(self, farewell: wire.Message) -> None:
+        """Close, with a moment for this last message to go."""
+
+
+class RouterSockets(Protocol):
+    def routers(self) -> list[str]:
+        """Their endpoints, as last looked up."""
+
+    def dial(self, endpoint: str) -> RouterDialer: ...
+
+
 class Listener(Protocol):
     """Many peers dial in, each under its own name."""
 

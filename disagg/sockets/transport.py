@@ -3,13 +3,15 @@
 import logging
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import zmq
 
 from disagg import wire
-from disagg.sockets.addresses import bindable, facing, greets, host_and_port, refuse_if_taken
+from disagg.sockets.addresses import bindable, facing, greets, host_and_port, refuse_if_taken, tcp_endpoint
 from disagg.sockets.curve import Curve, Handshakes
+from disagg.sockets.lookup import Lookup
 from engine.errors import LaunchError
 from engine.settings import FleetSettings
 
@@ -20,8 +22,14 @@ _LONGEST_FRAME = 1 << 30
 _POLLIN = int(zmq.POLLIN)
 _WARNING_SECONDS = 10.0
 _MOST_REJECTIONS = 3  # in a row; one may only mean that the router stopped in the middle of a handshake
-_CONNECT_SECONDS = 2  # then a new attempt, which looks the name up again; TCP's own retries back off to a minute
-_REDIAL_SECONDS = 1  # the longest pause between attempts
+_CONNECT_SECONDS = 2  # then a new attempt; TCP's own retries back off to a minute
+_REDIAL_MILLISECONDS = 400  # the longest pause between attempts
+_FAREWELL_MILLISECONDS = 200
+_LOOKUP_POLL_SECONDS = 0.01
+
+
+class AddressInUse(LaunchError):
+    pass
 
 
 class Sockets:
@@ -32,15 +40,41 @@ class Sockets:
         self.context: zmq.Context[Any] = zmq.Context()
         self.open: list[zmq.Socket[bytes]] = []
         self._curve: Curve | None = None  # made for the first TCP socket
+        self._routers = settings.router.split(",") if settings.router else []
+        self._lookup: Lookup | None = None  # made when a rank first asks
+
+    def routers(self) -> list[str]:
+        self._lookup = self._lookup or Lookup(self._routers)
+        return list(self._lookup.endpoints())
+
+    def router_at(self, endpoint: str) -> str | None:
+        """As the user named it."""
+        if endpoint in self._routers:
+            return endpoint
+        return self._lookup.endpoints().get(endpoint) if self._lookup else None
+
+    def facing_routers(self) -> str | None:
+        """This host's address, if any router is reached over TCP. It waits until one of their names is known."""
+        if all(each.startswith("ipc://") for each in self._routers):
+            return None
+        if self.settings.kv_host:
+            return self.settings.kv_host
+        while not (found := [each for each in self.routers() if each.startswith("tcp://")]):
+            time.sleep(_LOOKUP_POLL_SECONDS)
+        return facing(host_and_port(found[0])[0])
 
     def dial(self, endpoint: str) -> "Dialer":
         return Dialer(self, endpoint, self.name)
 
     def listen(self, suffix: str = "") -> "Listener":
-        """For other ranks: in the router's folder, or on a free port of the address that faces it."""
-        router = self.settings.router or ""
-        is_local = router.startswith("ipc://")
-        return Listener(self, f"{router}.{self.name}{suffix}" if is_local else f"{router.rpartition(':')[0]}:*")
+        """For other ranks: in the first router's folder, or on the address that faces the routers."""
+        if not (host := self.facing_routers()):
+            return Listener(self, f"{self._routers[0]}.{self.name}{suffix}")
+        port = 0 if suffix else self.settings.kv_port
+        try:
+            return Listener(self, tcp_endpoint(host, str(port or "*")))
+        except AddressInUse:
+            raise LaunchError(f"port {port} is in use on {host}; choose another with --kv-port") from None
 
     def wait(self, seconds: float) -> None:
         """Until one has a message, or the time is up."""
@@ -55,6 +89,8 @@ class Sockets:
         return self._curve
 
     def close(self) -> None:
+        if self._lookup:
+            self._lookup.close()
         self.context.destroy()
 
 
@@ -68,12 +104,12 @@ class _Socket:
         self._open.append(self.socket)
         self._handshakes: Handshakes | None = None
 
-    def close(self) -> None:
+    def close(self, linger: int = 0) -> None:
         if self._handshakes:
             self.socket.disable_monitor()
             self._handshakes.close()
         self._open.remove(self.socket)
-        self.socket.close()
+        self.socket.close(linger)
 
     def _limit_silence(self) -> None:
         """Have the kernel end a TCP connection whose other end has vanished.
@@ -128,7 +164,8 @@ class Listener(_Socket):
         except (zmq.ZMQError, OSError) as error:
             self.close()
             reason = error.strerror if isinstance(error, OSError) else zmq.strerror(error.errno or 0)
-            raise LaunchError(f"cannot listen on {endpoint}: {reason}") from None
+            kind = AddressInUse if error.errno == zmq.EADDRINUSE else LaunchError
+            raise kind(f"cannot listen on {endpoint}: {reason}") from None
         self.endpoint = self.socket.getsockopt_string(zmq.LAST_ENDPOINT)
 
     def receive(self) -> Iterator[tuple[str, bytes]]:
@@ -155,11 +192,8 @@ class Dialer(_Socket):
     def __init__(self, sockets: Sockets, endpoint: str, name: str) -> None:
         curve = sockets.curve_for(endpoint)
         super().__init__(sockets, zmq.DEALER)
-        settings = self._settings
-        if curve and endpoint == settings.router and settings.disaggregation_mode == "prefill" and not settings.kv_host:
-            facing(host_and_port(endpoint)[0])  # its listener will need this, when its group can no longer wait
         self.socket.setsockopt(zmq.ROUTING_ID, name.encode())
-        self._endpoint = endpoint
+        self._endpoint, self._router = endpoint, sockets.router_at(endpoint)
         self._rejections = 0
         self.is_cut_off = False
         if curve:
@@ -167,7 +201,7 @@ class Dialer(_Socket):
             self._limit_silence()
             self.socket.setsockopt(zmq.IPV6, "[" in endpoint)
             self.socket.setsockopt(zmq.CONNECT_TIMEOUT, 1000 * _CONNECT_SECONDS)
-            self.socket.setsockopt(zmq.RECONNECT_IVL_MAX, 1000 * _REDIAL_SECONDS)
+            self.socket.setsockopt(zmq.RECONNECT_IVL_MAX, _REDIAL_MILLISECONDS)
             self._handshakes = Handshakes(self.socket)
         try:
             self.socket.connect(endpoint)
@@ -176,10 +210,10 @@ class Dialer(_Socket):
             raise LaunchError(f"cannot dial {endpoint}: {zmq.strerror(error.errno or 0)}") from None
 
     def receive(self) -> Iterator[tuple[bytes, memoryview]]:
-        """Each message, and its payload. Raises wire.Refused if the peer is the router and has another key."""
+        """Each message, and its payload. Raises wire.Refused if the peer is a router and has another key."""
         if self._handshakes:
             outcomes = list(self._handshakes.outcomes())
-            if outcomes and self._endpoint == self._settings.router:  # any other peer is just out of reach
+            if outcomes and self._router:  # any other peer is just out of reach
                 self._note_handshake(outcomes[-1])
             self._note_reach(self._handshakes.apart_since)
         for frame, *payload in self._incoming():
@@ -188,6 +222,15 @@ class Dialer(_Socket):
     def send(self, message: wire.Message) -> bool:
         """False if the queue is full."""
         return self._send(wire.encode(message))
+
+    def redial(self) -> None:
+        with suppress(zmq.ZMQError):  # ZMQ forgets an endpoint that broke its protocol
+            self.socket.disconnect(self._endpoint)
+        self.socket.connect(self._endpoint)
+
+    def leave(self, farewell: wire.Message) -> None:
+        self.send(farewell)
+        self.close(_FAREWELL_MILLISECONDS)
 
     def _note_reach(self, apart_since: float | None) -> None:
         was_cut_off = self.is_cut_off
@@ -201,4 +244,4 @@ class Dialer(_Socket):
         host, port = host_and_port(self._endpoint)
         self._rejections = self._rejections + 1 if not succeeded and greets(host, int(port)) else 0
         if self._rejections >= _MOST_REJECTIONS:
-            raise wire.Refused(f"the router at {self._endpoint} refused this worker: their cluster keys differ")
+            raise wire.Refused(f"the router at {self._router} refused this worker: their cluster keys differ")

@@ -1,4 +1,4 @@
-"""Hands the router's requests to the scheduler, each as soon as its grammar is compiled."""
+"""Hands the routers' requests to the scheduler, each as soon as its grammar is compiled."""
 
 import logging
 from collections.abc import Callable
@@ -24,7 +24,7 @@ class Admission:
         vocab_size: int,
         clock: Callable[[], float] = lambda: 0.0,
     ) -> None:
-        self.observations: list[tuple[str, float]] = []
+        self.queued: list[tuple[str, float]] = []  # requests that have left the queue, and their seconds in it
         self.compiling: dict[str, tuple[Request, Future[Matcher]]] = {}
         self._scheduler, self._compile, self._vocab_size = scheduler, compile, vocab_size
         self._answers: list[RequestOutput] = []
@@ -42,11 +42,6 @@ class Admission:
         if id in self.compiling:
             self.compiling.pop(id)[1].cancel()
         self._scheduler.abort(id)
-
-    def abort_all(self) -> None:
-        """But not the transfers that it computes for other workers."""
-        for id in [*self.compiling, *(id for id, seq in self._scheduler.seqs.items() if not seq.keeps_pages)]:
-            self.abort(id)
 
     def advance(self) -> None:
         for request, future in [entry for entry in self.compiling.values() if entry[1].done()]:
@@ -67,12 +62,12 @@ class Admission:
         return answers + self._scheduler.take_outputs()
 
     def _accept(self, request: Request, constraint: Constraint | None) -> None:
-        on_start = None if request.attempt else partial(self._leaves_queue, self._clock())
+        on_start = None if request.attempt else partial(self._leaves_queue, request.id, self._clock())
         self._scheduler.add(request, constraint=constraint, on_start=on_start)
         self._answer(request, None)
 
-    def _leaves_queue(self, since: float) -> None:
-        self.observations.append(("queue_seconds", self._clock() - since))
+    def _leaves_queue(self, id: str, since: float) -> None:
+        self.queued.append((id, self._clock() - since))
 
     def _answer(self, request: Request, finish: Finish | None) -> None:
         self._answers.append(RequestOutput(request.id, request.attempt, len(request.tokens), finish=finish))

@@ -2,10 +2,12 @@
 
 import gc
 import os
+import socket
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
+from importlib.metadata import version
 from typing import TYPE_CHECKING
 
 from msgspec import structs
@@ -19,7 +21,7 @@ from disagg.weights.store import WeightStore
 from disagg.workers.health import Health
 from disagg.workers.idle import GroupSleeper, IdleSleeper
 from disagg.workers.places import Place, new_worker_id
-from disagg.workers.session import Session
+from disagg.workers.routers import Routers
 from disagg.workers.worker import Worker
 from engine.errors import LaunchError
 from engine.settings import Settings
@@ -28,8 +30,6 @@ from engine.weights.files import tokenizer_digest
 if TYPE_CHECKING:
     from engine.assemble import Engine
     from engine.parallel.rendezvous import Rendezvous
-
-_FAREWELL_MILLISECONDS = 200
 
 
 def run_rank(settings: Settings, place: Place) -> None:
@@ -40,16 +40,19 @@ def run_rank(settings: Settings, place: Place) -> None:
         place = replace(place, worker=rendezvous.exchange("worker", new_worker_id(settings))[0])
     follows = place.rank % parallel.group_size > 0 and not parallel.pools_tokens
     name, voters = f"{place.worker}.{place.rank}", parallel.dp_size if parallel.pools_tokens else 1
-    info = wire.RankInfo(place.worker, place.worker_pid, fleet.disaggregation_mode, place.rank, (os.getpid(),), voters)
+    role, host, release = fleet.disaggregation_mode, socket.gethostname(), version("baton-serve")
+    info = wire.RankInfo(place.worker, place.worker_pid, role, place.rank, (os.getpid(),), voters, host, release)
     health = Health(fleet, name)
     with ExitStack() as cleanup:
-        sockets = cleanup.enter_context(closing(Sockets(fleet, name)))
-        router = None if follows else sockets.dial(fleet.router or "")
-        session = router and Session(router, WatchClock(), health.note)
+        own_port = replace(fleet, kv_port=fleet.kv_port and fleet.kv_port + place.local_rank)
+        sockets = cleanup.enter_context(closing(Sockets(own_port, name)))
+        routers = None if follows else Routers(sockets, WatchClock(), fleet.worker_timeout, health.note)
+        if routers:
+            sockets.facing_routers()  # its listener will need this, when its group can no longer wait
 
         def progress(fraction: float) -> None:
-            if router:
-                router.send(wire.Loading(info, fraction))
+            if routers:
+                routers.announce(wire.Loading(info, fraction))
 
         progress(0.0)  # before torch, which takes seconds to import
         gc.disable()  # collections would be a tenth of that time
@@ -60,7 +63,7 @@ def run_rank(settings: Settings, place: Place) -> None:
         gc.freeze()
         gc.enable()
         rendezvous = rendezvous or _meet(parallel.group_size, place)
-        keep_alive = session.keep_alive if session else lambda progress: None
+        keep_alive = routers.keep_alive if routers else lambda progress: None
         group = RankGroup(rendezvous, fleet.worker_timeout, keep_alive) if rendezvous else None
         try:
             own_gpu = settings.replace(base_gpu_id=settings.compute.base_gpu_id + place.local_rank)
@@ -78,8 +81,8 @@ def run_rank(settings: Settings, place: Place) -> None:
                     follow(engine.executor, engine.weights, group)
                 elif not parallel.pools_tokens:
                     info = structs.replace(info, pids=pids)
-            assert session
-            worker = _worker(settings, info, engine, session, sockets, (group or engine).progress, cleanup)
+            assert routers
+            worker = _worker(settings, info, engine, routers, sockets, (group or engine).progress, cleanup)
             if group and parallel.pools_tokens:
                 listener = sockets.listen(".wake")
                 endpoints = group.rendezvous.exchange("wake", listener.endpoint)
@@ -88,9 +91,8 @@ def run_rank(settings: Settings, place: Place) -> None:
             else:
                 worker.run(IdleSleeper(sockets))
         except KeyboardInterrupt:
-            if router:
-                router.send(wire.Leaving())
-                router.socket.close(linger=_FAREWELL_MILLISECONDS)
+            if routers:
+                routers.leave()
             raise
         except Exception as error:
             if reason := error if isinstance(error, wire.Refused) else group and group.failure:
@@ -118,7 +120,7 @@ def _worker(
     settings: Settings,
     info: wire.RankInfo,
     engine: "Engine",
-    session: Session,
+    routers: Routers,
     sockets: Sockets,
     progress: Callable[[], int],
     cleanup: ExitStack,
@@ -129,7 +131,11 @@ def _worker(
     links = open_links(settings.fleet, sockets, engine.scheduler, engine.executor, vocab_size)
     compiler = cleanup.enter_context(closing(GrammarCompiler(engine.folder, vocab_size)))
     download = partial(
-        Download, store=store, send=session.router.send, examine=weights.examine, timeout=settings.fleet.worker_timeout
+        Download,
+        store=store,
+        send=routers.ask_for_weights,
+        examine=weights.examine,
+        timeout=settings.fleet.worker_timeout,
     )
     registration = wire.Register(
         session=0,
@@ -144,7 +150,7 @@ def _worker(
         drafter_tensors=weights.drafter_tensors,
     )
     worker = Worker(
-        registration, engine, session, links, progress, compiler.matcher, download, partial(read_chunk, store)
+        registration, engine, routers, links, progress, compiler.matcher, download, partial(read_chunk, store)
     )
     cleanup.callback(worker.reconciler.close)
     return worker

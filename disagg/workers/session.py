@@ -1,30 +1,35 @@
-"""A rank's end of its session with the router. Both ends number their messages, so each notices one that is lost."""
+"""A rank's end of its session with one router. Both ends number their messages, so each notices one that is lost."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
 from math import inf
 
 from msgspec.structs import replace
 
 from disagg import wire
-from disagg.sockets.interface import Dialer
+from disagg.sockets.interface import RouterDialer
+from engine.request import RequestOutput
 
 
-@dataclass
 class Session:
-    router: Dialer
-    clock: Callable[[], float]
-    on_report: Callable[[int | None], None] = lambda progress: None
-
-    def __post_init__(self) -> None:
+    def __init__(self, endpoint: str, dialer: RouterDialer, now: float) -> None:
+        self.endpoint, self.dialer, self.heard_at = endpoint, dialer, now
         self.number = self.commands = self.reports = 0
         self.is_over = True  # the rank must register
-        self._said, self._said_at = (wire.Stats(), wire.AppliedState()), 0.0
+        self.heartbeat: wire.Heartbeat | None = None  # the latest, if the router has taken the rank in
+        self.router = ""  # the name in its last heartbeat
+        self.refusal: wire.Refused | None = None  # its last answer, if it was one
+        self.is_resting = False  # after a refusal, until the next attempt
+        self.was_silent = False
+        self.requests: set[str] = set()
+        self._said = wire.Report(0, wire.Stats(), None)
+        self._said_at = -inf
+        self._forget_news()
 
     def begin(self, registration: wire.Register) -> None:
-        self.number, self.commands, self.reports, self.is_over = self.number + 1, 0, 0, False
-        self._said, self._said_at = (registration.stats, registration.applied), -inf
-        self.router.send(replace(registration, session=self.number))
+        self.number, self.commands, self.reports, self.is_over = registration.session, 0, 0, False
+        self._said = wire.Report(self.number, registration.stats, None, applied=registration.applied)
+        self._said_at, self.heartbeat = -inf, None
+        self._forget_news()
+        self.dialer.send(registration)
 
     def accepts(self, command: wire.Command) -> bool:
         if command.session != self.number or self.is_over:
@@ -33,16 +38,34 @@ class Session:
         self.is_over = command.number != self.commands  # it is an old one, or rests on one that was lost
         return not self.is_over
 
-    def is_due(self, stats: wire.Stats, applied: wire.AppliedState, now: float) -> bool:
-        return (stats, applied) != self._said or now - self._said_at >= wire.HEARTBEAT_SECONDS
+    def is_due(self, stats: wire.Stats, applied: wire.AppliedState, others: wire.Others | None, now: float) -> bool:
+        """Among several routers, figures wait for a heartbeat. Otherwise every router would hear of every step."""
+        said = self._said
+        if self.outputs or self.cached or self.cancels or now - self._said_at >= wire.HEARTBEAT_SECONDS:
+            return True
+        return applied != said.applied or others != said.others or (not others and stats != said.stats)
 
     def report(self, report: wire.Report, now: float) -> None:
-        self._said, self._said_at = (report.stats, report.applied), now
-        self.on_report(report.progress)
-        report.number = self.reports = self.reports + 1
-        self.router.send(report)
+        """With all that has been put by for this router."""
+        report.outputs, report.queued = self.outputs, self.queued
+        report.cached, report.cancels = self.cached, self.cancels
+        self._forget_news()
+        self._send(report, now)
 
-    def keep_alive(self, progress: int) -> None:
-        """Repeat the last report's figures, while the rank waits for others of its group."""
-        stats, applied = self._said
-        self.report(wire.Report(self.number, stats, progress, [], applied), self.clock())
+    def keep_alive(self, progress: int, now: float) -> None:
+        """Repeat the last report's figures."""
+        self._send(
+            replace(self._said, progress=progress, outputs=[], observations=[], queued=[], cached=[], cancels=[]), now
+        )
+
+    def _send(self, report: wire.Report, now: float) -> None:
+        self._said, self._said_at = report, now
+        if self.number and not self.is_resting:
+            report.number = self.reports = self.reports + 1
+            self.dialer.send(report)
+
+    def _forget_news(self) -> None:
+        self.outputs: list[RequestOutput] = []
+        self.queued: list[tuple[str, float]] = []
+        self.cached: list[list[bytes]] = []
+        self.cancels: list[wire.Cancel] = []

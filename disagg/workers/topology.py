@@ -21,15 +21,19 @@ def prefill_worker(settings: Settings) -> Settings:
 
 
 def workers_on_one_host(settings: Settings) -> list[Settings]:
-    """Prefill workers first. Each has its own GPUs, and knows how many share its weights."""
+    """Prefill workers first. Each has its own GPUs and KV ports, and knows how many share its weights."""
     workers = [prefill_worker(settings)] * settings.fleet.prefill_workers + [
         serving_worker(settings)
     ] * settings.fleet.decode_workers
     parallel, sharers = [each.parallel for each in workers], settings.parallel.weight_sharers
-    first_gpus = accumulate((each.ranks for each in parallel), initial=settings.compute.base_gpu_id)
+    gpu, port = settings.compute.base_gpu_id, settings.fleet.kv_port
     return [
-        each.replace(base_gpu_id=gpu, weight_sharers=sharers or _groups_like(each.parallel, parallel))
-        for each, gpu in zip(workers, first_gpus, strict=False)
+        each.replace(
+            base_gpu_id=gpu + earlier,
+            kv_port=port and port + earlier,
+            weight_sharers=sharers or _groups_like(each.parallel, parallel),
+        )
+        for each, earlier in zip(workers, accumulate((each.ranks for each in parallel), initial=0), strict=False)
     ]
 
 

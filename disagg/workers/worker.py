@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
+from math import inf
 from pathlib import Path
 from typing import Protocol
 
@@ -14,12 +15,16 @@ from disagg import wire
 from disagg.transfer.links import KvLinks
 from disagg.workers.admission import Admission, Compile
 from disagg.workers.reconciler import Download, Reconciler
+from disagg.workers.routers import Routers
 from disagg.workers.session import Session
+from disagg.workers.tenancy import Tenancy
 from engine.loop import Loop, OnWait
+from engine.request import Finish, RequestOutput
 
 _POLL_SECONDS = 0.005
-_SLEEP_SECONDS = 1.5 * wire.HEARTBEAT_SECONDS  # the router's heartbeat ends a sleep before this does
+_SLEEP_SECONDS = 1.5 * wire.HEARTBEAT_SECONDS  # a router's heartbeat ends a sleep before this does
 _IDLE_VOTE_SECONDS = 1.0  # so that a wedged rank is found without waiting for a request
+_TOO_NEW = Finish("error", "the request uses something that this worker's release lacks; upgrade workers first")
 
 
 class Executor(Protocol):
@@ -50,7 +55,7 @@ class Sleeper(Protocol):
 class Worker:
     registration: wire.Register
     engine: Engine
-    session: Session
+    routers: Routers
     links: KvLinks
     progress: Callable[[], int]  # in a group, that of all its ranks
     compile: Compile
@@ -59,11 +64,13 @@ class Worker:
 
     def __post_init__(self) -> None:
         self._scheduler, self._tracer = self.engine.loop.scheduler, self.engine.loop.tracer
-        self._clock = self.session.clock
+        self._clock, self._sessions = self.routers.clock, self.routers.sessions
+        self.tenancy = Tenancy(self._scheduler, self._sessions)
         self.admission = Admission(self._scheduler, self.compile, self.registration.vocab_size, self._clock)
         self.reconciler = Reconciler(self._scheduler, self.download)
         self._offer: wire.State | None = None
         self._kept_alive = self._exchanged = 0.0
+        self._vouched_at = -inf
 
     def run(self, sleeper: Sleeper) -> None:
         while True:
@@ -79,12 +86,14 @@ class Worker:
             busy = loop.step(self._on_wait, offer.serial if offer else 0)
         if offer and loop.agreed:
             loop.settle(self._on_wait)
+            if self._scheduler.has_outputs:  # they are reported with the state that computed them
+                self._report_waiting()
             self.reconciler.enter(offer, partial(self.engine.replace_weights, on_wait=self._report_waiting))
             return True
         return busy
 
     def _report_waiting(self) -> None:
-        """Tell the router that this rank is alive, while it cannot take messages."""
+        """Tell the routers that this rank is alive, while it cannot take messages."""
         self._report(self._clock(), between_steps=False)
 
     def _on_wait(self) -> None:
@@ -113,11 +122,13 @@ class Worker:
             now = self._exchanged = self._clock()
             if self._scheduler.has_outputs:  # a client is waiting for these
                 self._report(now, between_steps)
-            for frame, _ in self.session.router.receive():
-                if message := wire.read(frame, wire.to_worker, self.links.counters):
-                    self._obey(message, now)
-            if self.session.is_over and between_steps:  # so a rank whose device is wedged never comes back
-                self._register()
+            for session, message in self.routers.receive(now, self.links.counters):
+                self._obey(session, message, now)
+            for session in self.routers.review(now):
+                self._evict(session)
+            for session in self._sessions if between_steps else ():  # so a rank whose device is wedged never comes back
+                if session.is_over and not session.is_resting:
+                    self._register(session)
             self.reconciler.advance(now, between_steps)
             self.admission.advance()
             self.links.receive(now)
@@ -127,36 +138,56 @@ class Worker:
                 self._kept_alive = now
                 self.engine.executor.keep_alive()
 
-    def _obey(self, message: wire.ToWorker, now: float) -> None:
-        if isinstance(message, wire.Command) and not self.session.accepts(message):
-            return
+    def _obey(self, session: Session, message: wire.ToWorker | wire.Unknown, now: float) -> None:
         match message:
             case wire.Submit(request):
+                self.tenancy.add(session, message)
                 self.admission.submit(request)
             case wire.Abort(id):
+                self.tenancy.remove(id)
                 self.admission.abort(id)
             case wire.Heartbeat():
-                self.links.follow(message, now)
+                self.links.follow(replace(message, prefill_endpoints=self.routers.prefill_endpoints(now)), now)
                 self.reconciler.hear(message.state)
-            case wire.Rejoin(session):
-                self.session.is_over |= session == self.session.number
+            case wire.Claim(ticket):
+                self.tenancy.claim(session, ticket)
+            case wire.Relay(cancel):
+                for each in self._sessions:
+                    each.cancels.append(cancel)
+            case wire.Unknown(head) if head:
+                session.outputs.append(RequestOutput(head.id, head.attempt, len(head.tokens), finish=_TOO_NEW))
             case wire.WeightBytes():
                 self.reconciler.receive(message)
             case wire.ReadWeights() if chunk := self.read_weights(message):
-                self.session.router.send(chunk)
+                session.dialer.send(chunk)
 
-    def _register(self) -> None:
-        """Start afresh: the router has moved whatever we had."""
-        self.admission.abort_all()
-        self.session.begin(replace(self.registration, stats=self._stats(), applied=self.reconciler.applied))
+    def _evict(self, session: Session) -> None:
+        for id in self.tenancy.evict(session):
+            self.admission.abort(id)
+
+    def _register(self, session: Session) -> None:
+        """Start afresh with one router, which has moved whatever we had of it."""
+        self._evict(session)
+        stats, applied, others = self._stats(), self.reconciler.applied, self.tenancy.others(session)
+        hello = replace(self.registration, stats=stats, applied=applied, others=others, cached=self.tenancy.cached())
+        self.routers.begin(session, hello)
 
     def _report(self, now: float, between_steps: bool) -> None:
-        outputs, stats, applied = self.admission.take_outputs(), self._stats(), self.reconciler.applied
-        if outputs or self.session.is_due(stats, applied, now):
-            observations = self.admission.observations + self.links.observations
-            del self.admission.observations[:], self.links.observations[:]
-            progress = None if between_steps else self.progress()
-            self.session.report(wire.Report(self.session.number, stats, progress, outputs, applied, observations), now)
+        self.tenancy.hand_out(self.admission.take_outputs(), self.admission.queued)
+        self.admission.queued.clear()
+        stats, applied, observations = self._stats(), self.reconciler.applied, self.links.observations
+        for session in self._sessions:
+            if session.is_due(stats, applied, others := self.tenancy.others(session), now):
+                report = wire.Report(session.number, stats, self._progress(between_steps), [], applied, others=others)
+                if session.heartbeat:  # each goes to one router, so that their histograms add up
+                    report.observations, observations[:] = observations[:], []
+                session.report(report, now)
+        if now - self._vouched_at >= wire.HEARTBEAT_SECONDS:
+            self._vouched_at = now
+            self.routers.on_report(self._progress(between_steps))
+
+    def _progress(self, between_steps: bool) -> int | None:
+        return None if between_steps else self.progress()
 
     def _stats(self) -> wire.Stats:
         scheduler, executor = self._scheduler, self.engine.executor

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Literal
 
 from baton.sim.faults.stage import TIMEOUT, Stage
-from baton.sim.network import ROUTER, Message
+from baton.sim.network import Message, joins_a_router
 from disagg import wire
 
 Noise = Literal["lost", "late", "repeated"]
@@ -20,7 +20,9 @@ class Messages:
     def partition(self) -> None:
         """Neither end is told that messages were lost."""
         if rank := self._stage.victim():
-            other = self._rng.choice([ROUTER, *(name for name in self._cluster.ranks if name != rank.name)][:3])
+            other = self._rng.choice(
+                [self._cluster.router.address, *(name for name in self._cluster.ranks if name != rank.name)][:3]
+            )
             ways = self._rng.sample([(rank.name, other), (other, rank.name)], self._rng.randint(1, 2))
             self._stage.note(f"nothing passes {ways}")
             self._cuts.update(ways)
@@ -33,7 +35,7 @@ class Messages:
     def tamper(self, sender: str, receiver: str, message: Message) -> tuple[float, ...]:
         fate = "partitioned" if self._cuts.get((sender, receiver)) else None
         for kind, spares_router in self._noises:
-            if not (spares_router and ROUTER in (sender, receiver)) and self._rng.random() < 0.15:
+            if not (spares_router and joins_a_router(sender, receiver)) and self._rng.random() < 0.15:
                 fate = fate or kind
         if self._stage.log:
             self._stage.note(f"{sender} -> {receiver}{f' ({fate})' if fate else ''}: {_described(message)}")

@@ -58,7 +58,7 @@ class Processes:
         self._stage.blows, downtime = self._stage.blows + 1, self._rng.choice((0.0, 0.3))
         self._stage.aborting_calls.clear()
         self._stage.rules.before_restart()
-        self._cluster.restart_router(downtime)
+        self._cluster.restart_router(0, downtime)
         self._clients.resend_after(downtime)
         self._stage.later(downtime, self._stage.rules.after_restart)
 

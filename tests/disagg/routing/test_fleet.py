@@ -39,18 +39,18 @@ def test_a_worker_must_have_the_routers_tokenizer():
     assert "tokenizer.json is other, but the router's is words" in str(bench.last(wire.Refused)[1])
 
 
-@pytest.mark.parametrize("version", [1, 7])
+@pytest.mark.parametrize("version", [1, 2, 7])
 def test_another_protocol_version_is_refused_in_a_form_that_any_version_reads(version):
     """Workers of protocol 1 have numerics version 1."""
     bench = Bench()
     bench.fleet.receive("b", bytes([version]) + b"whatever that version says", 0)
-    with pytest.raises(wire.Refused, match=f"protocol version is {version}, but the fleet's is 2"):
+    with pytest.raises(wire.Refused, match=f"protocol version is {version}, but the fleet's is 3"):
         wire.decode(wire.encode(bench.last(wire.Refused)[1]), wire.to_worker)
 
 
 def test_garbage_is_dropped_and_counted():
     bench = Bench("a")
-    for frame in (b"", b"\x02", b"\x02\xc1", wire.encode(wire.Abort("x"))):
+    for frame in (b"", b"\x03", b"\x03\xc1", wire.encode(wire.Abort("x"))):
         bench.fleet.receive("a", frame, 0)
     assert (bench.fleet.counters["dropped_messages"], bench.members) == (4, ["a"])
 

@@ -1,0 +1,77 @@
+"""A name stands for every router that it has an address of, as they come and go."""
+
+import socket
+import threading
+from contextlib import closing
+
+import pytest
+
+from baton.cli import worker
+from disagg import wire
+from disagg.sockets import lookup
+from disagg.sockets.lookup import Lookup
+from disagg.sockets.transport import Dialer, Listener, Sockets
+from engine.errors import LaunchError
+from engine.settings import FleetSettings
+from tests.processes import wait_until
+
+KEY = "0123456789abcdef"
+
+
+@pytest.fixture
+def names(monkeypatch):
+    """A name server. A name that it has an event for is answered when that is set."""
+    known = {}
+
+    def getaddrinfo(host, *arguments, **options):
+        if isinstance(known.get(host), threading.Event):
+            known[host].wait(30)
+        if not isinstance(addresses := known.get(host), list):
+            raise socket.gaierror(socket.EAI_NONAME, "Name or service not known")
+        return [(socket.AF_INET6 if ":" in each else socket.AF_INET, 1, 6, "", (each, 0)) for each in addresses]
+
+    monkeypatch.setattr(socket, "getaddrinfo", getaddrinfo)
+    monkeypatch.setattr(lookup, "_LOOKUP_SECONDS", 0.005)
+    return known
+
+
+def test_the_addresses_of_a_name_are_followed_and_outlive_its_server(names, caplog):
+    names["routers"] = ["127.0.0.2", "::1", "127.0.0.1"]
+    with closing(Lookup(["tcp://routers:7", "ipc:///a"])) as found:
+        wait_until(lambda: list(found.endpoints()) == ["tcp://127.0.0.1:7", "tcp://127.0.0.2:7", "ipc:///a"], 30)
+        names["routers"] = ["::1"]
+        expected = {"tcp://[::1]:7": "tcp://routers:7", "ipc:///a": "ipc:///a"}
+        wait_until(lambda: found.endpoints() == expected, 30)
+        del names["routers"]
+        wait_until(lambda: "cannot reach routers" in caplog.text, 30)
+        assert found.endpoints() == expected
+
+
+def test_a_slow_lookup_holds_up_neither_its_caller_nor_another_name(names):
+    names.update(slow=(answered := threading.Event()), quick=["127.0.0.1"])
+    with closing(Lookup(["tcp://slow:1", "tcp://quick:2"])) as found:
+        wait_until(lambda: list(found.endpoints()) == ["tcp://127.0.0.1:2"], 20)
+        answered.set()
+
+
+def test_dialling_again_drops_what_was_queued_for_a_router_that_is_away(tmp_path_factory):
+    endpoint = f"ipc://{tmp_path_factory.mktemp('s')}/r"
+    with closing(Sockets(FleetSettings())) as sockets:
+        dialer = Dialer(sockets, endpoint, "rank")
+        dialer.send(wire.Abort("old")), dialer.redial(), dialer.send(wire.Abort("new"))
+        listener = Listener(sockets, endpoint)
+        assert wait_until(lambda: list(listener.receive()), 30) == [("rank", wire.encode(wire.Abort("new")))]
+
+
+@pytest.mark.parametrize(
+    ("given", "error"),
+    [
+        ("tcp://127.0.0.1:1,", "--router must be given as"),
+        ("tcp://127.0.0.1:1,127.0.0.1:2", "got 127.0.0.1:2"),
+        (",".join(f"tcp://127.0.0.1:{port}" for port in range(1, 66)), "65 routers; the limit is 64"),
+    ],
+    ids=["empty", "no scheme", "too many"],
+)
+def test_each_router_of_a_list_is_checked(given, error):
+    with pytest.raises(LaunchError, match=error):
+        worker.run(["--model-path", "unused", "--router", given, "--cluster-key", KEY])
