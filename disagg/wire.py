@@ -55,11 +55,15 @@ class Weights(Struct, frozen=True, omit_defaults=True):
 
 
 class State(Struct, frozen=True, omit_defaults=True):
-    serial: int  # differs after each change, and between routers
+    serial: int  # grows with each change, whichever router makes it
     weights: Weights = Weights()
     paused: bool = False
     flushes: int = 0
     staging: str | None = None  # a file to fetch and examine, but not yet to load
+    drained: tuple[str, ...] = ()  # workers' ids
+    roles: dict[str, Role] = {}  # of the workers that were given one since their launch
+    retractions: int = 0  # at each, every router takes back its running requests
+    aborts: int = 0  # or ends them
 
 
 class Prepared(Struct, frozen=True):
@@ -74,6 +78,7 @@ class AppliedState(Struct, frozen=True, omit_defaults=True):
     serial: int = 0  # of the state that it is in
     weights: Weights = Weights()
     prepared: Prepared | None = None
+    heard: State | None = None  # the one that it follows, unless this router has just said the same
 
 
 # Between a worker and the router, which passes them on if its own host lacks the file

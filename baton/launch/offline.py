@@ -19,7 +19,9 @@ if TYPE_CHECKING:
     from server.service import Service
 
 # They are accepted and ignored, so that a server's config file or variables will do, and its state is left alone.
-SERVER_ONLY = frozenset({*(each.name for each in fields(HttpSettings)), "worker_endpoint", "state_store", "fresh"})
+SERVER_ONLY = frozenset(
+    {*(each.name for each in fields(HttpSettings)), "worker_endpoint", "state_store", "fresh", "otlp_traces_endpoint"}
+)
 _POLL_SECONDS = 0.005
 
 

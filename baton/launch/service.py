@@ -2,12 +2,16 @@
 
 import asyncio
 import gc
+import socket
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from functools import partial
+from importlib.metadata import version
 
 from baton.launch.signals import StopSignal
 from baton.launch.supervisor import Supervisor
 from baton.launch.workers import Launch
+from disagg.routing.desired import RouterStatus
 from disagg.routing.router import Router
 from disagg.routing.updater import Updater
 from disagg.weights.sources import Launched
@@ -40,13 +44,23 @@ async def open_service(launch: Launch) -> AsyncIterator[Service]:
     launched = Launched(settings.model.model_path, settings.speculation.speculative_draft_model_path)
     updater = Updater(router, settings.state, model.config, launched, settings.compute.base_gpu_id)
     metrics = Metrics(router.fleet, latencies)
+    service = Service(settings, model, router, metrics, updater, launched=not launch.workers.ranks)
+    await router.start(partial(_describe, service, version("baton-serve")))
     status = asyncio.create_task(log_status(router.fleet, metrics, settings.observability.status_interval))
     try:
-        yield Service(settings, model, router, metrics, updater, launched=not launch.workers.ranks)
+        yield service
     finally:
         status.cancel()
         await updater.close()
-        router.close()
+        await router.close()
+
+
+def _describe(service: Service, release: str) -> RouterStatus:
+    http, fleet, host = service.settings.http, service.fleet, socket.gethostname()
+    address = host if http.host in ("", "0.0.0.0", "::") else f"[{http.host}]" if ":" in http.host else http.host
+    url = f"{'https' if http.ssl_certfile else 'http'}://{address}:{http.port}"
+    state = "stopping" if service.closing else "ready" if service.launched and fleet.has_workers else "starting"
+    return RouterStatus(service.router.store.name, url, host, release, state, fleet.open_requests, fleet.weight_version)
 
 
 async def await_workers(

@@ -11,7 +11,7 @@ from baton.options import Given
 from baton.options.gpus import settings_for_this_host
 from disagg.routing.desired import Desired
 from disagg.routing.file_store import FileStore
-from disagg.routing.state_folder import open_store
+from disagg.routing.state_folder import OpenStore, open_store
 from disagg.sockets.folder import socket_folder
 from disagg.workers.places import agreed
 from disagg.workers.topology import workers_on_one_host
@@ -29,7 +29,7 @@ class Launch:
     settings: Settings
     folder: Path  # the model's
     endpoint: str
-    state: FileStore
+    state: OpenStore
     workers: Supervisor
     scratch: str = ""  # a private folder, which goes however this process ends
 
@@ -57,7 +57,7 @@ def start_workers(settings: Settings, stop: StopSignal, port: int | None, endpoi
         sockets = cleanup.enter_context(socket_folder())
         kept = replace(settings.state, state_store=Path(sockets, "state").as_uri()) if port is None else settings.state
         state = cleanup.enter_context(closing(open_store(kept, model, settings.http.port)))
-        if port is None:  # lets go of updated weights, which --weights-dir may have put in another folder
+        if port is None and isinstance(state, FileStore):  # lets go of updated weights, wherever they were put
             cleanup.callback(state.save, Desired())
         if not endpoint:  # no worker of an earlier launch can join
             state.forget_workers()

@@ -90,7 +90,9 @@ def build_scenario(given: Given) -> Scenario:
         costs_of = (lambda _: from_file) if from_file else cache(partial(estimate, gpu.card(), gpu.gpu_efficiency))
     load, targets = build_load(given), given.build(Targets)
     requests, acceptance = make_requests(load), simulation.draft_acceptance or 0.0
-    return Scenario(settings, costs_of, load, requests, targets, simulation.network_gbit_s, acceptance, simulation.routers)
+    return Scenario(
+        settings, costs_of, load, requests, targets, simulation.network_gbit_s, acceptance, simulation.routers
+    )
 
 
 def _with_settings_of(costs: CostModel, given: Given) -> Given:

@@ -10,7 +10,7 @@ from baton.sim.network import Message, Network
 from baton.sim.rank import TOKENIZER
 from disagg import wire
 from disagg.clock import WatchClock
-from disagg.routing.desired import Desired, StateStore
+from disagg.routing.desired import Desired, StateStore, Unshared
 from disagg.routing.fleet import Fleet, Overloaded, Unavailable
 from disagg.routing.membership import Membership
 from disagg.routing.record import OnChange, Submission
@@ -20,7 +20,7 @@ _PROMPT_TOKENS_PER_PAGE_NAME = 4  # that cost a router as much to take in
 
 
 @dataclass
-class MemoryStore:
+class MemoryStore(Unshared):
     """For a router whose restarts are simulated."""
 
     desired: Desired = field(default_factory=Desired)

@@ -1,34 +1,32 @@
-"""The one state that the router wants its ranks in, and the calls that change it, one at a time. No I/O and no clock.
+"""The calls that change the fleet's one state: one at a time, under the store's lock. No I/O and no clock.
 
-A call is a generator that yields while it waits. It waits only for ranks in service, so a lost rank never holds it.
-What must outlive the router is saved before any rank hears of it, and a call that cannot save it changes nothing.
+A call is a generator that yields while it waits. It waits only for ranks in service and routers with a lease, so
+nothing that is lost can hold it. A change is saved before any rank hears of it, and a call that cannot save it changes
+nothing.
 """
 
+import functools
 import logging
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Concatenate, Literal, NamedTuple, ParamSpec
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from disagg import wire
-from disagg.routing.desired import MOST_DRAINS, Origin, StateStore
+from disagg.routing.desired import MOST_DRAINS, Desired, Origin, Standing, StateStore, Steps
+from disagg.routing.follower import Follower, Requests, combined
 from disagg.routing.membership import Member, Membership
-from disagg.weights.errors import UpdateFailed
+from disagg.weights.errors import OutcomeUnknown, StoreUnavailable, UpdateFailed
+from engine.settings import Role
 
 log = logging.getLogger(__name__)
 
+_REPAIR_NANOSECONDS = 2 * 10**9  # a store that seems wrong for less is only slower than the ranks
+
 PauseMode = Literal["abort", "retract", "in_place"]
-Steps = Iterator[None]
-
-
-class Requests(Protocol):
-    def abort_running(self) -> None: ...
-
-    def retract_all(self) -> None: ...
-
-    def caches_emptied(self) -> None: ...
+P = ParamSpec("P")
 
 
 class Call(NamedTuple):
@@ -36,35 +34,48 @@ class Call(NamedTuple):
     on_done: Callable[[UpdateFailed | None], object]
 
 
+def _locked(method: Callable[Concatenate["Control", P], Steps]) -> Callable[Concatenate["Control", P], Steps]:
+    @functools.wraps(method)
+    def steps(self: "Control", /, *arguments: P.args, **options: P.kwargs) -> Steps:
+        yield from self.hold()
+        try:
+            yield from method(self, *arguments, **options)
+        except Exception:  # not `finally`, which would also run when a dead router's call is collected
+            self.release()
+            raise
+        self.release()
+
+    return steps
+
+
 class Control:
     def __init__(self, membership: Membership, requests: Requests, store: StateStore, stamp: Callable[[], int]) -> None:
-        """`stamp` gives a number that has grown since any earlier router's, such as the time of day."""
-        self.state = wire.State(stamp(), store.desired.weights, store.desired.paused)
+        """`stamp` gives nanoseconds that have grown since any earlier router's, such as the time of day."""
         self.calls: deque[Call] = deque()
         self.expects_workers = True  # so an update waits for one that is being restarted
-        self._membership, self._requests, self.store, self._stamp = membership, requests, store, stamp
-        self._is_swapping = False
-        self._newest = self.state.weights  # that any rank has registered with
-        membership.draining.update(store.desired.drained)
+        self._membership, self.store, self._stamp = membership, store, stamp
+        state = store.desired.state
+        self._follower = Follower(membership, requests, state if store.is_shared else replace(state, serial=stamp()))
+        self._read, self._published = store.desired, Standing()
+        self._holders = 0
+        self._repair_at: int | None = None
+
+    @property
+    def state(self) -> wire.State:
+        return self._follower.state
 
     @property
     def holds_requests(self) -> bool:
-        return self.state.paused or self._is_swapping
+        return self._follower.state.paused or self._follower.is_swapping
 
-    def notice(self, member: Member) -> None:
-        """A rank has said where it stands."""
-        if member.has_caught_up or member.applied.serial != self.state.serial:
-            return
-        group = self._membership.ranks_of(member.info.worker) if member.info.voters > 1 else [member]
-        if sum(rank.applied.serial == self.state.serial for rank in group) == member.info.voters:
-            for rank in group:
-                self._membership.put_in_service(rank)
+    # News from ranks
 
     def vet(self, message: wire.Register) -> None:
         """Raises Refused if serving with this rank would undo what an operator asked for."""
         theirs, has, wanted = message.identity, message.applied.weights, self.state.weights
-        if self.store.is_fresh and has.is_newer_than(wanted):
-            raise wire.Refused(f"weights {has.version!r} are from before the router's --fresh launch; start it again")
+        heard = message.applied.heard.weights if message.applied.heard else has
+        if self.store.is_fresh and heard.is_newer_than(wanted):
+            raise wire.Refused(f"weights {heard.version!r} are from before the router's --fresh launch; start it again")
         if (origin := self.store.desired.origin) and not self._membership.identity:
             # A trainer may save each step over the launch checkpoint.
             is_known = has.file or theirs.checkpoint in (origin.checkpoint, theirs.updated(wanted.digest).checkpoint)
@@ -75,14 +86,178 @@ class Control:
                 )
 
     def welcome(self, member: Member) -> None:
-        """A router that has lost its saved state adopts the newest weights that its workers have."""
-        if member.applied.weights.is_newer_than(self._newest):
-            self._newest = member.applied.weights
-        if self._is_behind():
-            self.calls.append(Call(self._adopt(), lambda error: None))
+        """A router whose store has lost its state adopts the newest weights that its workers have."""
+        self._follower.note(0, member.applied.weights)
+        if (heard := member.applied.heard) and heard != self.state and not self.store.is_shared:
+            self._follower.note(heard.serial + 1, heard.weights)  # an earlier router's, which ours must pass
         self.notice(member)
+        self._follower.give_role(member)
+
+    def notice(self, member: Member) -> None:
+        """A rank has said where it stands. Raises Refused."""
+        if heard := member.applied.heard:
+            if self.store.is_shared:  # so a router that is cut off from the store follows too
+                self._follower.hear(heard)
+            elif heard.serial > self._follower.highest:
+                raise wire.Refused("state comes from another router too; routers share workers only through etcd")
+            else:
+                self._follower.note(0, heard.weights)
+        self._follower.notice(member)
+
+    def forget(self, worker: str) -> None:
+        """The worker is ending, so its id will not be seen again."""
+        self._follower.see_off(worker)
+        if worker in self.state.drained or worker in self.state.roles:
+            self.calls.append(Call(self._forget(worker), lambda error: None))
 
     def advance(self) -> None:
+        self._read_store()
+        self._run_calls()
+        if self._repair_is_due():
+            self.calls.append(Call(self.note(), self._put_off_repair))
+            self._run_calls()
+        if (standing := self._follower.standing()) is not self._published:
+            self._published = standing
+            self.store.publish(standing)
+
+    # Calls. Each raises UpdateFailed.
+
+    def hold(self) -> Steps:
+        """No other router changes anything until `release`, unless this one's lease ends."""
+        if not self._holders:
+            yield from self.store.lock()
+        self._holders += 1
+        self._read_store()
+        try:
+            if self._needs_repair():
+                yield from self._repair()
+        except Exception:
+            self.release()
+            raise
+
+    def release(self) -> None:
+        self._holders -= 1
+        if not self._holders:
+            self.store.unlock()
+
+    @_locked
+    def note(self, **notes: Any) -> Steps:
+        """Saves what no rank needs to know."""
+        if (desired := replace(self._desired(), **notes)) != self._desired():
+            yield from self._commit(desired)
+
+    @_locked
+    def note_stray(self) -> Steps:
+        yield from self.note(strays=self.store.desired.strays + 1, has_buckets=True)
+
+    @_locked
+    def drain(self, worker: str) -> Steps:
+        yield from self._change(drained=(*self._drained_but(worker), worker)[-MOST_DRAINS:])
+        if self.store.is_shared:
+            yield from self._await_followers()
+
+    @_locked
+    def undrain(self, worker: str) -> Steps:
+        yield from self._enter(drained=self._drained_but(worker))
+
+    @_locked
+    def set_role(self, worker: str, role: Role) -> Steps:
+        if role == "prefill" and {rank.info.worker for rank in self._membership.ready("decode", "null")} == {worker}:
+            raise UpdateFailed(f"no other worker could decode; give one that role before {worker} leaves it")
+        roles = [*self._roles_but(worker).items(), (worker, role)]
+        yield from self._enter(roles=dict(roles[-MOST_DRAINS:]))
+
+    @_locked
+    def pause(self, mode: PauseMode) -> Steps:
+        aborts, retractions = self.state.aborts + (mode == "abort"), self.state.retractions + (mode == "retract")
+        yield from self._enter(
+            paused=True, pauses=self.store.desired.pauses + 1, aborts=aborts, retractions=retractions
+        )
+
+    @_locked
+    def resume(self) -> Steps:
+        yield from self._enter(paused=False)
+
+    @_locked
+    def flush(self) -> Steps:
+        yield from self._enter(flushes=self.state.flushes + 1)
+
+    @_locked
+    def relabel(self, version: str) -> Steps:
+        weights = replace(self.state.weights, version=version, labelled_at=self._after(self.state.weights.labelled_at))
+        yield from self._enter(weights=weights, origin=self._origin())
+
+    @_locked
+    def update(self, file: str, version: str | None, abort_running: bool = False) -> Steps:
+        """Every rank fetches and examines the file while it goes on serving. Only then does any load it.
+
+        A rank that then cannot load it ends, so none is left serving the old weights.
+        """
+        try:
+            yield from self._change(staging=file)
+            while self._follower.is_behind or not (verdict := self._verdict(file)):
+                # Ranks with newer weights follow no state of ours until we adopt those.
+                yield from self._repair(staging=file) if self._follower.is_behind else [None]
+        except OutcomeUnknown as error:
+            raise StoreUnavailable(f"the weights could not be staged: {error.__cause__ or error}") from None
+        old = self.state.weights
+        label = old.version if version is None else version
+        weights = wire.Weights(label, file, verdict.digest, staged_at=self._after(old.staged_at))
+        try:
+            if verdict.error:
+                raise UpdateFailed(verdict.error)
+            aborts = self.state.aborts + abort_running
+            yield from self._change(weights=weights, origin=self._origin(), has_buckets=False, aborts=aborts)
+        except StoreUnavailable:
+            raise
+        except UpdateFailed:
+            with suppress(StoreUnavailable):  # a repair ends the staging later
+                yield from self._change()
+            raise
+        yield from self._await_followers()
+
+    @_locked
+    def _forget(self, worker: str) -> Steps:
+        if worker in self.state.drained or worker in self.state.roles:  # another router may have been first
+            yield from self._change(drained=self._drained_but(worker), roles=self._roles_but(worker))
+
+    # Repairs: of a store that lost its state or went back, and of what a lost router left staged
+
+    def _needs_repair(self) -> bool:
+        has_gone_back = self.store.is_shared and self.store.desired.serial < self.state.serial
+        return has_gone_back or self._is_stuck() or bool(self.state.staging)
+
+    def _repair_is_due(self) -> bool:
+        """Any call that takes the lock makes it."""
+        if self.calls or not self._needs_repair():
+            self._repair_at = None
+            return False
+        if self._repair_at is None:
+            self._repair_at = self._stamp() + _REPAIR_NANOSECONDS * self.store.is_shared
+        return not 0 < self._repair_at - self._stamp() <= _REPAIR_NANOSECONDS
+
+    def _put_off_repair(self, error: UpdateFailed | None) -> None:
+        self._repair_at = None
+
+    def _repair(self, staging: str | None = None) -> Steps:
+        weights, saved = self._follower.newest, self.store.desired
+        latest = saved if saved.serial > self.state.serial else self._desired()
+        desired = replace(latest, weights=weights, staging=staging)
+        if weights != saved.weights:
+            desired = replace(desired, origin=self._origin() if weights.file or weights.labelled_at else None)
+        if desired.state != self.state or self._follower.highest > desired.serial:
+            desired = replace(desired, serial=self._after(self._follower.highest))
+        try:
+            yield from self._commit(desired)
+        except UpdateFailed as error:
+            if self.store.is_shared:
+                raise
+            log.error("%s", error)  # the ranks that have these weights can go back to no others
+        self._follower.hear(desired.state)
+
+    # Changes
+
+    def _run_calls(self) -> None:
         while self.calls:
             try:
                 next(self.calls[0].steps)
@@ -90,120 +265,63 @@ class Control:
             except (StopIteration, UpdateFailed) as end:
                 self.calls.popleft().on_done(end if isinstance(end, UpdateFailed) else None)
 
-    def drain(self, worker: str) -> None:
-        """Raises UpdateFailed."""
-        if worker not in (drained := self.store.desired.drained):
-            self._save(drained=(*drained, worker)[-MOST_DRAINS:])
-            self._membership.draining.difference_update(drained[: 1 - MOST_DRAINS])
+    def _read_store(self) -> None:
+        if self.store.desired is not self._read and self.store.is_shared:
+            self._read = self.store.desired
+            self._follower.hear(self._read.state)
 
-    def forget_drain(self, worker: str) -> None:
-        """The worker is ending, so its id will not be seen again."""
-        with suppress(UpdateFailed):
-            self._save(drained=tuple(each for each in self.store.desired.drained if each != worker))
+    def _desired(self) -> Desired:
+        return replace(self.store.desired, **asdict(self.state))
 
-    def note_buckets(self, has_buckets: bool) -> None:
-        with suppress(UpdateFailed):  # their commit could not be saved either, and will say so
-            self._save(has_buckets=has_buckets)
+    def _commit(self, desired: Desired) -> Steps:
+        if self.store.is_shared:
+            yield from self.store.commit(desired)
+        elif desired.lasting != self._desired().lasting:
+            yield from self.store.commit(desired.lasting)
 
-    def pause(self, mode: PauseMode) -> Steps:
-        self._save(paused=True)
-        if mode == "abort":
-            self._requests.abort_running()
-        elif mode == "retract":
-            self._requests.retract_all()
-        yield from self._enter(paused=True)
-
-    def resume(self) -> Steps:
-        self._save(paused=False)
-        yield from self._enter(paused=False)
-
-    def flush(self) -> Steps:
-        self._requests.caches_emptied()
-        yield from self._enter(flushes=self.state.flushes + 1)
-
-    def relabel(self, version: str) -> Steps:
-        weights = replace(self.state.weights, version=version, labelled_at=self._after(self.state.weights.labelled_at))
-        self._save_weights(weights)
-        yield from self._enter(weights=weights)
-
-    def update(self, file: str, version: str | None, abort_running: bool = False) -> Steps:
-        """Every rank fetches and examines the file while it goes on serving. Only then does any load it."""
-        self._change(staging=file)
-        while not (self._is_behind() or self._verdict(file)):
-            yield
-        if self._is_behind():  # ranks with newer weights follow no state of ours until we adopt those
-            yield from self._adopt()
-            yield from self.update(file, version, abort_running)
-            return
-        verdict, old = self._verdict(file), self.state.weights
-        assert verdict
-        label = old.version if version is None else version
-        weights = wire.Weights(label, file, verdict.digest, staged_at=self._after(old.staged_at))
-        try:
-            if verdict.error:
-                raise UpdateFailed(verdict.error)
-            self._save_weights(weights, has_buckets=False)
-        except UpdateFailed:
-            self._change(staging=None)
-            raise
-        if abort_running:
-            self._requests.abort_running()
-        yield from self._swap(weights)
-
-    def _is_behind(self) -> bool:
-        return self._newest.is_newer_than(self.state.weights)
-
-    def _adopt(self) -> Steps:
-        if self._is_behind():
-            try:
-                self._save_weights(self._newest)
-            except UpdateFailed as error:  # the ranks that have them can go back to no others
-                log.error("%s", error)
-            yield from self._swap(self._newest)
-
-    def _swap(self, weights: wire.Weights) -> Steps:
-        """A rank that cannot load them ends, so none is left serving the old."""
-        if not self.state.paused:  # whatever is still on a rank during a pause was left in place on purpose
-            self._requests.retract_all()
-        self._requests.caches_emptied()
-        self._is_swapping = True
-        yield from self._enter(weights=weights, staging=None)
-        self._is_swapping = False
-        log.info("serving weights %r", weights.version)
-
-    def _verdict(self, file: str) -> wire.Prepared | None:
-        """None while some rank is still at work and none has failed."""
-        ranks = self._membership.ready()
-        answers = {rank.id: each for rank in ranks if (each := rank.applied.prepared) and each.file == file}
-        for id, answer in answers.items():
-            if answer.error:
-                return replace(answer, error=f"{answer.error} (on {id})")
-        if len(answers) < len(ranks) or (not ranks and self.expects_workers):
-            return None
-        if len(distinct := set(answers.values())) == 1:
-            return distinct.pop()
-        return wire.Prepared(file, error="the workers read different bytes" if ranks else "no worker is ready")
-
-    def _save_weights(self, weights: wire.Weights, **changes: Any) -> None:
-        identity = self._membership.identity
-        origin = Origin(identity.model, identity.checkpoint) if identity else self.store.desired.origin
-        self._save(weights=weights, origin=origin, **changes)
-
-    def _save(self, **changes: Any) -> None:
-        if (desired := replace(self.store.desired, **changes)) != self.store.desired:
-            try:
-                self.store.save(desired)
-            except OSError as error:
-                raise UpdateFailed(str(error)) from None
-
-    def _change(self, **changes: Any) -> None:
-        self.state = replace(self.state, serial=self.state.serial + 1, **changes)
+    def _change(self, staging: str | None = None, **changes: Any) -> Steps:
+        desired = replace(self._desired(), serial=self._after(self._follower.highest), staging=staging, **changes)
+        yield from self._commit(desired)
+        self._follower.hear(desired.state)
 
     def _enter(self, **changes: Any) -> Steps:
-        """Change the state, and wait until every rank has followed."""
-        self._change(**changes)
-        while not all(rank.applied.serial == self.state.serial for rank in self._membership.ready()):
-            yield
+        yield from self._change(**changes)
+        yield from self._await_followers()
+
+    def _await_followers(self) -> Steps:
+        """Until this router's ranks, and every other router with its own, are in this state or a later one."""
+        serial = self.state.serial
+        try:
+            while self._follower.standing().serial < serial:
+                yield from self._repair() if self._is_stuck() else [None]
+            while any(peer.serial < serial for peer in self.store.peers().values()):
+                yield
+        except StoreUnavailable as error:
+            raise OutcomeUnknown(f"the change is saved, but some router may not have heard of it: {error}") from None
+
+    def _is_stuck(self) -> bool:
+        """Some rank will not follow this state."""
+        return self._follower.is_behind or self._follower.highest > self.state.serial
+
+    def _verdict(self, file: str) -> wire.Prepared | None:
+        if self.state.staging != file:
+            raise StoreUnavailable("this router lost its lease, and another changed the fleet's state")
+        peers = {f"router {name}": peer.prepared for name, peer in self.store.peers().items()}
+        if not (own := self._follower.verdict(file)) or own.error:
+            return own
+        if not own.digest:
+            return None if self.expects_workers else wire.Prepared(file, error="no worker is ready")
+        return combined(file, {"this router": own, **peers})
+
+    def _origin(self) -> Origin | None:
+        identity = self._membership.identity
+        return Origin(identity.model, identity.checkpoint) if identity else self.store.desired.origin
+
+    def _drained_but(self, worker: str) -> tuple[str, ...]:
+        return tuple(each for each in self.state.drained if each != worker)
+
+    def _roles_but(self, worker: str) -> dict[str, Role]:
+        return {each: role for each, role in self.state.roles.items() if each != worker}
 
     def _after(self, earlier: int) -> int:
         return max(self._stamp(), earlier + 1)

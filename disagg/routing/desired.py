@@ -1,12 +1,18 @@
-"""What operators and trainers were told had succeeded, and so must outlive the router."""
+"""What operators and trainers were told had succeeded, and so must outlive a router; and the store that has it."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
 from typing import Protocol
 
 from msgspec import Struct
 
 from disagg import wire
+from disagg.weights.errors import UpdateFailed
+from engine.settings import Role
 
-MOST_DRAINS = 1024  #: Drains that are remembered, since a killed worker never says that it has gone
+MOST_DRAINS = 1024  #: Drains, and changed roles, that are remembered, since a killed worker never says that it has gone
+
+Steps = Iterator[None]  # yields while it waits
 
 
 class Origin(Struct, frozen=True):
@@ -16,17 +22,108 @@ class Origin(Struct, frozen=True):
     checkpoint: str
 
 
-class Desired(Struct, frozen=True):
+class Desired(Struct, frozen=True, omit_defaults=True):
+    """It has every field of `wire.State`."""
+
     weights: wire.Weights = wire.Weights()
     origin: Origin | None = None  # once `weights` are not the default
     paused: bool = False
     drained: tuple[str, ...] = ()  # workers' ids, oldest first
     has_buckets: bool = False  # some were acknowledged, and are neither served nor known by their trainer to be lost
+    roles: dict[str, Role] = {}
+
+    # The rest is only for other routers to see.
+    serial: int = 0
+    flushes: int = 0
+    staging: str | None = None
+    retractions: int = 0
+    aborts: int = 0
+    pauses: int = 0  # each puts off the end of a pause whose trainer is silent
+    updater: str = ""  # the router that has a trainer's open update
+    strays: int = 0  # buckets that did not get into that update, since its router last looked
+
+    @property
+    def state(self) -> wire.State:
+        return wire.State(**{name: getattr(self, name) for name in wire.State.__struct_fields__})
+
+    @property
+    def lasting(self) -> "Desired":
+        """What a router that is alone must save."""
+        return Desired(self.weights, self.origin, self.paused, self.drained, self.has_buckets, self.roles)
+
+    def __str__(self) -> str:
+        parts = {
+            f"the {'updated' if self.weights.file else 'launch'} weights {self.weights.version!r}": True,
+            "generation paused": self.paused,
+            f"{len(self.drained)} drained workers": self.drained,
+            f"{len(self.roles)} changed roles": self.roles,
+            "an unfinished update": self.has_buckets,
+        }
+        return ", ".join(part for part, applies in parts.items() if applies)
+
+
+class Standing(Struct, frozen=True, omit_defaults=True):
+    """How far a router, and every rank that it has in service, has followed."""
+
+    serial: int = 0
+    prepared: wire.Prepared | None = None  # their verdict on the staged file; it has no digest if there is no rank
 
 
 class StateStore(Protocol):
-    desired: Desired
-    is_fresh: bool  # the operator asked to start from the launch weights, whatever the workers have
+    """One router's view of it. Whenever a step could go on, or the view changes, it calls `Fleet.wake`."""
 
+    desired: Desired  # as last read or saved: it may lag, and goes back if a shared store is wiped or restored
+    is_fresh: bool  # the operator asked to start from the launch weights, whatever the workers have
+    is_shared: bool  # with other routers
+
+    def lock(self) -> Steps:
+        """Until this router holds the lock, and its view is current. Raises StoreUnavailable."""
+
+    def unlock(self) -> None: ...
+
+    def commit(self, desired: Desired) -> Steps:
+        """All or nothing, and only if the lock has been held all along. Raises UpdateFailed, of any kind."""
+
+    def publish(self, standing: Standing) -> None: ...
+
+    def peers(self) -> Mapping[str, Standing]:
+        """The other routers that have a lease. Raises StoreUnavailable."""
+
+
+class Unshared(ABC):
+    """The part of a store that a router which is alone does not need."""
+
+    is_shared = False
+
+    @abstractmethod
     def save(self, desired: Desired) -> None:
         """All or nothing. Raises OSError."""
+
+    def commit(self, desired: Desired) -> Steps:
+        try:
+            self.save(desired)
+        except OSError as error:
+            raise UpdateFailed(str(error)) from None
+        yield from ()
+
+    def lock(self) -> Steps:
+        yield from ()
+
+    def unlock(self) -> None:
+        return
+
+    def publish(self, standing: Standing) -> None:
+        return
+
+    def peers(self) -> Mapping[str, Standing]:
+        return {}
+
+
+class RouterStatus(Struct, frozen=True):
+    id: str  # new at each launch
+    url: str
+    host: str
+    release: str
+    state: str  # starting, ready or stopping
+    open_requests: int
+    weight_version: str

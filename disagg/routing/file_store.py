@@ -4,6 +4,8 @@ import errno
 import fcntl
 import logging
 import os
+import secrets
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,7 +13,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from disagg.routing.desired import Desired
+from disagg.routing.desired import Desired, RouterStatus, Unshared
 from disagg.weights.store import WeightStore
 from disagg.wire import HOW_TO_START_AFRESH
 from engine.errors import LaunchError
@@ -39,9 +41,12 @@ class InUse(LaunchError):
     pass
 
 
-class FileStore:
+class FileStore(Unshared):
+    is_reachable = True
+
     def __init__(self, folder: Path, settings: StateSettings, model_path: str) -> None:
         """Raises LaunchError. It changes nothing that is saved until `begin`."""
+        self.name = secrets.token_hex(4)
         self.folder, self.is_fresh, self._model_path = folder, settings.fresh, model_path
         self.weights_dir = settings.weights_dir or (str(folder / "weights") if settings.state_store else None)
         self.weights = WeightStore(self.weights_dir)
@@ -76,9 +81,19 @@ class FileStore:
         """None is left of those that the state was saved for. Raises LaunchError if they alone had its weights."""
         if self.lost_weights:
             raise LaunchError(self.lost_weights)
-        if self.desired.drained:
+        if self.desired.drained or self.desired.roles:
             with suppress(OSError):
-                self.save(replace(self.desired, drained=()))
+                self.save(replace(self.desired, drained=(), roles={}))
+
+    def routers(self) -> list[RouterStatus]:
+        return [self._describe()]
+
+    async def join(self, describe: Callable[[], RouterStatus], on_news: Callable[[], object]) -> None:
+        self._describe = describe
+        self.begin()
+
+    async def leave(self) -> None:
+        self.renew_mark()
 
     def begin(self) -> None:
         """The launch has got far enough to discard what --fresh asks to. Raises LaunchError."""
@@ -91,7 +106,7 @@ class FileStore:
             self.renew_mark()
             self._let_go_of_other_weights()  # a crash may have left some
         if self.desired != Desired():
-            log.warning("going on from %s, with %s; --fresh would discard that", self.folder, _in_words(self.desired))
+            log.warning("going on from %s, with %s; --fresh would discard that", self.folder, self.desired)
 
     def renew_mark(self) -> None:
         """Cleaners of temporary folders spare a locked file, but not the old mark that keeps it once it is unlocked."""
@@ -162,14 +177,4 @@ class FileStore:
     def _let_go_of_other_weights(self) -> None:
         for weights in {each.folder: each for each in (self._earlier_weights, self.weights)}.values():
             with suppress(OSError):
-                weights.keep_only(self.desired.weights.file, self._owner)
-
-
-def _in_words(desired: Desired) -> str:
-    parts = {
-        f"the {'updated' if desired.weights.file else 'launch'} weights {desired.weights.version!r}": True,
-        "generation paused": desired.paused,
-        f"{len(desired.drained)} drained workers": desired.drained,
-        "an unfinished update lost": desired.has_buckets,
-    }
-    return ", ".join(part for part, applies in parts.items() if applies)
+                weights.keep_only([self.desired.weights.file], self._owner)

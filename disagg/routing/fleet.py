@@ -182,13 +182,13 @@ class Fleet:
         self.control.calls.append(call)
         self._settle()
 
-    def drain(self, worker: str) -> bool:
-        """Take a worker out of service for good. False if there is none of that id. Raises UpdateFailed."""
-        if ranks := self.membership.ranks_of(worker):
-            self.control.drain(worker)
-            self._take_out(worker)
-            self._settle()
-        return bool(ranks)
+    def wake(self) -> None:
+        """The store has news."""
+        self._settle()
+
+    def move_off(self, worker: str) -> None:
+        for member in self.membership.ranks_of(worker):
+            self._move_away(member, crashed=False)
 
     def receive(self, sender: str, frame: bytes, now: float) -> wire.ReadWeights | wire.WeightBytes | None:
         """Gives back a member's message about a weights file, since that needs the disk."""
@@ -202,7 +202,7 @@ class Fleet:
                     self.membership.loading(sender, message, now)
                 case wire.Leaving() if member := self.membership.members.get(sender):
                     self._take_out(member.info.worker)
-                    self.control.forget_drain(member.info.worker)
+                    self.control.forget(member.info.worker)
                 case wire.ReadWeights() | wire.WeightBytes() if sender in self.membership.members:
                     return message
         except wire.Refused as reason:
@@ -248,15 +248,14 @@ class Fleet:
     def _take_out(self, worker: str) -> None:
         log.info("draining worker %s", worker)
         self.membership.drain(worker)
-        for member in self.membership.ranks_of(worker):
-            self._move_away(member, crashed=False)
+        self.move_off(worker)
 
     def _bury(self, id: str) -> None:
         if member := self.membership.members.get(id):
             self._lose(member, "its socket is closed")
             for rank in (others := self.membership.ranks_of(member.info.worker)):
                 self._tell(rank, self._heartbeat)  # ranks die together, and only a send finds a closed socket
-            if not others and member.info.worker not in self.control.store.desired.drained:
+            if not others and member.info.worker not in self.control.state.drained:
                 self.membership.draining.discard(member.info.worker)  # its connection may mend
         self._unreachable.remove(id)
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from msgspec import Struct
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from disagg import wire
 from engine.identity import Identity
@@ -114,6 +114,16 @@ class Membership:
 
     def drain(self, worker: str) -> None:
         self.draining.add(worker)
+        self._forget_lists()
+
+    def undrain(self, worker: str, has_caught_up: bool) -> None:
+        self.draining.discard(worker)
+        for member in self.ranks_of(worker):
+            member.has_caught_up &= has_caught_up
+        self._forget_lists()
+
+    def set_role(self, member: Member, role: Role) -> None:
+        member.info = replace(member.info, role=role)
         self._forget_lists()
 
     def ranks_of(self, worker: str) -> list[Member]:

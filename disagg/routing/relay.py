@@ -12,30 +12,40 @@ from disagg.weights.store import Staged, WeightStore
 
 
 class WeightRelay:
-    """Parts pass from whoever has the file to whoever asks. So a router that adopted weights fetches them too."""
+    """Parts pass from whoever has the file to whoever asks. So a router that did not stage it fetches it too."""
 
     def __init__(
         self, store: WeightStore, membership: Membership, send: Callable[[str, wire.Message], object], timeout: float
     ) -> None:
         self.store = store
-        self.staged: Staged | None = None  # the weights being served, if they are an update
         self._members, self._send, self._timeout = membership.members, send, timeout
-        self._download: Download | None = None
+        self._state = wire.State(0)
+        self._held: dict[str, Staged] = {}
+        self._downloads: dict[str, Download] = {}
 
-    def keep(self, file: str | None, now: float) -> None:
-        """Hold this file and no other."""
-        if self.staged and self.staged.id != file:
-            self.staged.release()
-            self.staged = None
-        if file and not self.staged:
+    @property
+    def staged(self) -> Staged | None:
+        """The weights being served, if they are an update."""
+        return self._held.get(self._state.weights.file or "")
+
+    def keep(self, state: wire.State, now: float) -> None:
+        """Hold the files that it names, and no other."""
+        self._state, files = state, {file for file in (state.weights.file, state.staging) if file}
+        for file in self._held.keys() - files:
+            self._held.pop(file).release()
+        for file in files - self._held.keys():
             with suppress(OSError):
-                self.staged = self.store.open(file)
-        if self._download and (self.staged or self._download.file != file or self._download.result):
-            self._download.close()
-            self._download = None
-        elif file and not self.staged:
-            self._download = self._download or Download(file, self.store, self._ask, lambda *_: "", self._timeout)
-            self._download.advance(now)
+                if staged := self.store.open(file):
+                    self._held[file] = staged
+        lacking = files - self._held.keys()
+        for file, download in list(self._downloads.items()):
+            if file not in lacking or download.result:
+                self._downloads.pop(file).close()
+        for file in lacking:
+            if file not in self._downloads and self._holder_of(file):
+                self._downloads[file] = Download(file, self.store, self._ask, lambda *_: "", self._timeout)
+        for download in self._downloads.values():
+            download.advance(now)
 
     def receive(self, sender: str, message: wire.ReadWeights | wire.WeightBytes, now: float) -> None:
         match message:
@@ -45,10 +55,17 @@ class WeightRelay:
                 self._ask(replace(message, asker=sender))
             case wire.WeightBytes() if message.asker:
                 self._send(message.asker, message)
-            case wire.WeightBytes() if self._download:
-                self._download.receive(message)
-                self.keep(self._download.file, now)
+            case wire.WeightBytes() if download := self._downloads.get(message.file):
+                download.receive(message)
+                self.keep(self._state, now)
 
     def _ask(self, request: wire.ReadWeights) -> None:
-        if holder := next((each for each in self._members.values() if each.applied.weights.file == request.file), None):
-            self._send(holder.id, request)
+        if holder := self._holder_of(request.file):
+            self._send(holder, request)
+
+    def _holder_of(self, file: str) -> str | None:
+        for member in self._members.values():
+            prepared = member.applied.prepared
+            if member.applied.weights.file == file or (prepared and prepared.file == file and not prepared.error):
+                return member.id
+        return None

@@ -7,13 +7,14 @@ from collections.abc import Callable
 
 from disagg import wire
 from disagg.clock import WatchClock
-from disagg.routing.control import Call, Steps
-from disagg.routing.file_store import FileStore
+from disagg.routing.control import Call
+from disagg.routing.desired import RouterStatus, Steps
 from disagg.routing.fleet import Fleet
 from disagg.routing.membership import Membership
 from disagg.routing.relay import WeightRelay
+from disagg.routing.state_folder import OpenStore
 from disagg.sockets.transport import Listener, Sockets
-from disagg.weights.errors import UpdateFailed
+from disagg.weights.errors import OutcomeUnknown, UpdateFailed
 from disagg.weights.store import Staged
 from engine.request import Finish
 from engine.settings import AdmissionSettings, FleetSettings
@@ -29,32 +30,44 @@ class Router:
         context_length: int | None,
         endpoint: str,
         tokenizer: str,
-        state: FileStore,
+        state: OpenStore,
         observe: Callable[[str, float], object],
     ) -> None:
-        """It serves on the running loop from here on. `tokenizer` is the digest that workers must have."""
+        """`tokenizer` is the digest that workers must have."""
         self._sockets = Sockets(settings)
         self._listener = Listener(self._sockets, endpoint)
         self.endpoint = self._listener.endpoint
         self._clock = WatchClock()
-        state.begin()
         membership = Membership(tokenizer, context_length, settings.worker_timeout)
-        self.fleet = Fleet(admission, membership, self._send, state, time.time_ns, observe)
+        self.fleet = Fleet(admission, membership, self._send, state, time.time_ns, observe, state.name)
         self.weights = WeightRelay(state.weights, membership, self._send, settings.worker_timeout)
-        self._state, self._loop = state, asyncio.get_running_loop()
-        self._is_open, self._read_is_due = True, False
+        self.store, self._loop = state, asyncio.get_running_loop()
+        self._is_open, self._read_is_due = False, False
+
+    async def start(self, describe: Callable[[], RouterStatus]) -> None:
+        """It serves on the running loop from here on. Raises LaunchError, and is then closed."""
+        try:
+            await self.store.join(describe, self._wake)
+        except BaseException:
+            self._sockets.close()
+            raise
+        self._is_open = True
         self._loop.add_reader(self._listener.socket.fileno(), self._read)
+        self._wake()
         self._tick()
 
-    def close(self) -> None:
+    async def close(self) -> None:
         self.fleet.end_all(Finish("abort", "the server is shutting down"))
         self._loop.remove_reader(self._listener.socket.fileno())
         self._timer.cancel()
         self._is_open = False
+        refusal = UpdateFailed("the server is shutting down")
+        if self.store.is_shared:  # the other routers go on with whatever has been saved
+            refusal = OutcomeUnknown("this router is shutting down, so the change may or may not have been saved")
         while self.fleet.control.calls:
-            self.fleet.control.calls.popleft().on_done(UpdateFailed("the server is shutting down"))
+            self.fleet.control.calls.popleft().on_done(refusal)
+        await self.store.leave()
         if staged := self.weights.staged:
-            self._state.renew_mark()
             log.info("%s stays for the next launch (%d MB); --fresh deletes it", staged.path, staged.size // 10**6)
         self._keep_served_file()
         self._sockets.close()
@@ -62,7 +75,7 @@ class Router:
     async def call(self, steps: Steps, staged: Staged | None = None) -> None:
         """Run a call of `fleet.control` in its turn, even if the caller is cancelled, and then release `staged`.
 
-        It returns once every rank in service has followed. If it raises UpdateFailed, it has changed nothing.
+        It returns once every rank in service, and every other router, has followed. Raises UpdateFailed.
         """
         done: asyncio.Future[UpdateFailed | None] = self._loop.create_future()
 
@@ -80,8 +93,19 @@ class Router:
         if error := await done:
             raise error
 
+    async def abort(self, scope: wire.CancelScope, id: str = "") -> None:
+        """Ends requests, on every router."""
+        done = asyncio.Event()
+        self.fleet.abort_everywhere(scope, done.set, id)
+        await done.wait()
+
+    def _wake(self) -> None:
+        if self._is_open:
+            self.fleet.wake()
+            self._keep_served_file()
+
     def _keep_served_file(self) -> None:
-        self.weights.keep(self.fleet.control.state.weights.file if self._is_open else None, self._clock())
+        self.weights.keep(self.fleet.control.state if self._is_open else wire.State(0), self._clock())
 
     def _send(self, worker: str, message: wire.Message | wire.Refused) -> bool:
         # ZMQ's descriptor signals edges, and a send can swallow the edge of a message that has come in.

@@ -1,12 +1,14 @@
-"""Which folder a router keeps its state in."""
+"""Where a router keeps its state: in etcd, or in which folder."""
 
 import fcntl
 import os
 import re
 import socket
+import time
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
+from typing import TYPE_CHECKING, TypeAlias
 from urllib.parse import unquote
 
 from disagg.routing.file_store import LOCK_FILE, STATE_FILE, FileStore, InUse
@@ -16,9 +18,19 @@ from engine.identity import digest_of
 from engine.machine.files import try_lock
 from engine.settings import StateSettings
 
+if TYPE_CHECKING:
+    from disagg.routing.etcd_store import EtcdStore
 
-def open_store(settings: StateSettings, model_path: str, port: int) -> FileStore:
+OpenStore: TypeAlias = "FileStore | EtcdStore"
+
+
+def open_store(settings: StateSettings, model_path: str, port: int) -> OpenStore:
     """`port` is the one that was asked for. Raises LaunchError."""
+    if settings.state_store and settings.state_store.startswith("etcd"):
+        from disagg.etcd import Address  # aiohttp would slow every other launch
+        from disagg.routing.etcd_store import EtcdStore
+
+        return EtcdStore(Address.parse(settings.state_store), settings, time.time_ns)
     if settings.state_store:
         return FileStore(_folder_of(settings.state_store), settings, model_path)
     folder = _default_folder(model_path, port)
@@ -28,7 +40,7 @@ def open_store(settings: StateSettings, model_path: str, port: int) -> FileStore
 def _folder_of(url: str) -> Path:
     folder = Path(os.path.expanduser(unquote(url.removeprefix("file://"))))
     if not url.startswith("file://") or not folder.is_absolute() or "\0" in str(folder):
-        raise LaunchError("--state-store must be file:///DIR, with the folder's whole path")
+        raise LaunchError("--state-store must be file:///DIR, with the folder's whole path, or etcd://HOST:PORT")
     return Path(os.path.realpath(folder))
 
 

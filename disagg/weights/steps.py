@@ -65,6 +65,10 @@ class Silence:
     def call_ends(self, now: float) -> None:
         self._calls, self._since = self._calls - 1, now
 
+    def restart(self, now: float) -> None:
+        """Another router has heard something."""
+        self._since = now
+
     def ends_step(self, now: float) -> bool:
         return not self._calls and now - self._since > self._bucket_timeout
 

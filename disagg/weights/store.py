@@ -9,6 +9,7 @@ import os
 import re
 import secrets
 import threading
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
@@ -82,11 +83,15 @@ class WeightStore:
         self._path(id, "safetensors").with_name(f"{id}.{owner}.kept").touch(0o600)
         sync_folder(self.folder)
 
-    def keep_only(self, id: str | None, owner: str) -> None:
+    def sync(self, id: str) -> None:
+        with self._path(id, "safetensors").open("rb") as file:
+            os.fsync(file.fileno())
+
+    def keep_only(self, ids: Collection[str | None], owner: str) -> None:
         """Take back the owner's other marks, and delete what nobody needs."""
         self._check_owner()
         for mark in self.folder.glob(f"*.{owner}.kept"):
-            if mark.name != f"{id}.{owner}.kept":
+            if mark.name.partition(".")[0] not in ids:
                 mark.unlink(missing_ok=True)
         self._sweep()
 

@@ -1,8 +1,10 @@
-"""Brings a rank to the state that the router wants. No I/O and no clock."""
+"""Brings a rank to the state that the routers want. No I/O and no clock."""
 
 from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol
+
+from msgspec.structs import replace
 
 from disagg import wire
 from engine.errors import LaunchError
@@ -33,8 +35,16 @@ class Reconciler:
         self._next: Download | None = None
 
     @property
+    def state(self) -> wire.State:
+        return self._state
+
+    @property
     def applied(self) -> wire.AppliedState:
         return wire.AppliedState(self._state.serial, self._state.weights, self._next.result if self._next else None)
+
+    def applied_for(self, told: int) -> wire.AppliedState:
+        """For a router whose last heartbeat had this serial."""
+        return self.applied if told == self._wanted.serial else replace(self.applied, heard=self._wanted)
 
     @property
     def is_preparing(self) -> bool:
@@ -48,7 +58,8 @@ class Reconciler:
         return self._wanted if has_weights and self._wanted.serial != self._state.serial else None
 
     def hear(self, state: wire.State) -> None:
-        if not self._state.weights.is_newer_than(state.weights):  # or the router is about to adopt ours
+        """From any router. One that names older weights has lost its state, and is about to adopt ours."""
+        if state.serial > self._wanted.serial and not self._wanted.weights.is_newer_than(state.weights):
             self._wanted = state
 
     def receive(self, chunk: wire.WeightBytes) -> None:
@@ -59,6 +70,9 @@ class Reconciler:
         """Raises LaunchError if this rank cannot get the weights that the fleet already serves."""
         weights = self._wanted.weights
         is_behind = weights.file != self._state.weights.file
+        if is_behind and not weights.file:
+            version = self._state.weights.version
+            raise LaunchError(f"this worker's weights {version!r} are from before a --fresh launch; start it again")
         file = weights.file if is_behind else self._wanted.staging
         if between_steps and file != (self._next and self._next.file):  # during a step, an offer rests on it
             if self._next:

@@ -168,15 +168,16 @@ class Worker:
     def _register(self, session: Session) -> None:
         """Start afresh with one router, which has moved whatever we had of it."""
         self._evict(session)
-        stats, applied, others = self._stats(), self.reconciler.applied, self.tenancy.others(session)
+        stats, applied, others = self._stats(), self.reconciler.applied_for(0), self.tenancy.others(session)
         hello = replace(self.registration, stats=stats, applied=applied, others=others, cached=self.tenancy.cached())
         self.routers.begin(session, hello)
 
     def _report(self, now: float, between_steps: bool) -> None:
         self.tenancy.hand_out(self.admission.take_outputs(), self.admission.queued)
         self.admission.queued.clear()
-        stats, applied, observations = self._stats(), self.reconciler.applied, self.links.observations
+        stats, observations = self._stats(), self.links.observations
         for session in self._sessions:
+            applied = self.reconciler.applied_for(session.heartbeat.state.serial if session.heartbeat else 0)
             if session.is_due(stats, applied, others := self.tenancy.others(session), now):
                 report = wire.Report(session.number, stats, self._progress(between_steps), [], applied, others=others)
                 if session.heartbeat:  # each goes to one router, so that their histograms add up

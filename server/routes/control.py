@@ -1,12 +1,13 @@
-"""Admin routes that pause, continue, abort, flush and drain."""
+"""Admin routes that pause, continue, abort, flush, drain and change roles."""
 
 from typing import Any, Literal
 
 from fastapi import Request, Response
 
-from disagg.routing.fleet import ABORTED
-from disagg.weights.errors import UpdateFailed
+from disagg.routing.router import Router
+from disagg.weights.errors import OutcomeUnknown, StoreUnavailable, UpdateFailed
 from engine.errors import RequestError
+from engine.settings import Role as WorkerRole
 from server.http.responses import HttpError, Json, refusal_of
 from server.http.route import Role, Route, routes_for, service_of
 from server.protocol.body import Body, Name
@@ -18,12 +19,16 @@ class Outcome(Route):
     async def answer(self, request: Request) -> Response:
         try:
             status, content = 200, await super().answer(request)
+        except StoreUnavailable as error:
+            code = "outcome_unknown" if isinstance(error, OutcomeUnknown) else "store_unavailable"
+            status, content = 503, {"message": str(error), **HttpError(503, str(error), code=code).envelope()}
         except (UpdateFailed, RequestError, HttpError) as error:
             refusal = refusal_of(error)
             status, content = refusal.status, {"message": str(error), **refusal.envelope()}
         version = service_of(request).fleet.weight_version
         message = f"{content['message']}; serving weight version {version}"
-        return Json({"success": status == 200, **content, "message": message, "weight_version": version}, status)
+        content = {"success": status == 200, **content, "message": message, "weight_version": version}
+        return Json(content, status, {"Retry-After": "1"} if status == 503 else None)
 
 
 routes = routes_for(Role.ADMIN, Outcome)
@@ -48,6 +53,10 @@ class DrainRequest(Body):
     id: Name
 
 
+class RoleRequest(DrainRequest):
+    role: WorkerRole
+
+
 @routes.post("/pause_generation")
 async def pause_generation(request: Request, body: PauseRequest) -> dict[str, Any]:
     """Pauses every worker."""
@@ -62,20 +71,20 @@ async def continue_generation(request: Request, body: ContinueRequest) -> dict[s
         await service_of(request).updater.resume()
     except UpdateFailed as error:
         state = "is still paused" if service_of(request).fleet.paused else "continues"
-        raise UpdateFailed(f"{error}; generation {state}") from None
+        raise type(error)(f"{error}; generation {state}") from None
     return {"message": "generation continues", "status": "ok"}
 
 
 @routes.post("/abort_request")
 async def abort_request(request: Request, body: AbortRequest) -> dict[str, Any]:
     """Ends the request `rid`, or all with `abort_all`."""
-    fleet = service_of(request).fleet
+    router = service_of(request).router
     if body.abort_all:
-        fleet.end_all(ABORTED)
+        await router.abort("all")
         return {"message": "every request has ended"}
     if not body.rid:
         raise RequestError("rid", "or abort_all is required")
-    fleet.abort(body.rid)
+    await router.abort("id", body.rid)
     return {"message": f"request {body.rid} has ended"}
 
 
@@ -91,6 +100,29 @@ async def flush_cache(request: Request) -> dict[str, Any]:
 @routes.post("/drain_worker")
 async def drain_worker(request: Request, body: DrainRequest) -> dict[str, Any]:
     """Takes the worker `id` out of service."""
-    if not service_of(request).fleet.drain(body.id):
-        raise HttpError(404, f"there is no worker {body.id}", "id")
+    router = _router_of_worker(request, body.id)
+    await router.call(router.fleet.control.drain(body.id))
     return {"message": f"worker {body.id} is draining"}
+
+
+@routes.post("/undrain_worker")
+async def undrain_worker(request: Request, body: DrainRequest) -> dict[str, Any]:
+    """Puts the worker `id` back in service."""
+    router = _router_of_worker(request, body.id)
+    await router.call(router.fleet.control.undrain(body.id))
+    return {"message": f"worker {body.id} is not drained"}
+
+
+@routes.post("/set_worker_role")
+async def set_worker_role(request: Request, body: RoleRequest) -> dict[str, Any]:
+    """Gives the worker `id` another `role`: `prefill`, `decode`, or `"null"` for both."""
+    router = _router_of_worker(request, body.id)
+    await router.call(router.fleet.control.set_role(body.id, body.role))
+    return {"message": f"worker {body.id} has the role {body.role}"}
+
+
+def _router_of_worker(request: Request, worker: str) -> Router:
+    router = service_of(request).router
+    if not (router.fleet.membership.ranks_of(worker) or worker in router.fleet.control.state.drained):
+        raise HttpError(404, f"there is no worker {worker}", "id")
+    return router

@@ -131,7 +131,7 @@ async def update_weights_from_disk(request: Request, body: DiskRequest) -> dict[
 async def update_weight_version(request: Request, body: VersionRequest) -> dict[str, Any]:
     """Labels the newest weights `new_version`."""
     if body.abort_all_requests:
-        service_of(request).fleet.abort_running()
+        await service_of(request).router.abort("running")
     await service_of(request).updater.relabel(body.new_version)
     return {"message": f"the newest weights are labelled {body.new_version}", "new_version": body.new_version}
 

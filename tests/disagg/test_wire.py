@@ -40,7 +40,9 @@ def served(monkeypatch, rewrite):
     monkeypatch.setattr(wire, "encode", as_later)
     workers = Workers("prefill", 1, LIMITS), Workers("decode", 1, LIMITS)
     with Cluster(Layout(workers, Settings.of(local_prefill_tokens=0), vocab_size=VOCAB), checked=True) as cluster:
-        records = [cluster.fleet.submit(Submission(str(seed), PROMPT, SamplingParams(20, seed=seed))) for seed in (0, 1)]
+        records = [
+            cluster.fleet.submit(Submission(str(seed), PROMPT, SamplingParams(20, seed=seed))) for seed in (0, 1)
+        ]
         cluster.clock.run(deadline=2.0)
         assert [member.registration.session for member in cluster.fleet.membership.ready()] == [1, 1]
         return records, cluster.counters()

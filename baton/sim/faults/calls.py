@@ -4,7 +4,8 @@ from functools import partial
 from itertools import count
 
 from baton.sim.faults.stage import TIMEOUT, Stage
-from disagg.routing.control import Call, PauseMode, Steps
+from disagg.routing.control import Call, PauseMode
+from disagg.routing.desired import Steps
 from disagg.weights.errors import UpdateFailed
 from disagg.weights.steps import Silence
 

@@ -1,11 +1,11 @@
 """Workers that die, freeze, slow down or are drained, and a router that restarts."""
 
-from contextlib import suppress
 from functools import partial
 
 from baton.sim.faults.clients import Clients
 from baton.sim.faults.stage import PATIENCE, POISON, TIMEOUT, Stage
 from baton.sim.rank import Rank
+from disagg.routing.control import Call
 from disagg.routing.desired import Desired
 from disagg.weights.errors import UpdateFailed
 from engine.schedule.sequence import Sequence
@@ -27,10 +27,14 @@ class Processes:
             self._replace(rank.info.worker, "killed")
 
     def drain(self) -> None:
-        with suppress(UpdateFailed):
-            if (rank := self._stage.victim()) and self._cluster.fleet.drain(worker := rank.info.worker):
+        def on_done(worker: str, error: UpdateFailed | None) -> None:
+            if not error:
                 self._stage.rules.drained.add(worker)
                 self._stage.later(self._rng.choice((0.0, 0.2, TIMEOUT)), partial(self._replace, worker, "drained"))
+
+        fleet = self._cluster.fleet
+        if (rank := self._stage.victim()) and fleet.membership.ranks_of(worker := rank.info.worker):
+            fleet.call(Call(fleet.control.drain(worker), partial(on_done, worker)))
 
     def freeze(self) -> None:
         if (victim := self._stage.victim()) and not victim.host.process.is_frozen:

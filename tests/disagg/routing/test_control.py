@@ -89,7 +89,7 @@ def test_an_update_waits_a_bounded_time_for_a_worker():
 
 def test_a_drain_outlasts_a_broken_connection_and_ends_with_its_worker():
     bench = Bench("a")
-    bench.fleet.drain("a")
+    bench.call(bench.fleet.control.drain("a"))
     bench.closed.add("a")
     bench.tick()
     bench.closed.clear()
@@ -122,3 +122,50 @@ def test_an_update_that_reaches_a_new_router_before_its_workers_does_not_keep_th
     assert (state.weights, state.staging) == (theirs, "file")
     bench.follow("a", prepared=GOOD), bench.follow("a")
     assert (outcome, bench.fleet.control.state.weights.version, bench.fleet.has_workers) == ([None], "v2", True)
+
+
+def test_an_undrained_worker_serves_again_but_only_once_it_has_the_weights():
+    bench = Bench("a", "b")
+    control = bench.fleet.control
+    bench.call(control.drain("a")), bench.follow("a", "b")
+    outcome = bench.call(control.undrain("a"))
+    bench.follow("b")
+    assert outcome == []
+    bench.follow("a")
+    assert (outcome, len(bench.fleet.membership.ready()), bench.store.desired.drained) == ([None], 2, ())
+
+    bench.call(control.drain("a")), bench.call(control.update("file", "v1"))
+    bench.follow("b", prepared=GOOD), bench.follow("b")
+    bench.call(control.undrain("a")), bench.follow("b")
+    assert [each.state for each in bench.fleet.membership.statuses()] == ["starting", "ready"]
+    bench.follow("a")
+    assert len(bench.fleet.membership.ready()) == 2
+
+
+def test_a_role_moves_requests_outlasts_the_router_and_leaves_someone_to_decode():
+    bench = Bench()
+    bench.join("a", endpoint="kv-a")
+    record = bench.submit()
+    bench.join("b")
+    outcome = bench.call(bench.fleet.control.set_role("a", "prefill"))
+    bench.follow("a", "b")
+    assert (outcome, record.worker.id, bench.last(wire.Heartbeat)[1].prefill_endpoints) == ([None], "b", ["kv-a"])
+    assert "no other worker could decode" in str(bench.call(bench.fleet.control.set_role("b", "prefill"))[0])
+    again = Bench("a", "b", store=bench.store)
+    assert [each.role for each in again.fleet.membership.statuses()] == ["prefill", "decode"]
+    again.hear("a", wire.Leaving())
+    assert again.store.desired.roles == {}
+
+
+def test_a_router_whose_clock_is_behind_passes_the_serial_of_its_workers_and_keeps_its_own_state():
+    bench = Bench()
+    bench.call(bench.fleet.control.pause("in_place"))
+    bench.join("a", applied=wire.AppliedState(900, heard=wire.State(900)))
+    assert bench.last(wire.Heartbeat)[1].state.serial > 900 and bench.fleet.paused
+
+
+def test_routers_with_a_file_each_refuse_to_share_a_worker():
+    bench = Bench("a")
+    bench.applied["a"] = wire.AppliedState(900, heard=wire.State(900))
+    bench.report("a")
+    assert "only through etcd" in str(bench.last(wire.Refused)[1])

@@ -93,7 +93,7 @@ def test_servers_on_any_port_run_side_by_side_and_are_never_guessed_between(laun
     assert launch(port=0, fresh=True).desired == Desired()
 
 
-@pytest.mark.parametrize("url", ["etcd://host:2379", "/a/folder", "file://relative", "file://", "file:///dev/null/x"])
+@pytest.mark.parametrize("url", ["redis://host:6379", "/a/folder", "file://relative", "file://", "file:///dev/null/x"])
 def test_a_store_that_cannot_be_used_is_refused_by_its_flag(launch, url):
     with pytest.raises(LaunchError, match="--state-store"):
         launch(state_store=url)

@@ -169,7 +169,6 @@ def test_a_drain_moves_requests_at_once_and_is_no_crash():
     bench.join("a", session=2)
     assert {each.id: each.state for each in bench.fleet.membership.statuses()} == {"a": "draining", "b": "ready"}
     assert bench.submit("new").worker.id == "b"
-    assert not bench.fleet.drain("nobody")
 
 
 def test_resumed_tokens_count_towards_the_limit_and_may_have_ended_the_request():

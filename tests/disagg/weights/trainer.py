@@ -43,6 +43,10 @@ class Trainer:
         self.threads = ThreadPoolExecutor(8)
         self.groups = {}
 
+    def call_at(self, url):
+        """As a load balancer may decide."""
+        self.http.base_url = url
+
     def get(self, path):
         return self.http.get(path).raise_for_status().json()
 

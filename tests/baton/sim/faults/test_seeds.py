@@ -12,6 +12,7 @@ from baton.sim.faults.seeds import main, run_seeds
 from baton.sim.faults.trial import Trial
 from disagg.routing.control import Control
 from disagg.routing.fleet import Fleet
+from disagg.routing.follower import Follower
 from disagg.routing.record import Record
 from disagg.transfer.payloads import Payloads
 from disagg.transfer.receiver import KvReceiver
@@ -106,11 +107,11 @@ BUGS = {
         "matcher",
     ),
     "a control call returns when one rank has followed": (
-        *(Control._enter, "not all(", "not any("),
+        *(Follower._have_all_followed, "return all(", "return any("),
         "returned before",
     ),
     "an update is not saved": (
-        *(Control.update, "self._save_weights(weights, has_buckets=False)", "pass"),
+        *(Control._commit, "elif desired.lasting", "elif desired.weights == self.state.weights and desired.lasting"),
         "a restart forgot the fleet's state",
     ),
     "a repeated tensor does not end a step": (
