@@ -141,7 +141,7 @@ class Control:
             self.store.unlock()
 
     @_locked
-    def note(self, **notes: Any) -> Steps:
+    def note(self, /, **notes: Any) -> Steps:
         """Saves what no rank needs to know."""
         if (desired := replace(self._desired(), **notes)) != self._desired():
             yield from self._commit(desired)

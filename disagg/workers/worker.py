@@ -89,6 +89,8 @@ class Worker:
             if self._scheduler.has_outputs:  # they are reported with the state that computed them
                 self._report_waiting()
             self.reconciler.enter(offer, partial(self.engine.replace_weights, on_wait=self._report_waiting))
+            info = self.registration.info
+            self.links.set_role(offer.roles.get(info.worker, info.role), self._clock())
             return True
         return busy
 
