@@ -59,7 +59,7 @@ def test_three_outputs_of_three_keep_their_order_and_the_step_lists_each_request
     with Cluster(drafting(2), checked=True, hooks=Hooks(steps.append)) as cluster:
         records, outputs = serve(cluster, prompts, new_tokens=10)
     together = [step for step in steps if step.batch.lengths == [3, 3, 3]]
-    assert len(together) >= 2 and all(step.requests == ["a#1", "b#2", "c#0"] for step in together)
+    assert len(together) >= 2 and all(step.requests == ["a#1.0", "b#2.0", "c#0.0"] for step in together)
     for id, tokens in prompts.items():
         assert [size for _, size in outputs[id]] == [1, 3, 3, 3]
         assert records[id].tokens == expected_reply(tokens, SamplingParams(10), LIMITS.context_length).tokens
