@@ -186,6 +186,10 @@ class DeviceExecutor:
             dtype = self.space.memory(rolling).pages.dtype
             self.store_pages(pages, torch.frombuffer(data, dtype=dtype).view(len(pages), -1), rolling)
 
+    def settle_pages(self) -> None:
+        """Wait for what committed steps and earlier copies do to pages, so that a peer may read or write them."""
+        self.wait(self._page_stream().record())
+
     def load_pages(self, pages: Sequence[int], rolling: bool) -> Tensor:
         stream = self._page_stream()
         with self.tracer.queued("copy", "copies", len(pages)):
