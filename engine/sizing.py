@@ -10,6 +10,7 @@ from typing import Any
 
 from engine.errors import LaunchError
 from engine.limits import (
+    GIB,
     GPU_DEFAULTS,
     ROTATION_WIDTH,
     Footprint,
@@ -91,7 +92,21 @@ def _own_share(settings: Settings, loader: Loader, source: DrafterSource) -> tup
     if device.room_to_share() >= (weights - loaded) * settings.parallel.group_size:
         weights //= weight_sharers(settings.parallel)
     memory, sharers = device.own_memory or host_memory(settings.parallel, available_memory(shared=loaded))
-    return memory, sharers, weights
+    return memory - _host_caches(settings, memory, sharers, on_gpu=bool(device.own_memory)), sharers, weights
+
+
+def _host_caches(settings: Settings, memory: int, sharers: int, on_gpu: bool) -> int:
+    """The bytes of `memory` that the ranks' host tiers will fill. Raises LaunchError if the host lacks them."""
+    if not (size := settings.cache.kv_host_cache_size) or settings.cache.disable_radix_cache:
+        return 0
+    parallel = settings.parallel
+    free, ranks = host_memory(parallel, available_memory()) if on_gpu else (memory, sharers)
+    caches = ranks if parallel.pools_tokens else -(-ranks // parallel.tp_size)  # a follower has none
+    if size * caches * GIB >= free:
+        raise LaunchError(
+            f"--kv-host-cache-size is {size:g} GiB for each of {caches} rank(s), but the host has {free / GIB:.2f} free"
+        )
+    return 0 if on_gpu else int(size * caches * GIB)
 
 
 def _set_ups_that_fit(

@@ -83,7 +83,7 @@ class RollingPages:
 
     def prefill(self, table: BlockTable, end: int) -> int:
         """Take the pages that a chunk writes. Gives its end, which is earlier if they run out."""
-        places = [index for index in self._ahead(table, end) if self._window or self._serves_a_stop(table, index)]
+        places = [index for index in self._ahead(table, end) if self._window or self.serves_a_stop(table, index)]
         if (allowed := self._allowance(table)) < len(places):
             end = places[allowed] * self._page_size + (0 if self._window else self._page_size - 1)
         self._take(table, places[:allowed], end)
@@ -110,7 +110,7 @@ class RollingPages:
         oldest = position // self._page_size - self._depth
         while table.rolling and (index := next(iter(table.rolling))) < oldest:
             page = table.rolling.pop(index)
-            if self._serves_a_stop(table, index):
+            if self.serves_a_stop(table, index):
                 self.pool.release([page])
             else:  # a reply's passing snapshots would soon have touched all of the pool's memory
                 self.pool.demote(page, keep=bool(self._window))
@@ -118,6 +118,10 @@ class RollingPages:
     def release(self, table: BlockTable) -> None:
         self.quotas.pop(table, None)
         self.pool.release([*table.rolling.values(), *([table.slot] if self._limits.recurrent else [])])
+
+    def serves_a_stop(self, table: BlockTable, index: int) -> bool:
+        regular = (index // self._period + 1) * self._period
+        return any(index < stop <= index + self._depth for stop in (regular, *table.stops))
 
     def _quota(self, sealed: int, pages: int) -> int:
         """Enough to go on from one place while a transfer brings the next."""
@@ -133,10 +137,6 @@ class RollingPages:
     def _ahead(self, table: BlockTable, reach: int) -> range:
         """The places, new to the block table, that the positions below `reach` write to."""
         return range(table.rolling_end, self._limits.pages_for(reach) if self._window else reach // self._page_size)
-
-    def _serves_a_stop(self, table: BlockTable, index: int) -> bool:
-        regular = (index // self._period + 1) * self._period
-        return any(index < stop <= index + self._depth for stop in (regular, *table.stops))
 
     def _take(self, table: BlockTable, places: list[int], reach: int) -> None:
         table.rolling.update(zip(places, self.pool.allocate(len(places)), strict=True))

@@ -6,6 +6,7 @@ from engine.limits import Limits
 from engine.schedule.prefix_cache import KvTransfer, PrefixCache
 from engine.schedule.rolling_pages import RollingPages
 from engine.schedule.sequence import BlockTable, Sequence
+from engine.schedule.tier_requests import PageKey
 
 _MOST_VAIN_WAITS = 2
 
@@ -34,8 +35,14 @@ class RollingPrefixCache(PrefixCache):
         return table
 
     def release(self, table: BlockTable) -> None:
-        for transfer in [each for each in self.transfers.values() if each.seq is table.seq]:
+        for transfer in [each for each in self._arriving() if each.seq is table.seq]:
             self.abandon(transfer)
+        if self.tiers:
+            ends = [stop for stop in table.stops if stop <= table.sealed]
+            places = {*table.rolling, *(index for end in ends for index in self.rolling.needed(end))}
+            keys = self._rolling_keys(table, [index for index in sorted(places) if index < table.sealed])
+            self.tiers.used += [key for key in keys if self.rolling.pool.named(key.name) is not None]
+            self.tiers.sealed += self._rolling_keys(table, [index for index in table.rolling if index < table.sealed])
         self.rolling.release(table)
         super().release(table)
 
@@ -52,13 +59,13 @@ class RollingPrefixCache(PrefixCache):
     def seal(self, table: BlockTable, positions: int) -> None:
         first = table.sealed
         super().seal(table, positions)
-        self.rolling.seal(table, range(first, table.sealed))
+        self._seal_rolling(table, range(first, table.sealed))
         if any(first < stop <= table.sealed for stop in table.stops):
             self._hand_over()
 
     def filled(self, transfer: KvTransfer, pages: int) -> None:
         assert transfer.seq.table
-        self.rolling.seal(transfer.seq.table, range(transfer.first, transfer.first + pages))
+        self._seal_rolling(transfer.seq.table, range(transfer.first, transfer.first + pages))
         super().filled(transfer, pages)
         if not transfer.pages:
             self._hand_over()
@@ -67,6 +74,19 @@ class RollingPrefixCache(PrefixCache):
         super().abandon(transfer)
         if transfer.seq.table:
             self.rolling.expect_nothing(transfer.seq.table)
+
+    def _seal_rolling(self, table: BlockTable, places: range) -> None:
+        """The tiers get those of its stops now, and those of its end when it is released."""
+        self.rolling.seal(table, places)
+        if self.tiers:
+            kept = [index for index in places if index in table.rolling and self.rolling.serves_a_stop(table, index)]
+            self.tiers.sealed += self._rolling_keys(table, kept)
+
+    def _rolling_keys(self, table: BlockTable, places: list[int]) -> list[PageKey]:
+        return [key for index in places for key in self._keys(table, range(index, index + 1), rolling=True)]
+
+    def _can_restore(self, table: BlockTable, end: int) -> bool:
+        return super()._can_restore(table, end) and self.rolling.expect(table, end)
 
     def _transfer_end(self, table: BlockTable) -> int | None:
         if (end := super()._transfer_end(table)) is None:

@@ -52,7 +52,7 @@ class Scheduler:
         self.identity = identity
         self.paused = False
         self._draft_length, self._shares_cores = draft_length, shares_cores
-        self._private_salts = None if reuse_pages else count()
+        self.reuses_pages, self._private_salts = reuse_pages, count()
         self.free_rows = list(reversed(range(limits.rows)))
         self._outputs: list[RequestOutput] = []
 
@@ -168,7 +168,7 @@ class Scheduler:
             self.counters["spec_accepted_tokens"] += sum([each.accepted_tokens for each in stats])
 
     def _chain_start(self, request: Request) -> bytes:
-        salt = request.cache_salt if self._private_salts is None else str(next(self._private_salts))
+        salt = request.cache_salt if self.reuses_pages else str(next(self._private_salts))
         return chain_start(self.identity, salt)
 
     def _admit(self) -> None:

@@ -10,6 +10,7 @@ from engine.schedule.constraint import Constraint
 from engine.schedule.plan import Outcome
 
 _MOST_LOST_TRANSFERS = 2
+_MOST_LOST_RESTORES = 3
 _NO_STATS = RequestStats()
 OnStart = Callable[[], object] | None  # called when a sequence first leaves the queue
 
@@ -34,6 +35,7 @@ class Sequence:
         self.table: BlockTable | None = None
         self.tokens_computed = 0  # of its own token list, on any worker
         self.lost_transfers = 0  # its prefill worker was lost while computing them
+        self.lost_restores = 0  # a tier did not bring the pages that it had listed
         self.vain_waits = 0  # it waited for others' KV pages, and their rolling pages did not come
         self.pages_on_offer = 0  # leading pages that the worker which asked for the rest can lend
         self.stats = RequestStats()
@@ -58,6 +60,10 @@ class Sequence:
     def may_fetch(self) -> bool:
         """A request that kills prefill workers must not go round them all."""
         return not self.request.alone and self.lost_transfers < _MOST_LOST_TRANSFERS
+
+    @property
+    def may_restore(self) -> bool:
+        return not self.request.alone and self.lost_restores < _MOST_LOST_RESTORES
 
     def rename_pages(self, chain_start: bytes) -> None:
         self._chain = [chain_start]
@@ -119,6 +125,7 @@ class BlockTable:
     decoding: bool = False  # a step has sampled for it, so its length is in the FutureMap
     in_flight: list[int] = field(default_factory=list)  # the most tokens that each uncommitted step can add
     drafts: int = 0  # the most that its last step stashed
+    stored: list[int] | None = None  # how far each tier can fill its pages, once they have been asked
     # The rest is for models with rolling pages.
     rolling: dict[int, int] = field(default_factory=dict)  # those that it holds, by rising place in the chain
     rolling_end: int = 0  # places below this have been given a page, or need none

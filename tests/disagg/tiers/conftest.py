@@ -1,0 +1,10 @@
+import pytest
+
+from tests.disagg.tiers.support import Valkey
+
+
+@pytest.fixture
+def valkey(tmp_path):
+    server = Valkey(tmp_path)
+    yield server
+    server.kill()
