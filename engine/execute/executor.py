@@ -152,9 +152,9 @@ class DeviceExecutor:
         step.staging.download(step.plan)
         step.details = self._reader.download(step.plan)
         step.publish_ready = stream.record()
-        self.device.expect(step.plan.tokens + len(step.plan.work) * (step.plan.draft_steps + 1))
+        self.device.expect(step.plan.tokens + sum(step.plan.lags) + len(step.plan.work) * (step.plan.draft_steps + 1))
         with self.tracer.queued("forward", "draft and stash"):
-            shared_read_done = self.draft_runner.run(step.plan.draft_steps)
+            shared_read_done = self.draft_runner.run(None if step.plan.drafter_rests else step.plan.draft_steps)
         self.barrier.arm(shared_read_done)
         step.done = shared_read_done or stream.record()
 

@@ -12,6 +12,7 @@ from engine.cache.pages import chain_start
 from engine.limits import Limits
 from engine.request import Finish, Request, RequestOutput
 from engine.schedule.constraint import Constraint
+from engine.schedule.draft_lag import DraftLag
 from engine.schedule.draft_length import DraftLength
 from engine.schedule.gathering import is_worth_waiting
 from engine.schedule.plan import Binding, Mapping, Masks, Outcome, Plan, Result, Work
@@ -53,6 +54,7 @@ class Scheduler:
         self.paused = False
         self._draft_length, self._shares_cores = draft_length, shares_cores
         self.reuses_pages, self._private_salts = reuse_pages, count()
+        self._draft_lag = DraftLag(limits.page_size) if limits.drafts else None
         self.free_rows = list(reversed(range(limits.rows)))
         self._outputs: list[RequestOutput] = []
 
@@ -122,6 +124,8 @@ class Scheduler:
                 plan.work.append(work)
                 tables.append(table)
                 tokens, outputs = tokens - work.length, outputs - work.outputs
+        if self._draft_lag:
+            self._draft_lag.add_to(plan, tables)
         return Planned(plan, tables)
 
     def masks(self, planned: Planned, drafts: list[list[int]], on_wait: Callable[[], object]) -> Masks:

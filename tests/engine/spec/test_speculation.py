@@ -85,14 +85,17 @@ def test_draft_kv_is_kept_up_while_the_length_is_zero(target, drafter, device):
             engine.scheduler._draft_length.choose = lambda rows: lengths[
                 engine.scheduler.counters["steps"] % len(lengths)
             ]
-            (reply,) = generate(engine, [(prompt, params)])
+            runner, steps = engine.executor.draft_runner, []
+            runner.run = partial(lambda run, each: steps.append(each) or run(each), runner.run)
+            reply, _ = generate(engine, [(prompt, params), (prompt[::-1][:5], replace(params, max_new_tokens=30))])
+            assert (steps.count(None) > len(steps) / 4) == (0 in lengths), "it rests when it has no drafts to make"
             tokens = prompt + reply.ids
             job = engine.scheduler.add(Request("again", tokens, len(tokens), SamplingParams(max_new_tokens=0)), True)
             engine.loop.step()
             assert job.table.sealed >= 4
             return bytes(engine.executor.read_pages(job.table.pages[: job.table.sealed]))
 
-    assert pages_after([3]) == pages_after([0]) == pages_after([0, 0, 1, 3, 2])
+    assert pages_after([3]) == pages_after([0]) == pages_after([0] * 7 + [1, 3, 2])
 
 
 def drafting_for_itself(model):
