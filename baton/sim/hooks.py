@@ -4,8 +4,10 @@ from collections import abc
 from collections.abc import Callable
 from typing import NamedTuple
 
+from baton.sim.clock import Clock
 from baton.sim.layout import Batch
 from disagg import wire
+from disagg.tiers.interface import Tier
 from engine.schedule.sequence import Sequence
 
 
@@ -23,6 +25,7 @@ class Hooks(NamedTuple):
     # Takes a sender, a receiver and a message, and gives a delay for each copy that arrives. The first holds up its
     # connection, and the others come out of order.
     tamper: Callable[[str, str, wire.Message | wire.Refused], abc.Sequence[float]] = lambda *message: (0.0,)
+    tiers: Callable[[Clock], list[Tier]] = lambda clock: []  # for each new rank
 
 
 NO_HOOKS = Hooks()

@@ -14,6 +14,7 @@ from baton.sim.models import HashingMatcher, Model
 from baton.sim.network import Network, Sockets
 from disagg import wire
 from disagg.clock import WatchClock
+from disagg.tiers.tiers import attach_tiers
 from disagg.transfer.links import open_links
 from disagg.workers.routers import Routers
 from disagg.workers.worker import Worker
@@ -43,7 +44,12 @@ class Rank:
             0, info, engine.identity, TOKENIZER, vocab_size, workers.limits.context_length, wire.Stats(), links.endpoint
         )
         download = partial(_Download, rng=rng)
-        self.worker: Worker = Worker(hello, engine, routers, links, group.progress, self._compile, download)
+        tiers = attach_tiers(
+            hooks.tiers(clock), engine.scheduler, engine, settings.worker_timeout, layout.nominal_bytes
+        )
+        self.worker: Worker = Worker(
+            hello, engine, routers, links, group.progress, self._compile, download, tiers=tiers
+        )
 
     def _compile(self, grammar: Grammar) -> Future[HashingMatcher]:
         future = Future[HashingMatcher]()

@@ -15,6 +15,9 @@ from msgspec import structs
 from disagg import wire
 from disagg.clock import WatchClock
 from disagg.sockets.transport import Sockets
+from disagg.tiers.interface import Tier
+from disagg.tiers.launch import open_tiers
+from disagg.tiers.tiers import attach_tiers
 from disagg.transfer.links import open_links
 from disagg.weights.download import Download, read_chunk
 from disagg.weights.store import WeightStore
@@ -66,6 +69,7 @@ def run_rank(settings: Settings, place: Place) -> None:
         keep_alive = routers.keep_alive if routers else lambda progress: None
         group = RankGroup(rendezvous, fleet.worker_timeout, keep_alive) if rendezvous else None
         try:
+            tiers = [] if follows else open_tiers(settings.cache, fleet.worker_timeout, cleanup)
             own_gpu = settings.replace(base_gpu_id=settings.compute.base_gpu_id + place.local_rank)
             engine = cleanup.enter_context(closing(assemble(own_gpu, progress, group=group, name=name)))
         except LaunchError as error:
@@ -82,7 +86,7 @@ def run_rank(settings: Settings, place: Place) -> None:
                 elif not parallel.pools_tokens:
                     info = structs.replace(info, pids=pids)
             assert routers
-            worker = _worker(settings, info, engine, routers, sockets, (group or engine).progress, cleanup)
+            worker = _worker(settings, info, engine, routers, sockets, tiers, (group or engine).progress, cleanup)
             if group and parallel.pools_tokens:
                 listener = sockets.listen(".wake")
                 endpoints = group.rendezvous.exchange("wake", listener.endpoint)
@@ -122,6 +126,7 @@ def _worker(
     engine: "Engine",
     routers: Routers,
     sockets: Sockets,
+    tiers: list[Tier],
     progress: Callable[[], int],
     cleanup: ExitStack,
 ) -> Worker:
@@ -149,8 +154,9 @@ def _worker(
         tensor_shapes=weights.shapes,
         drafter_tensors=weights.drafter_tensors,
     )
+    below = attach_tiers(tiers, engine.scheduler, engine.executor, settings.fleet.worker_timeout)
     worker = Worker(
-        registration, engine, routers, links, progress, compiler.matcher, download, partial(read_chunk, store)
+        registration, engine, routers, links, progress, compiler.matcher, download, partial(read_chunk, store), below
     )
     cleanup.callback(worker.reconciler.close)
     return worker

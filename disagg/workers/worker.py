@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
 from math import inf
@@ -12,6 +12,7 @@ from typing import Protocol
 from msgspec.structs import replace
 
 from disagg import wire
+from disagg.tiers.tiers import KvTiers
 from disagg.transfer.links import KvLinks
 from disagg.workers.admission import Admission, Compile
 from disagg.workers.reconciler import Download, Reconciler
@@ -61,6 +62,7 @@ class Worker:
     compile: Compile
     download: Callable[[str], Download]
     read_weights: Callable[[wire.ReadWeights], wire.WeightBytes | None] = lambda request: None
+    tiers: KvTiers = field(default_factory=KvTiers)
 
     def __post_init__(self) -> None:
         self._scheduler, self._tracer = self.engine.loop.scheduler, self.engine.loop.tracer
@@ -99,18 +101,19 @@ class Worker:
         self._report(self._clock(), between_steps=False)
 
     def _on_wait(self) -> None:
-        if self.links.has_news or self._clock() - self._exchanged >= _POLL_SECONDS:
+        if self.links.has_news or self.tiers.has_news or self._clock() - self._exchanged >= _POLL_SECONDS:
             self._exchange(between_steps=False)
 
     def _sleep(self, sleeper: Sleeper) -> None:
         """Ask for the transfers just planned, then serve the sockets until this rank or another has work to plan."""
         asleep_since = now = self._clock()
         self.links.advance(now, between_steps=True)
+        self.tiers.advance(now, between_steps=True)
         self._report(now, between_steps=True)
         while True:
             polls = self.admission.compiling or self.reconciler.is_preparing or self.reconciler.offer != self._offer
             with self._tracer.waiting("sleep"):
-                if sleeper.sleep(_POLL_SECONDS if polls else _SLEEP_SECONDS):
+                if sleeper.sleep(_POLL_SECONDS if polls or self.tiers.is_busy else _SLEEP_SECONDS):
                     return
             self._exchange(between_steps=True)
             has_work = (self._scheduler.seqs and not self._scheduler.paused) or self.reconciler.offer != self._offer
@@ -135,6 +138,7 @@ class Worker:
             self.admission.advance()
             self.links.receive(now)
             self.links.advance(now, between_steps)
+            self.tiers.advance(now, between_steps)
             self._report(now, between_steps)
             if now - self._kept_alive >= wire.HEARTBEAT_SECONDS:
                 self._kept_alive = now
@@ -195,7 +199,7 @@ class Worker:
     def _stats(self) -> wire.Stats:
         scheduler, executor = self._scheduler, self.engine.executor
         counters: dict[str, float] = {**scheduler.counters, **executor.counters, **self.links.counters}
-        counters |= self.engine.loop.counters
+        counters |= {**self.engine.loop.counters, **self.tiers.counters}
         counters["device_idle_seconds"] = executor.idle_seconds
         pages, *rolling = [(pool.in_use, pool.cached, pool.total) for pool in scheduler.cache.pools]
         return wire.Stats(len(scheduler.running), len(scheduler.waiting), *pages, counters, *chain(*rolling))

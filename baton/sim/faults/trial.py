@@ -10,6 +10,7 @@ from baton.sim.faults.messages import Messages, Noise
 from baton.sim.faults.processes import Processes
 from baton.sim.faults.rules import require
 from baton.sim.faults.stage import KINDS, PATIENCE, Stage
+from baton.sim.faults.tiers import Tiers
 from baton.sim.faults.trainers import Trainers
 from baton.sim.hooks import Hooks, StepReport
 from baton.sim.layout import Batch
@@ -18,14 +19,30 @@ from disagg.routing.control import PauseMode
 from engine.schedule.sequence import Sequence
 
 _ACTIONS = 14
-_CACHE_EVENTS = ("cached_tokens", "rebootstraps", "failovers", "kv_transfer_bytes", "kv_lent_bytes")
+_CACHE_EVENTS = (
+    "cached_tokens",
+    "rebootstraps",
+    "failovers",
+    "kv_transfer_bytes",
+    "kv_lent_bytes",
+    "kv_host_restored_tokens",
+    "kv_store_restored_tokens",
+)
 
 
 class Trial:
     """Each seed draws on a few kinds of fault, since many at once would leave no work in flight for them to hit."""
 
     def __init__(self, seed: int, log: Callable[[str], object] | None = None) -> None:
-        hooks = Hooks(self._on_step, self._on_admit, self._on_last_vote, self._shares_cores, self._tamper)
+        self._tiers = Tiers(seed)
+        hooks = Hooks(
+            self._on_step,
+            self._on_admit,
+            self._on_last_vote,
+            self._shares_cores,
+            self._tamper,
+            tiers=self._tiers.of_rank,
+        )
         self._stage = stage = Stage(seed, log, hooks)
         self.cluster, self.seen, self._clock = stage.cluster, stage.seen, stage.cluster.clock
         self.clients, self.calls = Clients(stage, has_priorities=seed % 4 == 3), Calls(stage)
@@ -42,6 +59,7 @@ class Trial:
             for _ in range(_ACTIONS):
                 if self.cluster.router.is_up:
                     rng.choice(faults if self.clients.replies and rng.random() < 0.4 else traffic)()
+                self._tiers.strike(self._stage)
                 self.let_run(rng.choice((0.0, 0.2, 1, 5)) * rng.random())
             self.heal()
         return self.seen
@@ -81,6 +99,7 @@ class Trial:
         self.calls.resume()
         self._wait(self._is_at_rest)
         self._stage.rules.at_rest()
+        self._tiers.at_rest(self._stage)
         may_move = self._stage.blows or self._stage.poisonings
         require(may_move or not self.cluster.fleet.counters["failovers"], "a healthy worker was given up")
         self.seen.update({name: 1 for name, value in self.cluster.counters().items() if value})

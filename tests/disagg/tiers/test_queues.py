@@ -122,3 +122,17 @@ def test_a_prompts_samples_share_one_lookup_and_one_restore(store):
     site.reader.is_frozen = False
     site.turn()
     assert len(site.scheduler.take_outputs()) == 3 and site.tiers.counters["kv_store_restored_tokens"] == 2 * PAGES
+
+
+def test_no_page_is_written_while_the_step_that_may_have_used_it_is_in_flight(store):
+    Site(store).serve(PROMPT[:5])
+    site = Site(store)
+    site.add(PROMPT[:5])
+    site.turn(1)
+    site.tiers.advance(0.0, between_steps=True)
+    site.engine.loop.step()
+    for between_steps in (False, False, True):
+        assert site.scheduler.cache.restores
+        site.tiers.advance(0.0, between_steps)
+        site.reader.run()
+    assert site.tiers.counters["kv_store_restored_tokens"] == 4
