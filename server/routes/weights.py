@@ -184,7 +184,7 @@ async def post_process_weights(request: Request) -> dict[str, Any]:
 
 
 async def _refuse(request: Request) -> dict[str, Any]:
-    path = request.scope["route"].path
+    path = request.scope["path"]
     raise UpdateFailed(f"{path} is not supported: {_LACKING[path]}")
 
 
