@@ -22,7 +22,7 @@ _PAUSE_SECONDS = 0.05
 _FORM = "etcd://[USER@]HOST:PORT[,HOST:PORT][/PREFIX], or etcds:// for TLS"
 _OPTIONS = ("cacert", "cert", "key", "password_file", "lease")
 _REFUSALS = {3, 5, 7, 8, 9, 11, 16}  # gRPC's codes for a request that no member would take
-_NEWS = re.compile(rb'"(events|compact_revision)"')  # in a watch's stream; the second is of events that are gone
+_NEWS = re.compile(rb'"events":\s*\[\s*\{|"compact_revision":\s*"[1-9]')  # a watch has events, or has missed some
 _STALE_TOKEN = ("invalid auth token", "revision of auth store is old")
 
 Json = dict[str, Any]

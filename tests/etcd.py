@@ -106,6 +106,10 @@ class EtcdCluster:
         (pair,) = self.post("kv/range", {"key": b64encode(key.encode()).decode()})["kvs"]
         return b64decode(pair["value"])
 
+    def keys(self, folder):
+        span = {"key": b64encode(folder.encode()).decode(), "range_end": b64encode(f"{folder[:-1]}0".encode()).decode()}
+        return [b64decode(pair["key"]).decode() for pair in self.post("kv/range", span).get("kvs", ())]
+
     def post(self, path, body, member=0):
         return self._http.post(f"{self._clients[member]}/v3/{path}", json=body, timeout=30).raise_for_status().json()
 

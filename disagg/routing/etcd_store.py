@@ -9,6 +9,7 @@ import logging
 import secrets
 from collections.abc import Callable, Coroutine, Sequence
 from contextlib import suppress
+from itertools import count
 from typing import Any
 
 import msgspec
@@ -170,13 +171,15 @@ class EtcdStore:
         loop, client = asyncio.get_running_loop(), self._etcd
         deadline = loop.time() + _LAUNCH_SECONDS
         async with client:
-            while True:
+            for attempt in count():
                 try:
                     self._take(await client.transact([], [client.reading(_ALL)]))
                     break
                 except EtcdError as error:
                     if loop.time() > deadline or error.is_refusal:
                         raise LaunchError(f"cannot read the fleet's state from --state-store: {error}") from None
+                    if not attempt:
+                        log.warning("%s; trying for %g s", error, _LAUNCH_SECONDS)
                 await asyncio.sleep(0.2)
         if self._starts_afresh:
             self.desired = Desired()

@@ -2,6 +2,7 @@
 
 import shutil
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -24,7 +25,7 @@ def etcd():
 
 @pytest.fixture(scope="module")
 def shared(etcd, old):
-    with Routers(old.folder, f"{etcd.url}?lease=5", 2, "--bucket-timeout", 1) as fleet:
+    with Routers(old.folder, f"{etcd.url}?lease=5", 2, "--bucket-timeout", 300) as fleet:
         fleet.start_worker(*POOL, *ALL_REMOTE), fleet.start_worker(*POOL, *ALL_REMOTE)
         fleet.wait_for("ready", "ready")
         yield fleet
@@ -83,6 +84,10 @@ def test_a_trainers_update_stays_with_one_router_and_is_never_half_applied(site,
     (first, second), (start, middle, rest) = site.routers, split(new.names, 3)
     with Remote(first.url) as trainer:
         trainer.join()
+        refused(second.post("/update_weights_from_distributed", announcement(new.folder, start)), "not in group", "0")
+        refused(list(trainer.send(new.folder, middle)), "went to a router that could not take it", "0")
+        refused(first.post("/end_weight_update"), "discarded", "0")
+
         ok(second, "/pause_generation")
         assert trainer.send(new.folder, start)[0] == 200
         for path in ("/continue_generation", "/end_weight_update", "/begin_weight_update"):
@@ -138,11 +143,25 @@ def test_a_router_that_froze_with_the_lock_changes_nothing_when_it_wakes(site, e
     assert_serves(first, new, "1"), assert_serves(second, new, "1")
 
 
+def test_a_pause_whose_router_has_gone_ends_after_the_trainers_silence_and_no_sooner(etcd, old):
+    with Routers(old.folder, f"{etcd.url}/patience", 2, "--trainer-timeout", 1) as fleet:
+        first, second = fleet.routers
+        time.sleep(1)  # the second router has heard no trainer for that long already
+        began = time.monotonic()
+        ok(first, "/pause_generation")
+        first.stop()
+        second.wait_until(lambda: b'"paused"' not in etcd.get("/patience/control/state"))
+        assert time.monotonic() - began > 1
+
+
 def test_everything_outlives_a_restart_of_all_and_the_router_that_staged_the_weights(site, etcd, old, new):
     first, second = site.routers
     load(first, new.folder, "1"), ok(first, "/pause_generation")
     ok(second, "/drain_worker", {"id": (drained := first.workers()[0]["id"])})
-    site.kill_router(0), site.kill_router(1), etcd.kill()
+    with Remote(first.url) as trainer:
+        trainer.join()
+        assert trainer.send(old.folder, old.names[:2])[0] == 200
+        site.kill_router(0), site.kill_router(1), etcd.kill()
     shutil.rmtree(Path(site.folder, "weights0"))
     etcd.start(), etcd.wait()
     second = site.start_router(1)
@@ -153,7 +172,8 @@ def test_everything_outlives_a_restart_of_all_and_the_router_that_staged_the_wei
         worker.stop()
     worker, first = site.start_worker(*POOL), site.start_router(0)
     site.wait_for("ready")
-    ok(first, "/continue_generation")
+    first.wait_until(lambda: len(etcd.keys("/baton/control/routers/")) == 2)
+    refused(first.post("/continue_generation"), "its router was lost, or gave it up; generation continues", "1")
     assert_serves(first, new, "1"), assert_serves(second, new, "1")
 
     first.stop(), second.stop()
