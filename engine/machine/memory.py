@@ -1,5 +1,6 @@
 """How much memory this machine or container really has free."""
 
+import ctypes
 from pathlib import Path
 
 import psutil
@@ -30,3 +31,8 @@ def available_memory(root: Path = Path("/"), shared: int = 0) -> int:
         )
         free.append(min(limits) - int(usage) + inactive + active + min(shared, charged))
     return max(0, min(free))
+
+
+def return_freed_memory() -> None:
+    """glibc keeps freed blocks of up to 32 MB that lie below any in use."""
+    ctypes.CDLL(None).malloc_trim(0)

@@ -19,6 +19,7 @@ _EXPONENTS = torch.uint8, torch.float8_e8m0fnu  # powers of two, offset by 127
 _REALS = torch.bfloat16, *_WIDE
 _INDICES = torch.int32, torch.int64
 _AWQ_OUTPUTS = 0, 2, 4, 6, 1, 3, 5, 7  # of a word's nibbles
+_AWQ_WORDS = 32  # of each row at a time, since unpacking takes many times their memory
 
 
 class Header(NamedTuple):
@@ -141,7 +142,7 @@ class Layout:
     def _codes(self, stored: Tensor) -> Tensor:
         """As bytes, with a row for each output."""
         if self.scheme.method == "awq":
-            return paired(_from_awq(stored)[:, : self.shape[-1]])[: self.shape[-2]]
+            return torch.cat([paired(_from_awq(each)) for each in stored.split(_AWQ_WORDS, dim=1)])[: self.shape[-2]]
         if stored.dtype == torch.int8:
             codes = self._unsigned(CODES, stored)
             return paired(torch.nn.functional.pad(codes, (0, codes.shape[1] % 2))) if self.format.bits == 4 else codes

@@ -15,6 +15,7 @@ from engine.device.quantized import Quantized, Source, floats, joined
 from engine.errors import LaunchError
 from engine.formats import Format, rounded_format
 from engine.identity import digest_of
+from engine.machine.memory import return_freed_memory
 from engine.parts.naming import EMBEDDING, HEAD
 from engine.parts.part import Weight, weight
 from engine.parts.spec import ModelSpec
@@ -125,11 +126,14 @@ class Loader:
             for piece in (pieces := self._pieces(each)):
                 self.loaded[piece] = None
                 self._load(piece)
+                if piece.is_matrix and not piece.expert and self._stored_format(piece):  # decoding it leaves holes
+                    return_freed_memory()
             if len(pieces) > 1:
                 packed = tuple(self.matrices[piece] for piece in pieces)
                 outputs = sum(piece.outputs for piece in packed)
                 self.matrices[each] = Matrix(packed[0].data, outputs, packed[0].inputs, pieces=packed)
         self._tensors.release()
+        return_freed_memory()
 
     def matrix(self, name: str, outputs: int, inputs: int) -> Matrix:
         self.load([each := weight(name, outputs, inputs)])
