@@ -25,6 +25,9 @@ COMMANDS = {
     "health": Command(
         "Exit with 0 if a router or a worker is healthy, and otherwise say why not.", "--url http://127.0.0.1:30000"
     ),
+    "status": Command(
+        "Show a fleet's routers and workers, with their releases, state and load.", "--url http://127.0.0.1:30000"
+    ),
     "bench": Command(
         "Measure any OpenAI-compatible server under a load.",
         "--base-url http://127.0.0.1:30000 --requests 16 --concurrency 8 --input-tokens 64-256",

@@ -97,7 +97,7 @@ async def loads(request: Request) -> Response:
 
 @routes.get("/server_info")
 async def server_info(request: Request) -> Response:
-    """Gives the release, the settings and each rank's state."""
+    """Gives the release, the settings, and the state of each router and rank."""
     return Json(_server_info(service_of(request)))
 
 
@@ -118,6 +118,9 @@ def _server_info(service: Service) -> dict[str, Any]:
         "disaggregation_mode": "null",  # to a client, the fleet is one engine
         "weight_version": service.fleet.weight_version,
         "version": _VERSION,
+        "paused": service.fleet.paused,
+        "store_is_reachable": service.router.store.is_reachable,
+        "routers": service.router.store.routers(),
         "workers": service.fleet.membership.statuses(),
     }
 
