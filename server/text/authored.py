@@ -41,6 +41,11 @@ def joined(parts: Iterable[str]) -> str:
     return _marked("".join(parts), b"".join(map(mask_of, parts)))
 
 
+def added(left: str, right: str) -> str:
+    """`joined` for two, which is most of a template's work."""
+    return _marked(left + right, mask_of(left) + mask_of(right))
+
+
 def _marked(text: str, mask: bytes) -> str:
     marked = Authored(text)
     marked.mask = mask

@@ -10,7 +10,7 @@ from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
-from server.text.authored import Authored, Spellings, joined, own
+from server.text.authored import Authored, Spellings, added, joined, own
 from server.text.tracing import traced
 
 # Some templates reread the conversation for each message. A count, unlike a deadline, refuses alike on every router.
@@ -37,7 +37,9 @@ class Sandbox(ImmutableSandboxedEnvironment):
         self.filters["~"] = lambda parts: joined(own(str(each)) if type(each) is int else str(each) for each in parts)
 
     def load(self, source: str) -> Template:
-        return self.from_string(_MarkLiterals(self).visit(self.parse(source)).set_environment(self))
+        template = self.from_string(_MarkLiterals(self).visit(self.parse(source)).set_environment(self))
+        template.globals = dict(template.globals)  # each render copies them, and a ChainMap is slow to copy
+        return template
 
     def render(self, template: Template, variables: dict[str, Any]) -> str:
         self._render.lookups = 0
@@ -58,7 +60,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         if operator == "+" and type(left) in (str, Authored) and type(right) in (str, Authored):
-            return joined((left, right))
+            return added(left, right)
         if isinstance(left, str) or isinstance(right, str):
             return traced(self._tokens, self.binop_table[operator], [left, right], {})
         return self.binop_table[operator](left, right)
