@@ -25,7 +25,9 @@ def main() -> None:
     parser.add_argument("--loads", nargs="+", choices=LOADS, default=list(LOADS))
     parser.add_argument("--requests", type=int, default=2048, help="for each router")
     options, flags = parser.parse_known_args()
-    print("| Load | Routers | Requests a second | Against the first | Prompt tokens reused | Busiest router | TTFT p50, ms |")
+    print(
+        "| Load | Routers | Requests a second | Against the first | Prompt tokens reused | Busiest router | TTFT p50, ms |"
+    )
     print("|---|--:|--:|--:|--:|--:|--:|")
     for name in options.loads:
         first = 0.0

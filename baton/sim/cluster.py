@@ -11,6 +11,7 @@ from baton.sim.models import BlankModel, CheckedModel, Model
 from baton.sim.network import Network, router_address
 from baton.sim.rank import Rank
 from baton.sim.router import MemoryStore, SimulatedRouter
+from baton.sim.state_store import SharedStore
 from disagg import wire
 from disagg.routing.fleet import Fleet
 from engine.errors import LaunchError
@@ -30,6 +31,7 @@ class Cluster:
         self._page_scale = sum(layout.nominal_bytes) / (model.page_bytes + model.rolling_page_bytes)
         self.network = Network(self.clock, self._page_scale, hooks)
         self.store = MemoryStore()
+        self.shared = SharedStore(self.clock, layout.lease_seconds) if layout.routers > 1 else None
         self.network.routers = [router_address(index) for index in range(layout.routers)]
         self._launches = count()
         self.routers = [self._start_router(address) for address in self.network.routers]
@@ -82,13 +84,10 @@ class Cluster:
             rank.host.process.kill()
             del self.ranks[rank.name], self.network.nodes[rank.name]
 
-    def restart_router(self, index: int, downtime: float) -> None:
-        self.routers[index].kill()
-
-        def start() -> None:
-            self.routers[index] = self._start_router(self.routers[index].address)
-
-        self.clock.after(downtime, start)
+    def replace_router(self, dead: SimulatedRouter) -> SimulatedRouter:
+        """With a new process at its address."""
+        router = self.routers[self.routers.index(dead)] = self._start_router(dead.address)
+        return router
 
     def close(self) -> None:
         """A process that is left waiting would never be freed."""
@@ -96,7 +95,7 @@ class Cluster:
             rank.host.process.kill()
 
     def _start_router(self, address: str) -> SimulatedRouter:
-        return SimulatedRouter(self.network, self.layout, address, self.store, str(next(self._launches)))
+        return SimulatedRouter(self.network, self.layout, address, str(next(self._launches)), self.shared or self.store)
 
     def _model(self, workers: Workers) -> Model:
         if self._checked:

@@ -102,6 +102,7 @@ class Layout:
     seed: int = 0
     rolling_page_bytes: int = 0
     routers: int = 1
+    lease_seconds: float = 10.0  # in the store that several share
 
     @property
     def nominal_bytes(self) -> tuple[int, int]:

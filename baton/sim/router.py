@@ -8,9 +8,10 @@ from baton.sim.clock import Action, Resource
 from baton.sim.layout import Layout, Link
 from baton.sim.network import Message, Network
 from baton.sim.rank import TOKENIZER
+from baton.sim.state_store import SharedStore, StoreClient
 from disagg import wire
 from disagg.clock import WatchClock
-from disagg.routing.desired import Desired, StateStore, Unshared
+from disagg.routing.desired import Desired, Unshared
 from disagg.routing.fleet import Fleet, Overloaded, Unavailable
 from disagg.routing.membership import Membership
 from disagg.routing.record import OnChange, Submission
@@ -21,7 +22,7 @@ _PROMPT_TOKENS_PER_PAGE_NAME = 4  # that cost a router as much to take in
 
 @dataclass
 class MemoryStore(Unshared):
-    """For a router whose restarts are simulated."""
+    """For a router that is alone."""
 
     desired: Desired = field(default_factory=Desired)
     is_fresh: bool = False
@@ -36,7 +37,9 @@ class MemoryStore(Unshared):
 class SimulatedRouter:
     """One process. Whatever is sent to it while it is frozen, or not yet started, waits in the network's backlog."""
 
-    def __init__(self, network: Network, layout: Layout, address: str, store: StateStore, name: str) -> None:
+    def __init__(
+        self, network: Network, layout: Layout, address: str, name: str, store: MemoryStore | SharedStore
+    ) -> None:
         self.thread = Resource(clock := network.clock)
         self.address, self.is_up, self.is_frozen = address, True, False
         self._clock, self._network, self._costs = clock, network, layout.router
@@ -47,7 +50,12 @@ class SimulatedRouter:
         self._put_off: list[Action] = []  # while it is frozen
         settings = layout.settings
         membership = Membership(TOKENIZER, settings.model.context_length, settings.fleet.worker_timeout)
-        self.fleet = Fleet(settings.admission, membership, self._send, store, self._stamp, name=name)
+        self.client: StoreClient | None = None
+        if isinstance(store, SharedStore):
+            self.client = StoreClient(store, address, name, self.do, lambda: self.fleet.wake())
+        state = self.client or store
+        assert not isinstance(state, SharedStore)
+        self.fleet: Fleet = Fleet(settings.admission, membership, self._send, state, self._stamp, name=name)
         network.join(address, Link(), self.deliver)
         self.thaw()
         self._tick()

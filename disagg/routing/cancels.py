@@ -24,7 +24,7 @@ class Cancels:
     def send(self, scope: wire.CancelScope, id: str, on_done: OnDone) -> None:
         """It is done once a rank has passed it on, or none is left to."""
         reach = {rank: rank.others.routers for rank in self._membership.members.values() if rank.others}
-        carriers = nlargest(_CARRIERS, filter(reach.get, reach), key=reach.__getitem__)
+        carriers = nlargest(_CARRIERS, reach, key=reach.__getitem__)
         if not carriers:
             on_done()
             return

@@ -60,7 +60,7 @@ class Session:
 
     def _send(self, report: wire.Report, now: float) -> None:
         self._said, self._said_at = report, now
-        if self.number and not self.is_resting:
+        if not (self.is_over or self.is_resting):
             report.number = self.reports = self.reports + 1
             self.dialer.send(report)
 

@@ -1,16 +1,20 @@
-"""An operator's and a trainer's control calls."""
+"""An operator's and a trainer's control calls, each through any router that runs."""
 
+from collections.abc import Callable
 from functools import partial
 from itertools import count
 
 from baton.sim.faults.stage import TIMEOUT, Stage
-from disagg.routing.control import Call, PauseMode
+from baton.sim.router import SimulatedRouter
+from disagg.routing.control import Call, Control, PauseMode
 from disagg.routing.desired import Steps
-from disagg.weights.errors import UpdateFailed
+from disagg.weights.errors import OutcomeUnknown, StoreUnavailable, UpdateFailed
 from disagg.weights.steps import Silence
+from engine.settings import Role
 
 BUCKET_TIMEOUT = 0.2 * TIMEOUT
 _TRAINER_TIMEOUT = 2 * TIMEOUT
+_ROLES: tuple[Role, ...] = "null", "decode", "prefill"
 
 
 class Calls:
@@ -18,56 +22,109 @@ class Calls:
         self._stage, self._cluster, self._clock, self._rng = stage, stage.cluster, stage.cluster.clock, stage.rng
         self._numbers = count(1)
         self._silences: dict[object, Silence] = {}
+        self._drained: set[str] = set()
 
-    @property
-    def silence(self) -> Silence:
-        """The present router's."""
-        return self._silences.setdefault(
-            self._cluster.router, Silence(BUCKET_TIMEOUT, _TRAINER_TIMEOUT, self._clock.now)
-        )
+    def silence_at(self, router: SimulatedRouter) -> Silence:
+        return self._silences.setdefault(router, Silence(BUCKET_TIMEOUT, _TRAINER_TIMEOUT, self._clock.now))
 
-    def hold(self, mode: PauseMode) -> None:
-        self._call(f"pause: {mode}", self._cluster.fleet.control.pause(mode), aborts=mode == "abort")
+    def hold(self, mode: PauseMode, router: SimulatedRouter | None = None) -> None:
+        check = partial(self._stage.rules.after_pause, mode)
+        self._call(f"pause: {mode}", lambda control: control.pause(mode), mode == "abort", router, check)
 
     def pause(self, mode: PauseMode) -> None:
         self.hold(mode)
         self._stage.later(self._rng.choice((0.0, 0.05, 1.5 * TIMEOUT)), self.resume)
 
-    def resume(self) -> None:
-        if self._cluster.router.is_up:
-            self._call("resume", self._cluster.fleet.control.resume())
+    def resume(self, router: SimulatedRouter | None = None) -> None:
+        self._call("resume", lambda control: control.resume(), router=router)
 
     def flush(self) -> None:
-        self._call("flush", self._cluster.fleet.control.flush())
+        self._call("flush", lambda control: control.flush())
 
-    def update(self) -> None:
+    def update(self, router: SimulatedRouter | None = None) -> None:
         file, aborts = str(self._rng.choice((1, 1, 1, -1)) * next(self._numbers)), self._rng.random() < 0.1
-        self._call("update", self._cluster.fleet.control.update(file, file, aborts), aborts)
+        self._call("update", lambda control: control.update(file, file, aborts), aborts, router)
+
+    def race(self) -> None:
+        """Every router is given other weights at the same moment."""
+        running = [router for router in self._cluster.routers if router.is_running]
+        self._stage.note("updates race", "racing updates" if len(running) > 1 else None)
+        for router in running:
+            self.update(router)
 
     def train(self, mode: PauseMode) -> None:
         """The usual sequence, which chance seldom puts together."""
-        self.hold(mode)
-        self.update()
-        self.resume()
+        if router := self._stage.router():  # which keeps its calls in order
+            self.hold(mode, router)
+            self.update(router)
+            self.resume(router)
 
-    def fill_disk(self) -> None:
-        """The router can save no state for a while."""
-        store = self._cluster.store
-        store.fault = OSError("disk full")
-        self._stage.later(self._stage.duration(), lambda: setattr(store, "fault", None))
+    def drain(self, worker: str, then: Callable[[], object]) -> None:
+        """Each worker only once, so that no drain can overtake an undrain."""
 
-    def _call(self, name: str, steps: Steps, aborts: bool = False) -> None:
+        def on_success(followers: list[SimulatedRouter]) -> None:
+            self._stage.rules.after_drain(worker, followers)
+            then()
+
+        if worker not in self._drained:
+            self._drained.add(worker)
+            self._call("drain", lambda control: control.drain(worker), then=on_success)
+
+    def undrain(self, worker: str) -> None:
+        self._stage.rules.drained.discard(worker)
+        self._call("undrain", lambda control: control.undrain(worker))
+
+    def change_role(self) -> None:
+        if rank := self._stage.victim():
+            self.set_role(rank.info.worker, self._rng.choice([each for each in _ROLES if each != rank.info.role]))
+            self._stage.later(self._stage.duration(), partial(self.set_role, rank.info.worker, rank.info.role))
+
+    def set_role(self, worker: str, role: Role) -> None:
+        self._call("role", lambda control: control.set_role(worker, role))
+
+    def undo(self) -> bool:
+        """Take back one thing that keeps the fleet from serving as it was launched. False if there is none."""
+        ranks = sorted(self._cluster.ranks.values(), key=lambda rank: rank.info.role == "prefill")
+        for state in [router.fleet.control.state for router in self._cluster.routers]:
+            if state.paused:
+                self.resume()
+                return True
+            for info in [rank.info for rank in ranks]:
+                if info.worker in state.drained:
+                    self.undrain(info.worker)
+                    return True
+            for info in [rank.info for rank in ranks]:
+                if state.roles.get(info.worker, info.role) != info.role:
+                    self.set_role(info.worker, info.role)
+                    return True
+        return False
+
+    def _call(
+        self,
+        name: str,
+        steps_of: Callable[[Control], Steps],
+        aborts: bool = False,
+        router: SimulatedRouter | None = None,
+        then: Callable[[list[SimulatedRouter]], object] = lambda followers: None,
+    ) -> None:
+        """If it succeeds, `then` is given the routers that must have followed it."""
+        if not (caller := router or self._stage.router()):
+            return
+        steps, began, silence = steps_of(caller.fleet.control), self._clock.now, self.silence_at(caller)
+
         def on_done(error: UpdateFailed | None) -> None:
-            # A request that this ends while it is being submitted hears of it a moment later.
-            self._clock.after(0.0, partial(self._stage.aborting_calls.discard, steps))
-            refusal = "unsaved call" if str(error) == "disk full" else "refused update"
-            self._stage.note(f"{name} returns {error or ''}", refusal if error else name)
-            self.silence.call_ends(self._clock.now)
+            self._stage.note(f"{name} returns {error or ''}", _kind_of(error, name) if error else name)
+            silence.call_ends(self._clock.now)
             if not error:
-                self._stage.rules.after_call()
+                then(self._stage.rules.after_call(caller, began))
 
-        self._stage.note(f"{name} is called")
-        self.silence.call_begins()
-        if aborts:
-            self._stage.aborting_calls.add(steps)
-        self._cluster.fleet.call(Call(steps, on_done))
+        self._stage.note(f"{name} is called through {caller.address}")
+        silence.call_begins()
+        self._stage.has_aborted |= aborts
+        caller.fleet.call(Call(steps, on_done))
+
+
+def _kind_of(error: UpdateFailed, name: str) -> str:
+    if isinstance(error, StoreUnavailable):
+        return "call of unknown outcome" if isinstance(error, OutcomeUnknown) else "call without the store"
+    return "unsaved call" if str(error) == "disk full" else f"refused {name}"

@@ -15,18 +15,19 @@ class Messages:
     def __init__(self, stage: Stage) -> None:
         self._stage, self._cluster, self._rng = stage, stage.cluster, stage.rng
         self._cuts: Counter[tuple[str, str]] = Counter()
-        self._noises: list[tuple[Noise, bool]] = []  # and whether it spares the router's connections
+        self._noises: list[tuple[Noise, bool]] = []  # and whether it spares the routers' connections
 
     def partition(self) -> None:
         """Neither end is told that messages were lost."""
         if rank := self._stage.victim():
-            other = self._rng.choice(
-                [self._cluster.router.address, *(name for name in self._cluster.ranks if name != rank.name)][:3]
-            )
-            ways = self._rng.sample([(rank.name, other), (other, rank.name)], self._rng.randint(1, 2))
-            self._stage.note(f"nothing passes {ways}")
-            self._cuts.update(ways)
-            self._stage.later(self._stage.duration(), partial(self._cuts.subtract, ways))
+            router = self._rng.choice(self._cluster.routers).address
+            other = self._rng.choice([router, *(name for name in self._cluster.ranks if name != rank.name)][:3])
+            self.cut(self._rng.sample([(rank.name, other), (other, rank.name)], self._rng.randint(1, 2)))
+
+    def cut(self, ways: list[tuple[str, str]]) -> None:
+        self._stage.note(f"nothing passes {ways}")
+        self._cuts.update(ways)
+        self._stage.later(self._stage.duration(), partial(self._cuts.subtract, ways))
 
     def noise(self, kind: Noise) -> None:
         self._noises.append(noise := (kind, self._rng.random() < 0.4))
@@ -52,7 +53,8 @@ class Messages:
 
 def _described(message: Message) -> str:
     if isinstance(message, wire.Report):
-        return f"Report(session={message.session}, number={message.number}, {message.applied}, {message.outputs})"
+        news = message.applied, message.outputs, message.others
+        return f"Report(session={message.session}, number={message.number}, {', '.join(map(str, news))})"
     if isinstance(message, wire.Register):
         return f"Register(session={message.session}, {message.applied})"
     return repr(message)

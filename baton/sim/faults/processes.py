@@ -1,20 +1,17 @@
-"""Workers that die, freeze, slow down or are drained, and a router that restarts."""
+"""Workers that die, freeze, slow down or are drained."""
 
 from functools import partial
 
-from baton.sim.faults.clients import Clients
+from baton.sim.faults.calls import Calls
 from baton.sim.faults.stage import PATIENCE, POISON, TIMEOUT, Stage
 from baton.sim.rank import Rank
-from disagg.routing.control import Call
-from disagg.routing.desired import Desired
-from disagg.weights.errors import UpdateFailed
 from engine.schedule.sequence import Sequence
 
 
 class Processes:
-    def __init__(self, stage: Stage, clients: Clients) -> None:
+    def __init__(self, stage: Stage, calls: Calls) -> None:
         self._stage, self._cluster, self._clock, self._rng = stage, stage.cluster, stage.cluster.clock, stage.rng
-        self._clients = clients
+        self._calls = calls
 
     def on_admit(self, rank: Rank, seq: Sequence) -> None:
         if seq.request.cache_salt == POISON:
@@ -26,15 +23,16 @@ class Processes:
         if rank := self._stage.victim():
             self._replace(rank.info.worker, "killed")
 
-    def drain(self) -> None:
-        def on_done(worker: str, error: UpdateFailed | None) -> None:
-            if not error:
-                self._stage.rules.drained.add(worker)
-                self._stage.later(self._rng.choice((0.0, 0.2, TIMEOUT)), partial(self._replace, worker, "drained"))
+    def kill_all(self) -> None:
+        for worker in sorted({rank.info.worker for rank in self._cluster.ranks.values()}):
+            self._replace(worker, "killed")
 
-        fleet = self._cluster.fleet
-        if (rank := self._stage.victim()) and fleet.membership.ranks_of(worker := rank.info.worker):
-            fleet.call(Call(fleet.control.drain(worker), partial(on_done, worker)))
+    def drain(self) -> None:
+        """Afterwards it is replaced, or undrained."""
+        if rank := self._stage.victim():
+            worker, delay = rank.info.worker, self._rng.choice((0.0, 0.2, TIMEOUT))
+            replace, undrain = partial(self._replace, worker, "drained"), partial(self._calls.undrain, worker)
+            self._calls.drain(worker, partial(self._stage.later, delay, self._rng.choice((replace, undrain))))
 
     def freeze(self) -> None:
         if (victim := self._stage.victim()) and not victim.host.process.is_frozen:
@@ -56,30 +54,6 @@ class Processes:
                 self._stage.blows += 1
                 group.wedged_until = group.free_at
             self._stage.later(group.free_at - self._clock.now, lambda: None)
-
-    def restart_router(self) -> None:
-        self._stage.note("the router restarts", "router restart")
-        self._stage.blows, downtime = self._stage.blows + 1, self._rng.choice((0.0, 0.3))
-        self._stage.aborting_calls.clear()
-        self._stage.rules.before_restart()
-        self._cluster.restart_router(0, downtime)
-        self._clients.resend_after(downtime)
-        self._stage.later(downtime, self._stage.rules.after_restart)
-
-    def restart_everything(self) -> None:
-        if not self._cluster.router.is_up:
-            return
-        if self._cluster.fleet.control.state.weights.file:
-            self._stage.seen["update outlived every process"] += 1
-        self.restart_router()
-        for worker in sorted({rank.info.worker for rank in self._cluster.ranks.values()}):
-            self._replace(worker, "killed")
-
-    def move_router(self) -> None:
-        """To a host without its state, so that only the workers know of an update."""
-        self.restart_router()
-        self._cluster.store.desired = Desired()
-        self._stage.rules.forget_state()
 
     def _replace(self, worker: str, why: str) -> None:
         if ranks := self._cluster.ranks_of(worker):

@@ -9,7 +9,9 @@ from baton.sim.hooks import StepReport
 from baton.sim.models import CheckedModel, Violation, hash_on, hashes_of, token_after
 from baton.sim.network import Message
 from baton.sim.rank import Rank
+from baton.sim.router import SimulatedRouter
 from disagg import wire
+from disagg.routing.control import PauseMode
 from disagg.routing.record import Record
 from disagg.transfer import messages
 from engine.request import SamplingParams, Token
@@ -40,21 +42,22 @@ class Reply:
     def __post_init__(self) -> None:
         self._hashes = hashes_of(self.prompt)
 
-    def take(self, record: Record, version: str) -> None:
-        """`version` is the fleet's."""
+    def take(self, record: Record) -> None:
+        """Each token must be what the weights in its label give."""
         require(not self.has_ended, f"request {self.id} changed after its end")
-        weights, fresh = weights_number(version), record.position - len(self._hashes)
+        fresh = record.position - len(self._hashes)
         require(fresh >= 0, f"request {self.id} lost tokens")
         for token in record.tokens[len(record.tokens) - fresh :]:
             require(not self._due_end(), f"request {self.id} went on past its end")
-            right = token_after(self._hashes[-1], self.params.seed, weights)
-            require(token == right and record.versions[-1][0] == version, f"request {self.id} got a wrong token")
+            right = token_after(self._hashes[-1], self.params.seed, weights_number(record.versions[-1][0]))
+            require(token == right, f"request {self.id} got a wrong token")
             self.tokens.append(token.id)
             self._hashes.append(hash_on(self._hashes[-1], token.id))
         reason = record.finish.reason if record.finish else None
         if not self.is_scored and (self.tokens or reason in ("stop", "length")):
             self.is_scored = True
-            require(record.scores == self._scores(weights), f"request {self.id} got wrong prompt logprobs")
+            scores = self._scores(weights_number(record.scored_by or wire.Weights().version))
+            require(record.scores == scores, f"request {self.id} got wrong prompt logprobs")
         if reason in ("stop", "length") or (self.tokens and not reason):
             require(reason == self._due_end(), f"request {self.id} ended with {reason}, not {self._due_end()}")
         self.has_ended = bool(reason)
@@ -77,7 +80,9 @@ class Rules:
         self._last_running: dict[str, tuple[str, list[tuple[BlockTable, int]]]] = {}
         self._credit: dict[tuple[str, str, int], int] = {}
         self.drained: set[str] = set()  # workers whose drain was acknowledged
-        self._left: wire.State | None = None  # by the last router
+        self.came_in_a_pause: dict[str, bool] = {}  # of each weight version
+        self._stills: dict[SimulatedRouter, int] = {}  # the serial of a pause that was acknowledged
+        self._acknowledged = 0  # the latest serial
         self._has_lost_state = False
 
     def on_admit(self, rank: str, seq: Sequence) -> None:
@@ -97,36 +102,72 @@ class Rules:
         self._check_retractions(rank)
 
     def on_message(self, sender: str, receiver: str, message: Message) -> None:
-        if isinstance(message, messages.Fetch | messages.Credit):
+        if isinstance(message, wire.Heartbeat):
+            self.came_in_a_pause.setdefault(message.state.weights.version, message.state.paused)
+        elif isinstance(message, messages.Fetch | messages.Credit):
             transfer = sender, receiver, message.transfer
             self._credit[transfer] = max(message.credit, self._credit.get(transfer, 0))
         elif isinstance(message, messages.Pages) and message.count:
             credit = self._credit[receiver, sender, message.transfer]
             require(message.first + message.count <= credit, f"{sender} sent pages without credit")
 
-    def before_restart(self) -> None:
-        self._left = self._cluster.fleet.control.state
-
     def forget_state(self) -> None:
         self._has_lost_state = True
         self.drained.clear()
 
-    def after_restart(self) -> None:
-        left, fleet = self._left, self._cluster.fleet
-        if left and self._cluster.router.is_up and not self._has_lost_state:
-            state = fleet.control.state
-            require((state.weights, state.paused) == (left.weights, left.paused), "a restart forgot the fleet's state")
-            require(self.drained <= fleet.membership.draining, "a restart forgot a drain")
+    def after_restart(self, left: wire.State, router: SimulatedRouter) -> None:
+        """`left` is the state of the process before it."""
+        if not self._has_lost_state:
+            state = router.fleet.control.state
+            is_same = (state.weights, state.paused) == (left.weights, left.paused)
+            is_kept = state.serial >= max(left.serial, self._acknowledged) if self._cluster.shared else is_same
+            require(is_kept, "a restart forgot the fleet's state")
+            require(self.drained <= router.fleet.membership.draining, "a restart forgot a drain")
 
-    def after_call(self) -> None:
-        """A control call has returned without an error."""
-        fleet = self._cluster.fleet
-        wanted = fleet.control.state.paused, weights_number(fleet.control.state.weights.version)
-        for member in fleet.membership.ready():
-            require(member.info.worker not in self.drained, f"{member.id} serves though it was drained")
-            if rank := self._cluster.ranks.get(member.id):
-                actual = rank.engine.scheduler.paused, rank.engine.model.weights
-                require(actual == wanted, f"a control call returned before {rank.name} had followed it")
+    def after_long_silence(self, router: SimulatedRouter) -> None:
+        """Of a router that has been dead for well over the timeout, in a fleet to which nothing else was done."""
+        backlog = self._cluster.network.backlogs.get(router.address, [])
+        for rank in self._cluster.ranks.values():
+            kept = [id for id in rank.engine.scheduler.seqs if "#" in id and id.endswith(f".{router.fleet.name}")]
+            require(not kept, f"{rank.name} keeps the requests of a dead router")
+            queued = [each for sender, each, *_ in backlog if sender == rank.name]
+            is_fresh = not queued or isinstance(queued[0], wire.Register)
+            require(is_fresh, f"the queue of {rank.name} for a dead router only grows")
+
+    def after_call(self, caller: SimulatedRouter, began: float) -> list[SimulatedRouter]:
+        """A control call has returned without an error. Gives the routers that must have followed it."""
+        shared = self._cluster.shared
+        if not (shared and caller.client):
+            self._check_followed(caller, caller.fleet.control.state.serial)
+            return [caller]
+        if self._has_lost_state:  # routers may be without a lease, and calls may race
+            return []
+        serial = self._acknowledged = max(self._acknowledged, caller.client.committed)
+        routers = [
+            each for each in self._cluster.routers if each.is_up and shared.has_had_lease(each.fleet.name, began)
+        ]
+        for router in routers:
+            self._check_followed(router, caller.client.committed)
+        return [router for router in routers if router.fleet.control.state.serial == caller.client.committed == serial]
+
+    def after_pause(self, mode: PauseMode, followers: list[SimulatedRouter]) -> None:
+        for router in followers:
+            self._stills[router] = router.fleet.control.state.serial
+            is_placed = any(record.worker for record in router.fleet.records.values())
+            require(mode == "in_place" or not is_placed, f"a pause left requests of {router.address} on a worker")
+
+    def is_still(self, router: SimulatedRouter) -> bool:
+        control = router.fleet.control
+        if self._cluster.shared:
+            return self._stills.get(router) == control.state.serial
+        return control.state.paused and not control.calls
+
+    def after_drain(self, worker: str, followers: list[SimulatedRouter]) -> None:
+        if not (self._cluster.shared and self._has_lost_state):
+            self.drained.add(worker)
+        for router in followers:
+            serving = [record.worker.info.worker for record in router.fleet.records.values() if record.worker]
+            require(worker not in serving, f"a drain left requests of {router.address} on {worker}")
 
     def at_rest(self) -> None:
         """No rank has a request left."""
@@ -134,7 +175,28 @@ class Rules:
             self._check_accounts(rank)
             cache = rank.engine.scheduler.cache
             require(not any(pool.in_use for pool in cache.pools) and not cache.transfers, f"{rank.name} leaked pages")
-        self.after_call()
+            is_owned = any(session.requests for session in rank.worker.routers.sessions)
+            require(not is_owned, f"{rank.name} counts a request that has ended")
+        state = self._cluster.fleet.control.state
+        require(self._has_lost_state or state.serial >= self._acknowledged, "the fleet undid a call")
+        for router in self._cluster.routers:
+            self._check_followed(router, state.serial)
+
+    def _check_followed(self, router: SimulatedRouter, serial: int) -> None:
+        state = router.fleet.control.state
+        require(state.serial >= serial, f"a control call returned before {router.address} had followed it")
+        for member in router.fleet.membership.ready():
+            if not self._cluster.shared or state.serial >= self._acknowledged:
+                require(member.info.worker not in self.drained, f"{member.id} serves though it was drained")
+            if rank := self._cluster.ranks.get(member.id):
+                has, wanted = (
+                    rank.worker.reconciler.applied.serial,
+                    (state.paused, weights_number(state.weights.version)),
+                )
+                is_there = (rank.engine.scheduler.paused, rank.engine.model.weights) == wanted
+                is_in_touch = has >= serial and (is_there or has != state.serial or rank.worker.reconciler.offer)
+                holds = is_in_touch if self._cluster.shared else is_there  # another router may have gone on since
+                require(holds, f"a control call returned before {rank.name} had followed it")
 
     def _check_accounts(self, rank: Rank) -> None:
         scheduler, pool = rank.engine.scheduler, rank.engine.scheduler.cache.pool

@@ -11,6 +11,7 @@ from baton.sim.hooks import Hooks
 from baton.sim.layout import FlatCosts, Layout, Link, RouterCosts, Workers
 from baton.sim.models import VOCAB
 from baton.sim.rank import Rank
+from baton.sim.router import SimulatedRouter
 from engine.limits import Limits
 from engine.loop import POLL_SECONDS
 from engine.settings import Role, Settings
@@ -62,6 +63,8 @@ def random_layout(seed: int, rng: Random) -> Layout:
         vocab_size=VOCAB,
         seed=seed,
         rolling_page_bytes=0 if kind == "full attention" else sizes.choice((1 << 10, 1 << 20, 1 << 25)),
+        routers=Random(f"{seed}/routers").choice((1, 1, 2, 2, 3)),
+        lease_seconds=TIMEOUT,
     )
 
 
@@ -73,7 +76,8 @@ class Stage:
         self.seen: Counter[str] = Counter()  # faults that struck, and mechanisms that ran
         self.open_faults = self.poisonings = 0
         self.blows = 0  # other faults that may cost a worker
-        self.aborting_calls: set[object] = set()
+        self.struck: list[str] = []  # for each of those that should cost only one router's requests, its address
+        self.has_aborted = False  # a call was made that ends running requests
 
     def note(self, event: str, kind: str | None = None) -> None:
         if kind:
@@ -94,6 +98,16 @@ class Stage:
     def duration(self) -> float:
         """Well within the timeout, about as long, or well beyond."""
         return self.rng.choice((0.1, 0.3, 1.4, 2.0)) * self.rng.uniform(0.5, 1) * TIMEOUT
+
+    def router(self) -> SimulatedRouter | None:
+        """Any that runs."""
+        running = [router for router in self.cluster.routers if router.is_running]
+        return self.rng.choice(running) if running else None
+
+    def strike(self, router: SimulatedRouter, event: str, kind: str) -> None:
+        self.note(f"{router.address} {event}", kind)
+        self.blows += 1
+        self.struck.append(router.address)
 
     def victim(self) -> Rank | None:
         self.blows += 1

@@ -6,7 +6,7 @@ from itertools import count
 from baton.sim.faults.calls import BUCKET_TIMEOUT, Calls
 from baton.sim.faults.rules import require
 from baton.sim.faults.stage import Stage
-from disagg.weights.steps import Step
+from disagg.weights.steps import Silence, Step
 
 _TENSORS = ("a", "b", "c")
 _WATCH_SECONDS = 0.1
@@ -21,6 +21,11 @@ class Trainers:
         self._sent: dict[int, tuple[str, ...]] = {}
         self._router, self._free_at = stage.cluster.router, 0.0
 
+    @property
+    def _silence(self) -> Silence:
+        """Trainers talk to the first router."""
+        return self._calls.silence_at(self._cluster.router)
+
     def send_steps(self) -> None:
         """One after the other, each with all the tensors or with a few."""
         labels = self._rng.random() < 0.3
@@ -34,37 +39,38 @@ class Trainers:
         self._stage.later(self._free_at - self._clock.now, partial(self._await_silence, router))
 
     def pause_and_die(self) -> None:
-        self._calls.hold("retract")
+        if self._cluster.router.is_running:
+            self._calls.hold("retract", self._cluster.router)
         self._stage.later(_WATCH_SECONDS, self._await_deadline)
 
     def _receive(self, router: object, name: str, number: int, version: str | None) -> None:
         if self._has_restarted(router):
             return
-        self._calls.silence.call_begins()
+        self._silence.call_begins()
         if self._held and self._step.ends_before([name], version):
             self._commit("step ended by the next")
         self._step.add([name], version)
         self._held[name] = number
         if len(self._held) == len(_TENSORS):
             self._commit("whole step")
-        self._calls.silence.call_ends(self._clock.now)
+        self._silence.call_ends(self._clock.now)
 
     def _await_silence(self, router: object) -> None:
         if self._has_restarted(router) or not self._held:
             return
-        if self._calls.silence.ends_step(self._clock.now):
+        if self._silence.ends_step(self._clock.now):
             self._commit("step ended by silence")
         else:
             self._stage.later(_WATCH_SECONDS, partial(self._await_silence, router))
 
     def _await_deadline(self) -> None:
-        if self._cluster.router.is_up:
+        if self._cluster.router.is_running:
             control = self._cluster.fleet.control
             if not (control.state.paused or control.calls):
                 return
-            if self._calls.silence.ends_hold(self._clock.now):
+            if self._silence.ends_hold(self._clock.now):
                 self._stage.note("the pause is given up", "abandoned pause")
-                self._calls.resume()
+                self._calls.resume(self._cluster.router)
         self._stage.later(_WATCH_SECONDS, self._await_deadline)
 
     def _commit(self, why: str) -> None:
@@ -72,7 +78,7 @@ class Trainers:
         number = max(held.values())
         require(held == dict.fromkeys(self._sent[number], number), f"a mix of two steps was committed: {held}")
         self._stage.note(why, why)
-        self._calls.update()
+        self._calls.update(self._router)
 
     def _has_restarted(self, router: object) -> bool:
         """The trainer's group has gone with it, and so has what it held."""

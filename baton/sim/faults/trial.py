@@ -8,6 +8,7 @@ from baton.sim.faults.calls import Calls
 from baton.sim.faults.clients import Clients
 from baton.sim.faults.messages import Messages, Noise
 from baton.sim.faults.processes import Processes
+from baton.sim.faults.routers import RouterFaults
 from baton.sim.faults.rules import require
 from baton.sim.faults.stage import KINDS, PATIENCE, Stage
 from baton.sim.faults.tiers import Tiers
@@ -46,7 +47,8 @@ class Trial:
         self._stage = stage = Stage(seed, log, hooks)
         self.cluster, self.seen, self._clock = stage.cluster, stage.seen, stage.cluster.clock
         self.clients, self.calls = Clients(stage, has_priorities=seed % 4 == 3), Calls(stage)
-        self._processes, self._messages = Processes(stage, self.clients), Messages(stage)
+        self._processes, self._messages = Processes(stage, self.calls), Messages(stage)
+        self._routers = RouterFaults(stage, self.clients, self._messages)
         self._trainers = Trainers(stage, self.calls)
         self._pace = self.cluster.layout.workers[0].costs.forward(Batch([0], [8], 0, 1, 0, 8))
 
@@ -57,7 +59,7 @@ class Trial:
         faults = rng.sample(list(self.faults().values()), rng.randint(1, 4))
         with self.cluster:
             for _ in range(_ACTIONS):
-                if self.cluster.router.is_up:
+                if any(router.is_running for router in self.cluster.routers):
                     rng.choice(faults if self.clients.replies and rng.random() < 0.4 else traffic)()
                 self._tiers.strike(self._stage)
                 self.let_run(rng.choice((0.0, 0.2, 1, 5)) * rng.random())
@@ -65,10 +67,18 @@ class Trial:
         return self.seen
 
     def faults(self) -> dict[str, Callable[[], object]]:
-        """Each needs the router to be up."""
         modes: tuple[PauseMode, ...] = ("abort", "retract", "in_place")
         noises: tuple[Noise, ...] = ("lost", "late", "repeated")
+        several: dict[str, Callable[[], object]] = {
+            "race": self.calls.race,
+            "race with a frozen router": partial(self._during_calls, self._routers.freeze),
+            "cut a router from the store": partial(self._during_calls, self._routers.cut_from_store),
+            "freeze the store": partial(self._during_calls, self._routers.freeze_store),
+            "cut a router from the workers": self._routers.cut_from_workers,
+            "reconnect": self.clients.reconnect,
+        }
         return {
+            **(several if self.cluster.shared else {}),
             **{f"pause: {mode}": partial(self.calls.pause, mode) for mode in modes},
             **{f"train: {mode}": partial(self._train_under_a_stream, mode) for mode in modes[1:]},
             **{kind: partial(self._messages.noise, kind) for kind in noises},
@@ -82,10 +92,12 @@ class Trial:
             "freeze": self._processes.freeze,
             "drain": self._processes.drain,
             "partition": self._messages.partition,
-            "restart the router": self._processes.restart_router,
+            "change a role": self.calls.change_role,
+            "restart a router": self._routers.restart,
+            "freeze a router": self._routers.freeze,
             "restart everything": self._update_and_restart,
-            "move the router": self._processes.move_router,
-            "fill the disk": self._fill_disk,
+            "lose the state": self._routers.lose_state,
+            "stop the store": self._stop_store,
             "buckets": self._trainers.send_steps,
             "pause and die": self._trainers.pause_and_die,
         }
@@ -95,13 +107,13 @@ class Trial:
 
     def heal(self) -> None:
         """End every fault and pause, and check the fleet once it is at rest."""
-        self._wait(lambda: not self._stage.open_faults)
-        self.calls.resume()
         self._wait(self._is_at_rest)
         self._stage.rules.at_rest()
         self._tiers.at_rest(self._stage)
-        may_move = self._stage.blows or self._stage.poisonings
-        require(may_move or not self.cluster.fleet.counters["failovers"], "a healthy worker was given up")
+        may_move = self._stage.blows > len(self._stage.struck) or self._stage.poisonings
+        for router in self.cluster.routers:
+            is_calm = may_move or router.address in self._stage.struck or not router.fleet.counters["failovers"]
+            require(is_calm, f"{router.address} gave up a healthy worker")
         self.seen.update({name: 1 for name, value in self.cluster.counters().items() if value})
         kind = KINDS[self.cluster.layout.seed % len(KINDS)]
         self.seen.update([f"{kind}: {name}" for name in _CACHE_EVENTS if self.seen[name]])
@@ -112,18 +124,32 @@ class Trial:
         reply = self.clients.stream()
         self.clients.request()
         self._clock.run(lambda: reply.tokens, self._clock.now + 2)
-        if self.cluster.router.is_up:
-            self.calls.train(mode)
+        self.calls.train(mode)
 
-    def _fill_disk(self) -> None:
+    def _during_calls(self, fault: Callable[[], object]) -> None:
+        """It may strike in any phase of one call, and another follows."""
+        rng = self._stage.rng
+        calls = self.calls.race, self.calls.update, partial(self.calls.pause, "retract")
+        rng.choice(calls)()
+        self._stage.later(rng.choice((0.005, 0.03, 0.2)) * rng.random(), fault)
+        self._stage.later(self._stage.duration(), rng.choice(calls))
+
+    def _stop_store(self) -> None:
         """Only a call that has something to save will notice."""
-        self.calls.fill_disk()
+        self._routers.stop_store()
         self._stage.rng.choice((self.calls.update, partial(self.calls.pause, "retract"), self.clients.request))()
 
     def _update_and_restart(self) -> None:
         """The restart may come in any phase of the update, or after it."""
         self.calls.update()
-        self._stage.later(self._stage.rng.uniform(0, 0.6), self._processes.restart_everything)
+        self._stage.later(self._stage.rng.uniform(0, 0.6), self._restart_everything)
+
+    def _restart_everything(self) -> None:
+        if all(router.is_up for router in self.cluster.routers):
+            if self.cluster.fleet.control.state.weights.file:
+                self.seen["update outlived every process"] += 1
+            self._routers.restart_all()
+            self._processes.kill_all()
 
     def _wait(self, done: Callable[[], bool]) -> None:
         deadline = self._clock.now + PATIENCE
@@ -133,12 +159,17 @@ class Trial:
             self._clock.run(deadline=self._clock.now + 0.05)
 
     def _is_at_rest(self) -> bool:
-        fleet, ranks = self.cluster.fleet, self.cluster.ranks.values()
-        serving = {member.id for member in fleet.membership.ready()}
+        """Once no fault or call is open, an operator undoes whatever pause, drain or role is left."""
+        fleets, ranks = [router.fleet for router in self.cluster.routers], self.cluster.ranks
+        if self._stage.open_faults or any(fleet.control.calls for fleet in fleets) or self.calls.undo():
+            return False
+        state = self.cluster.shared.desired.state if self.cluster.shared else fleets[0].control.state
         return (
-            not (self._stage.open_faults or fleet.control.calls or fleet.records)
-            and all(reply.has_ended for reply in self.clients.replies)
-            and all(rank.name in serving and not rank.engine.scheduler.seqs for rank in ranks)
+            all(reply.has_ended for reply in self.clients.replies)
+            and all(fleet.control.state == state and not (fleet.records or state.staging) for fleet in fleets)
+            and all({member.id for member in fleet.membership.ready()} >= ranks.keys() for fleet in fleets)
+            and all(not rank.engine.scheduler.seqs for rank in ranks.values())
+            and all(rank.worker.reconciler.applied.serial == state.serial for rank in ranks.values())
         )
 
     def _on_admit(self, rank: str, seq: Sequence) -> None:

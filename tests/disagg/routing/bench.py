@@ -2,6 +2,8 @@
 
 from itertools import count
 
+from msgspec.structs import replace
+
 from baton.sim.router import MemoryStore
 from disagg import wire
 from disagg.routing.control import Call
@@ -40,14 +42,13 @@ class Bench:
 
     def join(
         self, id, role="decode", session=1, identity=IDENTITY, context=100, endpoint=None, tokenizer="words",
-        worker=None, applied=None, voters=1,
+        worker=None, applied=None, voters=1, others=None,
     ):  # fmt: skip
         """Without `applied`, it is already in the fleet's state."""
         self.sessions[id], self.applied[id] = session, applied or self._matching()
         info, stats = wire.RankInfo(worker or id, 1, role, 0, (1,), voters), wire.Stats(pages_total=100)
-        self.hear(
-            id, wire.Register(session, info, identity, tokenizer, 50, context, stats, endpoint, {}, self.applied[id])
-        )
+        hello = wire.Register(session, info, identity, tokenizer, 50, context, stats, endpoint, {}, self.applied[id])
+        self.hear(id, replace(hello, others=others))
 
     def report(self, id, *outputs, progress=None, **stats):
         stats = wire.Stats(pages_total=100, **stats)

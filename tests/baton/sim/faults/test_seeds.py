@@ -10,6 +10,8 @@ import pytest
 
 from baton.sim.faults.seeds import main, run_seeds
 from baton.sim.faults.trial import Trial
+from baton.sim.state_store import SharedStore
+from disagg.routing.cancels import Cancels
 from disagg.routing.control import Control
 from disagg.routing.fleet import Fleet
 from disagg.routing.follower import Follower
@@ -18,7 +20,10 @@ from disagg.transfer.payloads import Payloads
 from disagg.transfer.receiver import KvReceiver
 from disagg.transfer.sender import KvSender
 from disagg.weights.steps import Silence, Step
+from disagg.workers.reconciler import Reconciler
+from disagg.workers.routers import Routers
 from disagg.workers.session import Session
+from disagg.workers.tenancy import Tenancy
 from engine.loop import Loop
 from engine.schedule.prefix_cache import PrefixCache
 from engine.schedule.rolling_pages import RollingPages
@@ -30,13 +35,16 @@ FAULTS = (
     *("lost", "late", "repeated", "partitioned", "killed", "frozen", "drained", "poisoned", "router restart"),
     *("slow step", "wedged", "unsaved call", "abandoned pause"),
     *("pause: abort", "pause: retract", "pause: in_place", "flush", "update", "refused update", "abort"),
+    *("router frozen", "router cut off", "cut off from the store", "state store down", "state store frozen", "state store wiped"),
+    *("racing updates", "abort through another router", "undrain", "role"),
 )
 MECHANISMS = (
     *("rebootstraps", "failovers", "cached_tokens", "kv_transfer_bytes", "kv_lent_bytes", "spec_accepted_tokens"),
     *("guard_syncs", "idle rank in a lockstep", "kept in place", "crossed an update", "resumed"),
     *("update outlived every process", "whole step", "step ended by the next", "step ended by silence"),
     *("overloaded", "unavailable", "ended: stop", "ended: length", "ended: abort", "ended: error"),
-    *("overtook", "overtook after a move"),
+    *("overtook", "overtook after a move", "resumed on another router", "dead router dropped"),
+    *("call without the store", "call of unknown outcome"),
     *(
         f"{kind}: {event}"
         for kind in ("window", "recurrent")
@@ -113,6 +121,42 @@ BUGS = {
     "an update is not saved": (
         *(Control._commit, "elif desired.lasting", "elif desired.weights == self.state.weights and desired.lasting"),
         "a restart forgot the fleet's state",
+    ),
+    "a call waits for no other router": (
+        *(Control._await_followers, "peer.serial < serial", "False"),
+        "returned before",
+    ),
+    "a router ignores the state that a rank has heard of": (
+        *(Control.notice, "self._follower.hear(heard)", "pass"),
+        "over the KV of other weights",
+    ),
+    "a rank follows whichever router spoke last": (
+        *(Reconciler.hear, "state.serial > self._wanted.serial and ", ""),
+        "",
+    ),
+    "a commit needs no lock": (
+        *(SharedStore.transact, " and self._lock == (name, transaction.commit[0])", ""),
+        "",
+    ),
+    "a pause retracts nothing on other routers": (
+        *(Follower._enter, "new.retractions != old.retractions or ", ""),
+        "a pause left requests",
+    ),
+    "two routers give their requests the same ids": (
+        *(Fleet.submit, ".{self.name}", ""),
+        "",
+    ),
+    "a rank that starts afresh with one router drops every router's requests": (
+        *(Tenancy.evict, "session.requests", "self._owned"),
+        "never came to rest",
+    ),
+    "a dead router's requests stay": (
+        *(Routers.review, "now - session.heard_at > self._timeout", "False"),
+        "dead router",
+    ),
+    "an abort is not passed on": (
+        *(Cancels.is_news, "return True", "return False"),
+        "outlived its abort",
     ),
     "a repeated tensor does not end a step": (
         *(Step.ends_before, "else self._names)", "else set())"),

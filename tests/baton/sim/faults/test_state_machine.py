@@ -11,7 +11,7 @@ from baton.sim.faults.trial import Trial
 
 STEPS = st.sampled_from((0, 0.1, 0.5, 1, 3))  # after each action, so that the next one finds work at every stage
 CALLS = ("abort", "flush", "update", "pause: abort", "pause: retract", "pause: in_place", "train: in_place")
-LOSSES = ("kill", "freeze", "drain", "partition")
+LOSSES = ("kill", "freeze", "drain", "partition", "restart a router", "freeze a router")
 seen = Counter()
 
 
@@ -52,7 +52,7 @@ class Machine(RuleBasedStateMachine):
 
     @precondition(lambda self: self.losses < 3)
     @rule(name=st.sampled_from(LOSSES), steps=STEPS)
-    def lose_a_worker(self, name, steps):
+    def lose_a_process(self, name, steps):
         self.losses += 1
         self.call(name, steps)
 
