@@ -319,4 +319,4 @@ def read_from_router(frame: bytes, counters: Counter[str]) -> ToWorker | Unknown
     if message := read(frame, to_worker, counters):
         return message
     envelope = read(frame, _envelope, Counter())
-    return envelope and Unknown(envelope.request, session=envelope.session, number=envelope.number)
+    return Unknown(envelope.request, session=envelope.session, number=envelope.number) if envelope else None

@@ -15,7 +15,7 @@ _LOOKUP_SECONDS = 1.0
 
 class Lookup:
     def __init__(self, endpoints: list[str]) -> None:
-        self._found = {each: () if _has_name(each) else (each,) for each in endpoints}
+        self._found: dict[str, tuple[str, ...]] = {each: () if _has_name(each) else (each,) for each in endpoints}
         self._closed = threading.Event()
         for each in filter(_has_name, self._found):
             threading.Thread(target=self._follow, args=(each,), name="lookup", daemon=True).start()
