@@ -131,7 +131,8 @@ class Rules:
             kept = [id for id in rank.engine.scheduler.seqs if "#" in id and id.endswith(f".{router.fleet.name}")]
             require(not kept, f"{rank.name} keeps the requests of a dead router")
             queued = [each for sender, each, *_ in backlog if sender == rank.name]
-            is_fresh = not queued or isinstance(queued[0], wire.Register)
+            starts = [index for index, each in enumerate(queued) if isinstance(each, wire.Register)]
+            is_fresh = (starts[-1] if starts else len(queued)) <= 2  # which were on their way as it dialled again
             require(is_fresh, f"the queue of {rank.name} for a dead router only grows")
 
     def after_call(self, caller: SimulatedRouter, began: float) -> list[SimulatedRouter]:

@@ -212,6 +212,12 @@ def test_a_failing_seed_replays_exactly(monkeypatch, capsys):
     assert first[0] == 1 and "Submit(" in first[1] and first[1].endswith(f"{failure}\nseed {seed} failed\n")
 
 
+@pytest.mark.slow
+def test_several_processes_meet_what_one_does(capsys):
+    one, two = ((main(["--seeds", "25", "--jobs", jobs]), capsys.readouterr().out) for jobs in "12")
+    assert one == two and one[1].endswith("all 25 seeds passed\n")
+
+
 def test_keeping_a_log_changes_nothing():
     assert all(Trial(seed).run() == Trial(seed, log=len).run() for seed in range(5))
 
@@ -228,7 +234,7 @@ def test_the_events_are_the_same_whatever_the_hash_seed():
     assert first.stdout == second.stdout
 
 
-@pytest.mark.parametrize("arguments", ["--seeds 0", "--seed -1", "--seed 1 --seeds 5"])
+@pytest.mark.parametrize("arguments", ["--seeds 0", "--seed -1", "--seed 1 --seeds 5", "--jobs 0"])
 def test_a_run_of_no_seeds_is_an_error_and_no_pass(arguments):
     with pytest.raises(SystemExit, match="2"):
         main(arguments.split())
