@@ -11,7 +11,8 @@ import argparse
 from baton.cli.predict import parse
 from baton.plan.predict import predict
 
-FLEET = "--gpu h100 --model-path Qwen/Qwen3-8B --prefill-workers 0 --decode-workers 256"  # no prefill worker's cache hides a miss
+# Colocated, so that no prefill worker's cache makes up for a poor placement.
+FLEET = "--gpu h100 --model-path Qwen/Qwen3-8B --prefill-workers 0 --decode-workers 256"
 LOADS = {
     "conversations": "--load multi-turn --turns 4 --input-tokens 256-768 --output-tokens 96-160",
     "shared prefixes": "--load shared-prefix --prefixes {prefixes} --prefix-tokens 2048 --output-tokens 96-160",
@@ -23,11 +24,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--routers", type=int, nargs="+", default=[1, 4])
     parser.add_argument("--loads", nargs="+", choices=LOADS, default=list(LOADS))
-    parser.add_argument("--requests", type=int, default=2048, help="for each router")
+    parser.add_argument("--requests", type=int, default=1024, help="for each router")
     options, flags = parser.parse_known_args()
-    print(
-        "| Load | Routers | Requests a second | Against the first | Prompt tokens reused | Busiest router | TTFT p50, ms |"
-    )
+    print("| Load | Routers | Requests a second | Gain | Prompt tokens reused | Busiest router | TTFT p50, ms |")
     print("|---|--:|--:|--:|--:|--:|--:|")
     for name in options.loads:
         first = 0.0

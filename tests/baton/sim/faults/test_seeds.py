@@ -35,7 +35,14 @@ FAULTS = (
     *("lost", "late", "repeated", "partitioned", "killed", "frozen", "drained", "poisoned", "router restart"),
     *("slow step", "wedged", "unsaved call", "abandoned pause"),
     *("pause: abort", "pause: retract", "pause: in_place", "flush", "update", "refused update", "abort"),
-    *("router frozen", "router cut off", "cut off from the store", "state store down", "state store frozen", "state store wiped"),
+    *(
+        "router frozen",
+        "router cut off",
+        "cut off from the store",
+        "state store down",
+        "state store frozen",
+        "state store wiped",
+    ),
     *("racing updates", "abort through another router", "undrain", "role"),
 )
 MECHANISMS = (
