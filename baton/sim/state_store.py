@@ -143,7 +143,7 @@ class StoreClient:
             )
             self._commit, clock = None, self._store.clock
             clock.after(self._store.latency, partial(self._arrive, asked))
-            clock.after(self._store.lease_seconds / 4, lambda: self._asked is asked and self._answer(asked, None))
+            clock.after(self._store.lease_seconds / 4, partial(self._answer, asked, None))
 
     def _stray(self) -> int:
         """The token of a lock of ours that is not wanted, which a transaction that seemed to fail may have taken."""
@@ -153,10 +153,12 @@ class StoreClient:
     def _arrive(self, asked: _Transaction) -> None:
         if not (self.cuts or self._store.outages):
             view = self._store.transact(self.name, asked)
-            self._store.clock.after(self._store.latency, lambda: self.cuts or self._answer(asked, view))
+            self._store.clock.after(self._store.latency, partial(self._answer, asked, view))
 
     def _answer(self, asked: _Transaction, view: _View | None) -> None:
-        self._run(partial(self._take, asked, view))
+        """Without a view, the time is up."""
+        if self._asked is asked and not (view and self.cuts):
+            self._run(partial(self._take, asked, view))
 
     def _take(self, asked: _Transaction, view: _View | None) -> None:
         if self._asked is not asked:
