@@ -84,7 +84,7 @@ if "slow-rank" in FAULTS:  # the second rank of a worker is late to learn of eac
         return join(size, place)
 
     def hear_late(self, state):
-        is_late = ranks == [1] and time.monotonic() < first_heard.setdefault(state, time.monotonic()) + 0.3
+        is_late = ranks == [1] and time.monotonic() < first_heard.setdefault(state.serial, time.monotonic()) + 0.3
         if not is_late:
             hear(self, state)
 
