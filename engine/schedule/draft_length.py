@@ -14,6 +14,7 @@ MOST_ADAPTIVE_STEPS = 8
 _MEMORY = 64  # trials that a rate mostly rests on
 _COST_SAMPLES = 15
 _PROBE_EVERY = 16  # steps between tries of a neighbouring length
+_MOST_PATIENCE = 4  # times the usual wait for a probe, after several in a row that did not pay
 _LEAST_GAIN = 1.05  # drafting must promise this much: estimates are noisy, and a batch waits for its slowest row
 
 
@@ -91,6 +92,7 @@ class AdaptiveDraftLength(DraftLength):
         self._cost = _DraftCost()
         self._drafted = 0  # the length asked of the step before the one to be observed
         self._since_probe = self._probes = 0
+        self._patience = 1.0
 
     def choose(self, rows: int) -> int:
         ratio = self._cost.ratio(rows)
@@ -100,7 +102,7 @@ class AdaptiveDraftLength(DraftLength):
         best = speeds.index(max(speeds)) if max(speeds) > _LEAST_GAIN else 0
         self._since_probe += 1
         # While drafting is off, probes are all that it costs, so the dearer they are the rarer.
-        interval = 4 if self._cost.is_new(rows) else _PROBE_EVERY * (1 if best else 2 + 4 * ratio)
+        interval = 4 if self._cost.is_new(rows) else _PROBE_EVERY * (1 if best else (2 + 4 * ratio) * self._patience)
         if self._since_probe < interval:
             return best
         self._since_probe, self._probes = 0, self._probes + 1
@@ -117,5 +119,8 @@ class AdaptiveDraftLength(DraftLength):
         for rates, lengths in ((self._offered, offers), (self._accepted, accepts)):
             for depth in range(drafted):
                 rates[depth].add(sum(each > depth for each in lengths), sum(each >= depth for each in lengths))
+        if any(offers):
+            has_paid = sum(accepts) > sum(offers) * self._cost.ratio(len(roomy))
+            self._patience = 1 / _PROBE_EVERY if has_paid else min(2 * self._patience, _MOST_PATIENCE)
         rows = len(verified) if len(verified) == len(plan.work) else 0
         self._cost.add(rows, sum(each.drafted for _, each in verified) / max(rows, 1), result.seconds)

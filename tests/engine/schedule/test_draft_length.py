@@ -44,3 +44,10 @@ def test_it_takes_drafting_up_again_when_drafts_get_better():
     speed(policy, 0.0, 0.1)
     speed(policy, 0.8, 0.1, steps=800)
     assert speed(policy, 0.8, 0.1) > 0.92
+
+
+@pytest.mark.parametrize("draft_cost", [0.1, 0.5, 1.0])
+def test_trying_a_useless_drafter_again_costs_under_half_a_percent(draft_cost):
+    policy = AdaptiveDraftLength(MOST)
+    speed(policy, 0.0, draft_cost, steps=200)
+    assert 0.995 < speed(policy, 0.0, draft_cost) < 1
