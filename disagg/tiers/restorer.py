@@ -42,6 +42,10 @@ class Restorer:
         self._counters, self._tier = counters, tier
         self._restores: dict[int, _Restore] = {}
 
+    @property
+    def has_work(self) -> bool:
+        return bool(self._restores)
+
     def advance(self, transfers: list[KvTransfer], pages: StoredPages, now: float, between_steps: bool) -> None:
         """`transfers` are all that wait for this tier.
 

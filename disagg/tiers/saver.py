@@ -36,8 +36,12 @@ class Saver:
         self._touch: Job[list[PageKey]] | None = None
 
     @property
-    def is_busy(self) -> bool:
-        return self.lane.is_up and bool(self._unsaved or self._used or self._writes or self._touch)
+    def has_work(self) -> bool:
+        return bool(self._unsaved or self._used or self._writes or self._touch)
+
+    @property
+    def can_copy(self) -> bool:
+        return bool(self._unsaved) and self.lane.is_up and self.lane.queued_bytes < WRITING_BYTES
 
     def save(self, keys: Iterable[PageKey]) -> None:
         wanted = (key for key in keys if self._sizes[key.rolling] and key not in self._saved)
@@ -65,7 +69,6 @@ class Saver:
         self._touch = None
 
     def advance(self, pages: StoredPages, read: ReadPages, now: float) -> None:
-        self.lane.advance(now)
         self._take_results()
         if not self.lane.is_up:
             return

@@ -34,7 +34,11 @@ class KvTiers:
 
     @property
     def is_busy(self) -> bool:
-        """An answer is due that no socket will announce, so an idle rank must poll."""
+        """A request waits for an answer that no socket will announce, or pages for their copy: an idle rank polls."""
+        return False
+
+    @property
+    def is_saving(self) -> bool:
         return False
 
     def advance(self, now: float, between_steps: bool) -> None:
@@ -77,7 +81,11 @@ class CacheTiers(KvTiers):
     @property
     def is_busy(self) -> bool:
         """Also just after the last answer, which has left something to plan."""
-        return self._was_awaited or any(saver.is_busy for saver in self._savers)
+        return self._was_awaited or any(saver.can_copy for saver in self._savers)
+
+    @property
+    def is_saving(self) -> bool:
+        return any(saver.has_work and saver.lane.is_up for saver in self._savers)
 
     def advance(self, now: float, between_steps: bool) -> None:
         requests, restores = self._requests, self._cache.restores
@@ -88,7 +96,8 @@ class CacheTiers(KvTiers):
                 saver.forget()
         for index, (restorer, pages) in enumerate(zip(self._restorers, self._pages, strict=True)):
             restorer.lane.advance(now)
-            restorer.advance([each for each in restores.values() if each.tier == index], pages, now, between_steps)
+            if restores or restorer.has_work:
+                restorer.advance([each for each in restores.values() if each.tier == index], pages, now, between_steps)
         requests.can_look_up = any(restorer.lane.is_up for restorer in self._restorers)
         if requests.lookups or self._lookups:
             self._look_up(now)
@@ -96,7 +105,9 @@ class CacheTiers(KvTiers):
             if requests.sealed or requests.used:
                 saver.save(requests.sealed)
                 saver.use(requests.used)
-            saver.advance(pages, self._copy, now)
+            saver.lane.advance(now)
+            if saver.has_work:
+                saver.advance(pages, self._copy, now)
         del requests.sealed[:], requests.used[:]
         self._copies.clear()
 

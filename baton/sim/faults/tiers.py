@@ -94,6 +94,9 @@ class Tiers:
         if "store freezes for good" not in self._outages:
             is_back = clock.run(lambda: all(each.can_look_up for each in asked), clock.now + PATIENCE)
             require(is_back, "a store that has come back is not used again")
+            tiers = [rank.worker.tiers for rank in stage.cluster.ranks.values()]
+            is_saved = clock.run(lambda: not any(each.is_saving for each in tiers), clock.now + PATIENCE)
+            require(is_saved, "pages are being saved for ever")
 
     def _begin(self, stage: Stage, outage: Outage) -> None:
         seconds = self._rng.choice((0.1, 0.5, 2.0))

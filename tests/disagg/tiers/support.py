@@ -64,7 +64,7 @@ class Rank:
         for index, (prompt, params) in enumerate(jobs):
             scheduler.add(Request(str(index), prompt, len(prompt), params, arrival=index, cache_salt=salt))
         deadline = time.monotonic() + 200
-        while (is_busy := self.engine.loop.step()) or scheduler.seqs or self.tiers.is_busy:
+        while (is_busy := self.engine.loop.step()) or scheduler.seqs or self.tiers.is_saving:
             self.tiers.advance(time.monotonic(), between_steps=True)
             for output in scheduler.take_outputs():
                 replies[int(output.id)].take(output)

@@ -30,7 +30,7 @@ def poison(rank):
         memory.pages.fill_(float("nan"))
 
 
-@pytest.mark.slow_except("qwen3.5|gemma3")
+@pytest.mark.slow_except("qwen3.5")
 @pytest.mark.parametrize("name", ["llama", "gemma3", "mistral", "deepseek v3.2", "qwen3.5", "granite 4 h"])
 def test_each_kind_of_cache_comes_back_from_each_tier(name, tmp_path):
     model, store = tiny_family(tmp_path / "model", name), tmp_path.as_uri()
