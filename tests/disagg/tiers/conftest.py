@@ -1,6 +1,6 @@
 import pytest
 
-from tests.disagg.tiers.support import Valkey
+from tests.disagg.tiers.valkey import Valkey
 
 
 @pytest.fixture

@@ -1,56 +1,15 @@
-"""A real Valkey server, and an engine in the test's process that has tiers."""
+"""An engine in the test's process that has tiers."""
 
-import signal
-import socket
-import subprocess
 import time
-from contextlib import ExitStack, contextmanager, suppress
-
-import redis
+from contextlib import ExitStack, contextmanager
 
 from disagg.tiers.launch import open_tiers
 from disagg.tiers.tiers import attach_tiers
 from engine.request import Request
 from engine.settings import CacheSettings
 from tests.engines import Reply, running
-from tests.processes import wait_until
-from tests.services import program
 
-PASSWORD = "open-sesame"
 PATIENT = 600  # seconds, so that a loaded machine is never taken for a slow store
-
-
-class Valkey:
-    def __init__(self, folder):
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            self.port, self._folder = probe.getsockname()[1], folder
-        self.url = f"redis://:{PASSWORD}@127.0.0.1:{self.port}"
-        self.client = redis.Redis.from_url(self.url, socket_timeout=60)
-        self.start()
-
-    def start(self):
-        """It is empty."""
-        flags = "--bind", "127.0.0.1", "--port", str(self.port), "--save", "", "--requirepass", PASSWORD
-        self.process = subprocess.Popen([program("valkey-server"), *flags], cwd=self._folder, stdout=subprocess.DEVNULL)
-        wait_until(self._answers)
-
-    def kill(self):
-        self.process.kill()
-        self.process.wait(60)
-
-    @contextmanager
-    def frozen(self):
-        self.process.send_signal(signal.SIGSTOP)
-        try:
-            yield
-        finally:
-            self.process.send_signal(signal.SIGCONT)
-
-    def _answers(self):
-        assert self.process.poll() is None
-        with suppress(redis.ConnectionError):
-            return self.client.ping()
-        return False
 
 
 class Rank:
@@ -75,8 +34,11 @@ class Rank:
         return replies
 
     def empty_pool(self):
+        self.engine.executor.wait_until_idle()
         for pool in self.engine.scheduler.cache.pools:
             pool.release(pool.allocate(pool.total))
+        for memory in (self.engine.executor.space.kv, self.engine.executor.space.rolling):
+            memory.pages.fill_(float("nan"))
 
 
 @contextmanager

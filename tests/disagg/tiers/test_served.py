@@ -1,6 +1,7 @@
 """Fleets of real processes over a folder and over Valkey."""
 
 import random
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count
 
@@ -8,9 +9,10 @@ import pytest
 
 from engine.request import SamplingParams
 from tests.checkpoints import tiny_family
-from tests.disagg.tiers.support import PASSWORD, PATIENT, page_files
+from tests.disagg.tiers.support import PATIENT, page_files
+from tests.disagg.tiers.valkey import PASSWORD
 from tests.engines import mixed_jobs, replies_of
-from tests.fleet import Fleet
+from tests.fleet import Command, Fleet
 from tests.served import ALL_REMOTE, assert_all_pages_come_back, assert_same_bits, body, served
 
 POOL, CONVERSATIONS, MESSAGE, REPLY = 640, 20, 125, 8
@@ -65,6 +67,29 @@ def test_ranks_of_any_layout_share_their_pages(tmp_path):
                 fleet.wait_until(lambda: fleet.metric("baton_kv_store_restored_tokens_total") > 0)
             else:
                 assert [info["cached_tokens"] for info in infos] == most
+
+
+@pytest.mark.slow
+def test_a_prefill_worker_serves_stored_pages_to_a_decode_worker_without_tiers(tiny, tmp_path):
+    jobs = [(list(range(100)), SamplingParams(4))]
+    with tempfile.TemporaryDirectory() as sockets:
+        endpoint = f"ipc://{sockets}/router"
+        worker = "worker", "--model-path", tiny, "--router", endpoint, *PATIENTLY, "--disaggregation-mode"
+        with (
+            Command(*worker, "decode", *ALL_REMOTE),
+            Command(*worker, "prefill", "--kv-store", tmp_path.as_uri()),
+            Fleet(tiny, "--worker-endpoint", endpoint, "--worker-timeout", PATIENT, command="router") as fleet,
+        ):
+            fleet.wait_until(lambda: [each["state"] for each in fleet.workers()] == ["ready"] * 2, 120)
+
+            def is_stored():  # a decode worker computes by itself until it has heard of the prefill worker
+                served(fleet, jobs)
+                fleet.post("/flush_cache").raise_for_status()
+                return len(page_files(tmp_path)) == 6
+
+            fleet.wait_until(is_stored)
+            assert_same_bits(infos := served(fleet, jobs), replies_of(tiny, jobs))
+            assert infos[0]["cached_tokens"] == 96
 
 
 @pytest.mark.slow

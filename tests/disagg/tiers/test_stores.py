@@ -2,17 +2,20 @@
 
 import os
 import random
+import resource
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import trustme
 
 from disagg.tiers import redis_store
 from disagg.tiers.folder_store import FOLDER, LEDGER, FolderStore
 from disagg.tiers.launch import open_store
 from disagg.tiers.memory_store import MemoryStore
 from engine.errors import LaunchError
-from tests.disagg.tiers.support import PASSWORD, PATIENT, page_files
+from tests.disagg.tiers.support import PATIENT, page_files
+from tests.disagg.tiers.valkey import PASSWORD, free_port
 
 SIZE, ROOM = 100, 10
 KEYS = [random.Random(number).randbytes(16).hex() for number in range(400)]
@@ -100,6 +103,34 @@ def test_a_folder_that_another_user_could_have_filled_is_not_read(tmp_path, monk
     monkeypatch.setattr(os, "geteuid", lambda: tmp_path.stat().st_uid + 1)
     with pytest.raises(OSError, match="not a folder of this user's"):
         list(store.get(KEYS[:1], SIZE))
+
+
+def test_a_write_that_fails_leaves_nothing_behind(tmp_path):
+    store, limits = FolderStore(tmp_path, ROOM * SIZE), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (SIZE // 2, limits[1]))
+    try:
+        with pytest.raises(OSError, match="too large"):
+            put(store, KEYS[:1])
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert not any(path.is_file() for path in tmp_path.rglob("*"))
+
+
+@pytest.mark.slow
+def test_tls_needs_a_certificate_that_is_trusted_and_names_the_host(valkey, tmp_path, monkeypatch):
+    authority, port = trustme.CA(), free_port()
+    authority.cert_pem.write_to_path(tmp_path / "authority")
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(both := tmp_path / "both")
+    valkey.kill()
+    valkey.start("--tls-port", str(port), "--tls-cert-file", both, "--tls-key-file", both, "--tls-auth-clients", "no")
+    url = f"rediss://:{PASSWORD}@127.0.0.1:{port}"
+    with pytest.raises(OSError, match="certificate"):
+        open_store(url, SIZE, PATIENT).has(KEYS[:1])
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "authority"))
+    with pytest.raises(OSError, match="mismatch"):
+        open_store(url.replace("127.0.0.1", "localhost"), SIZE, PATIENT).has(KEYS[:1])
+    put(store := open_store(url, SIZE, PATIENT), KEYS[:1])
+    assert kept(store) == KEYS[:1]
 
 
 def test_valkey_keeps_other_keys_and_mends_its_accounts(valkey):
