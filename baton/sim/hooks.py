@@ -25,7 +25,7 @@ class Hooks(NamedTuple):
     # Takes a sender, a receiver and a message, and gives a delay for each copy that arrives. The first holds up its
     # connection, and the others come out of order.
     tamper: Callable[[str, str, wire.Message | wire.Refused], abc.Sequence[float]] = lambda *message: (0.0,)
-    tiers: Callable[[Clock], list[Tier]] = lambda clock: []  # for each new rank
+    open_tiers: Callable[[Clock], list[Tier]] = lambda clock: []  # for each new rank
 
 
 NO_HOOKS = Hooks()

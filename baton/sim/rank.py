@@ -45,7 +45,7 @@ class Rank:
         )
         download = partial(_Download, rng=rng)
         tiers = attach_tiers(
-            hooks.tiers(clock), engine.scheduler, engine, settings.worker_timeout, layout.nominal_bytes
+            hooks.open_tiers(clock), engine.scheduler, engine, settings.worker_timeout, layout.nominal_bytes
         )
         self.worker: Worker = Worker(
             hello, engine, routers, links, group.progress, self._compile, download, tiers=tiers

@@ -42,7 +42,7 @@ class Trial:
             self._on_last_vote,
             self._shares_cores,
             self._tamper,
-            tiers=self._tiers.of_rank,
+            open_tiers=self._tiers.of_rank,
         )
         self._stage = stage = Stage(seed, log, hooks)
         self.cluster, self.seen, self._clock = stage.cluster, stage.seen, stage.cluster.clock
