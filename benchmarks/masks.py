@@ -43,7 +43,7 @@ async def measure(server: Server, options: argparse.Namespace, mode: str | None,
         replies = await asyncio.gather(*(fetch(session, f"{server.url}/generate", body) for body in bodies))
         seconds = time.perf_counter() - started
     for reply in replies:
-        info = json.loads(reply.rsplit(b"data: ", 2)[1] if options.stream else reply)["meta_info"]
+        info = json.loads(reply.rsplit(b"data: ", 2)[1].splitlines()[0] if options.stream else reply)["meta_info"]
         assert info["completion_tokens"] == TOKENS_OUT
         assert info.get("output_token_sampling_mask_length") == (mode and TOKENS_OUT)
     return REQUESTS * TOKENS_OUT / seconds

@@ -65,9 +65,9 @@ def events(http: httpx.Client, route: str, body: Json, **options: Any) -> Genera
         for data in response.iter_bytes():  # iter_lines would also break at the line separators of Unicode
             *frames, rest = (rest + data).split(b"\n\n")
             for frame in frames:
-                if frame == b"data: [DONE]":
+                if (payload := frame.partition(b"data: ")[2]) == b"[DONE]":
                     return
-                if "error" in (event := json.loads(frame.removeprefix(b"data: "))):
+                if "error" in (event := json.loads(payload)):
                     raise Fault(f"a stream was lost: {event}")
                 yield event
     raise Fault("a stream was cut off")

@@ -1,6 +1,7 @@
 """Turns a call's tokenized requests into choices: all of them or none, and without holding up other streams."""
 
 import asyncio
+import secrets
 from collections.abc import AsyncIterator, Callable
 from functools import partial
 
@@ -21,9 +22,17 @@ _CHARACTERS_PER_TOKEN = 64  # of a grammar, which is only copied
 
 
 async def admit(
-    service: Service, ticket: Ticket, reqs: list[TokenizedRequest], choices: list[Choice], on_change: OnChange
+    service: Service,
+    ticket: Ticket,
+    reqs: list[TokenizedRequest],
+    choices: list[Choice],
+    on_change: OnChange,
+    is_repeat: bool = False,
 ) -> None:
-    """Submit the requests into `choices`, which the caller closes whether or not this raises."""
+    """Submit the requests into `choices`, which the caller closes whether or not this raises.
+
+    A repeat's ids may be in use, so the fleet knows them only as aliases.
+    """
     tokens = sum(req.length for req in reqs)
     if tokens > (limit := min(MAX_REQUEST_TOKENS, service.settings.admission.max_queued_tokens)):
         raise RequestError("prompt", f"asks for {tokens} tokens (prompt tokens times n); the limit is {limit}")
@@ -32,21 +41,24 @@ async def admit(
         for req in batch:
             service.fleet.check(req.prompt, req.params, req.resumed)
     ticket.hold(len(reqs), tokens)
-    is_aborted = False
+    is_aborted, suffix = False, f"~{secrets.token_hex(4)}" if is_repeat else ""
     async for batch in _in_batches(reqs):
         is_aborted = is_aborted or _were_aborted(choices)
         for req in batch:
-            choices.append(_submit(service, ticket.id, req, choices, on_change))
+            choices.append(_submit(service, ticket.id, req, suffix, choices, on_change))
             if is_aborted:  # the abort was meant for these too
                 service.fleet.close(choices[-1].record)
         ticket.hold(len(reqs) - len(choices), tokens)  # the router counts the others now
 
 
-def _submit(service: Service, trace: str, req: TokenizedRequest, earlier: list[Choice], on_change: OnChange) -> Choice:
+def _submit(
+    service: Service, trace: str, req: TokenizedRequest, suffix: str, earlier: list[Choice], on_change: OnChange
+) -> Choice:
     params, scorer = req.params, None
     if params.choice and params.score_from is not None:  # scoring bypasses the cache, so only the first sample does it
         params, scorer = replace(params, score_from=None), earlier[-params.choice].record
-    submission = Submission(req.id, req.prompt, params, req.cache_salt, req.resumed, trace, req.aliases, req.priority)
+    id, aliases = req.id + suffix, (req.id, *req.aliases) if suffix else req.aliases
+    submission = Submission(id, req.prompt, params, req.cache_salt, req.resumed, trace, aliases, req.priority)
     record = service.fleet.submit(submission, partial(on_change, len(earlier)))
     return Choice(len(earlier), req, record, service.model.tokenizer, scorer)
 

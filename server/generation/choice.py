@@ -31,19 +31,28 @@ class Choice:
         self.index = index
         self.req = req
         self.record = record
-        self.tokens: list[Token] = []  # unlike the record's, these end at a stop string
-        self.offsets: list[int] = []  # where each token begins in the text
-        self.finish: Finish | None = None
-        self.matched: str | int | None = None  # the stop string or stop token
-        self.elapsed = 0.0  # from the request's arrival to the latest delta
+        self.length = 0  # tokens that it has read. Unlike the record's, they end at a stop string.
+        self.offsets: list[int] = []  # where each of those begins in the text
+        self.ending: Finish | None = None  # once it has read that far
+        self.tokens: list[Token] = []  # those that it has given in deltas
+        self.finish: Finish | None = None  # once a delta has had it
+        self.matched: str | int | None = None  # then, the stop string or stop token
+        self.pinned_cached_tokens: int | None = None  # what an earlier run of the request has told its client
+        self.elapsed = 0.0  # from the request's arrival to the latest reading
         self.ended_under = ""  # the version of the weights that the fleet had then
         self._detokenizer = req.detokenizer or Detokenizer(tokenizer, req.text, req.prompt)
         self._text = StringIO()  # adding to a string would copy it for each token
         self._scorer = scorer
+        self._pieces: list[str] = []  # the text of each token that is read but not given, and then of the end
+        self._matched: str | int | None = None
 
     @property
     def text(self) -> str:
         return self._text.getvalue()
+
+    @property
+    def cached_tokens(self) -> int:
+        return self.record.stats.cached_tokens if self.pinned_cached_tokens is None else self.pinned_cached_tokens
 
     @property
     def scores(self) -> list[Token]:
@@ -60,34 +69,49 @@ class Choice:
 
     @property
     def has_news(self) -> bool:
-        return self.finish is None and (len(self.record.tokens) > len(self.tokens) or self.record.finish is not None)
+        return self.ending is None and (len(self.record.tokens) > self.length or self.record.finish is not None)
 
-    def advance(self, with_events: bool = True) -> Delta:
-        """Take all the news. Without events, leave them for `whole`."""
-        start, detokenizer = len(self.tokens), self._detokenizer
-        tokens, finish, text = self.record.tokens[start:], self.record.finish, ""
+    def read(self) -> None:
+        """Take all the news from the record. A choice whose deltas must wait still ends at its stop string."""
+        detokenizer, pieces = self._detokenizer, self._pieces
+        tokens, finish = self.record.tokens[self.length :], self.record.finish
         if self._scorer and not self.scores:  # it ended unscored, and tokens must not come without the prompt's rows
             tokens, finish = [], self._scorer.finish
         ends_on_stop_token = finish is not None and finish.reason == "stop"
-        if self.req.resumed and not (start or tokens) and (ends_on_stop_token or detokenizer.matched):
-            self.matched, finish = self.req.resumed[-1] if ends_on_stop_token else detokenizer.matched, Finish("stop")
-        for count, token in enumerate(tokens, 1):
+        if self.req.resumed and not (self.length or tokens) and (ends_on_stop_token or detokenizer.matched):
+            self._matched, finish = self.req.resumed[-1] if ends_on_stop_token else detokenizer.matched, Finish("stop")
+        for token in tokens:
+            self.length += 1
             self.offsets.append(detokenizer.length)
-            if ends_on_stop_token and count == len(tokens):
-                self.matched = token.id
+            if ends_on_stop_token and self.length == len(self.record.tokens):
+                self._matched = token.id
                 if not self.req.text.keep_stop:
+                    pieces.append("")
                     break
-            text += detokenizer.push(token.id)
+            pieces.append(detokenizer.push(token.id))
             if detokenizer.matched:
-                self.matched, finish, tokens = detokenizer.matched, Finish("stop"), tokens[:count]
+                self._matched, finish = detokenizer.matched, Finish("stop")
                 break
         if finish is not None:
-            if finish.reason != "abort" and (self.tokens or tokens):  # else it belongs to another part of the reply
-                text += detokenizer.flush()
+            if finish.reason != "abort" and self.length:  # else it belongs to another part of the reply
+                pieces.append(detokenizer.flush())
                 if detokenizer.matched:
-                    self.matched, finish = detokenizer.matched, Finish("stop")
-            self.finish = finish
-        self.tokens += tokens
+                    self._matched, finish = detokenizer.matched, Finish("stop")
+            self.ending = finish
+
+    def advance(self, until: int | None = None, with_events: bool = True) -> Delta:
+        """Give what it has read, up to a number of tokens in which the end counts as one more.
+
+        Without events, leave them for `whole`.
+        """
+        start = len(self.tokens)
+        if until is None or until > self.length:
+            until, text, self._pieces = self.length, "".join(self._pieces), []
+            self.finish, self.matched = self.ending, self._matched
+        else:
+            text = "".join(self._pieces[: until - start])
+            del self._pieces[: until - start]
+        self.tokens += (tokens := self.record.tokens[start:until])
         self._text.write(text)
         return Delta(self, start, tokens, text, self._events(text) if with_events else [])
 
@@ -116,7 +140,7 @@ def usage_of(choices: list[Choice]) -> Usage:
     ]
     return Usage(
         sum(len(choice.req.prompt) for choice in firsts),
-        sum(choice.record.stats.cached_tokens for choice in firsts),
+        sum(choice.cached_tokens for choice in firsts),
         sum(len(choice.tokens) for choice in choices),
         sum(reasoning) if reasoning else None,
     )

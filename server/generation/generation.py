@@ -16,7 +16,7 @@ from engine.errors import RequestError
 from engine.request import Finish
 from server.errors import GenerationFailed, spelled
 from server.generation.admission import admit
-from server.generation.choice import Choice, Delta
+from server.generation.choice import Choice, Delta, usage_of
 from server.generation.logprob_budget import LogprobBudget
 from server.generation.sampling import TokenizedRequest
 from server.service import Service, Ticket
@@ -40,10 +40,11 @@ class Generation:
         self._failure: Exception | None = None
         self._only_ends = False
 
-    async def start(self) -> None:
+    async def start(self, is_repeat: bool = False) -> None:
+        """A repeat may find its first run still open, if that has not yet noticed that its client has gone."""
         self._budget.report()
         with spelled(self._spelling):
-            await admit(self._service, self._ticket, self._reqs, self.choices, self._on_change)
+            await admit(self._service, self._ticket, self._reqs, self.choices, self._on_change, is_repeat)
 
     async def accepted(self) -> None:
         """Until workers have taken every choice. Raises if they refuse one."""
@@ -55,6 +56,11 @@ class Generation:
 
     async def stream(self, with_events: bool = True) -> AsyncIterator[Delta]:
         """Each delta has all that came for its choice since the one before."""
+        async for choice in self.news():
+            yield choice.advance(with_events=with_events)
+
+    async def news(self) -> AsyncIterator[Choice]:
+        """Each choice that has just read more, until all have read their ends."""
         unfinished = len(self.choices)
         while unfinished:
             await self._woken.wait()
@@ -68,9 +74,9 @@ class Generation:
                 if (choice := self.choices[index]).awaits_scores:
                     self._changed[index] = None
                 elif choice.has_news:
-                    self._count(delta := choice.advance(with_events))
-                    unfinished -= choice.finish is not None
-                    yield delta
+                    self._read(choice)
+                    unfinished -= choice.ending is not None
+                    yield choice
 
     async def ended(self) -> AsyncIterator[Delta]:
         """Each choice whole, as it ends. That is cheaper than token by token, but leaves their latencies unmeasured."""
@@ -81,8 +87,9 @@ class Generation:
 
     async def whole(self, on_progress: Callable[[Choice], object]) -> list[Delta]:
         """One delta for each choice. Parsing a text at once is cheaper than token by token."""
-        async for delta in self.stream(with_events=False):
-            on_progress(delta.choice)
+        async for choice in self.news():
+            choice.advance(with_events=False)
+            on_progress(choice)
         choices = self.choices
         size = sum(len(choice.tokens) for choice in choices if choice.req.parser)
         return await self._service.model.offload(size, lambda: [choice.whole() for choice in choices])
@@ -92,10 +99,15 @@ class Generation:
         choices, self.choices = self.choices, []  # records refer to this, and a cycle would wait for the collector
         for choice in choices:
             self._service.fleet.close(choice.record)
+        if choices and (span := self._ticket.span):
+            reasons = [each.finish.reason if each.finish else "abort" for each in choices]
+            span.count(usage_of(choices), reasons, self._ticket.arrived)
         self._budget.release()
         self._ticket.hold(0, 0)
 
     def _on_change(self, index: int, record: Record) -> None:
+        if self._ticket.span:
+            self._ticket.span.notice(record)
         if record.finish or not self._only_ends:
             self._changed[index] = None
             self._woken.set()
@@ -106,19 +118,21 @@ class Generation:
                 self._failure = self._failure or error
                 asyncio.get_running_loop().call_soon(self._service.fleet.close, record)  # once the fleet has returned
 
-    def _count(self, delta: Delta) -> None:
-        choice, count, metrics = delta.choice, len(delta.tokens), self._service.metrics
+    def _read(self, choice: Choice) -> None:
+        start, metrics = choice.length, self._service.metrics
+        choice.read()
+        count = choice.length - start
         before, choice.elapsed = choice.elapsed, time.monotonic() - self._ticket.arrived
         metrics.generated_tokens += count
-        if count and not delta.start:
+        if count and not start:
             metrics.latencies.first_token.observe(choice.elapsed)
         elif count:
             metrics.latencies.inter_token.observe((choice.elapsed - before) / count, count)
-        if choice.finish is not None:
+        if choice.ending is not None:
             metrics.latencies.request.observe(choice.elapsed)
             choice.ended_under = self._service.fleet.weight_version
             self._service.fleet.close(choice.record)
-            _raise_if_failed(choice.req, choice.finish, self._spelling)
+            _raise_if_failed(choice.req, choice.ending, self._spelling)
 
 
 def _raise_if_failed(req: TokenizedRequest, finish: Finish | None, spelling: Mapping[str, str]) -> None:

@@ -17,6 +17,7 @@ from server.protocol.body import Integer, Items, OrEmpty
 from server.protocol.events import Call, Output
 from server.routes.meta_info import meta_info
 from server.routes.openai import SPELLING, OpenAIFormat, OpenAIRequest, finite
+from server.routes.origin import Origin
 from server.routes.reply import Reply
 from server.routes.token_rows import MaskLogprobs, TokenRows, Wanted
 from server.tools.parser import ReplyParser
@@ -70,12 +71,14 @@ async def chat_completions(request: Request, body: ChatRequest) -> Response:
         raise RequestError("top_logprobs", "needs logprobs to be true")
     if body.return_sampling_mask and not body.return_meta_info:
         raise RequestError("return_sampling_mask", "needs return_meta_info to be true")
-    id, context_length = body.new_id("chatcmpl"), service.context_length
+    origin = Origin.of(request, body, body.stream)
+    origin.pin(body)
+    id, context_length = body.new_id("chatcmpl", origin), service.context_length
     limit_field = "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens"
     spelling = SPELLING | {"prompt": "input_ids" if body.input_ids else "messages", "max_new_tokens": limit_field}
     with spelled(spelling):
         reqs = await offloaded(request, lambda: body.prepare(service.model, id, context_length))
-    return Reply(request, reqs, ChatFormat(service.model, body, id), bool(body.stream), spelling)
+    return Reply(request, origin, reqs, ChatFormat(service.model, body, id, origin.created), spelling)
 
 
 class ChatFormat(OpenAIFormat):
@@ -83,8 +86,8 @@ class ChatFormat(OpenAIFormat):
     chunk_object = "chat.completion.chunk"
     token_id_fields = ("token_ids", "response_token_ids")  # vLLM's name, and SGLang's
 
-    def __init__(self, model: ServedModel, request: ChatRequest, id: str) -> None:
-        super().__init__(model, request, id)
+    def __init__(self, model: ServedModel, request: ChatRequest, id: str, created: int) -> None:
+        super().__init__(model, request, id, created)
         self._introduced = False
         self._wanted = request.wanted
         self._with_meta_info = request.return_meta_info

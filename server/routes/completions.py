@@ -11,6 +11,7 @@ from server.http.route import Role, routes_for, service_of
 from server.model import ServedModel
 from server.protocol.body import Integer, Items
 from server.routes.openai import SPELLING, OpenAIFormat, OpenAIRequest, finite
+from server.routes.origin import Origin
 from server.routes.reply import Reply
 from server.text.detokenizer import Detokenizer, TextOptions
 
@@ -33,7 +34,8 @@ async def completions(request: Request, body: CompletionRequest) -> Response:
     service.check_model_name(body.model)
     prompts, _ = as_batch(body.prompt)
     service.check_choice_count(len(prompts) * (body.n or 1), "prompt")
-    format = CompletionFormat(service.model, body, id := body.new_id("cmpl"), prompts)
+    origin = Origin.of(request, body, body.stream)
+    format = CompletionFormat(service.model, body, id := body.new_id("cmpl", origin), origin.created, prompts)
     encoded = await service.model.encode_prompts(prompts, service.context_length, body.add_special_tokens is not False)
     reqs: list[TokenizedRequest] = []
     recipe = body.recipe(service.model, body.min_tokens)
@@ -45,18 +47,20 @@ async def completions(request: Request, body: CompletionRequest) -> Response:
             id,
             with_logprobs=format.with_logprobs,
             max_new_tokens=body.token_limit(DEFAULT_MAX_TOKENS),
-            seed=body.seed,
+            seed=origin.seed(body.seed, index),
             top_logprobs=int(body.logprobs or 0),
             score_from=1 if body.echo and format.with_logprobs and len(prompt) > 1 else None,
         )
-    return Reply(request, reqs, format, bool(body.stream), SPELLING | {"top_logprobs": "logprobs"})
+    return Reply(request, origin, reqs, format, SPELLING | {"top_logprobs": "logprobs"})
 
 
 class CompletionFormat(OpenAIFormat):
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self, model: ServedModel, request: CompletionRequest, id: str, prompts: list[str | list[int]]) -> None:
-        super().__init__(model, request, id)
+    def __init__(
+        self, model: ServedModel, request: CompletionRequest, id: str, created: int, prompts: list[str | list[int]]
+    ) -> None:
+        super().__init__(model, request, id, created)
         self.with_logprobs = request.logprobs is not None and request.logprobs is not False
         self.echoes = bool(request.echo)
         self._prompts = prompts
@@ -73,8 +77,7 @@ class CompletionFormat(OpenAIFormat):
         if self.with_logprobs:
             rows = self._prompt_rows(choice) if echoing else []
             shift = self._echoed_length.get(choice.index, 0)
-            for token, offset in zip(delta.tokens, choice.offsets[delta.start :], strict=True):
-                rows.append(self._row(token, shift + offset))
+            rows += [self._row(token, shift + choice.offsets[at]) for at, token in enumerate(delta.tokens, delta.start)]
             columns = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
             content["logprobs"] = {name: [row[place] for row in rows] for place, name in enumerate(columns)}
         if len(self._prompts) > 1:  # each prompt draws a seed of its own

@@ -1,6 +1,5 @@
 """POST /generate, SGLang's native API."""
 
-import uuid
 from dataclasses import replace
 from typing import Any, get_args
 
@@ -15,8 +14,10 @@ from server.http.route import Role, routes_for, service_of
 from server.model import ServedModel
 from server.protocol.body import Body, Integer, Items, Name, Priority
 from server.protocol.constraints import Constraint
+from server.routes.format import Format
 from server.routes.meta_info import meta_info
-from server.routes.reply import Format, Reply
+from server.routes.origin import Origin
+from server.routes.reply import Reply
 from server.routes.token_rows import MaskLogprobs, TokenRows, Wanted
 from server.service import Service
 
@@ -107,7 +108,7 @@ def _is_nested(ids: list[Any] | None) -> bool:
 @routes.post("/generate")
 async def generate(request: Request, body: GenerateRequest) -> Response:
     """Continues a text, as SGLang does."""
-    service = service_of(request)
+    service, origin = service_of(request), Origin.of(request, body, body.stream)
     if body.text and body.input_ids:
         raise RequestError("text", "and input_ids cannot both be given")
     if body.text is None and body.input_ids is None:
@@ -133,7 +134,7 @@ async def generate(request: Request, body: GenerateRequest) -> Response:
         encoded,
         samplings,
         recipes,
-        _request_ids(body, len(prompts), batched),
+        _request_ids(body, origin, len(prompts), batched),
         body.per_prompt("cache_salt", len(prompts), None),
         body.per_prompt("extra_key", len(prompts), None),
         body.per_prompt("return_logprob", len(prompts), False),
@@ -155,7 +156,7 @@ async def generate(request: Request, body: GenerateRequest) -> Response:
             with_logprobs=with_logprobs,
             max_new_tokens=sampling.max_new_tokens,
             repetition_counts_prompt=False,  # as in SGLang
-            seed=sampling.sampling_seed,
+            seed=origin.seed(sampling.sampling_seed, len(reqs)),
             top_logprobs=top if with_logprobs else 0,
             score_from=start + 1 if with_logprobs and 0 <= start < len(prompt) - 1 else None,
             mask=wanted.mask,
@@ -166,7 +167,7 @@ async def generate(request: Request, body: GenerateRequest) -> Response:
         pairs, length = list(zip(reqs, body.resume_ids_per_reply(len(reqs)), strict=True)), service.context_length
         size = sum(len(ids) + sum(map(len, req.text.stop)) for req, ids in pairs if ids)
         reqs = await service.model.offload(size, lambda: [resumed(*pair, service.model, length) for pair in pairs])
-    return Reply(request, reqs, format, bool(body.stream), spelling)
+    return Reply(request, origin, reqs, format, spelling)
 
 
 async def _recipes(model: ServedModel, samplings: list[NativeSampling]) -> list[Recipe]:
@@ -178,10 +179,10 @@ async def _recipes(model: ServedModel, samplings: list[NativeSampling]) -> list[
     return [recipes[id(each)] for each in samplings]
 
 
-def _request_ids(body: GenerateRequest, count: int, batched: bool) -> list[str]:
+def _request_ids(body: GenerateRequest, origin: Origin, count: int, batched: bool) -> list[str]:
     if isinstance(body.rid, list):
-        return [rid or uuid.uuid4().hex for rid in body.per_prompt("rid", count, None)]
-    rid = body.rid or uuid.uuid4().hex
+        return [rid or origin.id(str(at)) for at, rid in enumerate(body.per_prompt("rid", count, None))]
+    rid = body.rid or origin.id()
     return [f"{rid}_{index}" for index in range(count)] if batched else [rid]
 
 

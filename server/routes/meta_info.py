@@ -16,7 +16,7 @@ def meta_info(choice: Choice) -> dict[str, Any]:
         "finish_reason": _finish_reason(choice),
         "prompt_tokens": len(choice.req.prompt),
         "completion_tokens": count,
-        "cached_tokens": stats.cached_tokens,
+        "cached_tokens": choice.cached_tokens,
         "e2e_latency": choice.elapsed,
         "seed": choice.req.params.seed,
         "weight_version": versions[-1]["version"] if versions else choice.scored_by or choice.ended_under,

@@ -1,8 +1,6 @@
 """What OpenAI's chat and text completions have in common."""
 
 import math
-import time
-import uuid
 from typing import Any
 
 from engine.errors import RequestError
@@ -12,7 +10,8 @@ from server.model import ServedModel
 from server.protocol.body import Body, Integer, Items, Name, OrEmpty
 from server.protocol.constraints import Constraint, ResponseFormat, constraints_of
 from server.protocol.events import End
-from server.routes.reply import Format
+from server.routes.format import Format
+from server.routes.origin import Origin
 
 SPELLING = {"max_new_tokens": "max_tokens", "min_new_tokens": "min_tokens"}
 
@@ -82,8 +81,8 @@ class OpenAIRequest(SamplingFields):
         if self.best_of not in (None, 0, 1, self.n):
             raise RequestError("best_of", "is not supported, unless it equals n")
 
-    def new_id(self, prefix: str) -> str:
-        return self.rid or f"{prefix}-{self.request_id or uuid.uuid4().hex}"
+    def new_id(self, prefix: str, origin: Origin) -> str:
+        return self.rid or f"{prefix}-{self.request_id or origin.id()}"
 
     def constraints(self) -> list[Constraint]:
         format = self.response_format.constraint() if self.response_format else None
@@ -97,9 +96,9 @@ class OpenAIFormat(Format):
     chunk_object: str
     token_id_fields: tuple[str, ...] = ("token_ids",)
 
-    def __init__(self, model: ServedModel, request: OpenAIRequest, id: str) -> None:
+    def __init__(self, model: ServedModel, request: OpenAIRequest, id: str, created: int) -> None:
         self.tokenizer = model.tokenizer
-        self._header = {"id": id, "created": int(time.time()), "model": model.name}
+        self._header = {"id": id, "created": created, "model": model.name}
         self._return_token_ids = request.return_token_ids
         self._return_prompt_ids = request.return_token_ids or request.return_prompt_token_ids
         options = request.stream_options or StreamOptions()

@@ -3,11 +3,15 @@
 import asyncio
 from types import SimpleNamespace
 
+from disagg import wire
 from disagg.routing.fleet import ABORTED
 from disagg.routing.record import Record
+from engine.identity import Identity
 from engine.request import Finish, Request, RequestOutput, SamplingParams, Token
 from engine.settings import Settings
 from server.monitoring.metrics import Latencies, Metrics
+from server.protocol.body import Body
+from server.routes.origin import Origin
 from server.routes.reply import Reply
 from server.service import Service, Ticket
 
@@ -29,6 +33,7 @@ def advances(choice, outputs, reason):
     for count, ids in enumerate(outputs, 1):
         if choice.finish is None:
             emit(choice.record, ids, reason if count == len(outputs) else None)
+            choice.read()
             yield choice.advance()
 
 
@@ -38,6 +43,8 @@ class ScriptedFleet:
     def __init__(self, context_length):
         self.context_length, self.records = context_length, []
         self.on_submit = lambda record: None
+        self.membership = SimpleNamespace(identity=Identity(1, "cpu", "float32", 16, "model", "none", "", "weights"))
+        self.control = SimpleNamespace(state=wire.State(0))
 
     def check(self, prompt, params, resumed):
         pass
@@ -64,8 +71,11 @@ async def respond(service, reqs, format, streamed, on_body):
     async def send(message):
         on_body(message.get("body", b""))
 
-    exchange = SimpleNamespace(ticket=Ticket(service, ""), send_directly=send)
+    exchange = SimpleNamespace(ticket=Ticket(service, ""), send_directly=send, body_bytes=0)
     request = SimpleNamespace(
-        app=SimpleNamespace(state=SimpleNamespace(service=service)), state=SimpleNamespace(exchange=exchange)
+        app=SimpleNamespace(state=SimpleNamespace(service=service)),
+        state=SimpleNamespace(exchange=exchange),
+        scope={"path": ""},
     )
-    await asyncio.wait_for(Reply(request, reqs, format, streamed, {})({"type": "http"}, asyncio.Future, send), 30)
+    reply = Reply(request, Origin(Body(), streamed, bytes(12), 0), reqs, format, {})
+    await asyncio.wait_for(reply({"type": "http"}, asyncio.Future, send), 30)

@@ -24,6 +24,8 @@ def all_events(fleet: Fleet, path: str, **body: Any) -> list[Any]:
 
 def _events(lines: Iterator[str]) -> Iterator[Any]:
     for line in filter(None, lines):
+        if line.startswith("id: "):
+            continue
         if line == "data: [DONE]":
             return
         yield json.loads(line.removeprefix("data: "))

@@ -8,7 +8,7 @@ import msgspec
 from server.generation.choice import Choice, Delta, usage_of
 from server.http.responses import AnthropicHttpError, HttpError
 from server.protocol.events import Arguments, CallStarted, End, Event, Reasoning, Text
-from server.routes.reply import TypedFormat
+from server.routes.format import TypedFormat
 
 _SIGNATURE = "unsigned"  # nothing checks it, but clients leave a thinking block without one out of their history
 # The client may send a paused turn back as it is, and the model goes on from there.

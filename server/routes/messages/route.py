@@ -1,7 +1,5 @@
 """POST /v1/messages and /v1/messages/count_tokens"""
 
-import uuid
-
 from fastapi import Request, Response
 
 from engine.errors import PromptTooLong
@@ -11,6 +9,7 @@ from server.http.responses import AnthropicError, Json
 from server.http.route import Role, offloaded, routes_for, service_of
 from server.routes.messages.format import MessagesFormat
 from server.routes.messages.request import MessagesRequest, PromptFields
+from server.routes.origin import Origin
 from server.routes.reply import Reply
 from server.service import Service
 
@@ -23,11 +22,13 @@ async def messages(request: Request, body: MessagesRequest) -> Response:
     """Answers a conversation, as Anthropic does."""
     service = service_of(request)
     _check_model_name(service, body.model)
-    id, context_length, spelling = body.rid or f"msg_{uuid.uuid4().hex}", service.context_length, body.spelling()
+    origin = Origin.of(request, body, body.stream)
+    origin.pin(body)
+    id, context_length, spelling = body.rid or f"msg_{origin.id()}", service.context_length, body.spelling()
     with spelled(spelling):
         reqs = await offloaded(request, lambda: body.prepare(service.model, id, context_length))
     format = MessagesFormat(service.model.name, id, body.eager_tools())
-    return Reply(request, reqs, format, bool(body.stream), spelling)
+    return Reply(request, origin, reqs, format, spelling)
 
 
 @counting_routes.post("/v1/messages/count_tokens")

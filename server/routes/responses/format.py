@@ -1,8 +1,8 @@
 """Words a generation as a response and its events. A whole reply is what its stream would have ended with."""
 
+import itertools
 import time
-from collections.abc import Callable
-from itertools import count
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from server.generation.choice import Choice, Delta, usage_of
@@ -10,33 +10,41 @@ from server.generation.sampling import TokenizedRequest
 from server.http.responses import HttpError
 from server.protocol.body import Body
 from server.protocol.events import Arguments, CallStarted, End, Reasoning, Text
-from server.routes.reply import TypedFormat
+from server.routes.format import COMMENT, TypedFormat
 from server.routes.responses.output import CALLS, Fields, MessageItem, OutputItem, ReasoningItem, Told
 from server.routes.responses.request import ResponsesRequest
 from server.routes.responses.tools import Toolbox
 
 
 class ResponsesFormat(TypedFormat):
+    heartbeat = COMMENT  # an event would need a sequence number
+
     def __init__(
         self,
         id: str,
+        created: int,
         model: str,
         body: ResponsesRequest,
         req: TokenizedRequest,
         toolbox: Toolbox,
-        on_end: Callable[[Fields], object],
+        on_end: Callable[[Fields], Awaitable[object]],
     ) -> None:
-        """`on_end` is given the response before the client is."""
+        """`on_end` is given the response before the client is, and may amend it."""
         self._id, self._toolbox, self._on_end = id, toolbox, on_end
         self._is_packed = "reasoning.encrypted_content" in (body.include or ())
-        self._begun = _begun(id, model, body, req)
-        self._numbers = count()
+        self._begun = _begun(id, created, model, body, req)
+        self._numbers = itertools.count()
         self._output: list[Fields] = []
         self._open: OutputItem | None = None
         self._events: list[Fields] = []
+        self._ended: Fields = {}
 
     def whole(self, deltas: list[Delta]) -> Any:
-        return self.events(deltas[0])[-1]["response"]
+        self.events(deltas[0])
+        return self._ended
+
+    async def conclude(self) -> None:
+        await self._on_end(self._ended)
 
     def opening_events(self, choices: list[Choice]) -> list[Any]:
         for status in ("created", "in_progress"):
@@ -58,6 +66,16 @@ class ResponsesFormat(TypedFormat):
             if isinstance(event, Text | Reasoning | Arguments) and self._open:
                 self._tell(self._open.add(event.text))
         return self._taken()
+
+    def closing_events(self, choices: list[Choice]) -> list[Any]:
+        self._emit(self._ended["status"], {"response": self._ended})
+        return self._taken()
+
+    def renumber(self, count: int) -> None:
+        self._numbers = itertools.count(count)
+
+    def disown(self) -> None:
+        self._output, self._open = [], None
 
     def failure_events(self, error: HttpError) -> list[Any]:
         """The open item is never said to be done, or a client might run half of a call."""
@@ -92,9 +110,7 @@ class ResponsesFormat(TypedFormat):
                 item.add("")
             self._close("completed")
             ending = {"status": "completed", "completed_at": int(time.time())}
-        response: Fields = self._begun | {"output": self._output, "usage": _usage(choice)} | ending
-        self._on_end(response)
-        self._emit(response["status"], {"response": response})
+        self._ended = self._begun | {"output": self._output, "usage": _usage(choice)} | ending
 
     def _failure(self, code: str, message: str) -> Fields:
         output = self._output + ([self._item(self._open, "incomplete")] if self._open else [])
@@ -127,13 +143,13 @@ def place_of(item_id: str) -> tuple[str, int] | None:
     return None
 
 
-def _begun(id: str, model: str, body: ResponsesRequest, req: TokenizedRequest) -> Fields:
+def _begun(id: str, created: int, model: str, body: ResponsesRequest, req: TokenizedRequest) -> Fields:
     format = _given(body.text.format) if body.text and body.text.format else {"type": "text"}
     choice = _given(body.tool_choice) if isinstance(body.tool_choice, Body) else body.tool_choice
     return {
         "id": id,
         "object": "response",
-        "created_at": int(time.time()),
+        "created_at": created,
         "model": model,
         "status": "in_progress",
         "output": [],

@@ -46,9 +46,10 @@ class History:
         earlier = [("previous_response_id", Item.model_validate_json(item)) for item in self._earlier]
         return earlier + [(f"input[{at}]", item) for at, item in enumerate(own)]
 
-    def keep(self, response: Fields) -> None:
+    async def keep(self, response: Fields) -> None:
         if self._is_kept:
             turn = Turn(self._before, self._input, list(map(encode_json, response["output"])))
+            self._store.delete(self._caller, response["id"])  # a resumed stream may have ended here before
             self._store.put(self._caller, response["id"], Stored(encode_json(response), turn))
 
     def _find(self, item: Item, place: str) -> bytes:

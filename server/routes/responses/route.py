@@ -1,7 +1,5 @@
 """POST /v1/responses, and GET and DELETE /v1/responses/{id}"""
 
-import uuid
-
 from fastapi import Request, Response
 
 from engine.errors import RequestError
@@ -9,6 +7,7 @@ from server.errors import spelled
 from server.generation.sampling import TokenizedRequest
 from server.http.responses import Json
 from server.http.route import Role, offloaded, routes_for, service_of
+from server.routes.origin import Origin
 from server.routes.reply import Reply
 from server.routes.responses.format import ResponsesFormat
 from server.routes.responses.history import History, not_found
@@ -23,18 +22,22 @@ async def create_response(request: Request, body: ResponsesRequest) -> Response:
     """Answers a conversation, as OpenAI's Responses API does."""
     service = service_of(request)
     service.check_model_name(body.model)
-    model, context_length, id = service.model, service.context_length, f"resp_{uuid.uuid4().hex}"
+    origin = Origin.of(request, body, body.stream)
+    origin.pin(body)
+    # Whatever nonce a client resumes with, a response cannot get the id of one that it goes on from.
+    id = "resp_" + origin.id(f"after {body.previous_response_id}")
+    model, context_length = service.model, service.context_length
     history = History(service.store, request.state.exchange, body)
 
     def prepare() -> tuple[list[TokenizedRequest], ResponsesFormat, dict[str, str]]:
         conversation, toolbox = body.conversation(model, history.items())
         with spelled(spelling := SPELLING | toolbox.spelling()):
             reqs = body.prepare(model, conversation, id, context_length)
-        format = ResponsesFormat(id, model.name, body, reqs[0], toolbox, history.keep)
+        format = ResponsesFormat(id, origin.created, model.name, body, reqs[0], toolbox, history.keep)
         return reqs, format, spelling
 
     reqs, format, spelling = await offloaded(request, prepare)
-    return Reply(request, reqs, format, bool(body.stream), spelling)
+    return Reply(request, origin, reqs, format, spelling)
 
 
 @stored_routes.get("/v1/responses/{id}")

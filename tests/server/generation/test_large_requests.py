@@ -14,7 +14,7 @@ from server.generation.sampling import TokenizedRequest
 from server.http.route import offloaded
 from server.limits import MAX_REQUEST_TOKENS
 from server.routes.completions import CompletionFormat, CompletionRequest
-from server.routes.reply import Format
+from server.routes.format import Format
 from server.service import Ticket
 from server.text.detokenizer import TextOptions
 from tests.server.dialects import served_model
@@ -187,7 +187,7 @@ def test_a_long_prompt_is_echoed_off_the_event_loop(tmp_path, streamed):
     model, sent, threads = served_model(tmp_path, "plain"), [], []
     prompt, decode, service = model.tokenizer.encode("ab" * 2000), model.tokenizer.decode, scripted_service(model)
     model.tokenizer.decode = lambda ids: threads.append(threading.current_thread()) or decode(ids)
-    format = CompletionFormat(model, CompletionRequest(prompt=prompt, echo=True), "id", [prompt])
+    format = CompletionFormat(model, CompletionRequest(prompt=prompt, echo=True), "id", 0, [prompt])
 
     service.fleet.on_submit = lambda record: emit(record, prompt[:1], "length")
     asyncio.run(

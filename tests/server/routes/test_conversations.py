@@ -107,7 +107,7 @@ def reply(model, text, ending="stop", **fields):
         (job,) = body.prepare(model, "id", 4096)
         return advances(Choice(0, job, new_record(), model.tokenizer), outputs, ending)
 
-    format = ChatFormat(model, body := request(**fields), "id")
+    format = ChatFormat(model, body := request(**fields), "id", 0)
     whole, entries = (
         format.whole(list(run([ids]))),
         [format.event(each)["choices"][0] for each in run([[id] for id in ids])],

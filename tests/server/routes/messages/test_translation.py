@@ -8,7 +8,7 @@ import pytest
 
 from engine.errors import RequestError
 from server.generation.conversation import UNSEEN_RESULT
-from server.routes import reply
+from server.routes import stream
 from server.routes.chat import ChatRequest
 from server.routes.messages.format import MessagesFormat
 from server.tools.formats import HERMES
@@ -287,13 +287,13 @@ def test_a_failure_ends_a_stream_with_an_error_event(model):
 
 
 def test_pings_fill_the_wait_for_the_first_token_and_end_with_the_stream(model, monkeypatch):
-    monkeypatch.setattr(reply, "_HEARTBEAT_SECONDS", 0)
+    monkeypatch.setattr(stream, "_HEARTBEAT_SECONDS", 0)
     service, chunks = scripted_service(model), []
     service.fleet.on_submit = lambda record: emit(record, [])  # accepted
 
     def on_body(chunk):
         chunks.append(chunk)
-        if chunks.count(b'event: ping\ndata: {"type":"ping"}\n\n') == 3:
+        if sum(each.endswith(b'\nevent: ping\ndata: {"type":"ping"}\n\n') for each in chunks) == 3:
             emit(service.fleet.records[0], [65], "length")
 
     async def run():
