@@ -129,6 +129,7 @@ class Stats(Struct):
     rolling_pages_in_use: int = 0
     rolling_pages_cached: int = 0
     rolling_pages_total: int = 0
+    backlog: int = 0  # pages that it has yet to compute for other ranks
 
 
 class Others(Struct, frozen=True, omit_defaults=True):
@@ -214,6 +215,7 @@ class Heartbeat(Command):
     prefill_endpoints: list[str]
     state: State
     router: str = ""  # differs for each process
+    prefill_backlogs: list[int] = []  # for each of those endpoints, as last reported
 
 
 class Claim(Command):

@@ -6,6 +6,7 @@ from functools import partial
 from typing import NamedTuple, TypeVar
 
 from baton.sim.clock import Clock, Resource
+from baton.sim.fabric import Agents
 from baton.sim.hooks import Hooks
 from baton.sim.layout import Link
 from disagg import wire
@@ -39,6 +40,7 @@ class Network:
     def __init__(self, clock: Clock, page_scale: float, hooks: Hooks) -> None:
         """Each byte of a simulated page stands for `page_scale` bytes."""
         self.nodes: dict[str, Node] = {}
+        self.agents = Agents()
         self.routers: list[str] = []  # the addresses that their name has
         self.backlogs: dict[str, list[tuple[str, Message, bytes, memoryview]]] = {}  # for a router that does not read
         self.clock, self.hooks, self._page_scale = clock, hooks, page_scale

@@ -9,18 +9,20 @@ from random import Random
 from baton.sim.clock import Process
 from baton.sim.device import Host, RankGroup
 from baton.sim.engine import SimulatedEngine
+from baton.sim.fabric import SimulatedFabric
 from baton.sim.layout import Layout, Workers
-from baton.sim.models import HashingMatcher, Model
+from baton.sim.models import CheckedModel, HashingMatcher, Model
 from baton.sim.network import Network, Sockets
 from disagg import wire
 from disagg.clock import WatchClock
 from disagg.tiers.tiers import attach_tiers
-from disagg.transfer.links import open_links
+from disagg.transfer.links import SocketLinks
 from disagg.workers.routers import Routers
 from disagg.workers.worker import Worker
 from engine.request import Grammar
 
 TOKENIZER = "simulated"
+_BROKEN_READS = 0.05
 _COMPILE_SECONDS = 0.02
 _LONGEST_DOWNLOAD_SECONDS = 0.06
 
@@ -39,7 +41,11 @@ class Rank:
         group.hosts.append(self.host)
         self.engine = engine = SimulatedEngine(layout, workers.limits, model, rng, self.host, name, hooks)
         settings = replace(layout.settings.fleet, disaggregation_mode=info.role)
-        links = open_links(settings, sockets, engine.scheduler, engine, vocab_size, layout.nominal_bytes)
+        fabric = None
+        if settings.disaggregation_transfer_backend == "nixl" and isinstance(model, CheckedModel):
+            fabric = SimulatedFabric(network.agents, model, lambda: rng.random() < _BROKEN_READS)
+        links = SocketLinks(settings, sockets, engine.scheduler, engine, vocab_size, layout.nominal_bytes, fabric)
+        self.offers = links.sender.offers
         hello = wire.Register(
             0, info, engine.identity, TOKENIZER, vocab_size, workers.limits.context_length, wire.Stats(), links.endpoint
         )

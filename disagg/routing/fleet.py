@@ -350,7 +350,8 @@ class Fleet:
         self._placement.take_back(record)
 
     def _broadcast(self) -> None:
-        self._heartbeat = wire.Heartbeat(self.membership.kv_endpoints(), self.control.state, self.name)
+        endpoints, backlogs = self.membership.kv_endpoints(), self.membership.kv_backlogs()
+        self._heartbeat = wire.Heartbeat(endpoints, self.control.state, self.name, prefill_backlogs=backlogs)
         for member in self.membership.members.values():
             self._tell(member, self._heartbeat)
 

@@ -34,6 +34,7 @@ class WorkerStatus(Struct):
     rolling_pages_in_use: int
     rolling_pages_cached: int
     rolling_pages_total: int
+    backlog: int
     weight_version: str
     device: str
     progress: float
@@ -107,6 +108,11 @@ class Membership:
             registrations = [member.registration for member in self.ready("prefill")]
             self._kv_endpoints = sorted(each.kv_endpoint for each in registrations if each and each.kv_endpoint)
         return self._kv_endpoints
+
+    def kv_backlogs(self) -> list[int]:
+        """For each of the `kv_endpoints`."""
+        ranks = {each.registration.kv_endpoint: each for each in self.ready("prefill") if each.registration}
+        return [ranks[endpoint].stats.backlog for endpoint in self.kv_endpoints()]
 
     def put_in_service(self, member: Member) -> None:
         member.has_caught_up = True

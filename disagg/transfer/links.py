@@ -1,10 +1,12 @@
 """A rank's KV connections: the sockets around its receiver and its sender. Its role puts at most one to work."""
 
 from collections import Counter
+from collections.abc import Mapping
 
 from disagg import wire
 from disagg.sockets.interface import Dialer, Sockets
 from disagg.transfer import messages
+from disagg.transfer.fabric import Fabric
 from disagg.transfer.payloads import PageStore
 from disagg.transfer.receiver import KvReceiver
 from disagg.transfer.sender import KvSender
@@ -36,8 +38,8 @@ class KvLinks:
         """At any time. Transfers under way end, and whoever waits for their pages gets them another way."""
         self.role = role
 
-    def follow(self, heartbeat: wire.Heartbeat, now: float) -> None:
-        pass
+    def follow(self, backlogs: Mapping[str, int], now: float) -> None:
+        """Take the endpoints of the prefill ranks in service, and the `backlog` of each."""
 
     def receive(self, now: float) -> None:
         """Take what has come in."""
@@ -57,17 +59,20 @@ class SocketLinks(KvLinks):
         store: PageStore,
         vocab_size: int,
         nominal_bytes: tuple[int, int] | None = None,
+        fabric: Fabric | None = None,
     ) -> None:
         """A simulated KV page and rolling page stand for `nominal_bytes`, in which messages and credit are counted."""
         self._sockets, self._listener = sockets, sockets.listen()
         self._dialers: dict[str, Dialer] = {}
-        self._listed: list[str] = []  # the other prefill ranks in service
+        self._listed: dict[str, int] = {}  # the other prefill ranks in service, with their backlogs
         threshold, timeout = settings.local_prefill_tokens, settings.worker_timeout
-        self.receiver = KvReceiver(scheduler, store, self._send, threshold, timeout, nominal_bytes)
-        self._sender = KvSender(scheduler, store, self._listener.send, vocab_size, timeout, nominal_bytes)
+        self.receiver = KvReceiver(scheduler, store, self._send, threshold, timeout, nominal_bytes, fabric)
         self.counters, self.observations = self.receiver.counters, self.receiver.observations
+        self.sender = KvSender(
+            scheduler, store, self._listener.send, vocab_size, timeout, nominal_bytes, fabric, self.counters
+        )
         self.endpoint, self.role = self._listener.endpoint, settings.disaggregation_mode
-        self._sender.set_serving(self.role == "prefill")
+        self.sender.set_serving(self.role == "prefill")
 
     @property
     def has_news(self) -> bool:
@@ -75,19 +80,19 @@ class SocketLinks(KvLinks):
 
     @property
     def backlog(self) -> int:
-        return self._sender.backlog
+        return self.sender.backlog
 
     def set_role(self, role: Role, now: float) -> None:
         if role != self.role:
             if self.role == "decode":
                 self.receiver.stop(now)
             self.role = role
-            self._sender.set_serving(role == "prefill")
+            self.sender.set_serving(role == "prefill")
             if role == "decode":  # otherwise the dialers stay until a heartbeat, so that their last messages get out
                 self._dial(now)
 
-    def follow(self, heartbeat: wire.Heartbeat, now: float) -> None:
-        self._listed = [each for each in heartbeat.prefill_endpoints if each != self.endpoint]
+    def follow(self, backlogs: Mapping[str, int], now: float) -> None:
+        self._listed = {endpoint: backlog for endpoint, backlog in backlogs.items() if endpoint != self.endpoint}
         self._dial(now)
 
     def receive(self, now: float) -> None:
@@ -97,28 +102,25 @@ class SocketLinks(KvLinks):
                     self.receiver.receive(endpoint, answer, payload, now)
         for peer, frame in self._listener.receive():
             if message := wire.read(frame, messages.to_prefill, self.counters):
-                self._sender.receive(peer, message, now)
+                self.sender.receive(peer, message, now)
 
     def advance(self, now: float, between_steps: bool) -> None:
+        self.sender.supply(now)  # in any role, since offers outlast it
         if self.role == "decode":
             self.receiver.check(now)
             self.receiver.begin(now, between_steps)
-        elif self.role == "prefill":
-            self._sender.supply(now)
-            if between_steps:
-                self._sender.borrow(now)
+        elif self.role == "prefill" and between_steps:
+            self.sender.borrow(now)
 
     def _dial(self, now: float) -> None:
-        wanted = self._listed if self.role == "decode" else []
+        wanted = self._listed if self.role == "decode" else {}
         for endpoint in sorted(self._dialers.keys() - wanted):
             self._dialers.pop(endpoint).close()
-        for endpoint in sorted(wanted - self._dialers.keys()):
+        for endpoint in sorted(wanted.keys() - self._dialers.keys()):
             self._dialers[endpoint] = self._sockets.dial(endpoint)
         if self.role == "decode":
-            self.receiver.set_endpoints([each for each in wanted if not self._dialers[each].is_cut_off], now)
+            reachable = [each for each in wanted if not self._dialers[each].is_cut_off]
+            self.receiver.set_endpoints(reachable, now, wanted)
 
     def _send(self, endpoint: str, message: wire.Message) -> bool:
         return self._dialers[endpoint].send(message)  # one that is lost shows as silence
-
-
-open_links = SocketLinks

@@ -1,5 +1,7 @@
 """The messages of a KV transfer."""
 
+from typing import Annotated
+
 import msgspec
 
 from disagg.wire import Message
@@ -16,6 +18,7 @@ class Fetch(Message):
     credit: int  # pages below this may be sent
     identity: str  # the digest of the one that must compute the pages
     request: str  # for the log
+    readers: int = 0  # ranks that can each read their part of a page. A sender of as many may offer the pages.
 
 
 class Credit(Message):
@@ -23,6 +26,7 @@ class Credit(Message):
 
     transfer: int
     credit: int
+    received: int = 0  # pages below this, if they were offered, have been read
 
 
 class Close(Message):
@@ -43,13 +47,25 @@ ToPrefill = Fetch | Credit | Close | Lent
 # From a prefill worker to a decode worker
 
 
+class Offer(msgspec.Struct, frozen=True):
+    """Where to read pages in the sender's pools. The lists have the KV pages, then the rolling pages."""
+
+    agent: bytes  # how the fabric reaches those pools
+    gpu: Annotated[int, msgspec.Meta(ge=0, le=1 << 16)] | None
+    page_bytes: tuple[int, int]  # of the two kinds
+    addresses: list[Annotated[int, msgspec.Meta(ge=0)]]
+    checksums: list[int]
+    followers: list["Offer"] = []  # under tensor parallelism, the other ranks' parts
+
+
 class Pages(Message):
-    """The pages' bytes follow in a second frame. With no pages it is a sign of life."""
+    """Without an offer, the pages' bytes follow in a second frame. With no pages it is a sign of life."""
 
     transfer: int
     first: int
     count: int = 0
     tokens_computed: int = 0  # since the previous message; the rest came from the cache
+    offer: Offer | None = None
 
 
 class NoSuchTransfer(Message, tag="NoSuchFill"):

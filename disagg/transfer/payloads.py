@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Protocol
 
+from disagg.transfer.fabric import PoolPages
 from engine.schedule.prefix_cache import KvTransfer, PrefixCache
 from engine.schedule.sequence import BlockTable
 
@@ -68,6 +69,21 @@ class Payloads:
         if table and (places := self._rolling(range(transfer.first, transfer.first + count), transfer.end)):
             self._store.write_pages([table.rolling[index] for index in places], payload[count * size :], rolling=True)
         self._cache.filled(transfer, len(wanted))
+
+    def counts(self, places: range, end: int) -> tuple[int, int]:
+        """How many pages of each kind have bytes there."""
+        return len(places) if self._store.page_bytes else 0, len(self._rolling(places, end))
+
+    def sources(self, table: BlockTable, places: range, end: int) -> PoolPages:
+        """Those that `read` would take."""
+        kv = table.pages[places.start : places.stop] if self._store.page_bytes else []
+        return PoolPages(kv, [table.rolling[index] for index in self._rolling(places, end)])
+
+    def targets(self, transfer: KvTransfer, count: int) -> PoolPages:
+        """Those that `write` would fill."""
+        kv, table = transfer.pages[:count] if self._store.page_bytes else [], transfer.seq.table
+        places = self._rolling(range(transfer.first, transfer.first + count), transfer.end)
+        return PoolPages(kv, [table.rolling[index] for index in places] if table else [])
 
     def _rolling(self, places: range, end: int) -> range:
         needed = self._cache.rolling.needed(end) if self._cache.rolling else range(0)

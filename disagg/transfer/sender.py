@@ -1,12 +1,16 @@
 """A prefill worker's side of the KV transfer: computes pages and sends each once sealed. No I/O and no clock."""
 
 import logging
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from math import inf
 from sys import maxsize
 
 from disagg import wire
 from disagg.transfer import messages
+from disagg.transfer.fabric import Fabric
+from disagg.transfer.offers import Offers
 from disagg.transfer.payloads import PageStore, Payloads
 from engine.errors import RequestError
 from engine.request import Request, SamplingParams, check_request
@@ -31,6 +35,7 @@ class _Order:
     sent: int
     credit: int
     last_heard: float
+    is_direct: bool
     tokens_reported: int = 0
 
 
@@ -52,7 +57,11 @@ class KvSender:
         vocab_size: int,
         timeout: float,
         nominal_bytes: tuple[int, int] | None = None,
+        fabric: Fabric | None = None,
+        counters: Counter[str] | None = None,
     ) -> None:
+        self.counters = Counter[str]() if counters is None else counters
+        self.offers = Offers(scheduler.cache, fabric, timeout, self.counters) if fabric else None
         self._scheduler, self._send = scheduler, send
         self._vocab_size, self._timeout = vocab_size, timeout
         self._identity = scheduler.identity
@@ -84,6 +93,9 @@ class KvSender:
         if isinstance(message, messages.Lent):
             self._take_lent(peer, message, now)
             return
+        if self.offers and not isinstance(message, messages.Fetch):
+            received = message.received if isinstance(message, messages.Credit) else inf
+            self.offers.release(peer, message.transfer, received, now)
         order = self._orders.get((peer, message.transfer))
         match message:
             case messages.Fetch() if not order and self._is_serving and self._can_serve(message):
@@ -91,7 +103,8 @@ class KvSender:
                 request = Request(id, tokens, len(tokens), _NO_SAMPLING, message.arrival, 0, message.cache_salt)
                 seq = self._scheduler.add(request, keep_pages=True)
                 seq.pages_on_offer = message.first
-                order = _Order(peer, message.transfer, seq, message.first, message.credit, now)
+                is_direct = self.offers is not None and message.readers == self.offers.fabric.ranks
+                order = _Order(peer, message.transfer, seq, message.first, message.credit, now, is_direct)
                 self._orders[peer, message.transfer] = order
                 log.debug("request %r: computing %d tokens for %s", message.request, len(tokens) - 1, peer)
             case messages.Credit() if order:
@@ -119,6 +132,8 @@ class KvSender:
     def supply(self, now: float) -> None:
         """Send what is sealed and within credit, and drop the orders of silent peers."""
         self._drop_outdated()
+        if self.offers:
+            self.offers.expire(now)
         for loan in list(self._loans.values()):
             if loan.transfer.id not in self._scheduler.cache.transfers or now - loan.asked > self._timeout:
                 self._end_loan(loan)
@@ -126,7 +141,17 @@ class KvSender:
             if now - order.last_heard > self._timeout:
                 self._drop(order)
             while (table := order.seq.table) and order.sent < min(table.sealed, order.credit):
-                self._send_pages(order, table)
+                if self.offers and order.is_direct:
+                    self._offer_pages(order, table, self.offers, now)
+                else:
+                    self._send_pages(order, table)
+
+    def _offer_pages(self, order: _Order, table: BlockTable, offers: Offers, now: float) -> None:
+        reach = self._payloads.reach(order.sent, table.shared, READ_BYTES * offers.fabric.ranks)
+        stop = min(table.sealed, order.credit, reach)
+        pages = self._payloads.sources(table, places := range(order.sent, stop), table.shared)
+        if self._hand_over(order, places, offer=offers.fabric.offer(pages)):
+            offers.hold(order.peer, order.transfer, stop, pages, now)
 
     def _send_pages(self, order: _Order, table: BlockTable) -> None:
         end, runs, start = table.shared, [], order.sent
@@ -134,10 +159,15 @@ class KvSender:
         while start < stop:
             runs.append(range(start, start := min(stop, self._payloads.reach(start, end, MESSAGE_BYTES))))
         for places, payload in zip(runs, self._payloads.read(table, runs, end), strict=True):
-            computed = order.seq.tokens_computed - order.tokens_reported
-            if not self._tell(order, messages.Pages(order.transfer, places.start, len(places), computed), payload):
+            if not self._hand_over(order, places, payload):
                 return
-            order.sent, order.tokens_reported = places.stop, order.seq.tokens_computed
+
+    def _hand_over(
+        self, order: _Order, places: range, payload: memoryview | None = None, offer: messages.Offer | None = None
+    ) -> bool:
+        computed = order.seq.tokens_computed - order.tokens_reported
+        order.sent, order.tokens_reported = places.stop, order.seq.tokens_computed
+        return self._tell(order, messages.Pages(order.transfer, places.start, len(places), computed, offer), payload)
 
     def _ask(self, loan: _Loan, now: float) -> None:
         loan.asked, first, end = now, loan.transfer.first, loan.transfer.end

@@ -18,9 +18,10 @@ from disagg.sockets.transport import Sockets
 from disagg.tiers.interface import Tier
 from disagg.tiers.launch import open_tiers
 from disagg.tiers.tiers import attach_tiers
-from disagg.transfer.links import open_links
+from disagg.transfer.links import SocketLinks
 from disagg.weights.download import Download, read_chunk
 from disagg.weights.store import WeightStore
+from disagg.workers.backend import check_backend, followers_answer, open_fabric
 from disagg.workers.health import Health
 from disagg.workers.idle import GroupSleeper, IdleSleeper
 from disagg.workers.places import Place, new_worker_id
@@ -38,6 +39,7 @@ if TYPE_CHECKING:
 def run_rank(settings: Settings, place: Place) -> None:
     """Serve until interrupted. Raises LaunchError."""
     fleet, parallel = settings.fleet, settings.parallel
+    check_backend(fleet)
     rendezvous = None if place.worker else _meet(parallel.group_size, place)
     if rendezvous:
         place = replace(place, worker=rendezvous.exchange("worker", new_worker_id(settings))[0])
@@ -82,7 +84,8 @@ def run_rank(settings: Settings, place: Place) -> None:
                 pids = group.connect(engine.device, engine.progress, _traits(settings, engine))
                 if follows:
                     health.leave_to_leader()
-                    follow(engine.executor, engine.weights, group)
+                    answer = followers_answer(settings, engine.executor, group.rank, cleanup)
+                    follow(engine.executor, engine.weights, group, answer)
                 elif not parallel.pools_tokens:
                     info = structs.replace(info, pids=pids)
             assert routers
@@ -116,6 +119,7 @@ def _traits(settings: Settings, engine: "Engine") -> dict[str, object]:
     return {
         **{name.replace("_", " "): value for name, value in structs.asdict(engine.weights.identity).items()},
         "limits": replace(engine.limits, pooled_rank=0),
+        "transfer back end": settings.fleet.disaggregation_transfer_backend,
         "flags": (role, settings.parallel.pools_tokens, settings.schedule.disable_overlap_schedule),
     }
 
@@ -133,7 +137,8 @@ def _worker(
     from engine.grammar.compiler import GrammarCompiler
 
     vocab_size, weights, store = engine.config.vocab_size, engine.weights, WeightStore(settings.state.weights_dir)
-    links = open_links(settings.fleet, sockets, engine.scheduler, engine.executor, vocab_size)
+    fabric = open_fabric(settings, engine.executor, cleanup)
+    links = SocketLinks(settings.fleet, sockets, engine.scheduler, engine.executor, vocab_size, fabric=fabric)
     compiler = cleanup.enter_context(closing(GrammarCompiler(engine.folder, vocab_size)))
     download = partial(
         Download,

@@ -3,7 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Callable, Iterator
-from itertools import count
+from itertools import chain, count, repeat
 from math import inf
 
 from msgspec.structs import replace
@@ -87,12 +87,13 @@ class Routers:
         for session in self.sessions:
             session.keep_alive(progress, self.clock())
 
-    def prefill_endpoints(self, now: float) -> list[str]:
-        """Those that any router has in service, since one that has just started knows of none yet."""
+    def prefill_backlogs(self, now: float, latest: wire.Heartbeat) -> dict[str, int]:
+        """By endpoint, for those that any router has in service, since one that has just started knows of none yet."""
+        backlogs: dict[str, int] = {}
         heard = [each.heartbeat for each in self.sessions if each.heartbeat and now - each.heard_at < _RECENT_SECONDS]
-        if len(heard) == 1:
-            return heard[0].prefill_endpoints
-        return sorted({endpoint for each in heard for endpoint in each.prefill_endpoints})
+        for each in sorted(heard, key=lambda each: each is latest):
+            backlogs.update(zip(each.prefill_endpoints, chain(each.prefill_backlogs, repeat(0)), strict=False))
+        return backlogs if len(heard) == 1 else dict(sorted(backlogs.items()))
 
     def ask_for_weights(self, request: wire.ReadWeights) -> None:
         """Of every router, until one turns out to have the file."""

@@ -153,7 +153,7 @@ class Worker:
                 self.tenancy.remove(id)
                 self.admission.abort(id)
             case wire.Heartbeat():
-                self.links.follow(replace(message, prefill_endpoints=self.routers.prefill_endpoints(now)), now)
+                self.links.follow(self.routers.prefill_backlogs(now, message), now)
                 self.reconciler.hear(message.state)
             case wire.Claim(ticket):
                 self.tenancy.claim(session, ticket)
@@ -202,4 +202,6 @@ class Worker:
         counters |= {**self.engine.loop.counters, **self.tiers.counters}
         counters["device_idle_seconds"] = executor.idle_seconds
         pages, *rolling = [(pool.in_use, pool.cached, pool.total) for pool in scheduler.cache.pools]
-        return wire.Stats(len(scheduler.running), len(scheduler.waiting), *pages, counters, *chain(*rolling))
+        stats = wire.Stats(len(scheduler.running), len(scheduler.waiting), *pages, counters, *chain(*rolling))
+        stats.backlog = self.links.backlog
+        return stats

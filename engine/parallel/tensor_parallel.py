@@ -54,7 +54,12 @@ class ReplaceWeights(Struct, tag=True):
     path: str | None  # None across hosts: the leader then broadcasts each tensor, as all ranks read them in one order
 
 
-Command = Launch | Sample | Collect | ReadPages | WritePages | ReplaceWeights
+class Ask(Struct, tag=True):
+    question: bytes  # from code outside the engine, to its like on each rank
+
+
+Command = Launch | Sample | Collect | ReadPages | WritePages | ReplaceWeights | Ask
+Answer = Callable[[bytes], bytes]
 
 
 class LeadingExecutor(DeviceExecutor):
@@ -110,11 +115,16 @@ class LeadingExecutor(DeviceExecutor):
         yield [(name, shape, partial(_send, self._group, read) if relays else read) for name, shape, read in tensors]
         self._group.gather(torch.zeros(1))
 
+    def ask_all(self, question: bytes, answer: Answer) -> list[bytes]:
+        """Every rank's answer, each given at this place among its executor's calls."""
+        self._tell(Ask(question))
+        return _gather_bytes(self._group, answer(question))
+
     def _tell(self, command: Command) -> None:
         self._group.broadcast(msgspec.msgpack.encode(command))
 
 
-def follow(executor: DeviceExecutor, weights: LiveWeights, group: RankGroup) -> None:
+def follow(executor: DeviceExecutor, weights: LiveWeights, group: RankGroup, answer: Answer | None = None) -> None:
     """Runs until the group fails. The leader's empty broadcasts keep an idle follower inside its deadline."""
     commands: msgspec.msgpack.Decoder[Command] = msgspec.msgpack.Decoder(Command)
     steps: deque[DeviceStep] = deque()
@@ -141,6 +151,18 @@ def follow(executor: DeviceExecutor, weights: LiveWeights, group: RankGroup) -> 
                 ]
                 weights.replace(list_file(Path(path)) if path else relayed, digest, lambda: None)
                 group.gather(torch.zeros(1))
+            case Ask(question):
+                assert answer
+                _gather_bytes(group, answer(question))
+
+
+def _gather_bytes(group: RankGroup, mine: bytes) -> list[bytes]:
+    """Every rank's, on the leader."""
+    sizes = list(map(int, group.gather(torch.tensor([len(mine)]))))
+    if not (longest := int(group.broadcast(b"%d" % max(sizes) if sizes else b""))):
+        return [b""] * len(sizes)
+    padded = group.gather(torch.frombuffer(bytearray(mine.ljust(longest)), dtype=torch.uint8))
+    return [each[:size].numpy().tobytes() for each, size in zip(padded, sizes, strict=True)]
 
 
 def _send(group: RankGroup, read: Callable[[], Tensor]) -> Tensor:

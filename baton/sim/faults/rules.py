@@ -202,9 +202,12 @@ class Rules:
     def _check_accounts(self, rank: Rank) -> None:
         scheduler, pool = rank.engine.scheduler, rank.engine.scheduler.cache.pool
         held = Counter(chain.from_iterable([table.pages for table in scheduler.running]))
+        offered = rank.offers.held() if rank.offers else []
+        held.update(page for each in offered for page in each.kv)
         require(pool.holders == held, f"{rank.name} counts holders that its pages do not have")
         if rolling := scheduler.cache.rolling:
             own = Counter(page for table in scheduler.running for page in (*table.rolling.values(), table.slot))
+            own.update(page for each in offered for page in each.rolling)
             del own[-1]
             require(rolling.pool.holders == own, f"{rank.name} counts holders that its rolling pages do not have")
             most = scheduler.limits.rolling_per_row

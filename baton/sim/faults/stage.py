@@ -47,6 +47,7 @@ def random_layout(seed: int, rng: Random) -> Layout:
     settings = Settings.of(
         worker_timeout=TIMEOUT,
         priority_head_start=2,
+        disaggregation_transfer_backend="nixl" if seed % 5 == 4 else "zmq",
         local_prefill_tokens=rng.choice((0, 0, 10)),
         max_queued_requests=rng.choice((4, 64, 64)),
         disable_overlap_schedule=rng.random() < 0.15,

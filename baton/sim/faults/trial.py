@@ -170,6 +170,7 @@ class Trial:
             and all({member.id for member in fleet.membership.ready()} >= ranks.keys() for fleet in fleets)
             and all(not rank.engine.scheduler.seqs for rank in ranks.values())
             and all(rank.worker.reconciler.applied.serial == state.serial for rank in ranks.values())
+            and not any(rank.offers and rank.offers.held() for rank in ranks.values())
         )
 
     def _on_admit(self, rank: str, seq: Sequence) -> None:

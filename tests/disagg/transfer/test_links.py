@@ -11,7 +11,6 @@ from baton.sim.hooks import NO_HOOKS
 from baton.sim.layout import Link
 from baton.sim.models import VOCAB
 from baton.sim.network import Network, Sockets
-from disagg import wire
 from disagg.transfer.links import SocketLinks
 from engine.limits import Limits
 from engine.request import Request, SamplingParams
@@ -36,9 +35,9 @@ class Ranks:
         self.beat()
 
     def beat(self):
-        listed = [name for name, links in self.links.items() if links.role == "prefill"]
+        listed = {name: links.backlog for name, links in self.links.items() if links.role == "prefill"}
         for links in self.links.values():
-            links.follow(wire.Heartbeat(listed, wire.State(0)), self.clock.now)
+            links.follow(listed, self.clock.now)
 
     def submit(self, name, prompt):
         id, params = str(len(self.replies)), SamplingParams(6)

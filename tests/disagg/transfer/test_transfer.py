@@ -1,15 +1,18 @@
 """Schedulers, receivers and senders together, on a network that delays, loses and repeats messages."""
 
 import random
+import sys
 from collections import Counter, deque
 from dataclasses import replace
 
 import pytest
 
+from baton.sim.fabric import Agents, SimulatedFabric
 from baton.sim.faults.stage import with_rolling_pages
-from baton.sim.models import VOCAB
+from baton.sim.models import VOCAB, Violation
 from disagg import wire
 from disagg.transfer import messages, receiver, sender
+from disagg.transfer.offers import Offers
 from disagg.transfer.receiver import KvReceiver
 from disagg.transfer.sender import KvSender
 from engine.limits import Limits
@@ -23,14 +26,22 @@ CONTEXT, TIMEOUT, TICK = 60, 3.0, 0.05
 class Site:
     """One decode worker and its prefill workers, advanced by hand."""
 
-    def __init__(self, limits, prefills=1, threshold=0, seed=0, loss=0.0, overlap=True, promptness=0.8):
+    def __init__(self, limits, prefills=1, threshold=0, seed=0, loss=0.0, overlap=True, promptness=0.8, direct=""):
+        """`direct` has the first letters of the roles that have a fabric."""
         self.promptness = promptness
         self.rng, self.loss, self.now = random.Random(seed), loss, 0.0
-        self.decode = simulated_engine(limits, seed, overlap)
-        self.receiver = KvReceiver(self.decode.scheduler, self.decode, self._to_prefill, threshold, TIMEOUT)
+        agents, self.breaks = Agents(), lambda: self.rng.random() < self.loss
+
+        def fabric(role, engine):
+            return SimulatedFabric(agents, engine.model, lambda: self.breaks()) if role in direct else None
+
+        self.decode = decode = simulated_engine(limits, seed, overlap)
+        self.receiver = KvReceiver(
+            decode.scheduler, decode, self._to_prefill, threshold, TIMEOUT, fabric=fabric("d", decode)
+        )
         self.prefills = {f"p{index}": simulated_engine(limits, seed, overlap) for index in range(prefills)}
         self.senders = {
-            name: KvSender(engine.scheduler, engine, self._to_decode(name), VOCAB, TIMEOUT)
+            name: KvSender(engine.scheduler, engine, self._to_decode(name), VOCAB, TIMEOUT, fabric=fabric("p", engine))
             for name, engine in self.prefills.items()
         }
         self.outward, self.inward = deque(), deque()
@@ -67,6 +78,7 @@ class Site:
     def drain(self):
         engines = [self.decode, *self.prefills.values()]
         self.run_until(lambda: not any(engine.scheduler.seqs for engine in engines))
+        self.run_until(lambda: not any(each.offers and each.offers.held() for each in self.senders.values()))
         assert not any(pool.in_use for engine in engines for pool in engine.scheduler.cache.pools)
         assert not self.decode.scheduler.cache.transfers
 
@@ -101,14 +113,15 @@ def small_windows(monkeypatch):
     monkeypatch.setattr(sender, "MESSAGE_BYTES", 64)
 
 
-def random_run(seed, kind=None):
+def random_run(seed, kind=None, direct=""):
     rng = random.Random(seed)
     page_size, drafts = rng.choice((1, 2, 4, 8)), rng.choice((0, 0, 1, 3))
     least = Limits(CONTEXT, 0, page_size, 1, 1, drafts)
     pages = least.pages_for(least.row_length) + rng.choice((0, 0, 3, 40))
     limits = Limits(CONTEXT, pages, page_size, rng.choice((1, 3, 16)), rng.choice((1, 5, 64)), drafts)
     limits = with_rolling_pages(limits, kind, rng.choice((2, 7, 19)), rng) if kind else limits
-    site = Site(limits, rng.choice((0, 1, 2)), rng.choice((0, 10)), seed, rng.choice((0, 0.05)), rng.random() < 0.8)
+    prefills, threshold, loss = rng.choice((0, 1, 2)), rng.choice((0, 10)), rng.choice((0, 0.05))
+    site = Site(limits, prefills, threshold, seed, loss, rng.random() < 0.8, direct=direct)
     stems = [rng.choices(range(VOCAB), k=40) for _ in range(2)]
     expected = {}
     for index in range(12):
@@ -129,7 +142,9 @@ def random_run(seed, kind=None):
             del expected[victim]
     site.drain()
     assert {id: site.replies[id] for id in expected} == expected, f"seed {seed}"
-    return site.decode.scheduler.counters + site.receiver.counters
+    return site.decode.scheduler.counters + sum(
+        (each.counters for each in site.senders.values()), site.receiver.counters
+    )
 
 
 @pytest.mark.slow
@@ -140,6 +155,13 @@ def test_no_load_loses_a_request_changes_a_reply_or_leaks_a_page(kind):
         min(totals[name] for name in ("rebootstraps", "remote_prefill_tokens", "spec_accepted_tokens", "kv_lent_bytes"))
         > 100
     )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [None, "window", "recurrent"])
+def test_nor_does_any_when_pages_are_read_from_the_prefill_workers_pool(kind):
+    totals = sum((random_run(seed, kind, direct="pd") for seed in range(60)), Counter())
+    assert all(totals[name] for name in ("kv_direct_bytes", "kv_failed_reads", "kv_revocations", "rebootstraps"))
 
 
 def test_a_transfer_is_computed_at_once_but_sent_only_after_the_step_in_flight():
@@ -384,3 +406,95 @@ def test_a_transfer_that_breaks_before_its_rolling_pages_is_made_again(kind):
     site.frozen.add(next(name for name, engine in site.prefills.items() if engine.scheduler.seqs))
     site.run_until(lambda: site.replies["a"].finish)
     assert site.replies["a"] == EXPECTED and [fetch.first for fetch in fetches(site)[:2]] == [0, 0]
+
+
+@pytest.mark.parametrize("direct", ["pd", "p", "d"])
+@pytest.mark.parametrize("limits", [LIMITS, *ROLLING.values()])
+def test_pages_are_read_only_if_both_ends_can_and_are_sent_otherwise(limits, direct):
+    site = Site(limits, direct=direct)
+    site.submit("a", PROMPT, PARAMS)
+    site.drain()
+    counters = site.receiver.counters
+    assert (site.replies["a"], counters["remote_prefill_tokens"]) == (EXPECTED, 40)
+    assert counters["kv_direct_bytes"] == (counters["kv_transfer_bytes"] if direct == "pd" else 0)
+
+
+def test_pages_that_cannot_be_read_are_sent_and_not_computed_again():
+    site = Site(LIMITS, direct="pd")
+    site.breaks = lambda: True
+    site.submit("a", PROMPT, PARAMS)
+    site.drain()
+    assert (site.replies["a"], [each.readers for each in fetches(site)]) == (EXPECTED, [1, 0])
+    assert (site.decode.scheduler.counters["prefill_tokens"], site.receiver.counters["kv_failed_reads"]) == (3, 1)
+
+
+def test_an_offer_that_leaves_pages_out_is_not_read():
+    site = Site(LIMITS, direct="pd")
+    site.submit("a", PROMPT, PARAMS)
+    site.run_until(lambda: fetches(site))
+    offer = messages.Offer(b"1", None, (site.decode.page_bytes, 0), [0], [0])
+    site.receiver.receive("p0", messages.Pages(fetches(site)[0].transfer, 0, 2, 0, offer), memoryview(b""), 0)
+    site.drain()
+    assert (site.replies["a"], site.receiver.counters["kv_transfer_bytes"]) == (EXPECTED, 0)
+
+
+def _thaw_after_the_prefill_worker_needed_its_pool(frozen_seconds):
+    """The decode worker freezes with an offer unread, and an older request wants every page of the prefill worker."""
+    site = Site(replace(LIMITS, pages=15), direct="pd", promptness=0)
+    prefill, sender = site.prefills["p0"], site.senders["p0"]
+    site.submit("a", PROMPT, PARAMS)
+    site.run_until(lambda: any(getattr(each, "offer", None) for each in site.sent))
+    prefill.scheduler.add(Request("older", [1] * 59, 59, SamplingParams(1), arrival=-1))
+    for _ in range(20):
+        sender.supply(site.now + frozen_seconds)
+        prefill.loop.step()
+        if has_run := "older" not in prefill.scheduler.seqs:
+            break
+    site.promptness = 1
+    site.drain()
+    assert site.replies["a"] == EXPECTED
+    return has_run, sender.counters["kv_revocations"], site.receiver.counters["kv_failed_reads"]
+
+
+def test_a_page_on_offer_is_reused_only_once_it_is_read_or_revoked(monkeypatch):
+    assert _thaw_after_the_prefill_worker_needed_its_pool(0) == (False, 0, 0)
+    assert _thaw_after_the_prefill_worker_needed_its_pool(2 * TIMEOUT) == (True, 1, 1)
+    monkeypatch.setattr(Offers, "hold", lambda *arguments: None)
+    with pytest.raises(Violation, match="reused a page that was on offer"):
+        _thaw_after_the_prefill_worker_needed_its_pool(0)
+
+
+def _lines_run(action):
+    lines = 0
+
+    def trace(frame, event, argument):
+        nonlocal lines
+        lines += event == "line"
+        return trace
+
+    earlier = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        action()
+    finally:
+        sys.settrace(earlier)
+    return lines
+
+
+def _work_to_begin(requests, pages, at_once):
+    site, lines = Site(Limits(pages + 2, requests * (pages + 2), 1, requests, 8), prefills=4), 0
+    for index in range(requests):
+        site.submit(str(index), [1] * (pages + 1), PARAMS, salt=str(index))
+        if not at_once or index == requests - 1:
+            site.decode.scheduler.plan()
+            lines += _lines_run(lambda: site.receiver.has_new_transfers and site.receiver.begin(0, between_steps=False))
+            lines += _lines_run(lambda: site.receiver.begin(0))
+    assert len(fetches(site)) == requests
+    return lines
+
+
+@pytest.mark.parametrize("at_once", [True, False])
+def test_the_work_to_begin_a_fetch_grows_neither_with_the_others_nor_with_its_pages(at_once):
+    few = _work_to_begin(10, 2, at_once)
+    assert _work_to_begin(80, 2, at_once) <= 8.5 * few
+    assert _work_to_begin(10, 200, at_once) <= 1.1 * few
