@@ -39,7 +39,10 @@ def parts(stage):
 def tiles(stage):
     pass
 
-for run in (kernels, promise, server, speed, parts, tiles):
+def transfer(stage):
+    parts(stage)
+
+for run in (kernels, promise, server, speed, parts, tiles, transfer):
     sys.modules[f"benchmarks.gpu_run.{run.__name__}"] = types.SimpleNamespace(run=run)
 """
 
@@ -68,6 +71,7 @@ def test_a_stage_that_fails_crashes_or_hangs_stops_no_other(tmp_path, monkeypatc
         "passed",
         "passed",
         "failed",
+        "passed",
     ]
     assert [bool(each["error"]) for each in stages["kernels"]["checks"]] == [True, False]
     assert stages["kernels"]["tables"] == {"figures": [{"a": 1.5}]}
