@@ -34,7 +34,7 @@ RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-de
 ARG TORCH_BUILD=cu130
 RUN pip install --constraint /constraints.txt --index-url https://download.pytorch.org/whl/$TORCH_BUILD torch
 RUN --mount=from=wheel,source=/wheels,target=/wheels \
-    pip install --constraint /constraints.txt "$(echo /wheels/*.whl)[cuda]"
+    pip install --constraint /constraints.txt "$(echo /wheels/*.whl)[cuda,nixl,otel,redis]"
 # Some Kubernetes device plugins put the driver's libraries in /usr/local/nvidia.
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility LD_LIBRARY_PATH=/usr/local/nvidia/lib64 TRITON_CACHE_DIR=/cache/triton
 USER 10001:10001
@@ -45,5 +45,6 @@ FROM base AS cpu
 RUN pip install --constraint /constraints.txt --index-url https://download.pytorch.org/whl/cpu torch
 # xgrammar asks for triton, which only a GPU needs.
 RUN --mount=from=wheel,source=/wheels,target=/wheels \
-    pip install --constraint /constraints.txt /wheels/*.whl && pip uninstall --yes triton
+    pip install --constraint /constraints.txt "$(echo /wheels/*.whl)[otel,redis]" \
+    && pip uninstall --yes triton
 USER 10001:10001

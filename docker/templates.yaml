@@ -6,12 +6,17 @@ x-required:
   - ${BATON_API_KEY:?set it to the key that clients must send, from `openssl rand -hex 32`}
 
 services:
-  baton:
-    pull_policy: never  # the router's service builds the image
+  confined:
     init: true
     restart: unless-stopped
     cap_drop: [ALL]
     security_opt: ["no-new-privileges:true"]
+    logging:
+      driver: local  # unlike the default, it rotates
+
+  baton:
+    extends: confined
+    pull_policy: never  # the router's service builds the image
     env_file:
       - {path: baton.env, required: false}
     environment:
@@ -27,8 +32,6 @@ services:
       timeout: 10s
       retries: 3
       start_period: 30m  # for a first download
-    logging:
-      driver: local  # unlike the default, it rotates
 
   router:
     extends: baton
@@ -68,3 +71,15 @@ services:
       BATON_DEVICE: cuda
     shm_size: 2gb  # for NCCL
     ulimits: {memlock: -1}
+
+  etcd:
+    extends: confined
+    image: quay.io/coreos/etcd:v3.5.21
+    command: [etcd]
+    environment:
+      ETCD_DATA_DIR: /data/etcd
+      ETCD_LISTEN_CLIENT_URLS: http://0.0.0.0:2379
+      ETCD_LISTEN_PEER_URLS: http://0.0.0.0:2380
+      ETCD_INITIAL_CLUSTER: etcd-1=http://etcd-1:2380,etcd-2=http://etcd-2:2380,etcd-3=http://etcd-3:2380
+      ETCD_AUTO_COMPACTION_RETENTION: 1h
+    networks: [state]

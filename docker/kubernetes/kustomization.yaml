@@ -1,6 +1,6 @@
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
-resources: [router.yaml, prefill.yaml, decode.yaml]
+resources: [router.yaml, workers]
 images:
   - {name: baton, newName: registry.example.com/baton}  # where you pushed the cpu and cuda tags
 configMapGenerator:

@@ -4,7 +4,7 @@ metadata:
   name: baton-router
 spec:
   replicas: 1
-  strategy: {type: Recreate}  # two routers would split the workers between them
+  strategy: {type: Recreate}  # its state is in a folder; replicated/ has two routers and etcd
   selector:
     matchLabels: {app: baton, role: router}
   template:

@@ -2,21 +2,26 @@
 
 import json
 import os
+import random
 import re
 import shutil
 import socket
+import subprocess
 from contextlib import ExitStack
 from functools import cache
 
 import httpx
 import pytest
+import redis
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.deployment import DOCKER, KEYS, ROOT, baton, lacking, parse_settings, run
 from tests.fleet import LAUNCH_SECONDS, REPLY_SECONDS, Command
+from tests.services import program
 
 FILES = ["compose.cpu.yaml", "compose.gpu.yaml", "compose.gpu8.yaml"]
+REPLICATED = "compose.replicated.yaml"
 
 
 @cache
@@ -92,7 +97,7 @@ def test_a_file_needs_only_the_two_keys_and_shows_neither(compose, file, tmp_pat
             ]
 
 
-@pytest.mark.parametrize("file", FILES)
+@pytest.mark.parametrize("file", [*FILES, REPLICATED])
 @pytest.mark.parametrize("key", KEYS)
 def test_a_missing_or_empty_key_is_named(compose, file, key):
     others = {name: value for name, value in KEYS.items() if name != key}
@@ -101,7 +106,7 @@ def test_a_missing_or_empty_key_is_named(compose, file, key):
         assert result.returncode and f"{key} is missing a value: set it to" in result.stderr
 
 
-@pytest.mark.parametrize("file", FILES)
+@pytest.mark.parametrize("file", [*FILES, REPLICATED])
 def test_the_profile_adds_monitoring_that_only_this_host_can_see(compose, file):
     plain, monitored = services_of(compose(file)), services_of(compose(file, "--profile", "monitoring"))
     added = {name: service for name, service in monitored.items() if name not in plain}
@@ -141,8 +146,8 @@ class Container(Command):
             return re.sub("|".join(map(re.escape, local)), lambda found: str(local[found[0]]), text)
 
         environment = {name: localized(value) for name, value in service["environment"].items()}
-        kind, program, *self._check = map(localized, service["healthcheck"]["test"])
-        assert (kind, program) == ("CMD", "baton")
+        kind, name, *self._check = map(localized, service["healthcheck"]["test"])
+        assert (kind, name) == ("CMD", "baton")
         env = mount_secrets(service | {"environment": environment}, folder)
         super().__init__(*map(localized, service["command"]), env=env)
 
@@ -197,3 +202,69 @@ def test_every_metric_and_label_on_the_dashboard_exists(client):
         names = re.findall(r"baton_\w+", target["expr"])
         used = re.findall(r"by \((\w+)\)", target["expr"]) + re.findall(r"{{(\w+)}}", target["legendFormat"])
         assert names and all(name in labels and set(used) <= labels[name] for name in names), target
+
+
+def test_only_routers_are_published_or_reach_etcd_and_only_workers_reach_the_store(compose, tmp_path):
+    result = compose(REPLICATED)
+    services, networks = services_of(result), json.loads(result.stdout)["networks"]
+    assert not any(key in result.stdout for key in KEYS.values())
+    published = {name: [it["published"] for it in each["ports"]] for name, each in services.items() if "ports" in each}
+    assert published == {"router": ["30000"], "router-2": ["30010"]}
+    assert all(settings_of(services[name], tmp_path / name).http.api_key for name in published)
+    members = {net: {name for name, each in services.items() if net in each["networks"]} for net in networks}
+    assert members == {
+        "default": {"router", "router-2", "prefill", "decode"},
+        "state": {"router", "router-2", "etcd-1", "etcd-2", "etcd-3"},
+        "pages": {"prefill", "decode", "valkey"},
+    }
+    assert networks["state"]["internal"] and networks["pages"]["internal"]
+
+
+def start_server(service, folder, addresses, cleanup):
+    """etcd or Valkey, as `Container` starts Baton."""
+
+    def localized(text):
+        return re.sub("|".join(map(re.escape, addresses)), lambda found: addresses[found[0]], text)
+
+    name, *flags = map(localized, service["command"])
+    env = {name: localized(value) for name, value in service.get("environment", {}).items()}
+    process = cleanup.enter_context(subprocess.Popen([program(name), *flags], env=env, cwd=folder))
+    cleanup.callback(process.kill)
+    return process
+
+
+@pytest.mark.slow
+def test_the_replicated_file_shares_its_state_fills_its_store_and_outlives_a_router(compose, tiny, tmp_path_factory):
+    """Each service has a loopback address of its own, and so keeps its ports."""
+    services = services_of(compose(REPLICATED, env=KEYS | {"BATON_MODEL_PATH": str(tiny)}))
+    network = f"127.{random.randint(1, 254)}.{random.randint(1, 254)}"
+    hosts = {name: f"{network}.{number}" for number, name in enumerate(services, 1)}
+    key, started = {"Authorization": f"Bearer {KEYS['BATON_API_KEY']}"}, {}
+    with ExitStack() as cleanup:
+        for name in ("etcd-1", "etcd-2", "etcd-3", "valkey", "prefill", "decode", "router", "router-2"):
+            service, folder = services[name], tmp_path_factory.mktemp(name)
+            addresses = {f"{other}:": f"{host}:" for other, host in hosts.items()} | {"/data": str(folder)}
+            addresses |= dict.fromkeys(("0.0.0.0", "127.0.0.1"), hosts[name])
+            if service["image"] != "baton:cpu":
+                started[name] = start_server(service, folder, addresses, cleanup)
+                continue
+            service["environment"]["BATON_KV_HOST"] = hosts[name]
+            started[name] = cleanup.enter_context(Container(service, folder / "root", addresses))
+        client = cleanup.enter_context(httpx.Client(headers=key, timeout=REPLY_SECONDS, trust_env=False))
+        first, second = (f"http://{hosts[name]}:30000" for name in ("router", "router-2"))
+        for url, router in ((first, started["router"]), (second, started["router-2"])):
+            router.wait_until(router.is_healthy, LAUNCH_SECONDS)
+            router.wait_until(
+                lambda url=url: (
+                    [it["state"] for it in client.get(f"{url}/server_info").json()["workers"]] == ["ready"] * 2
+                ),
+                LAUNCH_SECONDS,
+            )
+        reply = client.post(f"{first}/v1/chat/completions", json=CHAT).json()["choices"]
+        router.wait_until(cleanup.enter_context(redis.Redis(hosts["valkey"])).dbsize)
+        assert client.post(f"{first}/pause_generation", json={}).is_success
+        started["router"].process.kill()
+        started["etcd-1"].kill()
+        router.wait_until(lambda: client.get(f"{second}/ready").status_code == 503)
+        router.wait_until(lambda: client.post(f"{second}/continue_generation", json={}).is_success, 60)
+        assert client.post(f"{second}/v1/chat/completions", json=CHAT).json()["choices"] == reply

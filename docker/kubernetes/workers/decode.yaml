@@ -27,6 +27,9 @@ spec:
             - configMapRef: {name: baton}
           env:
             - {name: BATON_HEALTH_DIR, value: /tmp/health}
+            - {name: BATON_KV_PORT, value: "30002"}  # and the next, for each further rank
+          ports:
+            - {name: kv, containerPort: 30002}
           startupProbe:
             exec: {command: [baton, health, --health-dir, /tmp/health]}
             timeoutSeconds: 10
