@@ -13,7 +13,8 @@ from server.limits import MAX_CHOICES
 from server.model import ServedModel
 from server.monitoring.metrics import Metrics
 from server.monitoring.tracer import Span
-from server.store import Store
+from server.store.interface import Store
+from server.store.memory import MemoryStore
 from server.turns import Turns
 
 
@@ -25,7 +26,7 @@ class Service:
     metrics: Metrics
     updater: Updater
     turns: Turns = field(default_factory=Turns)
-    store: Store = field(default_factory=Store)
+    store: Store = field(default_factory=MemoryStore)
     launched: bool = False  # every worker that was started with the router has been ready
     closing: bool = False  # a signal has come, and only open requests are served
     open_exchanges: int = 0  # HTTP requests being answered, other than for health and metrics

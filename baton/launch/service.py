@@ -20,6 +20,8 @@ from server.model import ServedModel
 from server.monitoring.metrics import Latencies, Metrics
 from server.monitoring.status_log import log_status
 from server.service import Service
+from server.store.interface import Store
+from server.store.memory import MemoryStore
 
 _LAUNCH_POLL_SECONDS = 0.03
 _POLL_SECONDS = 0.2
@@ -44,15 +46,26 @@ async def open_service(launch: Launch) -> AsyncIterator[Service]:
     launched = Launched(settings.model.model_path, settings.speculation.speculative_draft_model_path)
     updater = Updater(router, settings.state, model.config, launched, settings.compute.base_gpu_id)
     metrics = Metrics(router.fleet, latencies)
-    service = Service(settings, model, router, metrics, updater, launched=not launch.workers.ranks)
+    responses = _response_store(settings.state.state_store)
+    service = Service(settings, model, router, metrics, updater, store=responses, launched=not launch.workers.ranks)
     await router.start(partial(_describe, service, version("baton-serve")))
     status = asyncio.create_task(log_status(router.fleet, metrics, settings.observability.status_interval))
     try:
         yield service
     finally:
         status.cancel()
+        await responses.close()
         await updater.close()
         await router.close()
+
+
+def _response_store(url: str | None) -> Store:
+    if not (url and url.startswith("etcd")):
+        return MemoryStore()
+    from disagg.etcd import Address, Etcd  # aiohttp would slow every other launch
+    from server.store.etcd import EtcdResponses
+
+    return EtcdResponses(Etcd(Address.parse(url)))
 
 
 def _describe(service: Service, release: str) -> RouterStatus:

@@ -10,7 +10,7 @@ from server.http.route import Role, offloaded, routes_for, service_of
 from server.routes.origin import Origin
 from server.routes.reply import Reply
 from server.routes.responses.format import ResponsesFormat
-from server.routes.responses.history import History, not_found
+from server.routes.responses.history import History, not_found, store_errors
 from server.routes.responses.request import SPELLING, ResponsesRequest
 
 routes = routes_for(Role.GENERATION)
@@ -28,6 +28,7 @@ async def create_response(request: Request, body: ResponsesRequest) -> Response:
     id = "resp_" + origin.id(f"after {body.previous_response_id}")
     model, context_length = service.model, service.context_length
     history = History(service.store, request.state.exchange, body)
+    await history.load()
 
     def prepare() -> tuple[list[TokenizedRequest], ResponsesFormat, dict[str, str]]:
         conversation, toolbox = body.conversation(model, history.items())
@@ -45,14 +46,18 @@ async def get_response(request: Request, id: str) -> Response:
     """Gives a stored response."""
     if request.query_params.get("stream", "false").lower() != "false":
         raise RequestError("stream", "is not supported for a stored response")
-    if not (stored := service_of(request).store.get(request.state.exchange.caller, id)):
+    with store_errors("id"):
+        response = await service_of(request).store.response(request.state.exchange.caller, id)
+    if response is None:
         raise not_found(404, id, "id", "response_not_found")
-    return Response(stored.response, media_type=Json.media_type)
+    return Response(response, media_type=Json.media_type)
 
 
 @stored_routes.delete("/v1/responses/{id}")
 async def delete_response(request: Request, id: str) -> Response:
     """Deletes a stored response."""
-    if not service_of(request).store.delete(request.state.exchange.caller, id):
+    with store_errors("id"):
+        was_there = await service_of(request).store.delete(request.state.exchange.caller, id)
+    if not was_there:
         raise not_found(404, id, "id", "response_not_found")
     return Json({"id": id, "object": "response", "deleted": True})

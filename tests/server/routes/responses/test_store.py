@@ -1,3 +1,4 @@
+import asyncio
 import hashlib
 import json
 import random
@@ -6,7 +7,8 @@ import pytest
 
 from server.http import gate
 from server.limits import MAX_BODY_BYTES, MAX_JSON_CONTAINERS
-from server.store import Store, Stored, Turn
+from server.store.interface import Stored, Turn
+from server.store.ledger import Ledger
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -38,16 +40,21 @@ def test_another_keys_response_is_as_if_it_did_not_exist(server, owner, other):
     assert (statuses(other), statuses(owner)) == ([400, 404, 404, 404], [200] * 4)
 
 
+def keep(server, item):
+    asyncio.run(
+        server.service.store.put(hashlib.sha256(b"user").digest(), Stored(b"", Turn("resp_a", None, [], [item])))
+    )
+
+
 def test_references_cannot_multiply_a_stored_item_past_the_limit(server):
-    caller = hashlib.sha256(b"user").digest()
-    server.service.store.put(caller, "resp_a", Stored(b"", Turn(None, [], [bytes(1 << 20)])))
+    keep(server, bytes(1 << 20))
     error = server.post({"input": [{"id": "msg_a_0"}] * 33}).json()["error"]
     assert error["param"] == "input" and f"the limit is {MAX_BODY_BYTES}" in error["message"]
 
 
 def test_references_cannot_multiply_small_values_past_the_limit(server):
     item = json.dumps({"role": "assistant", "content": "", "unread": [{}] * (MAX_JSON_CONTAINERS // 4)}).encode()
-    server.service.store.put(hashlib.sha256(b"user").digest(), "resp_a", Stored(b"", Turn(None, [], [item])))
+    keep(server, item)
     refused = server.post({"input": [{"id": "msg_a_0"}] * 4})
     assert refused.status_code == 413 and f"more than {MAX_JSON_CONTAINERS} lists" in refused.text
 
@@ -62,20 +69,31 @@ def test_stored_items_take_room_among_the_open_bodies(server, monkeypatch):
 
 
 def test_the_least_recently_used_give_way():
-    store = Store(limit=35_000)
+    store = Ledger(limit=35_000)
     for id in "abcd":
-        store.put(b"", id, Stored(bytes(10_000), Turn(None, [], [])))
+        store.add(b"", Stored(bytes(10_000), Turn(id, None, [], [])))
+        store.trim()
         store.get(b"", "a")
     assert [id for id in "abcd" if store.get(b"", id)] == ["a", "c", "d"]
 
 
+def test_one_key_cannot_push_another_below_an_equal_share():
+    store = Ledger(limit=65_000)
+    for caller, ids in (b"quiet", "abcde"), (b"loud", "fghijklmnop"):
+        for id in ids:
+            store.add(caller, Stored(bytes(10_000), Turn(id, None, [], [])))
+            store.trim()
+    assert [id for id in "abcdefghijklmnop" if store.get(b"quiet", id) or store.get(b"loud", id)] == [*"cdenop"]
+
+
 def test_the_bound_counts_each_turn_that_is_kept_once():
     """A request may outlast the response that it goes on from, so a turn can come back."""
-    rng, store, made, most = random.Random(0), Store(limit=60_000), [], 0
+    rng, store, made, most = random.Random(0), Ledger(limit=60_000), [], 0
     for id in map(str, range(300)):
-        made.append(Turn(rng.choice([None, *made[-9:]]), [bytes(rng.randrange(2000))], []))
-        store.put(b"", id, Stored(b"", made[-1]))
-        store.delete(b"", str(rng.randrange(len(made))))
+        made.append(Turn(id, rng.choice([None, *made[-9:]]), [bytes(rng.randrange(2000))], []))
+        store.add(b"", Stored(b"", made[-1]))
+        store.trim()
+        store.remove(b"", str(rng.randrange(len(made))))
         turns = [stored.turn for id in range(len(made)) if (stored := store.get(b"", str(id)))]
         most, expected, reached = max(most, len(turns)), 256 * len(turns), set()
         for turn in turns:

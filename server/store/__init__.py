@@ -1,0 +1,1 @@
+"""The responses that a later request may go on from."""
