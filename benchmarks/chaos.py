@@ -1,15 +1,20 @@
-"""Kills and freezes random workers under the soak's load, and checks that no stream is lost and no token changes.
+"""Kills and freezes processes under load, and checks that no stream is lost and no token changes.
 
-python -m benchmarks.chaos --rounds 50
+python -m benchmarks.chaos --rounds 50                   # workers, under the soak's load
 python -m benchmarks.chaos --rounds 50 --family qwen3.5
+python -m benchmarks.chaos --faults 1000                 # routers, workers, etcd and the KV store, with a tiny model
 """
 
 import random
 import shutil
+import signal
 import tempfile
 from collections import Counter
 from pathlib import Path
 
+import uvloop
+
+from benchmarks.replicated.faults import outlive
 from benchmarks.servers import parser_for
 from benchmarks.soak.checkpoints import write_tiny_model
 from benchmarks.soak.disturbances import Disturbances
@@ -41,17 +46,22 @@ def run(model: Path, log: Path, rounds: int, new_tokens: int, seed: int = 0) -> 
 
 def main() -> None:
     parser = parser_for(__doc__)
-    parser.add_argument("--rounds", type=int, default=50)
+    amount = parser.add_mutually_exclusive_group()
+    amount.add_argument("--rounds", type=int, default=50)
+    amount.add_argument("--faults", type=int, help="on a fleet with two of everything; needs `make services`")
     parser.add_argument("--new-tokens", type=int, default=64)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--family", choices=FAMILIES, help="run a tiny random checkpoint of it, not --model-path")
     options = parser.parse_args()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that etcd and the store are stopped too
     log = Path(tempfile.mkdtemp(prefix="baton-chaos-")) / "fleet.log"
     print(f"The fleet's log is {log}, which is kept if the run fails.", flush=True)
-    model = (
-        write_tiny_model(log.parent / "model", options.family) if options.family else model_folder(options.model_path)
-    )
-    totals = run(model, log, options.rounds, options.new_tokens, options.seed)
+    is_tiny = options.family or options.faults
+    model = write_tiny_model(log.parent / "model", options.family) if is_tiny else model_folder(options.model_path)
+    if options.faults:
+        totals = uvloop.run(outlive(model, log, options.faults, options.new_tokens, options.seed))
+    else:
+        totals = run(model, log, options.rounds, options.new_tokens, options.seed)
     shutil.rmtree(log.parent)
     print("No stream was lost and no token changed.")
     for name, count in sorted(totals.items()):
