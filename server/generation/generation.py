@@ -36,7 +36,8 @@ class Generation:
         self._service, self._ticket, self._reqs, self._spelling = service, ticket, reqs, spelling
         self._budget = LogprobBudget(service, reqs, spelling.get("logprobs", "logprobs"))
         self._changed: dict[int, None] = {}  # the choices to look at, in order
-        self._woken = asyncio.Event()
+        self._waiter: asyncio.Future[None] | None = None  # cheaper than an Event, and there is one for each token
+        self._is_woken = False
         self._failure: Exception | None = None
         self._only_ends = False
 
@@ -50,8 +51,8 @@ class Generation:
         """Until workers have taken every choice. Raises if they refuse one."""
         for choice in self.choices:
             while not (choice.record.is_accepted or choice.record.finish):
-                self._woken.clear()
-                await self._woken.wait()
+                self._waiter = asyncio.get_running_loop().create_future()
+                await self._waiter
             _raise_if_failed(choice.req, choice.record.finish, self._spelling)
 
     async def stream(self, with_events: bool = True) -> AsyncIterator[Delta]:
@@ -61,11 +62,12 @@ class Generation:
 
     async def news(self) -> AsyncIterator[Choice]:
         """Each choice that has just read more, until all have read their ends."""
-        unfinished = len(self.choices)
+        unfinished, loop = len(self.choices), asyncio.get_running_loop()
         while unfinished:
-            await self._woken.wait()
-            self._woken.clear()
-            changed, self._changed = self._changed, {}
+            if not self._is_woken:
+                self._waiter = loop.create_future()
+                await self._waiter
+            changed, self._changed, self._is_woken = self._changed, {}, False
             for count, index in enumerate(changed):
                 if not count % STREAMS_PER_ROUND:
                     await self._service.turns.take(min(STREAMS_PER_ROUND, len(changed) - count))
@@ -109,8 +111,9 @@ class Generation:
         if self._ticket.span:
             self._ticket.span.notice(record)
         if record.finish or not self._only_ends:
-            self._changed[index] = None
-            self._woken.set()
+            self._changed[index], self._is_woken = None, True
+            if self._waiter and not self._waiter.done():
+                self._waiter.set_result(None)
         if self._budget.is_watched:
             try:
                 self._budget.spend(index, len(record.tokens))

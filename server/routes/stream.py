@@ -28,7 +28,8 @@ _LARGE_EVENT_BYTES = 1 << 20
 _LARGE_EVENT_RATE = 64 << 20  # bytes a second, for all of a reply's choices
 _HEARTBEAT_SECONDS = 15
 _REPLAY_HEARTBEAT_SECONDS = 1  # a client that reconnects is likely to be quick to do so again
-_DIGESTS = 1 << 64
+_DIGEST_MASK = (1 << 64) - 1
+_MOST_EVENTS = 1 << 31  # half of what an id can count
 
 
 class EventStream:
@@ -48,7 +49,7 @@ class EventStream:
                 if level:  # the replay finds the whole prompt cached
                     group.choices[0].pinned_cached_tokens = cached
         # An event that is no part of the reply repeats it, so that the client can still go on from there.
-        self._last_id = b"id: %b\n" % goal.text if goal else self._ids.line(0)
+        self._last_id = goal.line if goal else self._ids.line(0)
 
     async def run(self, send: Send) -> None:
         """`send` is for the start and the end of the response."""
@@ -91,7 +92,7 @@ class EventStream:
         format, digest, ids = self._format, self._digest, self._ids
         if not group.level:
             ids.note_cached(group.index, group.choices[0].cached_tokens)
-        ids.begin(group.index, group.level, level)
+        ids.begin(group.index, level)
         group.level = level
         for choice in group.choices:
             if choice.finish is not None:
@@ -105,7 +106,7 @@ class EventStream:
             if choice.finish is not None and choice.finish.reason == "abort":
                 ids.is_aborted = True
             # An id may lie inside a delta, so a replay must also begin that at the same place and cut it up alike.
-            if body := self._unseen(frames, (digest.value + 2 * before + len(frames)) % _DIGESTS):
+            if body := self._unseen(frames, (digest.value + 2 * before + len(frames)) & _DIGEST_MASK):
                 await self._send({"type": "http.response.body", "body": body, "more_body": True})
             # A cumulative event repeats the whole reply. With one for each step, a long one would take the loop.
             if frames and len(frames[0]) > _LARGE_EVENT_BYTES and choice.finish is None:
@@ -145,8 +146,12 @@ class EventStream:
     def _check(self, goal: EventId) -> None:
         """Its check is no secret, so a client can write one that passes that."""
         firsts = [group.choices[0].req for group in self._groups]
-        fits = len(goal.levels) == len(goal.cached) == len(firsts) and (
-            goal.burst in (OPENING, CLOSING) or (goal.burst < len(firsts) and goal.start < goal.levels[goal.burst])
+        fits = (
+            len(goal.levels) == len(firsts)
+            and goal.earlier < _MOST_EVENTS
+            and (
+                goal.burst in (OPENING, CLOSING) or (goal.burst < len(firsts) and goal.start < goal.levels[goal.burst])
+            )
         )
         if not fits or any(cached > req.length for cached, req in zip(goal.cached, firsts, strict=True)):
             raise _foreign()
