@@ -50,8 +50,9 @@ def chat_requests(
     recipe, preamble = sampling.recipe(model, min_new_tokens, constraints), None
     if expected.reasoning:
         preamble = partial(ReasoningPreamble, expected.reasoning, expected.opened, recipe.text.stop)
-    text = replace(recipe.text, marker_ids=frozenset(marker_ids), preamble=preamble)
-    reqs = replace(recipe, text=text).reqs(prompt=prompt, **model.chat_defaults | options)
+    if marker_ids or preamble:
+        recipe = replace(recipe, text=replace(recipe.text, marker_ids=frozenset(marker_ids), preamble=preamble))
+    text, reqs = recipe.text, recipe.reqs(prompt=prompt, **model.chat_defaults | options)
     if offer and offer.forced and not offer.single:
         reqs = [replace(req, detokenizer=UntilRepeat(model.tokenizer, text, prompt, expected)) for req in reqs]
     if expected.markers:

@@ -120,9 +120,10 @@ class SamplingFields(Body):
 
     def constraints(self) -> list[Constraint]:
         """Those that were given. Each API adds its own fields."""
-        both = [Constraint("regex", "regex", self.regex or ""), Constraint("ebnf", "ebnf", self.ebnf or "")]
-        others = self.structured_outputs.constraints() if self.structured_outputs else []
-        return [each for each in both if each.source] + others
+        given = [Constraint("regex", "regex", self.regex)] if self.regex else []
+        if self.ebnf:
+            given.append(Constraint("ebnf", "ebnf", self.ebnf))
+        return given + (self.structured_outputs.constraints() if self.structured_outputs else [])
 
     def recipe(
         self, model: ServedModel, min_new_tokens: int | None, constraints: list[Constraint] | None = None
@@ -134,7 +135,7 @@ class SamplingFields(Body):
         given = {name: value for name in _SHARED_NAMES if (value := getattr(self, name)) is not None}
         stop_ids = {*(self.stop_token_ids or ()), *(() if self.ignore_eos else model.eos_ids)}
         minimum = min_new_tokens or 0
-        if constraint := _only(constraints or self.constraints(), minimum):
+        if constraint := _only(self.constraints() if constraints is None else constraints, minimum):
             given["grammar"] = constraint.grammar(model.eos_ids or tuple(sorted(stop_ids)))
             stop_ids.update(model.eos_ids)  # a finished text can only end, even under ignore_eos
         given |= {

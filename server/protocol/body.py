@@ -50,6 +50,8 @@ class Body(BaseModel):
             near = None if name in self.lacking else suggestion(name[:64], type(self).model_fields)
             raise RequestError(path + name[:64], "is not supported" + (f"; did you mean {near}?" if near else ""))
         for name, value in self.__dict__.items():
+            if value is None:  # as most are, and asking for a model's class is slow
+                continue
             if isinstance(value, Body):
                 value.refuse_unsupported(f"{path}{name}.")
             elif isinstance(value, list) and value and isinstance(value[0], Body):

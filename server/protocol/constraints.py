@@ -88,6 +88,8 @@ def constraints_of(
     prefix: str, schema: str | dict[str, Any] | None, regex: str | None, choice: list[str] | None, grammar: str | None
 ) -> list[Constraint]:
     """Those that were given, of vLLM's four kinds."""
+    if schema is None and not (regex or choice or grammar):
+        return []
     # `re.escape` also escapes spaces and line ends, which other dialects refuse.
     one_of = choice and "(" + "|".join(text.translate(_ESCAPES) for text in choice) + ")"
     every = [

@@ -30,7 +30,7 @@ class Reply(Response):
         format: Format,
         spelling: Mapping[str, str],
     ) -> None:
-        super().__init__()
+        self.background = None  # it has no use for the body and headers that its base would make
         self._service, self._exchange = service_of(request), request.state.exchange
         self._origin, self._reqs, self._format = origin, reqs, format
         self._path = request.scope["path"]
@@ -44,14 +44,16 @@ class Reply(Response):
         with closing(self._generation):
             await self._generation.start(is_repeat=bool(origin.resumes))
             sending = self._stream(fingerprint, send) if origin.is_streamed else self._send_whole(scope, receive, send)
-            answer, left = asyncio.create_task(sending), asyncio.create_task(_disconnection(receive))
             try:
-                done, _ = await asyncio.wait([answer, left], return_when=asyncio.FIRST_COMPLETED)
-            finally:
-                answer.cancel()
-                left.cancel()
-            for task in done:
-                task.result()
+                async with asyncio.timeout(None) as stay:  # cheaper than a second task, and a wait for both
+                    watch = asyncio.create_task(_end_at_disconnection(receive, stay))
+                    try:
+                        await sending
+                    finally:
+                        watch.cancel()
+            except TimeoutError:
+                if not stay.expired():
+                    raise
 
     async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
         format, offload = self._format, self._service.model.offload
@@ -75,6 +77,7 @@ class Reply(Response):
         return await service.model.offload(size, lambda: self._origin.fingerprint(reqs, wording))
 
 
-async def _disconnection(receive: Receive) -> None:
+async def _end_at_disconnection(receive: Receive, stay: asyncio.Timeout) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
+    stay.reschedule(0)
