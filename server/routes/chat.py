@@ -87,7 +87,7 @@ class ChatFormat(OpenAIFormat):
     token_id_fields = ("token_ids", "response_token_ids")  # vLLM's name, and SGLang's
 
     def __init__(self, model: ServedModel, request: ChatRequest, id: str, created: int) -> None:
-        super().__init__(model, request, id, created)
+        super().__init__(model, request, id, created, bool(request.logprobs))
         self._introduced = False
         self._wanted = request.wanted
         self._with_meta_info = request.return_meta_info

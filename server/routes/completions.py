@@ -60,8 +60,8 @@ class CompletionFormat(OpenAIFormat):
     def __init__(
         self, model: ServedModel, request: CompletionRequest, id: str, created: int, prompts: list[str | list[int]]
     ) -> None:
-        super().__init__(model, request, id, created)
         self.with_logprobs = request.logprobs is not None and request.logprobs is not False
+        super().__init__(model, request, id, created, self.with_logprobs)
         self.echoes = bool(request.echo)
         self._prompts = prompts
         self._n = request.n or 1

@@ -1,19 +1,23 @@
 """What OpenAI's chat and text completions have in common."""
 
 import math
+import secrets
 from typing import Any
 
 from engine.errors import RequestError
 from server.generation.choice import Choice, Delta, usage_of
 from server.generation.sampling import SamplingFields
+from server.http.responses import encode_json
 from server.model import ServedModel
 from server.protocol.body import Body, Integer, Items, Name, OrEmpty
 from server.protocol.constraints import Constraint, ResponseFormat, constraints_of
-from server.protocol.events import End
+from server.protocol.events import End, Reasoning, Text
 from server.routes.format import Format
 from server.routes.origin import Origin
 
 SPELLING = {"max_new_tokens": "max_tokens", "min_new_tokens": "min_tokens"}
+
+_GAP = secrets.token_hex(16)  # stands for a chunk's text, and no client can put it in a `rid`
 
 
 class StreamOptions(Body):
@@ -96,7 +100,7 @@ class OpenAIFormat(Format):
     chunk_object: str
     token_id_fields: tuple[str, ...] = ("token_ids",)
 
-    def __init__(self, model: ServedModel, request: OpenAIRequest, id: str, created: int) -> None:
+    def __init__(self, model: ServedModel, request: OpenAIRequest, id: str, created: int, with_logprobs: bool) -> None:
         self.tokenizer = model.tokenizer
         self._header = {"id": id, "created": created, "model": model.name}
         self._return_token_ids = request.return_token_ids
@@ -104,6 +108,8 @@ class OpenAIFormat(Format):
         options = request.stream_options or StreamOptions()
         self._final_usage = options.include_usage
         self._running_usage = options.continuous_usage_stats
+        self._has_only_text = not (with_logprobs or self._return_token_ids or self._running_usage)
+        self._molds: dict[tuple[int, type], tuple[bytes, bytes, bytes]] = {}  # by choice and kind of text
 
     def content(self, delta: Delta, streamed: bool) -> dict[str, Any]:
         """The route's own fields of a choice."""
@@ -115,6 +121,18 @@ class OpenAIFormat(Format):
 
     def event(self, delta: Delta) -> Any:
         return self.chunk(delta.choice, self._entry(delta, streamed=True))
+
+    def framed(self, delta: Delta) -> list[bytes]:
+        """Most of a choice's chunks differ only in their text, so the rest is worded once."""
+        if self._has_only_text and delta.start and len(delta.events) == 1:
+            event = delta.events[0]
+            if type(event) is Text or type(event) is Reasoning:
+                if not (mold := self._molds.get(key := (delta.choice.index, type(event)))):
+                    (frame,) = super().framed(Delta(delta.choice, delta.start, [], _GAP, [type(event)(_GAP)]))
+                    mold = self._molds[key] = frame.rpartition(encode_json(_GAP))
+                if mold[1]:  # or the text is not shown
+                    return [mold[0] + encode_json(event.text) + mold[2]]
+        return super().framed(delta)
 
     def chunk(self, choice: Choice, entry: dict[str, Any]) -> Any:
         chunk = self._envelope(self.chunk_object, choice, [entry])

@@ -108,10 +108,11 @@ def reply(model, text, ending="stop", **fields):
         return advances(Choice(0, job, new_record(), model.tokenizer), outputs, ending)
 
     format = ChatFormat(model, body := request(**fields), "id", 0)
-    whole, entries = (
-        format.whole(list(run([ids]))),
-        [format.event(each)["choices"][0] for each in run([[id] for id in ids])],
-    )
+    whole, entries = format.whole(list(run([ids]))), []
+    for delta in run([[id] for id in ids]):
+        chunk = format.event(delta)
+        assert format.framed(delta) == [format.frame(chunk)]  # by a mold or not
+        entries.append(chunk["choices"][0])
     (entry,) = whole["choices"]
     for key in ("content", "reasoning_content"):
         assert "".join(each["delta"].get(key) or "" for each in entries) == (entry["message"].get(key) or "")

@@ -157,6 +157,13 @@ async def test_an_id_belongs_to_one_request_however_its_json_is_laid_out(routers
     assert len(second.submissions) == submitted
 
 
+async def test_any_json_that_a_body_may_hold_has_a_fingerprint(routers):
+    deep = json.loads('{"a":[' * 95 + "1e300" + "]}" * 95)
+    body = {"messages": ASK, "metadata": deep, "user": 10**400, "chat_template_kwargs": deep, "seed": 2**64 - 1}
+    whole = await routers[0].stream(CHAT, body)
+    assert total(CHAT, whole[:1] + await routers[1].stream(CHAT, body, whole[0].id)) == total(CHAT, whole)
+
+
 async def test_a_router_that_words_the_request_otherwise_refuses_it(routers, model, tmp_path):
     for case, other in (
         ("chat", Router(served_model(tmp_path, "may think"), 1)),
