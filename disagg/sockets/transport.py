@@ -19,7 +19,8 @@ log = logging.getLogger(__name__)
 
 QUEUE_MESSAGES = 1 << 16  # for each peer and direction; pages are also bounded, in bytes, by credit
 _LONGEST_FRAME = 1 << 30
-_POLLIN = int(zmq.POLLIN)
+_POLLIN, _EVENTS = int(zmq.POLLIN), int(zmq.EVENTS)  # arithmetic on enums would cost more than a send
+_NOBLOCK, _MORE = int(zmq.NOBLOCK), int(zmq.NOBLOCK | zmq.SNDMORE)
 _WARNING_SECONDS = 10.0
 _MOST_REJECTIONS = 3  # in a row; one may only mean that the router stopped in the middle of a handshake
 _CONNECT_SECONDS = 2  # then a new attempt; TCP's own retries back off to a minute
@@ -124,17 +125,17 @@ class _Socket:
             self.socket.setsockopt(option, max(1, int(timeout / 4)))
 
     def _incoming(self) -> Iterator[list[zmq.Frame]]:
-        while self.socket.getsockopt(zmq.EVENTS) & _POLLIN:
-            frames = [self.socket.recv(zmq.NOBLOCK, copy=False)]
+        while self.socket.getsockopt(_EVENTS) & _POLLIN:
+            frames = [self.socket.recv(_NOBLOCK, copy=False)]
             while frames[-1].more:
-                frames.append(self.socket.recv(zmq.NOBLOCK, copy=False))
+                frames.append(self.socket.recv(_NOBLOCK, copy=False))
             yield frames
 
     def _send(self, *frames: bytes | memoryview) -> bool:
         try:
             for frame in frames[:-1]:
-                self.socket.send(frame, zmq.NOBLOCK | zmq.SNDMORE)
-            self.socket.send(frames[-1], zmq.NOBLOCK, copy=False)  # small frames are copied all the same
+                self.socket.send(frame, _MORE)
+            self.socket.send(frames[-1], _NOBLOCK, copy=False)  # small frames are copied all the same
         except zmq.ZMQError as error:
             if error.errno not in (zmq.EAGAIN, zmq.EHOSTUNREACH):
                 raise
@@ -175,7 +176,9 @@ class Listener(_Socket):
                 self._warn()
                 yield "", b""
         for peer, frame, *_ in self._incoming():
-            yield peer.bytes.decode("latin-1"), frame.bytes
+            name = peer.bytes.decode("latin-1")
+            # ZMQ renames a connection that its peer has replaced. What is left in it must not make a second member.
+            yield ("", b"") if name.startswith("\0") else (name, frame.bytes)
 
     def send(self, peer: str, message: wire.Message | wire.Refused, payload: memoryview | None = None) -> bool:
         """False if the peer has gone, or has stopped reading."""

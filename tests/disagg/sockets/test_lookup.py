@@ -63,6 +63,19 @@ def test_dialling_again_drops_what_was_queued_for_a_router_that_is_away(tmp_path
         assert wait_until(lambda: list(listener.receive()), 30) == [("rank", wire.encode(wire.Abort("new")))]
 
 
+def test_what_is_left_in_a_connection_that_was_replaced_comes_from_no_second_peer(tmp_path_factory):
+    endpoint, old, new = f"ipc://{tmp_path_factory.mktemp('s')}/r", wire.Abort("old"), wire.Abort("new")
+    with closing(Sockets(FleetSettings())) as sockets:
+        listener, heard = Listener(sockets, endpoint), []
+        (first := Dialer(sockets, endpoint, "rank")).send(old), first.send(old)
+        wait_until(lambda: next(listener.receive(), None), 30)
+        (second := Dialer(sockets, endpoint, "rank")).send(new)
+        wait_until(lambda: listener.send("rank", new) and list(second.receive()), 30)
+        first.close()
+        wait_until(lambda: second.send(new) and not heard.extend(listener.receive()) and len(heard) > 1, 30)
+    assert {name for name, _ in heard} <= {"rank", ""}
+
+
 @pytest.mark.parametrize(
     ("given", "error"),
     [
