@@ -182,6 +182,7 @@ class Report(Message):
     others: Others | None = None
     cached: list[list[bytes]] = []  # for requests of other routers that began or ended, the names of their pages
     cancels: list[Cancel] = []
+    returned: list[tuple[str, int]] = []  # requests, and their attempts, that another router's claim has turned out
 
 
 class Leaving(Message):
@@ -219,7 +220,7 @@ class Heartbeat(Command):
 
 
 class Claim(Command):
-    """Asks the first rank of a worker to keep other routers off it, so that a suspect can run alone."""
+    """Asks a rank to turn other routers' requests out, so that a suspect can run alone."""
 
     ticket: int  # 0 withdraws it
 

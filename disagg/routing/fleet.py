@@ -299,7 +299,10 @@ class Fleet:
             record = self.records.get(output.id)
             if record and record.worker is member and output.attempt == record.request.attempt:
                 self._take_output(record, output, message.applied.weights.version)
-        if message.others:
+        for id, attempt in message.returned:
+            if (record := self.records.get(id)) and record.worker is member and attempt == record.request.attempt:
+                self._placement.take_back(record)
+        if message.others or self._placement.is_claimed(member):
             self._hear_of_others(member, message.cached)
         for cancel in message.cancels:
             if self._cancels.is_news(cancel):

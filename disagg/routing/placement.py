@@ -8,7 +8,6 @@ from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Callable, Container
 from functools import lru_cache
-from itertools import count
 
 from disagg import wire
 from disagg.routing.membership import Member, Membership
@@ -33,8 +32,8 @@ class Placement:
         # What each rank's cache is likely to hold, least recently used first. A wrong guess costs only time.
         self._pages: dict[Member, OrderedDict[bytes, None]] = {}
         self._isolated: Record | None = None
-        self._claim: tuple[Member, int] | None = None  # for the isolated request, with its ticket
-        self._tickets = count(1)
+        self._asked: list[Member] = []  # to turn other routers out, for the isolated request
+        self._ticket = 0
         self._claimed: dict[Member, str] = {}  # by other routers: the rank that said so, and its worker
         self._last_named: tuple[Request | None, str, list[bytes]] = None, "", []
 
@@ -63,11 +62,13 @@ class Placement:
         """A rank has said what is on it that we did not send."""
         for names in cached:
             self._remember(member, names)
-        if not (member.others and member.others.is_claimed):
-            self._claimed.pop(member, None)
-        elif member not in self._claimed:
+        if member.others and member.others.is_claimed:
             self._claimed[member] = member.info.worker
-            self._empty(member.info.worker)
+        else:
+            self._claimed.pop(member, None)
+
+    def is_claimed(self, member: Member) -> bool:
+        return member in self._claimed
 
     def forget_pages(self) -> None:
         for pages in self._pages.values():
@@ -78,12 +79,12 @@ class Placement:
         self._placed.pop(member, None)
         self._pages.pop(member, None)
         self._claimed.pop(member, None)
-        if self._claim and self._claim[0] is member:
+        if member in self._asked:
             self._withdraw()
 
     def dispatch(self) -> None:
         """Place the held requests, oldest first. One suspect at a time gets a whole worker until its next token."""
-        if not (self.held or self._claim) or not (ranks := self._membership.ready("decode", "null")):
+        if not (self.held or self._asked) or not (ranks := self._membership.ready("decode", "null")):
             return
         if not (self._isolated and self._isolated.worker and self._isolated.is_suspect):
             suspects = (record for record in self.held.values() if record.is_suspect)
@@ -102,36 +103,45 @@ class Placement:
                     self._remember(member, names)
 
     def _reserve(self, ranks: list[Member]) -> Member | None:
-        """A rank for a suspect. Routers take turns at a worker, or one's suspect would be blamed for another's."""
-        if not (self._claim and self._claim[0] in ranks):
+        """A rank for a suspect, once no other router's request could get it blamed.
+
+        Routers queue at a worker's first rank, and only the one whose turn it is asks the others.
+        """
+        if not (self._asked and self._asked[0] in ranks):
             self._withdraw()
             firsts = [each for each in ranks if not (each.others and each.info.rank)]
             member = min(firsts, key=lambda each: (each in self._claimed, self._load(each)), default=None)
             if not (member and member.others):
                 return member
-            self._claim = member, next(self._tickets)
-            self._tell(member, wire.Claim(self._claim[1]))
-        member, ticket = self._claim
-        return member if not member.others or member.others.granted == ticket else None
+            self._ticket += 1
+            self._ask(member)
+        first = self._asked[0]
+        for rank in self._membership.ranks_of(first.info.worker) if self._has_granted(first) else ():
+            if rank.registration and rank not in self._asked:
+                self._ask(rank)
+        return first if all(map(self._has_granted, self._asked)) else None
+
+    def _ask(self, member: Member) -> None:
+        self._asked.append(member)
+        self._tell(member, wire.Claim(self._ticket))
+
+    def _has_granted(self, member: Member) -> bool:
+        return not member.others or member.others.granted == self._ticket
 
     def _withdraw(self) -> None:
-        if self._claim:
-            self._tell(self._claim[0], wire.Claim(0))
-            self._claim = None
+        while self._asked:
+            self._tell(self._asked.pop(), wire.Claim(0))
 
     def _taken_workers(self) -> list[str]:
-        own = self._claim[0] if self._claim else self._isolated and self._isolated.worker
+        own = self._asked[0] if self._asked else self._isolated and self._isolated.worker
         return [*self._claimed.values(), *([own.info.worker] if own else [])]
 
     def _isolate(self, record: Record, member: Member) -> None:
         log.warning("request %r was on %d lost workers; running it alone", record.request.id, record.crashes)
-        self._empty(member.info.worker)
+        for rank in self._membership.ranks_of(member.info.worker):  # they die together
+            for other in self.on(rank):
+                self.take_back(other)
         self._place(record, member)
-
-    def _empty(self, worker: str) -> None:
-        for rank in self._membership.ranks_of(worker):  # they die together
-            for record in self.on(rank):
-                self.take_back(record)
 
     def _choose(self, ranks: list[Member], record: Record, names: list[bytes]) -> Member:
         """The rank that has most of its prefix, among those that are not overloaded."""

@@ -2,8 +2,6 @@
 
 from math import inf
 
-from msgspec.structs import replace
-
 from disagg import wire
 from disagg.sockets.interface import RouterDialer
 from engine.request import RequestOutput
@@ -41,22 +39,23 @@ class Session:
     def is_due(self, stats: wire.Stats, applied: wire.AppliedState, others: wire.Others | None, now: float) -> bool:
         """Among several routers, figures wait for a heartbeat. Otherwise every router would hear of every step."""
         said = self._said
-        if self.outputs or self.cached or self.cancels or now - self._said_at >= wire.HEARTBEAT_SECONDS:
+        if self.outputs or self.cached or self.cancels or self.returned:
+            return True
+        if now - self._said_at >= wire.HEARTBEAT_SECONDS:
             return True
         return applied != said.applied or others != said.others or (not others and stats != said.stats)
 
     def report(self, report: wire.Report, now: float) -> None:
         """With all that has been put by for this router."""
         report.outputs, report.queued = self.outputs, self.queued
-        report.cached, report.cancels = self.cached, self.cancels
+        report.cached, report.cancels, report.returned = self.cached, self.cancels, self.returned
         self._forget_news()
         self._send(report, now)
 
     def keep_alive(self, progress: int, now: float) -> None:
         """Repeat the last report's figures."""
-        self._send(
-            replace(self._said, progress=progress, outputs=[], observations=[], queued=[], cached=[], cancels=[]), now
-        )
+        said = self._said
+        self._send(wire.Report(self.number, said.stats, progress, applied=said.applied, others=said.others), now)
 
     def _send(self, report: wire.Report, now: float) -> None:
         self._said, self._said_at = report, now
@@ -69,3 +68,4 @@ class Session:
         self.queued: list[tuple[str, float]] = []
         self.cached: list[list[bytes]] = []
         self.cancels: list[wire.Cancel] = []
+        self.returned: list[tuple[str, int]] = []

@@ -50,6 +50,17 @@ class Tenancy:
         if ticket:
             self._claims[session] = ticket
 
+    def turn_out(self) -> list[str]:
+        """Returns to their routers all requests but those of the one that has the claim, and gives their ids."""
+        if not self._claims:
+            return []
+        holder = next(iter(self._claims))
+        strangers = {id: owned for id, owned in self._owned.items() if owned.session is not holder}
+        for id, owned in strangers.items():
+            owned.session.returned.append((id, owned.attempt))
+            self.remove(id)
+        return list(strangers)
+
     def hand_out(self, outputs: list[RequestOutput], queued: list[tuple[str, float]]) -> None:
         """Put each by for the router of its request."""
         is_shared = len(self._sessions) > 1

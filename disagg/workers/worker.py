@@ -134,6 +134,8 @@ class Worker:
             for session in self._sessions if between_steps else ():  # so a rank whose device is wedged never comes back
                 if session.is_over and not session.is_resting:
                     self._register(session)
+            for id in self.tenancy.turn_out():
+                self.admission.abort(id)
             self.reconciler.advance(now, between_steps)
             self.admission.advance()
             self.links.receive(now)

@@ -1,9 +1,7 @@
 """A worker serves several routers as if they were one, and outlives whatever happens to any of them."""
 
 import json
-import os
 import random
-import signal
 from collections import Counter
 from dataclasses import replace
 
@@ -186,6 +184,30 @@ def test_suspects_of_two_routers_never_share_a_worker():
             assert_exact(cluster, record)
 
 
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_suspect_waits_until_other_routers_requests_have_left_every_rank_of_its_worker(ranks):
+    company = []
+    hooks = Hooks(on_admit=lambda rank, seq: seq.request.alone and company.append(requests_on_ranks()))
+
+    def requests_on_ranks():
+        return sum(len(rank.engine.scheduler.seqs) for rank in cluster.ranks.values())
+
+    layout = Layout((Workers("null", 1, LIMITS, dp_size=ranks),), vocab_size=VOCAB, routers=2)
+    with Cluster(layout, checked=True, hooks=hooks) as cluster:
+        first, second = cluster.routers
+        suspect = submit(first, "suspect", LONG)
+        suspect.crashes = 1
+        cluster.kill("null-0")
+        assert run(cluster, lambda: not suspect.worker and not second.fleet.ready)
+        cluster.start(layout.workers[0])
+        assert run(cluster, lambda: len(second.fleet.membership.ready()) == ranks)
+        others = [submit(second, str(index), LONG) for index in range(4)]  # they cross the claim on its way
+        for record in (suspect, *others):
+            assert_exact(cluster, record)
+    assert company == [1]
+    assert any(each.request.attempt for each in others) and not any(each.failovers for each in others)
+
+
 def refuse(cluster, router, kind=wire.Refused):
     """From now on, it refuses whatever it is sent."""
     router.kill()
@@ -275,12 +297,12 @@ def _prompt_length(record):
 
 @pytest.mark.slow
 def test_real_routers_share_workers_and_one_dies_with_no_reply_changed(tmp_path):
-    model = tiny_model(tmp_path, max_position_embeddings=4096)
-    jobs, long = mixed_jobs(count=4), [([1, 2, index], SamplingParams(3000, seed=index)) for index in range(2)]
+    model = tiny_model(tmp_path, max_position_embeddings=1024)
+    jobs, long = mixed_jobs(count=4), [([1, 2, index], SamplingParams(1000, seed=index)) for index in range(2)]
     history = [(random.Random(seed).choices(range(256), k=200), SamplingParams(1)) for seed in range(4)]
-    with EtcdCluster() as etcd, Routers(model, etcd.url) as fleet:
+    with EtcdCluster() as etcd, Routers(model, f"{etcd.url}?lease=4", 2, "--incremental-streaming-output") as fleet:
         for _ in range(2):
-            fleet.start_worker("--worker-timeout", 2, "--max-total-tokens", 16384)
+            fleet.start_worker("--worker-timeout", 4, "--max-total-tokens", 16384)
         expected, (lost_reply, spared_reply) = replies_of(model, jobs), replies_of(model, long, max_total_tokens=8192)
         fleet.wait_for("ready", "ready")
         doomed, other = fleet.routers
@@ -291,17 +313,19 @@ def test_real_routers_share_workers_and_one_dies_with_no_reply_changed(tmp_path)
         other.wait_until(lambda: _pages(other) == _pages(doomed))
         assert [info["cached_tokens"] for info in served(other, history[::-1], at_once=False)] == [192] * 4
 
-        with _stream(doomed, long[0]) as lost, _stream(other, long[1]) as spared:
-            lost_events, spared_events = _events(lost), _events(spared)
-            had, infos = [next(lost_events)], [next(spared_events)]
-            os.kill(doomed.process.pid, signal.SIGKILL)
-            infos += spared_events
+        with _stream(other, long[1]) as spared, _stream(doomed, long[0]) as lost:
+            had = [next(lost_events := _events(lost))]
+            assert other.post("/pause_generation", {"mode": "in_place"}).status_code == 200  # so neither ends yet
+            fleet.kill_router(0)
+            lost_events.close()
+            dropped = f"{fleet.endpoints[0]} is silent; dropping its 1 requests"
+            other.wait_until(lambda: any(dropped in worker.log() for worker in fleet.workers))
+            assert other.post("/continue_generation", {}).status_code == 200
+            infos = list(_events(spared))
         assert _rows(infos) == [[each.logprob, each.id] for each in spared_reply.tokens]
         assert infos[-1]["num_failovers"] == 0
         rest = other.generate(**body(*long[0]), resume_ids=[id for _, id in _rows(had)])["meta_info"]
         assert _rows([*had, rest]) == [[each.logprob, each.id] for each in lost_reply.tokens]
-        for worker in fleet.workers:
-            worker.wait_until(lambda worker=worker: f"{fleet.endpoints[0]} is silent" in worker.log())
         assert_all_pages_come_back(other)
 
         fleet.start_router(0)
@@ -318,7 +342,11 @@ def _stream(router, job):
 
 
 def _events(response):
-    return (json.loads(line[6:])["meta_info"] for line in response.iter_lines() if line.startswith("data: {"))
+    """By bytes, since a random model's text has what `iter_lines` takes for the end of a line."""
+    rest = b""
+    for chunk in response.iter_bytes():
+        *lines, rest = (rest + chunk).split(b"\n")
+        yield from (json.loads(line[6:])["meta_info"] for line in lines if line.startswith(b"data: {"))
 
 
 def _rows(infos):
