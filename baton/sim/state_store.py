@@ -14,11 +14,19 @@ _LATENCY = 0.002
 _TROUBLE = "the state store does not answer"
 
 
+class _Commit(NamedTuple):
+    """It applies if the lock has this token, and the state is still the one that was read."""
+
+    token: int
+    read: Desired
+    desired: Desired
+
+
 class _Transaction(NamedTuple):
     standing: Standing
     takes: int  # the lock, under this token, if it is free
     frees: int  # the lock, if it has this token
-    commit: tuple[int, Desired] | None  # if the lock has this token
+    commit: _Commit | None
 
 
 class _View(NamedTuple):
@@ -65,8 +73,8 @@ class SharedStore:
         if transaction.takes and not self._lock:
             self._lock = name, transaction.takes
         has_committed = False
-        if transaction.commit and self._lock == (name, transaction.commit[0]):
-            self.desired, has_committed = transaction.commit[1], True
+        if (commit := transaction.commit) and self._lock == (name, commit.token) and self.desired is commit.read:
+            self.desired, has_committed = commit.desired, True
         if (view := self._view()) != before:
             for watcher in self.watchers.values():
                 self.clock.after(self.latency, watcher)
@@ -88,7 +96,7 @@ class StoreClient:
         self._store, self._run, self._wake = store, run, wake
         self._standing, self._tokens = Standing(), count(1)
         self._token, self._is_taking = 0, False
-        self._commit: tuple[int, Desired] | None = None  # that is yet to be sent
+        self._commit: _Commit | None = None  # that is yet to be sent
         self._has_committed: bool | None = None
         self._asked: _Transaction | None = None  # and not yet answered
         self._has_work, self._is_in_trouble, self._failures = False, False, 0
@@ -112,7 +120,7 @@ class StoreClient:
         self._ask()
 
     def commit(self, desired: Desired) -> Steps:
-        self._commit, self._has_committed = (self._token, desired), None
+        self._commit, self._has_committed = _Commit(self._token, self.desired, desired), None
         self._ask()
         while self._commit or (self._asked and self._asked.commit):
             yield

@@ -56,11 +56,11 @@ class Clients:
         if POISON not in self._salts.values():
             self._submit(self._stems[0][:9], POISON)
 
-    def abort(self) -> None:
+    def abort(self, chosen: Reply | None = None) -> None:
         """Through any router."""
         admitted = [reply for reply, connection in self._connections.items() if _record(reply, connection)]
         if admitted and (router := self._stage.router()):
-            reply = self._rng.choice(admitted)
+            reply = chosen if chosen in admitted else self._rng.choice(admitted)
             kind = "abort" if router is self._connections[reply].router else "abort through another router"
             self._stage.note(f"request {reply.id} is aborted through {router.address}", kind)
             self._aborted[reply] = inf

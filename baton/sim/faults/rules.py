@@ -82,6 +82,7 @@ class Rules:
         self.drained: set[str] = set()  # workers whose drain was acknowledged
         self.came_in_a_pause: dict[str, bool] = {}  # of each weight version
         self._stills: dict[SimulatedRouter, int] = {}  # the serial of a pause that was acknowledged
+        self._states: dict[int, wire.State] = {}  # that any router has told a rank, by serial
         self._acknowledged = 0  # the latest serial
         self._has_lost_state = False
 
@@ -103,7 +104,7 @@ class Rules:
 
     def on_message(self, sender: str, receiver: str, message: Message) -> None:
         if isinstance(message, wire.Heartbeat):
-            self.came_in_a_pause.setdefault(message.state.weights.version, message.state.paused)
+            self._check_history(message.state)
         elif isinstance(message, messages.Fetch | messages.Credit):
             transfer = sender, receiver, message.transfer
             self._credit[transfer] = max(message.credit, self._credit.get(transfer, 0))
@@ -182,6 +183,18 @@ class Rules:
         require(self._has_lost_state or state.serial >= self._acknowledged, "the fleet undid a call")
         for router in self._cluster.routers:
             self._check_followed(router, state.serial)
+
+    def _check_history(self, state: wire.State) -> None:
+        """Whichever routers race, each change builds on all before it."""
+        if self._states.get(state.serial) == state:
+            return
+        self.came_in_a_pause.setdefault(state.weights.version, state.paused)
+        for other in self._states.values() if self._cluster.shared and not self._has_lost_state else ():
+            old, new = sorted((state, other), key=lambda each: each.serial)
+            counts = (old.flushes, new.flushes), (old.retractions, new.retractions), (old.aborts, new.aborts)
+            goes_back = old.weights.is_newer_than(new.weights) or any(before > after for before, after in counts)
+            require(old.serial < new.serial and not goes_back, "one router's change undid another's")
+        self._states[state.serial] = state
 
     def _check_followed(self, router: SimulatedRouter, serial: int) -> None:
         state = router.fleet.control.state

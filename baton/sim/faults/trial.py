@@ -74,7 +74,8 @@ class Trial:
             "race with a frozen router": partial(self._during_calls, self._routers.freeze),
             "cut a router from the store": partial(self._during_calls, self._routers.cut_from_store),
             "freeze the store": partial(self._during_calls, self._routers.freeze_store),
-            "cut a router from the workers": self._routers.cut_from_workers,
+            "cut a router from the workers": partial(self._during_calls, self._routers.cut_from_workers),
+            "abort a stream": self._abort_a_stream,
             "reconnect": self.clients.reconnect,
         }
         return {
@@ -126,10 +127,14 @@ class Trial:
         self._clock.run(lambda: reply.tokens, self._clock.now + 2)
         self.calls.train(mode)
 
+    def _abort_a_stream(self) -> None:
+        """Most requests would end by themselves before a missed abort showed."""
+        self._stage.later(0.02, partial(self.clients.abort, self.clients.stream()))
+
     def _during_calls(self, fault: Callable[[], object]) -> None:
         """It may strike in any phase of one call, and another follows."""
         rng = self._stage.rng
-        calls = self.calls.race, self.calls.update, partial(self.calls.pause, "retract")
+        calls = self.calls.race, self.calls.update, self.calls.flush, partial(self.calls.pause, "retract")
         rng.choice(calls)()
         self._stage.later(rng.choice((0.005, 0.03, 0.2)) * rng.random(), fault)
         self._stage.later(self._stage.duration(), rng.choice(calls))

@@ -10,7 +10,6 @@ import pytest
 
 from baton.sim.faults.seeds import main, run_seeds
 from baton.sim.faults.trial import Trial
-from baton.sim.state_store import SharedStore
 from disagg.routing.cancels import Cancels
 from disagg.routing.control import Control
 from disagg.routing.fleet import Fleet
@@ -139,19 +138,19 @@ BUGS = {
     ),
     "a rank follows whichever router spoke last": (
         *(Reconciler.hear, "state.serial > self._wanted.serial and ", ""),
-        "",
+        "different states",
     ),
-    "a commit needs no lock": (
-        *(SharedStore.transact, " and self._lock == (name, transaction.commit[0])", ""),
-        "",
+    "a change does not build on the last": (
+        *(Control.flush, "self.state.flushes + 1", "self.state.flushes ^ 1"),
+        "undid another's",
     ),
     "a pause retracts nothing on other routers": (
         *(Follower._enter, "new.retractions != old.retractions or ", ""),
         "a pause left requests",
     ),
-    "two routers give their requests the same ids": (
-        *(Fleet.submit, ".{self.name}", ""),
-        "",
+    "tokens are labelled with the launch weights": (
+        *(Fleet._take_report, "message.applied.weights.version", "wire.Weights().version"),
+        "wrong token",
     ),
     "a rank that starts afresh with one router drops every router's requests": (
         *(Tenancy.evict, "session.requests", "self._owned"),
