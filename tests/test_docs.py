@@ -26,7 +26,7 @@ PAGES = [
 TOP = "baton|engine|disagg|server|tests|benchmarks|configs|docker|docs"
 NOT_IN_THE_REPOSITORY = {"docker/.env", "docker/baton.env", "docker/more.yaml"}  # the user writes them
 OTHER_PROGRAMS_FLAGS = {
-    *("--backend", "--network", "--no-recreate", "--shm-size", "--short", "--loads", "--vllm"),
+    *("--backend", "--network", "--no-recreate", "--shm-size", "--short", "--shorten", "--loads", "--vllm"),
     *("--rollout-external-engine-addrs", "--sglang-router-ip"),
 }
 
