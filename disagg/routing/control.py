@@ -310,6 +310,9 @@ class Control:
         if not (own := self._follower.verdict(file)) or own.error:
             return own
         if not own.digest:
+            workers = {member.info.worker for member in self._membership.members.values()}
+            if workers and workers.issubset(self.state.drained):  # to wait would hold up the undrain
+                return wire.Prepared(file, error="every worker is drained")
             return None if self.expects_workers else wire.Prepared(file, error="no worker is ready")
         return combined(file, {"this router": own, **peers})
 

@@ -142,6 +142,12 @@ def test_an_undrained_worker_serves_again_but_only_once_it_has_the_weights():
     assert len(bench.fleet.membership.ready()) == 2
 
 
+def test_an_update_with_every_worker_drained_does_not_hold_up_the_undrain():
+    bench = Bench("a")
+    bench.call(bench.fleet.control.drain("a"))
+    assert str(bench.call(bench.fleet.control.update("file", "v1"))[0]) == "every worker is drained"
+
+
 def test_a_role_moves_requests_outlasts_the_router_and_leaves_someone_to_decode():
     bench = Bench()
     bench.join("a", endpoint="kv-a")
