@@ -83,6 +83,7 @@ async def test_nothing_is_found_with_another_key_or_an_id_that_names_a_prefix(st
     assert await store.turn(b"mine", turn.id)
 
 
+@pytest.mark.slow
 async def test_a_deleted_turn_stays_only_while_another_goes_on_from_it(stores):
     first = await put(store := stores())
     second = await put(store, first)
@@ -100,6 +101,7 @@ async def test_a_deleted_turn_stays_only_while_another_goes_on_from_it(stores):
     assert (await store.turn(b"", fourth.id)).conversation() == fourth.conversation()
 
 
+@pytest.mark.slow
 async def test_a_sweep_spares_a_turn_that_was_gone_on_from_after_its_scan(stores, monkeypatch):
     store, other, loop, doomed, later = stores(), stores(), asyncio.get_running_loop(), sweeper._doomed, []
     store._sweeper.sweep_soon = other._sweeper.sweep_soon = lambda: None
@@ -160,6 +162,7 @@ async def test_routers_can_write_more_than_the_quota_and_keep_another_keys_and_a
     await stores.etcd.put("control", b"still works")
 
 
+@pytest.mark.slow
 async def test_nothing_more_is_stored_while_etcd_is_too_full(stores, monkeypatch):
     first = await put(store := stores())
     monkeypatch.setattr(sweeper, "MOST_ETCD_BYTES", 1)

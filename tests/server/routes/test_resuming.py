@@ -196,6 +196,7 @@ async def test_weights_that_change_during_the_replay_are_noticed(routers, case):
 
 @each_route
 @pytest.mark.parametrize(("change", "cut"), [("logprob", -3), *product(["logprob", "shorter", "longer"], [-2, -1])])
+@pytest.mark.slow_except("responses|echo")
 async def test_a_reply_that_comes_out_otherwise_is_never_spliced(routers, case, cut, change):
     """As after weights that came and went during the first part."""
     (first, second), (path, body) = routers, CASES[case]
@@ -302,7 +303,7 @@ async def test_any_damage_to_an_id_is_refused(routers):
 
 
 @each_route
-@pytest.mark.slow_except("responses")
+@pytest.mark.slow_except("messages")
 async def test_made_up_numbers_with_a_right_check_give_a_refusal_or_a_stream(routers, monkeypatch, case):
     monkeypatch.setattr(origin.Origin, "fingerprint", lambda *arguments: 0)
     router, (path, body), rng, outcomes = routers[0], CASES[case], random.Random(0), set()

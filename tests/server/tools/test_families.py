@@ -3,6 +3,7 @@
 import json
 import random
 import re
+from itertools import pairwise
 from typing import Literal
 
 import jsonschema
@@ -400,3 +401,19 @@ def test_a_reply_that_is_cut_anywhere_reads_the_same_however_it_is_split(models,
         events = [event for character in text for event in split.feed(character, False)] + split.feed("", True)
         assert Output.of(events) == (output := Output.of(whole.feed(text, True)))
     assert (output.content, len(output.calls)) == ("So.", 2)
+
+
+@pytest.mark.slow_except("glm$|harmony")
+@pytest.mark.parametrize("name", FAMILIES)
+def test_the_events_of_a_piece_do_not_depend_on_how_the_text_before_it_was_cut(models, name):
+    """Or a stream could not be resumed from an event in the middle of them."""
+    model, rng = models[name], random.Random(0)
+    (req,) = request(tools=TOOLS).prepare(model, "id", 8192)
+    thinking, calls = model.dialect.reasoning, reply_of(model, ("get", ARGUMENTS), ("get.time", {}))
+    thought = THOUGHT if name == "harmony" else f"{thinking.opener}\nHm \n\n{thinking.closer}\n" if thinking else ""
+    for text in calls, f"{thought}So  \n{calls} \n and < so", thought + calls[:-20]:
+        in_pieces = ReplyParser(req.parser.expected)
+        cuts = [0, *sorted(rng.sample(range(1, len(text)), 40)), len(text)]
+        for start, end in pairwise(cuts):
+            (at_once := ReplyParser(req.parser.expected)).feed(text[:start], False)
+            assert at_once.feed(text[start:end], end == len(text)) == in_pieces.feed(text[start:end], end == len(text))
