@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import cast
 
 import uvicorn
 
@@ -18,6 +19,7 @@ from baton.launch.service import await_workers, open_service, supervise
 from baton.launch.signals import StopSignal
 from baton.launch.supervisor import Supervisor
 from baton.launch.workers import Launch
+from engine.request import Finish
 from server.app import create_app
 from server.http.access import is_loopback
 from server.http.connection import Connection
@@ -62,6 +64,13 @@ class _HttpServer(uvicorn.Server):
             )
             self.servers.append(server)
 
+    def leave_requests_to_peers(self) -> None:
+        """An abort would be final. A broken stream can be resumed at another router, and a 503 repeated there."""
+        if not self._service.settings.http.disable_event_ids:
+            for each in list(self.server_state.connections):
+                cast(Connection, each).break_off()
+        self._service.fleet.end_all(Finish("error", "this router is shutting down; send the request to another"))
+
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield  # StopSignal has them
@@ -96,6 +105,8 @@ async def _serve(launch: Launch, placeholder: Placeholder, stop: StopSignal, tra
                     print(f"Requests get a 503 until a worker joins at {service.router.endpoint}", flush=True)
                 await supervise(service, workers, until=lambda: stop.received or task.done())
                 await _finish_open_requests(service, stop, workers)
+                if service.router.store.is_shared:
+                    http.leave_requests_to_peers()
             finally:
                 http.should_exit = True
     finally:

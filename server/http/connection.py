@@ -80,6 +80,11 @@ class Connection(HttpToolsProtocol):
             with suppress(OSError), self._socket.dup() as own:
                 own.shutdown(socket.SHUT_RD)
 
+    def break_off(self) -> None:
+        """A response that has begun gets no end, so its client cannot take it for whole."""
+        if self.cycle and self.cycle.response_started and not self.cycle.response_complete:
+            self.transport.abort()
+
     def _check(self) -> None:
         self._timer = self.loop.call_later(self._timeout / _CHECKS, self._check)
         before, self._unsent = self._unsent, self.transport.get_write_buffer_size()
