@@ -1,13 +1,16 @@
 """The certificate that the HTTP port is served with."""
 
+import logging
 import os
 import re
 import ssl
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from engine.errors import LaunchError
 from engine.settings import HttpSettings
+
+log = logging.getLogger(__name__)
 
 _MOST_BYTES = 1 << 20  # of a file, that are searched
 
@@ -19,6 +22,46 @@ def tls_context(settings: HttpSettings) -> ssl.SSLContext | None:
         if keyfile is not None:
             raise LaunchError("--ssl-keyfile needs --ssl-certfile")
         return None
+    return _Renewing(certfile, keyfile)
+
+
+class _Renewing(ssl.SSLContext):
+    """Gives each new connection to a context of the files as they are now, or as they last were when usable."""
+
+    def __new__(cls, certfile: str, keyfile: str | None) -> "_Renewing":
+        return super().__new__(cls, ssl.PROTOCOL_TLS_SERVER)
+
+    def __init__(self, certfile: str, keyfile: str | None) -> None:
+        self._files = certfile, keyfile
+        self._stamps = [_stamp(each) for each in self._files]  # before reading, so that no change is missed
+        self._context = _load(*self._files)
+
+    def wrap_bio(self, *arguments: Any, **options: Any) -> ssl.SSLObject:
+        return self._current().wrap_bio(*arguments, **options)
+
+    def wrap_socket(self, *arguments: Any, **options: Any) -> ssl.SSLSocket:
+        return self._current().wrap_socket(*arguments, **options)
+
+    def _current(self) -> ssl.SSLContext:
+        if (stamps := [_stamp(each) for each in self._files]) != self._stamps:
+            self._stamps = stamps
+            try:
+                self._context = _load(*self._files)
+                log.info("serving the new certificate in %s", self._files[0])
+            except LaunchError as error:  # as between the writes of a certificate and its key
+                log.warning("still serving the earlier certificate: %s", error)
+        return self._context
+
+
+def _stamp(name: str | None) -> tuple[int, ...]:
+    try:
+        found = os.stat(os.path.expanduser(name or ""))
+    except OSError:
+        return ()
+    return found.st_ino, found.st_size, found.st_ctime_ns  # unlike mtime, it moves with a chmod, and no copy keeps it
+
+
+def _load(certfile: str, keyfile: str | None) -> ssl.SSLContext:
     # OpenSSL's own errors do not say which file is at fault.
     certificate = _pem_file("--ssl-certfile", certfile, "CERTIFICATE")
     if keyfile is None:
@@ -40,6 +83,8 @@ def tls_context(settings: HttpSettings) -> ssl.SSLContext | None:
             raise LaunchError(f"the key in {key} does not belong to the first certificate in {certificate}") from None
         problem = error.reason.lower().replace("_", " ") if error.reason else "one of them is damaged"
         raise LaunchError(f"cannot use the certificate in {certificate} with the key in {key}: {problem}") from None
+    except OSError as error:
+        raise LaunchError(f"cannot read {certificate} or {key}: {error.strerror}") from None
     return context
 
 

@@ -2,10 +2,11 @@
 
 import json
 import re
+import shutil
 import socket
 import ssl
 import tempfile
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import httpx
 import pytest
@@ -107,6 +108,26 @@ def test_clients_and_commands_are_served_and_an_idle_one_does_not_hold_up_the_en
         assert says("health", "--url", url) == (0, "healthy\n")
         router.stop()
         assert router.process.returncode == 0 and "ERROR" not in router.log()
+
+
+@pytest.mark.slow
+def test_a_renewed_certificate_is_served_once_its_key_is_there_too(tiny, files, tmp_path):
+    def is_signed_by(trusted):
+        with connect(client) as plain, suppress(ssl.SSLCertVerificationError):
+            return trusted.wrap_socket(plain, server_hostname="127.0.0.1").close() is None
+        return False
+
+    own, authority = shutil.copytree(files, tmp_path / "tls"), trustme.CA()
+    renewed = authority.issue_cert("127.0.0.1", key_type=trustme.KeyType.RSA)
+    old, new = trusting(files), ssl.create_default_context(cadata=authority.cert_pem.bytes().decode())
+    with https_router(tiny, own) as (router, client):
+        renewed.cert_chain_pems[0].write_to_path(own / "cert")
+        assert is_signed_by(old) and not is_signed_by(new)
+        assert router.log().count("still serving the earlier certificate: the key in") == 1
+        renewed.private_key_pem.write_to_path(own / "key")
+        assert is_signed_by(new) and not is_signed_by(old)
+        (own / "key").unlink()
+        assert is_signed_by(new)
 
 
 @pytest.mark.slow
