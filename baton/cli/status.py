@@ -43,6 +43,7 @@ class Worker(Struct):
     ranks: int
     running: int
     queued: int
+    backlog: int
     pages_in_use: int
     pages_total: int
     weight_version: str
@@ -90,7 +91,7 @@ def _fleet(info: dict[str, Any]) -> Fleet:
 def _worker(ranks: list[dict[str, Any]]) -> Worker:
     """Where its ranks differ, all their values are shown. A tensor-parallel follower repeats its leader's figures."""
     words = ("id", "role", "host", "release", "state", "weight_version")
-    counts = ("running", "queued", "pages_in_use", "pages_total")
+    counts = ("running", "queued", "backlog", "pages_in_use", "pages_total")
     row: dict[str, Any] = {name: ",".join(dict.fromkeys(rank[name] for rank in ranks)) for name in words}
     row |= {name: sum(rank[name] for rank in ranks if rank["leads"]) for name in counts}
     return Worker(ranks=len(ranks), **row)
@@ -103,16 +104,15 @@ def _tables(fleet: Fleet) -> str:
     routers = _table(
         "ROUTER URL HOST RELEASE STATE OPEN WEIGHTS", [msgspec.structs.astuple(it) for it in fleet.routers]
     )
-    workers = [
-        (it.id, it.role, it.host, it.release, it.state, it.ranks, it.running, it.queued, _share(it), it.weight_version)
-        for it in fleet.workers
-    ]
-    heading = "WORKER ROLE HOST RELEASE STATE RANKS RUNNING QUEUED KV WEIGHTS"
-    return "\n\n".join([title, routers, _table(heading, workers) if workers else "No worker has joined."])
+    heading = "WORKER ROLE HOST RELEASE STATE RANKS RUNNING QUEUED BACKLOG KV WEIGHTS"
+    workers = _table(heading, list(map(_row, fleet.workers))) if fleet.workers else "No worker has joined."
+    return "\n\n".join([title, routers, workers])
 
 
-def _share(worker: Worker) -> str:
-    return f"{worker.pages_in_use / worker.pages_total:.0%}" if worker.pages_total else ""
+def _row(it: Worker) -> tuple[Any, ...]:
+    share = f"{it.pages_in_use / it.pages_total:.0%}" if it.pages_total else ""
+    load = it.running, it.queued, it.backlog, share
+    return it.id, it.role, it.host, it.release, it.state, it.ranks, *load, it.weight_version
 
 
 def _table(heading: str, rows: list[tuple[Any, ...]]) -> str:

@@ -44,6 +44,7 @@ _RANK_LABELS = ("worker", "role", "rank")
 _RANK_GAUGES = {
     "running": ("baton_running_requests", "Requests that a rank is running."),
     "queued": ("baton_queued_requests", "Requests that wait at a rank."),
+    "backlog": ("baton_prefill_backlog_pages", "KV pages that a rank has yet to compute for other ranks."),
     "pages_in_use": ("baton_kv_pages_in_use", "KV pages that requests hold."),
     "pages_cached": ("baton_kv_pages_cached", "KV pages kept only for reuse."),
     "pages_total": ("baton_kv_pages_capacity", "KV pages in a rank's pool."),

@@ -31,8 +31,8 @@ def test_it_shows_a_router_and_the_load_of_its_worker(tiny, status):
             shown, text = status("--url", fleet.url, "--json"), status("--url", fleet.url)
         (router,), (worker,), name = shown["routers"], shown["workers"], fleet.workers()[0]["id"]
     assert (HERE | {"open_requests": 1}).items() <= router.items()
-    assert {"id": name, "running": 1, "queued": 0, "ranks": 1}.items() <= worker.items()
-    assert text.splitlines()[-1].split() == [name, "null", "-", "-", "ready", "1", "1", "0", "0%", "default"]
+    assert {"id": name, "running": 1, "queued": 0, "backlog": 0, "ranks": 1}.items() <= worker.items()
+    assert text.splitlines()[-1].split() == [name, "null", "-", "-", "ready", "1", "1", "0", "0", "0%", "default"]
     assert "refused" in status("--url", fleet.url)
     assert "hidden" not in status("--url", "http://user:hidden@127.0.0.1")
 
@@ -55,3 +55,12 @@ def test_any_router_shows_them_all_to_whoever_has_the_key(tiny, status, tmp_path
         assert shown()["paused"]
         etcd.kill()
         second.wait_until(lambda: "does not answer" in status("--url", second.url, "--api-key", "sesame"))
+
+
+def test_a_workers_backlog_is_that_of_its_leading_ranks(status, monkeypatch):
+    same = HERE | {"id": "p", "role": "prefill", "running": 0, "queued": 0, "pages_in_use": 0, "pages_total": 0}
+    ranks = [same | {"rank": at, "leads": not at % 2, "backlog": pages} for at, pages in enumerate([30, 30, 7, 7])]
+    info = {"served_model_name": "m", "weight_version": "", "paused": False, "store_is_reachable": True, "routers": []}
+    monkeypatch.setattr("baton.cli.status.ask", lambda *_: json.dumps(info | {"workers": ranks}))
+    heading, row = status().splitlines()[-2:]
+    assert row[heading.index("BACKLOG") :].split()[0] == "37"
