@@ -7,6 +7,7 @@ from collections import Counter
 from pathlib import Path
 
 from benchmarks.replicated.clients import SILENCE_SECONDS, Clients
+from benchmarks.replicated.control import Operator
 from benchmarks.replicated.fleet import WORKER_TIMEOUT, Fleet, running_fleet
 from benchmarks.replicated.members import Baton, Member
 from benchmarks.soak.fault import Fault
@@ -33,11 +34,12 @@ class Faults:
         self._down: set[Member] = set()
         self._begun = Counter[str]()
 
-    async def run(self) -> None:
+    async def run(self, operator: Operator) -> None:
         try:
-            async with asyncio.TaskGroup() as lanes:
-                for kind in _LANES:
-                    lanes.create_task(self._lane(kind))
+            async with asyncio.TaskGroup() as group:
+                lanes = [group.create_task(self._lane(kind)) for kind in _LANES]
+                while not all(each.done() for each in lanes):
+                    await operator.take_turn()
         except* Fault as faults:
             raise faults.exceptions[0] from None
 
@@ -81,11 +83,13 @@ async def outlive(model: Path, log: Path, count: int, new_tokens: int, seed: int
     """Raises Fault."""
     async with running_fleet(model, log) as fleet:
         clients = Clients(fleet, new_tokens, seed)
-        faults = Faults(fleet, clients, count, seed)
+        faults, operator = Faults(fleet, clients, count, seed), Operator(fleet, seed)
         async with clients.running(_CLIENTS):
-            await faults.run()
+            await faults.run(operator)
         await fleet.until_at_rest()
+        await operator.until_all_agree()
         for router in fleet.routers:
             await fleet.note_counters(router)
         counters = fleet.counters()
-        return faults.totals + clients.totals + Counter({name: counters[key] for key, name in _COUNTERS.items()})
+        named = Counter({name: counters[key] for key, name in _COUNTERS.items()})
+        return faults.totals + clients.totals + operator.totals + named

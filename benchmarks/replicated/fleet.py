@@ -30,6 +30,7 @@ class Fleet:
     def __init__(self, model: Path, log: Path, folder: str, etcd: EtcdCluster, session: aiohttp.ClientSession) -> None:
         self.session, self._log = session, log
         self._views: dict[Baton, list[Json]] = {}  # each router's ranks, if it answered the last time
+        self._labels: dict[Baton, str] = {}  # of the weights, as each router last gave it
         self._counters: dict[int, dict[str, float]] = {}  # by pid, so that the dead count too
         self._store = Store((ports := free_ports(4))[0], log)
         self.etcd = [EtcdMember(etcd, index) for index in range(len(etcd.hosts))]
@@ -63,6 +64,11 @@ class Fleet:
         """As each router that knows it sees it."""
         pid = worker.process and worker.process.pid
         return [rank for ranks in self._views.values() for rank in ranks if rank["pid"] == pid]
+
+    def labels(self) -> set[str]:
+        """Of the weights, at the routers that answer and at their ranks in service."""
+        ranks = [rank for ranks in self._views.values() for rank in ranks if rank["state"] == "ready"]
+        return {self._labels[router] for router in self._views} | {rank["weight_version"] for rank in ranks}
 
     async def serves(self, member: Member) -> bool:
         if isinstance(member, EtcdMember):
@@ -113,8 +119,9 @@ class Fleet:
     async def watch(self, router: Baton) -> None:
         while True:
             if response := await self._get(router, "/server_info"):
-                self._views[router] = ranks = (await response.json())["workers"]
-                self._counters |= {rank["pid"]: rank["counters"] for rank in ranks}
+                info = await response.json()
+                self._views[router], self._labels[router] = info["workers"], info["weight_version"]
+                self._counters |= {rank["pid"]: rank["counters"] for rank in info["workers"]}
             else:
                 self._views.pop(router, None)
             await asyncio.sleep(_POLL_SECONDS)

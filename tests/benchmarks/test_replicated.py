@@ -30,7 +30,9 @@ def test_streams_outlive_a_kill_and_a_freeze_of_every_kind_of_member(model, tmp_
     totals = uvloop.run(outlive(model, tmp_path / "log", 12, new_tokens=200))
     assert totals["faults"] == 12 and all(totals[f"open streams hit, {kind}"] for kind in KINDS)
     assert all(totals[f"{verb}, {kind}"] for verb in ("kills", "freezes") for kind in KINDS)
-    assert min(totals[name] for name in ("reconnections by Last-Event-ID", "failovers", "exact streams"))
+    assert min(
+        totals[name] for name in ("reconnections by Last-Event-ID", "failovers", "exact streams", "control calls")
+    )
 
 
 @pytest.mark.slow
