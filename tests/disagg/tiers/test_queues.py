@@ -77,6 +77,17 @@ def test_a_frozen_writer_holds_a_bounded_queue_and_no_page(store, monkeypatch):
     assert len(store.records) >= 36
 
 
+def test_a_waiting_name_is_not_saved_from_a_page_that_is_only_promised_under_it(store):
+    site = Site(store)
+    site.writer.is_frozen = True
+    site.serve()
+    site.serve([1] * 97)  # which takes the pool
+    site.reader.is_frozen, site.writer.is_frozen = True, False
+    site.add()
+    site.turn()
+    assert Site(store).serve() == 2 * saver.WRITING_BYTES // PAGE_BYTES
+
+
 def test_what_an_outage_left_out_is_saved_at_the_next_use(store):
     site = Site(store)
     site.serve()

@@ -1,12 +1,13 @@
 """The seeds reach each tier and each fault of a store, and catch a bug in the tiers."""
 
+import re
+
 import pytest
 
 from baton.sim.faults.seeds import run_seeds
 from baton.sim.faults.stage import KINDS
 from baton.sim.faults.tiers import Tiers
 from disagg.tiers.lane import Lane
-from disagg.tiers.saver import Saver
 from disagg.tiers.stored_pages import StoredPages
 from tests.baton.sim.faults.test_seeds import plant
 
@@ -19,9 +20,8 @@ EVENTS = (
 BUGS = {
     "a record is not checked": (
         *(StoredPages._checked, "page_format.decode(record, self.identity, key, size)", "record.rjust(size)[-size:]"),
-        "page",
+        "reads a page|reads a window|goes on from a recurrent state",  # by the kind of model that meets it first
     ),
-    "a page is saved before it is complete": (Saver._next_batch, "pool.is_sealed(page)", "True", "page"),
     "a read has no deadline": (Lane.advance, "now > job.deadline", "False", "never came to rest"),
     "a store that has failed is never probed": (Lane.advance, "self._recover(now)", "pass", "not used again"),
 }
@@ -41,4 +41,4 @@ def test_a_planted_bug_is_caught(monkeypatch, bug):
     plant(monkeypatch, *change)
     [(seed, failure)] = run_seeds(SEEDS, most_failures=1).failures.items()
     print(f"seed {seed}: {failure}")
-    assert failure.startswith("Violation") and symptom in failure
+    assert failure.startswith("Violation") and re.search(symptom, failure)
