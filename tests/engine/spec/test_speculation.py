@@ -85,8 +85,15 @@ def test_draft_kv_is_kept_up_while_the_length_is_zero(target, drafter, device):
             engine.scheduler._draft_length.choose = lambda rows: lengths[
                 engine.scheduler.counters["steps"] % len(lengths)
             ]
-            runner, steps = engine.executor.draft_runner, []
-            runner.run = partial(lambda run, each: steps.append(each) or run(each), runner.run)
+            runner, steps, bounds = engine.executor.draft_runner, [], []
+
+            def run_within_bound(each, run=runner.run):
+                steps.append(each)
+                (done := run(each)).wait()
+                assert engine.executor.space.batch.token_count <= bounds[-1], "cuda picks its graphs by this"
+                return done
+
+            runner.run, engine.device.expect = run_within_bound, bounds.append
             reply, _ = generate(engine, [(prompt, params), (prompt[::-1][:5], replace(params, max_new_tokens=30))])
             assert (steps.count(None) > len(steps) / 4) == (0 in lengths), "it rests when it has no drafts to make"
             tokens = prompt + reply.ids
