@@ -34,5 +34,6 @@ def available_memory(root: Path = Path("/"), shared: int = 0) -> int:
 
 
 def return_freed_memory() -> None:
-    """glibc keeps freed blocks of up to 32 MB that lie below any in use."""
-    ctypes.CDLL(None).malloc_trim(0)
+    """glibc keeps freed blocks of up to 32 MB that lie below any in use. musl has no such call."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

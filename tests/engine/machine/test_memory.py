@@ -1,4 +1,6 @@
-from engine.machine.memory import available_memory
+import ctypes
+
+from engine.machine.memory import available_memory, return_freed_memory
 
 
 def memory_under(root, membership, files, **options):
@@ -41,3 +43,8 @@ def test_shared_weights_count_as_free_only_where_they_are_charged(tmp_path):
     files |= {"pod/app/memory.max": 5000, "pod/app/memory.current": 100, "pod/app/memory.stat": "shmem 0"}
     assert memory_under(tmp_path, "0::/pod/app", files, shared=2000) == 4900
     assert memory_under(tmp_path, "0::/pod", files, shared=2000) == 7000
+
+
+def test_a_c_library_without_malloc_trim_does_not_stop_a_load(monkeypatch):
+    monkeypatch.setattr(ctypes, "CDLL", lambda name: object())
+    return_freed_memory()
