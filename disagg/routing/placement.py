@@ -9,6 +9,8 @@ from collections import OrderedDict
 from collections.abc import Callable, Container
 from functools import lru_cache
 
+from xxhash import xxh3_64_intdigest
+
 from disagg import wire
 from disagg.routing.membership import Member, Membership
 from disagg.routing.record import Record
@@ -21,6 +23,7 @@ log = logging.getLogger(__name__)
 MOST_REMEMBERED_PAGES = 1 << 17  # for each rank
 MOST_EXTRA_REQUESTS = 32  # that a rank is given for the sake of its cache, beyond one and a half times the least load
 _TOKENS_PER_EXTRA_REQUEST = 16
+_MOST_SLACK, _TOKENS_PER_SLACK = 2, 256  # extra requests that a rank is given so that routers agree on it
 _FULL_POOL = 0.9
 
 
@@ -144,13 +147,19 @@ class Placement:
         self._place(record, member)
 
     def _choose(self, ranks: list[Member], record: Record, names: list[bytes]) -> Member:
-        """The rank that has most of its prefix, among those that are not overloaded."""
+        """The rank that has most of its prefix, among those that are not overloaded.
+
+        Routers that get one new prefix before any rank has reported it agree on a rank by rendezvous hashing.
+        """
         if len(ranks) == 1:
             return ranks[0]
         loads = list(map(self._load, ranks))
         least, first = min(loads), names[0] if names else None
+        slack = min(_MOST_SLACK, len(names) * self._page_size // _TOKENS_PER_SLACK) if ranks[0].others else 0
         ranks = [  # any other is busier than these, and has nothing to make up for it
-            rank for rank, load in zip(ranks, loads, strict=True) if load == least or first in self._pages.get(rank, ())
+            rank
+            for rank, load in zip(ranks, loads, strict=True)
+            if load <= least + slack or first in self._pages.get(rank, ())
         ]
         hits = {rank: self._hits(rank, names) for rank in ranks}
         idlest = min(ranks, key=lambda rank: (self._load(rank), -hits[rank]))
@@ -159,11 +168,17 @@ class Placement:
             extra = (hits[rank] - hits[idlest]) * self._page_size // _TOKENS_PER_EXTRA_REQUEST
             if record.request.params.choice:  # a prompt's samples share one prefill
                 extra = MOST_EXTRA_REQUESTS
-            most = 1.5 * self._load(idlest) + min(extra, MOST_EXTRA_REQUESTS)
+            most = 1.5 * self._load(idlest) + max(slack, min(extra, MOST_EXTRA_REQUESTS))
             return self._load(rank) <= most and (_is_full(idlest) or not _is_full(rank))
 
         allowed = [rank for rank in ranks if rank is idlest or can_take(rank)]
-        return min(allowed, key=lambda rank: (-hits[rank], self._load(rank), len(self._pages.get(rank, ()))))
+        best = min(allowed, key=lambda rank: (-hits[rank], self._load(rank), len(self._pages.get(rank, ()))))
+        found = hits[best]
+        if not best.others or found == len(names):
+            return best
+        most = self._load(best) + min(slack, (len(names) - found) * self._page_size // _TOKENS_PER_SLACK)
+        equals = (rank for rank in allowed if hits[rank] == found and self._load(rank) <= most)
+        return max(equals, key=lambda rank: xxh3_64_intdigest(names[found] + rank.id.encode()))
 
     def _hits(self, member: Member, names: list[bytes]) -> int:
         pages: Container[bytes] = self._pages.get(member, ())

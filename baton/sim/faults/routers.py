@@ -65,11 +65,11 @@ class RouterFaults:
             ways = [(router.address, rank) for rank in self._cluster.ranks]
             self._messages.cut(ways + [way[::-1] for way in ways])
 
-    def cut_from_store(self) -> None:
+    def cut_from_store(self, seconds: float = 0.0) -> None:
         if (router := self._stage.router()) and (client := router.client):
             self._stage.note(f"{router.address} is cut off from the store", "cut off from the store")
             client.cuts += 1
-            self._stage.later(2 * self._stage.duration(), lambda: setattr(client, "cuts", client.cuts - 1))
+            self._stage.later(seconds or 2 * self._stage.duration(), lambda: setattr(client, "cuts", client.cuts - 1))
 
     def stop_store(self) -> None:
         """No state can be saved for a while."""

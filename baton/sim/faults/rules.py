@@ -83,6 +83,7 @@ class Rules:
         self.came_in_a_pause: dict[str, bool] = {}  # of each weight version
         self._stills: dict[SimulatedRouter, int] = {}  # the serial of a pause that was acknowledged
         self._states: dict[int, wire.State] = {}  # that any router has told a rank, by serial
+        self._heard: Counter[str] = Counter()  # the serial that each rank last said it follows
         self._acknowledged = 0  # the latest serial
         self._has_lost_state = False
 
@@ -105,6 +106,9 @@ class Rules:
     def on_message(self, sender: str, receiver: str, message: Message) -> None:
         if isinstance(message, wire.Heartbeat):
             self._check_history(message.state)
+        elif isinstance(message, wire.Report) and (heard := message.applied.heard):
+            require(heard.serial >= self._heard[sender], f"{sender} went back to an earlier state")
+            self._heard[sender] = heard.serial
         elif isinstance(message, messages.Fetch | messages.Credit):
             transfer = sender, receiver, message.transfer
             self._credit[transfer] = max(message.credit, self._credit.get(transfer, 0))

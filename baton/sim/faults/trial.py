@@ -73,6 +73,7 @@ class Trial:
             "race": self.calls.race,
             "race with a frozen router": partial(self._during_calls, self._routers.freeze),
             "cut a router from the store": partial(self._during_calls, self._routers.cut_from_store),
+            "update behind a router's back": self._update_without_a_router,
             "freeze the store": partial(self._during_calls, self._routers.freeze_store),
             "cut a router from the workers": partial(self._during_calls, self._routers.cut_from_workers),
             "abort a stream": self._abort_a_stream,
@@ -126,6 +127,18 @@ class Trial:
         self.clients.request()
         self._clock.run(lambda: reply.tokens, self._clock.now + 2)
         self.calls.train(mode)
+
+    def _update_without_a_router(self) -> None:
+        """Once its lease has ended, only the ranks can tell it."""
+
+        def update() -> None:
+            self.calls.race()
+            self._stage.later(0.02, self.clients.stream)
+            self._stage.later(0.04, self.clients.stream)
+
+        lease = self.cluster.layout.lease_seconds
+        self._routers.cut_from_store(2 * lease)
+        self._stage.later(1.3 * lease, update)
 
     def _abort_a_stream(self) -> None:
         """Most requests would end by themselves before a missed abort showed."""

@@ -143,6 +143,15 @@ def test_a_conversation_finds_its_pages_through_another_router(then):
             assert following.stats.cached_tokens == 60
 
 
+def test_routers_that_get_new_prefixes_at_the_same_moment_agree_on_their_ranks():
+    with cluster_of(workers=8, routers=3) as cluster:
+        places = [
+            {id: submit(router, id, tokens=prompt(id, 300)).worker.id for id in order}
+            for router, order in zip(cluster.routers, ("abc", "cba", "bca"), strict=True)
+        ]
+    assert places[0] == places[1] == places[2] and len(set(places[0].values())) > 1
+
+
 def test_a_router_hears_nothing_of_anothers_steps():
     reports = Counter()
     hooks = Hooks(tamper=lambda sender, receiver, message: reports.update([receiver]) or (0.0,))

@@ -138,7 +138,7 @@ BUGS = {
     ),
     "a rank follows whichever router spoke last": (
         *(Reconciler.hear, "state.serial > self._wanted.serial and ", ""),
-        "different states",
+        "went back",
     ),
     "a change does not build on the last": (
         *(Control.flush, "self.state.flushes + 1", "self.state.flushes ^ 1"),
