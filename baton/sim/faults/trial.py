@@ -68,7 +68,7 @@ class Trial:
 
     def faults(self) -> dict[str, Callable[[], object]]:
         modes: tuple[PauseMode, ...] = ("abort", "retract", "in_place")
-        noises: tuple[Noise, ...] = ("lost", "late", "repeated")
+        noises: tuple[Noise, ...] = ("lost", "late")
         several: dict[str, Callable[[], object]] = {
             "race": self.calls.race,
             "race with a frozen router": partial(self._during_calls, self._routers.freeze),
@@ -84,6 +84,7 @@ class Trial:
             **{f"pause: {mode}": partial(self.calls.pause, mode) for mode in modes},
             **{f"train: {mode}": partial(self._train_under_a_stream, mode) for mode in modes[1:]},
             **{kind: partial(self._messages.noise, kind) for kind in noises},
+            "repeated": self._repeat_under_a_stream,
             "abort": self.clients.abort,
             "flush": self.calls.flush,
             "update": self.calls.update,
@@ -139,6 +140,11 @@ class Trial:
         lease = self.cluster.layout.lease_seconds
         self._routers.cut_from_store(2 * lease)
         self._stage.later(1.3 * lease, update)
+
+    def _repeat_under_a_stream(self) -> None:
+        """A copy of a report does harm only if its request is still there."""
+        self.clients.stream()
+        self._messages.noise("repeated")
 
     def _abort_a_stream(self) -> None:
         """Most requests would end by themselves before a missed abort showed."""

@@ -2,20 +2,24 @@
 
 import socket
 import threading
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import pytest
 
 from baton.cli import worker
+from baton.sim.mock_worker import MockWorker
 from disagg import wire
 from disagg.sockets import lookup
 from disagg.sockets.lookup import Lookup
 from disagg.sockets.transport import Dialer, Listener, Sockets
 from engine.errors import LaunchError
-from engine.settings import FleetSettings
+from engine.settings import FleetSettings, Settings
+from tests.etcd import EtcdCluster, free_ports
+from tests.fleet import Fleet
 from tests.processes import wait_until
 
 KEY = "0123456789abcdef"
+PROBE = {"input_ids": [1, 2], "sampling_params": {"max_new_tokens": 2}}
 
 
 @pytest.fixture
@@ -88,3 +92,25 @@ def test_what_is_left_in_a_connection_that_was_replaced_comes_from_no_second_pee
 def test_each_router_of_a_list_is_checked(given, error):
     with pytest.raises(LaunchError, match=error):
         worker.run(["--model-path", "unused", "--router", given, "--cluster-key", KEY])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("bound", [("127.0.0.1", "127.0.0.2"), ("0.0.0.0",)], ids=["two routers", "one at both"])
+def test_a_worker_serves_each_router_behind_a_name_once(tiny, monkeypatch, caplog, bound):
+    addresses, (port,), real = ["127.0.0.1"], free_ports(1), lookup._addresses
+    monkeypatch.setattr(lookup, "_addresses", lambda host: addresses[:] if host == "routers" else real(host))
+    settings = Settings.of(model_path=str(tiny), router=f"tcp://routers:{port}", cluster_key=KEY)
+    with ExitStack() as stack:
+        store = ("--state-store", stack.enter_context(EtcdCluster()).url, "--cluster-key", KEY)
+        routers = [
+            stack.enter_context(Fleet(tiny, *store, "--worker-endpoint", f"tcp://{host}:{port}", command="router"))
+            for host in bound
+        ]
+        (thread := threading.Thread(target=(mock := MockWorker(settings, 0.001)).run)).start()
+        stack.callback(thread.join, 30), stack.callback(mock.stop)
+        routers[0].wait_until(lambda: routers[0].get("/ready").status_code == 200)
+        addresses.append("127.0.0.2")
+        wait_until(lambda: len(bound) == 2 or "are one router" in caplog.text)
+        for router in routers:
+            router.wait_until(lambda router=router: router.post("/generate", PROBE).status_code == 200)
+        assert len(mock.routers.sessions) == len(bound)

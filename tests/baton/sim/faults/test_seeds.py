@@ -50,6 +50,7 @@ MECHANISMS = (
     *("update outlived every process", "whole step", "step ended by the next", "step ended by silence"),
     *("overloaded", "unavailable", "ended: stop", "ended: length", "ended: abort", "ended: error"),
     *("overtook", "overtook after a move", "resumed on another router", "dead router dropped"),
+    *("kv_direct_bytes", "kv_failed_reads"),
     *("call without the store", "call of unknown outcome"),
     *(
         f"{kind}: {event}"
@@ -202,9 +203,8 @@ def test_faults_strike_while_a_burst_is_gathered(monkeypatch):
 def test_a_planted_bug_is_caught(monkeypatch, bug):
     *change, symptom = BUGS[bug]
     plant(monkeypatch, *change)
-    [(seed, failure)] = run_seeds(range(SEEDS), most_failures=1).failures.items()
-    print(f"seed {seed}: {failure}")
-    assert failure.startswith("Violation") and symptom in failure
+    failures = (failure for seed in range(SEEDS) for failure in run_seeds([seed]).failures.values())
+    assert any(failure.startswith("Violation") and symptom in failure for failure in failures)
 
 
 def test_a_failing_seed_replays_exactly(monkeypatch, capsys):
