@@ -8,6 +8,8 @@ import time
 
 import aiohttp
 
+BROKEN = aiohttp.ClientConnectionError, aiohttp.ClientPayloadError, aiohttp.ClientResponseError, TimeoutError
+
 
 async def events(session, urls, path, body, silence=30.0, patience=120.0):
     """Each event of any streaming route, once, whichever routers fail meanwhile.
@@ -16,7 +18,7 @@ async def events(session, urls, path, body, silence=30.0, patience=120.0):
     """
     headers, heard = {}, time.monotonic()
     timeout = aiohttp.ClientTimeout(sock_connect=silence, sock_read=silence)
-    for url in itertools.cycle(urls):
+    for url in itertools.cycle(url.rstrip("/") for url in urls):
         try:
             async with session.post(url + path, json=body | {"stream": True}, headers=headers, timeout=timeout) as got:
                 if 400 <= got.status < 500 and got.status != 429:  # no router would take it
@@ -28,12 +30,14 @@ async def events(session, urls, path, body, silence=30.0, patience=120.0):
                     *frames, rest = (rest + data).split(b"\n\n")
                     for frame in frames:
                         fields = dict(line.split(": ", 1) for line in frame.decode().split("\n"))
+                        if "id" not in fields:
+                            raise RuntimeError(f"{url} sends no event ids: start it without --disable-event-ids")
                         headers = {"Last-Event-ID": fields["id"]}
                         if fields["data"] == "[DONE]":
                             return
                         yield json.loads(fields["data"])
                 return
-        except (aiohttp.ClientError, TimeoutError):
+        except BROKEN:
             if time.monotonic() - heard > patience:
                 raise
             await asyncio.sleep(0.1)
@@ -50,4 +54,6 @@ async def main(urls, question="Tell me a story."):
 
 
 if __name__ == "__main__":
+    if len(sys.argv) not in (2, 3):
+        sys.exit(__doc__)
     asyncio.run(main(*sys.argv[1:]))
