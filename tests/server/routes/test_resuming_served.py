@@ -12,6 +12,7 @@ import pytest
 
 from tests.checkpoints import tiny_model
 from tests.fleet import REPLY_SECONDS, Fleet
+from tests.server.mocked import mocked_fleet
 from tests.server.routes.cuts import Sent, sent_in, total
 from tests.test_examples import EXAMPLES
 
@@ -96,8 +97,34 @@ def test_the_example_client_outlives_a_killed_router(tiny, second):
 
     with Fleet(tiny, *FLAGS) as doomed:
         asyncio.run(read(doomed))
-        command = [sys.executable, EXAMPLES / "reconnect.py", f"{doomed.url},{second.url}", "Hi"]
+        command = [sys.executable, EXAMPLES / "reconnect.py", f"{doomed.url},{second.url}/", "Hi"]
         assert subprocess.check_output(command, timeout=REPLY_SECONDS).endswith(b"\n")
     ids, choices, _ = total(path, [*seen, Sent("", "[DONE]")])
     assert len(ids) == 1 and choices == total(path, sent_in(post(second, path, LONG).content))[1]
     assert second.metric("baton_resumed_streams_total") == before + 1
+
+
+@pytest.mark.parametrize(("arguments", "words"), [([], "URL[,URL...]"), (["no-scheme"], "no-scheme")])
+def test_the_example_client_does_not_wait_for_a_wrong_command_line(arguments, words):
+    command = [sys.executable, EXAMPLES / "reconnect.py", *arguments]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=60)  # half of its patience
+    assert result.returncode == 1 and words in result.stderr.splitlines()[-1]
+
+
+def test_the_example_client_refuses_a_stream_without_ids(tiny):
+    with mocked_fleet(tiny, "--disable-event-ids") as (fleet, _):
+        command = [sys.executable, EXAMPLES / "reconnect.py", fleet.url]
+        result = subprocess.run(command, capture_output=True, text=True, timeout=REPLY_SECONDS)
+    assert not result.stdout and "sends no event ids" in result.stderr.splitlines()[-1]
+
+
+def test_groups_whose_choices_wait_for_room_on_the_worker_go_on_after_a_cut(tiny):
+    """A group is wider than the worker's batch, so its first choices end before its last one begins."""
+    path, sampling = "/generate", [{"max_new_tokens": 1 + at % 5, "sampling_seed": at} for at in range(40)]
+    body = {"text": ["ab"] * len(sampling), "sampling_params": sampling}
+    with Fleet(tiny, *FLAGS, "--max-running-requests", 2) as fleet:
+        expected = {(at, *reply["output_ids"]) for at, reply in enumerate(fleet.generate(**body))}
+        whole = sent_in(post(fleet, path, body).content)
+        for cut in 1, len(whole) // 2, len(whole) - 1:
+            choices = total(path, whole[:cut] + sent_in(post(fleet, path, body, whole[cut - 1].id).content))
+            assert {(key[0], *choice["output_ids"]) for key, choice in choices.items()} == expected
