@@ -61,7 +61,8 @@ def update(engine, folder):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_no_weight_changes_its_value(written, layout):
+def test_no_weight_changes_its_value(written, layout, monkeypatch):
+    monkeypatch.setattr("engine.weights.layouts._AWQ_WORDS", 7)  # so that these small matrices take several turns
     spec = load_config(written(layout)[0])
     stored, plain = (ModelTensors(Checkpoint(folder), load_config(folder)) for folder in written(layout))
     for name, shape in spec.shapes.items():
