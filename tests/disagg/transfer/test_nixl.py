@@ -123,16 +123,15 @@ def worker_of(fleet, role):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "gpt-oss", "qwen3.5", "deepseek v3.2"])
-def test_replies_are_those_through_zmq_for_each_kind_of_cache(family, tmp_path):
-    model, jobs, replies = tiny_family(tmp_path, family), mixed_jobs(6), {}
-    for backend in ("zmq", "nixl"):
-        with Fleet(model, *ALL_REMOTE, "--page-size", 4, NIXL[0], backend) as fleet:
-            infos = served(fleet, jobs)
-            replies[backend] = [(each["input_token_logprobs"], each["output_token_logprobs"]) for each in infos]
-            assert_all_pages_come_back(fleet)
-            moved = fleet.wait_until(lambda: counter(fleet, "kv_transfer_bytes"))
-            assert counter(fleet, "kv_direct_bytes") == (moved if backend == "nixl" else 0)
-    assert replies["nixl"] == replies["zmq"]
+def test_replies_are_one_engines_for_each_kind_of_cache(family, tmp_path):
+    model, jobs = tiny_family(tmp_path, family), mixed_jobs(6)
+    with running(model) as engine:
+        expected = generate(engine, jobs)
+    with Fleet(model, *ALL_REMOTE, *NIXL, "--page-size", 4) as fleet:
+        assert_same_bits(served(fleet, jobs), expected)
+        assert_all_pages_come_back(fleet)
+        moved = fleet.wait_until(lambda: counter(fleet, "kv_transfer_bytes"))
+        assert counter(fleet, "kv_direct_bytes") == moved
 
 
 @pytest.mark.slow
