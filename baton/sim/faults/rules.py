@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field
 from itertools import chain
+from math import inf
 
 from baton.sim.cluster import Cluster
 from baton.sim.hooks import StepReport
@@ -79,6 +80,8 @@ class Rules:
         self._contents: dict[bytes, list[int]] = {}  # of each page name, on any rank
         self._last_running: dict[str, tuple[str, list[tuple[BlockTable, int]]]] = {}
         self._credit: dict[tuple[str, str, int], int] = {}
+        self._received: dict[tuple[str, str, int], float] = {}  # below which a reader has said that it reads no more
+        self._unread: dict[str, list[tuple[str, messages.Pages]]] = {}  # each rank's offers, with their readers
         self.drained: set[str] = set()  # workers whose drain was acknowledged
         self.came_in_a_pause: dict[str, bool] = {}  # of each weight version
         self._stills: dict[SimulatedRouter, int] = {}  # the serial of a pause that was acknowledged
@@ -100,6 +103,7 @@ class Rules:
         rank = self._cluster.ranks[step.rank]
         require(len(set(step.requests)) == len(step.requests), f"{rank.name} ran a request twice in a step")
         self._check_accounts(rank)
+        self._check_offers(rank)
         self._check_names(rank)
         self._check_retractions(rank)
 
@@ -112,9 +116,15 @@ class Rules:
         elif isinstance(message, messages.Fetch | messages.Credit):
             transfer = sender, receiver, message.transfer
             self._credit[transfer] = max(message.credit, self._credit.get(transfer, 0))
+            if isinstance(message, messages.Credit):
+                self._received[transfer] = max(message.received, self._received.get(transfer, 0))
+        elif isinstance(message, messages.Close):
+            self._received[sender, receiver, message.transfer] = inf
         elif isinstance(message, messages.Pages) and message.count:
             credit = self._credit[receiver, sender, message.transfer]
             require(message.first + message.count <= credit, f"{sender} sent pages without credit")
+            if message.offer:
+                self._unread.setdefault(sender, []).append((receiver, message))
 
     def forget_state(self) -> None:
         self._has_lost_state = True
@@ -243,6 +253,18 @@ class Rules:
         for transfer in scheduler.cache.transfers.values():
             is_awaited = all(page in held and not pool.is_sealed(page) for page in transfer.pages)
             require(is_awaited, f"{rank.name} keeps a transfer for pages that nobody waits for")
+
+    def _check_offers(self, rank: Rank) -> None:
+        """By the messages, since a reader seldom comes just after its page was reused."""
+        if not rank.offers:
+            return
+        readable = Counter[int]()
+        for reader, pages in self._unread.get(rank.name, ()):
+            is_read = pages.first + pages.count <= self._received.get((reader, rank.name, pages.transfer), 0)
+            if pages.offer and not is_read and pages.offer.agent in self._cluster.network.agents.models:
+                readable.update(pages.offer.addresses)
+        held = Counter(page for each in rank.offers.held() for page in (*each.kv, *each.rolling))
+        require(readable <= held, f"{rank.name} does not hold a page that is on offer")
 
     def _check_names(self, rank: Rank) -> None:
         model, contents, cache = rank.engine.model, self._contents, rank.engine.scheduler.cache

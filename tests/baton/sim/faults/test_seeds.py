@@ -109,6 +109,10 @@ BUGS = {
         *(KvSender._drop, "self._scheduler.abort(order.seq.request.id)", "pass"),
         "never came to rest",
     ),
+    "an offer is not held": (
+        *(KvSender._offer_pages, "offers.hold(order.peer, order.transfer, stop, pages, now)", "pass"),
+        "on offer",
+    ),
     "a request that is moved loses its priority": (
         *(Record.next_attempt, "alone=", "arrival=self.number, alone="),
         "lost its place",
