@@ -72,11 +72,11 @@ class _Rank:
                 disaggregation_transfer_backend="nixl" if name == NIXL else "zmq",
                 router="tcp://127.0.0.1:1" if name == TCP else f"ipc://{folder}/kv",  # never dialed
             )
-            self._sockets.append(cleanup.enter_context(closing(Sockets(own.fleet, f"{role}-{index}"))))
+            self._sockets.append(sockets := cleanup.enter_context(closing(Sockets(own.fleet, f"{role}-{index}"))))
             executor, vocab_size = self.engine.executor, self.engine.config.vocab_size
             fabric = open_fabric(own, executor, cleanup)
             self.links[name] = SocketLinks(
-                own.fleet, self._sockets[-1], self.engine.scheduler, executor, vocab_size, fabric=fabric
+                own.fleet, sockets, sockets.listen(), self.engine.scheduler, executor, vocab_size, fabric=fabric
             )
 
     def turn(self, links: Sequence[SocketLinks]) -> None:

@@ -44,7 +44,9 @@ class Rank:
         fabric = None
         if settings.disaggregation_transfer_backend == "nixl" and isinstance(model, CheckedModel):
             fabric = SimulatedFabric(network.agents, model, lambda: rng.random() < _BROKEN_READS)
-        links = SocketLinks(settings, sockets, engine.scheduler, engine, vocab_size, layout.nominal_bytes, fabric)
+        links = SocketLinks(
+            settings, sockets, sockets.listen(), engine.scheduler, engine, vocab_size, layout.nominal_bytes, fabric
+        )
         self.offers = links.sender.offers
         hello = wire.Register(
             0, info, engine.identity, TOKENIZER, vocab_size, workers.limits.context_length, wire.Stats(), links.endpoint

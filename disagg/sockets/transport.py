@@ -72,6 +72,8 @@ class Sockets:
         if not (host := self.facing_routers()):
             return Listener(self, f"{self._routers[0]}.{self.name}{suffix}")
         port = 0 if suffix else self.settings.kv_port
+        if port and host in ("0.0.0.0", "::"):  # all would have one endpoint, and each take it for its own
+            raise LaunchError(f"--kv-host {host} is no address that other workers can dial; leave it out, or give one")
         try:
             return Listener(self, tcp_endpoint(host, str(port or "*")))
         except AddressInUse:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 
 from disagg import wire
-from disagg.sockets.interface import Dialer, Sockets
+from disagg.sockets.interface import Dialer, Listener, Sockets
 from disagg.transfer import messages
 from disagg.transfer.fabric import Fabric
 from disagg.transfer.payloads import PageStore
@@ -55,6 +55,7 @@ class SocketLinks(KvLinks):
         self,
         settings: FleetSettings,
         sockets: Sockets,
+        listener: Listener,
         scheduler: Scheduler,
         store: PageStore,
         vocab_size: int,
@@ -62,7 +63,7 @@ class SocketLinks(KvLinks):
         fabric: Fabric | None = None,
     ) -> None:
         """A simulated KV page and rolling page stand for `nominal_bytes`, in which messages and credit are counted."""
-        self._sockets, self._listener = sockets, sockets.listen()
+        self._sockets, self._listener = sockets, listener
         self._dialers: dict[str, Dialer] = {}
         self._listed: dict[str, int] = {}  # the other prefill ranks in service, with their backlogs
         threshold, timeout = settings.local_prefill_tokens, settings.worker_timeout

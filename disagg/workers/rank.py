@@ -14,7 +14,7 @@ from msgspec import structs
 
 from disagg import wire
 from disagg.clock import WatchClock
-from disagg.sockets.transport import Sockets
+from disagg.sockets.transport import Listener, Sockets
 from disagg.tiers.interface import Tier
 from disagg.tiers.launch import open_tiers
 from disagg.tiers.tiers import attach_tiers
@@ -71,6 +71,7 @@ def run_rank(settings: Settings, place: Place) -> None:
         keep_alive = routers.keep_alive if routers else lambda progress: None
         group = RankGroup(rendezvous, fleet.worker_timeout, keep_alive) if rendezvous else None
         try:
+            kv_listener = None if follows else sockets.listen()  # a taken port should not wait for the weights
             tiers = [] if follows else open_tiers(settings.cache, fleet.worker_timeout, cleanup)
             own_gpu = settings.replace(base_gpu_id=settings.compute.base_gpu_id + place.local_rank)
             engine = cleanup.enter_context(closing(assemble(own_gpu, progress, group=group, name=name)))
@@ -88,8 +89,9 @@ def run_rank(settings: Settings, place: Place) -> None:
                     follow(engine.executor, engine.weights, group, answer)
                 elif not parallel.pools_tokens:
                     info = structs.replace(info, pids=pids)
-            assert routers
-            worker = _worker(settings, info, engine, routers, sockets, tiers, (group or engine).progress, cleanup)
+            assert routers and kv_listener
+            advanced = (group or engine).progress
+            worker = _worker(settings, info, engine, routers, sockets, kv_listener, tiers, advanced, cleanup)
             if group and parallel.pools_tokens:
                 listener = sockets.listen(".wake")
                 endpoints = group.rendezvous.exchange("wake", listener.endpoint)
@@ -130,6 +132,7 @@ def _worker(
     engine: "Engine",
     routers: Routers,
     sockets: Sockets,
+    listener: Listener,
     tiers: list[Tier],
     progress: Callable[[], int],
     cleanup: ExitStack,
@@ -138,7 +141,7 @@ def _worker(
 
     vocab_size, weights, store = engine.config.vocab_size, engine.weights, WeightStore(settings.state.weights_dir)
     fabric = open_fabric(settings, engine.executor, cleanup)
-    links = SocketLinks(settings.fleet, sockets, engine.scheduler, engine.executor, vocab_size, fabric=fabric)
+    links = SocketLinks(settings.fleet, sockets, listener, engine.scheduler, engine.executor, vocab_size, fabric=fabric)
     compiler = cleanup.enter_context(closing(GrammarCompiler(engine.folder, vocab_size)))
     download = partial(
         Download,

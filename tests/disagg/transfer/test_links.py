@@ -31,7 +31,7 @@ class Ranks:
             network.join(name, Link(), sockets.deliver)
             engine = self.engines[name] = simulated_engine(limits, seed)
             settings = FleetSettings(disaggregation_mode=role, local_prefill_tokens=0)
-            self.links[name] = SocketLinks(settings, sockets, engine.scheduler, engine, VOCAB)
+            self.links[name] = SocketLinks(settings, sockets, sockets.listen(), engine.scheduler, engine, VOCAB)
         self.beat()
 
     def beat(self):

@@ -1,11 +1,15 @@
 """--kv-port, with real workers."""
 
+import shutil
 import socket
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 
 import psutil
 import pytest
 
+from disagg.sockets.transport import Sockets
+from engine.errors import LaunchError
+from engine.settings import FleetSettings
 from tests.fleet import LAUNCH_SECONDS, Command, Fleet
 from tests.served import ALL_REMOTE
 
@@ -40,9 +44,17 @@ def test_each_rank_of_each_worker_takes_the_next_port(tiny):
 
 
 @pytest.mark.slow
-def test_a_port_that_is_taken_is_named(tiny):
+def test_a_port_that_is_taken_is_named_before_the_weights_are_read(tiny, tmp_path):
+    model = shutil.copytree(tiny, tmp_path / "model")
+    (model / "model.safetensors").write_bytes(b"damaged")
     with socket.create_server(("127.0.0.1", 0)) as taken, socket.create_server(("127.0.0.1", 0)) as router:
         port, endpoint = taken.getsockname()[1], f"tcp://127.0.0.1:{router.getsockname()[1]}"
-        with Command("worker", "--model-path", tiny, *KEY, "--router", endpoint, "--kv-port", port) as worker:
+        with Command("worker", "--model-path", model, *KEY, "--router", endpoint, "--kv-port", port) as worker:
             assert worker.process.wait(LAUNCH_SECONDS)
             assert f"port {port} is in use on 127.0.0.1; choose another with --kv-port" in worker.log()
+
+
+def test_a_fixed_port_on_every_address_is_refused():
+    settings = FleetSettings(router="tcp://127.0.0.1:1", kv_host="0.0.0.0", kv_port=21000)
+    with closing(Sockets(settings)) as sockets, pytest.raises(LaunchError, match="no address that other workers can"):
+        sockets.listen()
