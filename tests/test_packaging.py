@@ -1,9 +1,11 @@
 """The sdist, and the wheel that it gives on a machine with no compiler. `make test-install` tries real installs."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
+import tomllib
 import zipfile
 
 import pytest
@@ -38,6 +40,14 @@ def test_the_wheel_has_every_source_file_and_nothing_else(unbuilt):
     files = [path for package in PACKAGES for path in (ROOT / package).rglob("*") if path.is_file()]
     sources = {str(path.relative_to(ROOT)) for path in files if path.suffix not in (".pyc", ".so")}
     assert {name for name in zipfile.ZipFile(unbuilt[0]).namelist() if ".dist-info/" not in name} == sources
+
+
+def test_the_images_install_every_extra_that_they_can_use():
+    """pip only warns of an extra that does not exist."""
+    extras = set(tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]) - {"dev"}
+    found = re.findall(r"FROM base AS (\w+).*?\.whl\)\[(.*?)\]", (ROOT / "docker/Dockerfile").read_text(), re.DOTALL)
+    installed = {image: set(names.split(",")) for image, names in found}
+    assert installed == {"cuda": extras, "cpu": extras - {"cuda", "nixl"}}
 
 
 @pytest.mark.parametrize("way", [("-c", "import baton"), ("-m", "baton", "serve", "--help")], ids=str)
