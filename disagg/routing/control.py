@@ -32,6 +32,7 @@ P = ParamSpec("P")
 class Call(NamedTuple):
     steps: Steps
     on_done: Callable[[UpdateFailed | None], object]
+    overtakes: bool = False  # a call that waits for ranks: a drain does, since its worker may be what holds that up
 
 
 def _locked(method: Callable[Concatenate["Control", P], Steps]) -> Callable[Concatenate["Control", P], Steps]:
@@ -58,6 +59,8 @@ class Control:
         self._follower = Follower(membership, requests, state if store.is_shared else replace(state, serial=stamp()))
         self._read, self._published = store.desired, Standing()
         self._holders = 0
+        self._staging: str | None = None  # the file whose verdict this router's update is waiting for
+        self._awaits_ranks = False  # the first call does, with the lock and with no change under way
         self._repair_at: int | None = None
 
     @property
@@ -193,13 +196,16 @@ class Control:
 
         A rank that then cannot load it ends, so none is left serving the old weights.
         """
+        self._staging = file
         try:
-            yield from self._change(staging=file)
+            yield from self._change()
             while self._follower.is_behind or not (verdict := self._verdict(file)):
                 # Ranks with newer weights follow no state of ours until we adopt those.
-                yield from self._repair(staging=file) if self._follower.is_behind else [None]
+                yield from self._repair() if self._follower.is_behind else self._wait()
         except OutcomeUnknown as error:
             raise StoreUnavailable(f"the weights could not be staged: {error.__cause__ or error}") from None
+        finally:
+            self._staging = None
         old = self.state.weights
         label = old.version if version is None else version
         weights = wire.Weights(label, file, verdict.digest, staged_at=self._after(old.staged_at))
@@ -225,7 +231,7 @@ class Control:
 
     def _needs_repair(self) -> bool:
         has_gone_back = self.store.is_shared and self.store.desired.serial < self.state.serial
-        return has_gone_back or self._is_stuck() or bool(self.state.staging)
+        return has_gone_back or self._is_stuck() or self.state.staging not in (None, self._staging)
 
     def _repair_is_due(self) -> bool:
         """Any call that takes the lock makes it."""
@@ -239,10 +245,10 @@ class Control:
     def _put_off_repair(self, error: UpdateFailed | None) -> None:
         self._repair_at = None
 
-    def _repair(self, staging: str | None = None) -> Steps:
+    def _repair(self) -> Steps:
         weights, saved = self._follower.newest, self.store.desired
         latest = saved if saved.serial > self.state.serial else self._desired()
-        desired = replace(latest, weights=weights, staging=staging)
+        desired = replace(latest, weights=weights, staging=self._staging)
         if weights != saved.weights:
             desired = replace(desired, origin=self._origin() if weights.file or weights.labelled_at else None)
         if desired.state != self.state or self._follower.highest > desired.serial:
@@ -259,11 +265,21 @@ class Control:
 
     def _run_calls(self) -> None:
         while self.calls:
+            self._awaits_ranks = False
             try:
                 next(self.calls[0].steps)
-                return
             except (StopIteration, UpdateFailed) as end:
                 self.calls.popleft().on_done(end if isinstance(end, UpdateFailed) else None)
+                continue
+            self.calls[0] = self.calls[0]._replace(overtakes=False)  # it has begun
+            if not (self._awaits_ranks and (urgent := next((call for call in self.calls if call.overtakes), None))):
+                return
+            self.calls.remove(urgent)
+            self.calls.appendleft(urgent)
+
+    def _wait(self) -> Steps:
+        self._awaits_ranks = True
+        yield
 
     def _read_store(self) -> None:
         if self.store.desired is not self._read and self.store.is_shared:
@@ -279,8 +295,8 @@ class Control:
         elif desired.lasting != self._desired().lasting:
             yield from self.store.commit(desired.lasting)
 
-    def _change(self, staging: str | None = None, **changes: Any) -> Steps:
-        desired = replace(self._desired(), serial=self._after(self._follower.highest), staging=staging, **changes)
+    def _change(self, **changes: Any) -> Steps:
+        desired = replace(self._desired(), serial=self._after(self._follower.highest), staging=self._staging, **changes)
         yield from self._commit(desired)
         self._follower.hear(desired.state)
 
@@ -293,9 +309,9 @@ class Control:
         serial = self.state.serial
         try:
             while self._follower.standing().serial < serial:
-                yield from self._repair() if self._is_stuck() else [None]
+                yield from self._repair() if self._is_stuck() else self._wait()
             while any(peer.serial < serial for peer in self.store.peers().values()):
-                yield
+                yield from self._wait()
         except StoreUnavailable as error:
             raise OutcomeUnknown(f"the change is saved, but some router may not have heard of it: {error}") from None
 

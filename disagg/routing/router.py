@@ -72,7 +72,7 @@ class Router:
         self._keep_served_file()
         self._sockets.close()
 
-    async def call(self, steps: Steps, staged: Staged | None = None) -> None:
+    async def call(self, steps: Steps, staged: Staged | None = None, overtakes: bool = False) -> None:
         """Run a call of `fleet.control` in its turn, even if the caller is cancelled, and then release `staged`.
 
         It returns once every rank in service, and every other router, has followed. Raises UpdateFailed.
@@ -87,7 +87,7 @@ class Router:
                 done.set_result(error)
 
         if self._is_open:
-            self.fleet.call(Call(steps, on_done))
+            self.fleet.call(Call(steps, on_done, overtakes))
         else:
             on_done(UpdateFailed("the server is shutting down"))
         if error := await done:

@@ -101,7 +101,7 @@ async def flush_cache(request: Request) -> dict[str, Any]:
 async def drain_worker(request: Request, body: DrainRequest) -> dict[str, Any]:
     """Takes the worker `id` out of service."""
     router = _router_of_worker(request, body.id)
-    await router.call(router.fleet.control.drain(body.id))
+    await router.call(router.fleet.control.drain(body.id), overtakes=True)
     return {"message": f"worker {body.id} is draining"}
 
 

@@ -121,7 +121,7 @@ class Calls:
         self._stage.note(f"{name} is called through {caller.address}")
         silence.call_begins()
         self._stage.has_aborted |= aborts
-        caller.fleet.call(Call(steps, on_done))
+        caller.fleet.call(Call(steps, on_done, overtakes=name == "drain"))
 
 
 def _kind_of(error: UpdateFailed, name: str) -> str:

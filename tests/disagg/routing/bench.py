@@ -60,10 +60,10 @@ class Bench:
             self.applied[id] = self._matching(prepared)
             self.report(id)
 
-    def call(self, steps):
+    def call(self, steps, overtakes=False):
         """Gives a list that gets the call's error, or None, when it returns."""
         outcome = []
-        self.fleet.call(Call(steps, outcome.append))
+        self.fleet.call(Call(steps, outcome.append, overtakes))
         return outcome
 
     def submit(self, id="r", params=PARAMS, prompt=(1, 2, 3), salt=""):

@@ -142,6 +142,20 @@ def test_an_undrained_worker_serves_again_but_only_once_it_has_the_weights():
     assert len(bench.fleet.membership.ready()) == 2
 
 
+@pytest.mark.parametrize("has_checked", [False, True])
+def test_a_drain_overtakes_an_update_that_its_worker_holds_up(has_checked):
+    bench = Bench("a", "slow", "other")
+    control = bench.fleet.control
+    update, flush = bench.call(control.update("file", "v1")), bench.call(control.flush())
+    bench.follow("a", "other", *["slow"] * has_checked, prepared=GOOD)
+    assert bench.call(control.drain("other"), overtakes=True) == [None]
+    assert (update, control.state.staging) == ([], None if has_checked else "file")
+    assert bench.call(control.drain("slow"), overtakes=True) == [None]
+    bench.follow("a")
+    assert (update, flush, bench.store.desired.weights.version) == ([None], [], "v1")
+    assert bench.store.desired.drained == ("other", "slow")
+
+
 def test_an_update_with_every_worker_drained_does_not_hold_up_the_undrain():
     bench = Bench("a")
     bench.call(bench.fleet.control.drain("a"))

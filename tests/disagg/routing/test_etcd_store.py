@@ -122,6 +122,23 @@ def test_an_update_needs_the_workers_of_every_router_and_leaves_a_copy_with_each
     run(test)
 
 
+def test_a_drain_overtakes_its_routers_update_that_another_routers_worker_holds_up(run):
+    async def test(site):
+        first, second = await site.router("first", "w"), await site.router("second", "w", "slow")
+        update = first.call(first.fleet.control.update(FILE, "v1"))
+        await stage(FILE, first, second)
+        drains = [first.call(first.fleet.control.drain(each), overtakes=True) for each in ("gone", "slow")]
+        await until(lambda: len(state(second).drained) == 2)
+        await stage(FILE, first, second)
+        assert [await result(each) for each in drains] == [None, None]
+        for bench in (first, second):
+            await until(lambda bench=bench: bench.fleet.weight_version == "v1")
+            bench.follow("w")
+        assert await result(update) is None and state(second).drained == ("gone", "slow")
+
+    run(test)
+
+
 def test_a_router_that_lost_the_lock_before_its_commit_changes_nothing(run):
     async def test(site):
         frozen = await site.router("frozen", "w")
