@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import logging
 import re
 import ssl
 from base64 import b64decode, b64encode
@@ -15,6 +16,8 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 import aiohttp
 
 from engine.errors import LaunchError
+
+log = logging.getLogger(__name__)
 
 _ATTEMPT_SECONDS = 2.0  # a member that takes longer may be frozen
 _REQUEST_SECONDS = 7.0  # enough to pass over a frozen leader, and for the election of the next
@@ -68,9 +71,7 @@ class Address:
             raise ValueError("certificates need etcds://")
         if not (lease := options.get("lease", str(cls.lease_seconds))).isdecimal() or not 2 <= int(lease) <= 3600:
             raise ValueError("its lease must be 2 to 3600 seconds")
-        tls = ssl.create_default_context(cafile=options.get("cacert")) if has_tls else None
-        if tls and options.keys() & {"cert", "key"}:
-            tls.load_cert_chain(options.get("cert", ""), options.get("key"), password="")
+        tls = _tls_of(options) if has_tls else None
         password = Path(options["password_file"]).expanduser().read_text().rstrip("\r\n") if user else ""
         members = tuple(f"{'https' if has_tls else 'http'}://{host}" for host in hosts.split(","))
         return cls(members, f"/{unquote(path).strip('/') or 'baton'}/", int(lease), tls, unquote(user), password)
@@ -164,9 +165,16 @@ class Etcd:
     async def revoke(self, lease: int) -> None:
         await self._ask("lease/revoke", {"ID": str(lease)})
 
-    async def compact(self, revision: int) -> None:
-        """Drop the history before it, of every key in the cluster."""
-        await self._ask("kv/compaction", {"revision": str(revision)})
+    async def trim_history(self, above_bytes: int, kept_revisions: int) -> None:
+        """Only if more bytes are in use: it is the whole cluster's, and others' watches may need it. Never raises."""
+        try:
+            status, _ = await self._ask("maintenance/status", {})
+            revision = int(status["header"]["revision"]) - kept_revisions
+            if int(status.get("dbSizeInUse", 0)) > above_bytes and revision > 0:
+                await self._ask("kv/compaction", {"revision": str(revision)})
+        except EtcdError as error:
+            if error.is_refusal and "compacted" not in str(error):  # somebody else was first
+                log.warning("cannot compact etcd's history, so give it an auto-compaction-retention: %s", error)
 
     async def bytes_in_use(self) -> int:
         """Of one member's database, history included."""
@@ -228,7 +236,7 @@ class Etcd:
         if response.status != 200 and "code" in reply:
             raise _Declined(reply.get("message", ""), reply["code"])
         if "header" not in (reply := reply.get("result", reply)):
-            raise ValueError(f"the reply is not etcd's: HTTP {response.status} {text[:80]!r}")
+            raise ValueError(f"the reply is not etcd's: HTTP {response.status} {text[:120]!r}")
         return reply
 
     def _post(self, member: int, path: str, body: Json) -> Any:
@@ -251,6 +259,21 @@ class _Declined(Exception):
     def __init__(self, message: str, code: int | None) -> None:
         super().__init__(message)
         self.code = code
+
+
+def _tls_of(options: dict[str, str]) -> ssl.SSLContext:
+    if "key" in options and "cert" not in options:
+        raise ValueError("its key needs a cert")
+    files = {name: str(Path(options[name]).expanduser()) for name in ("cacert", "cert", "key") if name in options}
+    reading = "cacert"
+    try:
+        tls = ssl.create_default_context(cafile=files.get("cacert"))
+        if "cert" in files:
+            reading = "cert and unencrypted key"
+            tls.load_cert_chain(files["cert"], files.get("key"), password="")
+    except OSError as error:  # which names no file
+        raise ValueError(f"cannot read its {reading} as PEM: {error}") from None
+    return tls
 
 
 def _is_host_and_port(text: str) -> bool:

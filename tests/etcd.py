@@ -88,6 +88,20 @@ class EtcdCluster:
             shutil.rmtree(self._folder / f"m{member}")
         self.__enter__()
 
+    def back_up(self, path):
+        self._control("--endpoints", self._clients[0], "snapshot", "save", path)
+
+    def restore(self, path):
+        """Of a cluster of one member."""
+        self.kill()
+        shutil.rmtree(data := self._folder / "m0")
+        peers = "--initial-cluster", f"m0={self._peers[0]}", "--initial-advertise-peer-urls", self._peers[0]
+        self._control("snapshot", "restore", path, "--name", "m0", "--data-dir", data, *peers)
+        self.__enter__()
+
+    def _control(self, *arguments):
+        subprocess.run([program("etcdctl"), *arguments], check=True, capture_output=True, env={}, timeout=60)
+
     def wait(self):
         """Until every member that was started serves."""
         wait_until(

@@ -33,6 +33,7 @@ _ALL, _STATE, _LOCK, _ROUTERS = "control/", "control/state", "control/lock", "co
 _READ_SECONDS = 1.0  # a watch is only a hint: its member may freeze, or lose its history
 _LAUNCH_SECONDS = 10.0  # etcd may have been started at the same moment
 _FAREWELL_SECONDS = 2.0
+_TRIM_SECONDS, _TRIM_ABOVE_BYTES, _KEPT_REVISIONS = 600.0, 256 << 20, 100_000
 
 
 class _Header(Struct):
@@ -109,7 +110,7 @@ class EtcdStore:
         if not self._others and _holds_anything(self.desired):
             log.warning("going on from %s, with %s; --fresh would discard that", self._etcd.address, self.desired)
         on_news()
-        for work in (self._keep_in_touch(), self._keep_lease(), self._keep_copies()):
+        for work in (self._keep_in_touch(), self._keep_lease(), self._keep_copies(), self._keep_history_short()):
             self._start(work)
 
     async def leave(self) -> None:
@@ -292,6 +293,12 @@ class EtcdStore:
                 if (lease := self._lease) and not await self._etcd.keep_alive(lease) and lease == self._lease:
                     self._lease = 0
             self._has_work.set()
+
+    async def _keep_history_short(self) -> None:
+        """By default etcd keeps every value that a key has had, until its quota stops all writes."""
+        while True:
+            await self._etcd.trim_history(_TRIM_ABOVE_BYTES, _KEPT_REVISIONS)
+            await asyncio.sleep(_TRIM_SECONDS)
 
     # This host's copy of the weights
 

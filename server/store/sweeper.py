@@ -4,7 +4,6 @@ Each router sweeps once it has written a small part of the bound, and writes lit
 """
 
 import asyncio
-import logging
 import time
 from collections import Counter
 from collections.abc import Mapping
@@ -16,8 +15,6 @@ from disagg.etcd import Entry, Etcd, EtcdError
 from server.store.interface import Stored, Turn
 from server.store.layout import SHARDS, Note, Place
 from server.store.ledger import Ledger
-
-log = logging.getLogger(__name__)
 
 MOST_ETCD_BYTES = 1 << 30  #: Bytes in use in etcd, past which no response is stored. Its default quota is twice that.
 
@@ -85,11 +82,7 @@ class Sweeper:
             if not (await etcd.transact(untouched, list(map(etcd.deleting, keys)))).succeeded:
                 self.sweep_soon()
                 return
-        try:
-            await etcd.compact(began)  # until then, etcd keeps what was deleted
-        except EtcdError as error:
-            if "compacted" not in str(error):  # by another router
-                log.warning("cannot free the room of deleted responses: %s", error)
+        await etcd.trim_history(2 * self._limit, kept_revisions=0)  # until then, etcd keeps what was deleted
         self._is_full = await etcd.bytes_in_use() > MOST_ETCD_BYTES
         self._unswept -= unswept
 

@@ -29,7 +29,9 @@ def run(url, use):
         ("etcd://me:se/cret@a:1", "password goes in a file"),
         ("etcd://me@a:1?password_file=/no/such/file", "No such file"),
         ("etcd://a:1?cacert=ca.pem", "need etcds://"),
-        ("etcds://a:1?cacert=/no/such/file", "No such file"),
+        ("etcds://a:1?cacert=/no/such/file", "its cacert.*No such file"),
+        (f"etcds://a:1?cert={__file__}", "its cert and unencrypted key as PEM"),
+        ("etcds://a:1?key=key.pem", "key needs a cert"),
         ("etcd://a:1?ttl=3", "no option 'ttl'"),
         ("etcd://a:1?lease=0", "2 to 3600"),
     ],
@@ -106,3 +108,20 @@ def test_tls_and_a_user_whose_token_ends(tmp_path):
             run(f"{url}/wrong&cacert={tmp_path}/ca", use)
         with pytest.raises(EtcdError, match="certificate verify failed"):
             run(f"{url}/right", use)
+
+
+@pytest.mark.slow
+def test_a_client_certificate(tmp_path, monkeypatch):
+    authority, tls = trustme.CA(), ssl.create_default_context()
+    authority.configure_trust(tls), authority.cert_pem.write_to_path(tmp_path / "ca")
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem := tmp_path / "member")
+    (own := authority.issue_cert("router")).configure_cert(tls)
+    own.cert_chain_pems[0].write_to_path(tmp_path / "cert"), own.private_key_pem.write_to_path(tmp_path / "key")
+    flags = "--cert-file", pem, "--key-file", pem, "--client-cert-auth", "--trusted-ca-file", tmp_path / "ca"
+    with EtcdCluster(1, *flags, tls=tls) as etcd:
+        url = f"{etcd.url}?cacert={tmp_path}/ca"
+        run(f"{url}&cert={tmp_path}/cert&key={tmp_path}/key", lambda client: client.put("k", b"1"))
+        assert etcd.get("/baton/k") == b"1"
+        monkeypatch.setattr("disagg.etcd._REQUEST_SECONDS", 0)
+        with pytest.raises(EtcdError):
+            run(url, lambda client: client.get("k"))

@@ -3,8 +3,9 @@
 import asyncio
 import json
 import time
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 
+import httpx
 import pytest
 
 from disagg import etcd as client
@@ -175,6 +176,49 @@ def test_a_wiped_store_gets_the_state_back(run, monkeypatch):
         site.etcd.wipe()
         await until(lambda: bench.tick() or (bench.store.desired is not read and bench.store.desired.paused))
         assert state(await site.router("new")) == before
+
+    run(test)
+
+
+@pytest.mark.slow
+def test_a_store_restored_from_a_backup_gets_the_newer_state_and_loses_its_old_lock(run, monkeypatch):
+    monkeypatch.setattr(control, "_REPAIR_NANOSECONDS", 1)
+
+    async def test(site):
+        bench = await site.router("only")
+        calls = bench.fleet.control
+        assert [await result(bench.call(each)) for each in (calls.relabel("old"), calls.hold())] == [None, None]
+        site.etcd.back_up(site.folder / "backup")
+        calls.release()
+        assert [await result(bench.call(each)) for each in (calls.relabel("new"), calls.drain("w"))] == [None, None]
+        before = state(bench)
+        site.etcd.restore(site.folder / "backup")
+        assert b'"old"' in site.etcd.get(f"/{site.folder.name}/control/state")
+        await until(lambda: bench.tick() or b'"new"' in site.etcd.get(f"/{site.folder.name}/control/state"))
+        assert state(other := await site.router("new")) == before
+        assert await result(other.call(other.fleet.control.flush())) is None
+
+    run(test)
+
+
+def test_a_router_compacts_old_history_but_only_in_an_etcd_that_has_grown(run, monkeypatch):
+    monkeypatch.setattr(etcd_store, "_TRIM_SECONDS", 0.01)
+
+    async def test(site):
+        def has(revision):
+            with suppress(httpx.HTTPStatusError):
+                return site.etcd.post("kv/range", {"key": "AA==", "revision": revision})
+
+        for _ in range(3):
+            old = (await site.ask(lambda etcd: etcd.transact([], [etcd.putting("k", b"")]))).revision
+        await site.ask(lambda etcd: etcd.trim_history(1 << 30, 0))
+        assert has(old - 1)
+        monkeypatch.setattr(etcd_store, "_TRIM_ABOVE_BYTES", 1), monkeypatch.setattr(etcd_store, "_KEPT_REVISIONS", 20)
+        await site.router("only")
+        for _ in range(20):
+            await site.ask(lambda etcd: etcd.put("k", b""))
+        await until(lambda: not has(old))
+        assert has(old + 20)
 
     run(test)
 
