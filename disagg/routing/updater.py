@@ -6,12 +6,13 @@ An open update lives in one router, which the shared state names. The others ref
 import asyncio
 import functools
 import logging
-from collections.abc import AsyncIterator, Callable, Coroutine
-from contextlib import asynccontextmanager, nullcontext, suppress
+from collections.abc import Callable, Coroutine
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from disagg.clock import WatchClock
+from disagg.routing.claim import Claim, Progress
 from disagg.routing.control import PauseMode
 from disagg.routing.router import Router
 from disagg.weights.errors import UpdateFailed
@@ -66,11 +67,11 @@ class Updater:
         # Why buckets were dropped while their trainer was not asking. It is told when it ends or labels the update.
         self._store = store = router.store
         self._untold = "the router restarted" if store.desired.has_buckets and not store.is_shared else ""
-        self._has_stray = False  # and the store has not been told
-        self._heard = self._news()
         self._clock = WatchClock()
         self._silence = Silence(settings.bucket_timeout, settings.trainer_timeout, self._clock())
         self._turn = asyncio.Lock()  # not held while a bucket arrives: groups may send in any order
+        self._claim = Claim(router, self._turn, self._progress, self._take_over)
+        self._heard = self._claim.news()
         self._calls: set[asyncio.Task[Any]] = set()
         self._watcher = asyncio.create_task(self._watch())
 
@@ -98,7 +99,7 @@ class Updater:
     @_to_the_end
     async def resume(self) -> None:
         """Ends the open update, and then the pause even if that failed. The caller may not be the trainer."""
-        async with self._turn, self._fleets_turn():
+        async with self._turn, self._claim.fleets_turn():
             if (update := self._update) and await update.is_midway(self._begun):
                 await self._router.call(self._control.resume())
                 why = f"the update has {update.extent}, and its trainer seems to have more to send"
@@ -112,7 +113,7 @@ class Updater:
     @_to_the_end
     async def relabel(self, version: str) -> None:
         """Inside an update the label is that update's, so that old weights never carry it."""
-        async with self._turn, self._fleets_turn():
+        async with self._turn, self._claim.fleets_turn():
             update = self._update if self._update and not self._update.is_superseded else None
             if lost := self._untold or (update and not self._is_held and update.failure):
                 why = f"the last update was discarded: {lost}"
@@ -134,7 +135,7 @@ class Updater:
         is_checkpoint: bool = True,
     ) -> None:
         """A folder that is no checkpoint has only tensors, and the served ones stand for any that it lacks."""
-        async with self._turn, self._fleets_turn():
+        async with self._turn, self._claim.fleets_turn():
             schema = self._schema()
             try:
                 draft = Draft.create(self._weights.store, schema)
@@ -182,8 +183,8 @@ class Updater:
 
     @_to_the_end
     async def begin(self, selector: Selector = "all") -> None:
-        async with self._turn, self._fleets_turn():
-            await self._claim()
+        async with self._turn, self._claim.fleets_turn():
+            await self._claim.take()
             self._begun, self._selector, self._untold = True, selector, ""
             if self._update:
                 self._update.drop_if_abandoned()
@@ -192,7 +193,7 @@ class Updater:
 
     @_to_the_end
     async def end(self) -> None:
-        async with self._turn, self._fleets_turn():
+        async with self._turn, self._claim.fleets_turn():
             await self._end_for_trainer()
 
     @_to_the_end
@@ -201,7 +202,7 @@ class Updater:
         try:
             bucket, update = await self._admit(bucket)
         except UpdateFailed:
-            await self._note_stray()
+            await self._claim.note_stray()
             if group := self._groups.get(bucket.group):  # or its trainer would hang
                 await group.receive(Receive(bucket.tensors, bucket.flattened, None, {}))
             raise
@@ -221,7 +222,7 @@ class Updater:
                 self._update = None
             elif update.is_whole:
                 try:
-                    async with self._fleets_turn():
+                    async with self._claim.fleets_turn():
                         await self._end_open_update()
                 except UpdateFailed as error:
                     if update is self._update:  # or a silence would commit what its trainer was told had failed
@@ -234,22 +235,22 @@ class Updater:
     async def miss_bucket(self, reason: str) -> None:
         """A call could not even be read, so the open update lacks its tensors."""
         if self._store.is_shared:
-            await self._note_stray()
+            await self._claim.note_stray()
             return
         async with self._turn:
             (await self._open_update()).fail(reason)
 
     async def _admit(self, bucket: Bucket) -> tuple[Bucket, Update]:
         if self._store.is_shared and bucket.group not in self._groups:
-            where = self._elsewhere() or "the router that took /init_weights_update_group"
+            where = self._claim.elsewhere() or "the router that took /init_weights_update_group"
             raise UpdateFailed(f"this router is not in group {bucket.group}; send the whole update to {where}")
         async with self._turn:
             if self._begun and not bucket.selector:
                 bucket = replace(bucket, selector=self._selector)
             ends_step = self._update and not self._is_held and self._update.ends_before(bucket)
-            goes_on = self._has_claim and not (ends_step or self._has_stray or self._store.desired.strays)
-            async with nullcontext() if goes_on else self._fleets_turn():  # its commit will look at the store
-                await self._claim()
+            goes_on = self._claim.is_ours and not (ends_step or self._claim.has_strays)
+            async with nullcontext() if goes_on else self._claim.fleets_turn():  # its commit will look at the store
+                await self._claim.take()
                 if ends_step:
                     await self._end_step()
                 return bucket, await self._open_update()
@@ -302,35 +303,30 @@ class Updater:
         while True:
             await asyncio.sleep(_WATCH_SECONDS)
             now = self._clock()
-            if self._heard != self._news() or self._elsewhere():
-                self._heard = self._news()
+            if self._heard != self._claim.news() or self._claim.elsewhere():
+                self._heard = self._claim.news()
                 self._silence.restart(now)
             with suppress(UpdateFailed):  # it is logged, and tried again after another silence
                 if self._store.is_shared and self._store.is_reachable and not self._calls:
-                    await self._renew_notes()
+                    await self._claim.renew()
                 if self._is_held or (self._update and self._update.falls_short):
                     if self._silence.ends_hold(now):
                         await self._give_up()
                 elif (self._update or self._store.desired.strays) and self._silence.ends_step(now):
                     await self._end_silent_step()
 
-    def _news(self) -> object:
-        """It changes with each call of a trainer's that another router can see."""
-        saved = self._store.desired
-        return saved.weights, saved.paused, saved.pauses, saved.updater, saved.has_buckets, saved.strays
-
     @_to_the_end
     async def _end_silent_step(self) -> None:
-        async with self._turn, self._fleets_turn():
-            if not self._is_held and self._heard == self._news():
+        async with self._turn, self._claim.fleets_turn():
+            if not self._is_held and self._heard == self._claim.news():
                 await self._end_step()
                 self._untold = "" if self._untold == _STRAYED else self._untold  # the next bucket begins a step
 
     @_to_the_end
     async def _give_up(self) -> None:
         """Generation goes on with the last weights that were committed, under their own label."""
-        async with self._turn, self._fleets_turn():
-            if self._heard != self._news():
+        async with self._turn, self._claim.fleets_turn():
+            if self._heard != self._claim.news():
                 return
             reason = f"the trainer was silent for {self._settings.trainer_timeout:g} s"
             log.warning("ending the %s: %s", "pause" if self._fleet.paused else "update", reason)
@@ -346,90 +342,33 @@ class Updater:
     def _has_update(self) -> bool:
         return bool(self._update and not self._update.is_superseded)
 
-    @property
-    def _has_claim(self) -> bool:
-        return self._store.desired.updater == self._store.name
-
-    def _elsewhere(self) -> str | None:
-        """The URL of another router that has an open update."""
-        if not (name := self._store.desired.updater) or self._has_claim:
-            return None
-        return next((each.url for each in self._store.routers() if each.id == name), None)
-
-    @asynccontextmanager
-    async def _fleets_turn(self) -> AsyncIterator[None]:
-        """What `_turn` is within a router, among them all. It needs that first."""
-        if not self._store.is_shared:
-            yield
-            return
-        await self._router.call(self._control.hold())
-        try:
-            self._take_over()
-            try:
-                yield
-            finally:
-                with suppress(UpdateFailed):  # the watcher tries again
-                    await self._router.call(self._control.note(**self._notes()))
-        finally:
-            self._control.release()
-
     def _take_over(self) -> None:
         """Go on from wherever the routers have left the trainer."""
         saved = self._store.desired
-        if not self._has_claim:
+        if not self._claim.is_ours:
             self._begun = False
             if self._update and self._has_update:
                 self._update.fail("this router lost its lease meanwhile")
                 self._update.is_superseded = True
-            if url := self._elsewhere():
+            if url := self._claim.elsewhere():
                 raise UpdateFailed(f"an update is open on the router at {url}; send its calls there until it has ended")
             self._untold = (self._untold or "its router was lost, or gave it up") if saved.has_buckets else ""
-        if saved.strays or self._has_stray:
-            self._has_stray = False
+        if self._claim.has_strays:
             if self._update:
                 self._update.fail(_STRAYED)
             else:
                 self._untold = _STRAYED
 
-    async def _claim(self) -> None:
-        if self._store.is_shared and not self._has_claim:
-            await self._router.call(self._control.note(updater=self._store.name))
-
-    async def _note_stray(self) -> None:
-        """The open update, wherever it is, lacks a bucket."""
-        try:
-            await self._router.call(self._control.note_stray())
-        except UpdateFailed:
-            self._has_stray = True
-
-    def _notes(self) -> dict[str, Any]:
-        notes: dict[str, Any] = {"has_buckets": bool(self._untold) or self._has_update}
-        if self._store.is_shared:
-            notes["updater"] = self._store.name if self._begun or self._has_update else ""
-            notes["strays"] = (self._store.desired.strays or 1) if self._untold == _STRAYED else 0
-        return notes
-
-    async def _renew_notes(self) -> None:
-        """So that no router passes for one that has buckets which it lacks."""
-        saved, notes = self._store.desired, self._notes()
-        are_stale = any(getattr(saved, name) != value for name, value in notes.items())
-        with suppress(UpdateFailed):  # their commit could not be saved either, and will say so
-            if not self._store.is_shared:
-                if are_stale:
-                    await self._router.call(self._control.note(**notes))
-            elif self._has_stray:
-                await self._router.call(self._control.note_stray())
-                self._has_stray = False
-            elif are_stale and self._has_claim:
-                async with self._turn, self._fleets_turn():
-                    pass
+    def _progress(self) -> Progress:
+        has_update = self._has_update
+        return Progress(self._begun or has_update, bool(self._untold) or has_update, self._untold == _STRAYED)
 
     async def _and_note(self, call: Coroutine[Any, Any, T]) -> T:
         try:
             return await call
         finally:
             if self._store.is_reachable and not self._watcher.cancelling():
-                await self._renew_notes()
+                await self._claim.renew()
 
     # Staging
 
