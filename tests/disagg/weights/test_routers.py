@@ -80,6 +80,23 @@ def test_a_drain_and_a_role_hold_on_the_other_router_and_change_no_reply(site, o
     assert first.post("/set_worker_role", {"id": one, "role": "both"}).json()["error"]["param"] == "role"
 
 
+def test_draining_a_worker_that_holds_up_an_update_lets_that_end(site, etcd, new):
+    (first, second), stuck = site.routers, site.workers[0].process
+    (id,) = [id for id, pid in column(first, "worker_pid").items() if pid == stuck.pid]
+    with ThreadPoolExecutor(1) as pool:
+        stuck.send_signal(signal.SIGSTOP)
+        try:
+            update = pool.submit(load, first, new.folder, "1")
+            first.wait_until(lambda: b'"staging"' in etcd.get("/baton/control/state"))
+            ok(first, "/drain_worker", {"id": id}), update.result(60)
+            assert column(first, "state")[id] == "draining"  # and not lost for its silence
+        finally:
+            stuck.send_signal(signal.SIGCONT)
+            second.post("/undrain_worker", {"id": id})
+    site.wait_for("ready", "ready")
+    assert set(column(second, "weight_version").values()) == {"1"}
+
+
 def test_a_trainers_update_stays_with_one_router_and_is_never_half_applied(site, old, new):
     (first, second), (start, middle, rest) = site.routers, split(new.names, 3)
     with Remote(first.url) as trainer:
