@@ -25,7 +25,7 @@ def etcd():
 
 @pytest.fixture(scope="module")
 def shared(etcd, old):
-    with Routers(old.folder, f"{etcd.url}?lease=5", 2, "--bucket-timeout", 300) as fleet:
+    with Routers(old.folder, f"{etcd.url}?lease=5", 2, "--bucket-timeout", 300, "--worker-timeout", 60) as fleet:
         fleet.start_worker(*POOL, *ALL_REMOTE), fleet.start_worker(*POOL, *ALL_REMOTE)
         fleet.wait_for("ready", "ready")
         yield fleet
