@@ -71,7 +71,7 @@ class Routers:
                 log.warning("%s and %s are one router", twin.endpoint, session.endpoint)
                 self._aliases[session.endpoint] = twin
                 self._close(session)
-            elif now - session.heard_at > self._timeout:
+            elif now - session.heard_at > self._timeout and not self._is_only_router(session):
                 self._give_up(session, session.endpoint in listed, now)
             elif not session.is_resting:
                 continue
@@ -135,6 +135,10 @@ class Routers:
             raise refusal
         if is_news:
             log.error("at %s, %s; serving the other routers, and still trying", session.endpoint, refusal)
+
+    def _is_only_router(self, session: Session) -> bool:
+        """Its clients can go nowhere else and nobody needs its room, so however long it stalls, its requests stay."""
+        return len(self.sessions) == 1 and not (self._aliases or session.is_resting)
 
     def _give_up(self, session: Session, is_listed: bool, now: float) -> None:
         if session.heartbeat:

@@ -29,7 +29,9 @@ class RouterFaults:
             if self._cluster.shared and self._cluster.shared.outages:  # a launch waits for the store
                 stage.later(0.2, start)
                 return
-            if downtime == _LONG_DOWNTIME and stage.blows == 1 and not stage.poisonings:
+            ranks_are_well = stage.blows == len(stage.struck) and not stage.poisonings
+            is_first_blow = stage.struck.count(router.address) == 1
+            if self._cluster.shared and downtime == _LONG_DOWNTIME and ranks_are_well and is_first_blow:
                 stage.note("its requests have been dropped", "dead router dropped")
                 stage.rules.after_long_silence(router)
             stage.rules.after_restart(left, self._cluster.replace_router(router))

@@ -140,7 +140,7 @@ class Rules:
             require(self.drained <= router.fleet.membership.draining, "a restart forgot a drain")
 
     def after_long_silence(self, router: SimulatedRouter) -> None:
-        """Of a router that has been dead for well over the timeout, in a fleet to which nothing else was done."""
+        """Of one router of several, dead for well over the timeout, while nothing was done to any worker."""
         backlog = self._cluster.network.backlogs.get(router.address, [])
         for rank in self._cluster.ranks.values():
             kept = [id for id in rank.engine.scheduler.seqs if "#" in id and id.endswith(f".{router.fleet.name}")]

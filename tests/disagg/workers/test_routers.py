@@ -102,6 +102,17 @@ def test_a_lost_routers_requests_leave_the_worker_and_its_queue_stops_growing(fa
             assert stranded.failovers == 1
 
 
+def test_the_only_router_may_freeze_for_long_and_no_request_is_computed_again():
+    with cluster_of(routers=1) as cluster:
+        record = submit(cluster.router, "stalled", LONG)
+        run(cluster, lambda: record.tokens)
+        cluster.router.is_frozen = True
+        run(cluster, seconds=5 * TIMEOUT)
+        cluster.router.thaw()
+        assert_exact(cluster, record)
+        assert not record.request.attempt
+
+
 def test_a_router_that_is_no_longer_listed_is_served_until_it_falls_silent():
     with cluster_of() as cluster:
         (leaving, staying), (rank,) = cluster.routers, cluster.ranks.values()
