@@ -33,7 +33,6 @@ class Processes:
             worker, delay = rank.info.worker, self._rng.choice((0.0, 0.2, TIMEOUT))
             replace, undrain = partial(self._replace, worker, "drained"), partial(self._calls.undrain, worker)
             self._calls.drain(worker, partial(self._stage.later, delay, self._rng.choice((replace, undrain))))
-            self._clock.after(5 * TIMEOUT, partial(self._replace_if_stuck, worker))
 
     def freeze(self) -> None:
         if (victim := self._stage.victim()) and not victim.host.process.is_frozen:
@@ -55,13 +54,6 @@ class Processes:
                 self._stage.blows += 1
                 group.wedged_until = group.free_at
             self._stage.later(group.free_at - self._clock.now, lambda: None)
-
-    def _replace_if_stuck(self, worker: str) -> None:
-        """An undrain may be queued behind an update, which waits a minute for a worker."""
-        if self._cluster.ranks_of(worker):
-            if any(worker in router.fleet.control.state.drained for router in self._cluster.routers):
-                self._replace(worker, "drained")
-            self._clock.after(5 * TIMEOUT, partial(self._replace_if_stuck, worker))
 
     def _replace(self, worker: str, why: str) -> None:
         if ranks := self._cluster.ranks_of(worker):
