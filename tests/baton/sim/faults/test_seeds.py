@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import textwrap
+from functools import cache
 
 import pytest
 
@@ -188,9 +189,20 @@ def plant(monkeypatch, method, right, wrong):
     monkeypatch.setattr(getattr(module, method.__qualname__.split(".")[0]), method.__name__, defined[method.__name__])
 
 
+@cache
+def first_half():
+    return run_seeds(range(SEEDS // 2))
+
+
+def test_the_first_seeds_pass():
+    assert first_half().failures == {}
+
+
+@pytest.mark.slow
 def test_a_few_hundred_seeds_pass_and_meet_every_fault_and_mechanism():
-    seen, failures = run_seeds(range(SEEDS))
-    assert failures == {}
+    first, second = first_half(), run_seeds(range(SEEDS // 2, SEEDS))
+    seen = first.seen + second.seen
+    assert first.failures | second.failures == {}
     assert {name: seen[name] for name in FAULTS + MECHANISMS if seen[name] < 3} == {}
 
 
