@@ -200,8 +200,16 @@ def test_every_metric_and_label_on_the_dashboard_exists(client):
     assert {panel["datasource"]["uid"] for panel in panels} == {source["uid"]}
     for target in (each for panel in panels for each in panel["targets"]):
         names = re.findall(r"baton_\w+", target["expr"])
-        used = re.findall(r"by \((\w+)\)", target["expr"]) + re.findall(r"{{(\w+)}}", target["legendFormat"])
+        used = " ".join(re.findall(r"by \((.+?)\)", target["expr"])).replace(",", "").split()
+        used += re.findall(r"{{(\w+)}}", target["legendFormat"])
         assert names and all(name in labels and set(used) <= labels[name] for name in names), target
+
+
+def test_the_dashboard_counts_a_worker_once_however_many_routers_report_it():
+    routers_own = re.compile(r"baton_(generated_tokens|open_requests|http_responses|failovers|\w+_bucket)")
+    for panel in json.loads((DOCKER / "monitoring/dashboard.json").read_text())["panels"]:
+        for query in (each["expr"] for each in panel["targets"]):
+            assert ("sum" in query and "max" not in query) if routers_own.search(query) else "max" in query, query
 
 
 def test_only_routers_are_published_or_reach_etcd_and_only_workers_reach_the_store(compose, tmp_path):
