@@ -63,6 +63,12 @@ def test_a_slow_router_bounds_throughput():
     assert found.summary.output_tokens_per_second == pytest.approx(100, rel=0.03)
 
 
+def test_a_second_router_takes_about_half_of_the_requests():
+    costs = replace(COSTS, router=RouterCosts(0, 0, 0, 0, 0, per_burst=0.01))
+    found = predict(scenario({"requests": 64, "input_tokens": 1, "output_tokens": 20}, costs, {"routers": 2}))
+    assert 150 < found.summary.output_tokens_per_second <= 200
+
+
 @pytest.mark.parametrize(("disabled", "cached"), [(False, 112 + 224), (True, 0)])
 def test_later_turns_find_the_earlier_ones_in_the_cache(disabled, cached):
     load = {"kind": "multi-turn", "turns": 3, "requests": 3, "output_tokens": 20}
