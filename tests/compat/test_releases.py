@@ -210,7 +210,7 @@ def test_a_router_goes_on_from_saved_state(name, tmp_path_factory, monkeypatch):
         assert desired["paused"] and fleet.get("/ready").status_code == 503
         assert fleet.post("/continue_generation").json()["weight_version"] == desired["weights"]["version"]
         assert fleet.generate(**PROBE)["output_ids"] == greedy_ids("updated") != greedy_ids("model")
-        saved_again = read(state)["desired"]
+        saved_again = {"paused": False, "has_buckets": False} | read(state)["desired"]  # defaults are left out
     assert desired["drained"] and {name: saved_again[name] for name in desired} == desired | {"paused": False}
 
 

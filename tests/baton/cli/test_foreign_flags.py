@@ -102,7 +102,7 @@ def test_a_usual_launch_line_sets_what_it_means(line, expected):
         ("m -pp 2", "use --tp-size"),
         ("m --revision v2", "serve its folder"),
         ("""m --rope-scaling '{"rope_type":"yarn","factor":4.0}'""", "edit config.json"),
-        ("m --ssl-keyfile s3cret --port 1", "reverse proxy"),
+        ("m --ssl-ca-certs s3cret --port 1", "reverse proxy"),
         ("m --hf-token s3cret", "set HF_TOKEN"),
         ("m --enable-lora --lora-modules a=b c=d", "merge the adapter"),
         ("m --enable-priority-scheduling", "lower is sooner"),
@@ -139,8 +139,8 @@ def test_a_config_file_of_vllm_is_read_and_a_flag_beats_it(tmp_path):
     assert parse(f"n --config {path} --disable-radix-cache=false") == Settings.of(model_path="n")
     path.write_text("disable-radix-cache: false\n")
     assert parse(f"--config {path} --no-enable-prefix-caching").cache.disable_radix_cache
-    path.write_text("port: 1\nssl-certfile: a.pem\n")
-    with pytest.raises(LaunchError, match="line 2: ssl-certfile is not supported"):
+    path.write_text("port: 1\nssl-ca-certs: a.pem\n")
+    with pytest.raises(LaunchError, match="line 2: ssl-ca-certs is not supported"):
         parse(f"--config {path}")
 
 

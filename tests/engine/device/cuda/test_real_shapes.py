@@ -127,7 +127,7 @@ def test_ranks_exchange_in_float32_only_the_residual():
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_every_graph_is_made_before_the_first_step(ranks):
     executor = hollow_executor(runtime := Hollow(), LLAMA_8B | SHALLOW, NgramSource(2), tp_size=ranks)
-    assert len(runtime.graphs) == (4 + 3) * 13  # a step's parts and each draft length, for up to 4,096 rows
+    assert len(runtime.graphs) == (4 + 3 + 1) * 13  # a step's parts, each draft length and a rest, for up to 4,096 rows
     for rows in (0, 1, 100, executor.space.limits.pass_tokens):
         executor.device.expect(rows)
         executor._forward()
