@@ -35,12 +35,13 @@ def layouts(group: int) -> dict[str, Layout]:
         ),
         "w4a16": (packed, partial(quantized.compressed_packed, symmetric=True, group=group)),
     }
-    return grouped | {name: quantized.LAYOUTS[name][1:] for name in ("nvfp4", "mxfp4")}
+    return grouped | {name: (quantized.LAYOUTS[name][1], getattr(quantized, name)) for name in ("nvfp4", "mxfp4")}
 
 
 def write(source: Path, folder: Path, layout: Layout) -> None:
     config, make = layout
-    parts_for, stored = cache(lambda shape: make(shape)[0]), {}
+    parts_for = cache(lambda shape: make(shape)[0])
+    stored: dict[str, Any] = {}
     for path in weight_files(source):
         for name, tensor in load_file(path).items():
             parts = parts_for(tuple(tensor.shape)) if name.endswith("_proj.weight") else {"weight": tensor}

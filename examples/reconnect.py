@@ -5,18 +5,28 @@ import itertools
 import json
 import sys
 import time
+from collections.abc import AsyncIterator
+from typing import Any
 
 import aiohttp
 
 BROKEN = aiohttp.ClientConnectionError, aiohttp.ClientPayloadError, aiohttp.ClientResponseError, TimeoutError
 
 
-async def events(session, urls, path, body, silence=30.0, patience=120.0):
+async def events(
+    session: aiohttp.ClientSession,
+    urls: list[str],
+    path: str,
+    body: dict[str, Any],
+    silence: float = 30.0,
+    patience: float = 120.0,
+) -> AsyncIterator[dict[str, Any]]:
     """Each event of any streaming route, once, whichever routers fail meanwhile.
 
     It leaves a router that sends nothing for `silence` seconds, and gives up when none has for `patience` seconds.
     """
-    headers, heard = {}, time.monotonic()
+    headers: dict[str, str] = {}
+    heard = time.monotonic()
     timeout = aiohttp.ClientTimeout(sock_connect=silence, sock_read=silence)
     for url in itertools.cycle(url.rstrip("/") for url in urls):
         try:
@@ -43,7 +53,7 @@ async def events(session, urls, path, body, silence=30.0, patience=120.0):
             await asyncio.sleep(0.1)
 
 
-async def main(urls, question="Tell me a story."):
+async def main(urls: str, question: str = "Tell me a story.") -> None:
     body = {"messages": [{"role": "user", "content": question}], "max_tokens": 256}
     async with aiohttp.ClientSession() as session:
         async for event in events(session, urls.split(","), "/v1/chat/completions", body):

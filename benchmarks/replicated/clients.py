@@ -106,7 +106,7 @@ def _request(rng: random.Random, new_tokens: int) -> tuple[str, Json]:
         rng.randrange(1 << 31),
     )
     messages, sampling = [{"role": "user", "content": text}], {"temperature": 0.8, "top_k": 20, "ignore_eos": True}
-    openai = sampling | {"seed": seed, "max_tokens": limit, "n": rng.choice([1, 1, 2]), "return_token_ids": True}
+    openai: Json = sampling | {"seed": seed, "max_tokens": limit, "n": rng.choice([1, 1, 2]), "return_token_ids": True}
     openai |= {"stream_options": {"include_usage": True}}
     native = sampling | {"sampling_seed": seed, "max_new_tokens": limit}
     bodies: dict[str, Json] = {

@@ -131,4 +131,4 @@ def test_every_graph_is_made_before_the_first_step(ranks):
     for rows in (0, 1, 100, executor.space.limits.pass_tokens):
         executor.device.expect(rows)
         executor._forward()
-    assert len(runtime.graphs) == (4 + 3) * 13
+    assert len(runtime.graphs) == (4 + 3 + 1) * 13
