@@ -111,17 +111,18 @@ class Calls:
         if not (caller := router or self._stage.router()):
             return
         steps, began, silence = steps_of(caller.fleet.control), self._clock.now, self.silence_at(caller)
+        overtakes = name == "drain"
 
         def on_done(error: UpdateFailed | None) -> None:
             self._stage.note(f"{name} returns {error or ''}", _kind_of(error, name) if error else name)
             silence.call_ends(self._clock.now)
             if not error:
-                then(self._stage.rules.after_call(caller, began))
+                then(self._stage.rules.after_call(caller, began, overtakes))
 
         self._stage.note(f"{name} is called through {caller.address}")
         silence.call_begins()
         self._stage.has_aborted |= aborts
-        caller.fleet.call(Call(steps, on_done, overtakes=name == "drain"))
+        caller.fleet.call(Call(steps, on_done, overtakes))
 
 
 def _kind_of(error: UpdateFailed, name: str) -> str:

@@ -150,11 +150,12 @@ class Rules:
             is_fresh = (starts[-1] if starts else len(queued)) <= 2  # which were on their way as it dialled again
             require(is_fresh, f"the queue of {rank.name} for a dead router only grows")
 
-    def after_call(self, caller: SimulatedRouter, began: float) -> list[SimulatedRouter]:
+    def after_call(self, caller: SimulatedRouter, began: float, overtakes: bool) -> list[SimulatedRouter]:
         """A control call has returned without an error. Gives the routers that must have followed it."""
         shared = self._cluster.shared
         if not (shared and caller.client):
-            self._check_followed(caller, caller.fleet.control.state.serial)
+            if not (overtakes and caller.fleet.control.calls):  # or the ranks are still following the overtaken call
+                self._check_followed(caller, caller.fleet.control.state.serial)
             return [caller]
         if self._has_lost_state:  # routers may be without a lease, and calls may race
             return []

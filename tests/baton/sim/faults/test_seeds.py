@@ -206,6 +206,10 @@ def test_a_few_hundred_seeds_pass_and_meet_every_fault_and_mechanism():
     assert {name: seen[name] for name in FAULTS + MECHANISMS if seen[name] < 3} == {}
 
 
+def test_a_lone_routers_drain_may_return_before_the_pause_that_it_overtook():
+    assert run_seeds([1649, 1674, 1999, 4931]).failures == {}
+
+
 @pytest.mark.slow
 def test_faults_strike_while_a_burst_is_gathered(monkeypatch):
     monkeypatch.setattr("engine.schedule.gathering.SHORTEST_REPLY", 1)  # few of the seeds' replies are long enough
