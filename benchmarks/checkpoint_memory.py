@@ -27,15 +27,16 @@ Layout = tuple[dict[str, Any], Callable[..., Any]]  # a quantization_config, and
 
 def layouts(group: int) -> dict[str, Layout]:
     packed = quantized.compressed("pack-quantized", 4, "int", "group", group_size=group)
-    grouped: dict[str, Layout] = {
+    return {
         "awq": (quantized.LAYOUTS["awq"][1] | {"group_size": group}, partial(quantized.awq, group=group)),
         "gptq": (
             quantized.LAYOUTS["gptq"][1] | {"group_size": group},
             partial(quantized.gptq, bits=4, group=group, symmetric=True),
         ),
         "w4a16": (packed, partial(quantized.compressed_packed, symmetric=True, group=group)),
+        "nvfp4": (quantized.LAYOUTS["nvfp4"][1], quantized.nvfp4),
+        "mxfp4": (quantized.LAYOUTS["mxfp4"][1], quantized.mxfp4),
     }
-    return grouped | {name: (quantized.LAYOUTS[name][1], getattr(quantized, name)) for name in ("nvfp4", "mxfp4")}
 
 
 def write(source: Path, folder: Path, layout: Layout) -> None:
