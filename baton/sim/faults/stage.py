@@ -18,7 +18,7 @@ from engine.settings import Role, Settings
 
 CONTEXT = 40
 TIMEOUT = 1.0
-PATIENCE = 50.0  # seconds for a healed fleet to come to rest
+PATIENCE = 50.0  # seconds in which a healed fleet must send a token or come to rest
 KINDS = ("full attention", "window", "recurrent")  # of model; the seeds take turns
 POISON = "poison"  # the cache salt of a request that kills each worker that admits it
 

@@ -176,8 +176,11 @@ class Trial:
             self._processes.kill_all()
 
     def _wait(self, done: Callable[[], bool]) -> None:
-        deadline = self._clock.now + PATIENCE
+        """A slow worker with room for one request may need any time, so the deadline runs from the last new token."""
+        deadline, tokens = self._clock.now + PATIENCE, 0
         while not done():
+            if (sent := sum(len(reply.tokens) for reply in self.clients.replies)) > tokens:
+                deadline, tokens = self._clock.now + PATIENCE, sent
             waiting = [reply.id for reply in self.clients.replies if not reply.has_ended]
             require(self._clock.now < deadline, f"the fleet never came to rest; open requests: {waiting}")
             self._clock.run(deadline=self._clock.now + 0.05)
