@@ -21,6 +21,7 @@ from server.protocol.foreign import REFUSALS, WHY_IGNORED
 
 ROOT = Path(__file__).parents[1]
 PAGE = ROOT / "docs/reference.md"
+TITLES = {"http": "HTTP", "lora": "LoRA"}
 Row = tuple[str, ...]
 
 
@@ -28,7 +29,7 @@ def page() -> str:
     limits = [(note, amount(name, value)) for name, value, note in constants() if "VERSION" not in name]
     formats = [(note, str(value)) for name, value, note in constants() if "VERSION" in name]
     groups = "\n\n".join(
-        f"### {name.capitalize()}\n\n{table(('Flag', 'Meaning'), flags(group))}".replace("### Http", "### HTTP")
+        f"### {TITLES.get(name, name.capitalize())}\n\n{table(('Flag', 'Meaning'), flags(group))}"
         for name, group in GROUPS.items()
     )
     return f"""# Reference

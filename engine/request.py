@@ -52,6 +52,7 @@ class SamplingParams(Struct, frozen=True, omit_defaults=True, forbid_unknown_fie
     grammar: Grammar | None = None
     mask: Literal["selected", "support"] | None = None  # report each token's mask, with one logprob or with all
     probe_ids: tuple[int, ...] = ()  # report these tokens' logprobs wherever there is a logprob
+    adapter: str = ""  # a LoRA adapter's id, which is of its content. It is here so that an earlier release refuses it.
 
 
 class Request(Struct, frozen=True):

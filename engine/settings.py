@@ -364,6 +364,44 @@ class SpeculationSettings(SettingsGroup):
         return self.speculative_num_steps or (self.speculative_num_draft_tokens or 1) - 1 or None
 
 
+class LoraSettings(SettingsGroup):
+    """LoRA adapters."""
+
+    lora_paths: list[str] | None = setting(
+        None,
+        "PEFT adapters to load at launch, each as NAME=PATH, with a folder or a Hugging Face name.",
+        aliases=("lora_modules",),
+    )
+    enable_lora: bool = setting(
+        False, "Set memory aside for adapters at launch. A GPU needs this or `--lora-paths`; a CPU needs neither."
+    )
+    max_loras_per_batch: int = setting(
+        8, "Most adapters in one step. Requests for others wait their turn.", aliases=("max_loras",), low=1, high=256
+    )
+    max_lora_rank: int = setting(64, "The highest rank that an adapter may have.", low=1, high=1024)
+    max_loaded_loras: int = setting(
+        64, "Most adapters that are loaded at once.", aliases=("max_cpu_loras",), low=1, high=1024
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        pairs = [each.partition("=") for each in self.lora_paths or ()]
+        if not all(name and path for name, _, path in pairs):
+            raise LaunchError("--lora-paths must give each adapter as NAME=PATH")
+        if len(self.paths) < len(pairs):
+            raise LaunchError("--lora-paths gives one name to two adapters")
+        if len(pairs) > self.max_loaded_loras:
+            raise LaunchError(f"--lora-paths has {len(pairs)} adapters, so --max-loaded-loras must be at least that")
+
+    @property
+    def paths(self) -> dict[str, str]:
+        return {name: path for name, _, path in (each.partition("=") for each in self.lora_paths or ())}
+
+    @property
+    def reserves(self) -> bool:
+        return self.enable_lora or bool(self.lora_paths)
+
+
 class ObservabilitySettings(SettingsGroup):
     """Logs and traces."""
 
@@ -389,6 +427,7 @@ class Settings:
     cache: CacheSettings = CacheSettings()
     schedule: ScheduleSettings = ScheduleSettings()
     speculation: SpeculationSettings = SpeculationSettings()
+    lora: LoraSettings = LoraSettings()
     observability: ObservabilitySettings = ObservabilitySettings()
 
     @staticmethod

@@ -141,6 +141,11 @@ ROWS: tuple[Translated | Ignored | Refused, ...] = (
         "language-model-only limit-mm-per-prompt mm-encoder-tp-mode mm-processor-cache-gb mm-processor-cache-type",
         "only text is served",
     ),
+    Ignored(
+        "lora-backend lora-target-modules lora-eviction-policy max-lora-chunk-size fully-sharded-loras",
+        "an adapter may have any targets, and runs on Baton's own kernels",
+    ),
+    Refused("lora-dtype", "an adapter has the format of --dtype", ("auto",)),
     Refused("enable-priority-scheduling", "priority is always on, and lower is sooner; negate SGLang's values"),
     Refused("pipeline-parallel-size pp-size pp", "use --tp-size", ("1",)),
     Refused("kv-cache-dtype", "KV has the format of --dtype", ("auto",)),
@@ -165,7 +170,6 @@ ROWS: tuple[Translated | Ignored | Refused, ...] = (
     Refused("allow-auto-truncate", "a prompt is never cut; shorten it in the client"),
     Refused("logprobs-mode", "logprobs are taken after penalties and temperature; see return_sampling_mask"),
     Refused("max-logprobs", "the most for one token is fixed, and --max-reply-logprobs bounds a whole reply"),
-    Refused("enable-lora lora-modules lora-paths", "merge the adapter into the checkpoint"),
     Refused("task runner is-embedding", "only generation is served", ("auto", "generate")),
     Refused("enable-sleep-mode enable-memory-saver", "a worker keeps its memory; give the trainer other GPUs"),
     Refused("kv-transfer-config", "use --prefill-workers"),
@@ -184,7 +188,7 @@ def _option(name: str, row: Translated | Ignored | Refused) -> Option:
 OPTIONS = [_option(name, row) for row in ROWS for name in row.names.split()]
 
 
-_FLAGS = {f"--{name}" for row in ROWS for name in row.names.split()}
+_FLAGS = {"--lora-paths", "--lora-modules", *(f"--{name}" for row in ROWS for name in row.names.split())}
 _IGNORED_FLAGS = {f"--{name}" for row in ROWS if isinstance(row, Ignored) for name in row.names.split()}
 
 

@@ -9,6 +9,7 @@ from typing import Any, Literal, get_args, get_origin
 
 import click
 
+from baton.options.adapter_paths import adapter_paths
 from baton.usage import first_word
 from engine.errors import LaunchError
 from engine.settings import GROUPS, SECRETS
@@ -44,6 +45,8 @@ class Option:
         """The value that `text` spells. `source` tells the user where it came from."""
         if self.name in SECRETS:
             return checked_key(text, source)
+        if self.name == "lora_paths":
+            return adapter_paths(text, source)
         if self.is_list and (listed := re.fullmatch(r"""\s*\[\s*(["'].*["'])?\s*\]\s*""", text, re.DOTALL)):
             items = re.findall(r"""[^,\s"']+""", listed[1] or "")  # JSON, as vLLM takes it
         elif not (items := re.findall(r"[^,\s]+", text)) and (self.is_list or self.name in KEY_FILES):

@@ -50,6 +50,8 @@ class Plan:
     draft_steps: int = 0  # drafts to propose for the next step
     drafter_rests: bool = False  # it skips this step's positions, which become a later step's `lags`
     lags: list[int] = field(default_factory=list)  # for each of `work`, or empty
+    adapters: list[str] = field(default_factory=list)  # for each of `work`, its adapter's id or ""; empty if none has
+    rank_adapters: bool = False  # some rank that voted has an adapter
     rank_tokens: list[int] = field(default_factory=list)  # `tokens` of each rank that voted
 
     @property

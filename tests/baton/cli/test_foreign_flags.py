@@ -65,6 +65,16 @@ LINES = [
         " --cudagraph-capture-sizes 1 2 4",
         {},
     ),
+    (
+        "Qwen/Qwen3-8B --enable-lora --lora-modules a=org/b 'c=/my adapters/d' --max-loras 2 --max-cpu-loras 4",
+        {"enable_lora": True, "lora_paths": ["a=org/b", "c=/my adapters/d"]}
+        | {"max_loras_per_batch": 2, "max_loaded_loras": 4},
+    ),
+    (
+        """Qwen/Qwen3-8B --lora-backend triton --lora-paths '{"lora_name": "a", "lora_path": "b", "pinned": true}'"""
+        """ '{"name": "c", "path": "d"}'""",
+        {"lora_paths": ["a=b", "c=d"]},
+    ),
     ("Qwen/Qwen3-8B --scheduling-policy fcfs", {"priority_head_start": 0}),
     ("Qwen/Qwen3-8B --scheduling-policy priority --limit-mm-per-prompt.image 0 --limit_mm_per_prompt.video=0", {}),
     (
@@ -104,7 +114,10 @@ def test_a_usual_launch_line_sets_what_it_means(line, expected):
         ("""m --rope-scaling '{"rope_type":"yarn","factor":4.0}'""", "edit config.json"),
         ("m --ssl-ca-certs s3cret --port 1", "reverse proxy"),
         ("m --hf-token s3cret", "set HF_TOKEN"),
-        ("m --enable-lora --lora-modules a=b c=d", "merge the adapter"),
+        ("m --lora-paths /an/adapter", "NAME=PATH"),
+        ("m --lora-paths a=b a=c", "one name to two"),
+        ("m --lora-paths a=b c=d --max-loaded-loras 1", "at least that"),
+        ("m --lora-modules '{name: a}'", "JSON with a name and a path"),
         ("m --enable-priority-scheduling", "lower is sooner"),
         ("m --speculative-config '{method: mtp}'", "must be a JSON object"),
         ("""m --speculative-config '{"method": "medusa"}'""", "one of these methods"),
