@@ -1,0 +1,118 @@
+"""An adapter as it goes from a router to the ranks: one safetensors file, with the same bytes for the same content.
+
+Its tensors are `MODULE.A`, [rank, inputs], and `MODULE.B`, [outputs, rank], under PEFT's names for the modules.
+"""
+
+import math
+import re
+import struct
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Literal, NamedTuple
+
+import msgspec
+import xxhash
+from msgspec import Meta, Struct
+
+from engine.errors import LaunchError
+
+VERSION = 1
+NUMBER_BYTES = {"BF16": 2, "F16": 2, "F32": 4}
+
+_LENGTH = struct.Struct("<Q")
+_Size = Annotated[int, Meta(ge=1)]
+
+
+class AdapterError(LaunchError):
+    """An adapter cannot be served. The message is one line and says why."""
+
+
+class Stored(NamedTuple):
+    dtype: str  # as safetensors names it
+    shape: tuple[int, ...]
+    data: memoryview
+
+
+class Copy(Struct, frozen=True):
+    """Of a matrix of the base model, which PEFT saved beside the adapter."""
+
+    dtype: Literal["BF16", "F16", "F32"]
+    digest: str
+
+
+class Recipe(Struct, frozen=True):
+    """What decides an adapter's arithmetic beside its tensors. The fields are PEFT's, but for `copies`."""
+
+    r: _Size = 8
+    lora_alpha: float = 8.0
+    use_rslora: bool = False
+    rank_pattern: dict[str, _Size] = {}
+    alpha_pattern: dict[str, float] = {}
+    target_parameters: tuple[str, ...] = ()
+    copies: dict[str, Copy] = {}
+
+    def rank_and_scale(self, key: str) -> tuple[int, float]:
+        """Of a module or a parameter. The first pattern that matches the end of its name decides."""
+
+        def matches(pattern: str) -> bool:
+            return bool(re.match(rf"(.*\.)?({pattern})$", key))
+
+        rank = next((value for pattern, value in self.rank_pattern.items() if matches(pattern)), self.r)
+        alpha = next((value for pattern, value in self.alpha_pattern.items() if matches(pattern)), self.lora_alpha)
+        return rank, alpha / (math.sqrt(rank) if self.use_rslora else rank)
+
+
+class _Metadata(Struct):
+    baton_adapter: str  # the version
+    recipe: str = ""
+
+
+class _Header(Struct):
+    dtype: Literal["BF16", "F16", "F32"]
+    shape: tuple[_Size, _Size]
+    data_offsets: tuple[int, int]
+
+
+class AdapterFile:
+    def __init__(self, source: Path | memoryview) -> None:
+        """Raises AdapterError."""
+        try:
+            self.data = memoryview(source.read_bytes()) if isinstance(source, Path) else source
+            start = _LENGTH.size + _LENGTH.unpack_from(self.data)[0]
+            headers = msgspec.json.decode(self.data[_LENGTH.size : start], type=dict[str, msgspec.Raw])
+            metadata = msgspec.json.decode(headers.pop("__metadata__", b"{}"), type=_Metadata)
+            if metadata.baton_adapter != str(VERSION):
+                raise ValueError(f"it has version {metadata.baton_adapter}, and this release reads {VERSION}")
+            self.recipe = msgspec.json.decode(metadata.recipe, type=Recipe)
+            self.tensors = {name: _stored(raw, self.data[start:]) for name, raw in headers.items()}
+        except (OSError, ValueError, struct.error, msgspec.DecodeError) as error:
+            raise AdapterError(f"cannot read a staged adapter: {error}") from None
+
+    def digest(self) -> str:
+        """The adapter's id."""
+        return xxhash.xxh3_128_hexdigest(self.data)
+
+
+def write_adapter_file(path: Path, recipe: Recipe, tensors: Mapping[str, Stored]) -> str:
+    """Gives the adapter's id."""
+    names = sorted(tensors, key=lambda name: (-NUMBER_BYTES[tensors[name].dtype], name))  # so that all are aligned
+    headers: dict[str, object] = {"__metadata__": _Metadata(str(VERSION), msgspec.json.encode(recipe).decode())}
+    end = 0
+    for name in names:
+        dtype, shape, data = tensors[name]
+        headers[name] = {"dtype": dtype, "shape": shape, "data_offsets": (end, end := end + len(data))}
+    header, digest = msgspec.json.encode(headers), xxhash.xxh3_128()
+    header += b" " * (-len(header) % 8)
+    with path.open("wb") as file:
+        for piece in (memoryview(_LENGTH.pack(len(header)) + header), *(tensors[name].data for name in names)):
+            file.write(piece)
+            digest.update(piece)
+    return digest.hexdigest()
+
+
+def _stored(raw: msgspec.Raw, body: memoryview) -> Stored:
+    header = msgspec.json.decode(raw, type=_Header)
+    data = body[slice(*header.data_offsets)]
+    if len(data) != math.prod(header.shape) * NUMBER_BYTES[header.dtype]:
+        raise ValueError("it is cut short")
+    return Stored(header.dtype, header.shape, data)

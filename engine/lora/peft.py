@@ -1,0 +1,115 @@
+"""Reads a folder that PEFT saved, without torch, and refuses whatever is not plain LoRA."""
+
+import json
+import math
+import re
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+import xxhash
+from safetensors import SafetensorError, deserialize
+
+from engine.lora.file import NUMBER_BYTES, AdapterError, Copy, Recipe, Stored, write_adapter_file
+
+CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+MOST_BYTES = 8 << 30
+
+_MERGE = "merge the adapter into the model, and serve that"
+_RECIPE = ("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "target_parameters")
+# They matter only in training, or only say which tensors there are. Any other key must be empty or false.
+_HARMLESS = {
+    *("auto_mapping", "base_model_name_or_path", "inference_mode", "peft_version", "revision", "runtime_config"),
+    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "ensure_weight_tying"),
+    *("lora_dropout", "fan_in_fan_out", "megatron_core", "qalora_group_size"),
+    *("loftq_config", "eva_config", "corda_config", "astra_config", "lora_ga_config"),
+}
+_CHOICES = {
+    "peft_type": ("LORA",),
+    "task_type": (None, "CAUSAL_LM"),
+    "bias": (None, "none"),
+    # The others also change the base model's weights.
+    "init_lora_weights": (None, True, False, "gaussian", "eva", "orthogonal", "mica", "nora"),
+}
+_FACTOR = re.compile(r"(?P<module>.+)\.lora_(?:(?P<linear>[AB])\.weight|embedding_(?P<embedding>[AB]))")
+_COPY = re.compile(r"(?P<module>.+?)(\.base_layer)?\.weight")
+_EXPONENT_BITS = {"BF16": 0x7F80, "F16": 0x7C00, "F32": 0x7F800000}
+
+
+def convert(folder: Path, target: Path) -> str:
+    """Writes the adapter in `folder` as an `AdapterFile`, and gives its id. Raises AdapterError."""
+    recipe, factors, copies = _recipe(folder / CONFIG), dict[str, Stored](), dict[str, Copy]()
+    for stored, tensor in _tensors(folder).items():
+        name = stored.removeprefix("base_model.model.")
+        factor, copy = _FACTOR.fullmatch(name), "lora_" not in name and _COPY.fullmatch(name)
+        if not (factor or copy) or len(tensor.shape) != 2 or 0 in tensor.shape:
+            raise AdapterError(f"{stored} in {folder} is not LoRA of a linear layer or an embedding; {_MERGE}")
+        if tensor.dtype not in NUMBER_BYTES:
+            raise AdapterError(f"{stored} in {folder} is {tensor.dtype}; expected F32, BF16 or F16")
+        if copy:
+            copies[f"{copy['module']}.weight"] = Copy(tensor.dtype, xxhash.xxh3_128_hexdigest(tensor.data))  # type: ignore[arg-type]
+        elif factor:
+            if not _is_finite(tensor):
+                raise AdapterError(f"{stored} in {folder} has values that are not finite")
+            ours = f"{factor['module']}.{factor['linear'] or factor['embedding']}"
+            if factors.setdefault(ours, tensor) is not tensor:
+                raise AdapterError(f"{folder} has {stored} twice, under two names")
+    if not factors:
+        raise AdapterError(f"{folder / WEIGHTS} has no LoRA tensors")
+    for module in sorted({name[:-2] for name in factors}):
+        if missing := [half for half in "AB" if f"{module}.{half}" not in factors]:
+            raise AdapterError(f"{folder} lacks lora_{missing[0]} of {module}")
+    return write_adapter_file(target, msgspec.structs.replace(recipe, copies=dict(sorted(copies.items()))), factors)
+
+
+def _recipe(path: Path) -> Recipe:
+    try:
+        config: dict[str, Any] = json.loads(_read(path, 16 << 20))
+    except (ValueError, RecursionError) as error:
+        raise AdapterError(f"{path} is not JSON: {error}") from None
+    if not isinstance(config, dict) or "peft_type" not in config:
+        raise AdapterError(f"{path} is not PEFT's: it has no peft_type")
+    for key, value in sorted(config.items(), key=lambda item: item[0] != "peft_type"):
+        if value not in _CHOICES[key] if key in _CHOICES else value and key not in {*_HARMLESS, *_RECIPE}:
+            converts = "save it with path_initial_model_for_weight_conversion, or " * (key == "init_lora_weights")
+            raise AdapterError(
+                f"{key} is {json.dumps(value):.80} in {path}, which is not supported; {converts}{_MERGE}"
+            )
+    try:
+        recipe = msgspec.convert({key: config[key] for key in _RECIPE if config.get(key) is not None}, Recipe)
+        for pattern in (*recipe.rank_pattern, *recipe.alpha_pattern):
+            re.compile(f"({pattern})")
+    except (msgspec.ValidationError, re.error) as error:
+        raise AdapterError(f"{path} is not valid: {error}") from None
+    if not all(map(math.isfinite, (recipe.lora_alpha, *recipe.alpha_pattern.values()))):
+        raise AdapterError(f"{path} has a lora_alpha that is not finite")
+    return msgspec.structs.replace(recipe, target_parameters=tuple(sorted(recipe.target_parameters)))
+
+
+def _tensors(folder: Path) -> dict[str, Stored]:
+    """Read, not mapped: a trainer may write the next adapter to the same file."""
+    path = folder / WEIGHTS
+    if not path.exists() and path.with_suffix(".bin").exists():
+        raise AdapterError(f"{folder} has only adapter_model.bin, a pickle; save it with safe_serialization=True")
+    try:
+        found = sorted(deserialize(_read(path, MOST_BYTES)), key=lambda each: each[0])
+    except SafetensorError as error:
+        raise AdapterError(f"cannot read {path}: {error}") from None
+    return {name: Stored(each["dtype"], tuple(each["shape"]), memoryview(each["data"])) for name, each in found}
+
+
+def _read(path: Path, most: int) -> bytes:
+    try:
+        if not path.is_file():
+            raise AdapterError(f"{path.parent} is not a folder with {path.name}")
+        if path.stat().st_size > most:
+            raise AdapterError(f"{path} is larger than {most >> 20} MiB")
+        return path.read_bytes()
+    except OSError as error:
+        raise AdapterError(f"cannot read {path}: {error.strerror}") from None
+
+
+def _is_finite(tensor: Stored) -> bool:
+    exponent = _EXPONENT_BITS[tensor.dtype]
+    return not (np.frombuffer(tensor.data, f"<u{NUMBER_BYTES[tensor.dtype]}") & exponent == exponent).any()

@@ -1,0 +1,55 @@
+"""LoRA adapters for the tiny checkpoints, with both factors random."""
+
+import json
+import warnings
+
+import torch
+from safetensors.torch import save_file
+
+from engine.families.config import load_config
+from engine.lora.peft import convert
+
+
+def write_adapter(model, folder, seed=0, dtype=torch.float32, **options):
+    """PEFT writes it. `options` are those of its LoraConfig. Gives the folder."""
+    import peft
+    from transformers import AutoModelForCausalLM
+
+    config = peft.LoraConfig(**{"r": 4, "lora_alpha": 6, "target_modules": "all-linear", **options})
+    with warnings.catch_warnings(action="ignore"):
+        adapted = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32), config)
+        generator = torch.Generator().manual_seed(seed)
+        for name, parameter in adapted.named_parameters():
+            if "lora_" in name:
+                size = 0.1 if "_B" in name else 0.5 if "embedding" in name else parameter.shape[-1] ** -0.5
+                parameter.data.copy_(torch.randn(parameter.shape, generator=generator) * size)
+        adapted.to(dtype).save_pretrained(folder)
+    return folder
+
+
+def plain_adapter(model, folder, seed=0, rank=4, targets=None, size=0.2):
+    """The same files without PEFT, for the matrices whose modules end in `targets`, or else for all in the layers."""
+    spec, generator, tensors = load_config(model), torch.Generator().manual_seed(seed), {}
+    for name, shape in (spec.shapes | dict(spec.head.tensors)).items():
+        module = name.removesuffix(".weight")
+        if len(shape) == 2 and (module.endswith(tuple(targets)) if targets else ".layers." in module):
+            is_table = "embed_tokens" in module
+            outputs, inputs = shape[::-1] if is_table else shape
+            a, b = (torch.randn(each, generator=generator) for each in ((rank, inputs), (outputs, rank)))
+            key = f"base_model.model.{module}.lora_" + ("embedding_{}" if is_table else "{}.weight")
+            tensors |= {key.format("A"): a if is_table else a * inputs**-0.5, key.format("B"): b * size * rank**-0.5}
+    folder.mkdir(parents=True, exist_ok=True)
+    save_file(tensors, folder / "adapter_model.safetensors")
+    (folder / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": rank, "lora_alpha": 2 * rank}))
+    return folder
+
+
+def opened(engine, folder):
+    """Gives the id by which the engine's requests name the adapter."""
+    staged = folder / "staged.safetensors"
+    id = convert(folder, staged)
+    try:
+        assert engine.adapters.open(staged) == id
+    finally:
+        staged.unlink()
+    return id
