@@ -19,6 +19,8 @@ _LEAST_GAIN = 1.05  # drafting must promise this much: estimates are noisy, and 
 
 
 class DraftLength:
+    floor = 0.0  # for the step just chosen: the least chance of being accepted that makes a draft worth verifying
+
     def __init__(self, steps: int = 0) -> None:
         self._steps = steps
 
@@ -93,9 +95,10 @@ class AdaptiveDraftLength(DraftLength):
         self._drafted = 0  # the length asked of the step before the one to be observed
         self._since_probe = self._probes = 0
         self._patience = 1.0
+        self._ratio = 0.0  # as of the latest choice
 
     def choose(self, rows: int) -> int:
-        ratio = self._cost.ratio(rows)
+        ratio = self._ratio = self._cost.ratio(rows)
         tokens = accumulate(accumulate((rate.value for rate in self._accepted), mul), initial=1.0)
         drafts = accumulate(accumulate((rate.value for rate in self._offered), mul), initial=0.0)
         speeds = [gain / (1 + ratio * offered) for gain, offered in zip(tokens, drafts, strict=True)]
@@ -120,7 +123,7 @@ class AdaptiveDraftLength(DraftLength):
             for depth in range(drafted):
                 rates[depth].add(sum(each > depth for each in lengths), sum(each >= depth for each in lengths))
         if any(offers):
-            has_paid = sum(accepts) > sum(offers) * self._cost.ratio(len(roomy))
+            has_paid = sum(accepts) > sum(offers) * self._ratio
             self._patience = 1 / _PROBE_EVERY if has_paid else min(2 * self._patience, _MOST_PATIENCE)
         rows = len(verified) if len(verified) == len(plan.work) else 0
         self._cost.add(rows, sum(each.drafted for _, each in verified) / max(rows, 1), result.seconds)
