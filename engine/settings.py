@@ -311,9 +311,9 @@ class ScheduleSettings(SettingsGroup):
 class SpeculationSettings(SettingsGroup):
     """The drafter."""
 
-    speculative_algorithm: Literal["EAGLE", "EAGLE3", "DFLASH", "NEXTN", "MTP", "STANDALONE", "NGRAM"] | None = setting(
-        None, "How to draft tokens. It changes the speed and never the reply.", aliases=("speculative_algo",)
-    )
+    speculative_algorithm: (
+        Literal["EAGLE", "EAGLE3", "DFLASH", "NEXTN", "MTP", "STANDALONE", "NGRAM", "SUFFIX"] | None
+    ) = setting(None, "How to draft tokens. It changes the speed and never the reply.", aliases=("speculative_algo",))
     speculative_draft_model_path: str | None = setting(
         None,
         "Hugging Face name or folder of the draft head or model.",
@@ -333,6 +333,9 @@ class SpeculationSettings(SettingsGroup):
         high=17,
         aliases=("speculative_dflash_block_size",),
     )
+    speculative_cache_megabytes: int = setting(
+        64, "What NGRAM may remember of earlier replies, on each rank.", low=1, high=8192
+    )
     speculative_eagle_topk: int = setting(1, "Branches per draft. Only 1, a chain, is supported.", low=1)
     enable_multi_layer_eagle: bool = setting(False, "The EAGLE head has a separate layer for each draft step.")
     speculative_draft_graph: Literal["single", "per-step"] = setting(
@@ -350,13 +353,18 @@ class SpeculationSettings(SettingsGroup):
             raise LaunchError("a draft model or length needs --speculative-algorithm")
         if self.enable_multi_layer_eagle and algorithm not in ("EAGLE", "EAGLE3", "NEXTN", "MTP"):
             raise LaunchError("--enable-multi-layer-eagle needs --speculative-algorithm EAGLE")
-        if algorithm and not self.drafts_from_target and bool(path) == (algorithm == "NGRAM"):
+        if algorithm and not self.drafts_from_target and bool(path) == self.drafts_from_text:
             raise LaunchError(f"{algorithm} {'takes no' if path else 'needs a'} --speculative-draft-model-path")
 
     @property
     def drafts_from_target(self) -> bool:
         """With layers that the target's own checkpoint holds."""
         return self.speculative_algorithm in ("NEXTN", "MTP")
+
+    @property
+    def drafts_from_text(self) -> bool:
+        """With no network. SUFFIX is vLLM's name for what NGRAM does."""
+        return self.speculative_algorithm in ("NGRAM", "SUFFIX")
 
     @property
     def draft_steps(self) -> int | None:

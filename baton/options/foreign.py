@@ -23,6 +23,7 @@ _SHORT_FLAG = re.compile(r"-(?=(tp|dp|pp|ep)(=|$))")
 _DOTTED_FLAG = re.compile(r"--speculative[-_]config\.(method|model|num[-_]speculative[-_]tokens)(?==|$)")
 _SWITCH = re.compile(r"((en|dis)able|async|skip|language)[-_][\w-]+$")
 _METHODS = {"eagle": "EAGLE", "eagle3": "EAGLE3", "dflash": "DFLASH", "ngram": "NGRAM", "draft_model": "STANDALONE"}
+_METHODS["suffix"] = "SUFFIX"
 
 
 @dataclass(frozen=True)

@@ -143,7 +143,7 @@ def _drafter(roof: "_Roof", target: ModelSpec, settings: Settings) -> Network | 
     match settings.speculation.speculative_algorithm:
         case None:
             return None
-        case "NGRAM":
+        case "NGRAM" | "SUFFIX":
             return Network(0, 0, [], [], 0.0, 0.0)
         case "STANDALONE":
             return roof.network(model_shape(settings.speculation.speculative_draft_model_path or ""), 1, 1)

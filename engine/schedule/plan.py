@@ -19,6 +19,7 @@ class Binding(NamedTuple):
     prompt_length: int
     params: SamplingParams
     state: tuple[int, int] | None = None  # for a recurrent model: its slot, and the position that it starts from
+    salt: str = ""  # a drafter may share what it learns among rows with the same
 
 
 class Mapping(NamedTuple):
@@ -48,6 +49,7 @@ class Plan:
     mappings: list[Mapping] = field(default_factory=list)
     rolling_mappings: list[Mapping] = field(default_factory=list)  # -1 where a boundary gets no snapshot
     draft_steps: int = 0  # drafts to propose for the next step
+    draft_floor: float = 0.0  # the least chance of being accepted that makes one worth verifying
     drafter_rests: bool = False  # it skips this step's positions, which become a later step's `lags`
     lags: list[int] = field(default_factory=list)  # for each of `work`, or empty
     adapters: list[str] = field(default_factory=list)  # for each of `work`, its adapter's id or ""; empty if none has

@@ -108,6 +108,7 @@ class Scheduler:
             return Planned(Plan(), [])
         plan, tables = Plan(), []
         plan.draft_steps = self._draft_length.choose(len(self.running))
+        plan.draft_floor = self._draft_length.floor
         tokens, outputs = self.limits.step_tokens, self.limits.outputs
         for table in sorted(self.running, key=attrgetter("decoding"), reverse=True):
             if not table.live:
@@ -171,9 +172,11 @@ class Scheduler:
             self.counters["spec_draft_tokens"] += sum([each.drafted_tokens for each in stats])
             self.counters["spec_accepted_tokens"] += sum([each.accepted_tokens for each in stats])
 
+    def _salt(self, request: Request) -> str:
+        return request.cache_salt if self.reuses_pages else str(next(self._private_salts))
+
     def _chain_start(self, request: Request) -> bytes:
-        salt = request.cache_salt if self.reuses_pages else str(next(self._private_salts))
-        return chain_start(self.identity, salt)
+        return chain_start(self.identity, self._salt(request))
 
     def _admit(self) -> None:
         while self.waiting and self.free_rows:
@@ -271,7 +274,8 @@ class Scheduler:
         seq = table.seq
         if not table.mapped:
             state = (table.slot, work.start or 0) if self.limits.recurrent else None
-            plan.bindings.append(Binding(table.row, seq.tokens[:], seq.request.prompt_length, seq.params, state))
+            request = seq.tokens[:], seq.request.prompt_length, seq.params
+            plan.bindings.append(Binding(table.row, *request, state, salt=self._salt(seq.request)))
         plan.mappings.append(Mapping(table.row, table.mapped, table.pages[table.mapped :]))
         table.mapped = len(table.pages)
 

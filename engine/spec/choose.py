@@ -22,7 +22,7 @@ def choose_drafter(
     algorithm, steps = settings.speculative_algorithm, settings.draft_steps
     if algorithm is None:
         return DrafterSource()
-    if algorithm == "NGRAM":
+    if settings.drafts_from_text:
         return NgramSource(steps)
     path = settings.speculative_draft_model_path
     folder = draft_folder(path) if path else target_folder
