@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 _FLUSH_SECONDS = 2.0  # that a shutdown waits for the collector
 _PARENT_HEADERS = (b"traceparent", b"tracestate")
-_COMPLETING_ROUTES = ("/v1/completions", "/generate")  # the others that generate take a conversation
+_COMPLETING_ROUTES = ("/v1/completions", "/generate", "/inference/v1/generate")  # the others take a conversation
 
 
 class OtlpTracer:

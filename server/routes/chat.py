@@ -142,8 +142,7 @@ class ChatFormat(OpenAIFormat):
         return {"content": rows, "refusal": None}
 
     def _row(self, id: int, logprob: float) -> dict[str, Any]:
-        tokenizer = self.tokenizer
-        return {"token": tokenizer.token_text(id), "logprob": finite(logprob), "bytes": list(tokenizer.token_bytes(id))}
+        return {"token": self.label(id), "logprob": finite(logprob), "bytes": list(self.tokenizer.token_bytes(id))}
 
 
 def _call(call: Call, streamed: bool) -> dict[str, Any]:

@@ -94,13 +94,13 @@ class CompletionFormat(OpenAIFormat):
         # A BOS token that the tokenizer added has a row, but no place in the text.
         if first not in self.tokenizer.special_ids or text.startswith(self.tokenizer.token_text(first)):
             detokenizer.push(first)
-        rows: list[tuple[Any, ...]] = [(self.tokenizer.token_text(first), None, None, 0)]
+        rows: list[tuple[Any, ...]] = [(self.label(first), None, None, 0)]
         for token in choice.scores:
             rows.append(self._row(token, detokenizer.length))
             detokenizer.push(token.id)
         return rows
 
     def _row(self, token: Token, offset: int) -> tuple[Any, ...]:
-        label = self.tokenizer.token_text
+        label = self.label
         top = {label(id): finite(logprob) for id, logprob in (*token.top, (token.id, token.logprob))}
         return label(token.id), finite(token.logprob), top, offset

@@ -2,6 +2,7 @@
 
 import math
 import secrets
+from collections.abc import Callable
 from typing import Any
 
 from engine.errors import RequestError
@@ -70,6 +71,7 @@ class OpenAIRequest(SamplingFields):
     cache_salt: Name | None = None
     return_token_ids: bool | None = None
     return_prompt_token_ids: bool | None = None
+    return_tokens_as_token_ids: bool | None = None
     response_format: ResponseFormat | None = None
     json_schema: OrEmpty[str] = None  # SGLang's
     guided_json: str | dict[str, Any] | None = None
@@ -102,6 +104,7 @@ class OpenAIFormat(Format):
 
     def __init__(self, model: ServedModel, request: OpenAIRequest, id: str, created: int, with_logprobs: bool) -> None:
         self.tokenizer = model.tokenizer
+        self.label: Callable[[int], str] = id_label if request.return_tokens_as_token_ids else self.tokenizer.token_text
         self._header = {"id": id, "created": created, "model": model.name}
         self._return_token_ids = request.return_token_ids
         self._return_prompt_ids = request.return_token_ids or request.return_prompt_token_ids
@@ -117,7 +120,7 @@ class OpenAIFormat(Format):
 
     def whole(self, deltas: list[Delta]) -> Any:
         entries, choices = [self._entry(delta, streamed=False) for delta in deltas], [each.choice for each in deltas]
-        return self._envelope(self.whole_object, choices[0], entries) | {"usage": _usage(choices)}
+        return self._envelope(self.whole_object, choices[0], entries) | {"usage": usage_fields(choices)}
 
     def event(self, delta: Delta) -> Any:
         return self.chunk(delta.choice, self._entry(delta, streamed=True))
@@ -137,7 +140,7 @@ class OpenAIFormat(Format):
     def chunk(self, choice: Choice, entry: dict[str, Any]) -> Any:
         chunk = self._envelope(self.chunk_object, choice, [entry])
         if self._running_usage:
-            chunk["usage"] = _usage([choice])
+            chunk["usage"] = usage_fields([choice])
         elif self._final_usage:
             chunk["usage"] = None
         return chunk
@@ -145,7 +148,7 @@ class OpenAIFormat(Format):
     def closing_events(self, choices: list[Choice]) -> list[Any]:
         if not self._final_usage:
             return []
-        return [self._envelope(self.chunk_object, choices[0], []) | {"usage": _usage(choices)}]
+        return [self._envelope(self.chunk_object, choices[0], []) | {"usage": usage_fields(choices)}]
 
     def _envelope(self, kind: str, choice: Choice, entries: list[dict[str, Any]]) -> dict[str, Any]:
         return {**self._header, "object": kind, "seed": choice.req.params.seed, "choices": entries}
@@ -162,7 +165,7 @@ class OpenAIFormat(Format):
         return entry
 
 
-def _usage(choices: list[Choice]) -> dict[str, Any]:
+def usage_fields(choices: list[Choice]) -> dict[str, Any]:
     usage = usage_of(choices)
     fields = {
         "prompt_tokens": usage.prompt_tokens,
@@ -173,6 +176,11 @@ def _usage(choices: list[Choice]) -> dict[str, Any]:
     if usage.reasoning_tokens is not None:
         fields["completion_tokens_details"] = {"reasoning_tokens": usage.reasoning_tokens}
     return fields
+
+
+def id_label(id: int) -> str:
+    """How vLLM names a token in a logprob row, since two tokens may have one text."""
+    return f"token_id:{id}"
 
 
 def finite(logprob: float) -> float:

@@ -8,6 +8,7 @@ from fastapi.responses import PlainTextResponse
 
 from server.http.responses import HttpError, Json
 from server.http.route import Role, routes_for, service_of
+from server.routes.vllm_config import vllm_config
 from server.service import Service
 
 probes, routes = routes_for(Role.OPEN), routes_for(Role.CLIENT)
@@ -121,6 +122,7 @@ def _server_info(service: Service) -> dict[str, Any]:
         "paused": service.fleet.paused,
         "store_is_reachable": service.router.store.is_reachable,
         "routers": service.router.store.routers(),
+        "vllm_config": vllm_config(service),
         "workers": service.fleet.membership.statuses(),
     }
 

@@ -72,20 +72,20 @@ class TokenRows:
         rows: dict[str, list[Any]] = {}
         if wanted.logprobs:
             # slime's trainer compares these with its own, which it takes within the mask.
-            shown = [Token(each.id, _within_mask(each), each.top) for each in tokens] if wanted.flat_masks else tokens
+            shown = [Token(each.id, within_mask(each), each.top) for each in tokens] if wanted.flat_masks else tokens
             rows |= output_logprobs(shown, wanted.labels)
         if probe_ids:
             rows["output_token_ids_logprobs"] = probe_rows(tokens, probe_ids, wanted.labels)
         if wanted.masks:
             rows["output_token_sampling_mask"] = [memoryview(each.mask).cast("i").tolist() for each in tokens]
             rows["output_token_sampling_logprobs"] = [
-                memoryview(each.mask_logprobs).cast("f").tolist() if wanted.masks == "support" else _within_mask(each)
+                memoryview(each.mask_logprobs).cast("f").tolist() if wanted.masks == "support" else within_mask(each)
                 for each in tokens
             ]
         return rows
 
 
-def _within_mask(token: Token) -> float:
+def within_mask(token: Token) -> float:
     logprobs = np.frombuffer(token.mask_logprobs, np.float32)
     return float(logprobs[np.frombuffer(token.mask, np.int32).searchsorted(token.id) if len(logprobs) > 1 else 0])
 

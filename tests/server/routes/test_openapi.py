@@ -23,6 +23,7 @@ GOOD = {
     "/v1/messages": {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2},
     "/v1/completions": {"prompt": "Hi", "max_tokens": 2},
     "/generate": {"text": "Hi", "sampling_params": {"max_new_tokens": 2}},
+    "/inference/v1/generate": {"token_ids": [1, 2], "sampling_params": {"max_tokens": 2}},
 }
 
 
