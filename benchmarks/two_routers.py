@@ -2,19 +2,21 @@
 
 python -m benchmarks.two_routers
 
-Each router has a core. The mock workers and the clients need about two more; without them, "Requests a second" shows
-the host's limit, and only the capacity compares the routers. That is their number times the requests that each serves
-for a second of its own CPU, which is what the simulator charges.
+Each router is held to --share of a core, as if it had a slower machine of its own. That leaves a small host room for
+the mock workers, the clients and etcd, so the routers are what limits the rate.
 """
 
 import multiprocessing
 import os
 import statistics
 import tempfile
+import threading
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from typing import Any
 
+import psutil
 import uvloop
 
 from benchmarks.router import CALL_STEP, CALLERS, calling, mock, pin
@@ -23,6 +25,7 @@ from engine.settings import Settings
 from tests.etcd import EtcdCluster
 
 _WORKERS = 2  # so that a router has a choice to make
+_TICK_SECONDS = 0.01
 _LOADS = {"short chat": 1, "chat of 2,000 tokens": 400}  # by the sentences in its prompt
 
 
@@ -30,16 +33,47 @@ def main() -> None:
     parser = parser_for(__doc__)
     parser.add_argument("--seconds", type=float, default=4, help="For each load, fleet and round.")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--share", type=float, default=0.4, help="Of a core, for each router.")
     flags = parser.parse_args()
-    print("| Load | Requests a second: one router, two | Ratio | Capacity: one, two | Ratio |\n|---|---|---|---|---|")
+
+    def measure(routers: list[Server], body: dict[str, Any]) -> tuple[float, float]:
+        with held_to(flags.share, routers):
+            rate, per_cpu_second = uvloop.run(calling(routers, "/v1/chat/completions", body, flags.seconds))
+        return rate, rate / per_cpu_second / len(routers) / flags.share
+
+    print("| Load | Requests a second: one router, two | Gain | Of their share of CPU, they used |\n|---|---|---|---|")
     with fleet(flags.model_path, 1) as one, fleet(flags.model_path, 2) as two:
         for name, sentences in _LOADS.items():
             body = {"messages": [{"role": "user", "content": " Tell me a story." * sentences}], "max_tokens": 1}
-            measure = partial(calling, path="/v1/chat/completions", body=body, seconds=flags.seconds)
-            rounds = [(*uvloop.run(measure(one)), *uvloop.run(measure(two))) for _ in range(flags.rounds)]
-            rate, capacity, both, each = map(statistics.median, zip(*rounds, strict=True))
-            rates = f"{rate:,.0f}, {both:,.0f} | {both / rate:.2f}×"
-            print(f"| {name} | {rates} | {capacity:,.0f}, {2 * each:,.0f} | {2 * each / capacity:.2f}× |", flush=True)
+            rounds = [(*measure(one, body), *measure(two, body)) for _ in range(flags.rounds)]
+            rate, used, both, each_used = map(statistics.median, zip(*rounds, strict=True))
+            gain = statistics.median(each[2] / each[0] for each in rounds)
+            print(f"| {name} | {rate:,.0f}, {both:,.0f} | {gain:.2f}× | {used:.0%}, {each_used:.0%} |", flush=True)
+
+
+@contextmanager
+def held_to(share: float, routers: list[Server]) -> Iterator[None]:
+    """Suspends a router whenever it has used more."""
+    is_over = threading.Event()
+
+    def hold(process: psutil.Process) -> None:
+        began, before = time.monotonic(), sum(process.cpu_times()[:2])
+        while not is_over.wait(_TICK_SECONDS):
+            excess = (sum(process.cpu_times()[:2]) - before) / share - (time.monotonic() - began)
+            if excess > 0:
+                process.suspend()
+                is_over.wait(excess)
+                process.resume()
+
+    threads = [threading.Thread(target=hold, args=(psutil.Process(each.pid),)) for each in routers]
+    for thread in threads:
+        thread.start()
+    try:
+        yield
+    finally:
+        is_over.set()
+        for thread in threads:
+            thread.join()
 
 
 @contextmanager
