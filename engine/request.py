@@ -52,6 +52,7 @@ class SamplingParams(Struct, frozen=True, omit_defaults=True, forbid_unknown_fie
     grammar: Grammar | None = None
     mask: Literal["selected", "support"] | None = None  # report each token's mask, with one logprob or with all
     probe_ids: tuple[int, ...] = ()  # report these tokens' logprobs wherever there is a logprob
+    experts_from: int | None = None  # report the experts that each token went to, from this position of the prompt
     adapter: str = ""  # a LoRA adapter's id, which is of its content. It is here so that an earlier release refuses it.
 
 
@@ -110,6 +111,7 @@ class RequestOutput(Struct, frozen=True, omit_defaults=True, gc=False, rename={"
     scores: list[Token] = []  # the prompt's, from `score_from`; sent once, with the first token or the finish
     stats: RequestStats | None = None  # since the previous output
     finish: Finish | None = None
+    experts: bytes = b""  # rows of a `RoutingLayout`, for the positions before the last token that had none yet
 
 
 _HINTS = get_type_hints(SamplingParams, include_extras=True)
@@ -133,6 +135,8 @@ def check_request(prompt: list[int], params: SamplingParams, vocab_size: int, co
         raise RequestError("top_logprobs", f"is more than the vocabulary's {vocab_size} tokens")
     if params.score_from is not None and not 1 <= params.score_from <= len(prompt):
         raise RequestError("logprob_start_len", f"must lie within the prompt's {len(prompt)} tokens")
+    if params.experts_from is not None and not 0 <= params.experts_from <= len(prompt):
+        raise RequestError("routed_experts_start_len", f"must lie within the prompt's {len(prompt)} tokens")
     for name, ids, most in (
         ("prompt", prompt, context_length),
         ("logit_bias", list(params.logit_bias), MAX_LOGIT_BIAS),

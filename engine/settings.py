@@ -121,8 +121,8 @@ class AdmissionSettings(SettingsGroup):
         high=1 << 30,
     )
     max_reply_logprobs: int = setting(1 << 22, "Most logprobs in one reply; it fails past that.", low=1)
-    max_mask_bytes: int = setting(256 << 20, "Most bytes of sampling masks in one choice; it fails past that.", low=1)
-    max_total_mask_bytes: int = setting(2 << 30, "Most bytes of masks in all open requests; the largest fails.", low=1)
+    max_mask_bytes: int = setting(256 << 20, "Most bytes of masks and routed experts in one choice.", low=1)
+    max_total_mask_bytes: int = setting(2 << 30, "Most bytes of those in all open requests; the largest fails.", low=1)
 
 
 class FleetSettings(SettingsGroup):

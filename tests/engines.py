@@ -22,6 +22,7 @@ class Reply:
     tokens: list = field(default_factory=list)
     scores: list = field(default_factory=list)
     finish: Finish | None = None
+    experts: bytes = b""
     stats: RequestStats = field(default_factory=RequestStats, compare=False)
     outputs: list = field(default_factory=list, compare=False, repr=False)
 
@@ -33,6 +34,7 @@ class Reply:
         assert self.finish is None, "an output came after the end"
         self.tokens += output.tokens
         self.scores += output.scores
+        self.experts += output.experts
         self.finish = output.finish
         self.stats.add(output.stats or RequestStats())
         self.outputs.append(output)

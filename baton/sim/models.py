@@ -74,6 +74,11 @@ def token_after(prefix_hash: int, seed: int, weights: int = 0) -> Token:
     return Token((prefix_hash // 7 + seed + weights) % VOCAB, -float(prefix_hash % 1000 + 1000 * weights))
 
 
+def experts_of(prefix_hash: int, weights: int = 0) -> bytes:
+    """The row of a prefix's last token."""
+    return (prefix_hash ^ weights).to_bytes(4, "little")
+
+
 @dataclass
 class _Row:
     binding: Binding
@@ -149,11 +154,13 @@ class CheckedModel:
         row.slots[start:] = [self.weights << 32 | each for each in row.hashes[start:]]
         self._write(row, start, row.slots[start:final] + [_DRAFT] * (reach - final))
         self._write_rolling(row, start, row.slots[start:final] + [_DRAFT] * (end - final), final)
+        routed = row.hashes[start:final] if row.binding.params.experts_from is not None else ()
+        experts = tuple(experts_of(each, self.weights) for each in routed)
         if work.start is None:
-            return Outcome(new, [], length - 1)
+            return Outcome(new, [], length - 1, experts)
         scored = range(end - work.outputs, end - work.samples)
         scores = [Token(row.tokens[at + 1], token_after(row.hashes[at], 0, self.weights).logprob) for at in scored]
-        return Outcome(new, scores, 0)
+        return Outcome(new, scores, 0, experts)
 
     def _sample(self, row: _Row) -> Token:
         token = token_after(row.hashes[-1], row.binding.params.seed, self.weights)

@@ -317,7 +317,7 @@ class Fleet:
         if output.start > record.position:  # one was lost
             self._move(record)
         elif output.start == record.position:
-            has_masks = record.request.params.mask
+            has_masks = record.request.params.mask or output.experts
             kept = self._masks.spend(record, output) if has_masks else output
             record.append(kept, version)
             if kept.finish:

@@ -1,4 +1,4 @@
-"""Sampling masks are kept until their reply is sent, and can be a vocabulary wide, so the router counts their bytes."""
+"""Sampling masks and routed experts are large, and kept until their reply is sent, so the router counts their bytes."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -9,6 +9,7 @@ from disagg.routing.record import Record
 from engine.request import Finish, RequestOutput
 
 _ADVICE = "ask for a smaller top_k or top_p, or fewer tokens"
+_EXPERTS_ADVICE = "ask for a later routed_experts_start_len, or fewer tokens"
 
 
 class MaskBudget:
@@ -19,14 +20,13 @@ class MaskBudget:
 
     def spend(self, record: Record, output: RequestOutput) -> RequestOutput:
         """The output itself, or else its tokens before the one that passes the request's own budget, and a refusal."""
+        if not self._take(record, len(output.experts)):
+            refusal = self._refusal("routed experts", _EXPERTS_ADVICE, "return_routed_experts")
+            return replace(output, tokens=[], experts=b"", finish=refusal)
         for index, token in enumerate(output.tokens):
-            size = len(token.mask) + len(token.mask_logprobs)
-            if self._spent[record] + size > self._most_each:
-                why = f"the masks passed the budget of {self._most_each} bytes (--max-mask-bytes); {_ADVICE}"
-                refusal = Finish("refused", why, "return_sampling_mask")
+            if not self._take(record, len(token.mask) + len(token.mask_logprobs)):
+                refusal = self._refusal("masks", _ADVICE, "return_sampling_mask")
                 return replace(output, tokens=output.tokens[:index], finish=refusal)
-            self._spent[record] += size
-            self._total += size
         return output
 
     def evictions(self) -> Iterator[tuple[Record, Finish]]:
@@ -34,8 +34,19 @@ class MaskBudget:
         while self._total > self._most_in_all and (running := [each for each in self._spent if not each.finish]):
             largest = max(running, key=self._spent.__getitem__)
             self.release(largest)
-            why = f"open requests have over {self._most_in_all} bytes of masks (--max-total-mask-bytes)"
-            yield largest, Finish("error", f"{why}, and this one had the most; {_ADVICE}")
+            why = f"open requests have over {self._most_in_all} bytes of masks and experts (--max-total-mask-bytes)"
+            advice = _ADVICE if largest.request.params.mask else _EXPERTS_ADVICE
+            yield largest, Finish("error", f"{why}, and this one had the most; {advice}")
 
     def release(self, record: Record) -> None:
         self._total -= self._spent.pop(record, 0)
+
+    def _take(self, record: Record, size: int) -> bool:
+        if fits := self._spent[record] + size <= self._most_each:
+            self._spent[record] += size
+            self._total += size
+        return fits
+
+    def _refusal(self, what: str, advice: str, field: str) -> Finish:
+        why = f"the {what} passed the budget of {self._most_each} bytes (--max-mask-bytes); {advice}"
+        return Finish("refused", why, field)

@@ -36,6 +36,7 @@ class Record:
         self.tokens: list[Token] = []
         self.position = len(request.tokens)  # of its next token
         self.scores: list[Token] = []
+        self.experts = bytearray()  # a row for each position but the last, from the first that it asked for
         self.scored_by: str | None = None  # the label of the weights
         self.versions: list[tuple[str, int]] = []  # each label of the weights, and the index of its first token
         self.stats = RequestStats()
@@ -73,6 +74,8 @@ class Record:
         if output.scores:
             self.scores += output.scores
             self.scored_by = version
+        if output.experts:
+            self.experts += output.experts
         self.is_accepted = True
         self.tokens += output.tokens
         self.position += len(output.tokens)

@@ -75,6 +75,7 @@ class Outcome(Struct, frozen=True, gc=False):
     tokens: list[Token]  # the accepted drafts, then one more
     scores: list[Token]  # of prompt tokens
     drafted: int
+    experts: tuple[bytes, ...] = ()  # if its request asks: a row for each position, but for the drafts that failed
 
 
 @dataclass

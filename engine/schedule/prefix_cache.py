@@ -5,6 +5,7 @@ from itertools import count
 
 from engine.cache.pages import PagePool
 from engine.limits import Limits
+from engine.schedule.expert_cache import ExpertCache
 from engine.schedule.rolling_pages import RollingPages
 from engine.schedule.sequence import BlockTable, Sequence
 from engine.schedule.tier_requests import PageKey, TierRequests
@@ -37,6 +38,7 @@ class PrefixCache:
         self.transfer_threshold: int | None = None  # the fewest missing tokens worth it; None if nobody could send them
         self.page_size = limits.page_size
         self._limits = limits
+        self._experts = ExpertCache(limits.page_size)
         self._writers: dict[int, BlockTable | KvTransfer] = {}
         self._transfer_ids = count()
 
@@ -44,6 +46,10 @@ class PrefixCache:
         """Pages for the sequence's whole token list and its first drafts, if that leaves `spare` available."""
         names = self._names(seq)
         return self._reserve(seq, row, spare, names, self.pool.find(names))
+
+    def awaits_experts(self, seq: Sequence, older: list[BlockTable]) -> bool:
+        """Whether it could share more pages if it let those compute their routed experts first."""
+        return self._experts.is_coming(seq, self._names_before_outputs(seq), older)
 
     def forget(self) -> None:
         for pool in self.pools:
@@ -88,6 +94,8 @@ class PrefixCache:
             page = table.pages[table.sealed]
             names = [] if table.mixed else table.seq.page_names(table.sealed, table.sealed + 1, self.page_size)
             self.pool.seal(page, *names)
+            if table.experts:
+                self._experts.seal(table.experts, table.sealed, *names)
             if self.tiers:
                 self.tiers.sealed += map(PageKey, names)
             self._writers.pop(page, None)
@@ -124,6 +132,10 @@ class PrefixCache:
 
     def _names(self, seq: Sequence) -> list[bytes]:
         """Of the pages that it can share."""
+        names = self._names_before_outputs(seq)
+        return names if seq.first_routed is None else self._experts.shareable(seq, names)
+
+    def _names_before_outputs(self, seq: Sequence) -> list[bytes]:
         return seq.page_names(0, seq.first_output // self.page_size, self.page_size)
 
     def _length(self, seq: Sequence) -> int:
@@ -138,7 +150,8 @@ class PrefixCache:
         pages = found + self.pool.allocate(missing)
         for index in range(len(found), len(names)):
             self.pool.promise(pages[index], names[index], after=pages[index - 1] if index else None)
-        return BlockTable(seq, row, pages, shared=len(names), found=len(found))
+        experts = None if seq.first_routed is None else self._experts.recall(seq, names)
+        return BlockTable(seq, row, pages, shared=len(names), found=len(found), experts=experts)
 
     def _claim(self, table: BlockTable) -> None:
         if self.tiers and self.tiers.can_look_up and table.stored is None and table.seq.may_restore:

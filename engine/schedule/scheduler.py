@@ -155,6 +155,8 @@ class Scheduler:
             if not table.live:
                 continue
             seq = table.seq
+            if table.experts:
+                table.experts.add_computed(len(seq.tokens) - 1 if work.start is None else work.start, outcome.experts)
             if work.start is not None:
                 seq.scores += outcome.scores
                 seq.tokens_computed += work.length
@@ -182,6 +184,8 @@ class Scheduler:
         while self.waiting and self.free_rows:
             seq = self.waiting[0]
             older = bisect_left(self.running, seq.priority, key=_TABLE_PRIORITY)
+            if seq.first_routed is not None and self.cache.awaits_experts(seq, self.running[:older]):
+                return
             # A spare page for each older row, or the newcomer would be retracted at once.
             seq.table = self.cache.reserve(seq, self.free_rows[-1], spare=older)
             if seq.table:

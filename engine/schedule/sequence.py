@@ -1,6 +1,6 @@
 """A request on a worker: what lasts (the sequence), and what a retraction takes away (its block table)."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from math import isnan
 
@@ -57,6 +57,13 @@ class Sequence:
         return (self.params.score_from if scoring and self.params.score_from else len(self.tokens)) - 1
 
     @property
+    def first_routed(self) -> int | None:
+        """The first position whose experts it has yet to report, if it asks. The prompt's go with the first token."""
+        if self.params.experts_from is None or len(self.tokens) == self.request.prompt_length:
+            return self.params.experts_from
+        return len(self.tokens) - 1
+
+    @property
     def may_fetch(self) -> bool:
         """A request that kills prefill workers must not go round them all."""
         return not self.request.alone and self.lost_transfers < _MOST_LOST_TRANSFERS
@@ -99,13 +106,39 @@ class Sequence:
         if scores and any(isnan(score.logprob) for score in scores):
             kept, scores, finish = [], [], NOT_FINITE
         self.scores = []
+        experts = self.table.experts.take_unreported(len(tokens) - 1) if self.table and self.table.experts else b""
         if stats == _NO_STATS:
-            return RequestOutput(request.id, request.attempt, start, kept, scores, None, finish)
+            return RequestOutput(request.id, request.attempt, start, kept, scores, None, finish, experts)
         self.stats = RequestStats()
-        return RequestOutput(request.id, request.attempt, start, kept, scores, stats, finish)
+        return RequestOutput(request.id, request.attempt, start, kept, scores, stats, finish, experts)
 
 
 NOT_FINITE = Finish("error", "no token can be chosen: the logits are not finite, or every token is banned")
+
+
+class ExpertRows:
+    """The experts of a block table's positions, each kept until it has been reported and its page is complete."""
+
+    def __init__(self, first: int) -> None:
+        self._next = first  # to report
+        self._unreported: dict[int, bytes] = {}
+        self._computed: dict[int, bytes] = {}
+
+    def add_known(self, start: int, rows: Iterable[bytes]) -> None:
+        self._unreported |= {position: row for position, row in enumerate(rows, start) if position >= self._next}
+
+    def add_computed(self, start: int, rows: tuple[bytes, ...]) -> None:
+        self.add_known(start, rows)
+        self._computed.update(enumerate(rows, start))
+
+    def take_unreported(self, end: int) -> bytes:
+        positions, self._next = range(self._next, end), max(self._next, end)
+        return b"".join(map(self._unreported.pop, positions))
+
+    def take_computed(self, positions: range) -> bytes:
+        """Empty unless it has them all."""
+        rows = [self._computed.pop(position, b"") for position in positions]
+        return b"".join(rows) if all(rows) else b""
 
 
 @dataclass(eq=False, slots=True)
@@ -126,6 +159,7 @@ class BlockTable:
     in_flight: list[int] = field(default_factory=list)  # the most tokens that each uncommitted step can add
     drafts: int = 0  # the most that its last step stashed
     stored: list[int] | None = None  # how far each tier can fill its pages, once they have been asked
+    experts: ExpertRows | None = None  # if its request asks for them
     # The rest is for models with rolling pages.
     rolling: dict[int, int] = field(default_factory=dict)  # those that it holds, by rising place in the chain
     rolling_end: int = 0  # places below this have been given a page, or need none

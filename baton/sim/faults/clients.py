@@ -80,13 +80,14 @@ class Clients:
             self.leave(router, 0.0)
 
     def _submit(self, prompt: list[int], salt: str | None = None) -> None:
-        rng = self._rng
+        rng, number = self._rng, len(self.replies)
         params = SamplingParams(
             max_new_tokens=rng.choice((0, 1, 4, 4, 12, 12, None)),
             stop_token_ids=rng.choice(((), (), (3,))),
             seed=rng.randrange(2),
             score_from=rng.randint(1, len(prompt)) if rng.random() < 0.15 else None,
             grammar=_GRAMMAR if rng.random() < 0.15 else None,
+            experts_from=(0, len(prompt) // 2, 0, len(prompt))[number // 3 % 4] if number % 3 == 1 else None,
         )
         self._add(prompt, params, salt)
 
@@ -159,6 +160,11 @@ class Clients:
             excuses = poisonings if is_poison else min(poisonings, CRASHES_BEFORE_ISOLATION)
             is_earned = record.request.alone and stage.blows + excuses >= record.crashes == CRASHES_BEFORE_FAILURE
             require(is_earned, f"request {reply.id} failed: {finish.message}")
+        if record.experts:
+            stage.seen["experts of cached pages"] += record.stats.cached_tokens > (reply.params.experts_from or 0)
+            stage.seen["experts after a retraction"] += record.stats.retractions > 0
+            stage.seen["experts after a failover"] += record.failovers > 0
+            stage.seen["experts across an update"] += len(record.versions) > 1
         if len(record.versions) > 1:
             stage.seen["crossed an update" if record.request.attempt else "kept in place"] += 1
 

@@ -7,7 +7,7 @@ from math import inf
 
 from baton.sim.cluster import Cluster
 from baton.sim.hooks import StepReport
-from baton.sim.models import CheckedModel, Violation, hash_on, hashes_of, token_after
+from baton.sim.models import CheckedModel, Violation, experts_of, hash_on, hashes_of, token_after
 from baton.sim.network import Message
 from baton.sim.rank import Rank
 from baton.sim.router import SimulatedRouter
@@ -42,6 +42,7 @@ class Reply:
 
     def __post_init__(self) -> None:
         self._hashes = hashes_of(self.prompt)
+        self._weights: list[int] = []  # that gave each token
 
     def take(self, record: Record) -> None:
         """Each token must be what the weights in its label give."""
@@ -53,12 +54,15 @@ class Reply:
             right = token_after(self._hashes[-1], self.params.seed, weights_number(record.versions[-1][0]))
             require(token == right, f"request {self.id} got a wrong token")
             self.tokens.append(token.id)
+            self._weights.append(weights_number(record.versions[-1][0]))
             self._hashes.append(hash_on(self._hashes[-1], token.id))
         reason = record.finish.reason if record.finish else None
         if not self.is_scored and (self.tokens or reason in ("stop", "length")):
             self.is_scored = True
             scores = self._scores(weights_number(record.scored_by or wire.Weights().version))
             require(record.scores == scores, f"request {self.id} got wrong prompt logprobs")
+        if self.params.experts_from is not None and (record.tokens or reason == "length"):
+            require(record.experts == self._experts(record), f"request {self.id} got wrong routed experts")
         if reason in ("stop", "length") or (self.tokens and not reason):
             require(reason == self._due_end(), f"request {self.id} ended with {reason}, not {self._due_end()}")
         self.has_ended = bool(reason)
@@ -68,6 +72,16 @@ class Reply:
             return "stop"
         is_full = len(self.tokens) == self.params.max_new_tokens or len(self._hashes) >= self.context_length
         return "length" if is_full else None
+
+    def _experts(self, record: Record) -> bytes:
+        """A position's are those of the weights that gave the next token. The prompt's go with the first."""
+        last, resumed = len(self.prompt) - 1, len(self.tokens) - len(record.tokens)
+        positions = range(last + resumed if resumed else self.params.experts_from or 0, last + len(self.tokens))
+        # Without a token there is no label, so the first row must tell.
+        weights = self._weights or [
+            int.from_bytes(record.experts[:4], "little") ^ self._hashes[min(positions.start, last)]
+        ]
+        return b"".join(experts_of(self._hashes[at], weights[max(0, at - last)]) for at in positions)
 
     def _scores(self, weights: int) -> list[Token]:
         scored = range(self.params.score_from or len(self.prompt), len(self.prompt))

@@ -51,6 +51,7 @@ MECHANISMS = (
     *("update outlived every process", "whole step", "step ended by the next", "step ended by silence"),
     *("overloaded", "unavailable", "ended: stop", "ended: length", "ended: abort", "ended: error"),
     *("overtook", "overtook after a move", "resumed on another router", "dead router dropped"),
+    *("experts of cached pages", "experts after a retraction", "experts after a failover", "experts across an update"),
     *("kv_direct_bytes", "kv_failed_reads"),
     *("call without the store", "call of unknown outcome"),
     *(
