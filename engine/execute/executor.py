@@ -4,6 +4,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import cycle
 from pathlib import Path
 
@@ -15,11 +16,13 @@ from engine.device.interface import Event, Stream
 from engine.execute.barrier import Barrier
 from engine.execute.details import DetailCopy, DetailReader
 from engine.execute.draft_runner import Capture, DraftRunner
+from engine.execute.expert_log import ExpertCopy, ExpertLog
 from engine.execute.masking import Layout, Masker
 from engine.execute.rows import row_writes
 from engine.execute.staging import Staging
-from engine.layers.decoder import Decoder
+from engine.layers.decoder import Decoder, Tap
 from engine.loop import POLL_SECONDS, OnWait
+from engine.parts.routing_layout import RoutingLayout
 from engine.schedule.plan import Masks, Plan, Result
 from engine.settings import ComputeSettings, SpeculationSettings
 from engine.spec.drafter import Drafter
@@ -39,6 +42,7 @@ class DeviceStep:
     after_pause: bool
     layout: Layout | None
     started: Event
+    experts: ExpertCopy | None = None
     details: DetailCopy | None = None
     publish_ready: Event = field(init=False)
     done: Event = field(init=False)
@@ -86,13 +90,15 @@ class DeviceExecutor:
         logits = space.per_output(target.weights.config.vocab_size)
         self._masker = Masker(space, logits)
         self._reader = DetailReader(space, logits.shape[1])
+        routed = RoutingLayout.of(target.weights.config)
+        self._experts = ExpertLog(target, routed) if routed else None
 
         def lay_out() -> None:
             self.futures.resolve()
             device.layout(space.batch)
 
-        def forward() -> None:
-            target.forward(drafter.tap)
+        def forward(tap: Tap | None = drafter.tap) -> None:
+            target.forward(tap)
             target.project(logits)
 
         def sample() -> None:
@@ -104,6 +110,9 @@ class DeviceExecutor:
         device.prepare(lambda: [launch() for launch in launches])
         self.draft_runner.prepare(space.limits.drafts)
         self._lay_out, self._forward, self._restrict, self._sample = map(capture, launches)
+        if self._experts:
+            device.prepare(logged := partial(forward, self._experts.tap(drafter.tap)))
+            self._logged_forward = capture(logged)
 
     def wait(self, event: Event, on_wait: OnWait = lambda: None) -> None:
         check = self._watchdog()
@@ -137,10 +146,11 @@ class DeviceExecutor:
         self.device.expect(max(plan.tokens, sum(plan.rank_tokens)))
         self._lay_out()
         layout = Layout(self.space, plan) if plan.masked else None
+        experts = self._experts.copy_for(plan) if self._experts else None
         started = self.device.forward_stream.record()  # any earlier, and a wait for the host would count as work
         with self.tracer.queued("forward", "forward pass"):
-            self._forward()
-        return DeviceStep(self, plan, staging, writes, after_pause, layout, started)
+            (self._logged_forward if experts else self._forward)()
+        return DeviceStep(self, plan, staging, writes, after_pause, layout, started, experts)
 
     def sample(self, step: DeviceStep, masks: Masks) -> None:
         stream = self.device.forward_stream
@@ -151,6 +161,8 @@ class DeviceExecutor:
             self._sample()
         step.staging.download(step.plan)
         step.details = self._reader.download(step.plan)
+        if self._experts and step.experts:
+            self._experts.download(step.experts)
         step.publish_ready = stream.record()
         self.device.expect(step.plan.tokens + sum(step.plan.lags) + len(step.plan.work) * (step.plan.draft_steps + 1))
         with self.tracer.queued("forward", "draft and stash"):
@@ -165,7 +177,8 @@ class DeviceExecutor:
             if not step.after_pause:
                 self.idle_seconds += step.started.seconds_since(previous.done)
         self._committed = step
-        return Result(step.staging.outcomes(step.plan, step.details), seconds)
+        outcomes = step.staging.outcomes(step.plan, step.details)
+        return Result(step.experts.added_to(step.plan, outcomes) if step.experts else outcomes, seconds)
 
     @property
     def page_bytes(self) -> int:

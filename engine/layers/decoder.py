@@ -16,7 +16,7 @@ class Blocks:
     def __init__(self, space: Workspace, loader: Loader, firsts: list[int], rolls: bool = False) -> None:
         """`firsts` holds each layer's first visible position."""
         config, stack = loader.config, RankStack(space, loader, rolls)
-        self.space, self.eps = space, config.norm.eps
+        self.space, self.stack, self.eps = space, stack, config.norm.eps
         self.inputs, self._layers = list(map(stack.bind, config.inputs)), []
         for layer, stack.first in zip(config.layers, firsts, strict=True):
             self._layers.append(list(map(stack.bind, layer)))
@@ -58,6 +58,7 @@ class Decoder:
     def __init__(self, space: Workspace, weights: DecoderWeights, is_target: bool = False) -> None:
         self.space, self.weights = space, weights
         self._blocks = Blocks(space, weights.loader, [0] * weights.config.depth, rolls=is_target)
+        self.stack = self._blocks.stack
 
     def forward(self, tap: Tap | None = None) -> None:
         """Compute the batch's KV, and the last hidden state of its outputs."""

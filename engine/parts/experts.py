@@ -15,6 +15,7 @@ from engine.parts.part import Buffer, Norm, Stack, Weight, weight, weights_of
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from engine.device.buffers import Routing
     from engine.parts.feed_forward import Compute
 
 
@@ -83,13 +84,19 @@ class Experts(Body):
         if self.count % mlp_ranks:
             raise LaunchError(f"the model's {self.count} experts cannot be divided among {mlp_ranks} ranks")
 
+    def routing(self, stack: Stack) -> Routing:
+        """It holds this layer's choices until the next layer with experts runs."""
+        from engine.device.buffers import Routing
+
+        shape = len(stack.buffer(self._activations[1])), self.count, self.per_token
+        return stack.once((Routing, shape), lambda: Routing(stack.device.zeros, *shape))
+
     def compute(self, stack: Stack) -> Compute:
-        from engine.device.buffers import Routing, Scoring
+        from engine.device.buffers import Scoring
 
         device, router, own = stack.device, self.router, stack.own("mlp", self.count)
         outputs, logits, rows, inner = map(stack.buffer, self._activations)
-        shape = len(logits), self.count, self.per_token
-        routing = stack.once((Routing, shape), lambda: Routing(device.zeros, *shape))
+        routing = self.routing(stack)
         bias, choice_bias, expert_scales = (stack.vector(each) if each else None for each in self._router_vectors)
         scoring = Scoring(
             router.sigmoid, choice_bias, router.groups, router.kept_groups, router.multiplier, expert_scales
