@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from engine.errors import PromptTooLong, RequestError
 from engine.families.config import load_config, read_optional_json
+from engine.parts.routing_layout import RoutingLayout
 from engine.settings import ModelSettings
 from server.lanes import Lanes
 from server.limits import CHARACTERS_PER_TOKEN, MAX_REQUEST_TOKENS, MAX_SHORT_CONTEXT_CHARACTERS, MAX_TEXT_CHARACTERS
@@ -27,6 +28,7 @@ class ServedModel:
         self.name = settings.served_model_name or settings.model_path
         self.created = int(time.time())
         self.config = load_config(folder)
+        self.routing = RoutingLayout.of(self.config)
         self.tokenizer = Tokenizer(folder)
         fallback = template_for(self.tokenizer.added_tokens)
         self.template = load_template(folder, self.tokenizer, settings.chat_template, fallback)

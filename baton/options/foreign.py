@@ -114,6 +114,7 @@ ROWS: tuple[Translated | Ignored | Refused, ...] = (
         " enable-tokenizer-info-endpoint enable-server-load-tracking schedule-low-priority-values-first",
         "it is always on",
     ),
+    Ignored("enable-return-routed-experts", "each request asks for them, with return_routed_experts"),
     Ignored(
         "attention-backend prefill-attention-backend decode-attention-backend sampling-backend grammar-backend"
         " guided-decoding-backend moe-backend moe-runner-backend moe-a2a-backend all2all-backend compilation-config"

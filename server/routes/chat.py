@@ -19,6 +19,7 @@ from server.routes.meta_info import meta_info
 from server.routes.openai import SPELLING, OpenAIFormat, OpenAIRequest, finite
 from server.routes.origin import Origin
 from server.routes.reply import Reply
+from server.routes.routed_experts import as_int32
 from server.routes.token_rows import MaskLogprobs, TokenRows, Wanted
 from server.tools.parser import ReplyParser
 
@@ -78,6 +79,7 @@ async def chat_completions(request: Request, body: ChatRequest) -> Response:
     spelling = SPELLING | {"prompt": "input_ids" if body.input_ids else "messages", "max_new_tokens": limit_field}
     with spelled(spelling):
         reqs = await offloaded(request, lambda: body.prepare(service.model, id, context_length))
+    reqs = body.ask_for_experts(reqs, service.model, bool(body.return_meta_info))
     return Reply(request, origin, reqs, ChatFormat(service.model, body, id, origin.created), spelling)
 
 
@@ -91,6 +93,7 @@ class ChatFormat(OpenAIFormat):
         self._introduced = False
         self._wanted = request.wanted
         self._with_meta_info = request.return_meta_info
+        self.with_sglext &= not request.return_meta_info
         self._with_reasoning = request.include_reasoning is not False
 
     def opening_events(self, choices: list[Choice]) -> list[Any]:
@@ -112,6 +115,7 @@ class ChatFormat(OpenAIFormat):
         content = {"delta" if streamed else "message": message, "logprobs": self._logprobs(delta.tokens)}
         if self._with_meta_info and choice.finish is not None:
             content["meta_info"] = meta_info(choice) | TokenRows(self._wanted).fields(choice)
+            content["meta_info"] |= as_int32(choice, self.routing)
         return content
 
     def _no_content(self, choice: Choice) -> str | None:

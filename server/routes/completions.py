@@ -51,6 +51,7 @@ async def completions(request: Request, body: CompletionRequest) -> Response:
             top_logprobs=int(body.logprobs or 0),
             score_from=1 if body.echo and format.with_logprobs and len(prompt) > 1 else None,
         )
+    reqs = body.ask_for_experts(reqs, service.model)
     return Reply(request, origin, reqs, format, SPELLING | {"top_logprobs": "logprobs"})
 
 

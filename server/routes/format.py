@@ -6,6 +6,7 @@ from typing import Any
 from server.generation.choice import Choice, Delta
 from server.http.responses import HttpError, encode_json
 
+_EXPERTS_PER_UNIT = 64  # of work: so many take about as long as one logprob
 _FRAME = b"data: %b\n\n"
 # No blank line follows it: once OpenAI's and Anthropic's clients have seen an id, they take one for an empty event.
 COMMENT = b": keep-alive\n"
@@ -58,7 +59,8 @@ class Format:
     def size(self, delta: Delta) -> int:
         """Of the work of wording it."""
         req, rows = delta.choice.req, len(delta.tokens) + len(delta.choice.scores)
-        return rows * max(1, req.logprobs_per_token) + len(req.prompt) * self.echoes
+        experts = len(delta.choice.record.experts) // _EXPERTS_PER_UNIT
+        return rows * max(1, req.logprobs_per_token) + len(req.prompt) * self.echoes + experts
 
 
 class TypedFormat(Format):

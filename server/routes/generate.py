@@ -18,7 +18,8 @@ from server.routes.format import Format
 from server.routes.meta_info import meta_info
 from server.routes.origin import Origin
 from server.routes.reply import Reply
-from server.routes.token_rows import MaskLogprobs, TokenRows, Wanted
+from server.routes.routed_experts import as_int32, with_experts
+from server.routes.token_rows import MaskLogprobs, TokenRows, Wanted, packed_top_logprobs
 from server.service import Service
 
 routes = routes_for(Role.GENERATION)
@@ -60,6 +61,8 @@ class GenerateRequest(Body):
     return_text_in_logprobs: bool | None = None
     return_prompt_token_ids: bool | None = None
     priority: Priority | None = None
+    return_routed_experts: bool | None = None
+    routed_experts_start_len: Integer | None = None
     resume_ids: Items[int] | Items[Items[int] | None] | None = None
     # In a batch, each of these is one value for all prompts or a list with one for each.
     rid: Name | Items[Name] | None = None
@@ -163,6 +166,8 @@ async def generate(request: Request, body: GenerateRequest) -> Response:
             probe_ids=tuple(probe_ids or ()) if with_logprobs else (),
         )
         format.rows += [TokenRows(wanted) for _ in range(sampling.n or 1)]
+    if body.return_routed_experts:
+        reqs = with_experts(reqs, service.model, body.routed_experts_start_len)
     if body.resume_ids:
         pairs, length = list(zip(reqs, body.resume_ids_per_reply(len(reqs)), strict=True)), service.context_length
         size = sum(len(ids) + sum(map(len, req.text.stop)) for req, ids in pairs if ids)
@@ -191,12 +196,16 @@ class NativeFormat(Format):
         self.rows: list[TokenRows] = []  # by choice
         self._several, self._with_prompt = several, with_prompt
         self._incremental = service.settings.http.incremental_streaming_output
+        self._routing = service.model.routing
 
     def note(self, choice: Choice) -> None:
         self.rows[choice.index].catch_up(choice)
 
     def whole(self, deltas: list[Delta]) -> Any:
         results = [self._result(delta.choice, delta) for delta in deltas]
+        for delta, result in zip(deltas, results, strict=True):
+            if width := delta.choice.req.params.top_logprobs:
+                result["meta_info"] |= packed_top_logprobs(delta.tokens, width)
         return results if self._several else results[0]
 
     def event(self, delta: Delta) -> Any:
@@ -205,6 +214,8 @@ class NativeFormat(Format):
 
     def _result(self, choice: Choice, shown: Delta | Choice) -> dict[str, Any]:
         info = meta_info(choice) | self.rows[choice.index].fields(choice, self._incremental)
+        if choice.finish:
+            info |= as_int32(choice, self._routing)
         result = {"text": shown.text, "output_ids": [token.id for token in shown.tokens], "meta_info": info}
         is_repeat = isinstance(shown, Delta) and shown.start
         return result | {"prompt_token_ids": choice.req.prompt} if self._with_prompt and not is_repeat else result

@@ -7,7 +7,7 @@ from typing import Any
 
 from engine.errors import RequestError
 from server.generation.choice import Choice, Delta, usage_of
-from server.generation.sampling import SamplingFields
+from server.generation.sampling import SamplingFields, TokenizedRequest
 from server.http.responses import encode_json
 from server.model import ServedModel
 from server.protocol.body import Body, Integer, Items, Name, OrEmpty
@@ -15,6 +15,7 @@ from server.protocol.constraints import Constraint, ResponseFormat, constraints_
 from server.protocol.events import End, Reasoning, Text
 from server.routes.format import Format
 from server.routes.origin import Origin
+from server.routes.routed_experts import as_int32, with_experts
 
 SPELLING = {"max_new_tokens": "max_tokens", "min_new_tokens": "min_tokens"}
 
@@ -72,6 +73,8 @@ class OpenAIRequest(SamplingFields):
     return_token_ids: bool | None = None
     return_prompt_token_ids: bool | None = None
     return_tokens_as_token_ids: bool | None = None
+    return_routed_experts: bool | None = None
+    routed_experts_start_len: Integer | None = None
     response_format: ResponseFormat | None = None
     json_schema: OrEmpty[str] = None  # SGLang's
     guided_json: str | dict[str, Any] | None = None
@@ -86,6 +89,16 @@ class OpenAIRequest(SamplingFields):
         super().refuse_unsupported(path)
         if self.best_of not in (None, 0, 1, self.n):
             raise RequestError("best_of", "is not supported, unless it equals n")
+
+    def ask_for_experts(
+        self, reqs: list[TokenizedRequest], model: ServedModel, in_meta_info: bool = False
+    ) -> list[TokenizedRequest]:
+        if not self.return_routed_experts:
+            return reqs
+        if len(reqs) > 1 and not in_meta_info:
+            problem = "fills sglext, which has room for one choice; use chat's return_meta_info, or /generate"
+            raise RequestError("return_routed_experts", problem)
+        return with_experts(reqs, model, self.routed_experts_start_len)
 
     def new_id(self, prefix: str, origin: Origin) -> str:
         return self.rid or f"{prefix}-{self.request_id or origin.id()}"
@@ -103,7 +116,8 @@ class OpenAIFormat(Format):
     token_id_fields: tuple[str, ...] = ("token_ids",)
 
     def __init__(self, model: ServedModel, request: OpenAIRequest, id: str, created: int, with_logprobs: bool) -> None:
-        self.tokenizer = model.tokenizer
+        self.tokenizer, self.routing = model.tokenizer, model.routing
+        self.with_sglext = bool(request.return_routed_experts)
         self.label: Callable[[int], str] = id_label if request.return_tokens_as_token_ids else self.tokenizer.token_text
         self._header = {"id": id, "created": created, "model": model.name}
         self._return_token_ids = request.return_token_ids
@@ -120,7 +134,8 @@ class OpenAIFormat(Format):
 
     def whole(self, deltas: list[Delta]) -> Any:
         entries, choices = [self._entry(delta, streamed=False) for delta in deltas], [each.choice for each in deltas]
-        return self._envelope(self.whole_object, choices[0], entries) | {"usage": usage_fields(choices)}
+        reply = self._envelope(self.whole_object, choices[0], entries) | {"usage": usage_fields(choices)}
+        return reply | self._sglext(choices[0])
 
     def event(self, delta: Delta) -> Any:
         return self.chunk(delta.choice, self._entry(delta, streamed=True))
@@ -146,9 +161,11 @@ class OpenAIFormat(Format):
         return chunk
 
     def closing_events(self, choices: list[Choice]) -> list[Any]:
-        if not self._final_usage:
-            return []
-        return [self._envelope(self.chunk_object, choices[0], []) | {"usage": usage_fields(choices)}]
+        closing = self._sglext(choices[0]), self._final_usage and {"usage": usage_fields(choices)}
+        return [self._envelope(self.chunk_object, choices[0], []) | fields for fields in closing if fields]
+
+    def _sglext(self, choice: Choice) -> dict[str, Any]:
+        return {"sglext": fields} if self.with_sglext and (fields := as_int32(choice, self.routing)) else {}
 
     def _envelope(self, kind: str, choice: Choice, entries: list[dict[str, Any]]) -> dict[str, Any]:
         return {**self._header, "object": kind, "seed": choice.req.params.seed, "choices": entries}

@@ -116,6 +116,7 @@ def _server_info(service: Service) -> dict[str, Any]:
         **service.settings.public(),
         "served_model_name": service.model.name,
         "context_length": service.fleet.context_length,
+        "enable_return_routed_experts": service.model.routing is not None,
         "disaggregation_mode": "null",  # to a client, the fleet is one engine
         "weight_version": service.fleet.weight_version,
         "version": _VERSION,

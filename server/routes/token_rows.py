@@ -2,7 +2,7 @@
 
 from base64 import b64encode
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import Any, Literal
 
 import numpy as np
@@ -88,6 +88,16 @@ class TokenRows:
 def within_mask(token: Token) -> float:
     logprobs = np.frombuffer(token.mask_logprobs, np.float32)
     return float(logprobs[np.frombuffer(token.mask, np.int32).searchsorted(token.id) if len(logprobs) > 1 else 0])
+
+
+def packed_top_logprobs(tokens: list[Token], width: int) -> dict[str, Any]:
+    """As slime reads them."""
+    pairs = np.fromiter(chain.from_iterable(token.top for token in tokens), [("id", "<i4"), ("logprob", "<f4")])
+    return {
+        "output_topk_token_ids": b64encode(pairs["id"].tobytes()).decode(),
+        "output_topk_log_probs": b64encode(pairs["logprob"].tobytes()).decode(),
+        "output_topk_shape": [len(tokens), width],
+    }
 
 
 def _flat_masks(tokens: list[Token], logprobs: MaskLogprobs) -> dict[str, str]:
