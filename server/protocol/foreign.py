@@ -21,8 +21,8 @@ WHY_IGNORED = {
     "A chunk has all the tokens that are ready": "stream_interval",
     "The server chooses how to enforce a grammar": "guided_decoding_backend",
     "The tokenizer adds no spaces": "spaces_between_special_tokens",
-    "It only qualifies a field that is refused": "length_penalty truncation_side"
-    " routed_experts_start_len routed_experts_prompt_start return_flat_raw_top_logprobs_b64 return_flat_raw_sampling_mask_b64",
+    "It only qualifies a field that is refused": "length_penalty truncation_side routed_experts_start_len"
+    " routed_experts_prompt_start return_flat_raw_top_logprobs_b64 return_flat_raw_sampling_mask_b64",
     "It only qualifies images, audio or video": "mm_processor_kwargs media_io_kwargs mm_payload return_mm_kwargs"
     " images_config video_config use_audio_in_video max_dynamic_patch min_dynamic_patch",
 }

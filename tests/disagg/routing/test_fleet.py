@@ -194,6 +194,15 @@ def test_masks_past_the_budget_end_the_request_and_none_is_cut_short():
     assert bench.last(wire.Abort)[1].id == record.request.id
 
 
+def test_routed_experts_count_towards_the_budget_of_masks():
+    bench = Bench("a", max_mask_bytes=30)
+    record = bench.submit(params=SamplingParams(experts_from=0))
+    for position in (3, 4):
+        bench.report("a", RequestOutput(record.request.id, 0, position, [Token(7, -1.0)], experts=bytes(18)))
+    assert (len(record.tokens), len(record.experts)) == (1, 18)
+    assert (record.finish.field, "--max-mask-bytes" in record.finish.message) == ("return_routed_experts", True)
+
+
 def test_past_the_budget_of_all_masks_the_largest_request_ends_and_a_closed_one_frees_its_share():
     bench, token = Bench("a", max_total_mask_bytes=60), Token(7, -1.0, mask=bytes(10))
     done, large, small = (bench.submit(id, MASKED) for id in ("done", "large", "small"))

@@ -1,5 +1,8 @@
 """What SGLang's clients, and miles among them, expect where OpenAI's and vLLM's expect something else."""
 
+from base64 import b64decode
+
+import numpy as np
 import pytest
 
 from tests.fleet import SMALL_MODEL
@@ -59,3 +62,13 @@ def test_miles_finds_one_rank_at_the_address_that_it_dialed(tiny):
     expected |= dict.fromkeys(("nnodes", "gpu_id_step", "tp_size", "dp_size", "pp_size", "ep_size"), 1)
     assert {name: info[name] for name in expected} == expected
     assert (own["host"], own["tp_size"], own["dp_size"]) == ("127.0.0.1", 2, 2)
+
+
+def test_slime_finds_the_top_logprobs_packed(disaggregated):
+    sampling = {"max_new_tokens": 7, "ignore_eos": True}
+    reply = disaggregated.generate(input_ids=[1, 2], sampling_params=sampling, return_logprob=True, top_logprobs_num=5)
+    info = reply["meta_info"]
+    ids = np.frombuffer(b64decode(info["output_topk_token_ids"]), "<i4").reshape(7, 5)
+    logprobs = np.frombuffer(b64decode(info["output_topk_log_probs"]), "<f4").reshape(7, 5)
+    assert np.stack([logprobs, ids], -1).tolist() == [[each[:2] for each in row] for row in info["output_top_logprobs"]]
+    assert info["output_topk_shape"] == [7, 5]
