@@ -161,10 +161,13 @@ class Clients:
             is_earned = record.request.alone and stage.blows + excuses >= record.crashes == CRASHES_BEFORE_FAILURE
             require(is_earned, f"request {reply.id} failed: {finish.message}")
         if record.experts:
-            stage.seen["experts of cached pages"] += record.stats.cached_tokens > (reply.params.experts_from or 0)
-            stage.seen["experts after a retraction"] += record.stats.retractions > 0
-            stage.seen["experts after a failover"] += record.failovers > 0
-            stage.seen["experts across an update"] += len(record.versions) > 1
+            events = {
+                "of cached pages": record.stats.cached_tokens > (reply.params.experts_from or 0),
+                "after a retraction": record.stats.retractions,
+                "after a failover": record.failovers,
+                "across an update": len(record.versions) > 1,
+            }
+            stage.seen.update(f"experts {event}" for event, happened in events.items() if happened)
         if len(record.versions) > 1:
             stage.seen["crossed an update" if record.request.attempt else "kept in place"] += 1
 

@@ -25,6 +25,7 @@ from disagg.workers.routers import Routers
 from disagg.workers.session import Session
 from disagg.workers.tenancy import Tenancy
 from engine.loop import Loop
+from engine.schedule.expert_cache import ExpertCache
 from engine.schedule.prefix_cache import PrefixCache
 from engine.schedule.rolling_pages import RollingPages
 from engine.schedule.rolling_prefix_cache import RollingPrefixCache
@@ -118,6 +119,10 @@ BUGS = {
     "a request that is moved loses its priority": (
         *(Record.next_attempt, "alone=", "arrival=self.number, alone="),
         "lost its place",
+    ),
+    "a cached page has other experts than it was computed with": (
+        *(ExpertCache.seal, "self._pages[name] = page", "self._pages[name] = bytes(len(page))"),
+        "wrong routed experts",
     ),
     "a lost command goes unnoticed": (
         *(Session.accepts, "command.number != self.commands", "False"),
