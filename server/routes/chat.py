@@ -114,8 +114,8 @@ class ChatFormat(OpenAIFormat):
             message = {"role": "assistant", **message}
         content = {"delta" if streamed else "message": message, "logprobs": self._logprobs(delta.tokens)}
         if self._with_meta_info and choice.finish is not None:
-            content["meta_info"] = meta_info(choice) | TokenRows(self._wanted).fields(choice)
-            content["meta_info"] |= as_int32(choice, self.routing)
+            rows = TokenRows(self._wanted).fields(choice) | as_int32(choice, self.routing)
+            content["meta_info"] = meta_info(choice) | rows
         return content
 
     def _no_content(self, choice: Choice) -> str | None:
