@@ -13,6 +13,9 @@ from engine.families.config import load_config
 from engine.layers.decoder import Decoder
 from engine.limits import Limits
 from engine.loop import Loop, OnWait, vote_alone
+from engine.lora.adapters import Adapters
+from engine.lora.deltas import Deltas
+from engine.lora.slots import Slots
 from engine.parallel.group import RankGroup
 from engine.parallel.tensor_parallel import LeadingExecutor
 from engine.parts.cache_layout import cache_layout
@@ -41,6 +44,7 @@ class Engine:
     executor: DeviceExecutor
     scheduler: Scheduler
     loop: Loop
+    adapters: Adapters
 
     def close(self) -> None:
         self.loop.tracer.close()
@@ -90,7 +94,8 @@ def assemble(
         layout = cache_layout(config, sharding.attention.ranks, source.page_width)
         limits = size_rank(settings, loader, source, layout, group)
         total = sum(each.numbers for each in [checkpoint, *source.checkpoints])
-        target = Decoder(Workspace(device, limits, layout), loader.decoder(), is_target=True)
+        space, adapters = Workspace(device, limits, layout), Adapters(loader, limits, folder)
+        target = Decoder(space, loader.decoder(), is_target=True, deltas=Deltas(Slots(space, loader, adapters, group)))
         drafter = source.load(target)
         weights = LiveWeights(loader, drafter.weights, limits.page_size)
         path, most_bytes = settings.observability.profile, settings.observability.profile_megabytes * 10**6
@@ -104,9 +109,11 @@ def assemble(
         device.close()
         raise
     reuses_pages, overlaps = not settings.cache.disable_radix_cache, not settings.schedule.disable_overlap_schedule
-    scheduler = Scheduler(limits, weights.identity.digest, source.draft_length(), reuses_pages, device.shares_cores)
+    scheduler = Scheduler(
+        limits, weights.identity.digest, source.draft_length(), reuses_pages, device.shares_cores, adapters
+    )
     loop = Loop(scheduler, executor, overlaps, group.vote if group and sharding.pools_tokens else vote_alone, tracer)
-    return Engine(folder, config, weights, limits, device, executor, scheduler, loop)
+    return Engine(folder, config, weights, limits, device, executor, scheduler, loop, adapters)
 
 
 def _sharding(settings: Settings, group: RankGroup | None) -> Sharding:

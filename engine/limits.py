@@ -25,6 +25,7 @@ ROTATION_WIDTH = 128  # numbers for each position, in the tables of most models
 _TYPICAL_TOKENS = 4096
 _SHORT_SHARE = 0.9  # of the requests that would fit if no window were freed, however short they are
 _TOKENS_PER_STATE = 64  # of --max-total-tokens, for each recurrent state that comes with them
+_MOST_ADAPTER_BYTES = 4 << 30  # places in a slot are int32
 _NAME_BYTES = 256  # that the host spends on a cached page, which is all it costs if every layer is windowed
 
 
@@ -40,6 +41,10 @@ class Limits:
     pooled_rank: int = 0
     rolling_pages: int = 0
     window: int = 0  # the positions that rolling pages must reach back, unless they hold recurrent state
+    adapters: int = 0  # the most in one plan
+    adapter_rank: int = 0
+    adapter_bytes: int = 0  # of each slot; a rank has `adapters` of them for each of `pooled_ranks`
+    reserves_adapters: bool = False  # their memory and graphs are made at launch
 
     @property
     def recurrent(self) -> bool:
@@ -104,6 +109,7 @@ class Footprint:
     window: int = 0  # as in `Limits`
     per_draft: int = 0  # of each row
     scratch: int = 0  # `scratch_bytes`
+    per_adapter: int = 0  # of the highest rank, on every matrix
 
     def of_pages(self, limits: Limits) -> int:
         return limits.pages * limits.page_size * self.per_page_token + limits.rolling_pages * self.per_rolling_page
@@ -190,6 +196,8 @@ def fit_limits(
     share = memory // sharers
     fixed = footprint.without_pages(wanted, settings.speculation)
     allowed = int(share * settings.cache.mem_fraction_static)
+    wanted, for_adapters = _with_adapters(wanted, settings, footprint, allowed - fixed, share - allowed)
+    fixed += for_adapters
     budget = allowed - fixed
     if tokens := settings.cache.max_total_tokens:  # they may pass the fraction, and rolling pages half of what is left
         allowed, budget = share, max(budget, (share - fixed + tokens * footprint.per_page_token) // 2)
@@ -216,6 +224,23 @@ def fit_limits(
     if rolling and rolling < limits.rolling_per_row:
         raise LaunchError(f"--max-rolling-pages is {rolling}, but one request needs {limits.rolling_per_row}")
     return limits
+
+
+def _with_adapters(
+    limits: Limits, settings: Settings, footprint: Footprint, left: int, spare: int
+) -> tuple[Limits, int]:
+    """Also gives the bytes that their slots take of what is `left` for pages.
+
+    Unless they are reserved, slots lie in the `spare` memory beyond the fraction. A host backs them as they are filled.
+    """
+    lora, parallel = settings.lora, settings.parallel
+    if footprint.on_gpu and not lora.reserves:
+        return limits, 0
+    slots = lora.max_loras_per_batch * (parallel.group_size if parallel.pools_tokens else 1)
+    room = max(left // 4 if lora.reserves else spare // 2, 0)
+    size = min(footprint.per_adapter, room // slots, _MOST_ADAPTER_BYTES)
+    limits = replace(limits, adapters=lora.max_loras_per_batch, adapter_rank=lora.max_lora_rank, adapter_bytes=size)
+    return replace(limits, reserves_adapters=lora.reserves), slots * size * lora.reserves
 
 
 def _divide(budget: int, limits: Limits, footprint: Footprint, settings: Settings) -> tuple[int, int]:

@@ -34,6 +34,7 @@ class Vote(NamedTuple):
     guard: bool  # a grammar's masks need the previous step committed
     busy: bool
     offer: int = 0  # the number of a change that this rank is ready to make, such as a pause or new weights
+    adapters: bool = False  # its plan has some, so the MLP of every rank needs them
 
 
 def vote_alone(mine: Vote) -> list[Vote]:
@@ -62,8 +63,10 @@ class Loop:
             planned = self.scheduler.plan()
         plan, masked, overlaps = planned.plan, planned.plan.masked, bool(self._in_flight)
         with self.tracer.host("vote"):
-            votes = self.vote(Vote(plan.tokens, masked and overlaps, overlaps or self.scheduler.has_outputs, offer))
-        plan.rank_tokens, guards, busy, offers = map(list, zip(*votes, strict=True))
+            is_busy = overlaps or self.scheduler.has_outputs
+            votes = self.vote(Vote(plan.tokens, masked and overlaps, is_busy, offer, bool(plan.adapters)))
+        plan.rank_tokens, guards, busy, offers, adapters = map(list, zip(*votes, strict=True))
+        plan.rank_adapters = any(adapters)
         self.agreed, launched = set(offers) == {offer}, None
         if any(plan.rank_tokens):  # from here the plan is frozen: a row that ends still runs, and is dropped
             step = self.executor.launch(plan, self._paused)

@@ -22,6 +22,7 @@ from engine.limits import (
     step_token_bytes,
     weight_sharers,
 )
+from engine.lora import sites
 from engine.machine.memory import available_memory
 from engine.parallel.group import RankGroup
 from engine.parts.cache_layout import STATE_BYTES, CacheLayout, cache_layout
@@ -52,24 +53,29 @@ def size_rank(
         if footprint.on_gpu and (advice := next(_set_ups_that_fit(settings, loader, source, memory, sharers), None)):
             raise LaunchError(f"{error}. This fits: {advice}") from None
         raise
-    device.reserve(footprint.without_pages(limits, settings.speculation) + footprint.of_pages(limits))
+    if sharding.pools_tokens:
+        limits = replace(limits, pooled_rank=sharding.mlp.rank, pooled_ranks=sharding.mlp.ranks)
+    slots = limits.adapters * limits.pooled_ranks * limits.adapter_bytes * limits.reserves_adapters
+    device.reserve(footprint.without_pages(limits, settings.speculation) + footprint.of_pages(limits) + slots)
     if not settings.model.context_length and limits.context_length < config.max_positions:
         log.warning("context length is %d, what the KV pool holds", limits.context_length)
     if limits.rolling_pages:
         held = "recurrent states and snapshots" if limits.recurrent else "pages of sliding windows"
         size = limits.rolling_pages * footprint.per_rolling_page / 2**20
         log.info("beside the KV pool, %d %s take up to %.1f MiB", limits.rolling_pages, held, size)
-    if sharding.pools_tokens:
-        limits = replace(limits, pooled_rank=sharding.mlp.rank, pooled_ranks=sharding.mlp.ranks)
+    if slots:
+        log.info("adapters take %.1f MiB, and each may have %.1f", slots / 2**20, limits.adapter_bytes / 2**20)
     return limits
 
 
 def _footprint(settings: Settings, loader: Loader, weights: int, layout: CacheLayout) -> Footprint:
     device, config, on_gpu = loader.device, loader.config, loader.device.own_memory is not None
+    rank, reserves = settings.lora.max_lora_rank, settings.lora.reserves
+    for_adapters = sites.scratch_bytes(config, loader.sharding, rank) if on_gpu and reserves else 0
     return Footprint(
         weights=weights,
         per_page_token=layout.page_width * device.dtype.itemsize,
-        per_step_token=step_token_bytes(config, settings, on_gpu),
+        per_step_token=step_token_bytes(config, settings, on_gpu) + for_adapters,
         per_output=output_bytes(config.vocab_size, settings.speculation, on_gpu),
         on_gpu=on_gpu,
         rotation_width=max(config.rotation_width, ROTATION_WIDTH),
@@ -77,6 +83,7 @@ def _footprint(settings: Settings, loader: Loader, weights: int, layout: CacheLa
         window=layout.window,
         per_draft=layout.row_numbers * STATE_BYTES,
         scratch=scratch_bytes(config, on_gpu),
+        per_adapter=sites.slot_numbers(config, loader.sharding, lambda name: rank) * device.dtype.itemsize,
     )
 
 

@@ -2,12 +2,15 @@
 
 import json
 import warnings
+from math import isqrt
 
 import torch
+from msgspec.structs import replace
 from safetensors.torch import save_file
 
 from engine.families.config import load_config
 from engine.lora.peft import convert
+from tests.compat.seeded import numbers
 
 
 def write_adapter(model, folder, seed=0, dtype=torch.float32, **options):
@@ -28,20 +31,28 @@ def write_adapter(model, folder, seed=0, dtype=torch.float32, **options):
 
 
 def plain_adapter(model, folder, seed=0, rank=4, targets=None, size=0.2):
-    """The same files without PEFT, for the matrices whose modules end in `targets`, or else for all in the layers."""
-    spec, generator, tensors = load_config(model), torch.Generator().manual_seed(seed), {}
+    """Without PEFT, and the same on every host. It changes the modules that end in `targets`, or all in the layers."""
+    spec, tensors = load_config(model), {}
     for name, shape in (spec.shapes | dict(spec.head.tensors)).items():
         module = name.removesuffix(".weight")
         if len(shape) == 2 and (module.endswith(tuple(targets)) if targets else ".layers." in module):
             is_table = "embed_tokens" in module
             outputs, inputs = shape[::-1] if is_table else shape
-            a, b = (torch.randn(each, generator=generator) for each in ((rank, inputs), (outputs, rank)))
+            a, b = (
+                numbers(f"{half} {module}", each, seed) * 8
+                for half, each in enumerate([(rank, inputs), (outputs, rank)])
+            )
             key = f"base_model.model.{module}.lora_" + ("embedding_{}" if is_table else "{}.weight")
-            tensors |= {key.format("A"): a if is_table else a * inputs**-0.5, key.format("B"): b * size * rank**-0.5}
+            tensors |= {key.format("A"): a if is_table else a / isqrt(inputs), key.format("B"): b * size / isqrt(rank)}
     folder.mkdir(parents=True, exist_ok=True)
     save_file(tensors, folder / "adapter_model.safetensors")
     (folder / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": rank, "lora_alpha": 2 * rank}))
     return folder
+
+
+def with_adapters(jobs, ids):
+    """The jobs take the adapters in turn. "" is the base model."""
+    return [(prompt, replace(params, adapter=ids[at % len(ids)])) for at, (prompt, params) in enumerate(jobs)]
 
 
 def opened(engine, folder):

@@ -28,6 +28,7 @@ from engine.device.buffers import (
     Scoring,
     Spans,
 )
+from engine.device.low_rank import LowRank
 from engine.device.quantized import Source, format_of
 from engine.formats import Format
 
@@ -202,6 +203,10 @@ class Device(ABC):
         It takes the addresses of `into`, a matrix like it that no queued kernel reads, so graphs stay valid.
         """
 
+    def lay_out_factors(self, a: Tensor, b: Tensor) -> Tensor:
+        """An adapter's padded [rank, inputs] and [outputs, rank] in `dtype`, as one vector on the host."""
+        return torch.cat([a.flatten(), b.flatten()])
+
     def room_to_share(self) -> int:
         """How many more bytes of matrices it can pack where the host's other workers find them."""
         return 0
@@ -261,12 +266,18 @@ class Device(ABC):
         add: bool = False,
         scale: float = 1.0,
         activation: Activation = SILU,
+        delta: LowRank | None = None,
     ) -> None:
         """out = scale * (x @ weight.T + bias). With `add`, out += that.
 
         For a gated matrix it is scale * activation(gate, up), and `bias` holds the gates' and then the ups'.
         An activation that is not gated applies to a matrix that is not.
+        A `delta` is added before the bias, and is laid out like it. A matrix in pieces takes none.
         """
+
+    @abstractmethod
+    def add_low_rank(self, out: Tensor, x: Tensor, delta: LowRank, count: Tensor, scale: float = 1.0) -> None:
+        """out += scale * B (A x), in each segment. For an embedding, `x` is the token ids."""
 
     @abstractmethod
     def multiply(
@@ -369,10 +380,12 @@ class Device(ABC):
         count: Tensor,
         activation: Activation = SILU,
         biases: tuple[Tensor, Tensor] | None = None,
+        deltas: tuple[LowRank, LowRank] | None = None,
     ) -> None:
         """Fill the slots of `experts`, each an inner matrix and a down one. `spare` has room for the results of both.
 
-        `biases` are those of the same two matrices, with a row for each of `experts`, in its order.
+        `biases` are those of the same two matrices, with a row for each of `experts`, in its order. So are `deltas`,
+        whose slots are the tokens'.
         """
 
     @abstractmethod

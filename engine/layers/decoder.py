@@ -6,6 +6,7 @@ from torch import Tensor
 
 from engine.cache.workspace import Workspace
 from engine.layers.stack import RankStack
+from engine.lora.deltas import Deltas
 from engine.parts.part import Buffer, residual
 from engine.weights.loader import DecoderWeights, Loader
 
@@ -13,9 +14,11 @@ from engine.weights.loader import DecoderWeights, Loader
 class Blocks:
     """The layers of a loader's spec, bound to their part of the pages and to their activations."""
 
-    def __init__(self, space: Workspace, loader: Loader, firsts: list[int], rolls: bool = False) -> None:
+    def __init__(
+        self, space: Workspace, loader: Loader, firsts: list[int], rolls: bool = False, deltas: Deltas | None = None
+    ) -> None:
         """`firsts` holds each layer's first visible position."""
-        config, stack = loader.config, RankStack(space, loader, rolls)
+        config, stack = loader.config, RankStack(space, loader, rolls, deltas)
         self.space, self.stack, self.eps = space, stack, config.norm.eps
         self.inputs, self._layers = list(map(stack.bind, config.inputs)), []
         for layer, stack.first in zip(config.layers, firsts, strict=True):
@@ -55,15 +58,18 @@ Tap = Callable[[int, Tensor], None]
 
 
 class Decoder:
-    def __init__(self, space: Workspace, weights: DecoderWeights, is_target: bool = False) -> None:
-        self.space, self.weights = space, weights
-        self._blocks = Blocks(space, weights.loader, [0] * weights.config.depth, rolls=is_target)
-        self.stack = self._blocks.stack
+    def __init__(
+        self, space: Workspace, weights: DecoderWeights, is_target: bool = False, deltas: Deltas | None = None
+    ) -> None:
+        self.space, self.weights, self.deltas, config = space, weights, deltas, weights.config
+        self._blocks = Blocks(space, weights.loader, [0] * config.depth, is_target, deltas)
+        self.stack = stack = self._blocks.stack
+        self._embed, self._head = stack.embed(config.embedding), stack.linear(config.head, weights.head)
 
     def forward(self, tap: Tap | None = None) -> None:
         """Compute the batch's KV, and the last hidden state of its outputs."""
         blocks, layers = self._blocks, self.weights.config.depth
-        self.space.device.embed(blocks.residual, self.weights.embedding, self.space.batch)
+        self._embed(blocks.residual)
         for part in blocks.inputs:
             part.run(blocks.residual, self.space.batch.token_count, False)
         for index in range(layers):
@@ -78,6 +84,6 @@ class Decoder:
     def project(self, logits: Tensor) -> None:
         device, config, count = self.space.device, self.weights.config, self.space.batch.output_count
         hidden = self._blocks.normed_outputs(self.weights.norm)
-        device.linear(logits, hidden, self.weights.head, count, scale=config.logit_scale)
+        self._head(logits, hidden, count, scale=config.logit_scale)
         if config.logit_cap:
             device.multiply(logits, logits, 1.0, count, soft_cap=config.logit_cap)

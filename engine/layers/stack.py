@@ -6,11 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from engine.activation import SILU, Activation
 from engine.cache.workspace import Workspace
 from engine.device.buffers import REAL
 from engine.device.interface import Matrix
+from engine.device.low_rank import LowRank
 from engine.layers.rope import rotation_table
-from engine.parts.part import Axis, Bound, Buffer, Cache, Norm, Part, T, Weight
+from engine.lora.deltas import Deltas
+from engine.parts.part import Axis, Bound, Buffer, Cache, Linear, Norm, Part, T, Weight
 from engine.parts.rope import Rope
 from engine.weights.loader import Loader, upload
 
@@ -18,12 +21,13 @@ from engine.weights.loader import Loader, upload
 class RankStack:
     """A `Stack`."""
 
-    def __init__(self, space: Workspace, loader: Loader, rolls: bool = False) -> None:
-        """Only the target `rolls`. A drafter keeps all its KV in the KV pages."""
+    def __init__(self, space: Workspace, loader: Loader, rolls: bool = False, deltas: Deltas | None = None) -> None:
+        """Only the target `rolls`, and has `deltas`. A drafter keeps all its KV in the KV pages."""
         self.device, self.batch, self.first, self.drafts = space.device, space.batch, 0, space.limits.drafts
         self._longest_window, self._cache = space.layout.window if rolls else 0, Cache()
         self._space, self._loader, self._sharding = space, loader, loader.sharding
         self._made: dict[Hashable, Any] = {}
+        self._deltas = deltas
 
     def bind(self, part: Part) -> Bound:
         """Gives it the pool and the block table that its kind of cache needs."""
@@ -39,6 +43,58 @@ class RankStack:
 
     def matrix(self, weight: Weight) -> Matrix:
         return self._loader.matrices[weight]
+
+    def linear(self, weight: Weight, matrix: Matrix | None = None) -> Linear:
+        """`matrix` is another weight's that this one is tied to."""
+        device, matrix = self.device, matrix or self.matrix(weight)
+
+        def run(
+            out: Tensor,
+            x: Tensor,
+            count: Tensor,
+            bias: Tensor | None = None,
+            add: bool = False,
+            scale: float = 1.0,
+            activation: Activation = SILU,
+        ) -> None:
+            delta = self._delta(weight, count)
+            if delta and (matrix.gated or not activation.gated):
+                device.linear(out, x, matrix, count, bias, add, scale, activation, delta)
+                return
+            device.linear(out, x, matrix, count, bias, add, scale, activation)
+            if delta:
+                device.add_low_rank(out, x, delta, count, scale)
+
+        return run
+
+    def linear_by_head(self, weight: Weight) -> Callable[[Tensor, Tensor, Tensor], None]:
+        matrix = self.matrix(weight)
+
+        def run(out: Tensor, x: Tensor, count: Tensor) -> None:
+            self.device.linear_by_head(out, x, matrix, count)
+            if delta := self._delta(weight, count, strides=(x.stride(1), out.stride(1))):
+                self.device.add_low_rank(_across_heads(out), _across_heads(x), delta, count)
+
+        return run
+
+    def embed(self, weight: Weight) -> Callable[[Tensor], None]:
+        table, batch = self.matrix(weight), self.batch
+
+        def run(out: Tensor) -> None:
+            self.device.embed(out, table, batch)
+            if delta := self._delta(weight, batch.token_count):
+                self.device.add_low_rank(out, batch.token_ids, delta, batch.token_count)
+
+        return run
+
+    def deltas(self, first: list[Weight], experts: int, count: Tensor) -> tuple[LowRank, LowRank] | None:
+        gate_up, down = (self._delta(each, count, experts) for each in first)
+        return (gate_up, down) if gate_up and down else None
+
+    def _delta(
+        self, weight: Weight, count: Tensor, experts: int = 1, strides: tuple[int, int] | None = None
+    ) -> LowRank | None:
+        return self._deltas.of(weight, count, experts, strides) if self._deltas and self._deltas.apply else None
 
     def vector(self, weight: Weight | Norm) -> Tensor:
         return self._loader.vectors[weight.weight if isinstance(weight, Norm) else weight]
@@ -97,7 +153,12 @@ class RankStack:
         def run_pooled(x: Tensor, count: Tensor) -> None:
             device.scatter(everyones, x, pool.own_rows, count)
             self.gather_rows(everyones, pool.edges, 1)
-            run(everyones, pool.edges[-1:])
+            run(everyones, self._deltas.pooled_counts[count] if self._deltas else pool.edges[-1:])
             device.gather(x, everyones, pool.own_rows, count)
 
         return run_pooled
+
+
+def _across_heads(x: Tensor) -> Tensor:
+    """[rows, heads, numbers] as a matrix, with whatever lies between the heads."""
+    return x.as_strided((len(x), (x.shape[1] - 1) * x.stride(1) + x.shape[2]), (x.stride(0), 1))

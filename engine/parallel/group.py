@@ -102,16 +102,24 @@ class RankGroup:
         everyone = torch.empty(self.size, len(mine), dtype=torch.int64)
         gather = partial(self._host.allgather, list(everyone), torch.tensor(mine, dtype=torch.int64))
         self._collective("host", "vote", len(mine), gather)
-        return [Vote(tokens, bool(guard), bool(busy), offer) for tokens, guard, busy, offer in everyone.tolist()]
+        rows = everyone.tolist()
+        return [Vote(tokens, bool(guard), bool(busy), offer, bool(lora)) for tokens, guard, busy, offer, lora in rows]
 
-    def broadcast(self, data: bytes = b"") -> bytes:
-        """Rank 0's `data`, on every rank."""
+    def exchange(self, mine: bytes) -> list[bytes]:
+        """Every rank's, on every rank. All are of one size."""
+        own = torch.frombuffer(bytearray(mine), dtype=torch.uint8)
+        everyone = [torch.empty_like(own) for _ in range(self.size)]
+        self._collective("host", "exchange", len(mine), partial(self._host.allgather, everyone, own))
+        return [each.numpy().tobytes() for each in everyone]
+
+    def broadcast(self, data: bytes = b"", root: int = 0) -> bytes:
+        """The `root`'s `data`, on every rank."""
         size = torch.tensor([len(data)])
-        self._collective("host", "broadcast", 1, partial(self._host.broadcast, size, 0))
+        self._collective("host", "broadcast", 1, partial(self._host.broadcast, size, root))
         if not (length := int(size)):
             return b""
         body = torch.frombuffer(bytearray(data or length), dtype=torch.uint8)
-        self._collective("host", "broadcast", length, partial(self._host.broadcast, body, 0))
+        self._collective("host", "broadcast", length, partial(self._host.broadcast, body, root))
         return body.numpy().tobytes()
 
     def gather(self, mine: Tensor) -> list[Tensor]:

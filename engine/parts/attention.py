@@ -105,7 +105,7 @@ class Attention(Part):
         normed, projected, mixed, result = map(stack.buffer, (self._normed, self._projected, self._mixed, self._result))
         qkv, gates = projected[:, : layer.qkv_width], projected[:, layer.qkv_width :]
         picked_gates = stack.buffer(self._gates) if self.output_gate else gates
-        projection, output = stack.matrix(self._qkv), stack.matrix(self._output)
+        projection, output = stack.linear(self._qkv), stack.linear(self._output)
         qkv_bias = stack.vector(self._qkv_bias) if self._qkv_bias else None
         output_bias = stack.vector(self._output_bias)[own] if self._output_bias else None
         wide_norms = [
@@ -116,7 +116,7 @@ class Attention(Part):
         def store(x: Tensor) -> None:
             if self.norm:
                 device.rms_norm(normed, x, stack.vector(self.norm), self.norm.eps, batch.token_count)
-            device.linear(projected, normed if self.norm else x, projection, batch.token_count, qkv_bias)
+            projection(projected, normed if self.norm else x, batch.token_count, qkv_bias)
             for normalise in wide_norms:
                 normalise()
             device.rotate_and_store(qkv, layer, batch)
@@ -130,7 +130,7 @@ class Attention(Part):
                 device.multiply(heads, picked_gates if outputs_only else gates, heads, count, SIGMOID)
             stack.gather_columns("attention", mixed, count)
             out = result if self.post_norm else x
-            device.linear(out[:, own], mixed, output, count, output_bias, add=out is x, scale=self.multiplier)
+            output(out[:, own], mixed, count, output_bias, add=out is x, scale=self.multiplier)
             stack.gather_columns("attention", out, count)
             if self.post_norm:
                 device.rms_norm(x, out, stack.vector(self.post_norm), self.post_norm.eps, count, add=True)

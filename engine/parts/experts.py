@@ -105,15 +105,16 @@ class Experts(Body):
         matrices = {index: (gate_up, down) for index, (gate_up, down) in pairs.items()}
         own_biases = [stack.vector(each).view(self.count, -1)[own] for each in self._biases]
         biases = (own_biases[0], own_biases[1]) if own_biases else None
-        projection, activation = stack.matrix(self._router), self.gating
+        projection, activation, first = stack.linear(self._router), self.gating, self._matrices(own.start)
         normed = stack.buffer(self._router_input) if router.norm else None
 
         def compute(out: Tensor, x: Tensor, residual: Tensor, count: Tensor, add: bool) -> None:
             if router.norm and normed is not None:
                 device.rms_norm(normed, residual, stack.vector(router.norm), router.norm.eps, count)
-            device.linear(logits, x if normed is None else normed, projection, count, bias, scale=router.logit_scale)
+            projection(logits, x if normed is None else normed, count, bias, scale=router.logit_scale)
             device.route(routing, logits, router.normalise, count, scoring)
-            device.run_experts(outputs, x, matrices, routing, (rows, inner), count, activation, biases)
+            deltas = stack.deltas(first, len(matrices), count)
+            device.run_experts(outputs, x, matrices, routing, (rows, inner), count, activation, biases, deltas)
             # Slots go by expert, so each rank's are one run.
             stack.gather_rows(outputs, routing.offsets[:: len(matrices)], self.per_token)
             device.combine(out, outputs, routing, count, add)

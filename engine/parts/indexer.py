@@ -66,7 +66,7 @@ class Indexer(Piece):
         if self.shared:
             return None
         device, batch, tokens = stack.device, stack.batch, stack.batch.token_count
-        to_queries, to_key, to_weights = map(stack.matrix, self.weights()[:3])
+        to_queries, to_key, to_weights = map(stack.linear, self.weights()[:3])
         norm_weight, norm_bias = map(stack.vector, self.weights()[3:])
         flat, key, weights = map(stack.buffer, self.buffers()[1:])
         queries, keys = flat.unflatten(1, (self.heads, -1)), stack.pages(self.prefix, self.head_dim)
@@ -76,15 +76,15 @@ class Indexer(Piece):
             device.rotate(turned, turned, rotation, batch, self.interleaved)
 
         def store() -> None:
-            device.linear(key, x, to_key, tokens)
+            to_key(key, x, tokens)
             device.layer_norm(key, norm_weight, norm_bias, _EPS, tokens)
             rotate(key[:, None])
             device.store_hidden(keys, key, batch)
 
         def select() -> None:
-            device.linear(flat, latent, to_queries, tokens)
+            to_queries(flat, latent, tokens)
             rotate(queries)
-            device.linear(weights, x, to_weights, tokens)
+            to_weights(weights, x, tokens)
             device.select_positions(queries, weights, keys, layer, batch)
 
         return BoundIndexer(store, select)

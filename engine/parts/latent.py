@@ -82,7 +82,8 @@ class LatentAttention(Part):
         selection = self.indexer.selection(stack) if self.indexer else None
         layer = Latents(stack.pages(self.prefix, self.key_width), scale, stack.first, selection)
         rotation, rank = stack.rotation(self.rope, self.rope_dim), self.kv_norm.size
-        down, query, key_up, value_up, output = map(stack.matrix, (self._down, self._query, *self._ups, self._output))
+        down, query, output = map(stack.linear, (self._down, self._query, self._output))
+        key_up, value_up = map(stack.linear_by_head, self._ups)
         down_bias, output_bias = (stack.vector(each) if each else None for each in self._biases)
         output_bias = None if output_bias is None else output_bias[own]
         normed, query_input, latents = map(stack.buffer, (self._normed, self._query_input, self._latents))
@@ -93,7 +94,7 @@ class LatentAttention(Part):
 
         def store(x: Tensor) -> None:
             device.rms_norm(normed, x, stack.vector(self.norm), self.norm.eps, tokens)
-            device.linear(latents, normed, down, tokens, down_bias)
+            down(latents, normed, tokens, down_bias)
             device.rms_norm(key[:, :rank], key[:, :rank], stack.vector(self.kv_norm), self.kv_norm.eps, tokens)
             device.rotate(key[:, None, rank:], key[:, None, rank:], rotation, batch, self.interleaved)
             device.store_hidden(layer.kv, key, batch)
@@ -105,13 +106,13 @@ class LatentAttention(Part):
                 device.rms_norm(query_input, latents[:, : norm.size], stack.vector(norm), norm.eps, tokens)
             if index:
                 index.select()
-            device.linear(queries.flatten(1), query_input, query, tokens)
-            device.linear_by_head(absorbed[:, :, :rank], queries[:, :, : self.plain_dim], key_up, tokens)
+            query(queries.flatten(1), query_input, tokens)
+            key_up(absorbed[:, :, :rank], queries[:, :, : self.plain_dim], tokens)
             device.rotate(absorbed[:, :, rank:], queries[:, :, self.plain_dim :], rotation, batch, self.interleaved)
             device.attend_latent(attended, absorbed, layer, batch, outputs_only)
-            device.linear_by_head(values, attended, value_up, count)
+            value_up(values, attended, count)
             stack.gather_columns("attention", mixed, count)
-            device.linear(x[:, own], mixed, output, count, output_bias, add=True)
+            output(x[:, own], mixed, count, output_bias, add=True)
             stack.gather_columns("attention", x, count)
 
         return Bound(run, store)

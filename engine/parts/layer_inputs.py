@@ -36,13 +36,13 @@ class LayerInputs(Part):
         return [Buffer(name, self.layers * self.norm.size) for name in ("layer inputs", "projected layer inputs")]
 
     def bind(self, stack: Stack) -> Bound:
-        device, (table, projection) = stack.device, map(stack.matrix, self.weights()[:2])
+        device, embed, projection = stack.device, stack.embed(self.weights()[0]), stack.linear(self.weights()[1])
         vectors, projected = map(stack.buffer, self.buffers())
 
         def run(x: Tensor, count: Tensor, outputs_only: bool) -> None:
-            device.embed(vectors, table, stack.batch)
+            embed(vectors)
             device.multiply(vectors, vectors, math.sqrt(self.norm.size), count)
-            device.linear(projected, x, projection, count, scale=1 / math.sqrt(self.hidden))
+            projection(projected, x, count, scale=1 / math.sqrt(self.hidden))
             for out, each in zip(vectors.chunk(self.layers, 1), projected.chunk(self.layers, 1), strict=True):
                 device.rms_norm(out, each, stack.vector(self.norm), self.norm.eps, count, add=True)
             device.multiply(vectors, vectors, math.sqrt(0.5), count)
@@ -71,16 +71,16 @@ class LayerInputGate(Part):
 
     def bind(self, stack: Stack) -> Bound:
         device, activation = stack.device, self.gating
-        gate, projection = map(stack.matrix, self.weights()[:2])
+        gate, projection = map(stack.linear, self.weights()[:2])
         vectors = stack.buffer(self.inputs.buffers()[0]).chunk(self.inputs.layers, 1)[self.index]
         picked, gated, branch = map(stack.buffer, self.buffers())
 
         def run(x: Tensor, count: Tensor, outputs_only: bool) -> None:
             if outputs_only:
                 device.gather(picked, vectors, stack.batch.output_index, count)
-            device.linear(gated, x, gate, count)
+            gate(gated, x, count)
             device.multiply(gated, gated, picked if outputs_only else vectors, count, activation)
-            device.linear(branch, gated, projection, count)
+            projection(branch, gated, count)
             device.rms_norm(x, branch, stack.vector(self.post_norm), self.post_norm.eps, count, add=True)
 
         return Bound(run)

@@ -42,14 +42,13 @@ class Mlp(Body):
         return [*self.buffers(), residual(self.hidden)]
 
     def compute(self, stack: Stack) -> Compute:
-        device, activation = stack.device, self.gating
-        (gate_up, down), (inner,) = map(stack.matrix, self.weights()), map(stack.buffer, self.buffers())
+        (gate_up, down), (inner,) = map(stack.linear, self.weights()), map(stack.buffer, self.buffers())
         own_inner, own = stack.own("mlp", self.size), stack.own("mlp", self.hidden)
 
         def compute(out: Tensor, x: Tensor, residual: Tensor, count: Tensor, add: bool) -> None:
-            device.linear(inner[:, own_inner], x, gate_up, count, activation=activation)
+            gate_up(inner[:, own_inner], x, count, activation=self.gating)
             stack.gather_columns("mlp", inner, count)
-            device.linear(out[:, own], inner, down, count, add=add, scale=self.multiplier)
+            down(out[:, own], inner, count, add=add, scale=self.multiplier)
             stack.gather_columns("mlp", out, count)
 
         return compute

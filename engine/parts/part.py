@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, TypeVar
 
+from engine.activation import SILU, Activation
 from engine.parts.naming import Fused, Shape
 from engine.parts.rope import Rope
 
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 
     from engine.device.buffers import Batch
     from engine.device.interface import Device, Matrix
+    from engine.device.low_rank import LowRank
 
 T = TypeVar("T")
 Axis = Literal["attention", "mlp"]  # which of a rank's two splits divides something
@@ -135,6 +137,21 @@ class Cache(NamedTuple):
         return 1 if self.replicated else ranks
 
 
+class Linear(Protocol):
+    """`Device.linear` with one weight, and with what each row's adapter adds to it."""
+
+    def __call__(
+        self,
+        out: Tensor,
+        x: Tensor,
+        count: Tensor,
+        bias: Tensor | None = None,
+        add: bool = False,
+        scale: float = 1.0,
+        activation: Activation = SILU,
+    ) -> None: ...
+
+
 class Stack(Protocol):
     """What a part is bound to: one rank's weights, pages and activations."""
 
@@ -144,6 +161,16 @@ class Stack(Protocol):
     drafts: int  # the most in a span
 
     def matrix(self, weight: Weight) -> Matrix: ...
+
+    def linear(self, weight: Weight) -> Linear: ...
+
+    def linear_by_head(self, weight: Weight) -> Callable[[Tensor, Tensor, Tensor], None]:
+        """Likewise. The result takes `out`, `x` and `count`."""
+
+    def embed(self, weight: Weight) -> Callable[[Tensor], None]: ...
+
+    def deltas(self, first: list[Weight], experts: int, count: Tensor) -> tuple[LowRank, LowRank] | None:
+        """For `Device.run_experts`, given the matrices of this rank's first expert."""
 
     def vector(self, weight: Weight | Norm) -> Tensor: ...
 

@@ -10,7 +10,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING, ClassVar
 
 from engine.activation import SILU
@@ -114,16 +114,16 @@ class Recurrence(Part):
             drafts=stack.per_row(stack.drafts * width) if stack.drafts else None,
         )
         normed, projected, read, mixed, picked = (stack.buffer(each) for each in self.buffers() if each.rows == 1)
-        matrices, output = [*map(stack.matrix, self._projections("weight"))], stack.matrix(self._output)
+        projections, output = [*map(stack.linear, self._projections("weight"))], stack.linear(self._output)
         biases = [stack.vector(each) if self.biases else None for each in self._projections("bias")]
-        ends = list(accumulate(each.outputs for each in matrices))
+        edges = list(accumulate((stack.matrix(each).outputs for each in self._projections("weight")), initial=0))
         output_bias = stack.vector(self._output_bias)[own] if self.biases else None
         mix = self._mix(stack, mixed, read, projected[:, width : width + values])
 
         def store(x: Tensor) -> None:
             device.rms_norm(normed, x, stack.vector(self.norm), self.norm.eps, batch.token_count)
-            for matrix, bias, end in zip(matrices, biases, ends, strict=True):
-                device.linear(projected[:, end - matrix.outputs : end], normed, matrix, batch.token_count, bias)
+            for project, bias, (begin, end) in zip(projections, biases, pairwise(edges), strict=True):
+                project(projected[:, begin:end], normed, batch.token_count, bias)
             device.recur(read[:, stack.own("attention", self.values)], projected[:, :width], layer, batch)
 
         def run(x: Tensor, count: Tensor, outputs_only: bool) -> None:
@@ -131,7 +131,7 @@ class Recurrence(Part):
             if outputs_only:
                 device.gather(picked, mixed, batch.output_index, count)
             source = picked if outputs_only else mixed
-            device.linear(x[:, own], source, output, count, output_bias, add=True, scale=self.multiplier)
+            output(x[:, own], source, count, output_bias, add=True, scale=self.multiplier)
             stack.gather_columns("attention", x, count)
 
         return Bound(run, store)

@@ -45,12 +45,12 @@ class Gated(Wrapper):
         return [Buffer("gate", 1, pooled=True), Buffer("ungated", self.hidden, pooled=True), *self.body.buffers()]
 
     def compute(self, stack: Stack) -> Compute:
-        device, body, projection = stack.device, self.body.compute(stack), stack.matrix(self.weights()[0])
+        device, body, projection = stack.device, self.body.compute(stack), stack.linear(self.weights()[0])
         gate, ungated = map(stack.buffer, self.buffers()[:2])
 
         def compute(out: Tensor, x: Tensor, residual: Tensor, count: Tensor, add: bool) -> None:
             body(ungated, x, residual, count, False)
-            device.linear(gate, x, projection, count)
+            projection(gate, x, count)
             device.multiply(out, gate, ungated, count, SIGMOID, add=add)
 
         return compute
@@ -73,12 +73,12 @@ class Narrowed(Wrapper):
         return [*own, *self.body.buffers()]
 
     def compute(self, stack: Stack) -> Compute:
-        device, body, (down, up) = stack.device, self.body.compute(stack), map(stack.matrix, self.weights()[:2])
+        body, (down, up) = self.body.compute(stack), map(stack.linear, self.weights()[:2])
         narrow, result = map(stack.buffer, self.buffers()[:2])
 
         def compute(out: Tensor, x: Tensor, residual: Tensor, count: Tensor, add: bool) -> None:
-            device.linear(narrow, x, down, count)
+            down(narrow, x, count)
             body(result, narrow, residual, count, False)
-            device.linear(out, result, up, count, add=add)
+            up(out, result, count, add=add)
 
         return compute

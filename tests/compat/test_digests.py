@@ -13,6 +13,7 @@ from engine.device.cpu.library import available_tiers
 from engine.families.config import parse_config
 from engine.identity import NUMERICS_VERSION, digest_of
 from engine.request import Grammar, SamplingParams
+from tests.adapters import opened, plain_adapter, with_adapters
 from tests.compat.seeded import EOS, write_model, write_tensors
 from tests.compat.stored import STORED, replace_projections
 from tests.engines import generate, replies_of, running
@@ -148,6 +149,20 @@ def test_each_stored_format_keeps_its_bits(name, tier, tmp_path):
         assert "stored as" in engine.weights.identity.dtype
         (reply,) = generate(engine, [SCORED])
     assert digest(reply) == STORED_DIGESTS.get(NUMERICS_VERSION, {}).get(name), f'"{name}": "{digest(reply)}",'
+
+
+# By numerics version and family, with an adapter on every matrix.
+ADAPTER_DIGESTS = {2: {"qwen3 moe": "", "deepseek v3": ""}}
+
+
+@pytest.mark.parametrize("name", ADAPTER_DIGESTS[2])
+def test_an_adapter_keeps_its_bits(name, tier, tmp_path):
+    shapes = parse_config(FAMILIES[name], FAMILIES[name]["architectures"][0]).shapes
+    with running(folder := write_tensors(tmp_path / "model", FAMILIES[name], shapes)) as engine:
+        id = opened(engine, plain_adapter(folder, tmp_path / "adapter", rank=20, targets=[""]))
+        adapted, base = map(digest, generate(engine, with_adapters([SCORED] * 2, [id, ""])))
+    assert base == FAMILY_DIGESTS.get(NUMERICS_VERSION, {}).get(name) != adapted
+    assert adapted == ADAPTER_DIGESTS.get(NUMERICS_VERSION, {}).get(name), f'"{name}": "{adapted}",'
 
 
 # Routers' saved state and training jobs hold these, whatever the numerics version.

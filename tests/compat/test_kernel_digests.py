@@ -36,6 +36,7 @@ from engine.device.memory import lazy_zeros
 from engine.formats import Format, rounded_format
 from engine.identity import NUMERICS_VERSION
 from engine.weights.rounding import rounded
+from tests.engine.device.low_rank_cases import INPUTS, WIDTHS, low_rank
 from tests.engine.device.support import batch_of, count_of, finish, scattered_rows
 
 # By numerics version and kernel, for plain numbers and for tiny ones. test_digests.py says how they may change.
@@ -177,6 +178,16 @@ def sampling(device, draw):
     yield from (samples.ids, samples.logprobs, samples.top_ids, samples.top_logprobs)
 
 
+def adapters(device, draw):
+    slots, x, count = [1, 0, 2, 4, 1, *[2] * 14], draw(19, INPUTS), count_of(19)
+    for source in (x, torch.arange(19, dtype=INT) * 7):
+        device.add_low_rank(out := draw(19, sum(WIDTHS)), source, low_rank(device, slots, draw)[0], count, 0.3)
+        yield out
+    gated, (delta, _) = device.pack(draw(45, INPUTS), draw(45, INPUTS)), low_rank(device, slots, draw, widths=(45, 45))
+    device.linear(out := torch.zeros(19, 45), x, gated, count, delta=delta)
+    yield out
+
+
 KERNELS = {
     "bf16": linear,
     "int8 inputs": linear,
@@ -192,6 +203,7 @@ KERNELS = {
     "mamba": partial(recurrence, delta_rule=False),
     "experts": experts,
     "sampling": sampling,
+    "adapters": adapters,
 }
 
 

@@ -34,6 +34,7 @@ from engine.device.cpu.library import choose_tier
 from engine.device.cpu.runtime import Runtime
 from engine.device.host import HostDevice
 from engine.device.interface import QUANTIZATION_GROUP, Matrix, Peers, check_packing, in_pieces
+from engine.device.low_rank import LowRank
 from engine.device.quantized import Quantized, Source, floats, format_of
 from engine.machine.cores import usable_cores
 from engine.machine.shared_files import SharedFiles
@@ -93,6 +94,9 @@ class CpuDevice(HostDevice):
         self._weights.put(data, partial(self._name, *sources), [partial(pack_rows, first) for first in firsts])
         return Matrix(data, outputs, *layout)
 
+    def lay_out_factors(self, a: Tensor, b: Tensor) -> Tensor:
+        return panels.of_factors(a, b)
+
     def room_to_share(self) -> int:
         return self._weights.files.room() if self._weights.files else 0
 
@@ -139,10 +143,17 @@ class CpuDevice(HostDevice):
         add: bool = False,
         scale: float = 1.0,
         activation: Activation = SILU,
+        delta: LowRank | None = None,
     ) -> None:
         operands = table(out, REAL, weight.outputs), table(x, REAL, weight.inputs), args.matrix(weight), array(count)
-        biases = array(bias, REAL, weight.outputs * (1 + weight.gated))
-        self._launch("linear", *operands, biases, integers(add), real(scale), args.activation(activation))
+        products = weight.outputs * (1 + weight.gated)
+        options = array(bias, REAL, products), integers(add), real(scale), args.activation(activation)
+        self._launch("linear", *operands, *options, integers(0), args.low_rank(delta, products, weight.inputs))
+
+    def add_low_rank(self, out: Tensor, x: Tensor, delta: LowRank, count: Tensor, scale: float = 1.0) -> None:
+        inputs, width = ((table(x), array(None)), x.shape[1]) if x.dim() == 2 else ((table(None), array(x)), None)
+        factors = args.low_rank(delta, out.shape[1], width)
+        self._launch("add_low_rank", table(out), *inputs, factors, array(count), real(scale))
 
     def multiply(
         self,
@@ -244,12 +255,15 @@ class CpuDevice(HostDevice):
         count: Tensor,
         activation: Activation = SILU,
         biases: tuple[Tensor, Tensor] | None = None,
+        deltas: tuple[LowRank, LowRank] | None = None,
     ) -> None:
         width, inner, gated = x.shape[1], spare[1].shape[1], activation.gated
         operands = table(out, REAL, width), table(x), table(spare[1]), args.experts(experts, width, inner, gated)
         gate_up, down = biases or (None, None)
         options = table(gate_up, REAL, (1 + gated) * inner), table(down, REAL, width), args.activation(activation)
-        self._launch("run_experts", *operands, args.routing(routing), array(count), *options)
+        first, second = deltas or (None, None)
+        factors = args.low_rank(first, (1 + gated) * inner, width), args.low_rank(second, width, inner)
+        self._launch("run_experts", *operands, args.routing(routing), array(count), *options, *factors)
 
     def combine(self, x: Tensor, expert_outputs: Tensor, routing: Routing, count: Tensor, add: bool = True) -> None:
         operands = table(x), table(expert_outputs, REAL, x.shape[1]), args.routing(routing)

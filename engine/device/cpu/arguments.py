@@ -24,6 +24,7 @@ from engine.device.buffers import (
 )
 from engine.device.cpu.panels import groups_in, panel_bytes
 from engine.device.interface import Matrix
+from engine.device.low_rank import LowRank
 from engine.formats import Codes
 
 
@@ -94,6 +95,18 @@ def experts(each: Mapping[int, tuple[Matrix, Matrix]], width: int, inner: int, g
     listed = join(*(join(integers(number), *map(matrix, pair)) for number, pair in each.items()))
     memory = torch.tensor(memoryview(listed.data).cast("q").tolist(), dtype=torch.int64)
     return integers(memory.data_ptr(), len(each), owner=(memory, listed))
+
+
+def low_rank(each: LowRank | None, outputs: int, inputs: int | None) -> Fields:
+    """For so many columns of results and of inputs. Token ids have no columns."""
+    if each is None:
+        return join(*map(table, [None] * 3), integers(0, 0, 0))
+    for segment in each.segments:
+        if segment.output + segment.outputs > outputs or (inputs and segment.input + each.inputs > inputs):
+            raise ValueError(f"{segment} of {each.inputs} inputs lies outside {inputs} inputs and {outputs} outputs")
+    segments = torch.tensor(each.segments, dtype=torch.int64)
+    tables = table(each.slots, REAL, 1), table(each.factors, torch.bfloat16), table(each.places, INT)
+    return join(*tables, integers(segments.data_ptr(), len(segments), each.inputs, owner=segments))
 
 
 def scoring(each: Scoring, count: int) -> Fields:

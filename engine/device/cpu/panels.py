@@ -1,4 +1,4 @@
-"""Lays a quantized matrix out as `CodePanel` or `NibbleChunk` in native/kernels/panels.h."""
+"""Lays a quantized matrix out as native/kernels/panels.h has it, and an adapter's factors as low_rank.h does."""
 
 import torch
 from torch import Tensor
@@ -8,6 +8,7 @@ from engine.formats import Format
 
 _PANEL = 32  # columns; a gated panel has 16 gates and then their ups
 _LINE = 64
+_LEAST_FACTOR = 2.0**-55  # as in native/kernels/buffers.h
 
 
 def groups_in(format: Format, inputs: int) -> int:
@@ -21,6 +22,14 @@ def panel_bytes(format: Format, inputs: int) -> int:
 
 def packed_bytes(format: Format, outputs: int, inputs: int, gated: bool) -> int:
     return -(-outputs // (_PANEL >> gated)) * panel_bytes(format, inputs) + 4 * inputs * format.ordered
+
+
+def of_factors(a: Tensor, b: Tensor) -> Tensor:
+    def by_pair(matrix: Tensor, width: int) -> Tensor:
+        return matrix.view(torch.int32).unflatten(0, (-1, width)).mT.flatten()
+
+    numbers = torch.cat([by_pair(a, _PANEL // 2), by_pair(b, _PANEL)]).view(torch.bfloat16)
+    return numbers.masked_fill_(numbers.abs() < _LEAST_FACTOR, 0)
 
 
 def write_rows(data: Tensor, sources: list[Quantized], first: int, count: int) -> None:

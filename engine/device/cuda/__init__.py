@@ -19,6 +19,7 @@ from engine.device.cuda.kernels import (
     indexer,
     latent,
     linear,
+    low_rank,
     quantized,
     recurrence,
     rotation,
@@ -164,6 +165,7 @@ class CudaDevice(Device):
     embed = _queued(quantized.embed)
     rms_norm = _queued(rows.rms_norm)
     linear = in_pieces(_queued(linear.linear))
+    add_low_rank = _queued(low_rank.add_low_rank)
     multiply = _queued(activation.multiply)
     rotate_and_store = _queued(rotation.rotate_and_store)
     attend = _queued(attention.attend)

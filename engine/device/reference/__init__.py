@@ -10,7 +10,7 @@ import torch
 from engine.device.host import HostDevice
 from engine.device.interface import Matrix, in_pieces
 from engine.device.quantized import Source, floats, format_of
-from engine.device.reference import bookkeeping, experts, latent, layers, recurrence, sampling
+from engine.device.reference import bookkeeping, experts, latent, layers, low_rank, recurrence, sampling
 from engine.device.reference.quantization import quantized_weights
 from engine.device.reference.stream import ThreadStream
 from engine.formats import Format
@@ -81,6 +81,7 @@ class ReferenceDevice(HostDevice):
     embed = _queued(layers.embed)
     rms_norm = _queued(layers.rms_norm)
     linear = in_pieces(_queued(layers.linear))
+    add_low_rank = _queued(low_rank.add_low_rank)
     multiply = _queued(layers.multiply)
     rotate_and_store = _queued(layers.rotate_and_store)
     attend = _queued(layers.attend)

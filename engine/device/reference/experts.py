@@ -1,6 +1,7 @@
 """The kernels of a mixture of experts. The experts themselves are plain linear layers."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -8,6 +9,7 @@ from torch import Tensor
 from engine.activation import SILU, Activation
 from engine.device.buffers import SOFTMAX, Routing, Scoring
 from engine.device.interface import Matrix
+from engine.device.low_rank import LowRank
 from engine.device.reference.layers import gather, linear, scatter
 
 
@@ -38,13 +40,16 @@ def run_experts(
     count: Tensor,
     activation: Activation = SILU,
     biases: tuple[Tensor, Tensor] | None = None,
+    deltas: tuple[LowRank, LowRank] | None = None,
 ) -> None:
     rows, inner = spare
     for place, (index, (gate_up, down)) in enumerate(experts.items()):
         routed = routing.counts[index : index + 1]
         gather(rows, x, routing.tokens[index], routed)
-        linear(inner, rows, gate_up, routed, biases[0][place] if biases else None, activation=activation)
-        linear(rows, inner, down, routed, biases[1][place] if biases else None)
+        tokens = routing.tokens[index, : int(routed)]
+        first, second = (_of_expert(each, place, tokens) for each in deltas) if deltas else (None, None)
+        linear(inner, rows, gate_up, routed, biases[0][place] if biases else None, activation=activation, delta=first)
+        linear(rows, inner, down, routed, biases[1][place] if biases else None, delta=second)
         scatter(out, rows, routing.slots[index], routed)
 
 
@@ -54,6 +59,10 @@ def combine(x: Tensor, expert_outputs: Tensor, routing: Routing, count: Tensor, 
         for slot, weight in zip(routing.choices[i], routing.weights[i], strict=True):
             total += weight * expert_outputs[slot]
         x[i] = x[i] + total if add else total
+
+
+def _of_expert(delta: LowRank, place: int, tokens: Tensor) -> LowRank:
+    return replace(delta, slots=delta.slots[tokens], places=delta.places.split(2 * len(delta.segments), dim=1)[place])
 
 
 def _ranks(scores: Tensor, scoring: Scoring) -> Tensor:

@@ -8,6 +8,8 @@ from torch import Tensor
 from engine.activation import SIGMOID, SILU, SQUARED_RELU, Activation
 from engine.device.buffers import Attention, Batch
 from engine.device.interface import Matrix
+from engine.device.low_rank import LowRank
+from engine.device.reference.low_rank import add_to_row
 from engine.device.reference.quantization import quantized_activations
 
 
@@ -30,10 +32,13 @@ def linear(
     add: bool = False,
     scale: float = 1.0,
     activation: Activation = SILU,
+    delta: LowRank | None = None,
 ) -> None:
     for i in range(int(count)):
         row = quantized_activations(x[i]) if weight.quantized else x[i]
         y = torch.mv(weight.data, row.clone())  # the clone fixes the alignment, which BLAS's sums depend on
+        if delta:
+            add_to_row(y, x[i], delta, i)
         if bias is not None:
             y = y + bias
         if weight.gated:

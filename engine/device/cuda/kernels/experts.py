@@ -8,12 +8,15 @@ from torch import Tensor
 
 from engine.activation import SILU, Activation
 from engine.device.buffers import INT, SOFTMAX, Routing, Scoring
+from engine.device.cuda.kernels import low_rank
 from engine.device.cuda.kernels.activation import formula
 from engine.device.cuda.kernels.linear import choose_tile, finished, packed, product, rounded
+from engine.device.cuda.kernels.low_rank import with_delta
 from engine.device.cuda.kernels.quantized import coding
 from engine.device.cuda.kernels.rows import own_tile, row_tiles
 from engine.device.cuda.launcher import Launcher, power_of_two, strided, tiles
 from engine.device.interface import Matrix
+from engine.device.low_rank import LowRank
 
 _ROUTED_ROWS = 16
 _PAIRS = tl.constexpr(1024)
@@ -108,6 +111,7 @@ def run_experts(
     count: Tensor,
     activation: Activation = SILU,
     biases: tuple[Tensor, Tensor] | None = None,
+    deltas: tuple[LowRank, LowRank] | None = None,
 ) -> None:
     rows, gate_ups, downs = on.rows(x), *zip(*experts.values(), strict=True)
     slots, room = rows * routing.weights.shape[1], routing.tokens.shape[1]
@@ -115,6 +119,8 @@ def run_experts(
     expected = min(rows, tiles(2 * slots, len(routing.counts)))  # the tile suits twice an even share of the tokens
     busy, numbers = min(len(experts), slots), on.scratch.table(*experts)
     passes = (inner, rounded(on, x, gate_ups[0], rows, count), routing.tokens, gate_ups), (out, inner, None, downs)
+    keyed = low_rank.by_expert(on, routing, list(experts), deltas[0].slots, slots) if deltas else None
+    before = low_rank.aside(on, x, deltas[0], keyed) if deltas and keyed else (None, None)
     for (target, source, index, matrices), bias in zip(passes, biases or (None, None), strict=True):
         first = matrices[0]
         distances = ((each.data.data_ptr() - first.data.data_ptr()) // first.data.itemsize for each in matrices)
@@ -126,14 +132,16 @@ def run_experts(
         )
         operands = *strided(target), *strided(source), *packed(first), on.scratch.table(*distances), index, room
         owners = numbers, len(experts), routing.offsets, power_of_two(len(experts))
-        gate = formula(activation) if target is inner else None
-        on.launch(_experts, grid, *operands, bias, *owners, gate, first.gated, coding(first), **tile.options())
+        gate, added = (formula(activation), before) if target is inner else (None, (None, None))
+        on.launch(_experts, grid, *operands, bias, *added, *owners, gate, first.gated, coding(first), **tile.options())
+    if deltas and keyed:
+        low_rank.multiply(on, out, inner, deltas[1], keyed._replace(sources=None))
 
 
 @triton.jit
 def _experts(
     out, out_stride, x, x_stride, weights, up_offset, stride, outputs, inputs, distances, index, room,
-    bias, numbers, experts, offsets, EXPERTS: tl.constexpr, GATE: tl.constexpr,
+    bias, deltas, keys, numbers, experts, offsets, EXPERTS: tl.constexpr, GATE: tl.constexpr,
     GATED: tl.constexpr, CODING: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     """Programs take the experts' tiles of rows in order. `distances` lead from `weights` to each one's matrix."""
@@ -154,6 +162,7 @@ def _experts(
     column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     own, x_rows = weights + tl.multiple_of(tl.load(distances + place), 16), x + row.to(tl.int64) * x_stride
     y, up = product(x_rows, live, own, own + column * stride, up_offset, 0, inputs, 0, GATED, CODING, DEPTH)
+    y, up = with_delta(y, up, deltas, keys, slot, live, column, outputs, GATED)
     y = finished(y, up, None if bias is None else bias + place * (1 + GATED) * outputs, column, outputs, GATE)
     inside = live[None, :] & (column < outputs)[:, None]
     tl.store(out + slot.to(tl.int64)[None, :] * out_stride + column[:, None], y, inside)

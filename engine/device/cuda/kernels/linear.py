@@ -15,10 +15,12 @@ from torch import Tensor
 from engine.activation import SILU, Activation
 from engine.device.buffers import INT, REAL
 from engine.device.cuda.kernels.activation import SQUARED_RELU, activated, formula
+from engine.device.cuda.kernels.low_rank import Keyed, aside, with_delta
 from engine.device.cuda.kernels.quantized import coding, inputs_at, weights_at
 from engine.device.cuda.kernels.rows import gather
 from engine.device.cuda.launcher import Launcher, power_of_two, strided, tiles
 from engine.device.interface import Matrix
+from engine.device.low_rank import LowRank
 
 # These decide bits.
 _SHALLOWEST, _DEEPEST = 64, 256
@@ -137,6 +139,7 @@ def linear(
     add: bool = False,
     scale: float = 1.0,
     activation: Activation = SILU,
+    delta: LowRank | None = None,
     tile: Tile | None = None,
 ) -> None:
     if (x.shape[1], out.shape[1]) != (weight.inputs, weight.outputs):
@@ -150,7 +153,8 @@ def linear(
         room = power_of_two(grid[0] * grid[1])
         sums = on.scratch.take("sums", room, _MOST_PARTS * tile.rows * tile.columns, REAL)
         arrivals = on.scratch.take("arrivals", room, 1, INT)
-    operands = *strided(out), *strided(x), *packed(weight), bias, count, sums, arrivals
+    deltas = aside(on, x, delta, Keyed(delta.slots, count, rows)) if delta else (None, None)
+    operands = *strided(out), *strided(x), *packed(weight), bias, count, sums, arrivals, *deltas
     gate = formula(activation) if weight.gated or not activation.gated else None
     shape = grid[2], length if parts > 1 else 0, scale, add, gate, weight.gated
     on.launch(_linear, grid, *operands, *shape, coding(weight), **tile.options())
@@ -159,8 +163,9 @@ def linear(
 @triton.jit
 def _linear(
     out, out_stride, x, x_stride, weights, up_offset, stride, outputs, inputs, bias, count, sums, arrivals,
-    PROGRAMS: tl.constexpr, PART: tl.constexpr, SCALE: tl.constexpr, ADD: tl.constexpr, GATE: tl.constexpr,
-    GATED: tl.constexpr, CODING: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    deltas, keys, PROGRAMS: tl.constexpr, PART: tl.constexpr, SCALE: tl.constexpr, ADD: tl.constexpr,
+    GATE: tl.constexpr, GATED: tl.constexpr, CODING: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
 ):  # fmt: skip
     first, end = tl.program_id(0) * ROWS, tl.load(count)
     if first >= end:
@@ -182,6 +187,7 @@ def _linear(
         y = tl.full((COLUMNS, ROWS), 0.0, tl.float32)
         for part in tl.static_range(PROGRAMS):
             y += tl.load(cell + part * ROWS * COLUMNS, live[None, :], 0.0, cache_modifier=".cg")
+    y, up = with_delta(y, up, deltas, keys, row, live, column, outputs, GATED)
     y = finished(y, up, bias, column, outputs, GATE) * SCALE
     target = out + row.to(tl.int64)[None, :] * out_stride + column[:, None]
     inside = live[None, :] & (column < outputs)[:, None]

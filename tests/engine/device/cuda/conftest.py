@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from engine.device import open_device
+from engine.device.low_rank import LowRank, Segment
 from engine.device.reference import ReferenceDevice
 from engine.settings import ComputeSettings
 from tests.engine.device.cuda.target import DTYPES
@@ -20,6 +21,7 @@ class FromHost:
     def __init__(self, device):
         self.device, self.dtype, self.forward_stream = device, device.dtype, device.forward_stream
         self.pack, self.expect, self.input_dtype = device.pack, device.expect, device.input_dtype
+        self.lay_out_factors = device.lay_out_factors
 
     def __getattr__(self, kernel):
         def launch(*args, **kwargs):
@@ -39,11 +41,11 @@ class FromHost:
                 mirrors[storage.data_ptr()] = host, self.device.zeros(host.shape, host.dtype)
                 self.forward_stream.copy(mirrors[storage.data_ptr()][1], host)
             return mirrors[storage.data_ptr()][1].as_strided(value.shape, value.stride(), value.storage_offset())
-        if isinstance(value, tuple):
+        if isinstance(value, tuple) and not isinstance(value, Segment):
             return tuple(self._moved(each, mirrors) for each in value)
         if isinstance(value, dict):
             return {key: self._moved(each, mirrors) for key, each in value.items()}
-        if type(value).__module__ == "engine.device.buffers":
+        if type(value).__module__ == "engine.device.buffers" or isinstance(value, LowRank):
             copy = object.__new__(type(value))
             vars(copy).update(self._moved(vars(value), mirrors))
             return copy

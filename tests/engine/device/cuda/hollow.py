@@ -12,6 +12,9 @@ from engine.execute.executor import DeviceExecutor
 from engine.families.config import parse_config
 from engine.layers.decoder import Decoder
 from engine.limits import GPU_DEFAULTS
+from engine.lora.adapters import Adapters
+from engine.lora.deltas import Deltas
+from engine.lora.slots import Slots
 from engine.parts.cache_layout import cache_layout
 from engine.settings import Settings
 from engine.sizing import size_rank
@@ -81,7 +84,8 @@ def hollow_executor(runtime, shape, source=None, **settings):
     source = source or DrafterSource()
     settings, loader, limits = sized(runtime, shape, source=source, **{"max_total_tokens": 8192} | settings)
     layout = cache_layout(loader.config, loader.sharding.attention.ranks)
-    target = Decoder(Workspace(loader.device, limits, layout), loader.decoder(), is_target=True)
+    space, adapters = Workspace(loader.device, limits, layout), Adapters(loader, limits, None)
+    target = Decoder(space, loader.decoder(), is_target=True, deltas=Deltas(Slots(space, loader, adapters)))
     executor = DeviceExecutor(target, source.load(target), settings.compute, settings.speculation)
     loader.device.connect(None, 0, settings.parallel.group_size)
     return executor

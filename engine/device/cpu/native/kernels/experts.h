@@ -19,6 +19,7 @@ struct RunExperts {
     Count count;
     Table<float> gate_up_biases, down_biases;
     Activation activation;
+    LowRank gate_up_delta, down_delta;
 };
 
 // One expert's product in a pass. Blocks and tiles are numbered through the whole pass.
@@ -105,9 +106,13 @@ template <class First, class Second>
 void run_experts_with(const RunExperts& args, const Context& context) {
     static thread_local Pass<First> gate_ups;
     static thread_local Pass<Second> downs;
+    static thread_local AdaptedRows adapted_gate_ups, adapted_downs;
+    static thread_local Scratch<const float*> scratch;
+    const float** deltas = args.down_delta.slots.data != nullptr ? scratch.take(args.inner.rows) : nullptr;
     for (int64_t place = 0; place < args.experts.size;) {
-        gate_ups.clear(), downs.clear();
-        for (int64_t used = 0; place < args.experts.size; ++place) {
+        gate_ups.clear(), downs.clear(), adapted_gate_ups.clear(), adapted_downs.clear();
+        int64_t used = 0;
+        for (; place < args.experts.size; ++place) {
             const auto& [number, gate_up, down] = args.experts[place];
             const int64_t rows = args.routing.counts[number];
             if (rows <= 0) continue;
@@ -115,13 +120,22 @@ void run_experts_with(const RunExperts& args, const Context& context) {
             const Activations inner = rows_of(args.inner, used, rows);
             const Activations out = rows_of(args.out, args.routing.offsets[number], rows);
             const auto bias = [&](const Table<float>& biases) { return biases.data ? biases[place] : Reals{}; };
-            gate_ups.add({inner, args.x, gate_up, {}, bias(args.gate_up_biases), false, 1, args.activation},
+            gate_ups.add({inner, args.x, gate_up, {}, bias(args.gate_up_biases), false, 1, args.activation,
+                          deltas != nullptr ? deltas + used : nullptr, {}},
                          args.routing.tokens[number]);
-            downs.add({out, inner, down, {}, bias(args.down_biases), false, 1, {}}, {});
+            downs.add({out, inner, down, {}, bias(args.down_biases), false, 1, {}, nullptr, {}}, {});
+            for (int64_t row = 0; deltas != nullptr && row < rows; ++row) {
+                const int64_t token = args.routing.tokens[number][row];
+                adapted_gate_ups.add(args.gate_up_delta, token, place, token, used + row);
+                adapted_downs.add(args.down_delta, token, place, used + row, args.routing.offsets[number] + row);
+            }
             used += rows;
         }
+        const int64_t width = args.inner.columns * (1 + args.experts[0].gate_up.gated);
+        if (deltas != nullptr) adapted_gate_ups.run_aside(deltas, used, width, args.gate_up_delta, args.x, context.pool);
         gate_ups.run(context.pool, &downs);
         downs.run(context.pool);
+        adapted_downs.run(args.down_delta, {args.out, args.inner, {}, 1, true}, context.pool);
     }
 }
 

@@ -5,6 +5,7 @@
 #include "activation.h"
 #include "bytes.h"
 #include "codes.h"
+#include "low_rank.h"
 #include "nibbles.h"
 #include "product.h"
 #include "scratch.h"
@@ -20,6 +21,8 @@ struct Linear {
     int64_t add;
     double scale;
     Activation activation;
+    const float* const* deltas;  // null, or for each row null or what its adapter adds; the kernel sets it
+    LowRank delta;
 };
 
 constexpr int kGroupBlocks = 16;  // few enough that a group's operands stay cached while the panels pass
@@ -30,6 +33,12 @@ INLINE void prefetch_outputs(const Linear& args, int64_t first_row, int64_t rows
     for (int64_t row = 0; row < rows; ++row, out += args.out.stride) {
         __builtin_prefetch(out, 1);
         __builtin_prefetch(out + args.weight.panel_outputs() - 1, 1);
+    }
+    for (int64_t row = first_row; args.deltas != nullptr && row < first_row + rows; ++row) {
+        if (args.deltas[row] == nullptr) continue;
+        const float* delta = args.deltas[row] + panel * args.weight.panel_outputs();
+        prefetch_near(delta);
+        prefetch_near(delta + (args.weight.gated ? args.weight.outputs : kPanel / 2));
     }
 }
 
@@ -43,11 +52,14 @@ inline void finish_block(const Linear& args, const float (*products)[kPanel], in
     const int64_t stride = args.out.stride;
     float* out = args.out.data + first_row * stride + first;
     for (int64_t row = 0; row < rows; ++row, out += stride) {
+        const float* delta = args.deltas != nullptr ? args.deltas[first_row + row] : nullptr;
         for (int64_t i = 0; i < width; i += kLanes) {
             Floats value = load(&products[row][i]);
+            if (delta != nullptr) value += load_some(delta + first + i, width - i);
             if (bias != nullptr) value += load_some(bias + first + i, width - i);
             if (gated) {
                 Floats up = load(&products[row][i + kPanel / 2]);
+                if (delta != nullptr) up += load_some(delta + args.weight.outputs + first + i, width - i);
                 if (bias != nullptr) up += load_some(bias + args.weight.outputs + first + i, width - i);
                 value = gate(value, up);
             } else if (alone) {
@@ -190,7 +202,15 @@ inline bool needs_vnni(const Matrix& weight) { return weight.quantized || weight
 
 inline void linear(const Linear& args, const Context& context) {
     if (needs_vnni(args.weight) && ran_without_vnni("linear", &args, context)) return;
-    with_product(args.weight, [&](auto product) { linear_with<decltype(product)>(args, context); });
+    Linear own = args;
+    if (const int64_t live = args.count; live > 0 && args.delta.slots.data != nullptr) {
+        static thread_local Scratch<const float*> scratch;
+        const float** deltas = scratch.take(live);
+        const int64_t width = args.weight.outputs * (1 + args.weight.gated);
+        adapted_rows(args.delta, live).run_aside(deltas, live, width, args.delta, args.x, context.pool);
+        own.deltas = deltas;
+    }
+    with_product(args.weight, [&](auto product) { linear_with<decltype(product)>(own, context); });
 }
 
 }  // namespace baton::BATON_TIER

@@ -40,6 +40,7 @@ constexpr Kernel kKernels[] = {
     kernel<Embed, embed>("embed"),
     kernel<RmsNorm, rms_norm>("rms_norm"),
     kernel<Linear, linear>("linear"),
+    kernel<AddLowRank, add_low_rank>("add_low_rank"),
     kernel<Multiply, multiply>("multiply"),
     kernel<RotateAndStore, rotate_and_store>("rotate_and_store"),
     kernel<Attend, attend>("attend"),
