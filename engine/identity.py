@@ -62,3 +62,8 @@ def tensor_digest(dtype: str, chunks: Iterable[bytes | memoryview]) -> str:
 
 def weights_digest(tensor_digests: Mapping[str, str]) -> str:
     return digest_of(*sorted(tensor_digests.items()))
+
+
+def adapted(identity: str, adapter: str) -> str:
+    """What computes a request's pages: an identity's digest, and the content of its adapter if it has one."""
+    return joined(identity, adapter) if adapter else identity

@@ -15,7 +15,7 @@ from disagg import wire
 from disagg.routing.membership import Member, Membership
 from disagg.routing.record import Record
 from engine.cache.pages import chain_next, chain_start
-from engine.identity import Identity
+from engine.identity import Identity, adapted
 from engine.request import Request
 
 log = logging.getLogger(__name__)
@@ -208,7 +208,7 @@ class Placement:
         if len(self._membership.ready("decode", "null")) < 2 or not rank.registration:
             return []
         request, size = record.request, self._page_size
-        identity = _served(rank.registration.identity, rank.applied.weights)
+        identity = adapted(_served(rank.registration.identity, rank.applied.weights), request.params.adapter)
         if record.named_under != identity:
             last, last_identity, last_names = self._last_named
             is_sample = (

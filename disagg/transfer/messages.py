@@ -19,6 +19,7 @@ class Fetch(Message):
     identity: str  # the digest of the one that must compute the pages
     request: str  # for the log
     readers: int = 0  # ranks that can each read their part of a page. A sender of as many may offer the pages.
+    adapter: str = ""  # `identity` covers it, so an earlier release refuses the fetch
 
 
 class Credit(Message):

@@ -13,6 +13,7 @@ from disagg.transfer import messages
 from disagg.transfer.choice import PrefillChoice
 from disagg.transfer.fabric import Fabric, Unreadable
 from disagg.transfer.payloads import PageStore, Payloads
+from engine.identity import adapted
 from engine.schedule.prefix_cache import KvTransfer
 from engine.schedule.scheduler import Scheduler
 
@@ -145,9 +146,10 @@ class KvReceiver:
             self._without_credit.append(transfer.id)
         request, tokens, credit = seq.request, seq.tokens[: transfer.end * size + 1], self._credit(fetch)
         log.debug("request %r: fetching %d pages from %s", request.id, len(transfer.pages), endpoint)
-        wanted = tokens, request.cache_salt, request.arrival, transfer.first, credit, self._scheduler.identity
+        identity = adapted(self._scheduler.identity, seq.params.adapter)
+        wanted = tokens, request.cache_salt, request.arrival, transfer.first, credit, identity
         readers = self._fabric.ranks if self._fabric and fetch.is_direct else 0
-        self._send(endpoint, messages.Fetch(transfer.id, *wanted, request.id, readers))
+        self._send(endpoint, messages.Fetch(transfer.id, *wanted, request.id, readers, seq.params.adapter))
 
     def _await(self, fetch: _Fetch, pages: int) -> None:
         self._choice.count(fetch.endpoint, pages - fetch.awaited)

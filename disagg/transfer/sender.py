@@ -13,6 +13,7 @@ from disagg.transfer.fabric import Fabric
 from disagg.transfer.offers import Offers
 from disagg.transfer.payloads import PageStore, Payloads
 from engine.errors import RequestError
+from engine.identity import adapted
 from engine.request import Request, SamplingParams, check_request
 from engine.schedule.prefix_cache import KvTransfer
 from engine.schedule.scheduler import Scheduler
@@ -100,7 +101,8 @@ class KvSender:
         match message:
             case messages.Fetch() if not order and self._is_serving and self._can_serve(message):
                 tokens, id = message.tokens, f"{peer}/{message.transfer}"
-                request = Request(id, tokens, len(tokens), _NO_SAMPLING, message.arrival, 0, message.cache_salt)
+                params = SamplingParams(max_new_tokens=0, adapter=message.adapter)
+                request = Request(id, tokens, len(tokens), params, message.arrival, 0, message.cache_salt)
                 seq = self._scheduler.add(request, keep_pages=True)
                 seq.pages_on_offer = message.first
                 is_direct = self.offers is not None and message.readers == self.offers.fabric.ranks
@@ -139,6 +141,9 @@ class KvSender:
                 self._end_loan(loan)
         for order in list(self._orders.values()):
             if now - order.last_heard > self._timeout:
+                self._drop(order)
+            elif order.seq.request.id not in self._scheduler.seqs:  # this rank could not get its adapter
+                self._send(order.peer, messages.NoSuchTransfer(order.transfer), None)
                 self._drop(order)
             while (table := order.seq.table) and order.sent < min(table.sealed, order.credit):
                 if self.offers and order.is_direct:
@@ -210,7 +215,8 @@ class KvSender:
             check_request(fetch.tokens, _NO_SAMPLING, self._vocab_size, self._scheduler.limits.context_length)
         except RequestError:
             return False
-        return fetch.identity == self._identity and fetch.first >= 0 and len(self._orders) < MOST_TRANSFERS
+        is_ours = fetch.identity == adapted(self._identity, fetch.adapter)
+        return is_ours and fetch.first >= 0 and len(self._orders) < MOST_TRANSFERS
 
     def _tell(self, order: _Order, message: wire.Message, payload: memoryview | None = None) -> bool:
         if not (sent := self._send(order.peer, message, payload)):

@@ -3,14 +3,16 @@
 import logging
 from bisect import bisect_left, insort
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from itertools import count
 from operator import attrgetter
 from typing import NamedTuple
 
 from engine.cache.pages import chain_start
+from engine.identity import adapted
 from engine.limits import Limits
 from engine.request import Finish, Request, RequestOutput
+from engine.schedule.adapter_slots import MOST_PASSED, AdapterSlots
 from engine.schedule.constraint import Constraint
 from engine.schedule.draft_lag import DraftLag
 from engine.schedule.draft_length import DraftLength
@@ -39,6 +41,7 @@ class Scheduler:
         draft_length: DraftLength,
         reuse_pages: bool = True,
         shares_cores: Callable[[], bool] = lambda: False,
+        open_adapters: Container[str] | None = None,
     ) -> None:
         assert limits.pages_for(limits.row_length) <= limits.pages, "the oldest request must fit alone"
         assert not 0 < limits.rolling_pages < limits.rolling_per_row, "the oldest request must fit alone"
@@ -55,6 +58,7 @@ class Scheduler:
         self._draft_length, self._shares_cores = draft_length, shares_cores
         self.reuses_pages, self._private_salts = reuse_pages, count()
         self._draft_lag = DraftLag(limits.page_size) if limits.drafts else None
+        self.adapters = AdapterSlots(limits.adapters, open_adapters)
         self.free_rows = list(reversed(range(limits.rows)))
         self._outputs: list[RequestOutput] = []
 
@@ -67,14 +71,17 @@ class Scheduler:
             request, self.limits.context_length, self._chain_start(request), keep_pages, constraint, on_start
         )
         self.seqs[request.id] = seq
+        self.adapters.add(seq)
         insort(self.waiting, seq, key=_SEQ_PRIORITY)
         return seq
 
     def abort(self, id: str) -> None:
-        seq = self.seqs.pop(id, None)
-        if seq and seq.table:
+        if not (seq := self.seqs.pop(id, None)):
+            return
+        self.adapters.remove(seq)
+        if seq.table:
             self._end(seq.table)
-        elif seq:
+        else:
             self.waiting.remove(seq)
 
     def change_weights(self, identity: str) -> None:
@@ -125,6 +132,8 @@ class Scheduler:
                 plan.work.append(work)
                 tables.append(table)
                 tokens, outputs = tokens - work.length, outputs - work.outputs
+        if self.adapters.running and any(adapters := [table.seq.params.adapter for table in tables]):
+            plan.adapters = adapters
         if self._draft_lag:
             self._draft_lag.add_to(plan, tables)
         return Planned(plan, tables)
@@ -178,17 +187,23 @@ class Scheduler:
         return request.cache_salt if self.reuses_pages else str(next(self._private_salts))
 
     def _chain_start(self, request: Request) -> bytes:
-        return chain_start(self.identity, self._salt(request))
+        return chain_start(adapted(self.identity, request.params.adapter), self._salt(request))
 
     def _admit(self) -> None:
-        while self.waiting and self.free_rows:
-            seq = self.waiting[0]
+        self.adapters.begin_round()
+        passed = 0
+        while passed < len(self.waiting) and self.free_rows and passed <= MOST_PASSED:
+            seq = self.waiting[passed]
+            if seq.params.adapter and not self.adapters.admits(seq.params.adapter):
+                passed += 1
+                continue
             older = bisect_left(self.running, seq.priority, key=_TABLE_PRIORITY)
             if seq.first_routed is not None and self.cache.awaits_experts(seq, self.running[:older]):
                 return
             # A spare page for each older row, or the newcomer would be retracted at once.
             seq.table = self.cache.reserve(seq, self.free_rows[-1], spare=older)
             if seq.table:
+                del self.waiting[passed], self.free_rows[-1]
                 self._start(seq.table)
             elif older < len(self.running):
                 self._retract(self.running[-1])
@@ -207,7 +222,7 @@ class Scheduler:
 
     def _start(self, table: BlockTable) -> None:
         seq = table.seq
-        del self.waiting[0], self.free_rows[-1]
+        self.adapters.start(seq)
         insort(self.running, table, key=_TABLE_PRIORITY)
         self.counters["prompt_tokens"] += len(seq.tokens)
         self.counters["cached_tokens"] += table.found * self.limits.page_size
@@ -307,5 +322,6 @@ class Scheduler:
     def _end(self, table: BlockTable) -> None:
         table.seq.table, table.live = None, False
         self.running.remove(table)
+        self.adapters.stop(table.seq)
         self.free_rows.append(table.row)
         self.cache.release(table)
