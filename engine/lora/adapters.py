@@ -28,7 +28,7 @@ class Adapters:
         self._limits, self._folder = limits, folder
         self._files: dict[str, AdapterFile] = {}
 
-    def __contains__(self, id: str) -> bool:
+    def __contains__(self, id: object) -> bool:
         return id in self._files
 
     def __getitem__(self, id: str) -> AdapterFile:

@@ -152,7 +152,7 @@ def test_each_stored_format_keeps_its_bits(name, tier, tmp_path):
 
 
 # By numerics version and family, with an adapter on every matrix.
-ADAPTER_DIGESTS = {2: {"qwen3 moe": "", "deepseek v3": ""}}
+ADAPTER_DIGESTS = {2: {"qwen3 moe": "d8f22b15933b", "deepseek v3": "b44bd04f6e9f"}}
 
 
 @pytest.mark.parametrize("name", ADAPTER_DIGESTS[2])

@@ -56,6 +56,7 @@ DIGESTS = {
         "sampling": "21c1ee67f112 f5949c951c35",
         "attention": "424bd43159c3 916b99621407",
         "int4 with int8 inputs": "3c48e0b59b51 edd45975ab00",
+        "adapters": "626a1e2bcf53 1d16481b1377",
     },
 }
 

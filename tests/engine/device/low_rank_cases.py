@@ -45,8 +45,7 @@ def check_products(device, rows):
         device.add_low_rank(out := column_slice(before), source, delta, count_of(rows), 0.5)
         finish(device)
         expected = before[:rows] + 0.5 * torch.einsum("roi,ri->ro", matrices[slots], values[:rows])
-        assert_close(out[:rows], expected, atol=0.1, rtol=0)
-        assert (expected - before[:rows]).abs().max() > 0.5
+        assert_close(out[:rows], expected, atol=0.01 * (expected - before[:rows]).abs().max(), rtol=0)
         untouched = [row for row, slot in enumerate([*slots, 0]) if slot in (0, 3)]
         assert same_bits(out[untouched], before[untouched])
         for row in (0, 3, 4, rows - 1):

@@ -71,11 +71,11 @@ def test_a_rank_above_the_limit_names_the_flag(engine, tmp_path):
 
 
 def test_an_adapter_must_fit_the_memory_of_a_slot(engine, tmp_path):
-    with running(engine.folder, host_memory=0.25, max_loras_per_batch=2000) as tight:
-        assert tight.limits.adapters * tight.limits.adapter_bytes <= 0.15 * 2**28
+    with running(engine.folder, host_memory=1 / 16, max_loras_per_batch=256) as tight:
+        assert tight.limits.adapters * tight.limits.adapter_bytes <= 0.15 * 2**26
         assert opened(tight, changed(engine, tmp_path, targets=["k_proj"])) in tight.adapters
         with pytest.raises(AdapterError, match="lower --max-loras-per-batch"):
-            opened(tight, changed(engine, tmp_path))
+            opened(tight, changed(engine, tmp_path, targets=[""]))
 
 
 def test_damaged_and_missing_files_are_refused(engine, tmp_path):
