@@ -25,6 +25,7 @@ from engine.device.buffers import INT, Attention, Convolution, Latents, Recurren
 from engine.device.cuda import CudaDevice
 from engine.device.cuda.kernels.recurrence import group_norm, recur
 from engine.device.cuda.launcher import compile_all
+from engine.device.low_rank import LowRank
 from engine.formats import Format
 from engine.settings import Settings
 from engine.spec.ngram import NgramSource
@@ -88,8 +89,22 @@ def launch_everything(compiler):
 
     device.prepare(the_rest)
     launch_latent_attention(compiler)
+    launch_adapters(compiler)
     device.limit_rows(1)
     device.prepare(lambda: launch_what_hybrids_add(device, space))
+
+
+def launch_adapters(compiler):
+    """On a dense layer and on experts, for few rows and for many."""
+    shape = QWEN3_30B_A3B | {"num_hidden_layers": 2, "mlp_only_layers": [0], "intermediate_size": 6144}
+    executor = hollow_executor(Hollow(compiler.capability), shape, enable_lora=True)
+    operations = executor.device.record(executor._forward_with(True, False))
+    adapted = [each for each in operations if any(map(has_delta, each.args))]
+    compiler.load([each for rows in (16, 2048) for each in executor.device.launches(adapted, rows)])
+
+
+def has_delta(argument):
+    return isinstance(argument, LowRank) or (isinstance(argument, tuple) and any(map(has_delta, argument)))
 
 
 def launch_what_hybrids_add(device, space):

@@ -14,7 +14,7 @@ from tests.engine.device.cuda.target import THOROUGH
 from tests.heads import drafter_settings
 
 ROOT = Path(__file__).parents[4]
-MULTIPLY = {"_linear", "_experts", "_attend", "_attend_latent", "_linear_by_head", "_rank_positions"}
+MULTIPLY = {"_linear", "_experts", "_attend", "_attend_latent", "_linear_by_head", "_rank_positions", "_expand"}
 INSTRUCTIONS = {80: "mma.sync", 89: "mma.sync", 90: "wgmma.mma_async", 100: "tcgen05.mma"}
 
 
@@ -39,7 +39,10 @@ def compiled(capability, *settings):
 def test_every_kernel_compiles_without_spills_and_all_tiles_use_one_tensor_core_instruction(capability):
     kernels = compiled(capability)
     assert {each["name"] for each in kernels} == launched_kernels()
-    assert all(each["tensor_cores"] == [INSTRUCTIONS[capability]] * (each["name"] in MULTIPLY) for each in kernels)
+    # An adapter's A has too few rows for the later instructions, and an embedding's is only looked up.
+    assert {tuple(each["tensor_cores"]) for each in kernels if each["name"] == "_shrink"} == {("mma.sync",), ()}
+    others = [each for each in kernels if each["name"] != "_shrink"]
+    assert all(each["tensor_cores"] == [INSTRUCTIONS[capability]] * (each["name"] in MULTIPLY) for each in others)
     assert [each for each in kernels if each["stack"]] == []
 
 
