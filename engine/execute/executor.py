@@ -2,10 +2,10 @@
 
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cache, partial
-from itertools import cycle
+from itertools import cycle, product
 from pathlib import Path
 
 import torch
@@ -20,7 +20,7 @@ from engine.execute.expert_log import ExpertCopy, ExpertLog
 from engine.execute.masking import Layout, Masker
 from engine.execute.rows import row_writes
 from engine.execute.staging import Staging
-from engine.layers.decoder import Decoder, Tap
+from engine.layers.decoder import Decoder
 from engine.loop import POLL_SECONDS, OnWait
 from engine.parts.routing_layout import RoutingLayout
 from engine.schedule.plan import Masks, Plan, Result
@@ -119,8 +119,8 @@ class DeviceExecutor:
         self.draft_runner.prepare(space.limits.drafts)
         self._lay_out, self._forward, self._restrict, self._sample = map(capture, launches)
         self.slots, self._forward_with = target.deltas and target.deltas.slots, cache(capture_forward)
-        for adapts, logs in product(range(1 + space.limits.reserves_adapters), range(1 + bool(self._experts))):
-            self._forward_with(bool(adapts), bool(logs))
+        for adapts, logs in product({False, space.limits.reserves_adapters}, {False, bool(self._experts)}):
+            self._forward_with(adapts, logs)
 
     def wait(self, event: Event, on_wait: OnWait = lambda: None) -> None:
         check = self._watchdog()
@@ -151,129 +151,17 @@ class DeviceExecutor:
             self._write_rows(writes)
         staging.upload(plan)
         self._release_uploads()
-        forward = self._with_adapters(plan) if plan.adapters or plan.rank_adapters else self._forward
+        if (adapts := bool(plan.adapters or plan.rank_adapters)) and self.slots:
+            self.slots.assign([work.row for work in plan.work], plan.adapters or [""] * len(plan.work))
         self.device.expect(max(plan.tokens, sum(plan.rank_tokens)))
         self._lay_out()
         layout = Layout(self.space, plan) if plan.masked else None
         experts = self._experts.copy_for(plan) if self._experts else None
+        forward = self._forward_with(adapts, bool(experts))
         started = self.device.forward_stream.record()  # any earlier, and a wait for the host would count as work
         with self.tracer.queued("forward", "forward pass"):
             forward()
         return DeviceStep(self, plan, staging, writes, after_pause, layout, started, experts)
-
-    def sample(self, masks: Masks) -> None:
-        with self.executor.tracer.host("launch sample"):
-            self.executor.sample(self, masks)
-
-    def result(self, on_wait: OnWait) -> Result:
-        on_wait()
-        self.executor.wait(self.publish_ready, on_wait)
-        with self.executor.tracer.host("collect"):
-            return self.executor.collect(self)
-
-
-class DeviceExecutor:
-    def __init__(
-        self,
-        target: Decoder,
-        drafter: Drafter,
-        compute: ComputeSettings,
-        speculation: SpeculationSettings,
-        tracer: Tracer = NO_TRACER,
-        watchdog: Watchdog = lambda: lambda: None,
-    ) -> None:
-        self.space = space = target.space
-        self.device = device = space.device
-        self.counters: Counter[str] = Counter()
-        self.idle_seconds = 0.0
-        self.tracer, self._watchdog = tracer, watchdog
-        self.futures = FutureMap(space)
-        self.barrier = Barrier(device, self.counters)
-        # Kernels read their sizes from device memory, so one graph serves every batch.
-        capture: Capture = (lambda launch: launch) if compute.disable_graph else device.capture
-        as_one = speculation.speculative_draft_graph == "single"
-        self.draft_runner = DraftRunner(device, drafter, self.futures, capture, as_one)
-        self._stagings = cycle([Staging(space, self.futures), Staging(space, self.futures)])
-        self._committed: DeviceStep | None = None
-        self._uploads: deque[tuple[Event, Tensor]] = deque()  # pages, alive until the device has copied them
-        logits = space.per_output(target.weights.config.vocab_size)
-        self._masker = Masker(space, logits)
-        self._reader = DetailReader(space, logits.shape[1])
-        routed = RoutingLayout.of(target.weights.config)
-        self._experts = ExpertLog(target, routed) if routed else None
-
-        def lay_out() -> None:
-            self.futures.resolve()
-            device.layout(space.batch)
-
-        def forward(adapts: bool = False, logs: bool = False) -> None:
-            with target.deltas.applied() if adapts and target.deltas else nullcontext():
-                target.forward(self._experts.tap(drafter.tap) if logs and self._experts else drafter.tap)
-                target.project(logits)
-
-        def capture_forward(adapts: bool, logs: bool) -> Callable[[], None]:
-            """Adapters and the log of experts have graphs of their own, so other steps pay nothing for them."""
-            if not (adapts or logs):
-                return self._forward
-            device.prepare(launch := partial(forward, adapts, logs))
-            return capture(launch)
-
-        def sample() -> None:
-            device.sample(space.samples, logits, space.batch, self._reader.details)
-            self.futures.publish()
-
-        device.limit_rows(space.limits.pass_tokens * space.limits.pooled_ranks)
-        launches = lay_out, forward, self._masker.restrict, sample
-        device.prepare(lambda: [launch() for launch in launches])
-        self.draft_runner.prepare(space.limits.drafts)
-        self._lay_out, self._forward, self._restrict, self._sample = map(capture, launches)
-        self.slots, self._forward_with = target.deltas and target.deltas.slots, cache(capture_forward)
-        for adapts, logs in product(range(1 + space.limits.reserves_adapters), range(1 + bool(self._experts))):
-            self._forward_with(bool(adapts), bool(logs))
-
-    def wait(self, event: Event, on_wait: OnWait = lambda: None) -> None:
-        check = self._watchdog()
-        with self.tracer.waiting("wait"):
-            while not event.wait(POLL_SECONDS):
-                on_wait()
-                check()
-
-    def wait_until_idle(self, on_wait: OnWait = lambda: None) -> None:
-        """A drafter outlasts its step's commit."""
-        self.wait(self.device.forward_stream.record(), on_wait)
-
-    def keep_alive(self) -> None:
-        """Called at each heartbeat, for an executor that other ranks are waiting on."""
-
-    @contextmanager
-    def loading(self, path: Path, digest: str) -> Iterator[list[Entry]]:
-        """Gives an update's tensors, which the caller loads within the context."""
-        yield list_file(path)
-
-    def launch(self, plan: Plan, after_pause: bool) -> DeviceStep:
-        with self.tracer.launch(plan, after_pause):
-            return self._launch(plan, after_pause)
-
-    def _launch(self, plan: Plan, after_pause: bool) -> DeviceStep:
-        staging, writes = next(self._stagings), list(row_writes(plan, self.space.batch.rows))
-        if writes:
-            self._write_rows(writes)
-        staging.upload(plan)
-        self._release_uploads()
-        forward = self._with_adapters(plan) if plan.adapters or plan.rank_adapters else self._forward
-        self.device.expect(max(plan.tokens, sum(plan.rank_tokens)))
-        self._lay_out()
-        layout = Layout(self.space, plan) if plan.masked else None
-        experts = self._experts.copy_for(plan) if self._experts else None
-        started = self.device.forward_stream.record()  # any earlier, and a wait for the host would count as work
-        with self.tracer.queued("forward", "forward pass"):
-            forward()
-        return DeviceStep(self, plan, staging, writes, after_pause, layout, started, experts)
-
-    def _with_adapters(self, plan: Plan) -> Callable[[], None]:
-        assert self.slots
-        self.slots.assign([work.row for work in plan.work], plan.adapters or [""] * len(plan.work))
-        return self._adapted_forward()
 
     def sample(self, step: DeviceStep, masks: Masks) -> None:
         stream = self.device.forward_stream

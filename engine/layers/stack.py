@@ -149,11 +149,18 @@ class RankStack:
             return run
         device, pool = self.device, self._space.token_pool
         everyones = self.buffer(Buffer("residual", self._loader.config.hidden_size, pooled=True))
+        deltas = self._deltas
+        total = deltas.pooled_count if deltas else pool.edges[-1:]
+
+        def share(pooled: Tensor, own: Tensor, count: Tensor) -> None:
+            device.scatter(pooled, own, pool.own_rows, count)
+            self.gather_rows(pooled, pool.edges, 1)
 
         def run_pooled(x: Tensor, count: Tensor) -> None:
-            device.scatter(everyones, x, pool.own_rows, count)
-            self.gather_rows(everyones, pool.edges, 1)
-            run(everyones, self._deltas.pooled_counts[count] if self._deltas else pool.edges[-1:])
+            share(everyones, x, count)
+            if deltas and deltas.apply:  # in each layer, since only a rank itself knows when it keeps just its outputs
+                share(deltas.slots_of(total), deltas.slots_of(count), count)
+            run(everyones, total)
             device.gather(x, everyones, pool.own_rows, count)
 
         return run_pooled

@@ -17,28 +17,25 @@ class Deltas:
     """A kernel's `count` tells what its rows are: the batch's tokens or its outputs, of this rank or of all."""
 
     def __init__(self, slots: Slots) -> None:
-        self.slots, self._space, batch = slots, slots.space, slots.space.batch
+        self.slots, self._space = slots, slots.space
         self.apply = False  # to the kernels that are being issued
-        edges = self._space.token_pool.edges  # two views of one number, so that each stands for its own rows
-        self.pooled_counts = {batch.token_count: edges[-1:], batch.output_count: edges[-1:]}
+        self.pooled_count = self._space.token_pool.edges[-1:]
 
     @cached_property
     def _slots_by_count(self) -> dict[Tensor, Tensor]:
-        limits, zeros = self._space.limits, self._space.device.zeros
-        own = {count: zeros((limits.pass_tokens, 1), REAL) for count in self.pooled_counts}
-        rows = limits.pass_tokens * limits.pooled_ranks
-        return own | {count: zeros((rows, 1), REAL) for count in self.pooled_counts.values()}
+        limits, batch, zeros = self._space.limits, self._space.batch, self._space.device.zeros
+        ranks = {batch.token_count: 1, batch.output_count: 1, self.pooled_count: limits.pooled_ranks}
+        return {count: zeros((each * limits.pass_tokens, 1), REAL) for count, each in ranks.items()}
+
+    def slots_of(self, count: Tensor) -> Tensor:
+        return self._slots_by_count[count]
 
     @contextmanager
     def applied(self) -> Iterator[None]:
         """Around the kernels of a forward pass."""
-        device, batch, pool, slots = self._space.device, self._space.batch, self._space.token_pool, self._slots_by_count
+        device, batch, slots = self._space.device, self._space.batch, self._slots_by_count
         device.gather(slots[batch.token_count], self.slots.memory.of_rows, batch.token_rows, batch.token_count)
         device.gather(slots[batch.output_count], slots[batch.token_count], batch.output_index, batch.output_count)
-        if (peers := self.slots.sharding.peers) and self.slots.sharding.pools_tokens:
-            for own, pooled in self.pooled_counts.items():
-                device.scatter(slots[pooled], slots[own], pool.own_rows, own)
-                device.all_gather_rows(peers, slots[pooled], pool.edges)
         self.apply = True
         try:
             yield
@@ -53,7 +50,7 @@ class Deltas:
         if strides:
             firsts = [(head * strides[0], head * strides[1]) for head in range(len(sites))]
         return LowRank(
-            slots=self._slots_by_count[count],
+            slots=self.slots_of(count),
             factors=memory.factors,
             places=memory.places[:, 2 * span.start : 2 * (span.start + experts * len(sites))],
             segments=tuple(Segment(*first, site.outputs) for first, site in zip(firsts, sites, strict=True)),

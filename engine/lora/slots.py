@@ -39,7 +39,7 @@ class Slots:
     """All ranks of a group make the same choices, and the one that asks for an adapter sends it to the others."""
 
     def __init__(self, space: Workspace, loader: Loader, adapters: Adapters, ranks: Ranks | None = None) -> None:
-        self.space, self.sharding, self._spec = space, loader.sharding, loader.config
+        self.space, self._sharding, self._spec = space, loader.sharding, loader.config
         self.fills = 0
         self._adapters, self._ranks = adapters, ranks
         self._count = space.limits.adapters * space.limits.pooled_ranks  # the MLP meets the tokens of all those
@@ -48,7 +48,7 @@ class Slots:
 
     @cached_property
     def sites(self) -> Sites:
-        return Sites(self._spec, self.sharding)
+        return Sites(self._spec, self._sharding)
 
     @cached_property
     def memory(self) -> SlotMemory:
@@ -84,7 +84,7 @@ class Slots:
 
     def _wanted(self, own: dict[str, None]) -> dict[str, int]:
         """Each with a rank that has it open."""
-        if not (self._ranks and self.sharding.pools_tokens):
+        if not (self._ranks and self._sharding.pools_tokens):
             return dict.fromkeys(own, 0)
         everyones = self._ranks.exchange(" ".join(own).ljust((_ID_BYTES + 1) * self.space.limits.adapters).encode())
         return {id: rank for rank, ids in enumerate(everyones) for id in ids.decode().split()}
