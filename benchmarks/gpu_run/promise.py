@@ -9,8 +9,12 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from benchmarks.gpu_run.models import KINDS, dflash_head, eagle3_head, engine_of, model
 from benchmarks.gpu_run.stage import Stage
+from engine.families.config import load_config
+from engine.parts.routing_layout import RoutingLayout
 from engine.request import Grammar, SamplingParams
 from tests.engines import Reply, generate, mixed_jobs
 
@@ -27,7 +31,8 @@ def run(stage: Stage) -> None:
 
 def check_set_ups(stage: Stage, kind: str, most: int | None = None) -> list[Reply]:
     """Gives the plain run's replies. `most` takes only the first set-ups."""
-    folder, jobs, pool = _model(stage, kind), _jobs(stage), _pool(stage)
+    folder, pool = _model(stage, kind), _pool(stage)
+    jobs = _jobs(stage, folder)
     expected, counters = _replies(folder, jobs, pool)
     assert {reply.finish and reply.finish.reason for reply in expected} <= {"length", "stop"} and counters[
         "guard_syncs"
@@ -50,7 +55,7 @@ def _pool(stage: Stage) -> dict[str, Any]:
 
 
 def _replace_weights(stage: Stage, kind: str, expected: list[Reply]) -> None:
-    folder, jobs = _model(stage, kind), _jobs(stage)
+    jobs = _jobs(stage, folder := _model(stage, kind))
     with engine_of(_model(stage, kind, seed=1), **_pool(stage)) as engine:
         assert generate(engine, jobs[:1]) != expected[:1]
         weights = folder / "pytorch_model.bin"
@@ -58,10 +63,12 @@ def _replace_weights(stage: Stage, kind: str, expected: list[Reply]) -> None:
         _assert_equal(generate(engine, jobs), expected)
 
 
-def _jobs(stage: Stage) -> Jobs:
+def _jobs(stage: Stage, folder: Path) -> Jobs:
     """The last two are long and repetitive enough for any drafter to be right at times."""
     count, longest, new_tokens = (2, 16, 3) if stage.rehearses else (80, 3000, 40)
     jobs = mixed_jobs(count, longest=longest, new_tokens=new_tokens)
+    if RoutingLayout.of(load_config(folder)):
+        jobs[1::4] = [(prompt, replace(params, experts_from=0)) for prompt, params in jobs[1::4]]
     digits = SamplingParams(3, seed=1, stop_token_ids=(0,), grammar=Grammar("regex", "[0-9]{40}", (0,)))
     biased = SamplingParams(4 * new_tokens, seed=99, logit_bias={5: 50, 6: 50})
     # Short prompts with long replies are admitted together, and then outgrow a small pool.
@@ -92,6 +99,8 @@ def _replies(folder: Path, jobs: Jobs, settings: dict[str, Any]) -> tuple[list[R
 def _assert_equal(replies: list[Reply], expected: list[Reply]) -> None:
     wrong = [index for index, (ours, theirs) in enumerate(zip(replies, expected, strict=True)) if ours != theirs]
     if wrong:
-        ours, theirs = ([*each.scores, *each.tokens, each.finish] for each in (replies[wrong[0]], expected[wrong[0]]))
+        ours, theirs = (
+            [*each.scores, *each.tokens, each.finish, each.experts] for each in (replies[wrong[0]], expected[wrong[0]])
+        )
         at, pair = next((at, pair) for at, pair in enumerate(zip(ours, theirs, strict=False)) if pair[0] != pair[1])
         raise AssertionError(f"replies {wrong} differ. The first does at its entry {at}:\n{pair[0]}\n{pair[1]}")

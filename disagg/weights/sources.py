@@ -50,7 +50,8 @@ class Sources:
 
     def from_tensors(self, folder: str) -> Tensors:
         schema = self.schema
-        named = {schema.staged_name(name, "all"): each for name, each in list_tensors(Path(folder).iterdir()).items()}
+        tensors = list_tensors(weight_files(Path(folder)))
+        named = {schema.staged_name(name, "all"): each for name, each in tensors.items()}
         given = {name: each for name, each in named.items() if not schema.is_ignored(name)}
         return given | schema.remainder(given, self.beside(given))
 

@@ -57,7 +57,7 @@ REFUSALS = (
         "return_flat_raw_top_logprobs return_flat_raw_output_top_logprobs return_flat_raw_sampling_mask",
         "read the rows of meta_info",
     ),
-    Refused("return_routed_experts", "/generate, chat and completions have it, outside sampling_params"),
+    Refused("return_routed_experts", "put it beside the prompt, on /generate, chat or completions"),
     Refused("return_hidden_states return_indexer_topk return_entropy", "a reply has only tokens, logprobs and experts"),
     Refused("session_params", "send the whole prompt; its prefix is cached"),
     Refused("lora_path lora_id", "merge the adapter into the checkpoint"),

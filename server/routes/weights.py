@@ -38,6 +38,10 @@ _LACKING = {
     "/load_lora_adapter_from_distributed": _NO_LORA,
     "/register_lora_adapter": _NO_LORA,
     "/unload_lora_adapter": _NO_LORA,
+    **dict.fromkeys(
+        ("/get_world_size", "/init_weight_transfer_engine", "/collective_rpc", "/init_broadcaster"),
+        "vLLM's workers cannot be joined or called; send weights through a folder, to /update_weights",
+    ),
     "/pull_weights": "use /update_weights_from_disk with a whole checkpoint",
     "/get_weights_by_name": "weights cannot be read back",
     "/weights_checker": "weights cannot be read back",

@@ -9,6 +9,8 @@ import torch
 from msgspec.structs import replace
 from transformers import AutoModelForCausalLM
 
+from benchmarks.random_model import write_random_model
+from benchmarks.tiny_families import FAMILIES
 from engine.execute.expert_log import ExpertLog
 from engine.families.config import load_config
 from engine.parts.routing_layout import RoutingLayout
@@ -68,15 +70,6 @@ def test_each_token_but_the_last_has_the_experts_that_transformers_gives_it(name
     assert ours.tolist() == their_experts(folder, PROMPT + reply.ids[:-1], ours.shape).tolist()
 
 
-@pytest.mark.slow
-def test_the_cuda_device_chooses_as_the_reference_does(tmp_path):
-    folder = tiny_family(tmp_path, "mixtral")
-    small = {"dtype": "float32", "max_running_requests": 1, "chunked_prefill_size": 8, "max_total_tokens": 64}
-    jobs = [(PROMPT[:10], replace(ASKING, max_new_tokens=2, temperature=0))]
-    (ours,), (truth,) = (replies_of(folder, jobs, device=device, **small) for device in ("cuda", "reference"))
-    assert ours.experts == truth.experts and len(unpacked(folder, ours)) == 11
-
-
 def test_asking_changes_no_reply_and_those_who_do_not_ask_copy_nothing(model, expected, monkeypatch):
     monkeypatch.delattr(ExpertLog, "download")
     assert replies_of(model, PLAIN_JOBS) == [type(each)(each.tokens, each.scores, each.finish) for each in expected]
@@ -121,7 +114,9 @@ def test_the_cache_of_rows_keeps_within_its_bytes():
     assert list(cache._pages) == [b"3", b"4"]
 
 
+@pytest.mark.slow
 def test_more_than_256_experts_keep_their_ids(tmp_path):
-    folder = tiny_family(tmp_path, "mixtral", num_local_experts=260, num_hidden_layers=1, intermediate_size=2)
-    (reply,) = replies_of(folder, [(list(range(200)), ASKING)])
+    shape = {"num_local_experts": 260, "num_hidden_layers": 1, "intermediate_size": 2}
+    folder = write_random_model(tmp_path, FAMILIES["mixtral"] | shape)
+    (reply,) = replies_of(folder, [(list(range(200)), SamplingParams(0, experts_from=0))], device="reference")
     assert 256 <= unpacked(folder, reply).max() < 260

@@ -24,7 +24,9 @@ API_KEY, ADMIN_KEY, CLUSTER_KEY = "sk-client-3f9a1c", "sk-admin-77e0b2", "cluste
 QUEUE = 4
 ZMQ_GREETING = b"\xff" + bytes(8) + b"\x7f\x03\x01"
 OPEN_PATHS = {"/health", "/ready", "/health_generate", "/metrics"}
-FOR_CLIENTS = re.compile(r"(/inference)?/v1/.*|/generate|/(de)?tokenize|.*_info|/get_weight_version|/openapi.json")
+FOR_CLIENTS = re.compile(
+    r"(/inference)?/v1/.*|(/skyrl/v1)?/generate|/(de)?tokenize|.*_info|/get_weight_version|/openapi.json"
+)
 
 
 @pytest.fixture(scope="module")

@@ -88,7 +88,7 @@ def test_a_stream_adds_up_to_the_whole(fleet):
         ({"token_ids": [10**6]}, 400, "token_ids"),
         ({"features": {"mm_hashes": {"image": ["a"]}}}, 400, "features"),
         ({"model": "another"}, 404, "model"),
-        (body(logprobs=-1), 400, "logprobs"),
+        (body(logprobs=-1), 400, "sampling_params.logprobs"),
         (body(max_tokens=-1), 400, "max_tokens"),
         (body(bad_words=["a"]), 400, "sampling_params.bad_words"),
     ],

@@ -30,3 +30,12 @@ def test_a_window_reads_no_page_that_it_has_freed(tmp_path):
     small = {"device": "cuda", "max_running_requests": 1, "chunked_prefill_size": 32, "max_total_tokens": 64}
     freed, kept = (replies_of(folder, jobs, **small, page_size=4, max_rolling_pages=pages) for pages in (4, 16))
     assert freed == kept and len(freed[0].tokens) == 3
+
+
+@pytest.mark.slow
+def test_routed_experts_are_the_references(tmp_path):
+    folder = write_random_model(tmp_path, FAMILIES["mixtral"])
+    jobs = [(PROMPT[:10], SamplingParams(2, temperature=0, experts_from=0))]
+    small = {"dtype": "float32", "max_running_requests": 1, "chunked_prefill_size": 8, "max_total_tokens": 64}
+    (ours,), (truth,) = (replies_of(folder, jobs, device=device, **small) for device in ("cuda", "reference"))
+    assert ours.experts == truth.experts and len(ours.experts) == 11 * 2 * 3 and len(set(ours.experts)) == 6

@@ -1,10 +1,11 @@
-"""Two fleets on one tiny model, as unlike as they can be. Their replies must be the same."""
+"""Two fleets on one tiny model, as unlike as they can be. Their replies must be the same. A third has experts."""
 
 import pytest
 
-from tests.checkpoints import tiny_model
+from tests.checkpoints import tiny_family, tiny_model
 from tests.fleet import Fleet
 from tests.served import ALL_REMOTE
+from tests.server.routes.rollouts.experts import FAMILY, LONG
 
 
 @pytest.fixture(scope="session")
@@ -25,4 +26,17 @@ def drafting(long_tiny):
     drafter = ("--speculative-algorithm", "STANDALONE", "--speculative-draft-model-path", long_tiny)
     flags = ("--prefill-workers", 0, "--incremental-streaming-output", "--max-mask-bytes", 100_000)
     with Fleet(long_tiny, *drafter, "--speculative-num-steps", 4, "--max-total-tokens", 8192, *flags) as fleet:
+        yield fleet
+
+
+@pytest.fixture(scope="session")
+def mixture(tmp_path_factory):
+    return tiny_family(tmp_path_factory.mktemp("experts"), FAMILY, **LONG)
+
+
+@pytest.fixture(scope="session")
+def routing(mixture):
+    """Disaggregated and incremental."""
+    flags = ("--incremental-streaming-output", "--max-total-tokens", 66000, "--enable-return-routed-experts")
+    with Fleet(mixture, *ALL_REMOTE, "--chunked-prefill-size", 24, *flags) as fleet:
         yield fleet

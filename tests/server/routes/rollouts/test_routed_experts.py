@@ -1,7 +1,6 @@
 """`return_routed_experts` on real fleets, read as slime and miles read it."""
 
 import os
-import random
 import signal
 from base64 import b64decode
 from concurrent.futures import ThreadPoolExecutor
@@ -9,34 +8,22 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from engine.families.config import load_config
-from engine.parts.routing_layout import RoutingLayout
-from engine.request import SamplingParams
 from tests.checkpoints import tiny_family
-from tests.engines import replies_of
 from tests.fleet import Fleet
-from tests.served import ALL_REMOTE
+from tests.server.routes.rollouts.experts import FAMILY, LAYERS, LONG, TOP_K, alone, prompt_of
 from tests.server.streams import all_events, open_stream
 
-LAYERS, TOP_K = 3, 3
-LONG = {"max_position_embeddings": 65536}  # room for a request that is still running when a test needs it to be
 CHAT = "/v1/chat/completions"
 
 
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    return tiny_family(tmp_path_factory.mktemp("experts"), "glm4 moe", **LONG)
+@pytest.fixture
+def model(mixture):
+    return mixture
 
 
-@pytest.fixture(scope="module")
-def fleet(model):
-    flags = ("--incremental-streaming-output", "--max-total-tokens", 66000, "--enable-return-routed-experts")
-    with Fleet(model, *ALL_REMOTE, "--chunked-prefill-size", 24, *flags) as fleet:
-        yield fleet
-
-
-def prompt_of(seed, length=50):
-    return random.Random(seed).choices(range(256), k=length)
+@pytest.fixture
+def fleet(routing):
+    return routing
 
 
 def asking(prompt, start=0, **sampling):
@@ -47,13 +34,6 @@ def asking(prompt, start=0, **sampling):
 
 def decoded(fields):
     return np.frombuffer(b64decode(fields["routed_experts"]), "<i4").reshape(-1, LAYERS, TOP_K).tolist()
-
-
-def alone(model, *token_lists):
-    """The rows of all but the last token of each, from an engine of one rank that only computes them as prompts."""
-    jobs = [(tokens, SamplingParams(0, experts_from=0)) for tokens in token_lists]
-    layout, replies = RoutingLayout.of(load_config(model)), replies_of(model, jobs, max_total_tokens=66000)
-    return [layout.unpack(reply.experts, len(reply.experts)).tolist() for reply in replies]
 
 
 def test_a_turn_that_starts_late_has_its_prefix_from_a_prefill_worker_and_adds_up_with_the_last(fleet, model):
@@ -145,7 +125,7 @@ def test_ranks_give_the_rows_of_one(model, ranks):
 
 @pytest.mark.slow
 def test_each_row_is_of_the_weights_that_gave_the_next_token_across_a_retraction_an_update_and_a_kill(model, tmp_path):
-    new, tokens = tiny_family(tmp_path, "glm4 moe", seed=1, **LONG), prompt_of(3)
+    new, tokens = tiny_family(tmp_path, FAMILY, seed=1, **LONG), prompt_of(3)
     flags = ("--prefill-workers", 0, "--incremental-streaming-output", "--max-total-tokens", 66000)
     with (
         Fleet(model, *flags) as fleet,
