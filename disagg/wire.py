@@ -14,18 +14,21 @@ Anything else raises it: to remove or rename a field, to change its type or mean
 """
 
 from collections import Counter
-from typing import Literal, TypeVar
+from typing import Literal, TypeVar, get_args
 
 import msgspec
 from msgspec import Struct
 
 from engine.identity import Identity
+from engine.machine.memory import MemoryTag
 from engine.request import Request, RequestOutput
 from engine.settings import Role
 from engine.weights.drafter_tensors import DrafterTensors
 
 PROTOCOL_VERSION = 3  #: Messages between processes (the first byte of each)
 _REFUSAL, _MISMATCH = 0, 255  # in place of a version: the rest is text, which every release can read
+
+_MEMORY_CHECK = "memory check:"
 
 HEARTBEAT_SECONDS = 0.25
 HOW_TO_START_AFRESH = "to discard the saved state and serve --model-path, launch the router with --fresh"
@@ -59,11 +62,28 @@ class State(Struct, frozen=True, omit_defaults=True):
     weights: Weights = Weights()
     paused: bool = False
     flushes: int = 0
-    staging: str | None = None  # a file to fetch and examine, but not yet to load
+    staging: str | None = None  # a file to fetch and examine, but not yet to load; or a `memory_check`
     drained: tuple[str, ...] = ()  # workers' ids
     roles: dict[str, Role] = {}  # of the workers that were given one since their launch
     retractions: int = 0  # at each, every router takes back its running requests
     aborts: int = 0  # or ends them
+    released: tuple[MemoryTag, ...] = ()  # nothing is served, and no memory comes back, until it is empty
+
+
+def memory_check(releasing: MemoryTag | None, stamp: int) -> str:
+    """Staged in place of a file, it asks whether that memory, or else what is released, can come back.
+
+    Its verdict has no digest. A release that cannot free memory finds no such file, and so refuses.
+    """
+    return f"{_MEMORY_CHECK}{releasing or ''}:{stamp}"
+
+
+def is_memory_check(staging: str) -> bool:
+    return staging.startswith(_MEMORY_CHECK)
+
+
+def tag_of_check(staging: str) -> MemoryTag | None:
+    return next((tag for tag in get_args(MemoryTag) if staging.startswith(_MEMORY_CHECK + tag)), None)
 
 
 class Prepared(Struct, frozen=True):

@@ -16,6 +16,7 @@ from engine.loop import Loop, OnWait, vote_alone
 from engine.lora.adapters import Adapters
 from engine.lora.deltas import Deltas
 from engine.lora.slots import Slots
+from engine.machine.memory import MemoryTag
 from engine.parallel.group import RankGroup
 from engine.parallel.tensor_parallel import LeadingExecutor
 from engine.parts.cache_layout import cache_layout
@@ -27,7 +28,7 @@ from engine.spec.choose import choose_drafter
 from engine.spec.drafter import DrafterSource
 from engine.trace.chrome import ChromeTracer
 from engine.trace.tracer import NO_TRACER
-from engine.weights.checkpoint import Checkpoint
+from engine.weights.checkpoint import Checkpoint, OnRead
 from engine.weights.files import model_folder
 from engine.weights.live import LiveWeights
 from engine.weights.loader import Loader
@@ -56,10 +57,36 @@ class Engine:
 
     def replace_weights(self, path: Path, digest: str, on_wait: OnWait) -> None:
         """Take a checkpoint that `weights.examine` has passed. The loop must be settled."""
-        self.executor.wait_until_idle(on_wait)
-        with self.executor.loading(path, digest) as tensors:
-            self.weights.replace(tensors, digest, on_wait)
+        self.weights.adopt(path, digest)
+        if "weights" not in self.executor.released:
+            self._load_weights(False, on_wait)
         self.scheduler.change_weights(self.weights.identity.digest)
+
+    def check_memory(self, releasing: MemoryTag | None, on_read: OnRead) -> None:
+        """Raises LaunchError unless that could be released and come back. None asks about what has been."""
+        if not self.device.can_release:
+            raise LaunchError("a GPU's memory can be released only if its worker has --enable-memory-saver")
+        if releasing == "weights" or (not releasing and "weights" in self.executor.released):
+            self.weights.check_sources(on_read)
+
+    def release_memory(self, tag: MemoryTag, on_wait: OnWait) -> None:
+        """The loop must be settled, and take no step until `resume_memory`."""
+        if tag == "kv_cache":
+            self.scheduler.vacate()
+        self.executor.release(tag, on_wait)
+
+    def resume_memory(self, on_wait: OnWait) -> None:
+        """All that was released. A LaunchError must end the process."""
+        lacks_weights = "weights" in self.executor.released
+        self.executor.resume()
+        if lacks_weights:
+            self._load_weights(True, on_wait)
+
+    def _load_weights(self, restores: bool, on_wait: OnWait) -> None:
+        self.executor.wait_until_idle(on_wait)
+        path, digest = self.weights.update or (None, "")
+        with self.executor.loading(path, digest, restores) as tensors:
+            self.weights.load(tensors, digest, restores, on_wait)
 
 
 def assemble(

@@ -262,6 +262,11 @@ class ComputeSettings(SettingsGroup):
     )
     threads: int | None = setting(None, "Most compute threads per worker. Default: one per core.", low=1, high=1024)
     disable_weight_sharing: bool = setting(False, "On the cpu device, give each rank its own copy of the weights.")
+    enable_memory_saver: bool = setting(
+        False,
+        "On the cuda device, let /release_memory_occupation free weights and KV. Other devices always can.",
+        aliases=("enable_sleep_mode",),
+    )
     disable_graph: bool = setting(False, "Launch kernels one by one.", aliases=("disable_cuda_graph", "enforce_eager"))
 
 

@@ -13,7 +13,7 @@ from starlette.types import Receive, Scope, Send
 from engine.errors import suggestion
 from server.http.responses import REFUSALS, HttpError, Json, refusal_of
 from server.http.route import Role, Route, routes_for
-from server.routes import chat, completions, control, generate, status, tokens, vllm, vllm_control, weights
+from server.routes import chat, completions, control, generate, memory, status, tokens, vllm, vllm_control, weights
 from server.routes.messages import route as messages
 from server.routes.responses import route as responses
 from server.service import Service
@@ -29,13 +29,27 @@ async def openapi(request: Request) -> Response:
     return Json(await asyncio.to_thread(description))
 
 
-_MODULES = (status, chat, responses, messages, completions, generate, vllm, tokens, control, vllm_control, weights)
+_MODULES = (
+    status,
+    chat,
+    responses,
+    messages,
+    completions,
+    generate,
+    vllm,
+    tokens,
+    control,
+    vllm_control,
+    weights,
+    memory,
+)
 _ROUTERS = (
     status.probes,
     *(module.routes for module in _MODULES),
     responses.stored_routes,
     messages.counting_routes,
     weights.bucket_routes,
+    weights.upload_routes,
     _own,
 )
 ROUTES = [route for router in _ROUTERS for route in router.routes if isinstance(route, Route)]

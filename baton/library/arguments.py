@@ -59,6 +59,11 @@ def update(weights: Tensors | str | os.PathLike[str], version: object, folder: s
     return wire.Update(folder, label, is_checkpoint=False)
 
 
+def memory(releases: bool, tags: Iterable[str] | None) -> wire.Memory:
+    names = [] if tags is None else _listed(tags, 'tags must be a list, such as ["weights", "kv_cache"]')
+    return wire.Memory(releases, list(map(str, names)))
+
+
 def _listed(items: Any, problem: str) -> list[Any]:
     if isinstance(items, str | bytes | Mapping) or not isinstance(items, Iterable):
         raise RequestError(f"{problem}; got {type(items).__name__}")

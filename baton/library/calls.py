@@ -9,6 +9,7 @@ from functools import partial
 from baton.launch.offline import wait_for_room
 from baton.library import wire
 from baton.library.reply import Reply, ToolCall
+from disagg.routing.fleet import Unavailable
 from engine.errors import RequestError
 from engine.request import check_request
 from server.errors import spelled
@@ -22,6 +23,7 @@ from server.protocol.body import Body, Integer, Items
 from server.protocol.events import End, Output
 from server.routes.chat import ChatRequest
 from server.routes.completions import DEFAULT_MAX_TOKENS
+from server.routes.memory import memory_tags
 from server.routes.openai import SPELLING, OpenAIRequest
 from server.service import Service, Ticket
 
@@ -60,7 +62,13 @@ class Calls:
             raise RequestError("version", f"must have 1 to {MAX_NAME_CHARACTERS} characters")
         await self._service.updater.load(work.path, work.version, False, is_checkpoint=work.is_checkpoint)
 
+    async def change_memory(self, work: wire.Memory) -> None:
+        updater = self._service.updater
+        await (updater.release_memory if work.releases else updater.resume_memory)(memory_tags(work.tags))
+
     async def generate(self, work: wire.Generate, emit: Callable[[Reply], object]) -> None:
+        if released := self._service.fleet.released:  # most callers have one thread, which would wait for ever
+            raise Unavailable(f"memory is released ({', '.join(released)}); call resume_memory_occupation first")
         service, id, first = self._service, f"call-{next(self._numbers)}", 0
         spelling = SPELLING | {"prompt": "messages" if work.is_chat else "prompt"}
         with spelled(spelling):

@@ -51,7 +51,7 @@ class Connection:
             thread.start()
 
     @contextmanager
-    def call(self, work: wire.Generate | wire.Update | None, sink: Sink) -> Iterator[None]:
+    def call(self, work: wire.Work | None, sink: Sink) -> Iterator[None]:
         """`sink` gets the news of it, which for no work is the launch's. Leaving the block early cancels it."""
         if os.getpid() != self._owner:
             raise BatonError("a model can be used only in the process that started it, not in a fork")

@@ -80,7 +80,7 @@ async def _serve(caller: socket.socket, service: "Service", launch: Launch) -> N
         if not writer.is_closing():
             writer.write(wire.frame(wire.Report(call, news)))
 
-    async def answer(call: int, work: wire.Generate | wire.Update) -> None:
+    async def answer(call: int, work: wire.Work) -> None:
         replies: list[Reply] = []
 
         def emit(reply: Reply) -> None:
@@ -95,7 +95,13 @@ async def _serve(caller: socket.socket, service: "Service", launch: Launch) -> N
 
         ending: wire.News = wire.Done()
         try:
-            await (calls.generate(work, emit) if isinstance(work, wire.Generate) else calls.update(work))
+            match work:
+                case wire.Generate():
+                    await calls.generate(work, emit)
+                case wire.Update():
+                    await calls.update(work)
+                case wire.Memory():
+                    await calls.change_memory(work)
         except Exception as error:
             ending = _failure(error)
         flush()

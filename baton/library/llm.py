@@ -12,7 +12,7 @@ from typing import Any, Self
 from tqdm import tqdm
 
 from baton.library import errors, wire
-from baton.library.arguments import Tensors, conversations_of, flags_of, generation, prompts_of, update
+from baton.library.arguments import Tensors, conversations_of, flags_of, generation, memory, prompts_of, update
 from baton.library.connection import Connection
 from baton.library.reply import Reply
 
@@ -99,6 +99,13 @@ class LLM(_Model):
         with tempfile.TemporaryDirectory(dir=self._scratch, ignore_cleanup_errors=True) as folder:
             list(self._news(update(weights, version, folder)))
 
+    def release_memory_occupation(self, tags: Iterable[str] | None = None) -> None:
+        """Frees "weights", "kv_cache" or both, for a trainer on the same device. Open calls wait."""
+        list(self._news(memory(True, tags)))
+
+    def resume_memory_occupation(self, tags: Iterable[str] | None = None) -> None:
+        list(self._news(memory(False, tags)))
+
     def _gather(self, is_chat: bool, inputs: list[Any], is_lone: bool, options: Any, use_tqdm: bool | None) -> Any:
         work, replies = generation(is_chat, inputs, options, is_streamed=False), []
         with self._replies_bar(use_tqdm, len(inputs), options) as bar, closing(self._replies(work)) as coming:
@@ -111,7 +118,7 @@ class LLM(_Model):
         with closing(self._news(work)) as coming:
             yield from (reply for news in coming if isinstance(news, wire.Pieces) for reply in news.replies)
 
-    def _news(self, work: wire.Generate | wire.Update | None) -> Generator[wire.News]:
+    def _news(self, work: wire.Work | None) -> Generator[wire.News]:
         queue: SimpleQueue[wire.News] = SimpleQueue()
         with self._connection.call(work, queue.put):
             while isinstance(news := _checked(queue.get()), wire.Loading | wire.Pieces):
@@ -158,6 +165,14 @@ class AsyncLLM(_Model):
             async for _ in self._news(await asyncio.to_thread(update, weights, version, folder)):
                 pass
 
+    async def release_memory_occupation(self, tags: Iterable[str] | None = None) -> None:
+        async for _ in self._news(memory(True, tags)):
+            pass
+
+    async def resume_memory_occupation(self, tags: Iterable[str] | None = None) -> None:
+        async for _ in self._news(memory(False, tags)):
+            pass
+
     async def _launch(self, bar: "tqdm[Any] | None" = None) -> str:
         """Gives the host's scratch folder."""
         async for news in self._news(None):
@@ -182,7 +197,7 @@ class AsyncLLM(_Model):
                 for reply in news.replies if isinstance(news, wire.Pieces) else ():
                     yield reply
 
-    async def _news(self, work: wire.Generate | wire.Update | None) -> AsyncGenerator[wire.News]:
+    async def _news(self, work: wire.Work | None) -> AsyncGenerator[wire.News]:
         loop, queue = asyncio.get_running_loop(), asyncio.Queue[wire.News]()
 
         def put(news: wire.News) -> None:

@@ -25,9 +25,17 @@ class Update(Struct, tag=True):
     is_checkpoint: bool  # or else it has only tensors, and perhaps not all
 
 
+class Memory(Struct, tag=True):
+    releases: bool  # or else it resumes
+    tags: list[str]
+
+
+Work = Generate | Update | Memory
+
+
 class Order(Struct):
     call: int
-    work: Generate | Update | None  # None cancels it
+    work: Work | None  # None cancels it
 
 
 class Loading(Struct, tag=True):

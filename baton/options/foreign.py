@@ -173,7 +173,6 @@ ROWS: tuple[Translated | Ignored | Refused, ...] = (
     Refused("logprobs-mode", "logprobs are taken after penalties and temperature; see return_sampling_mask"),
     Refused("max-logprobs", "the most for one token is fixed, and --max-reply-logprobs bounds a whole reply"),
     Refused("task runner is-embedding", "only generation is served", ("auto", "generate")),
-    Refused("enable-sleep-mode enable-memory-saver", "a worker keeps its memory; give the trainer other GPUs"),
     Refused("kv-transfer-config", "use --prefill-workers"),
     Refused("enable-log-requests log-requests enable-log-outputs", "prompts and replies are never logged; use a proxy"),
     Refused(

@@ -15,6 +15,7 @@ from baton.sim.models import Model, Resolved, Violation
 from engine.identity import NUMERICS_VERSION, Identity
 from engine.limits import Limits
 from engine.loop import Loop, OnWait
+from engine.machine.memory import MemoryTag
 from engine.schedule.draft_length import AdaptiveDraftLength, DraftLength
 from engine.schedule.plan import Masks, Plan, Result
 from engine.schedule.scheduler import Planned, Scheduler
@@ -91,6 +92,7 @@ class SimulatedEngine:
         self.page_bytes, self.rolling_page_bytes = model.page_bytes, model.rolling_page_bytes
         self.counters: Counter[str] = Counter()
         self.idle_seconds = 0.0
+        self.released: set[MemoryTag] = set()
         self.uncommitted, self.peak_usage = 0, 0.0
         self.last_batch = Batch([], [], 0, 0, 0, 0)  # the latest to be committed
         self._layout, self._random = layout, rng.random
@@ -108,7 +110,20 @@ class SimulatedEngine:
         self.identity = replace(self.identity, checkpoint=digest)
         self.scheduler.change_weights(self.identity.digest)
 
+    def release_memory(self, tag: MemoryTag, on_wait: OnWait) -> None:
+        if self.uncommitted:
+            raise Violation("memory was released under a step")
+        if tag == "kv_cache":
+            self.scheduler.vacate()
+            self.model.lose_pages()
+        self.released.add(tag)
+
+    def resume_memory(self, on_wait: OnWait) -> None:
+        self.timing.load_weights(on_wait)
+        self.released.clear()
+
     def launch(self, plan: Plan, after_pause: bool) -> _Step:
+        self._touch("weights", "kv_cache")
         self.uncommitted += 1
         self.peak_usage = max(self.peak_usage, *(pool.in_use / pool.total for pool in self.scheduler.cache.pools))
         rows, decoding, outputs = self._resolve(plan)
@@ -116,12 +131,18 @@ class SimulatedEngine:
         return _Step(self, plan, rows, batch, self.timing.launch(batch))
 
     def read_pages(self, pages: Sequence[int], rolling: bool = False) -> memoryview:
+        self._touch("kv_cache")
         self.timing.copy(len(pages) * self._layout.nominal_bytes[rolling])
         return self.model.read_pages(pages, rolling)
 
     def write_pages(self, pages: Sequence[int], data: memoryview, rolling: bool = False) -> None:
+        self._touch("kv_cache")
         self.timing.copy(len(pages) * self._layout.nominal_bytes[rolling])
         self.model.write_pages(pages, data, rolling)
+
+    def _touch(self, *tags: MemoryTag) -> None:
+        if not self.released.isdisjoint(tags):
+            raise Violation("memory was used while it was released")
 
     def _resolve(self, plan: Plan) -> tuple[Resolved, int, int]:
         """Where each row starts and how many of its drafts pass; then how many rows decode, and their logits."""

@@ -26,6 +26,8 @@ class SimulatedFabric:
         self.revoke()
 
     def offer(self, pages: PoolPages) -> Offer:
+        if self._name not in self._agents.models:
+            raise Violation("pages were offered from a pool that is not registered")
         checksums = [zlib.crc32(self._model.read_pages([page], rolling)) for page, rolling in _each(pages)]
         sizes = self._model.page_bytes, self._model.rolling_page_bytes
         return Offer(self._name, None, sizes, pages.kv + pages.rolling, checksums)
@@ -42,8 +44,11 @@ class SimulatedFabric:
         if fails:
             raise Unreadable("the read broke off")
 
-    def revoke(self) -> None:
+    def close(self) -> None:
         self._agents.models.pop(self._name, None)
+
+    def revoke(self) -> None:
+        self.close()
         self._name = b"%d" % next(self._agents.numbers)
         self._agents.models[self._name] = self._model
 

@@ -54,6 +54,9 @@ class BlankModel:
     def write_pages(self, pages: Sequence[int], data: memoryview, rolling: bool) -> None:
         pass
 
+    def lose_pages(self) -> None:
+        pass
+
     def _outcome(self, work: Work, length: int, accepted: int) -> Outcome:
         token = self._plain[work.row].tokens
         if work.start is None:
@@ -139,6 +142,10 @@ class CheckedModel:
         size = len(memory[0])
         for index, page in enumerate(pages):
             memory[page] = slots[index * size : (index + 1) * size]
+
+    def lose_pages(self) -> None:
+        for page in chain(self.kv, self.rolling):
+            page[:] = [0] * len(page)
 
     def _work(self, work: Work, start: int, length: int, accepted: int, drafts: int, mask: bytes | None) -> Outcome:
         row, end = self._rows[work.row], start + length

@@ -22,7 +22,7 @@ from disagg.workers.worker import Worker
 from engine.request import Grammar
 
 TOKENIZER = "simulated"
-_BROKEN_READS = 0.05
+_BROKEN_READS = _FAILED_CHECKS = 0.05
 _COMPILE_SECONDS = 0.02
 _LONGEST_DOWNLOAD_SECONDS = 0.06
 
@@ -72,11 +72,14 @@ class _Download:
         self.file, self.path = file, Path(file)
         self.result: wire.Prepared | None = None
         self._seconds = rng.random() * _LONGEST_DOWNLOAD_SECONDS
+        self._fails_check = self._seconds < _FAILED_CHECKS * _LONGEST_DOWNLOAD_SECONDS
         self._began: float | None = None
 
     def advance(self, now: float) -> None:
         self._began = now if self._began is None else self._began
-        if now - self._began >= self._seconds:
+        if now - self._began >= self._seconds and wire.is_memory_check(self.file):
+            self.result = wire.Prepared(self.file, error="bad checkpoint" if self._fails_check else "")
+        elif now - self._began >= self._seconds:
             self.result = wire.Prepared(self.file, self.file, "bad checkpoint" if int(self.file) < 0 else "")
 
     def receive(self, chunk: wire.WeightBytes) -> None:

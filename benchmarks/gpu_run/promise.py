@@ -9,6 +9,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import torch
 from msgspec.structs import replace
 
 from benchmarks.gpu_run.models import KINDS, dflash_head, eagle3_head, engine_of, model
@@ -27,6 +28,8 @@ def run(stage: Stage) -> None:
             expected = check_set_ups(stage, kind)
             with stage.check(f"{kind}: weights replaced under the graphs"):
                 _replace_weights(stage, kind, expected)
+            with stage.check(f"{kind}: memory released and resumed under the graphs"):
+                _release_memory(stage, kind, expected)
 
 
 def check_set_ups(stage: Stage, kind: str, most: int | None = None) -> list[Reply]:
@@ -60,6 +63,19 @@ def _replace_weights(stage: Stage, kind: str, expected: list[Reply]) -> None:
         assert generate(engine, jobs[:1]) != expected[:1]
         weights = folder / "pytorch_model.bin"
         engine.replace_weights(weights, engine.weights.examine(weights, lambda numbers: None), lambda: None)
+        _assert_equal(generate(engine, jobs), expected)
+
+
+def _release_memory(stage: Stage, kind: str, expected: list[Reply]) -> None:
+    jobs = _jobs(stage, folder := _model(stage, kind))
+    with engine_of(folder, enable_memory_saver=True, **_pool(stage)) as engine:
+        generate(engine, jobs[:1])
+        held = engine.weights.loader.weight_bytes() + engine.executor.space.kv.pages.nbytes
+        free = 0 if stage.rehearses else torch.cuda.mem_get_info()[0]
+        engine.release_memory("weights", lambda: None)
+        engine.release_memory("kv_cache", lambda: None)
+        assert stage.rehearses or torch.cuda.mem_get_info()[0] - free >= 0.9 * held, "too little was freed"
+        engine.resume_memory(lambda: None)
         _assert_equal(generate(engine, jobs), expected)
 
 

@@ -45,7 +45,7 @@ class Claim:
     def news(self) -> object:
         """It changes with each call of a trainer's that another router can see."""
         saved = self._store.desired
-        return saved.weights, saved.paused, saved.pauses, saved.updater, saved.has_buckets, saved.strays
+        return saved.weights, saved.paused, saved.pauses, saved.updater, saved.has_buckets, saved.strays, saved.released
 
     @asynccontextmanager
     async def fleets_turn(self) -> AsyncIterator[None]:

@@ -8,7 +8,7 @@ nothing.
 import functools
 import logging
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Generator
 from contextlib import suppress
 from typing import Any, Concatenate, Literal, NamedTuple, ParamSpec
 
@@ -19,6 +19,7 @@ from disagg.routing.desired import MOST_DRAINS, Desired, Origin, Standing, State
 from disagg.routing.follower import Follower, Requests, combined
 from disagg.routing.membership import Member, Membership
 from disagg.weights.errors import OutcomeUnknown, StoreUnavailable, UpdateFailed
+from engine.machine.memory import MemoryTag
 from engine.settings import Role
 
 log = logging.getLogger(__name__)
@@ -69,7 +70,7 @@ class Control:
 
     @property
     def holds_requests(self) -> bool:
-        return self._follower.state.paused or self._follower.is_swapping
+        return self.state.paused or bool(self.state.released) or self._follower.is_swapping
 
     # News from ranks
 
@@ -182,6 +183,22 @@ class Control:
         yield from self._enter(paused=False)
 
     @_locked
+    def release_memory(self, tags: Collection[MemoryTag]) -> Steps:
+        if new := set(tags).difference(self.state.released):
+            yield from self._check_memory("weights" if "weights" in new else "kv_cache")
+        released = tuple(sorted({*self.state.released, *tags}))
+        yield from self._enter(released=released, pauses=self.store.desired.pauses + 1)
+
+    @_locked
+    def resume_memory(self, tags: Collection[MemoryTag]) -> Steps:
+        if self.state.released and set(tags).issuperset(self.state.released):
+            yield from self._check_memory(None)
+        had_ranks = bool(self._membership.ready())
+        yield from self._enter(released=tuple(each for each in self.state.released if each not in tags))
+        if had_ranks and not self._membership.ready():
+            raise UpdateFailed("the memory is resumed, but every worker was lost meanwhile; see their logs")
+
+    @_locked
     def flush(self) -> Steps:
         yield from self._enter(flushes=self.state.flushes + 1)
 
@@ -196,16 +213,7 @@ class Control:
 
         A rank that then cannot load it ends, so none is left serving the old weights.
         """
-        self._staging = file
-        try:
-            yield from self._change()
-            while self._follower.is_behind or not (verdict := self._verdict(file)):
-                # Ranks with newer weights follow no state of ours until we adopt those.
-                yield from self._repair() if self._follower.is_behind else self._wait()
-        except OutcomeUnknown as error:
-            raise StoreUnavailable(f"the weights could not be staged: {error.__cause__ or error}") from None
-        finally:
-            self._staging = None
+        verdict = yield from self._stage(file)
         old = self.state.weights
         label = old.version if version is None else version
         weights = wire.Weights(label, file, verdict.digest, staged_at=self._after(old.staged_at))
@@ -319,18 +327,41 @@ class Control:
         """Some rank will not follow this state."""
         return self._follower.is_behind or self._follower.highest > self.state.serial
 
+    def _stage(self, file: str) -> Generator[None, None, wire.Prepared]:
+        """Gives every rank's verdict. The next change ends the staging."""
+        self._staging = file
+        try:
+            yield from self._change()
+            while self._follower.is_behind or not (verdict := self._verdict(file)):
+                # Ranks with newer weights follow no state of ours until we adopt those.
+                yield from self._repair() if self._follower.is_behind else self._wait()
+        except OutcomeUnknown as error:
+            raise StoreUnavailable(f"the weights could not be staged: {error.__cause__ or error}") from None
+        finally:
+            self._staging = None
+        return verdict
+
     def _verdict(self, file: str) -> wire.Prepared | None:
         if self.state.staging != file:
             raise StoreUnavailable("this router lost its lease, and another changed the fleet's state")
         peers = {f"router {name}": peer.prepared for name, peer in self.store.peers().items()}
         if not (own := self._follower.verdict(file)) or own.error:
             return own
-        if not own.digest:
+        if not (own.digest or wire.is_memory_check(file)):
             workers = {member.info.worker for member in self._membership.members.values()}
             if workers and workers.issubset(self.state.drained):  # to wait would hold up the undrain
                 return wire.Prepared(file, error="every worker is drained")
             return None if self.expects_workers else wire.Prepared(file, error="no worker is ready")
         return combined(file, {"this router": own, **peers})
+
+    def _check_memory(self, releasing: MemoryTag | None) -> Steps:
+        """A rank that could not take its memory back would have to end, so all are asked first."""
+        verdict = yield from self._stage(wire.memory_check(releasing, self._after(self._follower.highest)))
+        if verdict.error:
+            with suppress(StoreUnavailable):
+                yield from self._change()
+            outcome = "nothing more is released" if releasing else "the memory stays released"
+            raise UpdateFailed(f"{outcome}: {verdict.error}")
 
     def _origin(self) -> Origin | None:
         identity = self._membership.identity

@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from disagg import wire
 from disagg.weights.errors import UpdateFailed
+from engine.machine.memory import MemoryTag
 from engine.settings import Role
 
 MOST_DRAINS = 1024  #: Drains, and changed roles, that are remembered, since a killed worker never says that it has gone
@@ -31,6 +32,7 @@ class Desired(Struct, frozen=True, omit_defaults=True):
     drained: tuple[str, ...] = ()  # workers' ids, oldest first
     has_buckets: bool = False  # some were acknowledged, and are neither served nor known by their trainer to be lost
     roles: dict[str, Role] = {}
+    released: tuple[MemoryTag, ...] = ()
 
     # The rest is only for other routers to see.
     serial: int = 0
@@ -38,7 +40,7 @@ class Desired(Struct, frozen=True, omit_defaults=True):
     staging: str | None = None
     retractions: int = 0
     aborts: int = 0
-    pauses: int = 0  # each puts off the end of a pause whose trainer is silent
+    pauses: int = 0  # each puts off the end of a pause, or the alarm of a release, whose trainer is silent
     updater: str = ""  # the router that has a trainer's open update
     strays: int = 0  # buckets that did not get into that update, since its router last looked
 
@@ -49,12 +51,15 @@ class Desired(Struct, frozen=True, omit_defaults=True):
     @property
     def lasting(self) -> "Desired":
         """What a router that is alone must save."""
-        return Desired(self.weights, self.origin, self.paused, self.drained, self.has_buckets, self.roles)
+        return Desired(
+            self.weights, self.origin, self.paused, self.drained, self.has_buckets, self.roles, self.released
+        )
 
     def __str__(self) -> str:
         parts = {
             f"the {'updated' if self.weights.file else 'launch'} weights {self.weights.version!r}": True,
             "generation paused": self.paused,
+            f"{' and '.join(self.released)} released": self.released,
             f"{len(self.drained)} drained workers": self.drained,
             f"{len(self.roles)} changed roles": self.roles,
             "an unfinished update": self.has_buckets,

@@ -19,6 +19,7 @@ from disagg.routing.placement import Placement
 from disagg.routing.priority import place_of
 from disagg.routing.record import CRASHES_BEFORE_FAILURE, OnChange, Record, Submission
 from engine.errors import RequestError
+from engine.machine.memory import MemoryTag
 from engine.request import Finish, Request, RequestOutput, SamplingParams, check_request
 from engine.settings import AdmissionSettings
 
@@ -56,6 +57,7 @@ class Fleet:
         self.counters = self.membership.counters
         self.records: dict[str, Record] = {}  # by the id on the wire, which is never reused; oldest first
         self.is_admitting = True
+        self.is_abandoned = False  # its memory is released, and the trainer has been silent for too long
         self._masks = MaskBudget(settings.max_mask_bytes, settings.max_total_mask_bytes)
         self._placement = Placement(self.membership, self._tell)
         self._cancels = Cancels(self.name, self.membership, self._tell)
@@ -74,11 +76,15 @@ class Fleet:
     @property
     def ready(self) -> bool:
         """A new request would be served."""
-        return self.is_admitting and self.has_workers and not self.paused
+        return self.is_admitting and self.has_workers and not (self.paused or self.released)
 
     @property
     def paused(self) -> bool:
         return self.control.state.paused
+
+    @property
+    def released(self) -> tuple[MemoryTag, ...]:
+        return self.control.state.released
 
     @property
     def weight_version(self) -> str:
@@ -99,6 +105,8 @@ class Fleet:
         context_length, vocab_size = self.membership.context_length, self.membership.vocab_size
         if not self.is_admitting:
             raise Unavailable("the server is shutting down")
+        if self.is_abandoned and self.released:
+            raise Unavailable("a trainer has released the memory and gone silent; call /resume_memory_occupation")
         if not (context_length and vocab_size and (self.control.holds_requests or self.has_workers)):
             raise Unavailable("no worker is ready")
         check_request(prompt, params, vocab_size, context_length)
@@ -156,7 +164,7 @@ class Fleet:
             self.end(record, finish)
 
     def abort_running(self) -> None:
-        """Those that arrived during a pause go on waiting."""
+        """Those that arrived during a pause or a release go on waiting."""
         for record in [each for each in self.records.values() if each.number < self._arrivals_before_pause]:
             self.end(record, ABORTED)
 
@@ -238,7 +246,7 @@ class Fleet:
             told = self._heartbeat.prefill_endpoints, self._heartbeat.state
             if told != (self.membership.kv_endpoints(), self.control.state):
                 self._broadcast()
-            if not self.paused:
+            if not (self.paused or self.released):
                 self._arrivals_before_pause = self._arrivals
             if not self.control.holds_requests:
                 self._placement.dispatch()

@@ -31,6 +31,7 @@ class WeightRelay:
     def keep(self, state: wire.State, now: float) -> None:
         """Hold the files that it names, and no other."""
         self._state, files = state, {file for file in (state.weights.file, state.staging) if file}
+        files = {file for file in files if not wire.is_memory_check(file)}
         for file in self._held.keys() - files:
             self._held.pop(file).release()
         for file in files - self._held.keys():

@@ -1,4 +1,4 @@
-"""Turns the calls of trainers and operators into whole staged checkpoints, and decides when each is committed.
+"""Turns the calls of trainers and operators into updates, and decides when each is committed.
 
 An open update lives in one router, which the shared state names. The others refuse the calls that belong to it.
 """
@@ -6,7 +6,7 @@ An open update lives in one router, which the shared state names. The others ref
 import asyncio
 import functools
 import logging
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Collection, Coroutine
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 from typing import Any, Concatenate, ParamSpec, TypeVar
@@ -15,14 +15,15 @@ from disagg.clock import WatchClock
 from disagg.routing.claim import Claim, Progress
 from disagg.routing.control import PauseMode
 from disagg.routing.router import Router
+from disagg.routing.stager import Stager
 from disagg.weights.errors import UpdateFailed
 from disagg.weights.group import Group
 from disagg.weights.orders import Join, Receive
-from disagg.weights.schema import Schema, Selector
-from disagg.weights.sources import Launched, Sources, Tensors
+from disagg.weights.schema import Selector
+from disagg.weights.sources import Launched
 from disagg.weights.steps import Silence, Step
-from disagg.weights.update import Bucket, Draft, Update
-from engine.errors import LaunchError
+from disagg.weights.update import Bucket, Update
+from engine.machine.memory import MemoryTag
 from engine.parts.spec import ModelSpec
 from engine.settings import StateSettings
 
@@ -57,8 +58,8 @@ class Updater:
     def __init__(self, router: Router, settings: StateSettings, config: ModelSpec, flags: Launched, gpu: int) -> None:
         """`gpu` is the one on which it joins a trainer's NCCL group."""
         self._fleet, self._control, self._weights = router.fleet, router.fleet.control, router.weights
-        self._router, self._settings, self._config = router, settings, config
-        self._launched, self._gpu = flags, gpu
+        self._router, self._settings, self._gpu = router, settings, gpu
+        self._stager = Stager(router, config, flags)
         self._groups: dict[str, Group] = {}
         self._update: Update | None = None
         self._served_step: Step | None = None
@@ -123,6 +124,24 @@ class Updater:
             else:
                 await self._router.call(self._control.relabel(version))
 
+    # Memory
+
+    @_to_the_end
+    async def release_memory(self, tags: Collection[MemoryTag]) -> None:
+        async with self._turn:
+            await self._router.call(self._control.release_memory(tags))
+
+    @_to_the_end
+    async def resume_memory(self, tags: Collection[MemoryTag]) -> None:
+        """The call that lets requests go on first ends the trainer's step, as the end of a pause does."""
+        async with self._turn:
+            is_last = self._fleet.released and set(tags).issuperset(self._fleet.released)
+            if is_last and self._has_update and not self._is_held:
+                async with self._claim.fleets_turn():
+                    if self._update and not await self._update.is_midway(False):
+                        await self._end_for_trainer()
+            await self._router.call(self._control.resume_memory(tags))
+
     # From disk
 
     @_to_the_end
@@ -136,15 +155,7 @@ class Updater:
     ) -> None:
         """A folder that is no checkpoint has only tensors, and the served ones stand for any that it lacks."""
         async with self._turn, self._claim.fleets_turn():
-            schema = self._schema()
-            try:
-                draft = Draft.create(self._weights.store, schema)
-            except OSError as error:
-                raise UpdateFailed(f"cannot stage the weights: {error}") from None
-            await self._complete(
-                draft, schema, lambda each: each.from_disk(path, selector) if is_checkpoint else each.from_tensors(path)
-            )
-            await self._router.call(self._control.update(draft.staged.id, version, abort_requests), draft.staged)
+            await self._stager.serve_folder(path, version, abort_requests, selector, is_checkpoint)
             self._untold, self._served_step = "", None
             if self._update:
                 self._update.fail("weights from disk replaced its first buckets")
@@ -188,6 +199,8 @@ class Updater:
             self._begun, self._selector, self._untold = True, selector, ""
             if self._update:
                 self._update.drop_if_abandoned()
+                if self._update.has_uploads:  # of a trainer that has started over
+                    self._update.fail("another update was begun")
                 if self._update.failure and self._update.is_empty:
                     self._update = None
 
@@ -206,10 +219,10 @@ class Updater:
             if group := self._groups.get(bucket.group):  # or its trainer would hang
                 await group.receive(Receive(bucket.tensors, bucket.flattened, None, {}))
             raise
-        if not (group := self._groups.get(bucket.group)):
+        if not (source := bucket.upload or self._groups.get(bucket.group)):
             update.fail(reason := f"there is no group {bucket.group}; call /init_weights_update_group first")
             raise UpdateFailed(reason)
-        await update.receive(group, bucket, self._is_held)
+        await update.receive(source, bucket, self._is_held)
         if bucket.abort_requests:
             await self._router.abort("running")
         if self._is_held:
@@ -241,7 +254,7 @@ class Updater:
             (await self._open_update()).fail(reason)
 
     async def _admit(self, bucket: Bucket) -> tuple[Bucket, Update]:
-        if self._store.is_shared and bucket.group not in self._groups:
+        if self._store.is_shared and not bucket.upload and bucket.group not in self._groups:
             where = self._claim.elsewhere() or "the router that took /init_weights_update_group"
             raise UpdateFailed(f"this router is not in group {bucket.group}; send the whole update to {where}")
         async with self._turn:
@@ -259,7 +272,7 @@ class Updater:
         if self._update:
             self._update.drop_if_abandoned()
             return self._update
-        update = self._update = Update(self._weights.store, self._schema(), self._served_step)
+        update = self._update = Update(self._weights.store, self._stager.schema(), self._served_step)
         if self._untold and (self._is_held or self._untold == _STRAYED):  # this may be the rest of it
             update.fail(self._untold)
         self._untold = ""
@@ -293,8 +306,7 @@ class Updater:
     async def _commit(self, update: Update) -> None:
         if draft := await update.end():
             log.info("committing an update of %s", update.extent)
-            await self._complete(draft, update.schema, lambda sources: sources.beside(draft.writer.entries))
-            await self._router.call(self._control.update(draft.staged.id, update.version), draft.staged)
+            await self._stager.serve_buckets(draft, update.schema, update.version)
             self._served_step = update.step
 
     # Deadlines
@@ -306,14 +318,25 @@ class Updater:
             if self._heard != self._claim.news() or self._claim.elsewhere():
                 self._heard = self._claim.news()
                 self._silence.restart(now)
+            self._note_abandonment(now)
             with suppress(UpdateFailed):  # it is logged, and tried again after another silence
                 if self._store.is_shared and self._store.is_reachable and not self._calls:
                     await self._claim.renew()
-                if self._is_held or (self._update and self._update.falls_short):
+                if self._is_held or (self._update and self._update.outlasts_silence):
                     if self._silence.ends_hold(now):
                         await self._give_up()
                 elif (self._update or self._store.desired.strays) and self._silence.ends_step(now):
                     await self._end_silent_step()
+
+    def _note_abandonment(self, now: float) -> None:
+        """A release never ends by itself: a trainer that is only slow would run out of memory."""
+        is_abandoned = bool(self._fleet.released) and self._silence.ends_hold(now)
+        if is_abandoned and not self._fleet.is_abandoned:
+            log.error(
+                "the trainer has been silent for %g s, so new requests are refused until /resume_memory_occupation",
+                self._settings.trainer_timeout,
+            )
+        self._fleet.is_abandoned = is_abandoned
 
     @_to_the_end
     async def _end_silent_step(self) -> None:
@@ -369,25 +392,6 @@ class Updater:
         finally:
             if self._store.is_reachable and not self._watcher.cancelling():
                 await self._claim.renew()
-
-    # Staging
-
-    def _schema(self) -> Schema:
-        membership = self._fleet.membership
-        return Schema(membership.tensor_shapes, self._config, membership.drafter_tensors)
-
-    async def _complete(self, draft: Draft, schema: Schema, rest: Callable[[Sources], Tensors]) -> None:
-        """Take whatever the draft lacks from checkpoints, or release it."""
-        staged, is_updated = self._weights.staged, bool(self._control.state.weights.file)
-        identity = self._fleet.membership.identity
-        sources = Sources(schema, self._launched, identity, is_updated, staged.path if staged else None)
-        try:
-            await asyncio.to_thread(lambda: draft.writer.finish(schema.remainder(draft.writer.entries, rest(sources))))
-        except BaseException as error:
-            draft.discard()
-            if isinstance(error, LaunchError | OSError | ValueError):
-                raise UpdateFailed(str(error)) from None
-            raise
 
     def _forget(self, call: asyncio.Task[Any]) -> None:
         self._calls.discard(call)

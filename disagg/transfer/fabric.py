@@ -31,5 +31,8 @@ class Fabric(Protocol):
     def revoke(self) -> None:
         """Void every offer so far, so that a reader who comes late takes no other page for the one it was offered."""
 
+    def close(self) -> None:
+        """Like `revoke`, and let go of the pools' memory. Until the next `revoke`, it takes only `forget`."""
+
     def forget(self, peer: str) -> None:
         """It has left the fleet."""

@@ -28,11 +28,15 @@ class _Revoke(Struct, tag=True):
     pass
 
 
+class _Close(Struct, tag=True):
+    pass
+
+
 class _Forget(Struct, tag=True):
     peer: str
 
 
-_Question = _MakeOffer | _Read | _Revoke | _Forget
+_Question = _MakeOffer | _Read | _Revoke | _Close | _Forget
 _questions: msgspec.msgpack.Decoder[_Question] = msgspec.msgpack.Decoder(_Question)
 
 
@@ -55,6 +59,9 @@ class GroupFabric:
     def revoke(self) -> None:
         self._ask(_Revoke())
 
+    def close(self) -> None:
+        self._ask(_Close())
+
     def forget(self, peer: str) -> None:
         self._ask(_Forget(peer))
 
@@ -73,6 +80,8 @@ def answer(fabric: Fabric, rank: int, question: bytes) -> bytes:
                 return f"{error}, on rank {rank}".encode()
         case _Revoke():
             fabric.revoke()
+        case _Close():
+            fabric.close()
         case _Forget(peer):
             fabric.forget(peer)
     return b""

@@ -38,6 +38,12 @@ class KvLinks:
         """At any time. Transfers under way end, and whoever waits for their pages gets them another way."""
         self.role = role
 
+    def let_go_of_pools(self) -> None:
+        """Their memory is about to be released."""
+
+    def take_pools(self) -> None:
+        """It is back."""
+
     def follow(self, backlogs: Mapping[str, int], now: float) -> None:
         """Take the endpoints of the prefill ranks in service, and the `backlog` of each."""
 
@@ -91,6 +97,15 @@ class SocketLinks(KvLinks):
             self.sender.set_serving(role == "prefill")
             if role == "decode":  # otherwise the dialers stay until a heartbeat, so that their last messages get out
                 self._dial(now)
+
+    def let_go_of_pools(self) -> None:
+        if offers := self.sender.offers:  # registered memory is pinned, and peers may read it
+            offers.fabric.close()
+            offers.release_all()
+
+    def take_pools(self) -> None:
+        if offers := self.sender.offers:
+            offers.fabric.revoke()
 
     def follow(self, backlogs: Mapping[str, int], now: float) -> None:
         self._listed = {endpoint: backlog for endpoint, backlog in backlogs.items() if endpoint != self.endpoint}

@@ -49,5 +49,9 @@ class Offers:
             log.warning("revoking the pages on offer, because %s has not read its own in %g s", late, self._timeout)
             self.fabric.revoke()
             self._counters["kv_revocations"] += 1
-            for peer, transfer in list(self._unread):
-                self.release(peer, transfer, float("inf"), now)
+            self.release_all()
+
+    def release_all(self) -> None:
+        """No peer has access any more."""
+        for peer, transfer in list(self._unread):
+            self.release(peer, transfer, float("inf"), 0.0)

@@ -8,12 +8,14 @@ from pathlib import Path
 
 from disagg import wire
 from disagg.weights.store import Staged, WeightStore
+from engine.machine.memory import MemoryTag
 
 CHUNK_BYTES = 2 << 20  # they share a connection with tokens
 _CHUNKS_ON_THEIR_WAY = 8
 _RETRY_SECONDS = 2.0
 
 Examine = Callable[[Path, Callable[[int], object]], str]  # gives a digest, and calls back after each tensor
+CheckMemory = Callable[[MemoryTag | None, Callable[[int], object]], None]
 
 
 def read_chunk(store: WeightStore, request: wire.ReadWeights) -> wire.WeightBytes | None:
@@ -29,7 +31,7 @@ def read_chunk(store: WeightStore, request: wire.ReadWeights) -> wire.WeightByte
 
 
 class Download:
-    """Of all the ranks on a host, one fetches the file and the others wait for it."""
+    """Of all the ranks on a host, one fetches the file and the others wait for it. A memory check needs no file."""
 
     def __init__(
         self,
@@ -38,10 +40,12 @@ class Download:
         send: Callable[[wire.ReadWeights], object],
         examine: Examine,
         timeout: float,
+        check_memory: CheckMemory = lambda tag, on_read: None,
     ) -> None:
         self.file = file
         self.result: wire.Prepared | None = None
         self._store, self._send, self._examine, self._timeout = store, send, examine, timeout
+        self._check_memory, self._is_examining = check_memory, False
         self._staged: Staged | None = None
         self._part: Staged | None = None
         self._asked = self._tensors_read = 0
@@ -57,7 +61,7 @@ class Download:
         if self.result:
             return
         try:
-            if not self._staged:
+            if not self._is_examining:
                 self._obtain(now)
             progress = self._store.downloaded(self.file), self._tensors_read
         except OSError as error:
@@ -66,7 +70,7 @@ class Download:
         if progress != self._progress:
             self._progress, self._advanced_at = progress, now
         elif now - self._advanced_at > self._timeout:
-            what = "reading the weights made no progress" if self._staged else "no process sent the weights"
+            what = "reading the weights made no progress" if self._is_examining else "no process sent the weights"
             self._fail(f"{what} for {self._timeout:g} s")
 
     def receive(self, chunk: wire.WeightBytes) -> None:
@@ -89,6 +93,9 @@ class Download:
         self._part = self._staged = None
 
     def _obtain(self, now: float) -> None:
+        if wire.is_memory_check(self.file):
+            self._start_examining(None)
+            return
         if not self._part and (staged := self._store.open(self.file)):
             self._start_examining(staged)
             return
@@ -104,18 +111,20 @@ class Download:
                 self._send(wire.ReadWeights(self.file, self._asked))
                 self._asked, self._asked_at = self._asked + CHUNK_BYTES, now
 
-    def _start_examining(self, staged: Staged) -> None:
+    def _start_examining(self, staged: Staged | None) -> None:
         def on_read(numbers: int) -> None:
             self._tensors_read += 1
 
         def examine() -> None:
             try:
-                result = wire.Prepared(self.file, self._examine(staged.path, on_read))
+                if not staged:
+                    self._check_memory(wire.tag_of_check(self.file), on_read)
+                result = wire.Prepared(self.file, self._examine(staged.path, on_read) if staged else "")
             except Exception as error:  # whatever is wrong with a file must cost the update, not the worker
                 result = wire.Prepared(self.file, error=str(error) or type(error).__name__)
             self.result = self.result or result
 
-        self._staged = staged
+        self._staged, self._is_examining = staged, True
         threading.Thread(target=examine, daemon=True).start()
 
     def _fail(self, why: str) -> None:

@@ -19,10 +19,12 @@ DTYPES = {"bfloat16": "BF16", "float16": "F16", "float32": "F32", "float64": "F6
 ID_DTYPES = {"int32": "I32", "int64": "I64"}
 _BYTE_DTYPES = {"uint8": "U8", "int8": "I8", "float8_e4m3fn": "F8_E4M3", "float8_e8m0fnu": "F8_E8M0"}
 STORED_DTYPES = DTYPES | ID_DTYPES | _BYTE_DTYPES  # with those of quantized checkpoints
+TORCH_NAMES = {stored: name for name, stored in STORED_DTYPES.items()}
 _ITEM_BYTES = {"BF16": 2, "F16": 2, "F32": 4, "F64": 8, "I32": 4, "I64": 8} | dict.fromkeys(_BYTE_DTYPES.values(), 1)
-_LENGTH = struct.Struct("<Q")
+LENGTH = struct.Struct("<Q")
 _MAX_HEADER_BYTES = 100_000_000  # the format's limit
 _ENTRY_BYTES = 192  # more than a header's entry needs beside its name, even if it comes under a longer one
+_MOST_DIMENSIONS = 8  # no weight has more, and their product could take minutes
 _ALIGNMENT = 4096
 _CHUNK_BYTES = 4 << 20
 
@@ -60,7 +62,7 @@ def list_tensors(paths: Iterable[Path]) -> dict[str, Stored]:
             raise UpdateFailed(f"{path} is missing")
         try:
             listed = _read_header(path)
-        except (msgspec.DecodeError, struct.error, ValueError) as error:
+        except (struct.error, ValueError) as error:
             raise UpdateFailed(f"{path} is not a whole safetensors file: {error}") from None
         if twice := min(found.keys() & listed.keys(), default=None):
             raise UpdateFailed(f"{twice} is in both {found[twice].path} and {path}; remove the one that is out of date")
@@ -70,33 +72,40 @@ def list_tensors(paths: Iterable[Path]) -> dict[str, Stored]:
 
 def checkpoint_digest(tensors: Mapping[str, Stored]) -> str:
     """What a worker's `Checkpoint` makes of the same tensors."""
-    digests, torch_names = {}, {stored: name for name, stored in STORED_DTYPES.items()}
+    digests = {}
     for name, stored in tensors.items():
         with stored.path.open("rb") as file:
             file.seek(stored.start)
             sizes = (min(_CHUNK_BYTES, left) for left in range(stored.entry.size, 0, -_CHUNK_BYTES))
-            digests[name] = tensor_digest(f"torch.{torch_names.get(stored.entry.dtype)}", map(file.read, sizes))
+            digests[name] = tensor_digest(f"torch.{TORCH_NAMES.get(stored.entry.dtype)}", map(file.read, sizes))
     return weights_digest(digests)
 
 
 def _read_header(path: Path) -> dict[str, Stored]:
     with path.open("rb") as file:
         stamp = size, _ = stamp_of(file.fileno())
-        (length,) = _LENGTH.unpack(file.read(_LENGTH.size))
+        (length,) = LENGTH.unpack(file.read(LENGTH.size))
         if length > min(size, _MAX_HEADER_BYTES):
             raise ValueError("it has no header")
-        header = msgspec.json.decode(file.read(length), type=dict[str, msgspec.Raw])
-    header.pop("__metadata__", None)
-    found, data = {}, _LENGTH.size + length
-    for name, raw in header.items():
-        entry = msgspec.json.decode(raw, type=Entry)
-        start, end = entry.data_offsets
-        if not 0 <= start <= end <= size - data:
-            raise ValueError(f"it ends before {name} does")
-        if entry.dtype in _ITEM_BYTES and entry.size != math.prod(entry.shape) * _ITEM_BYTES[entry.dtype]:
+        entries, data = parse_header(file.read(length)), LENGTH.size + length
+    if cut := [name for name, entry in entries.items() if entry.data_offsets[1] > size - data]:
+        raise ValueError(f"it ends before {cut[0]} does")
+    return {name: Stored(entry, path, data + entry.data_offsets[0], stamp) for name, entry in entries.items()}
+
+
+def parse_header(text: bytes) -> dict[str, Entry]:
+    """Raises ValueError."""
+    try:
+        header = msgspec.json.decode(text, type=dict[str, msgspec.Raw])
+        entries = {name: msgspec.json.decode(raw, type=Entry) for name, raw in header.items() if name != "__metadata__"}
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise ValueError(str(error)) from None
+    for name, entry in entries.items():
+        is_known = entry.dtype in _ITEM_BYTES and len(entry.shape) <= _MOST_DIMENSIONS
+        size = math.prod(entry.shape) * _ITEM_BYTES[entry.dtype] if is_known else entry.size
+        if entry.data_offsets[0] < 0 or not 0 <= entry.size == size:
             raise ValueError(f"the bytes of {name} do not match its shape")
-        found[name] = Stored(entry, path, data + start, stamp)
-    return found
+    return entries
 
 
 class Writer:
@@ -106,7 +115,7 @@ class Writer:
         """`names` are all that may come."""
         self.path = path
         self.entries: dict[str, Entry] = {}
-        room = _LENGTH.size + sum(len(name.encode()) + _ENTRY_BYTES for name in names)
+        room = LENGTH.size + sum(len(name.encode()) + _ENTRY_BYTES for name in names)
         self._data = math.ceil(room / _ALIGNMENT) * _ALIGNMENT
         self._used = 0
 
@@ -131,8 +140,8 @@ class Writer:
                         _copy(source.fileno(), target.fileno(), stored.start, stored.entry.size)
                     if stamp_of(source.fileno()) != stamp:
                         raise UpdateFailed(f"{path} changed while it was being read")
-            room = self._data - _LENGTH.size
-            os.pwrite(target.fileno(), _LENGTH.pack(room) + msgspec.json.encode(self.entries).ljust(room), 0)
+            room = self._data - LENGTH.size
+            os.pwrite(target.fileno(), LENGTH.pack(room) + msgspec.json.encode(self.entries).ljust(room), 0)
             os.fsync(target.fileno())  # the saved state will name it, and the last update will be deleted
 
 

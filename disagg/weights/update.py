@@ -15,6 +15,7 @@ from disagg.weights.schema import Schema, Selector
 from disagg.weights.steps import Step
 from disagg.weights.store import Staged, WeightStore
 from disagg.weights.tensors import DTYPES, ID_DTYPES, Writer
+from disagg.weights.upload import Upload
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Bucket:
     abort_requests: bool = False
     refusal: str = ""  # it asks for something that we lack, but must still be received
     selector: Selector | None = None  # if it says
+    upload: Upload | None = None  # has its bytes, unless its group does
 
     @property
     def names(self) -> list[str]:
@@ -52,6 +54,7 @@ class Update:
         self.version: str | None = None
         self.failure = ""
         self.is_superseded = False  # by weights from disk or by its own refusal, with no bucket since
+        self.has_uploads = False
         self._store = store
         self._draft: Draft | None = None
         self._covered: set[str] = set()
@@ -68,6 +71,11 @@ class Update:
     @property
     def falls_short(self) -> bool:
         return not self.failure and self.step.falls_short
+
+    @property
+    def outlasts_silence(self) -> bool:
+        """Nothing can ask the sender of an upload whether it is alive, so its silence ends no step."""
+        return self.falls_short or self.has_uploads
 
     @property
     def extent(self) -> str:
@@ -90,26 +98,26 @@ class Update:
         if self._draft:
             self._draft.discard()
         self.failure, self.is_superseded = self.failure or reason, False
-        self.step.has_failed = True
+        self.step.has_failed, self.has_uploads = True, False
         self._draft, self._covered, self._senders, self.version = None, set(), set(), None
 
     def notice_lost_senders(self) -> None:
         if gone := [each for each in self._senders if each.left]:
             self.fail(f"group {gone[0].spec.name}: {gone[0].left}")
 
-    async def receive(self, group: Group, bucket: Bucket, is_held: bool) -> None:
+    async def receive(self, source: Group | Upload, bucket: Bucket, is_held: bool) -> None:
         """Unless a pause or a `begin` holds it open, an update that has failed refuses the rest of its step."""
         self.notice_lost_senders()  # what comes now is another trainer's
         bucket = self._as_staged(bucket)
         if self.failure and not is_held:
             refusal = f"this step was discarded: {self.failure}; send it again from its start"
             bucket = replace(bucket, refusal=bucket.refusal or refusal)
-        self.step.add(self.schema.held_by(bucket.names), bucket.version, group)
+        self.step.add(self.schema.held_by(bucket.names), bucket.version, None if bucket.upload else source)
         self.is_superseded = False
         self._receiving += 1
         self._idle.clear()
         try:
-            await self._receive(group, bucket)
+            await self._receive(source, bucket)
         except UpdateFailed as error:
             self.fail(str(error))
             raise
@@ -164,17 +172,20 @@ class Update:
         if gone := [group for group in groups if group.left]:
             self.fail(f"the trainer of group {gone[0].spec.name} was lost ({gone[0].left})")
 
-    async def _receive(self, group: Group, bucket: Bucket) -> None:
+    async def _receive(self, source: Group | Upload, bucket: Bucket) -> None:
         kept = [tensor for tensor in bucket.tensors if not self.schema.is_ignored(tensor.name)]
         try:
             if bucket.refusal:
                 raise UpdateFailed(bucket.refusal)
             draft, offsets = self._place(kept)
         except (UpdateFailed, OSError) as error:
-            await group.receive(Receive(bucket.tensors, bucket.flattened, None, {}))
+            await source.receive(Receive(bucket.tensors, bucket.flattened, None, {}))
             raise UpdateFailed(str(error)) from None
-        self._senders.add(group)
-        await group.receive(Receive(bucket.tensors, bucket.flattened, str(draft.writer.path), offsets))
+        if isinstance(source, Group):
+            self._senders.add(source)
+        else:
+            self.has_uploads = True
+        await source.receive(Receive(bucket.tensors, bucket.flattened, str(draft.writer.path), offsets))
         if draft is not self._draft:
             raise UpdateFailed(f"the update was discarded: {self.failure}")
         held = self.schema.held_by(offsets)

@@ -149,6 +149,7 @@ def _worker(
         send=routers.ask_for_weights,
         examine=weights.examine,
         timeout=settings.fleet.worker_timeout,
+        check_memory=engine.check_memory,
     )
     registration = wire.Register(
         session=0,

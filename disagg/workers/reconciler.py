@@ -7,7 +7,10 @@ from typing import Protocol
 from msgspec.structs import replace
 
 from disagg import wire
+from disagg.transfer.links import KvLinks
 from engine.errors import LaunchError
+from engine.loop import OnWait
+from engine.machine.memory import MemoryTag
 from engine.schedule.scheduler import Scheduler
 
 
@@ -25,6 +28,16 @@ class Download(Protocol):
     def close(self) -> None: ...
 
 
+class Memory(Protocol):
+    """What a state changes on the device."""
+
+    def replace_weights(self, path: Path, digest: str, on_wait: OnWait) -> None: ...
+
+    def release_memory(self, tag: MemoryTag, on_wait: OnWait) -> None: ...
+
+    def resume_memory(self, on_wait: OnWait) -> None: ...
+
+
 class Reconciler:
     """Ranks that vote together enter a state at the same step, once each has offered it."""
 
@@ -33,6 +46,7 @@ class Reconciler:
         self._state = self._wanted = wire.State(serial=0)
         self._loaded: Download | None = None  # kept for workers that join later
         self._next: Download | None = None
+        self._freed: set[MemoryTag] = set()
 
     @property
     def state(self) -> wire.State:
@@ -84,17 +98,30 @@ class Reconciler:
                 why = result.error or "their bytes differ"
                 raise LaunchError(f"cannot get the weights {weights.version!r}: {why}; {wire.HOW_TO_START_AFRESH}")
 
-    def enter(self, state: wire.State, replace_weights: Callable[[Path, str], object]) -> None:
-        """`state` was offered at the last step, and no step is in flight."""
+    def enter(self, state: wire.State, memory: Memory, links: KvLinks, on_wait: OnWait) -> None:
+        """`state` was offered at the last step, and no step is in flight.
+
+        Memory comes back only once none is released, so weights that are updated meanwhile are loaded only once.
+        """
+        for tag in [each for each in state.released if each not in self._freed]:
+            if tag == "kv_cache":
+                links.let_go_of_pools()
+            memory.release_memory(tag, on_wait)
+            self._freed.add(tag)
         if state.weights.file != self._state.weights.file:
             assert self._next
-            replace_weights(self._next.path, state.weights.digest)
+            memory.replace_weights(self._next.path, state.weights.digest, on_wait)
             if self._loaded:
                 self._loaded.close()
             self._loaded, self._next = self._next, None
+        if self._freed and not state.released:
+            memory.resume_memory(on_wait)
+            if "kv_cache" in self._freed:
+                links.take_pools()
+            self._freed.clear()
         if state.flushes != self._state.flushes:
             self._scheduler.cache.forget()
-        self._scheduler.paused, self._state = state.paused, state
+        self._scheduler.paused, self._state = state.paused or bool(state.released), state
 
     def close(self) -> None:
         for download in (self._loaded, self._next):

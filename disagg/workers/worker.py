@@ -3,10 +3,8 @@
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import chain
 from math import inf
-from pathlib import Path
 from typing import Protocol
 
 from msgspec.structs import replace
@@ -15,11 +13,11 @@ from disagg import wire
 from disagg.tiers.tiers import KvTiers
 from disagg.transfer.links import KvLinks
 from disagg.workers.admission import Admission, Compile
-from disagg.workers.reconciler import Download, Reconciler
+from disagg.workers.reconciler import Download, Memory, Reconciler
 from disagg.workers.routers import Routers
 from disagg.workers.session import Session
 from disagg.workers.tenancy import Tenancy
-from engine.loop import Loop, OnWait
+from engine.loop import Loop
 from engine.request import Finish, RequestOutput
 
 _POLL_SECONDS = 0.005
@@ -35,14 +33,12 @@ class Executor(Protocol):
     def keep_alive(self) -> None: ...
 
 
-class Engine(Protocol):
+class Engine(Memory, Protocol):
     @property
     def loop(self) -> Loop: ...
 
     @property
     def executor(self) -> Executor: ...
-
-    def replace_weights(self, path: Path, digest: str, on_wait: OnWait) -> None: ...
 
 
 class Sleeper(Protocol):
@@ -90,7 +86,7 @@ class Worker:
             loop.settle(self._on_wait)
             if self._scheduler.has_outputs:  # they are reported with the state that computed them
                 self._report_waiting()
-            self.reconciler.enter(offer, partial(self.engine.replace_weights, on_wait=self._report_waiting))
+            self.reconciler.enter(offer, self.engine, self.links, self._report_waiting)
             info = self.registration.info
             self.links.set_role(offer.roles.get(info.worker, info.role), self._clock())
             return True

@@ -43,9 +43,9 @@ class Workspace:
         self.window_batch.rows.pages = rows.rolling
         self.samples = Samples(device.zeros, limits.outputs)
         self.token_pool = TokenPool(device.zeros, limits.pooled_ranks, limits.step_tokens)
-        self.kv = PageMemory(device.zeros((limits.pages, size * layout.page_width), device.dtype))
+        self.kv = PageMemory(device.releasable("kv_cache", (limits.pages, size * layout.page_width), device.dtype))
         width, dtype = (layout.state, REAL) if layout.state else (size * layout.window_width, device.dtype)
-        self.rolling = PageMemory(device.zeros((limits.rolling_pages, width), dtype))
+        self.rolling = PageMemory(device.releasable("kv_cache", (limits.rolling_pages, width), dtype))
 
     def memory(self, rolling: bool) -> PageMemory:
         return self.rolling if rolling else self.kv

@@ -31,6 +31,7 @@ from engine.device.buffers import (
 from engine.device.low_rank import LowRank
 from engine.device.quantized import Source, format_of
 from engine.formats import Format
+from engine.machine.memory import MemoryTag
 
 QUANTIZATION_GROUP = 32  # neighbouring inputs that share a scale, in a row of weights or of activations
 KernelTime = tuple[str, int, int]  # its name, and its start and end as `time.monotonic_ns`
@@ -169,6 +170,7 @@ class Device(ABC):
     weight_bytes: float = 2  # of memory for each number in a packed matrix
     splits_exactly = True  # an output's bits do not depend on which other outputs its matrix has
     own_memory: tuple[int, int] | None = None  # unless it computes in the host's: bytes, and the ranks that share them
+    can_release = True
     forward_stream: Stream
     schedule_stream: Stream
     copy_stream: Stream
@@ -206,6 +208,17 @@ class Device(ABC):
     def lay_out_factors(self, a: Tensor, b: Tensor) -> Tensor:
         """An adapter's padded [rank, inputs] and [outputs, rank] in `dtype`, as one vector on the host."""
         return torch.cat([a.flatten(), b.flatten()])
+
+    @abstractmethod
+    def releasable(self, tag: MemoryTag, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """Like `zeros`, for `release` to free. Every matrix from `pack` is among the weights too."""
+
+    @abstractmethod
+    def release(self, tag: MemoryTag) -> None:
+        """Free the memory, and keep its addresses. Nothing may touch it from now until `resume`."""
+
+    def resume(self, tag: MemoryTag) -> None:  # noqa: B027
+        """Its contents are lost, but are finite numbers. Raises LaunchError if there is no room."""
 
     def room_to_share(self) -> int:
         """How many more bytes of matrices it can pack where the host's other workers find them."""

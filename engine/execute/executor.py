@@ -22,6 +22,7 @@ from engine.execute.rows import row_writes
 from engine.execute.staging import Staging
 from engine.layers.decoder import Decoder
 from engine.loop import POLL_SECONDS, OnWait
+from engine.machine.memory import MemoryTag, return_freed_memory
 from engine.parts.routing_layout import RoutingLayout
 from engine.schedule.plan import Masks, Plan, Result
 from engine.settings import ComputeSettings, SpeculationSettings
@@ -77,6 +78,7 @@ class DeviceExecutor:
         self.device = device = space.device
         self.counters: Counter[str] = Counter()
         self.idle_seconds = 0.0
+        self.released: set[MemoryTag] = set()
         self.tracer, self._watchdog = tracer, watchdog
         self.futures = FutureMap(space)
         self.barrier = Barrier(device, self.counters)
@@ -137,9 +139,24 @@ class DeviceExecutor:
         """Called at each heartbeat, for an executor that other ranks are waiting on."""
 
     @contextmanager
-    def loading(self, path: Path, digest: str) -> Iterator[list[Entry]]:
-        """Gives an update's tensors, which the caller loads within the context."""
-        yield list_file(path)
+    def loading(self, path: Path | None, digest: str, restores: bool) -> Iterator[list[Entry]]:
+        """Gives an update's tensors, if there is one. Within the context, the caller calls `LiveWeights.load`."""
+        yield list_file(path) if path else []
+
+    def release(self, tag: MemoryTag, on_wait: OnWait = lambda: None) -> None:
+        """Every step must be committed."""
+        for stream in (self.device.forward_stream, self.device.copy_stream):
+            self.wait(stream.record(), on_wait)
+        self._release_uploads()
+        self.device.release(tag)
+        self.released.add(tag)
+        if tag == "weights" and self.slots:
+            self.slots.forget()
+        return_freed_memory()
+
+    def resume(self) -> None:
+        while self.released:
+            self.device.resume(self.released.pop())
 
     def launch(self, plan: Plan, after_pause: bool) -> DeviceStep:
         with self.tracer.launch(plan, after_pause):

@@ -55,7 +55,7 @@ class Slots:
         """Made on first use, so that an engine without adapters pays nothing."""
         device, limits = self.space.device, self.space.limits
         numbers = max(limits.adapter_bytes // device.dtype.itemsize // WIDTH_STEP, 1) * WIDTH_STEP
-        factors = device.zeros((self._count, numbers), device.dtype)
+        factors = device.releasable("weights", (self._count, numbers), device.dtype)
         places = device.zeros((self._count, 2 * len(self.sites.all)), INT)
         return SlotMemory(factors, places, device.zeros((limits.rows, 1), REAL))
 

@@ -1,11 +1,14 @@
-"""How much memory this machine or container really has free."""
+"""How much memory this machine or container really has free, and giving memory back."""
 
 import ctypes
 from pathlib import Path
+from typing import Literal
 
 import psutil
 
 from engine.machine.cgroups import cgroup_folders, read_if_there
+
+MemoryTag = Literal["weights", "kv_cache"]  # what a rank can release for a trainer, by SGLang's names
 
 # Per cgroup version: the limits, the usage, and the prefix of its statistics. Past memory.high a group is throttled.
 _NAMES = {

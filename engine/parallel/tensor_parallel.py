@@ -17,6 +17,8 @@ from torch import Tensor
 
 from engine.execute.executor import DeviceExecutor, DeviceStep
 from engine.layers.decoder import Decoder
+from engine.loop import OnWait
+from engine.machine.memory import MemoryTag
 from engine.parallel.group import RankGroup
 from engine.schedule.plan import Masks, Plan, Result
 from engine.settings import ComputeSettings, SpeculationSettings
@@ -52,13 +54,22 @@ class ReplaceWeights(Struct, tag=True):
     digest: str
     shapes: dict[str, tuple[int, ...]]
     path: str | None  # None across hosts: the leader then broadcasts each tensor, as all ranks read them in one order
+    restores: bool
+
+
+class Release(Struct, tag=True):
+    memory: MemoryTag
+
+
+class Resume(Struct, tag=True):
+    pass
 
 
 class Ask(Struct, tag=True):
     question: bytes  # from code outside the engine, to its like on each rank
 
 
-Command = Launch | Sample | Collect | ReadPages | WritePages | ReplaceWeights | Ask
+Command = Launch | Sample | Collect | ReadPages | WritePages | ReplaceWeights | Release | Resume | Ask
 Answer = Callable[[bytes], bytes]
 
 
@@ -108,11 +119,22 @@ class LeadingExecutor(DeviceExecutor):
         super().store_pages(pages, mine, rolling)
 
     @contextmanager
-    def loading(self, path: Path, digest: str) -> Iterator[list[Entry]]:
+    def loading(self, path: Path | None, digest: str, restores: bool) -> Iterator[list[Entry]]:
         """The followers load their parts meanwhile."""
-        tensors, relays = list_file(path), self._group.rendezvous.spans_hosts
-        self._tell(ReplaceWeights(digest, {name: shape for name, shape, _ in tensors}, None if relays else str(path)))
+        tensors, relays = list_file(path) if path else [], self._group.rendezvous.spans_hosts
+        shapes = {name: shape for name, shape, _ in tensors}
+        self._tell(ReplaceWeights(digest, shapes, str(path) if path and not relays else None, restores))
         yield [(name, shape, partial(_send, self._group, read) if relays else read) for name, shape, read in tensors]
+        self._group.gather(torch.zeros(1))
+
+    def release(self, tag: MemoryTag, on_wait: OnWait = lambda: None) -> None:
+        self._tell(Release(tag))
+        super().release(tag, on_wait)
+        self._group.gather(torch.zeros(1))
+
+    def resume(self) -> None:
+        self._tell(Resume())
+        super().resume()
         self._group.gather(torch.zeros(1))
 
     def ask_all(self, question: bytes, answer: Answer) -> list[bytes]:
@@ -144,12 +166,18 @@ def follow(executor: DeviceExecutor, weights: LiveWeights, group: RankGroup, ans
                 own = executor.space.memory(rolling).pages
                 group.scatter(mine := torch.empty(len(pages), own.shape[1], dtype=own.dtype))
                 executor.store_pages(pages, mine, rolling)
-            case ReplaceWeights(digest, shapes, path):
+            case ReplaceWeights(digest, shapes, path, restores):
                 executor.wait_until_idle()
                 relayed: list[Entry] = [
                     (name, shape, partial(_receive, group, shape)) for name, shape in shapes.items()
                 ]
-                weights.replace(list_file(Path(path)) if path else relayed, digest, lambda: None)
+                weights.load(list_file(Path(path)) if path else relayed, digest, restores, lambda: None)
+                group.gather(torch.zeros(1))
+            case Release(tag):
+                executor.release(tag)
+                group.gather(torch.zeros(1))
+            case Resume():
+                executor.resume()
                 group.gather(torch.zeros(1))
             case Ask(question):
                 assert answer

@@ -96,6 +96,13 @@ class Scheduler:
             seq.rename_pages(self._chain_start(seq.request))
         self.cache.forget()
 
+    def vacate(self) -> None:
+        """The pools' contents are about to be lost. Needs no step in flight. What the tiers have stays good."""
+        for table in self.running[::-1]:
+            self._retract(table)
+        for pool in self.cache.pools:
+            pool.forget()
+
     @property
     def has_outputs(self) -> bool:
         return bool(self._outputs)

@@ -79,9 +79,13 @@ class Checkpoint:
         self._on_read(tensor.numel())
         return tensor
 
+    @property
+    def unread(self) -> list[str]:
+        return [name for name in self.shapes if name not in self._digests]
+
     def finish(self, *ignored: str) -> str:
         """Refuse tensors that the model had no use for, unless their names end in `ignored`. Gives a digest."""
-        unused = [name for name in self.shapes.keys() - self._digests if not name.endswith(ignored)]
+        unused = [name for name in self.unread if not name.endswith(ignored)]
         if unused:
             raise LaunchError(f"{self.folder} has {len(unused)} tensors that are not supported, such as {min(unused)}")
         return weights_digest(self._digests)

@@ -47,7 +47,7 @@ class DrafterWeights:
         vocabulary: ReducedVocabulary | None = None,
     ) -> None:
         """`loader` has loaded them all. Raises LaunchError if its checkpoint has others, except for `copies`."""
-        self._loader, self._vocabulary, config = loader, vocabulary, loader.config
+        self.loader, self._vocabulary, config = loader, vocabulary, loader.config
         self.launch_digest = loader.checkpoint.finish(*copies)
         shapes = {name: shape for each in loader.loaded for name, shape in each.tensors}
         shapes |= {DRAFT_IDS: (vocabulary.size,)} if vocabulary else {}
@@ -58,11 +58,11 @@ class DrafterWeights:
     def examine(self, checkpoint: Checkpoint) -> None:
         """Raises LaunchError unless `replace` can take it."""
         weights = {name: shape for name, shape in self.tensors.shapes.items() if name != DRAFT_IDS}
-        examine_weights(checkpoint, self._loader, weights, {})
+        examine_weights(checkpoint, self.loader, weights, {})
         if self._vocabulary:
             self._vocabulary.read(checkpoint)
 
     def replace(self, checkpoint: Checkpoint) -> None:
-        self._loader.reload(checkpoint)
+        self.loader.reload(checkpoint)
         if self._vocabulary:
             self._vocabulary.load(checkpoint)

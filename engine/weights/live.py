@@ -12,6 +12,7 @@ from engine.weights.drafter import DrafterWeights
 from engine.weights.drafter_tensors import STAGED
 from engine.weights.examine import examine_weights
 from engine.weights.loader import Loader
+from engine.weights.origin import LaunchCheckpoint, Stamp, digest_of_all, stamp_of
 
 
 class LiveWeights:
@@ -34,9 +35,13 @@ class LiveWeights:
         self.tensors_loaded = 0
         self.loader, self._drafter, self._launched = loader, drafter, self.identity
         self._has_updated_drafter = False
+        self.update: tuple[Path, str] | None = None  # the file and the digest, unless the weights are the launch's
+        self._stamp: Stamp = []
+        self._launch_target = LaunchCheckpoint(loader.checkpoint, self.identity.checkpoint)
+        self._launch_drafter = LaunchCheckpoint(drafter.loader.checkpoint, drafter.launch_digest) if drafter else None
 
     def examine(self, path: Path, on_read: Callable[[int], object]) -> str:
-        """The digest of a checkpoint that `replace` can take. Raises LaunchError. Any thread may call it."""
+        """The digest of a checkpoint that `load` can take. Raises LaunchError. Any thread may call it."""
         target, drafter = _split(list_file(path), on_read)
         tensors = examine_weights(target, self.loader, self.shapes, {HEAD: self.shapes[EMBEDDING]})
         if not self.loader.has_own_head and self.loader.heads_differ(tensors):
@@ -48,22 +53,50 @@ class LiveWeights:
         else:  # it has none, or the fleet has been launched again without that drafter
             for name, shape in drafter.shapes.items():
                 drafter.tensor(name, *shape)
-        return joined(target.finish(), drafter.finish()) if drafter.shapes else target.finish()
+        return _digest(target, drafter, Checkpoint.finish)
 
-    def replace(self, tensors: list[Entry], digest: str, on_wait: Callable[[], object]) -> None:
-        """The device must be idle. A failure leaves the weights mixed, and must end the process."""
+    def adopt(self, path: Path, digest: str) -> None:
+        """From now on the weights are those of this file, which `examine` has passed. It does not load them."""
+        self.update, self._stamp = (path, digest), stamp_of([path])
+        self.identity = self._launched.updated(digest)
+        drafter = _split(list_file(path), lambda numbers: None)[1]
+        self._has_updated_drafter |= bool(self._drafter and self._drafter.tensors.fit(drafter.shapes))
+
+    def check_sources(self, on_read: OnRead) -> None:
+        """Raises LaunchError unless `load` could restore them. Any thread may call it."""
+        if not self.update:
+            self._launch_target.check(on_read)
+        elif stamp_of([self.update[0]]) != self._stamp and self.examine(self.update[0], on_read) != self.update[1]:
+            raise LaunchError(f"{self.update[0]} has changed")
+        if self._launch_drafter and not self._has_updated_drafter:
+            self._launch_drafter.check(on_read)
+
+    def load(self, tensors: list[Entry], digest: str, restores: bool, on_wait: Callable[[], object]) -> None:
+        """An update's tensors, if there is one. With `restores` the device has none, so the launch's are the rest.
+
+        The device must be idle. A failure leaves the weights mixed, and must end the process.
+        """
 
         def on_read(numbers: int) -> None:
             self.tensors_loaded += 1
             on_wait()
 
         target, drafter = _split(tensors, on_read)
-        target.keeps_digests = drafter.keeps_digests = False
-        self.loader.reload(target)
+        target.keeps_digests = drafter.keeps_digests = restores  # otherwise they have only just been examined
+        if tensors:
+            self.loader.reload(target)
+        else:
+            self._launch_target.read(self.loader.reload, on_read)
         if self._drafter and self._drafter.tensors.fit(drafter.shapes):
             self._drafter.replace(drafter)
-            self._has_updated_drafter = True
-        self.identity = self._launched.updated(digest)
+        elif self._drafter and self._launch_drafter and restores:
+            self._launch_drafter.read(self._drafter.replace, on_read)
+        if tensors and restores and _digest(target, drafter, digest_of_all) != digest:
+            raise LaunchError("the staged weights have changed since they were examined")
+
+
+def _digest(target: Checkpoint, drafter: Checkpoint, of: Callable[[Checkpoint], str]) -> str:
+    return joined(of(target), of(drafter)) if drafter.shapes else of(target)
 
 
 def _split(tensors: list[Entry], on_read: OnRead) -> tuple[Checkpoint, Checkpoint]:

@@ -57,4 +57,6 @@ def _line(fleet: Fleet, new: Counter[str], seconds: float) -> str:
         parts.append(f"drafts accepted {new['spec_accepted_tokens'] / new['spec_draft_tokens']:.0%}")
     if new["429"]:
         parts.append(f"{new['429']} refused for overload")
+    if fleet.released:
+        parts.append(f"{' and '.join(fleet.released)} released")
     return ", ".join([*parts, "paused"] if fleet.paused else parts)

@@ -24,7 +24,6 @@ _SGLANG_SETTINGS = {
     "nnodes": 1,
     "node_rank": 0,
     "gpu_id_step": 1,
-    "enable_memory_saver": False,
 }
 
 
@@ -121,6 +120,7 @@ def _server_info(service: Service) -> dict[str, Any]:
         "weight_version": service.fleet.weight_version,
         "version": _VERSION,
         "paused": service.fleet.paused,
+        "released": service.fleet.released,
         "store_is_reachable": service.router.store.is_reachable,
         "routers": service.router.store.routers(),
         "vllm_config": vllm_config(service),

@@ -1,16 +1,24 @@
 """Admin routes that replace the weights, in SGLang's formats."""
 
+import asyncio
+import base64
+from collections.abc import AsyncIterator
 from typing import Annotated, Any, Literal, get_args
 
+import msgspec
 from fastapi import Request
 from pydantic import BeforeValidator, Field
+from starlette.requests import ClientDisconnect
 
 from disagg.weights.errors import UpdateFailed
 from disagg.weights.orders import Incoming, Join
 from disagg.weights.schema import Selector
 from disagg.weights.update import Bucket
+from disagg.weights.upload import PEEK_BYTES, WHAT_TO_SEND, Upload, is_pickle, is_safetensors
 from engine.errors import RequestError
+from server.http.body import parse_body
 from server.http.route import Role, routes_for, service_of
+from server.limits import MAX_BODY_BYTES
 from server.protocol.body import Body, Integer, Items, Name
 from server.routes.control import Outcome
 
@@ -18,21 +26,47 @@ from server.routes.control import Outcome
 class BucketRoute(Outcome):
     async def read(self, request: Request, shape: type[Body]) -> Body:
         try:
-            return await super().read(request, shape)
+            return await self.parse(request, shape)
         except Exception as error:  # bad JSON, a bad field, or a body cut short
             await service_of(request).updater.miss_bucket(str(error) or "a bucket's request was cut short")
             raise
 
+    async def parse(self, request: Request, shape: type[Body]) -> Body:
+        return await super().read(request, shape)
+
+
+class UploadRoute(BucketRoute):
+    """Its body is JSON, or else the tensors themselves, with the other fields in the query."""
+
+    async def parse(self, request: Request, shape: type[Body]) -> Body:
+        upload = Upload(_chunks_of(request))
+        if is_safetensors(start := await upload.peek(PEEK_BYTES)) or is_pickle(start):
+            request.state.exchange.is_streamed = True
+            query = {name: _SWITCHES.get(value.lower(), value) for name, value in request.query_params.items()}
+            body = parse_body(msgspec.json.encode(query), TensorRequest)
+        else:
+            body = parse_body(await upload.peek(MAX_BODY_BYTES + 1) or b"{}", TensorRequest)
+            upload = Upload(body.decoded())
+        await upload.read_header()
+        request.state.upload = upload
+        return body
+
+
+async def _chunks_of(request: Request) -> AsyncIterator[bytes]:
+    try:
+        async for chunk in request.stream():
+            yield chunk
+    except ClientDisconnect:
+        raise UpdateFailed("a bucket's request was cut short") from None
+
 
 routes, bucket_routes = routes_for(Role.ADMIN, Outcome), routes_for(Role.ADMIN, BucketRoute)
+upload_routes = routes_for(Role.ADMIN, UploadRoute)
 
-_SHARES_GPUS = "Baton does not share GPUs with a trainer; use /update_weights_from_distributed or _from_disk"
+_SWITCHES = {"true": True, "false": False}
 _NO_LORA = "Baton has no LoRA adapters; merge the adapter and send whole tensors"
 _LACKING = {
-    "/release_memory_occupation": _SHARES_GPUS,
-    "/resume_memory_occupation": _SHARES_GPUS,
-    "/update_weights_from_tensor": _SHARES_GPUS,
-    "/update_weights_from_ipc": _SHARES_GPUS,
+    "/update_weights_from_ipc": "use /update_weights_from_tensor, _from_distributed or _from_disk",
     "/load_lora_adapter": _NO_LORA,
     "/load_lora_adapter_from_tensors": _NO_LORA,
     "/load_lora_adapter_from_distributed": _NO_LORA,
@@ -112,6 +146,27 @@ class BucketRequest(UpdateRequest, GroupRequest):
         return Bucket(self.group_name, tensors, flattened, self.weight_version, aborts, refusal, selector)
 
 
+class TensorRequest(UpdateRequest):
+    harmless = UpdateRequest.harmless | {"load_format"}  # the file says how its tensors lie
+
+    serialized_named_tensors: Items[str] | str | None = None
+    selector: Selector | None = None
+
+    async def decoded(self) -> AsyncIterator[bytes]:
+        """SGLang takes a copy for each rank."""
+        field, given = "serialized_named_tensors", self.serialized_named_tensors
+        if not given:
+            raise RequestError(field, f"is required: {WHAT_TO_SEND}")
+        first, *others = [given] if isinstance(given, str) else given
+        try:
+            data = await asyncio.to_thread(base64.b64decode, first, validate=True)
+        except ValueError:
+            raise RequestError(field, f"is not base64: {WHAT_TO_SEND}") from None
+        if is_safetensors(data) and any(each != first for each in others):
+            raise RequestError(field, "has entries that differ; the fleet is one rank, so send one with whole tensors")
+        yield data
+
+
 class BeginRequest(Body):
     harmless = frozenset({"sync_base"})
 
@@ -162,7 +217,19 @@ async def destroy_weights_update_group(request: Request, body: GroupRequest) -> 
 @bucket_routes.post("/update_weights_from_distributed")
 async def update_weights_from_distributed(request: Request, body: BucketRequest) -> dict[str, Any]:
     """Receives one bucket of tensors."""
-    committed = await service_of(request).updater.receive(body.bucket())
+    return await _receive(request, body.bucket())
+
+
+@upload_routes.post("/update_weights_from_tensor")
+async def update_weights_from_tensor(request: Request, body: TensorRequest) -> dict[str, Any]:
+    """Receives one bucket as a safetensors file: the body itself, or in base64 in `serialized_named_tensors`."""
+    upload, version, aborts = request.state.upload, body.weight_version, bool(body.abort_all_requests)
+    bucket = Bucket("", upload.tensors, version=version, abort_requests=aborts, selector=body.selector, upload=upload)
+    return await _receive(request, bucket)
+
+
+async def _receive(request: Request, bucket: Bucket) -> dict[str, Any]:
+    committed = await service_of(request).updater.receive(bucket)
     held = "the bucket is held until its step is whole or is ended, as /end_weight_update does"
     return {"message": "the weights are updated" if committed else held}
 
@@ -195,3 +262,9 @@ async def _refuse(request: Request) -> dict[str, Any]:
 for _path in _LACKING:
     routes.get(_path)(_refuse)
     routes.post(_path)(_refuse)
+
+
+@routes.get("/update_weights_from_tensor", include_in_schema=False)
+async def explain_tensors(request: Request) -> dict[str, Any]:
+    """Says what to post."""
+    raise UpdateFailed(f"use POST, and {WHAT_TO_SEND}")

@@ -10,6 +10,7 @@ from disagg.routing.control import Call, Control, PauseMode
 from disagg.routing.desired import Steps
 from disagg.weights.errors import OutcomeUnknown, StoreUnavailable, UpdateFailed
 from disagg.weights.steps import Silence
+from engine.machine.memory import MemoryTag
 from engine.settings import Role
 
 BUCKET_TIMEOUT = 0.2 * TIMEOUT
@@ -37,6 +38,12 @@ class Calls:
 
     def resume(self, router: SimulatedRouter | None = None) -> None:
         self._call("resume", lambda control: control.resume(), router=router)
+
+    def release_memory(self, tags: tuple[MemoryTag, ...], router: SimulatedRouter | None) -> None:
+        self._call("release", lambda control: control.release_memory(tags), router=router)
+
+    def resume_memory(self, tags: tuple[MemoryTag, ...], router: SimulatedRouter | None = None) -> None:
+        self._call("resume memory", lambda control: control.resume_memory(tags), router=router)
 
     def flush(self) -> None:
         self._call("flush", lambda control: control.flush())
@@ -86,6 +93,9 @@ class Calls:
         """Take back one thing that keeps the fleet from serving as it was launched. False if there is none."""
         ranks = sorted(self._cluster.ranks.values(), key=lambda rank: rank.info.role == "prefill")
         for state in [router.fleet.control.state for router in self._cluster.routers]:
+            if state.released:
+                self.resume_memory(state.released)
+                return True
             if state.paused:
                 self.resume()
                 return True

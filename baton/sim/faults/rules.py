@@ -148,7 +148,7 @@ class Rules:
         """`left` is the state of the process before it."""
         if not self._has_lost_state:
             state = router.fleet.control.state
-            is_same = (state.weights, state.paused) == (left.weights, left.paused)
+            is_same = (state.weights, state.paused, state.released) == (left.weights, left.paused, left.released)
             is_kept = state.serial >= max(left.serial, self._acknowledged) if self._cluster.shared else is_same
             require(is_kept, "a restart forgot the fleet's state")
             require(self.drained <= router.fleet.membership.draining, "a restart forgot a drain")
@@ -234,9 +234,11 @@ class Rules:
             if rank := self._cluster.ranks.get(member.id):
                 has, wanted = (
                     rank.worker.reconciler.applied.serial,
-                    (state.paused, weights_number(state.weights.version)),
+                    (state.paused or bool(state.released), weights_number(state.weights.version)),
                 )
                 is_there = (rank.engine.scheduler.paused, rank.engine.model.weights) == wanted
+                freed = rank.engine.released
+                is_there &= freed.issuperset(state.released) and bool(freed) == bool(state.released)
                 is_in_touch = has >= serial and (is_there or has != state.serial or rank.worker.reconciler.offer)
                 holds = is_in_touch if self._cluster.shared else is_there  # another router may have gone on since
                 require(holds, f"a control call returned before {rank.name} had followed it")

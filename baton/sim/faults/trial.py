@@ -10,6 +10,7 @@ from baton.sim.faults.messages import Messages, Noise
 from baton.sim.faults.processes import Processes
 from baton.sim.faults.routers import RouterFaults
 from baton.sim.faults.rules import require
+from baton.sim.faults.sharing import Sharing
 from baton.sim.faults.stage import KINDS, PATIENCE, Stage
 from baton.sim.faults.tiers import Tiers
 from baton.sim.faults.trainers import Trainers
@@ -50,6 +51,7 @@ class Trial:
         self._processes, self._messages = Processes(stage, self.calls), Messages(stage)
         self._routers = RouterFaults(stage, self.clients, self._messages)
         self._trainers = Trainers(stage, self.calls)
+        self._sharing = Sharing(stage, self.calls)
         self._pace = self.cluster.layout.workers[0].costs.forward(Batch([0], [8], 0, 1, 0, 8))
 
     def run(self) -> Counter[str]:
@@ -62,6 +64,7 @@ class Trial:
                 if any(router.is_running for router in self.cluster.routers):
                     rng.choice(faults if self.clients.replies and rng.random() < 0.4 else traffic)()
                 self._tiers.strike(self._stage)
+                self._sharing.strike()
                 self.let_run(rng.choice((0.0, 0.2, 1, 5)) * rng.random())
             self.heal()
         return self.seen

@@ -37,6 +37,7 @@ from engine.device.interface import QUANTIZATION_GROUP, Matrix, Peers, check_pac
 from engine.device.low_rank import LowRank
 from engine.device.quantized import Quantized, Source, floats, format_of
 from engine.machine.cores import usable_cores
+from engine.machine.memory import MemoryTag
 from engine.machine.shared_files import SharedFiles
 
 _PACK_ROWS = 256  # converted to bf16 at a time by each thread, so that no second copy of a large matrix is made
@@ -96,6 +97,11 @@ class CpuDevice(HostDevice):
 
     def lay_out_factors(self, a: Tensor, b: Tensor) -> Tensor:
         return panels.of_factors(a, b)
+
+    def release(self, tag: MemoryTag) -> None:
+        super().release(tag)
+        if tag == "weights":
+            self._weights.release()
 
     def room_to_share(self) -> int:
         return self._weights.files.room() if self._weights.files else 0

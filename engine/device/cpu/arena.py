@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -35,6 +36,7 @@ class Arena:
         """Without `files`, every matrix is private."""
         self.files, self._threads = files, threads
         self._shared: dict[int, tuple[Tensor, str]] = {}  # by address
+        self._places: WeakValueDictionary[int, Tensor] = WeakValueDictionary()  # private ones too
         self._has_warned = False
         if files:
             files.sweep()
@@ -42,6 +44,7 @@ class Arena:
     def put(self, place: Tensor, digest: Callable[[], str], writers: Tasks) -> None:
         """Make `place`, from `reserve`, hold what `writers` write over zeros. `digest` covers all that they read."""
         self._release(place)
+        self._places[place.data_ptr()] = place
         if self.files:
             try:
                 self._share(self.files, place, digest, writers)
@@ -52,6 +55,11 @@ class Arena:
                 self._has_warned = True
                 self._release(place)
         self._run(place, writers)
+
+    def release(self) -> None:
+        """Every matrix is zeros until it is put again. A shared one is freed when its last holder does this."""
+        for place in list(self._places.values()):
+            self._release(place)
 
     def close(self) -> None:
         for place, _ in list(self._shared.values()):

@@ -31,6 +31,7 @@ from engine.device.cuda.runtime import Launch, Runtime
 from engine.device.interface import Device, Matrix, check_packing, in_pieces
 from engine.device.quantized import Quantized, Source, floats
 from engine.errors import LaunchError
+from engine.machine.memory import MemoryTag
 from engine.settings import ComputeSettings, ParallelSettings
 
 _COLLECTIVES = exchange.all_gather_columns, exchange.all_gather_rows
@@ -50,7 +51,7 @@ def open_cuda(
     if interpreted:
         return CudaDevice(Interpreter(), dtype)
     index, sharers = choose_gpu(settings, parallel, torch.cuda.device_count())
-    device = CudaDevice(gpu := Gpu(index), dtype)
+    device = CudaDevice(gpu := Gpu(index, settings.enable_memory_saver), dtype)
     device.own_memory = gpu.memory, sharers
     return device
 
@@ -81,7 +82,7 @@ class CudaDevice(Device):
 
     def __init__(self, runtime: Runtime, dtype: torch.dtype) -> None:
         self.name, self.dtype, self.weight_bytes = f"cuda/{runtime.name}", dtype, dtype.itemsize
-        self.runtime, self.input_dtype = runtime, dtype
+        self.runtime, self.input_dtype, self.can_release = runtime, dtype, runtime.can_release
         self.forward_stream, self.schedule_stream, self.copy_stream = runtime.streams
         self.scratch = Scratch(runtime)
         self._recording: list[Operation] | None = None
@@ -94,13 +95,23 @@ class CudaDevice(Device):
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return self.runtime.zeros(shape, dtype)
 
+    def releasable(self, tag: MemoryTag, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return self.runtime.releasable(tag, shape, dtype)
+
+    def release(self, tag: MemoryTag) -> None:
+        self.runtime.release(tag)
+
+    def resume(self, tag: MemoryTag) -> None:
+        self.runtime.resume(tag)
+
     def pack(self, weight: Source, up: Source | None = None, into: Matrix | None = None) -> Matrix:
         (outputs, inputs), gated = weight.shape, up is not None
         check_packing(weight, up, into)
         sources = [weight] if up is None else [weight, up]
         if coded := [each for each in sources if isinstance(each, Quantized)]:
             return quantized.pack(self.runtime, self.dtype, coded, linear.padded(outputs, inputs)[0], into)
-        data = into.data if into else self.zeros((1 + gated, *linear.padded(outputs, inputs)), self.dtype)
+        shape = 1 + gated, *linear.padded(outputs, inputs)
+        data = into.data if into else self.releasable("weights", shape, self.dtype)
         for part, source in zip(data, sources, strict=True):
             self.runtime.fill(part[:outputs, :inputs], floats(source))
         return Matrix(data, outputs, inputs, gated)

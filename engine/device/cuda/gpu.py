@@ -1,5 +1,7 @@
 """A GPU, through torch. Every call of the CUDA runtime and of NCCL is in this file."""
 
+import ctypes
+import math
 import threading
 import time
 from collections import deque
@@ -14,9 +16,11 @@ import triton
 from torch import Tensor
 
 from engine.device.cuda.launcher import compile_all
+from engine.device.cuda.region import Region
 from engine.device.cuda.runtime import Launch, Runtime
 from engine.device.interface import Event, Peers, Stream
 from engine.errors import LaunchError
+from engine.machine.memory import MemoryTag
 
 _POLL_SECONDS = 2e-5
 _RESERVED_SHARED_MEMORY = 3 << 10  # for barriers and the like
@@ -110,7 +114,8 @@ class GpuStream(Stream):
 
 
 class Gpu(Runtime):
-    def __init__(self, index: int) -> None:
+    def __init__(self, index: int, can_release: bool = False) -> None:
+        """With `can_release`, weights and pools lie outside torch's allocator."""
         self.place = torch.device("cuda", index)
         properties = torch.cuda.get_device_properties(index)
         if properties.major < 8:
@@ -125,19 +130,41 @@ class Gpu(Runtime):
         self._forward, self._copies = self._streams[0].native, self._streams[2].native
         self._recording = torch.cuda.Stream(self.place)
         self._nccl: Any = None
-        self.kernels = {}
+        self.kernels, self.can_release = {}, can_release
+        self._regions: dict[MemoryTag, Region] = {}
 
     def pinned_like(self, tensor: Tensor) -> Tensor:
         return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
 
     def reserve(self, size: int) -> None:
         """torch keeps the freed block and cuts later tensors from it. Its own blocks would lose a tenth to experts."""
-        with self._allocating():
-            torch.empty((size,), dtype=torch.uint8, device=self.place)
+        if not self.can_release:
+            with self._allocating():
+                torch.empty((size,), dtype=torch.uint8, device=self.place)
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         with self._allocating():
             return torch.zeros(shape, dtype=dtype, device=self.place)
+
+    def releasable(self, tag: MemoryTag, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        if not (self.can_release and (size := math.prod(shape) * dtype.itemsize)):
+            return self.zeros(shape, dtype)
+        with self._allocating():
+            if tag not in self._regions:
+                self._copies.synchronize()  # which makes the context current
+                self._regions[tag] = Region(ctypes.CDLL("libcuda.so.1"), self.place.index, self.memory)
+            return self._regions[tag].take(size).zero_().view(dtype).view(shape)
+
+    def release(self, tag: MemoryTag) -> None:
+        if region := self._regions.get(tag):
+            torch.cuda.synchronize(self.place)
+            region.release()
+            torch.cuda.empty_cache()  # of pages on their way, and of conversions
+
+    def resume(self, tag: MemoryTag) -> None:
+        if region := self._regions.get(tag):
+            with self._allocating():
+                region.resume().zero_()  # kernels multiply a matrix's padding, and a page's unused slots, by 0
 
     @contextmanager
     def _allocating(self) -> Iterator[None]:

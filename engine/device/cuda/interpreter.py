@@ -17,6 +17,7 @@ from engine.device.cuda.runtime import KernelLaunch, Launch, Runtime
 from engine.device.interface import Peers
 from engine.device.memory import lazy_zeros
 from engine.device.reference.stream import ThreadStream
+from engine.machine.memory import MemoryTag
 
 _ITS_CAST, _ITS_BINARY = interpreter.interpreter_builder.cast_impl, interpreter.interpreter_builder.binary_op
 _ITS_TENSOR_PATCH = interpreter._patch_lang_tensor
@@ -27,6 +28,7 @@ class Interpreter(Runtime):
     capability = 90
     processors = 4  # so that small matrices get the tiles of large ones
     shared_memory = 96 << 10
+    can_release = True
     _turn = threading.Lock()  # the interpreter keeps its state in globals
 
     def __init__(self) -> None:
@@ -35,10 +37,19 @@ class Interpreter(Runtime):
         interpreter._patch_lang_tensor = _patch_tensor
         builder.options = replace(builder.options, sanitize_overflow=False)  # slow, and only debug mode reports it
         self.kernels = {}
+        self._releasable: list[tuple[MemoryTag, Tensor]] = []
         self.streams = self._threads = ThreadStream(), ThreadStream(), ThreadStream()
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return lazy_zeros(shape, dtype)
+
+    def releasable(self, tag: MemoryTag, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        self._releasable.append((tag, tensor := self.zeros(shape, dtype)))
+        return tensor
+
+    def release(self, tag: MemoryTag) -> None:
+        for tensor in (tensor for its_tag, tensor in self._releasable if its_tag == tag):
+            tensor.zero_()  # as a GPU's will be
 
     def fill(self, target: Tensor, source: Tensor) -> None:
         target.copy_(source)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from engine.device.interface import Peers, Stream
+from engine.machine.memory import MemoryTag
 
 
 @dataclass(frozen=True)
@@ -35,12 +36,23 @@ class Runtime(ABC):
     shared_memory: int  # bytes that a program may take for its tiles
     streams: Sequence[Stream]  # forward, schedule and copy
     kernels: dict[str, Any]  # those that are loaded, by their hash
+    can_release = False
 
     def reserve(self, size: int) -> None:  # noqa: B027
         """Set aside so many bytes for `zeros`."""
 
     @abstractmethod
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor: ...
+
+    def releasable(self, tag: MemoryTag, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """These three are as in `Device`."""
+        return self.zeros(shape, dtype)
+
+    def release(self, tag: MemoryTag) -> None:  # noqa: B027
+        pass
+
+    def resume(self, tag: MemoryTag) -> None:  # noqa: B027
+        pass
 
     @abstractmethod
     def fill(self, target: Tensor, source: Tensor) -> None:

@@ -46,7 +46,7 @@ class ReferenceDevice(HostDevice):
         if quantized := self.quantized and not format:
             data = quantized_weights(data)
         return Matrix(
-            into.data.copy_(data) if into else data,
+            into.data.copy_(data) if into else self._releasable.add("weights", data),
             outputs=weight.shape[0],
             inputs=weight.shape[1],
             gated=up is not None,

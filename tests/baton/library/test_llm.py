@@ -145,3 +145,13 @@ def test_async_calls_and_updates_give_the_same_bits(llm, tiny, tmp_path):
     assert bits(llm.generate(prompts, **SAMPLED)) != bits(expected)
     llm.update_weights({norm: original}, version=expected[0].weight_version)
     assert llm.generate(prompts, **SAMPLED) == expected
+
+
+def test_released_memory_comes_back_with_the_same_bits(llm):
+    expected = llm.generate(["a prompt"], **SAMPLED)
+    llm.release_memory_occupation()
+    llm.resume_memory_occupation(["weights"])
+    with pytest.raises(BatonError, match="call resume_memory_occupation"):
+        llm.generate("a prompt")
+    llm.resume_memory_occupation(["kv_cache"])
+    assert bits(llm.generate(["a prompt"], **SAMPLED)) == bits(expected)

@@ -46,6 +46,7 @@ def new(second, old):
 def reset(fleet, old):
     fleet.post("/abort_request", {"abort_all": True})
     fleet.post("/continue_generation")
+    fleet.post("/resume_memory_occupation")
     load(fleet, old.folder, "0")
     return fleet
 

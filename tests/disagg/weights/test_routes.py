@@ -68,9 +68,10 @@ def test_a_flush_forgets_cached_prefixes(fleet):
         ("/update_weights_from_distributed", BUCKET, "there is no group weight_update_group"),
         ("/update_weights_from_distributed", BUCKET | {"dtypes": []}, "dtypes has 0 entries"),
         ("/begin_weight_update", {"selector": "neither"}, "selector"),
-        ("/release_memory_occupation", {}, "/release_memory_occupation is not supported"),
-        ("/resume_memory_occupation", {"tags": None}, "/resume_memory_occupation is not supported"),
-        ("/update_weights_from_tensor", {}, "/update_weights_from_tensor is not supported"),
+        ("/release_memory_occupation", {"tags": ["kv"]}, "tags must be among weights, kv_cache"),
+        ("/resume_memory_occupation", {"tags": "weights"}, "tags must be"),
+        ("/sleep?level=0", None, "level must be 1 or 2"),
+        ("/update_weights_from_tensor", {}, "serialized_named_tensors is required"),
     ],
 )
 def test_a_bad_call_is_refused_by_name(fleet, old, path, body, reason):

@@ -61,7 +61,8 @@ def local_values(tiny):
 def test_the_description_is_valid_and_has_every_body(description):
     schemathesis.openapi.from_dict(description).validate()
     with_body = {path for path, each in description["paths"].items() if "requestBody" in each.get("post", ())}
-    assert with_body == POSTED - GOT - {"/post_process_weights"}  # which reads none
+    also_got = {"/release_memory_occupation", "/resume_memory_occupation", "/update_weights_from_tensor"}
+    assert with_body == POSTED - (GOT - also_got) - {"/post_process_weights", "/sleep", "/wake_up"}  # which read none
     chat = description["components"]["schemas"]["ChatRequest"]["properties"]
     assert {"messages", "temperature", "response_format"} <= chat.keys()
 
@@ -97,6 +98,7 @@ def test_no_request_gets_a_500(fleet, description, local_values):
             check()
         fleet.post("/end_weight_update")
         fleet.post("/continue_generation")
+        fleet.post("/wake_up")
     assert statuses.keys() == description["paths"].keys() and "Traceback" not in fleet.log()
     assert all(200 in statuses[path] for path in GOOD) and fleet.metric("baton_generated_tokens_total")
     assert fleet.get("/ready").status_code == 200

@@ -54,7 +54,8 @@ def pack(runtime: Runtime, dtype: torch.dtype, sources: list[Quantized], height:
     places = _coding(format, inputs)
     shape = len(sources), height, tiles(places.factor_at + 4, _ALIGNMENT) * _ALIGNMENT // dtype.itemsize
     before = places.order_bytes // dtype.itemsize
-    data = into.data if into else runtime.zeros((before + shape[0] * shape[1] * shape[2],), dtype)[before:].view(shape)
+    size = before + shape[0] * shape[1] * shape[2]
+    data = into.data if into else runtime.releasable("weights", (size,), dtype)[before:].view(shape)
     for part, source in zip(data.view(torch.uint8), sources, strict=True):
         for at, table in zip((0, places.scales_at, places.zeros_at, places.factor_at), source.tables, strict=True):
             if table.numel():

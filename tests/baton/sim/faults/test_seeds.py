@@ -44,6 +44,7 @@ FAULTS = (
         "state store frozen",
         "state store wiped",
     ),
+    *("release", "resume memory", "released under requests"),
     *("racing updates", "abort through another router", "undrain", "role"),
 )
 MECHANISMS = (
@@ -179,6 +180,10 @@ BUGS = {
     "a repeated tensor does not end a step": (
         *(Step.ends_before, "else self._names)", "else set())"),
         "a mix of two steps",
+    ),
+    "released pages keep their names": (
+        *(Scheduler.vacate, "pool.forget()", "pass"),
+        "page",
     ),
     "a pause has no deadline": (
         *(Silence.ends_hold, "self._trainer_timeout", "1e9"),
