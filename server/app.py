@@ -13,7 +13,19 @@ from starlette.types import Receive, Scope, Send
 from engine.errors import suggestion
 from server.http.responses import REFUSALS, HttpError, Json, refusal_of
 from server.http.route import Role, Route, routes_for
-from server.routes import chat, completions, control, generate, memory, status, tokens, vllm, vllm_control, weights
+from server.routes import (
+    chat,
+    completions,
+    control,
+    gateway,
+    generate,
+    memory,
+    status,
+    tokens,
+    vllm,
+    vllm_control,
+    weights,
+)
 from server.routes.messages import route as messages
 from server.routes.responses import route as responses
 from server.service import Service
@@ -40,6 +52,7 @@ _MODULES = (
     tokens,
     control,
     vllm_control,
+    gateway,
     weights,
     memory,
 )

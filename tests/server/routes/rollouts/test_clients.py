@@ -72,3 +72,11 @@ def test_slime_finds_the_top_logprobs_packed(disaggregated):
     logprobs = np.frombuffer(b64decode(info["output_topk_log_probs"]), "<f4").reshape(7, 5)
     assert np.stack([logprobs, ids], -1).tolist() == [[each[:2] for each in row] for row in info["output_top_logprobs"]]
     assert info["output_topk_shape"] == [7, 5]
+
+
+def test_slime_and_miles_find_the_fleet_as_its_own_routers_only_engine(disaggregated):
+    registered = disaggregated.post("/workers", {"url": disaggregated.url, "worker_type": "regular"})
+    assert registered.status_code == 200, registered.text
+    assert [each["url"] for each in disaggregated.get("/workers").json()["workers"]] == [disaggregated.url]
+    other = disaggregated.post("/workers", {"url": f"{disaggregated.url}/other", "worker_type": "regular"})
+    assert other.status_code == 400 and "no other engine" in other.json()["message"]
