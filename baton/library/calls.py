@@ -36,6 +36,7 @@ _NO_MEANING = {
     "echo": "prompt_logprobs=True scores the prompt",
     "return_meta_info": "it is for HTTP",
     "return_sampling_mask": "it is for HTTP",
+    "return_routed_experts": "it is for HTTP",
 }
 
 
