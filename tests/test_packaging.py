@@ -44,7 +44,8 @@ def test_the_wheel_has_every_source_file_and_nothing_else(unbuilt):
 
 def test_the_images_install_every_extra_that_they_can_use():
     """pip only warns of an extra that does not exist."""
-    extras = set(tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]) - {"dev"}
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = set(project["optional-dependencies"]) - {"dev", "trl"}  # the latter is for a trainer
     found = re.findall(r"FROM base AS (\w+).*?\.whl\)\[(.*?)\]", (ROOT / "docker/Dockerfile").read_text(), re.DOTALL)
     installed = {image: set(names.split(",")) for image, names in found}
     assert installed == {"cuda": extras, "cpu": extras - {"cuda", "nixl"}}
