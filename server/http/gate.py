@@ -23,6 +23,7 @@ from server.service import Service, Ticket
 
 log = logging.getLogger(__name__)
 
+_UPLOADS = "/update_weights_from_tensor"  # only its first bytes say whether its body will be held
 _REQUEST_ID = re.compile(rb"[\w.:+/=-]{1,%d}" % MAX_REQUEST_ID_CHARACTERS)  # safe in a log line and in a header
 
 
@@ -34,6 +35,7 @@ class Exchange:
         self.caller = b""  # the digest of its key, if that is one of ours
         self.status = 0
         self.body_bytes = 0
+        self.is_streamed = False  # its route keeps none of the rest of its body, which may then have any size
         self.needs_place = False  # in the queue, as soon as its body is whole
         self.send_directly = send  # for a stream's events: each layer in between would cost time for every token
         self._gate = gate
@@ -41,7 +43,7 @@ class Exchange:
 
     async def receive(self) -> Message:
         message = await self._receive()
-        if size := len(message.get("body", b"")):
+        if not self.is_streamed and (size := len(message.get("body", b""))):
             self.add_to_body(size)
         if self.needs_place and message["type"] == "http.request" and not message.get("more_body"):
             self.needs_place, self.ticket.arrived = False, time.monotonic()
@@ -117,7 +119,7 @@ class Gate:
         """The application, or a refusal."""
         try:
             exchange.caller = self._access.check(scope, role)
-            self.check_body(0, body_bytes)
+            self.check_body(0, 0 if scope["path"] == _UPLOADS else body_bytes)
             if role == Role.GENERATION:
                 if self._service.closing:
                     raise HttpError(503, "the server is shutting down")

@@ -8,6 +8,7 @@ import pytest
 import torch
 from safetensors.torch import save
 
+from server.limits import MAX_BODY_BYTES
 from tests.disagg.weights.support import assert_serves, ok, refused
 from tests.disagg.weights.trainer import split, weights_of
 
@@ -33,6 +34,12 @@ def test_raw_and_base64_buckets_make_one_update(fleet, old, new):
     assert "is held" in post(fleet, first, weight_version=1, flush_cache="false").json()["message"]
     assert_serves(fleet, old, "0")
     ok(fleet, ROUTE, as_json(second, second, weight_version="1", load_format=None))
+    assert_serves(fleet, new, "1")
+
+
+def test_a_raw_body_may_be_larger_than_any_other(fleet, new):
+    ignored = {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.zeros(MAX_BODY_BYTES // 4)}
+    assert post(fleet, save(weights_of(new.folder) | ignored), weight_version=1).status_code == 200
     assert_serves(fleet, new, "1")
 
 
