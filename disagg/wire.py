@@ -68,6 +68,27 @@ class State(Struct, frozen=True, omit_defaults=True):
     retractions: int = 0  # at each, every router takes back its running requests
     aborts: int = 0  # or ends them
     released: tuple[MemoryTag, ...] = ()  # nothing is served, and no memory comes back, until it is empty
+    adapters: dict[str, str] = {}  # by name, the id of each one's content, which is that of its file too
+
+    @property
+    def staged_adapter(self) -> str | None:
+        """An adapter is staged as ID/ATTEMPT, so that no verdict on an earlier attempt counts."""
+        return file_of(self.staging) if self.staging and "/" in self.staging else None
+
+    @property
+    def staged_weights(self) -> str | None:
+        """Or a memory check."""
+        return None if self.staged_adapter else self.staging
+
+    @property
+    def files(self) -> set[str]:
+        """All that it names."""
+        named = self.weights.file, self.staging, *self.adapters.values()
+        return {file_of(each) for each in named if each and not is_memory_check(each)}
+
+
+def file_of(staging: str) -> str:
+    return staging.partition("/")[0]
 
 
 def memory_check(releasing: MemoryTag | None, stamp: int) -> str:
@@ -188,6 +209,7 @@ class Register(Message):
     drafter_tensors: DrafterTensors | None = None
     others: Others | None = None
     cached: list[bytes] = []  # the names of its pages
+    takes_adapters: bool = False
 
 
 class Report(Message):

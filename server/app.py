@@ -14,6 +14,7 @@ from engine.errors import suggestion
 from server.http.responses import REFUSALS, HttpError, Json, refusal_of
 from server.http.route import Role, Route, routes_for
 from server.routes import (
+    adapters,
     chat,
     completions,
     control,
@@ -55,6 +56,7 @@ _MODULES = (
     gateway,
     weights,
     memory,
+    adapters,
 )
 _ROUTERS = (
     status.probes,

@@ -45,6 +45,13 @@ class ServedModel:
         }
         self._lanes = Lanes()
 
+    def adapter_of(self, name: str | None) -> str:
+        """The adapter that a request's `model` names, as NAME or as SGLang's BASE:NAME. Empty for the base model."""
+        bases = self.name, "default"  # SGLang's clients send that when they have no name
+        if not name or name in bases:
+            return ""
+        return next((name[len(base) + 1 :] for base in bases if name.startswith(f"{base}:")), "") or name
+
     async def offload(self, size: int, work: Callable[[], T]) -> T:
         """Do `work`, off the event loop if its `size` would stall other streams."""
         return work() if size < _INLINE_SIZE else await self._lanes.run(size, work)

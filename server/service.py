@@ -3,7 +3,8 @@
 import time
 from dataclasses import dataclass, field
 
-from disagg.routing.fleet import Fleet, Overloaded
+from disagg.routing.adapter_loader import AdapterLoader
+from disagg.routing.fleet import Fleet, Overloaded, Unavailable
 from disagg.routing.router import Router
 from disagg.routing.updater import Updater
 from engine.errors import RequestError
@@ -25,6 +26,7 @@ class Service:
     router: Router
     metrics: Metrics
     updater: Updater
+    adapter_loader: AdapterLoader
     turns: Turns = field(default_factory=Turns)
     store: Store = field(default_factory=MemoryStore)
     launched: bool = False  # every worker that was started with the router has been ready
@@ -43,9 +45,23 @@ class Service:
         """The model's own, until a worker has joined."""
         return self.fleet.context_length or self.model.config.max_positions
 
+    @property
+    def adapters(self) -> dict[str, str]:
+        """The id of each one's content, by its name."""
+        return self.fleet.control.state.adapters
+
+    def adapter_id(self, name: str, field: str) -> str:
+        """Of the content that has this name now; empty for no name. Raises UnknownModel or Unavailable."""
+        if not name or name in self.adapters:
+            return name and self.adapters[name]
+        if name in self.fleet.awaited_adapters:
+            raise Unavailable(f"the adapter {name!r} is still loading")
+        others = f" and {len(self.adapters)} adapters, which /v1/models lists" if self.adapters else ""
+        raise UnknownModel(field, f"{name[:200]!r} does not exist; this server has {self.model.name!r}{others}")
+
     def check_model_name(self, name: str | None) -> None:
-        if name and name not in (self.model.name, "default"):  # SGLang's clients send that when they have no name
-            raise UnknownModel("model", f"{name[:200]!r} does not exist; this server has {self.model.name!r}")
+        """It is the base model's or an adapter's."""
+        self.adapter_id(self.model.adapter_of(name), "model")
 
     def check_choice_count(self, count: int, field: str) -> None:
         """A request that could not fit an empty queue is itself at fault, since retrying it would never help."""

@@ -71,4 +71,5 @@ def _model_digest(service: Service, launch: Launch) -> str:
         tokenizer_digest(launch.folder),
         (model.name, model.template and model.template.sources, model.chat_defaults, model.eos_ids),
         (given.context_length, given.tool_call_parser, given.reasoning_parser),
+        *sorted(service.adapters.items()),
     )[:16]

@@ -57,6 +57,7 @@ class Fleet(Struct):
     store_is_reachable: bool
     routers: list[Router]
     workers: list[Worker]
+    adapters: dict[str, str]  # the id of each one's content, by its name
 
 
 def parse(arguments: list[str]) -> Status:
@@ -85,6 +86,7 @@ def _fleet(info: dict[str, Any]) -> Fleet:
         info["store_is_reachable"],
         msgspec.convert(info["routers"], list[Router]),
         [_worker(list(same)) for _, same in groupby(ranks, lambda rank: rank["id"])],
+        info.get("adapters", {}),
     )
 
 
@@ -106,7 +108,8 @@ def _tables(fleet: Fleet) -> str:
     )
     heading = "WORKER ROLE HOST RELEASE STATE RANKS RUNNING QUEUED BACKLOG KV WEIGHTS"
     workers = _table(heading, list(map(_row, fleet.workers))) if fleet.workers else "No worker has joined."
-    return "\n\n".join([title, routers, workers])
+    adapters = [_table("ADAPTER CONTENT", sorted(fleet.adapters.items()))] if fleet.adapters else []
+    return "\n\n".join([title, routers, workers, *adapters])
 
 
 def _row(it: Worker) -> tuple[Any, ...]:

@@ -11,14 +11,17 @@ from importlib.metadata import version
 from baton.launch.signals import StopSignal
 from baton.launch.supervisor import Supervisor
 from baton.launch.workers import Launch
+from disagg.routing.adapter_loader import AdapterLoader
 from disagg.routing.desired import RouterStatus
 from disagg.routing.router import Router
 from disagg.routing.updater import Updater
+from disagg.weights.errors import UpdateFailed
 from disagg.weights.sources import Launched
 from engine.weights.files import tokenizer_digest
 from server.model import ServedModel
 from server.monitoring.metrics import Latencies, Metrics
 from server.monitoring.status_log import log_status
+from server.routes.messages.request import ANTHROPIC_PREFIX
 from server.service import Service
 from server.store.interface import Store
 from server.store.memory import MemoryStore
@@ -43,20 +46,32 @@ async def open_service(launch: Launch) -> AsyncIterator[Service]:
         launch.state,
         latencies.observe,
     )
+    loader = AdapterLoader(router, settings.lora, partial(_check_adapter_name, model))
+    await loader.read_given()
     launched = Launched(settings.model.model_path, settings.speculation.speculative_draft_model_path)
     updater = Updater(router, settings.state, model.config, launched, settings.compute.base_gpu_id)
     metrics = Metrics(router.fleet, latencies)
     responses = _response_store(settings.state.state_store)
-    service = Service(settings, model, router, metrics, updater, store=responses, launched=not launch.workers.ranks)
+    service = Service(
+        settings, model, router, metrics, updater, loader, store=responses, launched=not launch.workers.ranks
+    )
     await router.start(partial(_describe, service, version("baton-serve")))
     status = asyncio.create_task(log_status(router.fleet, metrics, settings.observability.status_interval))
     try:
+        await loader.launch()
         yield service
     finally:
         status.cancel()
         await responses.close()
         await updater.close()
         await router.close()
+        loader.close()
+
+
+def _check_adapter_name(model: ServedModel, name: str) -> None:
+    """Once such an adapter was unloaded, its requests would get the base model."""
+    if model.adapter_of(name) != name or name.startswith(ANTHROPIC_PREFIX):
+        raise UpdateFailed(f"to clients, the name {name!r} stands for the base model; choose another")
 
 
 def _response_store(url: str | None) -> Store:
@@ -81,7 +96,8 @@ async def await_workers(
 ) -> bool:
     """False if a signal came first. `show` is told how far they have got. Raises LaunchError."""
     while not (service.launched or stop.received):
-        service.launched, fraction = workers.check_launch(service.fleet.membership.statuses())
+        are_ready, fraction = workers.check_launch(service.fleet.membership.statuses())
+        service.launched = service.adapter_loader.check_launch() and are_ready
         show(fraction)
         await asyncio.sleep(0 if service.launched else _LAUNCH_POLL_SECONDS)
     if service.launched:
@@ -92,5 +108,6 @@ async def await_workers(
 
 async def supervise(service: Service, workers: Supervisor, until: Callable[[], object]) -> None:
     while not until():
+        service.adapter_loader.check_launch()  # a router that has no workers of its own has not waited for it
         workers.supervise(service.fleet.membership.statuses())
         await asyncio.sleep(_POLL_SECONDS)

@@ -59,6 +59,12 @@ def update(weights: Tensors | str | os.PathLike[str], version: object, folder: s
     return wire.Update(folder, label, is_checkpoint=False)
 
 
+def adapter(name: str, path: str | os.PathLike[str] | None) -> wire.Adapter:
+    if not isinstance(name, str) or not isinstance(path, str | os.PathLike | None):
+        raise RequestError("lora_name must be a text, and lora_path a folder or a Hugging Face name")
+    return wire.Adapter(name, None if path is None else os.path.abspath(path) if os.path.exists(path) else str(path))
+
+
 def memory(releases: bool, tags: Iterable[str] | None) -> wire.Memory:
     names = [] if tags is None else _listed(tags, 'tags must be a list, such as ["weights", "kv_cache"]')
     return wire.Memory(releases, list(map(str, names)))

@@ -63,6 +63,12 @@ class Calls:
             raise RequestError("version", f"must have 1 to {MAX_NAME_CHARACTERS} characters")
         await self._service.updater.load(work.path, work.version, False, is_checkpoint=work.is_checkpoint)
 
+    async def change_adapter(self, work: wire.Adapter) -> None:
+        if not 0 < len(work.name) <= MAX_NAME_CHARACTERS:
+            raise RequestError("lora_name", f"must have 1 to {MAX_NAME_CHARACTERS} characters")
+        loader = self._service.adapter_loader
+        await (loader.unload(work.name) if work.path is None else loader.load(work.name, work.path, replaces=True))
+
     async def change_memory(self, work: wire.Memory) -> None:
         updater = self._service.updater
         await (updater.release_memory if work.releases else updater.resume_memory)(memory_tags(work.tags))
@@ -98,6 +104,7 @@ class Calls:
             if getattr(body, name, None):
                 raise RequestError(name, f"is not a parameter here; {advice}")
         self._service.check_model_name(body.model)
+        self._service.adapter_id(body.adapter_name(self._service.model), "lora_path")
         self._service.check_choice_count(body.n or 1, "n")
         return body
 

@@ -100,6 +100,8 @@ async def _serve(caller: socket.socket, service: "Service", launch: Launch) -> N
                     await calls.generate(work, emit)
                 case wire.Update():
                     await calls.update(work)
+                case wire.Adapter():
+                    await calls.change_adapter(work)
                 case wire.Memory():
                     await calls.change_memory(work)
         except Exception as error:

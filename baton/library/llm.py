@@ -12,7 +12,7 @@ from typing import Any, Self
 from tqdm import tqdm
 
 from baton.library import errors, wire
-from baton.library.arguments import Tensors, conversations_of, flags_of, generation, memory, prompts_of, update
+from baton.library.arguments import Tensors, adapter, conversations_of, flags_of, generation, memory, prompts_of, update
 from baton.library.connection import Connection
 from baton.library.reply import Reply
 
@@ -99,6 +99,13 @@ class LLM(_Model):
         with tempfile.TemporaryDirectory(dir=self._scratch, ignore_cleanup_errors=True) as folder:
             list(self._news(update(weights, version, folder)))
 
+    def load_lora_adapter(self, lora_name: str, lora_path: PathName) -> None:
+        """Calls pick it with `model=lora_name`. It replaces any of that name."""
+        list(self._news(adapter(lora_name, lora_path or "")))
+
+    def unload_lora_adapter(self, lora_name: str) -> None:
+        list(self._news(adapter(lora_name, None)))
+
     def release_memory_occupation(self, tags: Iterable[str] | None = None) -> None:
         """Frees "weights", "kv_cache" or both, for a trainer on the same device. Open calls wait."""
         list(self._news(memory(True, tags)))
@@ -164,6 +171,14 @@ class AsyncLLM(_Model):
         with tempfile.TemporaryDirectory(dir=await self._launch(), ignore_cleanup_errors=True) as folder:
             async for _ in self._news(await asyncio.to_thread(update, weights, version, folder)):
                 pass
+
+    async def load_lora_adapter(self, lora_name: str, lora_path: PathName) -> None:
+        async for _ in self._news(adapter(lora_name, lora_path or "")):
+            pass
+
+    async def unload_lora_adapter(self, lora_name: str) -> None:
+        async for _ in self._news(adapter(lora_name, None)):
+            pass
 
     async def release_memory_occupation(self, tags: Iterable[str] | None = None) -> None:
         async for _ in self._news(memory(True, tags)):

@@ -30,7 +30,12 @@ class Memory(Struct, tag=True):
     tags: list[str]
 
 
-Work = Generate | Update | Memory
+class Adapter(Struct, tag=True):
+    name: str
+    path: str | None  # None unloads it
+
+
+Work = Generate | Update | Memory | Adapter
 
 
 class Order(Struct):

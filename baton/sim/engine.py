@@ -1,5 +1,6 @@
 """The real scheduler and loop over an executor that has a cost model in place of a device."""
 
+import dataclasses
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -50,7 +51,10 @@ class _Step:
 
 class _WatchedScheduler(Scheduler):
     def __init__(self, engine: "SimulatedEngine", draft_length: DraftLength, reuse_pages: bool) -> None:
-        super().__init__(engine.limits, engine.identity.digest, draft_length, reuse_pages, engine.hooks.shares_cores)
+        shares_cores = engine.hooks.shares_cores
+        super().__init__(
+            engine.limits, engine.identity.digest, draft_length, reuse_pages, shares_cores, engine.adapters
+        )
         self._engine = engine
 
     def commit(self, planned: Planned, result: Result) -> None:
@@ -84,6 +88,8 @@ class SimulatedEngine:
         if draft_length is None:
             is_adaptive = limits.drafts and not steps
             draft_length = AdaptiveDraftLength(limits.drafts) if is_adaptive else DraftLength(min(steps, limits.drafts))
+        limits = dataclasses.replace(limits, adapters=limits.adapters or 1 + layout.seed % 2)  # so that they run out
+        self.adapters: set[str] = set()  # that are open
         self.executor, self.model, self.timing, self.limits = self, model, timing, limits
         self.name, self.hooks = name, hooks
         self.identity = Identity(NUMERICS_VERSION, "simulated", "int64", limits.page_size, "model", "none", "", "0")
@@ -124,6 +130,8 @@ class SimulatedEngine:
 
     def launch(self, plan: Plan, after_pause: bool) -> _Step:
         self._touch("weights", "kv_cache")
+        if plan.adapters and (len(ids := set(plan.adapters) - {""}) > self.limits.adapters or not ids <= self.adapters):
+            raise Violation("a step has more adapters than slots, or one that is not open")
         self.uncommitted += 1
         self.peak_usage = max(self.peak_usage, *(pool.in_use / pool.total for pool in self.scheduler.cache.pools))
         rows, decoding, outputs = self._resolve(plan)

@@ -18,6 +18,7 @@ from disagg.sockets.transport import Sockets
 from disagg.transfer.links import KvLinks
 from disagg.weights.download import Download
 from disagg.weights.store import WeightStore
+from disagg.workers.adapters import AdapterShelf
 from disagg.workers.idle import IdleSleeper
 from disagg.workers.routers import Routers
 from disagg.workers.worker import Worker
@@ -53,7 +54,8 @@ class MockWorker(Timing, IdleSleeper):
         )
         store, timeout = WeightStore(settings.state.weights_dir), settings.fleet.worker_timeout
         download = partial(Download, store=store, send=routers.ask_for_weights, examine=lambda *_: "0", timeout=timeout)
-        self._worker = Worker(hello, engine, routers, KvLinks(), count().__next__, _compile, download)
+        shelf = AdapterShelf(download, lambda id: None)
+        self._worker = Worker(hello, engine, routers, KvLinks(), count().__next__, _compile, download, shelf)
 
     @property
     def messages(self) -> int:

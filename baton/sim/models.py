@@ -68,9 +68,9 @@ def hash_on(state: int, token: int) -> int:
     return zlib.crc32(bytes((token,)), state)
 
 
-def hashes_of(tokens: Iterable[int]) -> list[int]:
-    """One for each prefix."""
-    return list(accumulate(tokens, hash_on, initial=1))[1:]
+def hashes_of(tokens: Iterable[int], adapter: str = "") -> list[int]:
+    """One for each prefix. An adapter's id is a number, and changes them all."""
+    return list(accumulate(tokens, hash_on, initial=1 + int(adapter or 0)))[1:]
 
 
 def token_after(prefix_hash: int, seed: int, weights: int = 0) -> Token:
@@ -119,7 +119,7 @@ class CheckedModel:
         if plan.tokens > self._limits.step_tokens or sum(work.outputs for work in plan.work) > self._limits.outputs:
             raise Violation("a step is larger than the device's buffers")
         for binding in plan.bindings:
-            hashes = hashes_of(binding.tokens)
+            hashes = hashes_of(binding.tokens, binding.params.adapter)
             slots = [self.weights << 32 | each for each in hashes]
             self._rows[binding.row] = _Row(binding, list(binding.tokens), hashes, slots)
         for row, offset, pages in plan.mappings:
@@ -128,6 +128,10 @@ class CheckedModel:
             self._rows[row].table += pages
         for row, offset, pages in plan.rolling_mappings:
             self._rows[row].rolling.update(enumerate(pages, offset))
+        if [self._rows[work.row].binding.params.adapter for work in plan.work] != (
+            plan.adapters or [""] * len(plan.work)
+        ):
+            raise Violation("a row is computed with another adapter than its request's")
         return [
             self._work(work, start, length, accepted, plan.draft_steps, masks.get(index))
             for index, (work, start, length, accepted) in enumerate(zip(plan.work, *rows, strict=True))

@@ -1,5 +1,6 @@
 """One rank of a simulated worker: the real `Worker`, put together as `disagg/workers/rank.py` does."""
 
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
@@ -17,6 +18,7 @@ from disagg import wire
 from disagg.clock import WatchClock
 from disagg.tiers.tiers import attach_tiers
 from disagg.transfer.links import SocketLinks
+from disagg.workers.adapters import AdapterShelf
 from disagg.workers.routers import Routers
 from disagg.workers.worker import Worker
 from engine.request import Grammar
@@ -51,12 +53,14 @@ class Rank:
         hello = wire.Register(
             0, info, engine.identity, TOKENIZER, vocab_size, workers.limits.context_length, wire.Stats(), links.endpoint
         )
+        hello.takes_adapters = True
         download = partial(_Download, rng=rng)
+        shelf = AdapterShelf(partial(download, on_pass=engine.adapters.add), engine.adapters.remove)
         tiers = attach_tiers(
             hooks.open_tiers(clock), engine.scheduler, engine, settings.worker_timeout, layout.nominal_bytes
         )
         self.worker: Worker = Worker(
-            hello, engine, routers, links, group.progress, self._compile, download, tiers=tiers
+            hello, engine, routers, links, group.progress, self._compile, download, shelf, tiers=tiers
         )
 
     def _compile(self, grammar: Grammar) -> Future[HashingMatcher]:
@@ -68,8 +72,8 @@ class Rank:
 class _Download:
     """A file's name is its digest, which is the number of its weights. One that is negative is refused."""
 
-    def __init__(self, file: str, rng: Random) -> None:
-        self.file, self.path = file, Path(file)
+    def __init__(self, file: str, rng: Random, on_pass: Callable[[str], object] = lambda file: None) -> None:
+        self.file, self.path, self._on_pass = file, Path(file), on_pass
         self.result: wire.Prepared | None = None
         self._seconds = rng.random() * _LONGEST_DOWNLOAD_SECONDS
         self._fails_check = self._seconds < _FAILED_CHECKS * _LONGEST_DOWNLOAD_SECONDS
@@ -81,6 +85,8 @@ class _Download:
             self.result = wire.Prepared(self.file, error="bad checkpoint" if self._fails_check else "")
         elif now - self._began >= self._seconds:
             self.result = wire.Prepared(self.file, self.file, "bad checkpoint" if int(self.file) < 0 else "")
+            if not self.result.error:
+                self._on_pass(self.file)
 
     def receive(self, chunk: wire.WeightBytes) -> None:
         pass

@@ -15,7 +15,7 @@ from typing import Any, Concatenate, Literal, NamedTuple, ParamSpec
 from msgspec.structs import asdict, replace
 
 from disagg import wire
-from disagg.routing.desired import MOST_DRAINS, Desired, Origin, Standing, StateStore, Steps
+from disagg.routing.desired import MOST_DRAINS, Adapters, Desired, Origin, Standing, StateStore, Steps
 from disagg.routing.follower import Follower, Requests, combined
 from disagg.routing.membership import Member, Membership
 from disagg.weights.errors import OutcomeUnknown, StoreUnavailable, UpdateFailed
@@ -80,6 +80,8 @@ class Control:
         heard = message.applied.heard.weights if message.applied.heard else has
         if self.store.is_fresh and heard.is_newer_than(wanted):
             raise wire.Refused(f"weights {heard.version!r} are from before the router's --fresh launch; start it again")
+        if self.state.adapters and not message.takes_adapters:
+            raise wire.Refused("release has no LoRA adapters, and the fleet serves some; upgrade it, or unload them")
         if (origin := self.store.desired.origin) and not self._membership.identity:
             # A trainer may save each step over the launch checkpoint.
             is_known = has.file or theirs.checkpoint in (origin.checkpoint, theirs.updated(wanted.digest).checkpoint)
@@ -213,22 +215,28 @@ class Control:
 
         A rank that then cannot load it ends, so none is left serving the old weights.
         """
-        verdict = yield from self._stage(file)
-        old = self.state.weights
-        label = old.version if version is None else version
-        weights = wire.Weights(label, file, verdict.digest, staged_at=self._after(old.staged_at))
-        try:
-            if verdict.error:
-                raise UpdateFailed(verdict.error)
-            aborts = self.state.aborts + abort_running
-            yield from self._change(weights=weights, origin=self._origin(), has_buckets=False, aborts=aborts)
-        except StoreUnavailable:
-            raise
-        except UpdateFailed:
-            with suppress(StoreUnavailable):  # a repair ends the staging later
-                yield from self._change()
-            raise
-        yield from self._await_followers()
+
+        def changes(digest: str) -> dict[str, Any]:
+            old, aborts = self.state.weights, self.state.aborts + abort_running
+            label = old.version if version is None else version
+            weights = wire.Weights(label, file, digest, staged_at=self._after(old.staged_at))
+            return {"weights": weights, "origin": self._origin(), "has_buckets": False, "aborts": aborts}
+
+        yield from self._enter_once_vetted(file, changes)
+
+    @_locked
+    def revise_adapters(self, revise: Callable[[Adapters], Adapters], new: str | None = None) -> Steps:
+        """`revise` may raise UpdateFailed. If it brings in a `new` content, every rank first fetches and opens that."""
+
+        def changes(digest: str = "") -> dict[str, Any]:
+            registrations = [member.registration for member in self._membership.members.values()]
+            if new and (old := [each.info.worker for each in registrations if each and not each.takes_adapters]):
+                raise UpdateFailed(f"worker {old[0]} is of a release that has no LoRA adapters; upgrade it first")
+            served, launched = revise(Adapters(self.state.adapters, self.store.desired.launched_adapters))
+            return {"adapters": served, "launched_adapters": launched}
+
+        wanted = changes()  # so that a call that will be refused moves no file
+        yield from self._enter_once_vetted(f"{new}/{self._stamp()}", changes) if new else self._enter(**wanted)
 
     @_locked
     def _forget(self, worker: str) -> Steps:
@@ -310,6 +318,21 @@ class Control:
 
     def _enter(self, **changes: Any) -> Steps:
         yield from self._change(**changes)
+        yield from self._await_followers()
+
+    def _enter_once_vetted(self, staging: str, changes: Callable[[str], dict[str, Any]]) -> Steps:
+        """`changes` is given the digest that all ranks found, and may raise UpdateFailed."""
+        verdict = yield from self._stage(staging)
+        try:
+            if verdict.error:
+                raise UpdateFailed(verdict.error)
+            yield from self._change(**changes(verdict.digest))
+        except StoreUnavailable:
+            raise
+        except UpdateFailed:
+            with suppress(StoreUnavailable):  # a repair ends the staging later
+                yield from self._change()
+            raise
         yield from self._await_followers()
 
     def _await_followers(self) -> Steps:

@@ -1,8 +1,8 @@
 """What operators and trainers were told had succeeded, and so must outlive a router; and the store that has it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
-from typing import Protocol
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import NamedTuple, Protocol
 
 from msgspec import Struct
 
@@ -13,6 +13,8 @@ from engine.settings import Role
 
 MOST_DRAINS = 1024  #: Drains, and changed roles, that are remembered, since a killed worker never says that it has gone
 
+_LASTING = "weights", "origin", "paused", "drained", "has_buckets", "roles", "released", "adapters", "launched_adapters"
+
 Steps = Iterator[None]  # yields while it waits
 
 
@@ -21,6 +23,22 @@ class Origin(Struct, frozen=True):
 
     model: str
     checkpoint: str
+
+
+class Adapters(NamedTuple):
+    """The ids of their contents, by name."""
+
+    served: dict[str, str]
+    launched: dict[str, str]  # what --lora-paths last gave, which calls may since have replaced or unloaded
+
+    def without(self, names: Collection[str]) -> "Adapters":
+        return self._replace(served={name: id for name, id in self.served.items() if name not in names})
+
+    def forgetting(self, names: Collection[str]) -> "Adapters":
+        """As if no launch had given these. What a call has since put under such a name stays."""
+        unchanged = [name for name in names if self.served.get(name) == self.launched.get(name)]
+        launched = {name: id for name, id in self.launched.items() if name not in names}
+        return Adapters(self.without(unchanged).served, launched)
 
 
 class Desired(Struct, frozen=True, omit_defaults=True):
@@ -33,6 +51,8 @@ class Desired(Struct, frozen=True, omit_defaults=True):
     has_buckets: bool = False  # some were acknowledged, and are neither served nor known by their trainer to be lost
     roles: dict[str, Role] = {}
     released: tuple[MemoryTag, ...] = ()
+    adapters: dict[str, str] = {}
+    launched_adapters: dict[str, str] = {}
 
     # The rest is only for other routers to see.
     serial: int = 0
@@ -51,9 +71,17 @@ class Desired(Struct, frozen=True, omit_defaults=True):
     @property
     def lasting(self) -> "Desired":
         """What a router that is alone must save."""
-        return Desired(
-            self.weights, self.origin, self.paused, self.drained, self.has_buckets, self.roles, self.released
-        )
+        return Desired(**{name: getattr(self, name) for name in _LASTING})
+
+    @property
+    def format_version(self) -> int:
+        """The earliest that holds it. So the last release can share a store, or go on from one, until it could not."""
+        return 2 if self.released or self.adapters or self.launched_adapters or self.state.staged_adapter else 1
+
+    def lost_adapter(self, has: Callable[[str], bool]) -> str | None:
+        """The name of one whose file a host lacks. A launch stages its own again, or unloads them."""
+        loaded = (name for name, id in self.adapters.items() if id != self.launched_adapters.get(name) and not has(id))
+        return next(loaded, None)
 
     def __str__(self) -> str:
         parts = {
@@ -62,6 +90,7 @@ class Desired(Struct, frozen=True, omit_defaults=True):
             f"{' and '.join(self.released)} released": self.released,
             f"{len(self.drained)} drained workers": self.drained,
             f"{len(self.roles)} changed roles": self.roles,
+            f"{len(self.adapters)} adapters": self.adapters,
             "an unfinished update": self.has_buckets,
         }
         return ", ".join(part for part, applies in parts.items() if applies)

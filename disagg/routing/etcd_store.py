@@ -28,7 +28,7 @@ from engine.settings import StateSettings
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1  #: State in etcd (`version` in the values under `control/`)
+FORMAT_VERSION = 2  #: State in etcd (`version` in the values under `control/`), which stays 1 while that can hold it
 _ALL, _STATE, _LOCK, _ROUTERS = "control/", "control/state", "control/lock", "control/routers/"
 _READ_SECONDS = 1.0  # a watch is only a hint: its member may freeze, or lose its history
 _LAUNCH_SECONDS = 10.0  # etcd may have been started at the same moment
@@ -80,9 +80,13 @@ class EtcdStore:
     def lost_weights(self) -> str:
         """What to tell the user if this host lacks the weights that are to be served."""
         weights = self.desired.weights
-        if self._starts_afresh or not weights.file or self.weights.has(weights.file):
+        if weights.file and not self.weights.has(weights.file):
+            what = f"updated weights {weights.version!r}"
+        elif name := self.desired.lost_adapter(self.weights.has):
+            what = f"weights of the adapter {name!r}"
+        else:
             return ""
-        lost = f"the updated weights {weights.version!r} that {self._etcd.address} names"
+        lost = f"the {what} that {self._etcd.address} names"
         return f"{lost} are not in {self.weights.folder}; {wire.HOW_TO_START_AFRESH}"
 
     def routers(self) -> list[RouterStatus]:
@@ -213,7 +217,13 @@ class EtcdStore:
 
     async def _commit(self, desired: Desired, token: bytes, revision: int) -> None:
         etcd, value = self._etcd, _encode(desired)
-        if (file := desired.weights.file) and file == self.desired.staging:
+        for other in self._others.values():
+            if other.version < desired.format_version and self.desired.format_version < desired.format_version:
+                raise UpdateFailed(
+                    f"the router at {other.status.url} is of a release that lacks this; upgrade it first"
+                )
+        file = wire.file_of(self.desired.staging or "")
+        if file and file in (desired.weights.file, *desired.adapters.values()):
             try:
                 await self._copies.secure(file)
             except OSError as error:
@@ -305,7 +315,7 @@ class EtcdStore:
     async def _vouch_for(self, prepared: wire.Prepared) -> None:
         verdict = prepared
         try:
-            await self._copies.secure(prepared.file)
+            await self._copies.secure(wire.file_of(prepared.file))
         except OSError as error:
             verdict = wire.Prepared(prepared.file, error=f"cannot keep the weights at {self._status.url}: {error}")
         if self._claimed.prepared == prepared:
@@ -319,10 +329,10 @@ class EtcdStore:
 
     async def _mark_copies(self, renew: bool = False) -> None:
         prepared = self._claimed.prepared
-        files = self.desired.weights.file, self.desired.staging, prepared.file if prepared else None
+        files = self.desired.state.files.union([wire.file_of(prepared.file)] if prepared else ())
         with suppress(OSError):
             if self.desired.serial and not self._unreadable:  # a blank store may yet be restored
-                await self._copies.keep_only([file for file in files if file], renew)
+                await self._copies.keep_only(files, renew)
 
     # The view
 
@@ -357,12 +367,12 @@ def _holds_anything(desired: Desired) -> bool:
 
 
 def _encode(desired: Desired) -> bytes:
-    return msgspec.json.encode(_Saved(FORMAT_VERSION, desired))
+    return msgspec.json.encode(_Saved(desired.format_version, desired))
 
 
 def _decode(value: bytes | None) -> Desired:
     if value is None:
         return Desired()
-    if (version := msgspec.json.decode(value, type=_Header).version) != FORMAT_VERSION:
-        raise ValueError(f"it has version {version}, and this release reads version {FORMAT_VERSION}")
+    if (version := msgspec.json.decode(value, type=_Header).version) not in range(1, FORMAT_VERSION + 1):
+        raise ValueError(f"it has version {version}, and this release reads up to {FORMAT_VERSION}")
     return msgspec.json.decode(value, type=_Saved).desired

@@ -23,7 +23,7 @@ from engine.settings import StateSettings
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1  #: Saved state (`version` in `state.json`)
+FORMAT_VERSION = 2  #: Saved state (`version` in `state.json`), which stays 1 while that can hold it
 STATE_FILE, LOCK_FILE = "state.json", "state.lock"
 
 
@@ -71,10 +71,14 @@ class FileStore(Unshared):
     def lost_weights(self) -> str:
         """What to tell the user if this host lacks the weights that are to be served."""
         weights, earlier = self.desired.weights, self._earlier_weights
-        if not weights.file or self.weights.has(weights.file):
+        if weights.file and not self.weights.has(weights.file):
+            file, what = weights.file, f"updated weights {weights.version!r}"
+        elif name := self.desired.lost_adapter(self.weights.has):
+            file, what = self.desired.adapters[name], f"weights of the adapter {name!r}"
+        else:
             return ""
-        lost = f"the updated weights {weights.version!r} that {self.folder} names are not in {self.weights.folder}"
-        hint = f". To serve them, pass --weights-dir {earlier.folder}" if earlier.has(weights.file) else ""
+        lost = f"the {what} that {self.folder} names are not in {self.weights.folder}"
+        hint = f". To serve them, pass --weights-dir {earlier.folder}" if earlier.has(file) else ""
         return f"{lost}{hint}; {HOW_TO_START_AFRESH}"
 
     def forget_workers(self) -> None:
@@ -111,7 +115,7 @@ class FileStore(Unshared):
     def renew_mark(self) -> None:
         """Cleaners of temporary folders spare a locked file, but not the old mark that keeps it once it is unlocked."""
         for weights in (self._earlier_weights, self.weights):
-            if (file := self.desired.weights.file) and weights.has(file):
+            for file in filter(weights.has, self.desired.state.files):
                 with suppress(OSError):
                     weights.keep(file, self._owner)
 
@@ -120,6 +124,8 @@ class FileStore(Unshared):
             if isinstance(self._lock, OSError):
                 raise self._lock
             if file := desired.weights.file:
+                self.weights.keep(file, self._owner)
+            for file in set(desired.adapters.values()).difference(self.desired.adapters.values()):
                 self.weights.keep(file, self._owner)
             self._write(desired)
             self.desired = desired
@@ -159,8 +165,8 @@ class FileStore(Unshared):
             return None
         try:
             text = path.read_bytes().removeprefix(b"\xef\xbb\xbf")
-            if (version := msgspec.json.decode(text, type=_Header).version) != FORMAT_VERSION:
-                raise ValueError(f"it has version {version}, and this release reads version {FORMAT_VERSION}")
+            if (version := msgspec.json.decode(text, type=_Header).version) not in range(1, FORMAT_VERSION + 1):
+                raise ValueError(f"it has version {version}, and this release reads up to {FORMAT_VERSION}")
             return msgspec.json.decode(text, type=_Contents)
         except (OSError, ValueError, msgspec.MsgspecError, RecursionError) as error:
             raise LaunchError(f"cannot read {path}: {error}; {HOW_TO_START_AFRESH}") from None
@@ -170,11 +176,11 @@ class FileStore(Unshared):
             (self.folder / STATE_FILE).unlink(missing_ok=True)
             sync_folder(self.folder)
         else:
-            contents = _Contents(FORMAT_VERSION, self._model_path, str(self.weights.folder), desired)
+            contents = _Contents(desired.format_version, self._model_path, str(self.weights.folder), desired)
             text = msgspec.json.format(msgspec.json.encode(contents)) + b"\n"
             write_whole(self.folder / STATE_FILE, lambda path: path.write_bytes(text))
 
     def _let_go_of_other_weights(self) -> None:
         for weights in {each.folder: each for each in (self._earlier_weights, self.weights)}.values():
             with suppress(OSError):
-                weights.keep_only([self.desired.weights.file], self._owner)
+                weights.keep_only(self.desired.state.files, self._owner)

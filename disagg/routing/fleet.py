@@ -5,7 +5,9 @@ No I/O and no clock: messages come in through methods and go out through `send`.
 
 import logging
 import secrets
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 from msgspec.structs import replace
 
@@ -58,6 +60,8 @@ class Fleet:
         self.records: dict[str, Record] = {}  # by the id on the wire, which is never reused; oldest first
         self.is_admitting = True
         self.is_abandoned = False  # its memory is released, and the trainer has been silent for too long
+        self.adapters_in_use: Counter[str] = Counter()  # by so many open requests, which keep them through an unload
+        self.awaited_adapters: set[str] = set()  # the names that the launch has yet to load
         self._masks = MaskBudget(settings.max_mask_bytes, settings.max_total_mask_bytes)
         self._placement = Placement(self.membership, self._tell)
         self._cancels = Cancels(self.name, self.membership, self._tell)
@@ -76,7 +80,7 @@ class Fleet:
     @property
     def ready(self) -> bool:
         """A new request would be served."""
-        return self.is_admitting and self.has_workers and not (self.paused or self.released)
+        return self.is_admitting and self.has_workers and not (self.paused or self.released or self.awaited_adapters)
 
     @property
     def paused(self) -> bool:
@@ -131,6 +135,8 @@ class Fleet:
         place = place_of(number, priority, self._settings.priority_head_start)
         request = Request(name, tokens, len(prompt), params, place, cache_salt=cache_salt)
         record = self.records[request.id] = self._by_id[id] = Record(id, request, aliases, on_change, number)
+        if params.adapter:
+            self.adapters_in_use[params.adapter] += 1
         if resumed and resumed[-1] in params.stop_token_ids:
             self._finish(record, Finish("stop"))
         elif resumed and len(resumed) >= most:
@@ -139,6 +145,15 @@ class Fleet:
             self._placement.hold(record)
         self._settle()
         return record
+
+    @contextmanager
+    def keeping(self, adapters: Iterable[str]) -> Iterator[None]:
+        """For requests that are yet to be submitted."""
+        self.adapters_in_use.update(kept := Counter(filter(None, adapters)))
+        try:
+            yield
+        finally:
+            self.adapters_in_use -= kept
 
     def end(self, record: Record, finish: Finish) -> None:
         """End a request from this side. Harmless if it has ended."""
@@ -377,5 +392,7 @@ class Fleet:
         log.debug("request %r: %s after %d tokens", record.request.id, finish.reason, len(record.tokens))
         self._placement.remove(record, abort)
         del self.records[record.request.id], self._by_id[record.id]
+        if adapter := record.request.params.adapter:
+            self.adapters_in_use -= Counter([adapter])
         record.finish = finish
         record.on_change(record)

@@ -1,6 +1,6 @@
 """The router's copy of the served weights, which outlives every worker, and the parts of files that workers ask for."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 
 from msgspec.structs import replace
@@ -10,14 +10,22 @@ from disagg.routing.membership import Membership
 from disagg.weights.download import Download, read_chunk
 from disagg.weights.store import Staged, WeightStore
 
+_MOST_AT_ONCE = 3
+
 
 class WeightRelay:
     """Parts pass from whoever has the file to whoever asks. So a router that did not stage it fetches it too."""
 
     def __init__(
-        self, store: WeightStore, membership: Membership, send: Callable[[str, wire.Message], object], timeout: float
+        self,
+        store: WeightStore,
+        membership: Membership,
+        send: Callable[[str, wire.Message], object],
+        timeout: float,
+        in_use: Collection[str],
     ) -> None:
-        self.store = store
+        """`in_use` has the adapters of the open requests, at any time."""
+        self.store, self._in_use = store, in_use
         self._members, self._send, self._timeout = membership.members, send, timeout
         self._state = wire.State(0)
         self._held: dict[str, Staged] = {}
@@ -29,9 +37,8 @@ class WeightRelay:
         return self._held.get(self._state.weights.file or "")
 
     def keep(self, state: wire.State, now: float) -> None:
-        """Hold the files that it names, and no other."""
-        self._state, files = state, {file for file in (state.weights.file, state.staging) if file}
-        files = {file for file in files if not wire.is_memory_check(file)}
+        """Hold the files that it names and those that requests use, and no other."""
+        self._state, files = state, state.files.union(self._in_use)
         for file in self._held.keys() - files:
             self._held.pop(file).release()
         for file in files - self._held.keys():
@@ -42,8 +49,8 @@ class WeightRelay:
         for file, download in list(self._downloads.items()):
             if file not in lacking or download.result:
                 self._downloads.pop(file).close()
-        for file in lacking:
-            if file not in self._downloads and self._holder_of(file):
+        for file in sorted(lacking, key=lambda file: file != wire.file_of(state.staging or "")):
+            if file not in self._downloads and len(self._downloads) < _MOST_AT_ONCE and self._holder_of(file):
                 self._downloads[file] = Download(file, self.store, self._ask, lambda *_: "", self._timeout)
         for download in self._downloads.values():
             download.advance(now)
@@ -65,8 +72,10 @@ class WeightRelay:
             self._send(holder, request)
 
     def _holder_of(self, file: str) -> str | None:
+        is_loaded = file in self._state.adapters.values()
         for member in self._members.values():
-            prepared = member.applied.prepared
-            if member.applied.weights.file == file or (prepared and prepared.file == file and not prepared.error):
+            applied, prepared = member.applied, member.applied.prepared
+            has_staged = prepared and wire.file_of(prepared.file) == file and not prepared.error
+            if applied.weights.file == file or has_staged or (is_loaded and applied.serial == self._state.serial):
                 return member.id
         return None

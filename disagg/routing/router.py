@@ -40,7 +40,9 @@ class Router:
         self._clock = WatchClock()
         membership = Membership(tokenizer, context_length, settings.worker_timeout)
         self.fleet = Fleet(admission, membership, self._send, state, time.time_ns, observe, state.name)
-        self.weights = WeightRelay(state.weights, membership, self._send, settings.worker_timeout)
+        self.weights = WeightRelay(
+            state.weights, membership, self._send, settings.worker_timeout, self.fleet.adapters_in_use
+        )
         self.store, self._loop = state, asyncio.get_running_loop()
         self._is_open, self._read_is_due = False, False
 

@@ -43,6 +43,11 @@ class Admission:
             self.compiling.pop(id)[1].cancel()
         self._scheduler.abort(id)
 
+    def fail_adapter(self, adapter: str, why: str) -> None:
+        for seq in [each for each in self._scheduler.waiting if each.params.adapter == adapter]:
+            self._scheduler.abort(seq.request.id)
+            self._answer(seq.request, Finish("error", f"the worker could not get the request's adapter: {why}"))
+
     def advance(self) -> None:
         for request, future in [entry for entry in self.compiling.values() if entry[1].done()]:
             del self.compiling[request.id]

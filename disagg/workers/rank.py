@@ -21,6 +21,7 @@ from disagg.tiers.tiers import attach_tiers
 from disagg.transfer.links import SocketLinks
 from disagg.weights.download import Download, read_chunk
 from disagg.weights.store import WeightStore
+from disagg.workers.adapters import AdapterShelf
 from disagg.workers.backend import check_backend, followers_answer, open_fabric
 from disagg.workers.health import Health
 from disagg.workers.idle import GroupSleeper, IdleSleeper
@@ -162,10 +163,22 @@ def _worker(
         kv_endpoint=links.endpoint,
         tensor_shapes=weights.shapes,
         drafter_tensors=weights.drafter_tensors,
+        takes_adapters=True,
     )
     below = attach_tiers(tiers, engine.scheduler, engine.executor, settings.fleet.worker_timeout)
+    shelf = AdapterShelf(partial(download, examine=engine.adapters.open), engine.adapters.close)
+    cleanup.callback(shelf.close)
     worker = Worker(
-        registration, engine, routers, links, progress, compiler.matcher, download, partial(read_chunk, store), below
+        registration,
+        engine,
+        routers,
+        links,
+        progress,
+        compiler.matcher,
+        download,
+        shelf,
+        partial(read_chunk, store),
+        below,
     )
     cleanup.callback(worker.reconciler.close)
     return worker

@@ -53,6 +53,10 @@ class Reconciler:
         return self._state
 
     @property
+    def wanted(self) -> wire.State:
+        return self._wanted
+
+    @property
     def applied(self) -> wire.AppliedState:
         return wire.AppliedState(self._state.serial, self._state.weights, self._next.result if self._next else None)
 
@@ -87,7 +91,7 @@ class Reconciler:
         if is_behind and not weights.file:
             version = self._state.weights.version
             raise LaunchError(f"this worker's weights {version!r} are from before a --fresh launch; start it again")
-        file = weights.file if is_behind else self._wanted.staging
+        file = weights.file if is_behind else self._wanted.staged_weights
         if between_steps and file != (self._next and self._next.file):  # during a step, an offer rests on it
             if self._next:
                 self._next.close()

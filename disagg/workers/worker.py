@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from disagg import wire
 from disagg.tiers.tiers import KvTiers
 from disagg.transfer.links import KvLinks
+from disagg.workers.adapters import AdapterShelf
 from disagg.workers.admission import Admission, Compile
 from disagg.workers.reconciler import Download, Memory, Reconciler
 from disagg.workers.routers import Routers
@@ -57,6 +58,7 @@ class Worker:
     progress: Callable[[], int]  # in a group, that of all its ranks
     compile: Compile
     download: Callable[[str], Download]
+    adapters: AdapterShelf
     read_weights: Callable[[wire.ReadWeights], wire.WeightBytes | None] = lambda request: None
     tiers: KvTiers = field(default_factory=KvTiers)
 
@@ -75,10 +77,15 @@ class Worker:
             if not self._turn():
                 self._sleep(sleeper)
 
+    def _next_state(self) -> wire.State | None:
+        """The one that this rank is ready to enter."""
+        offer = self.reconciler.offer
+        return offer if offer and self.adapters.has_those_of(offer) else None
+
     def _turn(self) -> bool:
         """Serve the sockets and take one step. False if there is nothing to do until a message comes."""
         self._exchange(between_steps=True)
-        loop, offer = self.engine.loop, self.reconciler.offer
+        loop, offer = self.engine.loop, self._next_state()
         self._offer = offer
         with self._tracer.host("step"):
             busy = loop.step(self._on_wait, offer.serial if offer else 0)
@@ -107,12 +114,13 @@ class Worker:
         self.tiers.advance(now, between_steps=True)
         self._report(now, between_steps=True)
         while True:
-            polls = self.admission.compiling or self.reconciler.is_preparing or self.reconciler.offer != self._offer
+            is_preparing = self.admission.compiling or self.reconciler.is_preparing or self.adapters.is_preparing
+            polls = is_preparing or self._next_state() != self._offer
             with self._tracer.waiting("sleep"):
                 if sleeper.sleep(_POLL_SECONDS if polls or self.tiers.is_busy else _SLEEP_SECONDS):
                     return
             self._exchange(between_steps=True)
-            has_work = (self._scheduler.seqs and not self._scheduler.paused) or self.reconciler.offer != self._offer
+            has_work = (self._scheduler.seqs and not self._scheduler.paused) or self._next_state() != self._offer
             if has_work or self._exchanged - asleep_since > _IDLE_VOTE_SECONDS:
                 sleeper.wake_peers()
                 return
@@ -135,6 +143,10 @@ class Worker:
             self.reconciler.advance(now, between_steps)
             self.admission.advance()
             self.links.receive(now)
+            for adapter, why in self.adapters.advance(
+                self.reconciler.wanted, self._scheduler.adapters.wanted, now
+            ).items():
+                self.admission.fail_adapter(adapter, why)
             self.links.advance(now, between_steps)
             self.tiers.advance(now, between_steps)
             self._report(now, between_steps)
@@ -162,6 +174,7 @@ class Worker:
                 session.outputs.append(RequestOutput(head.id, head.attempt, len(head.tokens), finish=_TOO_NEW))
             case wire.WeightBytes():
                 self.reconciler.receive(message)
+                self.adapters.receive(message)
             case wire.ReadWeights() if chunk := self.read_weights(message):
                 session.dialer.send(chunk)
 
@@ -172,7 +185,7 @@ class Worker:
     def _register(self, session: Session) -> None:
         """Start afresh with one router, which has moved whatever we had of it."""
         self._evict(session)
-        stats, applied, others = self._stats(), self.reconciler.applied_for(0), self.tenancy.others(session)
+        stats, applied, others = self._stats(), self._applied_for(0), self.tenancy.others(session)
         hello = replace(self.registration, stats=stats, applied=applied, others=others, cached=self.tenancy.cached())
         self.routers.begin(session, hello)
 
@@ -181,7 +194,7 @@ class Worker:
         self.admission.queued.clear()
         stats, observations = self._stats(), self.links.observations
         for session in self._sessions:
-            applied = self.reconciler.applied_for(session.heartbeat.state.serial if session.heartbeat else 0)
+            applied = self._applied_for(session.heartbeat.state.serial if session.heartbeat else 0)
             if session.is_due(stats, applied, others := self.tenancy.others(session), now):
                 report = wire.Report(session.number, stats, self._progress(between_steps), [], applied, others=others)
                 if session.heartbeat:  # each goes to one router, so that their histograms add up
@@ -190,6 +203,10 @@ class Worker:
         if now - self._vouched_at >= wire.HEARTBEAT_SECONDS:
             self._vouched_at = now
             self.routers.on_report(self._progress(between_steps))
+
+    def _applied_for(self, told: int) -> wire.AppliedState:
+        applied, verdict = self.reconciler.applied_for(told), self.adapters.verdict
+        return replace(applied, prepared=verdict) if verdict and not applied.prepared else applied
 
     def _progress(self, between_steps: bool) -> int | None:
         return None if between_steps else self.progress()

@@ -67,6 +67,15 @@ def draft_folder(path: str) -> Path:
     return folder
 
 
+def adapter_folder(path: str) -> Path:
+    """A PEFT adapter's. Its name on the hub may have been given new content, so the hub is always asked."""
+    if os.path.exists(folder := Path(os.path.expanduser(path))):
+        return folder
+    if not _HUB_NAME.fullmatch(path):
+        raise LaunchError(f"adapter folder {path} does not exist")
+    return _fetch(path, ["adapter_config.json", "adapter_model.safetensors"])
+
+
 def weight_files(folder: Path) -> list[Path]:
     if (folder / _SINGLE).exists():
         return [folder / _SINGLE]

@@ -40,21 +40,30 @@ async def admit(
     async for batch in _in_batches([req for req in reqs[1:] if req.params.choice == 0]):
         for req in batch:
             service.fleet.check(req.prompt, req.params, req.resumed)
+    # A call's choices all get one content, even if its name is reloaded while they are submitted.
+    adapters = {name: service.adapter_id(name, "lora_path") for name in {req.adapter for req in reqs}}
     ticket.hold(len(reqs), tokens)
     is_aborted, suffix = False, f"~{secrets.token_hex(4)}" if is_repeat else ""
-    async for batch in _in_batches(reqs):
-        is_aborted = is_aborted or _were_aborted(choices)
-        for req in batch:
-            choices.append(_submit(service, ticket.id, req, suffix, choices, on_change))
-            if is_aborted:  # the abort was meant for these too
-                service.fleet.close(choices[-1].record)
-        ticket.hold(len(reqs) - len(choices), tokens)  # the router counts the others now
+    with service.fleet.keeping(adapters.values()):
+        async for batch in _in_batches(reqs):
+            is_aborted = is_aborted or _were_aborted(choices)
+            for req in batch:
+                choices.append(_submit(service, ticket.id, req, adapters[req.adapter], suffix, choices, on_change))
+                if is_aborted:  # the abort was meant for these too
+                    service.fleet.close(choices[-1].record)
+            ticket.hold(len(reqs) - len(choices), tokens)  # the router counts the others now
 
 
 def _submit(
-    service: Service, trace: str, req: TokenizedRequest, suffix: str, earlier: list[Choice], on_change: OnChange
+    service: Service,
+    trace: str,
+    req: TokenizedRequest,
+    adapter: str,
+    suffix: str,
+    earlier: list[Choice],
+    on_change: OnChange,
 ) -> Choice:
-    params, scorer = req.params, None
+    params, scorer = replace(req.params, adapter=adapter) if adapter else req.params, None
     if params.choice and params.score_from is not None:  # scoring bypasses the cache, so only the first sample does it
         params, scorer = replace(params, score_from=None), earlier[-params.choice].record
     id, aliases = req.id + suffix, (req.id, *req.aliases) if suffix else req.aliases

@@ -34,6 +34,7 @@ class TokenizedRequest:
     aliases: tuple[str, ...] = ()  # ids that it shares with other requests, and can be aborted by
     with_logprobs: bool = False
     priority: int = 0
+    adapter: str = ""  # its name, which stands for whatever content it has when the request is admitted
 
     @property
     def length(self) -> int:
@@ -55,6 +56,7 @@ class Recipe:
     vocab_size: int
     priority: int
     extra_key: str  # parts the cache, as a salt does
+    adapter: str = ""
 
     def reqs(
         self,
@@ -86,6 +88,7 @@ class Recipe:
                 aliases=(id, batch_id or id),
                 with_logprobs=with_logprobs,
                 priority=self.priority,
+                adapter=self.adapter,
             )
             for choice in range(self.n)
         ]
@@ -117,6 +120,17 @@ class SamplingFields(Body):
     structured_outputs: StructuredOutputs | None = None
     priority: Priority | None = None
     extra_key: Name | None = None
+    lora_path: Name | None = None  # an adapter's name, as in SGLang
+
+    def model_name(self) -> str | None:
+        return getattr(self, "model", None)
+
+    def adapter_name(self, model: ServedModel) -> str:
+        """Empty for the base model."""
+        named = model.adapter_of(self.model_name())
+        if named and self.lora_path and named != self.lora_path:
+            raise RequestError("lora_path", "and model name two different adapters")
+        return named or self.lora_path or ""
 
     def constraints(self) -> list[Constraint]:
         """Those that were given. Each API adds its own fields."""
@@ -146,9 +160,8 @@ class SamplingFields(Body):
         keeps_stop = bool(self.no_stop_trim or self.include_stop_str_in_output)
         text = TextOptions(self._stop_strings(), keeps_stop, self.skip_special_tokens is not False, minimum)
         field = constraint.field if constraint else ""
-        return Recipe(
-            given, text, field, self.n or 1, model.config.vocab_size, self.priority or 0, self.extra_key or ""
-        )
+        vocab_size, adapter = model.config.vocab_size, self.adapter_name(model)
+        return Recipe(given, text, field, self.n or 1, vocab_size, self.priority or 0, self.extra_key or "", adapter)
 
     def _bias_by_id(self) -> dict[int, float]:
         try:

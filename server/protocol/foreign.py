@@ -60,7 +60,7 @@ REFUSALS = (
     Refused("return_routed_experts", "put it beside the prompt, on /generate, chat or completions"),
     Refused("return_hidden_states return_indexer_topk return_entropy", "a reply has only tokens, logprobs and experts"),
     Refused("session_params", "send the whole prompt; its prefix is cached"),
-    Refused("lora_path lora_id", "merge the adapter into the checkpoint"),
+    Refused("lora_id", "give the adapter's name as model or lora_path"),
     Refused("image_data video_data audio_data input_embeds prompt_embeds", "a prompt is text or token ids"),
     Refused("watermark watermarking", "replies have no watermark"),
     Refused(

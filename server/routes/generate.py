@@ -68,6 +68,7 @@ class GenerateRequest(Body):
     rid: Name | Items[Name] | None = None
     cache_salt: Name | Items[Name] | None = None
     extra_key: Name | Items[Name] | None = None
+    lora_path: Name | Items[Name | None] | None = None
     sampling_params: NativeSampling | Items[NativeSampling] | None = None
     return_logprob: bool | Items[bool] | None = None
     logprob_start_len: Integer | Items[int] | None = None
@@ -133,13 +134,14 @@ async def generate(request: Request, body: GenerateRequest) -> Response:
     recipes = await _recipes(service.model, samplings)
     reqs: list[TokenizedRequest] = []
     labels = service.model.tokenizer if body.return_text_in_logprobs else None
-    for prompt, sampling, recipe, rid, salt, extra_key, with_logprobs, start, top, probe_ids, masks in zip(
+    for prompt, sampling, recipe, rid, salt, extra_key, adapter, with_logprobs, start, top, probe_ids, masks in zip(
         encoded,
         samplings,
         recipes,
         _request_ids(body, origin, len(prompts), batched),
         body.per_prompt("cache_salt", len(prompts), None),
         body.per_prompt("extra_key", len(prompts), None),
+        body.per_prompt("lora_path", len(prompts), None),
         body.per_prompt("return_logprob", len(prompts), False),
         body.per_prompt("logprob_start_len", len(prompts), -1),
         body.per_prompt("top_logprobs_num", len(prompts), 0),
@@ -151,6 +153,7 @@ async def generate(request: Request, body: GenerateRequest) -> Response:
             raise RequestError("logprob_start_len", f"must be -1 or lie within the prompt's {len(prompt)} tokens")
         wanted = Wanted(with_logprobs, start, labels, masks, (sampling.custom_params or CustomParams()).flat_masks)
         recipe = replace(recipe, priority=body.priority or recipe.priority, extra_key=extra_key or recipe.extra_key)
+        recipe = replace(recipe, adapter=adapter) if adapter else recipe
         reqs += recipe.reqs(
             rid,
             prompt,

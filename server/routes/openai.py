@@ -119,7 +119,7 @@ class OpenAIFormat(Format):
         self.tokenizer, self.routing = model.tokenizer, model.routing
         self.with_sglext = bool(request.return_routed_experts)
         self.label: Callable[[int], str] = id_label if request.return_tokens_as_token_ids else self.tokenizer.token_text
-        self._header = {"id": id, "created": created, "model": model.name}
+        self._header = {"id": id, "created": created, "model": request.adapter_name(model) or model.name}
         self._return_token_ids = request.return_token_ids
         self._return_prompt_ids = request.return_token_ids or request.return_prompt_token_ids
         options = request.stream_options or StreamOptions()

@@ -40,7 +40,7 @@ class Reply(Response):
         origin = self._origin
         fingerprint = await self._fingerprint() if origin.is_streamed else 0
         if origin.resumes:
-            check_resumable(self._service, origin.resumes, fingerprint)
+            check_resumable(self._service, origin.resumes, fingerprint, {req.adapter for req in self._reqs})
         with closing(self._generation):
             await self._generation.start(is_repeat=bool(origin.resumes))
             sending = self._stream(fingerprint, send) if origin.is_streamed else self._send_whole(scope, receive, send)

@@ -52,15 +52,17 @@ async def metrics(request: Request) -> Response:
 
 @routes.get("/v1/models")
 async def models(request: Request) -> Response:
-    """Lists the served model, with its `max_model_len`."""
-    return Json({"object": "list", "data": [_model_card(service_of(request))]})
+    """Lists the served model, with its `max_model_len`, and then its adapters."""
+    service = service_of(request)
+    return Json({"object": "list", "data": [_model_card(service, each) for each in ("", *sorted(service.adapters))]})
 
 
 @routes.get("/v1/models/{name:path}")
 async def model(request: Request, name: str) -> Response:
-    """Describes the served model."""
-    service_of(request).check_model_name(name)
-    return Json(_model_card(service_of(request)))
+    """Describes the served model, or an adapter."""
+    service = service_of(request)
+    service.check_model_name(name)
+    return Json(_model_card(service, service.model.adapter_of(name)))
 
 
 @routes.get("/model_info")
@@ -119,6 +121,7 @@ def _server_info(service: Service) -> dict[str, Any]:
         "disaggregation_mode": "null",  # to a client, the fleet is one engine
         "weight_version": service.fleet.weight_version,
         "version": _VERSION,
+        "adapters": service.adapters,
         "paused": service.fleet.paused,
         "released": service.fleet.released,
         "store_is_reachable": service.router.store.is_reachable,
@@ -128,11 +131,11 @@ def _server_info(service: Service) -> dict[str, Any]:
     }
 
 
-def _model_card(service: Service) -> dict[str, Any]:
+def _model_card(service: Service, adapter: str) -> dict[str, Any]:
     return {
-        "id": service.model.name,
+        "id": adapter or service.model.name,
         "object": "model",
         "created": service.model.created,
         "owned_by": "baton",
         "max_model_len": service.fleet.context_length,
-    }
+    } | ({"parent": service.model.name} if adapter else {})

@@ -5,11 +5,13 @@ of what it dropped is the one in that event's id.
 """
 
 import asyncio
+from collections.abc import Collection
 from functools import partial
 
 from starlette.types import Send
 
 from engine.errors import RequestError
+from engine.identity import digest_of
 from server.errors import GenerationFailed
 from server.generation.generation import Generation
 from server.generation.progress import Digest, Group, groups_of
@@ -39,7 +41,9 @@ class EventStream:
         """For a generation that workers have accepted. `send` is for the body."""
         self._service, self._generation, self._format, self._send = service, generation, format, send
         self._groups, self._digest = groups_of(generation.choices), Digest(len(generation.choices))
-        self._ids = IdWriter(origin.nonce, origin.created, _identity(service), fingerprint, len(self._groups))
+        self._adapters = {each.req.adapter: each.record.request.params.adapter for each in generation.choices}
+        identity = _identity(service, self._adapters)
+        self._ids = IdWriter(origin.nonce, origin.created, identity, fingerprint, len(self._groups))
         self._shows_ids = not service.settings.http.disable_event_ids
         self._goal = origin.resumes  # until the replay has got there
         self._is_in_goals_burst = False
@@ -194,35 +198,37 @@ class EventStream:
         seen = min(len(frames), goal.count - self._ids.count)
         self._ids.count += seen
         if self._ids.count == goal.count:
-            if digest != goal.digest or goal.identity != _identity(self._service):
+            if digest != goal.digest or goal.identity != _identity(self._service, self._adapters):
                 raise self._divergence(goal)
             self._goal = None
             self._service.metrics.resumed_streams += 1
         return frames[seen:]
 
     def _divergence(self, goal: EventId) -> HttpError:
-        if goal.identity != _identity(self._service):
+        if goal.identity != _identity(self._service, self._adapters):
             return _other_weights()
         problem = "is of a reply that came out otherwise this time, as it does if the weights changed during it"
         return _cannot_resume(problem, "reply_changed")
 
 
-def check_resumable(service: Service, last: EventId, fingerprint: int) -> None:
+def check_resumable(service: Service, last: EventId, fingerprint: int, adapters: Collection[str]) -> None:
     """As far as is known without generating. Raises HttpError."""
     if not last.belongs_to(fingerprint):
         raise _foreign()
     if last.burst == ABORTED:
         raise _cannot_resume("is of a stream that had been aborted", "stream_aborted")
-    if (identity := _identity(service)) and identity != last.identity:
+    identity = _identity(service, {name: service.adapter_id(name, "lora_path") for name in adapters})
+    if identity and identity != last.identity:
         raise _other_weights()
 
 
-def _identity(service: Service) -> bytes:
-    """Of what computes replies now. Empty until a worker has joined."""
+def _identity(service: Service, adapters: dict[str, str]) -> bytes:
+    """Of what computes replies now, with these contents of adapters. Empty until a worker has joined."""
     identity, weights = service.fleet.membership.identity, service.fleet.control.state.weights
     if identity is None:
         return b""
-    return bytes.fromhex((identity.updated(weights.digest) if weights.file else identity).digest)[:IDENTITY_BYTES]
+    digest = (identity.updated(weights.digest) if weights.file else identity).digest
+    return bytes.fromhex(digest_of(digest, sorted(adapters.items())) if any(adapters) else digest)[:IDENTITY_BYTES]
 
 
 def _foreign() -> HttpError:

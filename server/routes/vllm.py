@@ -72,7 +72,8 @@ async def generate_tokens(request: Request, body: TokensRequest) -> Response:
     origin = Origin.of(request, body, body.stream)
     id, with_logprobs = body.request_id or origin.id(), sampling.logprobs is not None
     recipe = sampling.recipe(service.model, sampling.min_tokens)
-    reqs = replace(recipe, priority=body.priority or recipe.priority).reqs(
+    adapter = service.model.adapter_of(body.model) or recipe.adapter
+    reqs = replace(recipe, priority=body.priority or recipe.priority, adapter=adapter).reqs(
         id,
         body.token_ids,
         body.cache_salt,

@@ -64,14 +64,12 @@ routes, bucket_routes = routes_for(Role.ADMIN, Outcome), routes_for(Role.ADMIN, 
 upload_routes = routes_for(Role.ADMIN, UploadRoute)
 
 _SWITCHES = {"true": True, "false": False}
-_NO_LORA = "Baton has no LoRA adapters; merge the adapter and send whole tensors"
+_NO_LORA = "save the adapter as PEFT does, and use /load_lora_adapter"
 _LACKING = {
     "/update_weights_from_ipc": "use /update_weights_from_tensor, _from_distributed or _from_disk",
-    "/load_lora_adapter": _NO_LORA,
     "/load_lora_adapter_from_tensors": _NO_LORA,
     "/load_lora_adapter_from_distributed": _NO_LORA,
     "/register_lora_adapter": _NO_LORA,
-    "/unload_lora_adapter": _NO_LORA,
     **dict.fromkeys(
         ("/get_world_size", "/init_weight_transfer_engine", "/collective_rpc", "/init_broadcaster"),
         "vLLM's workers cannot be joined or called; send weights through a folder, to /update_weights",

@@ -21,7 +21,7 @@ from tests.simulated import expected_reply
 LIMITS = Limits(context_length=64, pages=64, page_size=4, rows=4, step_tokens=64)
 PROMPT, PARAMS = [index % VOCAB for index in range(20)], SamplingParams(max_new_tokens=20)
 RECORDED = Path(__file__).with_name(f"wire-{wire.PROTOCOL_VERSION}.txt")
-_NOT_STRUCTS = {"counters", "tensor_shapes", "logit_bias", "roles"}
+_NOT_STRUCTS = {"counters", "tensor_shapes", "logit_bias", "roles", "adapters"}
 
 
 def with_new_fields(value, spared):

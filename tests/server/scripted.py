@@ -1,6 +1,7 @@
 """The real core and records, over a fleet in which the test plays the workers."""
 
 import asyncio
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 from disagg import wire
@@ -38,7 +39,8 @@ def advances(choice, outputs, reason):
 
 
 class ScriptedFleet:
-    weight_version, open_requests = "0", 0
+    weight_version, open_requests, awaited_adapters = "0", 0, ()
+    keeping = staticmethod(nullcontext)
 
     def __init__(self, context_length):
         self.context_length, self.records = context_length, []
@@ -62,7 +64,9 @@ class ScriptedFleet:
 
 def scripted_service(model, context_length=4096, **settings):
     fleet = ScriptedFleet(context_length)
-    return Service(Settings.of(**settings), model, SimpleNamespace(fleet=fleet), Metrics(fleet, Latencies()), None)
+    return Service(
+        Settings.of(**settings), model, SimpleNamespace(fleet=fleet), Metrics(fleet, Latencies()), None, None
+    )
 
 
 async def respond(service, reqs, format, streamed, on_body):

@@ -30,27 +30,27 @@ class Calls:
 
     def hold(self, mode: PauseMode, router: SimulatedRouter | None = None) -> None:
         check = partial(self._stage.rules.after_pause, mode)
-        self._call(f"pause: {mode}", lambda control: control.pause(mode), mode == "abort", router, check)
+        self.call(f"pause: {mode}", lambda control: control.pause(mode), mode == "abort", router, check)
 
     def pause(self, mode: PauseMode) -> None:
         self.hold(mode)
         self._stage.later(self._rng.choice((0.0, 0.05, 1.5 * TIMEOUT)), self.resume)
 
     def resume(self, router: SimulatedRouter | None = None) -> None:
-        self._call("resume", lambda control: control.resume(), router=router)
+        self.call("resume", lambda control: control.resume(), router=router)
 
     def release_memory(self, tags: tuple[MemoryTag, ...], router: SimulatedRouter | None) -> None:
-        self._call("release", lambda control: control.release_memory(tags), router=router)
+        self.call("release", lambda control: control.release_memory(tags), router=router)
 
     def resume_memory(self, tags: tuple[MemoryTag, ...], router: SimulatedRouter | None = None) -> None:
-        self._call("resume memory", lambda control: control.resume_memory(tags), router=router)
+        self.call("resume memory", lambda control: control.resume_memory(tags), router=router)
 
     def flush(self) -> None:
-        self._call("flush", lambda control: control.flush())
+        self.call("flush", lambda control: control.flush())
 
     def update(self, router: SimulatedRouter | None = None) -> None:
         file, aborts = str(self._rng.choice((1, 1, 1, -1)) * next(self._numbers)), self._rng.random() < 0.1
-        self._call("update", lambda control: control.update(file, file, aborts), aborts, router)
+        self.call("update", lambda control: control.update(file, file, aborts), aborts, router)
 
     def race(self) -> None:
         """Every router is given other weights at the same moment."""
@@ -75,11 +75,11 @@ class Calls:
 
         if worker not in self._drained:
             self._drained.add(worker)
-            self._call("drain", lambda control: control.drain(worker), then=on_success)
+            self.call("drain", lambda control: control.drain(worker), then=on_success)
 
     def undrain(self, worker: str) -> None:
         self._stage.rules.drained.discard(worker)
-        self._call("undrain", lambda control: control.undrain(worker))
+        self.call("undrain", lambda control: control.undrain(worker))
 
     def change_role(self) -> None:
         if rank := self._stage.victim():
@@ -87,7 +87,7 @@ class Calls:
             self._stage.later(self._stage.duration(), partial(self.set_role, rank.info.worker, rank.info.role))
 
     def set_role(self, worker: str, role: Role) -> None:
-        self._call("role", lambda control: control.set_role(worker, role))
+        self.call("role", lambda control: control.set_role(worker, role))
 
     def undo(self) -> bool:
         """Take back one thing that keeps the fleet from serving as it was launched. False if there is none."""
@@ -109,7 +109,7 @@ class Calls:
                     return True
         return False
 
-    def _call(
+    def call(
         self,
         name: str,
         steps_of: Callable[[Control], Steps],

@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from functools import partial
 from math import inf
+from random import Random
+
+from msgspec.structs import replace
 
 from baton.sim.faults.rules import Reply, require
 from baton.sim.faults.stage import CONTEXT, POISON, Stage
@@ -32,6 +35,7 @@ class Clients:
         self.replies: list[Reply] = []
         self._priorities = _PRIORITIES if has_priorities else (0,)
         self._stems = [self._rng.choices(range(VOCAB), k=CONTEXT) for _ in range(2)]
+        self._adapter_rng = Random(f"{stage.cluster.layout.seed}/adapters of requests")
         self._salts: dict[Reply, str] = {}
         self._connections: dict[Reply, _Connection] = {}
         self._aborted: dict[Reply, float] = {}  # and when the router said that it was done
@@ -92,6 +96,8 @@ class Clients:
         self._add(prompt, params, salt)
 
     def _add(self, prompt: list[int], params: SamplingParams, salt: str | None = None) -> None:
+        if adapters := self._cluster.fleet.control.state.adapters:
+            params = replace(params, adapter=self._adapter_rng.choice(["", *adapters.values()]))
         reply = Reply(f"r{len(self.replies)}", prompt, params, CONTEXT)
         self.replies.append(reply)
         self._salts[reply] = salt or self._rng.choice(("", "", "", "tenant"))
@@ -101,6 +107,10 @@ class Clients:
         """It resumes from the tokens that it has."""
         if not (router := self._stage.router()):
             return self._clock.after(0.1, partial(self._send, reply, last))
+
+        if reply.params.adapter and reply.params.adapter not in router.fleet.control.state.adapters.values():
+            reply.has_ended = True
+            return self._stage.note(f"request {reply.id} is refused: its adapter has gone", "adapter gone")
 
         def on_refusal(error: Exception) -> None:
             require(isinstance(error, Overloaded | Unavailable), f"request {reply.id} was refused: {error}")
@@ -127,6 +137,11 @@ class Clients:
             self._stage.seen["overtook after a move" if record.request.attempt else "overtook"] += 1
 
     def _check_token(self, record: Record, connection: _Connection) -> None:
+        fleet, adapter = connection.router.fleet, record.request.params.adapter
+        if adapter and not record.finish:
+            require(adapter in fleet.adapters_in_use, f"the adapter of request {record.id} was let go")
+            if adapter not in fleet.control.state.adapters.values():
+                self._stage.seen["outlived its adapter" + " and moved" * bool(record.request.attempt)] += 1
         rules, attempt, version = self._stage.rules, record.request.attempt, record.versions[-1][0]
         require(not rules.is_still(connection.router), f"request {record.id} got a token during a pause")
         if connection.last_token and connection.last_token[0] == attempt and connection.last_token[1] != version:

@@ -41,7 +41,7 @@ class Reply:
     is_scored: bool = False
 
     def __post_init__(self) -> None:
-        self._hashes = hashes_of(self.prompt)
+        self._hashes = hashes_of(self.prompt, self.params.adapter)
         self._weights: list[int] = []  # that gave each token
 
     def take(self, record: Record) -> None:
@@ -106,7 +106,8 @@ class Rules:
 
     def on_admit(self, rank: str, seq: Sequence) -> None:
         waiting = self._cluster.ranks[rank].engine.scheduler.waiting
-        require(all(seq.priority < other.priority for other in waiting), f"{rank} admitted a request out of order")
+        is_next = all(seq.priority < other.priority or other.params.adapter for other in waiting)
+        require(is_next, f"{rank} admitted a request out of order")
 
     def on_last_vote(self, rank: str) -> None:
         worker = self._cluster.ranks[rank].info.worker
@@ -148,7 +149,9 @@ class Rules:
         """`left` is the state of the process before it."""
         if not self._has_lost_state:
             state = router.fleet.control.state
-            is_same = (state.weights, state.paused, state.released) == (left.weights, left.paused, left.released)
+            is_same = all(
+                getattr(state, each) == getattr(left, each) for each in ("weights", "paused", "released", "adapters")
+            )
             is_kept = state.serial >= max(left.serial, self._acknowledged) if self._cluster.shared else is_same
             require(is_kept, "a restart forgot the fleet's state")
             require(self.drained <= router.fleet.membership.draining, "a restart forgot a drain")
@@ -212,6 +215,7 @@ class Rules:
         require(self._has_lost_state or state.serial >= self._acknowledged, "the fleet undid a call")
         for router in self._cluster.routers:
             self._check_followed(router, state.serial)
+            require(not router.fleet.adapters_in_use, f"{router.address} keeps an adapter that no request uses")
 
     def _check_history(self, state: wire.State) -> None:
         """Whichever routers race, each change builds on all before it."""
@@ -242,6 +246,9 @@ class Rules:
                 is_in_touch = has >= serial and (is_there or has != state.serial or rank.worker.reconciler.offer)
                 holds = is_in_touch if self._cluster.shared else is_there  # another router may have gone on since
                 require(holds, f"a control call returned before {rank.name} had followed it")
+                is_open = all(id in rank.engine.adapters for id in state.adapters.values())
+                is_settled = has == state.serial == rank.worker.reconciler.wanted.serial
+                require(is_open or not is_settled, f"{rank.name} is in a state whose adapters it lacks")
 
     def _check_accounts(self, rank: Rank) -> None:
         scheduler, pool = rank.engine.scheduler, rank.engine.scheduler.cache.pool

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 from functools import partial
 
+from baton.sim.faults.adapters import AdapterCalls, has_adapters
 from baton.sim.faults.calls import Calls
 from baton.sim.faults.clients import Clients
 from baton.sim.faults.messages import Messages, Noise
@@ -52,6 +53,7 @@ class Trial:
         self._routers = RouterFaults(stage, self.clients, self._messages)
         self._trainers = Trainers(stage, self.calls)
         self._sharing = Sharing(stage, self.calls)
+        self._adapters = AdapterCalls(stage, self.calls) if has_adapters(seed) else None
         self._pace = self.cluster.layout.workers[0].costs.forward(Batch([0], [8], 0, 1, 0, 8))
 
     def run(self) -> Counter[str]:
@@ -60,11 +62,15 @@ class Trial:
         self._stage.note(str(self.cluster.layout))
         faults = rng.sample(list(self.faults().values()), rng.randint(1, 4))
         with self.cluster:
+            if self._adapters:
+                self._adapters.begin()
             for _ in range(_ACTIONS):
                 if any(router.is_running for router in self.cluster.routers):
                     rng.choice(faults if self.clients.replies and rng.random() < 0.4 else traffic)()
                 self._tiers.strike(self._stage)
                 self._sharing.strike()
+                if self._adapters:
+                    self._adapters.strike()
                 self.let_run(rng.choice((0.0, 0.2, 1, 5)) * rng.random())
             self.heal()
         return self.seen
@@ -200,11 +206,14 @@ class Trial:
             and all({member.id for member in fleet.membership.ready()} >= ranks.keys() for fleet in fleets)
             and all(not rank.engine.scheduler.seqs for rank in ranks.values())
             and all(rank.worker.reconciler.applied.serial == state.serial for rank in ranks.values())
+            and all(rank.engine.adapters == set(state.adapters.values()) for rank in ranks.values())
             and not any(rank.offers and rank.offers.held() for rank in ranks.values())
         )
 
     def _on_admit(self, rank: str, seq: Sequence) -> None:
         self._stage.rules.on_admit(rank, seq)
+        if (waiting := self.cluster.ranks[rank].engine.scheduler.waiting) and waiting[0].priority < seq.priority:
+            self.seen["passed a request that waits for its adapter"] += 1
         self._processes.on_admit(self.cluster.ranks[rank], seq)
 
     def _on_last_vote(self, rank: str) -> None:

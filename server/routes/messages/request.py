@@ -15,6 +15,7 @@ from server.protocol.constraints import Constraint
 from server.routes.messages.history import Part, Turn, messages_of
 from server.tools.fields import MAX_TOOLS, Function, Tool, ToolChoice
 
+ANTHROPIC_PREFIX = "claude"
 _SPELLING = {
     "prompt": "messages",
     "max_new_tokens": "max_tokens",
@@ -124,6 +125,10 @@ class PromptFields(Body):
     output_format: OrEmpty[OutputFormat] = None  # the older place of `output_config.format`
     context_management: ContextManagement | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+
+    def model_name(self) -> str | None:
+        """Claude Code names several of Anthropic's models, whichever one its user has set."""
+        return None if (self.model or "").startswith(ANTHROPIC_PREFIX) else self.model
 
     def spelling(self) -> dict[str, str]:
         return _SPELLING | {

@@ -11,7 +11,6 @@ from server.routes.messages.format import MessagesFormat
 from server.routes.messages.request import MessagesRequest, PromptFields
 from server.routes.origin import Origin
 from server.routes.reply import Reply
-from server.service import Service
 
 routes = routes_for(Role.GENERATION, error=AnthropicError)
 counting_routes = routes_for(Role.CLIENT, error=AnthropicError)
@@ -21,13 +20,13 @@ counting_routes = routes_for(Role.CLIENT, error=AnthropicError)
 async def messages(request: Request, body: MessagesRequest) -> Response:
     """Answers a conversation, as Anthropic does."""
     service = service_of(request)
-    _check_model_name(service, body.model)
+    service.check_model_name(body.model_name())
     origin = Origin.of(request, body, body.stream)
     origin.pin(body)
     id, context_length, spelling = body.rid or f"msg_{origin.id()}", service.context_length, body.spelling()
     with spelled(spelling):
         reqs = await offloaded(request, lambda: body.prepare(service.model, id, context_length))
-    format = MessagesFormat(service.model.name, id, body.eager_tools())
+    format = MessagesFormat(reqs[0].adapter or service.model.name, id, body.eager_tools())
     return Reply(request, origin, reqs, format, spelling)
 
 
@@ -35,7 +34,7 @@ async def messages(request: Request, body: MessagesRequest) -> Response:
 async def count_tokens(request: Request, body: PromptFields) -> Response:
     """Gives the `input_tokens` of a conversation, even of one that is longer than the context."""
     service = service_of(request)
-    _check_model_name(service, body.model)
+    service.check_model_name(body.model_name())
     model, context_length = service.model, service.context_length
 
     def count() -> int:
@@ -46,9 +45,3 @@ async def count_tokens(request: Request, body: PromptFields) -> Response:
 
     with spelled(body.spelling()):
         return Json({"input_tokens": await offloaded(request, count)})
-
-
-def _check_model_name(service: Service, name: str | None) -> None:
-    """Claude Code names several of Anthropic's models, whichever one its user has set."""
-    if not (name or "").startswith("claude"):
-        service.check_model_name(name)

@@ -34,7 +34,8 @@ async def create_response(request: Request, body: ResponsesRequest) -> Response:
         conversation, toolbox = body.conversation(model, history.items())
         with spelled(spelling := SPELLING | toolbox.spelling()):
             reqs = body.prepare(model, conversation, id, context_length)
-        format = ResponsesFormat(id, origin.created, model.name, body, reqs[0], toolbox, history.keep)
+        name = reqs[0].adapter or model.name
+        format = ResponsesFormat(id, origin.created, name, body, reqs[0], toolbox, history.keep)
         return reqs, format, spelling
 
     reqs, format, spelling = await offloaded(request, prepare)

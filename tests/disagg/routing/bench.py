@@ -28,7 +28,7 @@ class Bench:
         settings = Settings.of(**settings)
         membership = Membership("words", settings.model.context_length, settings.fleet.worker_timeout)
         self.fleet = Fleet(settings.admission, membership, self._send, self.store, count(1).__next__)
-        self._relay = WeightRelay(WeightStore("/no/such/folder"), self.fleet.membership, self._send, 1.0)
+        self._relay = WeightRelay(WeightStore("/no/such/folder"), self.fleet.membership, self._send, 1.0, ())
         for worker in workers:
             self.join(worker)
 
@@ -42,13 +42,13 @@ class Bench:
 
     def join(
         self, id, role="decode", session=1, identity=IDENTITY, context=100, endpoint=None, tokenizer="words",
-        worker=None, applied=None, voters=1, others=None,
+        worker=None, applied=None, voters=1, others=None, takes_adapters=True,
     ):  # fmt: skip
         """Without `applied`, it is already in the fleet's state."""
         self.sessions[id], self.applied[id] = session, applied or self._matching()
         info, stats = wire.RankInfo(worker or id, 1, role, 0, (1,), voters), wire.Stats(pages_total=100)
         hello = wire.Register(session, info, identity, tokenizer, 50, context, stats, endpoint, {}, self.applied[id])
-        self.hear(id, replace(hello, others=others))
+        self.hear(id, replace(hello, others=others, takes_adapters=takes_adapters))
 
     def report(self, id, *outputs, progress=None, **stats):
         stats = wire.Stats(pages_total=100, **stats)

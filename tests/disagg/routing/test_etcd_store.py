@@ -6,6 +6,7 @@ import time
 from contextlib import AsyncExitStack, suppress
 
 import httpx
+import msgspec
 import pytest
 
 from disagg import etcd as client
@@ -260,6 +261,23 @@ def test_fresh_discards_nothing_that_another_router_serves(run):
     run(test)
 
 
+def test_adapters_raise_the_version_and_wait_until_no_router_of_the_last_release_is_left(run):
+    async def test(site):
+        def revise(served):
+            return result(bench.call(bench.fleet.control.revise_adapters(lambda old: old._replace(served=served))))
+
+        bench, status = await site.router("new"), RouterStatus("old", "http://old", "host", "0", "ready", 0, "")
+        entry = msgspec.json.encode({"version": 1, "status": status, "standing": {"serial": 1 << 62}})
+        await site.ask(lambda etcd: etcd.put("control/routers/old", entry))
+        assert "http://old is of a release that lacks this" in str(await revise({"a": FILE}))
+        assert await revise({}) is None and (await site.saved())["version"] == 1
+        await site.ask(lambda etcd: etcd.transact([], [etcd.deleting("control/routers/old")]))
+        assert await revise({"a": FILE}) is None and (await site.saved())["version"] == 2
+        assert state(await site.router("later")).adapters == {"a": FILE}
+
+    run(test)
+
+
 def test_version_1_opens_whole_and_no_other_is_guessed_at(run, monkeypatch):
     saved = {"weights": {"version": "7"}, "paused": True, "drained": ["a"], "roles": {"b": "prefill"}, "serial": 9}
 
@@ -269,10 +287,10 @@ def test_version_1_opens_whole_and_no_other_is_guessed_at(run, monkeypatch):
 
         await put({"version": 1, "desired": saved})
         bench = await site.router("running")
-        assert bench.store.desired == Desired(wire.Weights("7"), None, True, ("a",), False, {"b": "prefill"}, 9)
-        await put({"version": 2})
-        assert "it has version 2" in str(await result(bench.call(bench.fleet.control.resume())))
-        with pytest.raises(LaunchError, match=r"it has version 2.*--fresh"):
+        assert bench.store.desired == Desired(wire.Weights("7"), None, True, ("a",), False, {"b": "prefill"}, serial=9)
+        await put({"version": 3})
+        assert "it has version 3" in str(await result(bench.call(bench.fleet.control.resume())))
+        with pytest.raises(LaunchError, match=r"it has version 3.*--fresh"):
             await site.router("new")
         monkeypatch.setattr(etcd_store, "_LAUNCH_SECONDS", 0)
         site.etcd.kill()

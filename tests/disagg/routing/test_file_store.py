@@ -113,7 +113,7 @@ def test_version_1_opens_whole(launch, prefix):
         (json.dumps(VERSION_1).encode()[:-20], "cannot read"),
         (json.dumps(VERSION_1).encode("utf-16"), "cannot read"),
         (b'{"version": 1}', "cannot read"),
-        (b'{"version": 2, "other": 0}', "it has version 2"),
+        (b'{"version": 3, "other": 0}', "it has version 3"),
     ],
 )
 def test_a_file_that_cannot_be_read_stops_every_launch_but_a_fresh_one(launch, text, reason):

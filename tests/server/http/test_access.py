@@ -29,7 +29,7 @@ def client_of(open_requests=0, **settings):
         SimpleNamespace(fleet=SimpleNamespace(open_requests=open_requests)),
         SimpleNamespace(responses=Counter()),
     )
-    app = create_app(service := Service(Settings.of(**settings), None, router, metrics, None, launched=True))
+    app = create_app(service := Service(Settings.of(**settings), None, router, metrics, None, None, launched=True))
     app.add_api_route(BROKEN, lambda: 1 / 0)
     app.add_api_route(NEW, lambda: None)
     transport = httpx.ASGITransport(gate.Gate(app, service), raise_app_exceptions=False)

@@ -20,6 +20,7 @@ from disagg.transfer.payloads import Payloads
 from disagg.transfer.receiver import KvReceiver
 from disagg.transfer.sender import KvSender
 from disagg.weights.steps import Silence, Step
+from disagg.workers.adapters import AdapterShelf
 from disagg.workers.reconciler import Reconciler
 from disagg.workers.routers import Routers
 from disagg.workers.session import Session
@@ -46,6 +47,7 @@ FAULTS = (
     ),
     *("release", "resume memory", "released under requests"),
     *("racing updates", "abort through another router", "undrain", "role"),
+    *("load an adapter", "refused load an adapter", "unload an adapter"),
 )
 MECHANISMS = (
     *("rebootstraps", "failovers", "cached_tokens", "kv_transfer_bytes", "kv_lent_bytes", "spec_accepted_tokens"),
@@ -55,6 +57,7 @@ MECHANISMS = (
     *("overtook", "overtook after a move", "resumed on another router", "dead router dropped"),
     *("experts of cached pages", "experts after a retraction", "experts after a failover", "experts across an update"),
     *("kv_direct_bytes", "kv_failed_reads"),
+    *("passed a request that waits for its adapter", "outlived its adapter", "outlived its adapter and moved"),
     *("call without the store", "call of unknown outcome"),
     *(
         f"{kind}: {event}"
@@ -184,6 +187,18 @@ BUGS = {
     "released pages keep their names": (
         *(Scheduler.vacate, "pool.forget()", "pass"),
         "page",
+    ),
+    "an adapter is left out of page names": (
+        *(Scheduler._chain_start, "request.params.adapter", '""'),
+        "page",
+    ),
+    "a prefill worker computes with the base model": (
+        *(KvSender.receive, "adapter=message.adapter", 'adapter=""'),
+        "page",
+    ),
+    "a rank closes an adapter that requests still use": (
+        *(AdapterShelf.advance, "union(in_use, ", "union("),
+        "not open",
     ),
     "a pause has no deadline": (
         *(Silence.ends_hold, "self._trainer_timeout", "1e9"),
