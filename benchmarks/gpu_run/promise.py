@@ -17,6 +17,7 @@ from benchmarks.gpu_run.stage import Stage
 from engine.families.config import load_config
 from engine.parts.routing_layout import RoutingLayout
 from engine.request import Grammar, SamplingParams
+from tests.adapters import opened, plain_adapter, with_adapters
 from tests.engines import Reply, generate, mixed_jobs
 
 Jobs = list[tuple[list[int], SamplingParams]]
@@ -26,6 +27,8 @@ def run(stage: Stage) -> None:
     for kind in KINDS:
         with stage.check(f"{kind}: every set-up was tried"):
             expected = check_set_ups(stage, kind)
+            with stage.check(f"{kind}: LoRA adapters"):
+                check_adapters(stage, kind, expected)
             with stage.check(f"{kind}: weights replaced under the graphs"):
                 _replace_weights(stage, kind, expected)
             with stage.check(f"{kind}: memory released and resumed under the graphs"):
@@ -55,6 +58,19 @@ def _model(stage: Stage, kind: str, seed: int = 0) -> Path:
 
 def _pool(stage: Stage) -> dict[str, Any]:
     return {"max_total_tokens": 512 if stage.rehearses else 1 << 17, "page_size": 4 if stage.rehearses else 16}
+
+
+def check_adapters(stage: Stage, kind: str, base: list[Reply]) -> None:
+    """Two adapters and the base model share batches, and then the adapters take turns in one slot."""
+    folder, jobs, results = _model(stage, kind), _jobs(stage)[:24], []
+    adapters = [plain_adapter(folder, stage.work / f"{kind}-lora-{rank}", rank, rank, [""]) for rank in (4, 24)]
+    alone = {"max_running_requests": 1, "max_loras_per_batch": 1, "max_lora_rank": 24}
+    for settings in ({"max_loras_per_batch": 2, "max_lora_rank": 32}, alone):
+        with engine_of(folder, enable_lora=True, **_pool(stage) | settings) as engine:
+            results.append(generate(engine, with_adapters(jobs, ["", *(opened(engine, each) for each in adapters)])))
+    _assert_equal(*results)
+    _assert_equal(results[0][::3], base[: len(jobs) : 3])
+    assert base[1] != results[0][1], "the adapter changed nothing"
 
 
 def _replace_weights(stage: Stage, kind: str, expected: list[Reply]) -> None:

@@ -124,7 +124,7 @@ def run_experts(
     for (target, source, index, matrices), bias in zip(passes, biases or (None, None), strict=True):
         first = matrices[0]
         distances = ((each.data.data_ptr() - first.data.data_ptr()) // first.data.itemsize for each in matrices)
-        tile = choose_tile(on, expected, first, busy)
+        tile = choose_tile(on, expected, first, busy, adapted=bool(deltas) and target is inner)
         # Each busy expert has one tile of rows at most that is not full.
         grid = (
             tiles(first.outputs, tile.columns),

@@ -59,11 +59,14 @@ def sum_parts(weight: Matrix) -> tuple[int, int]:
     return tiles(weight.inputs, length), length
 
 
-def choose_tile(on: Launcher, rows: int, weight: Matrix, matrices: int = 1, parts: int = 1) -> Tile:
+def choose_tile(
+    on: Launcher, rows: int, weight: Matrix, matrices: int = 1, parts: int = 1, adapted: bool = False
+) -> Tile:
     """Few rows wait for memory, so all their programs should run at once. Many get the largest tile that fills it."""
     processors, shared_memory = on.runtime.processors, on.runtime.shared_memory
     fills = 4 * matrices * tiles(rows, _WIDEST) * tiles(weight.outputs, _WIDEST) >= 3 * processors
     fills &= not (weight.format and weight.gated and on.runtime.capability < 90)  # two tiles of codes would spill
+    fills &= not adapted  # and so would deltas
     tile_rows = _FEW_ROWS if rows <= _FEW_ROWS else _WIDEST if rows > 64 and fills else 64
     columns = max(tile_rows, 64)
     programs = matrices * tiles(rows, tile_rows) * tiles(weight.outputs, columns)
@@ -145,7 +148,7 @@ def linear(
     if (x.shape[1], out.shape[1]) != (weight.inputs, weight.outputs):
         raise ValueError(f"a matrix of shape {(weight.outputs, weight.inputs)} cannot map {x.shape} to {out.shape}")
     rows, (parts, length) = on.rows(out, x), sum_parts(weight)
-    x, tile = rounded(on, x, weight, rows, count), tile or choose_tile(on, rows, weight, parts=parts)
+    x, tile = rounded(on, x, weight, rows, count), tile or choose_tile(on, rows, weight, 1, parts, bool(delta))
     # Neighbours share weights, in the cache.
     grid = tiles(rows, tile.rows), tiles(weight.outputs, tile.columns), parts if tile.split else 1
     sums = arrivals = None
