@@ -10,10 +10,12 @@ from safetensors.torch import save_file
 
 from engine.families.config import load_config
 from engine.lora.peft import convert
+from engine.request import SamplingParams
 from tests.compat.seeded import numbers
+from tests.engines import generate, running
 
 
-def write_adapter(model, folder, seed=0, dtype=torch.float32, **options):
+def write_adapter(model, folder, seed=0, dtype=torch.float32, size=0.1, **options):
     """PEFT writes it. `options` are those of its LoraConfig. Gives the folder."""
     import peft
     from transformers import AutoModelForCausalLM
@@ -24,8 +26,8 @@ def write_adapter(model, folder, seed=0, dtype=torch.float32, **options):
         generator = torch.Generator().manual_seed(seed)
         for name, parameter in adapted.named_parameters():
             if "lora_" in name:
-                size = 0.1 if "_B" in name else 0.5 if "embedding" in name else parameter.shape[-1] ** -0.5
-                parameter.data.copy_(torch.randn(parameter.shape, generator=generator) * size)
+                spread = size if "_B" in name else 0.5 if "embedding" in name else parameter.shape[-1] ** -0.5
+                parameter.data.copy_(torch.randn(parameter.shape, generator=generator) * spread)
         adapted.to(dtype).save_pretrained(folder)
     return folder
 
@@ -48,6 +50,24 @@ def plain_adapter(model, folder, seed=0, rank=4, targets=None, size=0.2):
     save_file(tensors, folder / "adapter_model.safetensors")
     (folder / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": rank, "lora_alpha": 2 * rank}))
     return folder
+
+
+def peft_logprobs(model, adapter, prompt, dtype):
+    import peft
+    from transformers import AutoModelForCausalLM
+
+    plain = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    base, ids = AutoModelForCausalLM.from_pretrained(model, dtype=dtype, **plain), torch.tensor([prompt])
+    with warnings.catch_warnings(action="ignore"), torch.no_grad():
+        logits = peft.PeftModel.from_pretrained(base, adapter)(ids, use_cache=False).logits
+    return logits[0, :-1].float().log_softmax(-1).gather(1, ids[0, 1:, None]).flatten()
+
+
+def our_logprobs(model, adapter, prompt, **settings):
+    """With the adapter, and in the same batch without."""
+    with running(model, **settings) as engine:
+        jobs = [(prompt, SamplingParams(0, score_from=1, adapter=id)) for id in (opened(engine, adapter), "")]
+        return [torch.tensor([score.logprob for score in reply.scores]) for reply in generate(engine, jobs)]
 
 
 def with_adapters(jobs, ids):

@@ -1,17 +1,12 @@
 """Adapters that PEFT wrote give what PEFT computes."""
 
-import warnings
-
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
 
 from engine.lora.file import AdapterError
-from engine.request import SamplingParams
-from tests.adapters import opened, write_adapter
+from tests.adapters import opened, our_logprobs, peft_logprobs, write_adapter
 from tests.checkpoints import tiny_family
 from tests.engine.families.support import EXACT, PROMPT, ROUNDING
-from tests.engines import generate, running
 
 pytestmark = pytest.mark.slow
 
@@ -35,31 +30,17 @@ CASES = {  # a family, and PEFT's options
 }
 
 
-def theirs(model, adapter, dtype):
-    import peft
-
-    plain = {"attn_implementation": "eager", "experts_implementation": "eager"}
-    base, ids = AutoModelForCausalLM.from_pretrained(model, dtype=dtype, **plain), torch.tensor([PROMPT])
-    with warnings.catch_warnings(action="ignore"), torch.no_grad():
-        logits = peft.PeftModel.from_pretrained(base, adapter)(ids, use_cache=False).logits
-    return logits[0, :-1].float().log_softmax(-1).gather(1, ids[0, 1:, None]).flatten()
-
-
-def ours(model, adapter, prompt=PROMPT, **settings):
-    """With the adapter, and beside it without."""
-    with running(model, **settings) as engine:
-        jobs = [(prompt, SamplingParams(0, score_from=1, adapter=id)) for id in (opened(engine, adapter), "")]
-        return [torch.tensor([score.logprob for score in reply.scores]) for reply in generate(engine, jobs)]
-
-
 @pytest.mark.parametrize("case", CASES)
 def test_logprobs_are_as_near_to_float32_as_pefts_own_bfloat16(case, tmp_path):
     (family, options), saved_in = CASES[case], getattr(torch, case.partition(" in ")[2] or "float32")
     model = tiny_family(tmp_path / "model", family)
     adapter = write_adapter(model, tmp_path / "adapter", dtype=saved_in, **options)
-    truth, (adapted, base) = theirs(model, adapter, torch.float32), ours(model, adapter)
-    exact, _ = ours(model, adapter, PROMPT[:30], **EXACT)
-    our_error, their_error = (adapted - truth).abs(), (theirs(model, adapter, torch.bfloat16) - truth).abs()
+    truth, (adapted, base) = peft_logprobs(model, adapter, PROMPT, torch.float32), our_logprobs(model, adapter, PROMPT)
+    exact, _ = our_logprobs(model, adapter, PROMPT[:30], **EXACT)
+    our_error, their_error = (
+        (adapted - truth).abs(),
+        (peft_logprobs(model, adapter, PROMPT, torch.bfloat16) - truth).abs(),
+    )
     print(f"{case}: ours {our_error.mean():.4f}, PEFT's {their_error.mean():.4f}, {(base - truth).abs().mean():.4f}")
     assert (exact - truth[:29]).abs().max() < ROUNDING
     assert our_error.mean() <= their_error.mean()
