@@ -45,9 +45,7 @@ def main() -> None:
         for turn in range(options.rounds):
             order = list(kinds)[:: 1 if turn % 2 else -1]
             rounds.append({kind: measure(server, options, kinds[kind], turn) for kind in order})
-    print(
-        "| Streams on | Tokens a second | Of the base model's (range) | While all decode | Of the base model's (range) |"
-    )
+    print("| Streams on | Tokens a second | Ratio (range) | While all decode | Ratio (range) |")
     print("|---" * 5 + "|")
     for kind in kinds:
         cells = []

@@ -17,10 +17,11 @@ from msgspec import Meta, Struct
 from engine.errors import LaunchError
 
 VERSION = 1
+Dtype = Literal["BF16", "F16", "F32"]  # as safetensors names them
 NUMBER_BYTES = {"BF16": 2, "F16": 2, "F32": 4}
 
 _LENGTH = struct.Struct("<Q")
-_Size = Annotated[int, Meta(ge=1)]
+_Size = Annotated[int, Meta(ge=1, lt=2**31)]
 
 
 class AdapterError(LaunchError):
@@ -28,7 +29,7 @@ class AdapterError(LaunchError):
 
 
 class Stored(NamedTuple):
-    dtype: str  # as safetensors names it
+    dtype: Dtype
     shape: tuple[int, ...]
     data: memoryview
 
@@ -36,7 +37,7 @@ class Stored(NamedTuple):
 class Copy(Struct, frozen=True):
     """Of a matrix of the base model, which PEFT saved beside the adapter."""
 
-    dtype: Literal["BF16", "F16", "F32"]
+    dtype: Dtype
     digest: str
 
 
@@ -68,7 +69,7 @@ class _Metadata(Struct):
 
 
 class _Header(Struct):
-    dtype: Literal["BF16", "F16", "F32"]
+    dtype: Dtype
     shape: tuple[_Size, _Size]
     data_offsets: tuple[int, int]
 

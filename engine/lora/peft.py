@@ -1,7 +1,6 @@
 """Reads a folder that PEFT saved, without torch, and refuses whatever is not plain LoRA."""
 
 import json
-import math
 import re
 from pathlib import Path
 from typing import Any
@@ -39,34 +38,32 @@ _EXPONENT_BITS = {"BF16": 0x7F80, "F16": 0x7C00, "F32": 0x7F800000}
 
 def convert(folder: Path, target: Path) -> str:
     """Writes the adapter in `folder` as an `AdapterFile`, and gives its id. Raises AdapterError."""
-    recipe, factors, copies = _recipe(folder / CONFIG), dict[str, Stored](), dict[str, Copy]()
+    recipe, factors, copies = _recipe(folder / CONFIG), dict[str, Stored](), dict[str, Stored]()
     for stored, tensor in _tensors(folder).items():
         name = stored.removeprefix("base_model.model.")
-        factor, copy = _FACTOR.fullmatch(name), "lora_" not in name and _COPY.fullmatch(name)
-        if not (factor or copy) or len(tensor.shape) != 2 or 0 in tensor.shape:
+        match = (factor := _FACTOR.fullmatch(name)) or ("lora_" not in name and _COPY.fullmatch(name))
+        if not match or len(tensor.shape) != 2 or 0 in tensor.shape:
             raise AdapterError(f"{stored} in {folder} is not LoRA of a linear layer or an embedding; {_MERGE}")
         if tensor.dtype not in NUMBER_BYTES:
             raise AdapterError(f"{stored} in {folder} is {tensor.dtype}; expected F32, BF16 or F16")
-        if copy:
-            copies[f"{copy['module']}.weight"] = Copy(tensor.dtype, xxhash.xxh3_128_hexdigest(tensor.data))  # type: ignore[arg-type]
-        elif factor:
-            if not _is_finite(tensor):
-                raise AdapterError(f"{stored} in {folder} has values that are not finite")
-            ours = f"{factor['module']}.{factor['linear'] or factor['embedding']}"
-            if factors.setdefault(ours, tensor) is not tensor:
-                raise AdapterError(f"{folder} has {stored} twice, under two names")
+        if not _is_finite(tensor):
+            raise AdapterError(f"{stored} in {folder} has values that are not finite")
+        half = factor and (factor["linear"] or factor["embedding"])
+        if (factors if half else copies).setdefault(f"{match['module']}.{half or 'weight'}", tensor) is not tensor:
+            raise AdapterError(f"{folder} has {stored} twice, under two names")
     if not factors:
         raise AdapterError(f"{folder / WEIGHTS} has no LoRA tensors")
     for module in sorted({name[:-2] for name in factors}):
-        if missing := [half for half in "AB" if f"{module}.{half}" not in factors]:
+        if missing := [each for each in "AB" if f"{module}.{each}" not in factors]:
             raise AdapterError(f"{folder} lacks lora_{missing[0]} of {module}")
-    return write_adapter_file(target, msgspec.structs.replace(recipe, copies=dict(sorted(copies.items()))), factors)
+    digests = {name: Copy(each.dtype, xxhash.xxh3_128_hexdigest(each.data)) for name, each in sorted(copies.items())}
+    return write_adapter_file(target, msgspec.structs.replace(recipe, copies=digests), factors)
 
 
 def _recipe(path: Path) -> Recipe:
     try:
-        config: dict[str, Any] = json.loads(_read(path, 16 << 20))
-    except (ValueError, RecursionError) as error:
+        config: dict[str, Any] = msgspec.json.decode(_read(path, 16 << 20))
+    except (ValueError, RecursionError, msgspec.DecodeError) as error:
         raise AdapterError(f"{path} is not JSON: {error}") from None
     if not isinstance(config, dict) or "peft_type" not in config:
         raise AdapterError(f"{path} is not PEFT's: it has no peft_type")
@@ -82,8 +79,6 @@ def _recipe(path: Path) -> Recipe:
             re.compile(f"({pattern})")
     except (msgspec.ValidationError, re.error) as error:
         raise AdapterError(f"{path} is not valid: {error}") from None
-    if not all(map(math.isfinite, (recipe.lora_alpha, *recipe.alpha_pattern.values()))):
-        raise AdapterError(f"{path} has a lora_alpha that is not finite")
     return msgspec.structs.replace(recipe, target_parameters=tuple(sorted(recipe.target_parameters)))
 
 

@@ -45,7 +45,7 @@ REFUSED = {
     "olora.*path_initial_model_for_weight_conversion": ({"init_lora_weights": "olora"}, {}),
     r"not valid.*\$.r": ({"r": 0}, {}),
     "not valid: missing": ({"rank_pattern": {"(": 2}}, {}),
-    "lora_alpha that is not finite": ({"lora_alpha": math.inf}, {}),
+    "is not JSON": ({"lora_alpha": math.inf}, {}),
     "not finite in bfloat16": ({"lora_alpha": 1e60}, {}),
     "at rank 2 this model needs": ({"rank_pattern": {"q_proj": 2}}, {}),
     "lora_B.weight in .* not finite": ({}, {B: torch.full((96, 4), math.nan, dtype=torch.float16)}),
@@ -55,6 +55,7 @@ REFUSED = {
     "norm.weight in .* is not LoRA": ({}, {"base_model.model.model.norm.weight": torch.ones(WIDTH)}),
     r"shapes \[4, 50\] and \[96, 4\].*for another": ({}, {A: torch.ones(4, 50)}),
     "model.layers.1.mlp.down_proj, which is no matrix": ({}, pair("model.layers.1.mlp.down_proj", 88)),
+    "twice, under two names": ({}, {A.removeprefix("base_model.model."): torch.ones(4, WIDTH)}),
     "embed_tokens.weight of its own": ({}, {TABLE: torch.ones(VOCAB, WIDTH)}),
 }
 
