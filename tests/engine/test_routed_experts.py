@@ -17,6 +17,7 @@ from engine.parts.routing_layout import RoutingLayout
 from engine.request import SamplingParams
 from engine.schedule.expert_cache import ExpertCache
 from engine.schedule.sequence import ExpertRows
+from tests.adapters import opened, plain_adapter
 from tests.checkpoints import tiny_family
 from tests.engines import generate, mixed_jobs, replies_of, running
 
@@ -104,6 +105,14 @@ def test_a_prompt_is_computed_once_for_those_who_ask_and_so_is_a_reply_for_the_n
     (cold,) = replies_of(model, [turn])
     assert (warm, warm.stats.cached_tokens, cold.stats.cached_tokens) == (cold, 48, 0)
     assert len(unpacked(model, warm)) == 50 and warm.experts.startswith(group[1].experts)
+
+
+def test_an_adapter_has_rows_of_its_own(model, tmp_path):
+    with running(model, page_size=4) as engine:
+        adapted = PROMPT, replace(ASKING, adapter=opened(engine, plain_adapter(model, tmp_path, targets=["v_proj"])))
+        (base,), (cold,), (warm,) = (generate(engine, [job]) for job in ((PROMPT, ASKING), adapted, adapted))
+    assert (warm, warm.stats.cached_tokens) == (cold, 36)
+    assert unpacked(model, cold)[:36].tolist() != unpacked(model, base)[:36].tolist()
 
 
 def test_the_cache_of_rows_keeps_within_its_bytes():
