@@ -137,7 +137,7 @@ def assemble(
         raise
     reuses_pages, overlaps = not settings.cache.disable_radix_cache, not settings.schedule.disable_overlap_schedule
     scheduler = Scheduler(
-        limits, weights.identity.digest, source.draft_length(), reuses_pages, device.shares_cores, adapters
+        limits, weights.identity.digest, source.draft_length(limits), reuses_pages, device.shares_cores, adapters
     )
     loop = Loop(scheduler, executor, overlaps, group.vote if group and sharding.pools_tokens else vote_alone, tracer)
     return Engine(folder, config, weights, limits, device, executor, scheduler, loop, adapters)

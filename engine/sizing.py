@@ -46,7 +46,7 @@ def size_rank(
         shares = list(map(json.loads, group.rendezvous.exchange("memory", json.dumps([memory, sharers, weights]))))
         memory, sharers, _ = min(shares, key=lambda share: share[0] / share[1])
         weights = max(share[2] for share in shares)
-    footprint = _footprint(settings, loader, weights, layout)
+    footprint = _footprint(settings, loader, source, weights, layout)
     try:
         limits = fit_limits(settings, config.max_positions, source.most_steps, footprint, memory, sharers)
     except LaunchError as error:
@@ -68,7 +68,9 @@ def size_rank(
     return limits
 
 
-def _footprint(settings: Settings, loader: Loader, weights: int, layout: CacheLayout) -> Footprint:
+def _footprint(
+    settings: Settings, loader: Loader, source: DrafterSource, weights: int, layout: CacheLayout
+) -> Footprint:
     device, config, on_gpu = loader.device, loader.config, loader.device.own_memory is not None
     rank, reserves = settings.lora.max_lora_rank, settings.lora.reserves
     for_adapters = sites.scratch_bytes(config, loader.sharding, rank) if on_gpu and reserves else 0
@@ -82,7 +84,7 @@ def _footprint(settings: Settings, loader: Loader, weights: int, layout: CacheLa
         per_rolling_page=layout.rolling_bytes(settings.cache.page_size, device.dtype.itemsize),
         window=layout.window,
         per_draft=layout.row_numbers * STATE_BYTES,
-        scratch=scratch_bytes(config, on_gpu),
+        scratch=scratch_bytes(config, on_gpu) + source.fixed_bytes,
         per_adapter=sites.slot_numbers(config, loader.sharding, lambda name: rank) * device.dtype.itemsize,
     )
 
@@ -131,7 +133,7 @@ def _set_ups_that_fit(
         with suppress(LaunchError):
             sharding.check(config)
             changed, layout = settings.replace(**wanted), cache_layout(config, ranks, source.page_width)
-            footprint = _footprint(changed, loader, _weight_bytes(loader, source, sharding), layout)
+            footprint = _footprint(changed, loader, source, _weight_bytes(loader, source, sharding), layout)
             limits = fit_limits(changed, config.max_positions, source.most_steps, footprint, memory, 1)
             changes = alone | {name: value for name, value in wanted.items() if value != settings.flat()[name]}
             flags = " ".join(f"{flag_of(name)} {value}" for name, value in changes.items())

@@ -272,3 +272,30 @@ class Latents:
     first: int = 0  # positions below this are hidden from all
     # [tokens, k]: the positions that each token sees, rising. One with fewer than k to choose from has fewer.
     selection: Tensor | None = None
+
+
+class Suffixes:
+    """A drafter's memory of what the model was likely to say after each run of tokens, and how far to trust it.
+
+    An entry is a 64-bit key, how often that was seen, and its likeliest tokens. Each of those is a word that holds
+    the token's mean probability, out of CERTAIN, above its id. Each table keys runs of one length, in one scope.
+    """
+
+    TABLES = GUESSES = 8
+    ENTRY_WORDS = 3 + GUESSES
+    ID_BITS, CERTAIN = 20, 2047
+    MOST_SEEN = 16  # from then on, the mean is a moving one
+    LONGEST_RUN = 16
+    # A row's own text gives its best match for each position modulo PLACES, among the last WINDOW.
+    PLACES, LONGEST_MATCH, WINDOW = 64, 32, 1 << 16
+    SHARPNESS = 1.4  # a mean over many contexts is flatter than the distribution in any one
+    SIGNS, WIDEST_LEAD = 6, 4.0  # that a guess is right; one is its lead over the next best
+
+    def __init__(self, new: Allocate, rows: int, slots: int) -> None:
+        self.entries = new((self.TABLES * slots, self.ENTRY_WORDS), INT)
+        self.scopes = new((rows, 4), INT)  # two 64-bit hashes; a row meets only the entries made under one of its own
+        self.tables = new((self.TABLES, 2), INT)  # which of those, and the length of its runs
+        self.entry_weights = new((self.TABLES, 1 + self.MOST_SEEN), INT)  # by how often it was seen
+        self.match_weights = new((1 + self.LONGEST_MATCH,), INT)  # by length; the first is the weight of ignorance
+        self.trust = new((2, self.SIGNS), REAL)  # of greedy rows and of the others: each sign's part in the log-odds
+        self.floor = new((1,), REAL)  # the least chance at which a draft is made

@@ -27,6 +27,7 @@ from engine.device.buffers import (
     Samples,
     Scoring,
     Spans,
+    Suffixes,
 )
 from engine.device.low_rank import LowRank
 from engine.device.quantized import Source, format_of
@@ -467,5 +468,9 @@ class Device(ABC):
         """Put each block's samples in its row, up to the one that takes their summed logprob below `floor`."""
 
     @abstractmethod
-    def lookup_drafts(self, rows: Rows, spans: Spans, futures: Futures, most: int, shortest: int, longest: int) -> None:
-        """Draft what followed the longest, then latest, earlier occurrence of each row's last tokens."""
+    def learn_suffixes(self, memory: Suffixes, samples: Samples, batch: Batch, futures: Futures) -> None:
+        """After `publish`, enter each new token's top logprobs under the runs of tokens before it, in order."""
+
+    @abstractmethod
+    def draft_suffixes(self, memory: Suffixes, rows: Rows, spans: Spans, futures: Futures, most: int) -> None:
+        """After `stash`, draft from `memory` and the row's own text, while all drafts together are likely enough."""

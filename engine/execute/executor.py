@@ -164,6 +164,7 @@ class DeviceExecutor:
 
     def _launch(self, plan: Plan, after_pause: bool) -> DeviceStep:
         staging, writes = next(self._stagings), list(row_writes(plan, self.space.batch.rows))
+        writes += self.draft_runner.row_writes(plan)
         if writes:
             self._write_rows(writes)
         staging.upload(plan)

@@ -17,9 +17,14 @@ _PROBE_EVERY = 16  # steps between tries of a neighbouring length
 _MOST_PATIENCE = 4  # times the usual wait for a probe, after several in a row that did not pay
 _LEAST_GAIN = 1.05  # drafting must promise this much: estimates are noisy, and a batch waits for its slowest row
 
+_RECENT = 0.95  # what a step leaves of the averages over earlier ones
+_HIGHEST_FLOOR = 0.9  # that costs alone may set, since they are measured only while some drafts are made
+_CREDIT = 4.0  # plain steps' worth of time that drafts may lose before their chances are doubted
+_FORGIVENESS = 0.001  # of what they lost, in each step
+
 
 class DraftLength:
-    floor = 0.0  # for the step just chosen: the least chance of being accepted that makes a draft worth verifying
+    floor = 0.1  # for the step just chosen: the least chance of being accepted that makes a draft worth verifying
 
     def __init__(self, steps: int = 0) -> None:
         self._steps = steps
@@ -62,8 +67,10 @@ class _DraftCost:
     def is_new(self, rows: int) -> bool:
         return len(self._samples.get(self._size(rows), ())) < 4
 
-    def add(self, rows: int, drafts: float, seconds: float) -> None:
-        """With no rows, it is a step that cannot be compared."""
+    def observe(self, plan: Plan, result: Result) -> None:
+        """A step that computes a prompt cannot be compared."""
+        rows = len(plan.work) if all(work.start is None for work in plan.work) else 0
+        drafts, seconds = sum(each.drafted for each in result.outcomes) / max(rows, 1), result.seconds
         (last_rows, last_drafts, last_seconds), self._previous = self._previous, (rows, drafts, seconds)
         if not rows or rows != last_rows or abs(drafts - last_drafts) < 0.25:
             return
@@ -113,11 +120,9 @@ class AdaptiveDraftLength(DraftLength):
 
     def observe(self, plan: Plan, result: Result) -> None:
         drafted, self._drafted = self._drafted, plan.draft_steps
-        verified = [
-            (work, outcome) for work, outcome in zip(plan.work, result.outcomes, strict=True) if work.start is None
-        ]
+        pairs = zip(plan.work, result.outcomes, strict=True)
         # Rows at the end of their reply, or of the token budget, say nothing about the drafter.
-        roomy = [outcome for work, outcome in verified if work.length > drafted]
+        roomy = [outcome for work, outcome in pairs if work.start is None and work.length > drafted]
         offers, accepts = [each.drafted for each in roomy], [len(each.tokens) - 1 for each in roomy]
         for rates, lengths in ((self._offered, offers), (self._accepted, accepts)):
             for depth in range(drafted):
@@ -125,5 +130,44 @@ class AdaptiveDraftLength(DraftLength):
         if any(offers):
             has_paid = sum(accepts) > sum(offers) * self._ratio
             self._patience = 1 / _PROBE_EVERY if has_paid else min(2 * self._patience, _MOST_PATIENCE)
-        rows = len(verified) if len(verified) == len(plan.work) else 0
-        self._cost.add(rows, sum(each.drafted for _, each in verified) / max(rows, 1), result.seconds)
+        self._cost.observe(plan, result)
+
+
+class AdaptiveDraftFloor(DraftLength):
+    """For a drafter that costs nothing and knows each draft's chance, so that each row can find its own length.
+
+    The floor is the tokens that decoding would give in the time that verifying one draft takes. The length only
+    reserves room.
+    """
+
+    def __init__(self, most: int, step_tokens: int) -> None:
+        self._most, self._room = most, step_tokens // 2  # the rest is for prompts
+        self._cost = _DraftCost()
+        self._offered = self._accepted = 0.0  # lately, for each row and step
+        self._longest = 1.0  # of any row's drafts, fading
+        self._break_even = 0.0
+        self._lost = -_CREDIT
+        self._since_probe = self._chosen = 0
+
+    def choose(self, rows: int) -> int:
+        ratio = self._cost.ratio(rows)
+        floor = self._break_even = min(ratio * (1 + self._accepted) / (1 + ratio * self._offered), _HIGHEST_FLOOR)
+        self._since_probe, self._chosen = self._since_probe + 1, self._chosen + 1
+        if self._since_probe >= (8 if self._cost.is_new(rows) else 4 * _PROBE_EVERY):
+            self._since_probe, floor = 0, floor / 2
+        self.floor = floor + max(0.0, self._lost) / _CREDIT
+        if self.floor >= 1 or (self._longest < 0.1 and self._chosen % 4):
+            return 0
+        return max(0, min(self._most, 4 + 2 * int(self._longest), self._room // max(rows, 1) - 1))
+
+    def observe(self, plan: Plan, result: Result) -> None:
+        self._cost.observe(plan, result)
+        verified = [outcome for work, outcome in zip(plan.work, result.outcomes, strict=True) if work.start is None]
+        if not verified:
+            return
+        offers = [each.drafted for each in verified]
+        offered, accepted = sum(offers) / len(verified), sum(len(each.tokens) for each in verified) / len(verified) - 1
+        self._offered = _RECENT * self._offered + (1 - _RECENT) * offered
+        self._accepted = _RECENT * self._accepted + (1 - _RECENT) * accepted
+        self._longest = max(_RECENT * self._longest, *offers)
+        self._lost = max(-_CREDIT, self._lost * (1 - _FORGIVENESS) + self._break_even * offered - accepted)

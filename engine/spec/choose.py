@@ -3,14 +3,15 @@
 from pathlib import Path
 
 from engine.errors import LaunchError
+from engine.parts.cache_layout import cache_layout
 from engine.parts.spec import ModelSpec
 from engine.settings import SpeculationSettings
 from engine.spec.dflash import DFlashSource
 from engine.spec.drafter import DrafterSource
 from engine.spec.eagle import EagleSource
 from engine.spec.head_layout import own_head, read_head
-from engine.spec.ngram import NgramSource
 from engine.spec.standalone import StandaloneSource
+from engine.spec.suffix import SuffixSource
 from engine.weights.checkpoint import Checkpoint, OnRead
 from engine.weights.drafter_tensors import COPIES
 from engine.weights.files import draft_folder
@@ -23,7 +24,7 @@ def choose_drafter(
     if algorithm is None:
         return DrafterSource()
     if settings.drafts_from_text:
-        return NgramSource(steps)
+        return SuffixSource(steps, settings.speculative_cache_megabytes, bool(cache_layout(target).state))
     path = settings.speculative_draft_model_path
     folder = draft_folder(path) if path else target_folder
     if algorithm == "STANDALONE":

@@ -1,12 +1,16 @@
 """What the engine needs of a drafter. These base classes draft nothing: a plain decode is a step with no drafts."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+
+from torch import Tensor
 
 from engine.cache.future_map import FutureMap
 from engine.layers.decoder import Decoder, Tap
+from engine.limits import Limits
 from engine.schedule.draft_length import MOST_ADAPTIVE_STEPS, AdaptiveDraftLength, DraftLength
+from engine.schedule.plan import Plan
 from engine.weights.checkpoint import Checkpoint
 from engine.weights.drafter import DrafterWeights
 
@@ -21,6 +25,14 @@ class Drafter:
     weights: DrafterWeights | None = None
     tap: Tap | None = None  # sees the target's hidden states during its forward pass
 
+    def row_writes(self, plan: Plan) -> Iterable[tuple[Tensor, Tensor]]:
+        """(target, source) pairs to copy behind the WAR barrier, after the rows' own."""
+        return ()
+
+    def learning(self, futures: FutureMap) -> list[Pass]:
+        """Kernel launches that follow every step's publish, even while the drafter rests."""
+        return []
+
     def passes(self, futures: FutureMap, steps: int) -> list[Pass]:
         """Kernel launches that bring the drafter's KV up to date and stash up to `steps` drafts for each row.
 
@@ -33,6 +45,7 @@ class DrafterSource:
     """A drafter before it is loaded: enough to size the pool."""
 
     page_width = 0  # numbers that it stores for each token
+    fixed_bytes = 0  # that it takes beside weights, pages and activations
     checkpoints: Sequence[Checkpoint] = ()
 
     def __init__(self, steps: int | None = 0, most: int = MOST_ADAPTIVE_STEPS) -> None:
@@ -41,7 +54,7 @@ class DrafterSource:
         self.most_steps = most if steps is None else steps
         self.floor = CONFIDENCE_FLOOR if self.adapts else None
 
-    def draft_length(self) -> DraftLength:
+    def draft_length(self, limits: Limits) -> DraftLength:
         return AdaptiveDraftLength(self.most_steps) if self.adapts else DraftLength(self.most_steps)
 
     def load(self, target: Decoder) -> Drafter:

@@ -63,7 +63,8 @@ def test_a_drafter_accepts_the_same_drafts_from_pages_that_travelled(target, tmp
     settings = {**drafter_settings(name.split(",")[0], tmp_path), "speculative_num_steps": 3}
     settings["speculative_draft_graph"] = "per-step" if "," in name else "single"
     jobs = mixed_jobs(longest=150, new_tokens=40)
-    colocated = replies_of(target, jobs, **settings, max_running_requests=1, disable_radix_cache=True)
+    uncached = name != "NGRAM"  # which has no KV, and would then keep the requests apart
+    colocated = replies_of(target, jobs, **settings, max_running_requests=1, disable_radix_cache=uncached)
     with Fleet(target, *ALL_REMOTE, *TINY_POOL, *as_flags(settings)) as fleet:
         alone = served(fleet, jobs, at_once=False)
         assert fleet.metric("baton_spec_accepted_tokens_total") == sum(each.stats.accepted_tokens for each in colocated)

@@ -24,6 +24,7 @@ from engine.device.buffers import (
     Samples,
     Scoring,
     Spans,
+    Suffixes,
 )
 from engine.device.cpu import arguments as args
 from engine.device.cpu import build, panels
@@ -320,9 +321,13 @@ class CpuDevice(HostDevice):
         state = args.samples(samples), args.spans(batch.spans), table(batch.rows.tokens, INT), args.futures(futures)
         self._launch("stash_blocks", *state, integers(drafts, floor is not None), real(floor or 0))
 
-    def lookup_drafts(self, rows: Rows, spans: Spans, futures: Futures, most: int, shortest: int, longest: int) -> None:
-        state = table(rows.tokens, INT), args.spans(spans), args.futures(futures)
-        self._launch("lookup_drafts", *state, integers(most, shortest, longest))
+    def learn_suffixes(self, memory: Suffixes, samples: Samples, batch: Batch, futures: Futures) -> None:
+        state = args.batch(batch), args.rows(batch.rows), args.futures(futures)
+        self._launch("learn_suffixes", args.suffixes(memory), args.samples(samples), *state)
+
+    def draft_suffixes(self, memory: Suffixes, rows: Rows, spans: Spans, futures: Futures, most: int) -> None:
+        state = args.rows(rows), args.spans(spans), args.futures(futures)
+        self._launch("draft_suffixes", args.suffixes(memory), *state, integers(most))
 
     def _all_gather(self, peers: Peers, x: Tensor, edges: Tensor, count: Tensor | None) -> None:
         if trace := peers.trace:

@@ -21,6 +21,7 @@ from engine.device.buffers import (
     Samples,
     Scoring,
     Spans,
+    Suffixes,
 )
 from engine.device.cpu.panels import groups_in, panel_bytes
 from engine.device.interface import Matrix
@@ -134,6 +135,11 @@ def futures(each: Futures) -> Fields:
 
 def spans(each: Spans) -> Fields:
     return join(array(each.count), table(each.table, INT), array(each.confidence, REAL))
+
+
+def suffixes(each: Suffixes) -> Fields:
+    tables = (table(part, INT) for part in (each.entries, each.scopes, each.tables, each.entry_weights))
+    return join(*tables, array(each.match_weights), table(each.trust), array(each.floor, REAL))
 
 
 def batch(each: Batch) -> Fields:

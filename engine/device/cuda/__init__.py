@@ -25,6 +25,7 @@ from engine.device.cuda.kernels import (
     rotation,
     rows,
     sampling,
+    suffixes,
 )
 from engine.device.cuda.launcher import Launcher, Scratch, power_of_two
 from engine.device.cuda.runtime import Launch, Runtime
@@ -206,4 +207,5 @@ class CudaDevice(Device):
     trim = _queued(bookkeeping.trim)
     lay_out_blocks = _queued(bookkeeping.lay_out_blocks)
     stash_blocks = _queued(bookkeeping.stash_blocks)
-    lookup_drafts = _queued(bookkeeping.lookup_drafts)
+    learn_suffixes = _queued(suffixes.learn_suffixes)
+    draft_suffixes = _queued(suffixes.draft_suffixes)

@@ -10,7 +10,7 @@ import torch
 from engine.device.host import HostDevice
 from engine.device.interface import Matrix, in_pieces
 from engine.device.quantized import Source, floats, format_of
-from engine.device.reference import bookkeeping, experts, latent, layers, low_rank, recurrence, sampling
+from engine.device.reference import bookkeeping, experts, latent, layers, low_rank, recurrence, sampling, suffixes
 from engine.device.reference.quantization import quantized_weights
 from engine.device.reference.stream import ThreadStream
 from engine.formats import Format
@@ -109,4 +109,5 @@ class ReferenceDevice(HostDevice):
     trim = _queued(bookkeeping.trim)
     lay_out_blocks = _queued(bookkeeping.lay_out_blocks)
     stash_blocks = _queued(bookkeeping.stash_blocks)
-    lookup_drafts = _queued(bookkeeping.lookup_drafts)
+    learn_suffixes = _queued(suffixes.learn_suffixes)
+    draft_suffixes = _queued(suffixes.draft_suffixes)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 from torch import Tensor
 
-from engine.device.buffers import Batch, Futures, Rows, Samples, Span, Spans
+from engine.device.buffers import Batch, Futures, Samples, Span, Spans
 
 ROW, BEGIN, END, OUTPUTS, SAMPLES, FUTURE, LAG, OFFSET, PICK = Span
 
@@ -99,25 +99,6 @@ def stash_blocks(samples: Samples, batch: Batch, futures: Futures, drafts: int, 
                 batch.spans.confidence[i] += samples.logprobs[span[PICK] + draft]
                 if not batch.spans.confidence[i] >= floor:
                     break
-
-
-def lookup_drafts(rows: Rows, spans: Spans, futures: Futures, most: int, shortest: int, longest: int) -> None:
-    for _, span in _live(spans):
-        if not span[SAMPLES]:
-            continue
-        tokens, end = rows.tokens[span[ROW]].numpy(), int(span[END])
-        matched, source = max(((_common_suffix(tokens, at, end, longest), at) for at in range(1, end)), default=(0, 0))
-        if matched >= shortest:
-            for step in range(most):  # in order: a short loop copies its own drafts
-                tokens[end + step] = tokens[source + step]
-            futures.ends[span[ROW]] = end + most
-
-
-def _common_suffix(tokens: np.ndarray, early_end: int, end: int, longest: int) -> int:
-    length = 0
-    while length < min(longest, early_end) and tokens[early_end - 1 - length] == tokens[end - 1 - length]:
-        length += 1
-    return length
 
 
 def _live(spans: Spans) -> Iterator[tuple[int, np.ndarray]]:

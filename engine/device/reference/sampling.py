@@ -55,15 +55,15 @@ def sample(out: Samples, logits: Tensor, batch: Batch, details: Details | None =
 def gumbel_noise(low: int, high: int, position: int, token_ids: Tensor) -> Tensor:
     """The noise for each of `token_ids` as the token at `position`, under the key (low, high)."""
     key_low, key_high, at = np.array([[low], [high], [position]]).astype(np.uint32)
-    first = _mix(_mix(at ^ key_low) + key_high)
-    second = _mix(_mix(at ^ key_high) + first) ^ key_low
-    bits = _mix(_mix(token_ids.numpy().astype(np.uint32) ^ first) + second)
+    first = mix(mix(at ^ key_low) + key_high)
+    second = mix(mix(at ^ key_high) + first) ^ key_low
+    bits = mix(mix(token_ids.numpy().astype(np.uint32) ^ first) + second)
     # Floats are finest near 0, so small uniforms make the large noise that gives rare tokens their chance.
     uniform = np.minimum((bits.astype(np.float32) + np.float32(0.5)) * np.float32(2**-32), np.float32(1 - 2**-24))
     return torch.from_numpy(-np.log(-np.log1p(-uniform.astype(np.float64)))).float()
 
 
-def _mix(x: np.ndarray) -> np.ndarray:
+def mix(x: np.ndarray) -> np.ndarray:
     """A bijection on 32 bits in which each input bit flips half of the output (Wellons's lowbias32)."""
     x = (x ^ (x >> 16)) * np.uint32(0x7FEB352D)
     x = (x ^ (x >> 15)) * np.uint32(0x846CA68B)

@@ -41,7 +41,7 @@ class State:
         parts = self.rows, self.spans, self.futures, self.batch, self
         return [value.tolist() for part in parts for value in vars(part).values() if isinstance(value, torch.Tensor)]
 
-    def step(self, narrow, floor, shortest, longest):
+    def step(self, narrow, floor):
         """Yields everything that the kernels may write, after each of them."""
         self.device.resolve(self.spans, self.futures)
         yield self.snapshot()
@@ -54,8 +54,6 @@ class State:
             yield self.snapshot()
             self.device.layout(self.batch)
             yield self.snapshot()
-        self.device.lookup_drafts(self.rows, self.spans, self.futures, 4, shortest, longest)
-        yield self.snapshot()
         self.batch.output_index = self.batch.output_index[:13]  # so that some spans find no room
         self.device.lay_out_blocks(self.batch, self.last_positions, VOCAB, 4 + narrow, 4)
         yield self.snapshot()
@@ -63,7 +61,7 @@ class State:
         yield self.snapshot()
 
 
-@pytest.mark.parametrize("options", [(False, None, 1, 3), (True, -0.9, 3, 8), (True, 0.0, 1, 1), (True, None, 0, 2)])
+@pytest.mark.parametrize("options", [(False, None), (True, -0.9), (True, 0.0), (True, None)])
 def test_bookkeeping_equals_the_reference(open_kind, reference, options):
     cpu, missed, accepted = open_kind("portable"), 0, 0
     for seed in range(60):

@@ -5,7 +5,7 @@ from itertools import takewhile
 
 import pytest
 
-from engine.schedule.draft_length import AdaptiveDraftLength
+from engine.schedule.draft_length import AdaptiveDraftFloor, AdaptiveDraftLength, DraftLength
 from engine.schedule.plan import Outcome, Plan, Result, Work
 
 MOST = 8
@@ -51,3 +51,42 @@ def test_trying_a_useless_drafter_again_costs_under_half_a_percent(draft_cost):
     policy = AdaptiveDraftLength(MOST)
     speed(policy, 0.0, draft_cost, steps=200)
     assert 0.995 < speed(policy, 0.0, draft_cost) < 1
+
+
+def speed_with_chances(policy, draft_cost, rows=8, steps=1000, honesty=1.0, floor=None):
+    """Tokens per row in the time of a plain step. Each draft comes with a chance, of which `honesty` is true."""
+    rng, tokens, seconds, length, least = random.Random(0), 0, 0.0, 0, 1.0
+    for _ in range(steps):
+        outcomes = []
+        for _ in range(rows):
+            chance, offered, accepted = 1.0, 0, 0
+            while offered < length and (chance := chance * (own := rng.random() ** 0.5)) >= least:
+                accepted += accepted == offered and rng.random() < own * honesty
+                offered += 1
+            outcomes.append(Outcome([0] * (1 + accepted), [], offered))
+        plan = Plan([Work(row, None, 1 + length, 1 + length, True) for row in range(rows)])
+        length, least = policy.choose(rows), floor or policy.floor
+        cost = 1 + draft_cost * sum(each.drafted for each in outcomes) / rows
+        policy.observe(plan, Result(outcomes, cost * rng.uniform(0.95, 1.05)))
+        tokens, seconds = tokens + sum(len(each.tokens) for each in outcomes) / rows, seconds + cost
+    return tokens / seconds
+
+
+@pytest.mark.parametrize("draft_cost", [0.05, 0.3, 0.7])
+def test_the_floor_comes_near_the_best_fixed_one(draft_cost):
+    best = max(speed_with_chances(DraftLength(MOST), draft_cost, floor=floor) for floor in (0.1, 0.3, 0.5, 0.75))
+    assert speed_with_chances(AdaptiveDraftFloor(MOST, 512), draft_cost) > 0.97 * best
+
+
+@pytest.mark.parametrize(("draft_cost", "rows"), [(0.1, 1), (0.7, 8)])
+def test_drafts_that_are_sure_and_wrong_cost_little_and_are_forgiven(draft_cost, rows):
+    policy = AdaptiveDraftFloor(MOST, 512)
+    speed_with_chances(policy, draft_cost, rows, honesty=0)
+    assert speed_with_chances(policy, draft_cost, rows, honesty=0) > 0.995
+    fresh = speed_with_chances(AdaptiveDraftFloor(MOST, 512), draft_cost, rows)
+    speed_with_chances(policy, draft_cost, rows)
+    assert speed_with_chances(policy, draft_cost, rows) > 0.97 * fresh > 1
+
+
+def test_room_for_drafts_leaves_half_of_a_step_to_prompts():
+    assert [AdaptiveDraftFloor(16, 512).choose(rows) for rows in (64, 128, 129)] == [3, 1, 0]

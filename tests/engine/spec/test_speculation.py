@@ -70,7 +70,11 @@ def test_the_same_drafts_are_accepted_chunked_or_cached(target, drafter):
     counts = []
     for chunk in (512, 5):
         with running(target, **drafter, speculative_num_steps=3, chunked_prefill_size=chunk) as engine:
-            counts += [drafts([generate(engine, [job])[0] for job in JOBS]) for _ in ("cold", "warm")]
+            for _ in ("cold", "warm"):
+                counts.append(drafts([generate(engine, [job])[0] for job in JOBS]))
+                if drafter["speculative_algorithm"] == "NGRAM":  # or it would remember the replies
+                    engine.executor.wait_until_idle()
+                    engine.executor.draft_runner._drafter._memory.entries.zero_()
     assert counts == [counts[0]] * 4
 
 

@@ -90,7 +90,7 @@ def test_kernels_and_the_guard_are_spans_and_replies_keep_their_bits(tiny, tmp_p
     for forward in named(device, "forward pass"):
         kernels = inside(forward, device)
         assert kernels[0].name == "embed" and len(named(kernels, "attend")) == engine.config.depth
-    assert all(named(inside(draft, device), "lookup_drafts") for draft in named(device, "draft and stash"))
+    assert all(named(inside(draft, device), "draft_suffixes") for draft in named(device, "draft and stash"))
     assert len(named(host, "guard")) == engine.loop.counters["guard_syncs"] > 0
     assert all(named(inside(guard, host), "commit") for guard in named(host, "guard"))
     assert {"plan", "vote", "launch", "masks", "launch sample", "wait", "collect"} <= {span.name for span in host}

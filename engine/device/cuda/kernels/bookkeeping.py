@@ -4,13 +4,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from engine.device.buffers import Batch, Futures, Rows, Samples, Span, Spans
+from engine.device.buffers import Batch, Futures, Samples, Span, Spans
 from engine.device.cuda.launcher import Launcher, strided
 
 ROW, BEGIN, END, OUTPUTS, SAMPLES, FUTURE, LAG, OFFSET, PICK = (tl.constexpr(int(column)) for column in Span)
 _FIELDS = tl.constexpr(len(Span))
 _LANES = tl.constexpr(256)
-_HISTORY = tl.constexpr(1024)
 
 
 def _each_span(on: Launcher, kernel: object, spans: Spans, *arguments: object, num_warps: int = 1) -> None:
@@ -218,35 +217,3 @@ def _stash_blocks(table, count, ids, logprobs, tokens, stride, ends, confidences
     tl.debug_barrier()
     tl.store(confidences + tl.program_id(0), confidence)
     tl.store(ends + row, end + kept)
-
-
-def lookup_drafts(
-    on: Launcher, rows: Rows, spans: Spans, futures: Futures, most: int, shortest: int, longest: int
-) -> None:
-    _each_span(on, _lookup_drafts, spans, *strided(rows.tokens), futures.ends, most, shortest, longest, num_warps=4)
-
-
-@triton.jit(do_not_specialize=["most", "shortest"])
-def _lookup_drafts(table, count, tokens, stride, ends, most, shortest, LONGEST: tl.constexpr):
-    if tl.program_id(0) >= tl.load(count):
-        return
-    span = table + tl.program_id(0) * _FIELDS
-    if tl.load(span + SAMPLES) == 0:
-        return
-    row, end = tl.load(span + ROW), tl.load(span + END)
-    history = tokens + row.to(tl.int64) * stride
-    best = tl.full((_HISTORY,), 0, tl.int32)  # matched * end + where the match ends: the longest, then the latest
-    for start in range(1, end, _HISTORY):
-        at = start + tl.arange(0, _HISTORY)
-        matches, score = at < end, tl.where(at < end, at, 0)
-        for back in tl.static_range(1, LONGEST + 1):
-            matches &= at >= back
-            matches &= tl.load(history + at - back, matches, 0) == tl.load(history + end - back, end >= back, 0)
-            score += tl.where(matches, end, 0)
-        best = tl.maximum(best, score)
-    found = tl.max(best)
-    if found // end >= shortest:
-        source = found % end
-        for step in range(most):  # a match that runs into its own drafts repeats
-            tl.store(history + end + step, tl.load(history + source + step % (end - source)))
-        tl.store(ends + row, end + most)

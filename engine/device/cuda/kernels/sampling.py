@@ -124,28 +124,33 @@ def _truncate(gaps, ids, vocab, mass, ints, reals, spare, LANES: tl.constexpr):
 @triton.jit
 def _draw(gaps, ids, size, vocab, ints, position, draws, LANES: tl.constexpr):
     """The member with the highest noise - gap, and the lowest of equals. Unless it `draws` there is no noise."""
-    low, high = tl.load(ints + _NOISE_LOW).to(tl.uint32), tl.load(ints + _NOISE_HIGH).to(tl.uint32)
-    first = _mix(_mix(position.to(tl.uint32) ^ low) + high)
-    second = _mix(_mix(position.to(tl.uint32) ^ high) + first) ^ low
+    first, second = noise_keys(ints, position)
     best, best_token = tl.full((LANES,), -float("inf"), tl.float32), tl.full((LANES,), 0, tl.int32)
     for start in range(0, size, LANES):
         token, gap = members(gaps, ids, size, vocab, start + tl.arange(0, LANES))
         value = -gap
         if draws:
-            value += _gumbel(_mix(_mix(token.to(tl.uint32) ^ first) + second))
+            value += gumbel(mix(mix(token.to(tl.uint32) ^ first) + second))
         best_token, best = tl.where(value > best, token, best_token), tl.maximum(value, best)
     return tl.min(tl.where(best == tl.max(best), best_token, vocab))
 
 
 @triton.jit
-def _mix(x):
+def noise_keys(ints, position):
+    low, high = tl.load(ints + _NOISE_LOW).to(tl.uint32), tl.load(ints + _NOISE_HIGH).to(tl.uint32)
+    first = mix(mix(position.to(tl.uint32) ^ low) + high)
+    return first, mix(mix(position.to(tl.uint32) ^ high) + first) ^ low
+
+
+@triton.jit
+def mix(x):
     x = (x ^ (x >> 16)) * 0x7FEB352D
     x = (x ^ (x >> 15)) * 0x846CA68B
     return x ^ (x >> 16)
 
 
 @triton.jit
-def _gumbel(bits):
+def gumbel(bits):
     uniform = tl.minimum((bits.to(tl.float32) + 0.5) * (2.0**-32), 1 - 2.0**-24)
     rest = 1 - uniform  # log1p(-uniform) is its logarithm, times the share of `uniform` that it lost to rounding
     return -tl.log(tl.where(rest == 1, uniform, -tl.log(rest) * tl.div_rn(uniform, 1 - rest)))

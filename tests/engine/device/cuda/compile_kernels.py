@@ -28,7 +28,7 @@ from engine.device.cuda.launcher import compile_all
 from engine.device.low_rank import LowRank
 from engine.formats import Format
 from engine.settings import Settings
-from engine.spec.ngram import NgramSource
+from engine.spec.suffix import SuffixSource
 from engine.weights.rounding import rounded
 from tests.engine.device.cuda.hollow import Hollow, hollow_executor
 from tests.engine.device.test_recurrence import REAL_SHAPES
@@ -53,7 +53,7 @@ class Compiler(Hollow):
 
 def launch_everything(compiler):
     hollow_executor(compiler, QWEN3_30B_A3B | {"num_hidden_layers": 2})
-    executor = hollow_executor(compiler, LLAMA_8B | {"num_hidden_layers": 2}, NgramSource(4))
+    executor = hollow_executor(compiler, LLAMA_8B | {"num_hidden_layers": 2}, SuffixSource(4))
     device, space = executor.device, executor.space
     batch, count, x = space.batch, space.batch.token_count, space.per_token(4096)
 

@@ -10,7 +10,7 @@ import torch
 from benchmarks.random_model import DEEPSEEK_V32, LLAMA_8B, QWEN3_5_0_8B, QWEN3_30B_A3B
 from engine.device.cuda.runtime import KernelLaunch
 from engine.errors import LaunchError
-from engine.spec.ngram import NgramSource
+from engine.spec.suffix import SuffixSource
 from tests.engine.device.cuda.hollow import Hollow, hollow_executor, sized
 
 QWEN3_32B = {
@@ -58,7 +58,7 @@ def test_one_worker_has_over_400000_tokens_of_an_8b_model_on_an_h100():
     [
         (40, {"sharers": 2, "mem_fraction_static": 0.8}, {"prefill_workers": 0, "decode_workers": 1}),
         (24, {"mem_fraction_static": 0.73}, {}),  # it would leave a context too short to use
-        (24, {"source": NgramSource(8), "max_running_requests": 4096, "chunked_prefill_size": 4096}, None),
+        (24, {"source": SuffixSource(8), "max_running_requests": 4096, "chunked_prefill_size": 4096}, None),
     ],
 )
 def test_a_refusal_asks_for_no_more_gpus_than_it_must(card, settings, flags):
@@ -74,14 +74,14 @@ def test_a_short_context_may_be_asked_for():
 @pytest.mark.parametrize("ranks", [{}, {"tp_size": 4}, {"dp_size": 4, "enable_dp_attention": True}], ids=str)
 def test_sizing_counts_what_an_engine_allocates(model, ranks):
     """Chunks are large here, so that an error in the activations would show beside the fixed scratch."""
-    hollow_executor(runtime := Hollow(), MODELS[model] | SHALLOW, NgramSource(2), chunked_prefill_size=16384, **ranks)
+    hollow_executor(runtime := Hollow(), MODELS[model] | SHALLOW, SuffixSource(2), chunked_prefill_size=16384, **ranks)
     assert 0.95 * runtime.reserved < runtime.allocated < runtime.reserved + (128 << 20)
 
 
 @pytest.mark.parametrize("ranks", [{}, {"tp_size": 2}], ids=str)
 def test_sizing_covers_what_a_hybrid_allocates(ranks):
     shape = QWEN3_5_0_8B | {"num_hidden_layers": 4}
-    hollow_executor(runtime := Hollow(), shape, NgramSource(2), chunked_prefill_size=16384, **ranks)
+    hollow_executor(runtime := Hollow(), shape, SuffixSource(2), chunked_prefill_size=16384, **ranks)
     assert 0.8 * runtime.reserved < runtime.allocated < runtime.reserved + (128 << 20)
 
 
@@ -126,7 +126,7 @@ def test_ranks_exchange_in_float32_only_the_residual():
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_every_graph_is_made_before_the_first_step(ranks):
-    executor = hollow_executor(runtime := Hollow(), LLAMA_8B | SHALLOW, NgramSource(2), tp_size=ranks)
+    executor = hollow_executor(runtime := Hollow(), LLAMA_8B | SHALLOW, SuffixSource(2), tp_size=ranks)
     assert len(runtime.graphs) == (4 + 3 + 1) * 13  # a step's parts, each draft length and a rest, for up to 4,096 rows
     for rows in (0, 1, 100, executor.space.limits.pass_tokens):
         executor.device.expect(rows)

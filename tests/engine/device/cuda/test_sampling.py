@@ -70,7 +70,7 @@ def test_grammar_masks_match_the_reference(any_cuda, reference):
     assert torch.equal(got, expected) and not torch.equal(got, logits)
 
 
-@pytest.mark.parametrize("options", [(False, None, 1, 3), (True, -0.9, 3, 8), (True, None, 0, 2)])
+@pytest.mark.parametrize("options", [(False, None), (True, -0.9), (True, None)])
 def test_bookkeeping_equals_the_reference(any_cuda, reference, options):
     missed = accepted = 0
     for seed in range(60 if THOROUGH else 5):

@@ -164,36 +164,6 @@ void stash_blocks(const StashBlocks& args, const Context&) {
     }
 }
 
-struct LookupDrafts {
-    Table<int32_t> row_tokens;
-    Spans spans;
-    Futures futures;
-    int64_t most, shortest, longest;
-};
-
-int64_t common_suffix(const Ints& tokens, int64_t early_end, int64_t end, int64_t longest) {
-    int64_t length = 0;
-    while (length < std::min(longest, early_end) && tokens[early_end - 1 - length] == tokens[end - 1 - length])
-        ++length;
-    return length;
-}
-
-void lookup_drafts(const LookupDrafts& args, const Context&) {
-    for (int64_t i = 0; i < args.spans.count; ++i) {
-        const Span& span = args.spans.table[i];
-        if (!span.samples) continue;
-        const Ints tokens = args.row_tokens[span.row];
-        int64_t matched = 0, source = std::max(span.end - 1, 0);
-        for (int64_t at = span.end - 1; at >= 1 && matched < args.longest; --at) {
-            const int64_t length = common_suffix(tokens, at, span.end, args.longest);
-            if (length > matched) matched = length, source = at;
-        }
-        if (matched < args.shortest) continue;
-        for (int64_t step = 0; step < args.most; ++step) tokens[span.end + step] = tokens[source + step];
-        args.futures.ends[span.row] = int32_t(span.end + args.most);
-    }
-}
-
 }  // namespace
 
 constexpr Kernel kBookkeepingKernels[] = {
@@ -204,7 +174,6 @@ constexpr Kernel kBookkeepingKernels[] = {
     kernel<Spans, trim>("trim"),
     kernel<LayOutBlocks, lay_out_blocks>("lay_out_blocks"),
     kernel<StashBlocks, stash_blocks>("stash_blocks"),
-    kernel<LookupDrafts, lookup_drafts>("lookup_drafts"),
     {},
 };
 

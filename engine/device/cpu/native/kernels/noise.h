@@ -39,7 +39,6 @@ public:
         return fma(biased_log, splat(-kLn2 * 0x1p-23f), splat((127 + 31) * kLn2 + kSlack));
     }
 
-private:
     template <class Bits>
     static Bits scramble(Bits x) {
         x = (x ^ x >> 16) * 0x7FEB352Du;
@@ -47,6 +46,7 @@ private:
         return x ^ x >> 16;
     }
 
+private:
     template <class Bits>
     Bits bits(Bits token) const {
         return scramble(scramble(token ^ first_) + second_);

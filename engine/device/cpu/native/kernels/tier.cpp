@@ -10,6 +10,7 @@
 #include "routing.h"
 #include "rows.h"
 #include "sample.h"
+#include "suffixes.h"
 #include "tables.h"
 
 namespace baton::BATON_TIER {
@@ -61,6 +62,8 @@ constexpr Kernel kKernels[] = {
     kernel<Combine, combine>("combine"),
     kernel<Restrict, restrict>("restrict"),
     kernel<Sample, sample>("sample"),
+    kernel<LearnSuffixes, learn_suffixes>("learn_suffixes"),
+    kernel<DraftSuffixes, draft_suffixes>("draft_suffixes"),
     {},
 };
 
