@@ -62,14 +62,15 @@ def _pool(stage: Stage) -> dict[str, Any]:
 
 def check_adapters(stage: Stage, kind: str, base: list[Reply]) -> None:
     """Two adapters and the base model share batches, and then the adapters take turns in one slot."""
-    folder, jobs, results = _model(stage, kind), _jobs(stage)[:24], []
-    adapters = [plain_adapter(folder, stage.work / f"{kind}-lora-{rank}", rank, rank, [""]) for rank in (4, 24)]
-    alone = {"max_running_requests": 1, "max_loras_per_batch": 1, "max_lora_rank": 24}
-    for settings in ({"max_loras_per_batch": 2, "max_lora_rank": 32}, alone):
+    count, most = (3, 8) if stage.rehearses else (24, 24)
+    jobs, results = _jobs(stage, folder := _model(stage, kind))[:count], []
+    adapters = [plain_adapter(folder, stage.work / f"{kind}-lora-{rank}", rank, rank, [""]) for rank in (4, most)]
+    alone = {"max_running_requests": 1, "max_loras_per_batch": 1, "max_lora_rank": most}
+    for settings in ({"max_loras_per_batch": 2, "max_lora_rank": 2 * most}, alone):
         with engine_of(folder, enable_lora=True, **_pool(stage) | settings) as engine:
             results.append(generate(engine, with_adapters(jobs, ["", *(opened(engine, each) for each in adapters)])))
     _assert_equal(*results)
-    _assert_equal(results[0][::3], base[: len(jobs) : 3])
+    _assert_equal(results[0][::3], base[:count:3])
     assert base[1] != results[0][1], "the adapter changed nothing"
 
 

@@ -91,6 +91,14 @@ def test_sizing_counts_the_scratch_of_latent_attention_and_its_indexer(architect
     assert abs(runtime.allocated - runtime.reserved) < 32 << 20
 
 
+@pytest.mark.parametrize("shape", [LLAMA_8B, QWEN3_30B_A3B], ids=["dense", "experts"])
+def test_sizing_counts_the_slots_and_scratch_of_adapters(shape):
+    plain, adapted, few_layers = Hollow(), Hollow(), shape | {"num_hidden_layers": 1}
+    assert not hollow_executor(plain, few_layers).space.limits.adapters, "a GPU takes none unless it is asked to"
+    assert hollow_executor(adapted, few_layers, enable_lora=True).space.limits.adapters == 8
+    assert 0.9 < (adapted.allocated - plain.allocated) / (adapted.reserved - plain.reserved) < 1.02
+
+
 def forward_pass(shape, tokens, **settings):
     executor = hollow_executor(Hollow(), shape, **settings)
     launches = executor.device.launches(executor.device.record(executor._forward), tokens)
