@@ -18,6 +18,7 @@ class Format:
     zeros: bool = False  # without them, the zero point of integers is the middle of their range
     ordered: bool = False  # the inputs are stored in an order of the matrix's own
     rounds_inputs: bool = False  # to int8, except on cuda. Only for the int4 of `--quantization`.
+    narrow: bool = False  # scales are E4M3, and not negative. Only for fp4.
 
     @property
     def bits(self) -> int:
@@ -33,7 +34,7 @@ class Format:
 
     @property
     def scale_bytes(self) -> int:
-        return 4 if self.wide else 2
+        return 4 if self.wide else 1 if self.narrow else 2
 
     @property
     def number_bytes(self) -> float:
@@ -41,7 +42,7 @@ class Format:
 
     def __str__(self) -> str:
         extras = ", float32 scales" * self.wide + ", zero points" * self.zeros + ", act-order" * self.ordered
-        extras += ", int8 inputs" * self.rounds_inputs
+        extras += ", int8 inputs" * self.rounds_inputs + ", E4M3 scales" * self.narrow
         return f"{self.codes} (groups of {self.group}{extras})"
 
 

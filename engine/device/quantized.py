@@ -10,6 +10,7 @@ from torch import Tensor
 from engine.formats import Format
 
 FP4_SIZES = 0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0  # by a code's low three bits; the fourth is the sign
+SCALE_DTYPES = {1: torch.float8_e4m3fn, 2: torch.bfloat16, 4: torch.float32}  # by `Format.scale_bytes`
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ class Quantized:
         else:
             numbers = (codes if format.is_integer else codes.view(torch.float8_e4m3fn)).float()
         groups = numbers.unflatten(1, (-1, format.group))
-        groups.sub_(self.zeros[..., None] if format.zeros else format.middle).mul_(self.scales[..., None])
+        groups.sub_(self.zeros[..., None] if format.zeros else format.middle).mul_(self.scales[..., None].float())
         values = numbers.mul_(self.factors)[:, : self.inputs]
         return values.contiguous() if self.order is None else values[:, self.order.argsort()]
 

@@ -21,8 +21,8 @@ _MODELOPT = {
     "FP8_PB_WO": Kind("fp8", 128, 128),
     "FP8_BLOCK_SCALES": Kind("fp8", 128, 128),
     "MXFP8": Kind("fp8", 1, 32),
-    "NVFP4": Kind("fp4", 1, 16),
-    "W4A16_NVFP4": Kind("fp4", 1, 16),
+    "NVFP4": Kind("fp4", 1, 16, narrow=True),
+    "W4A16_NVFP4": Kind("fp4", 1, 16, narrow=True),
 }
 
 
@@ -121,7 +121,8 @@ def _compressed_kind(keys: Keys) -> Kind:
         rows, inputs = _block(keys, "block_structure")
     else:
         rows, inputs = int(strategy != "tensor"), _group(keys) if strategy.endswith("group") else 0
-    return Kind(widths[_one_of(keys, "num_bits", *widths)], rows, inputs, keys.get("symmetric", True))
+    codes = widths[_one_of(keys, "num_bits", *widths)]
+    return Kind(codes, rows, inputs, keys.get("symmetric", True), narrow=codes == "fp4" and inputs != 32)
 
 
 def _one_of(keys: Keys, key: str, *supported: Any) -> Any:

@@ -36,6 +36,7 @@ class Kind(NamedTuple):
     rows: int = 0
     inputs: int = 0
     symmetric: bool = True
+    narrow: bool = False  # its scales are E4M3, under one more for the whole matrix, as in NVFP4
 
     @property
     def bits(self) -> int:
@@ -46,7 +47,8 @@ class Kind(NamedTuple):
         return f"{self.codes}{zeros} in blocks of {self.rows or 'all'} by {self.inputs or 'all'}"
 
     def format(self, inputs: int, wide: bool, ordered: bool = False) -> Format:
-        return Format(self.codes, fitting_group(self.inputs, inputs), wide, not self.symmetric, ordered)
+        group = fitting_group(self.inputs, inputs)
+        return Format(self.codes, group, wide, not self.symmetric, ordered, narrow=self.narrow)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
-from engine.device.quantized import Quantized, nibbles, paired
+from engine.device.quantized import SCALE_DTYPES, Quantized, nibbles, paired
 from engine.errors import LaunchError
 from engine.formats import Format
 from engine.parts.naming import Shape
@@ -113,7 +113,7 @@ class Layout:
         if kind.codes == "fp4":
             pairs = (groups, 16) if method == "mxfp4" else (-(-inputs // 2),)
             found = {CODES: of((torch.uint8,), outputs, *pairs)}
-            if kind.inputs == 32:
+            if not kind.narrow:
                 return found | {"scales": of(_EXPONENTS, rows, groups)}
             overall = "factor" if method == "modelopt" else "divisor"
             return found | {"scales": of((_E4M3,), rows, groups), overall: of(_REALS)}
@@ -168,11 +168,15 @@ class Layout:
         return codes
 
     def _scales(self, stored: Tensor) -> Tensor:
+        if self.format.narrow:
+            if stored.view(torch.uint8).max() >= 0x7F:
+                self._refuse("scales", "has values that are negative or not finite")
+            return stored
         stored = stored.view(torch.float8_e8m0fnu) if stored.dtype == torch.uint8 else stored
         scales = (stored.T if self._is_transposed else stored).float()
         if not torch.stack(scales.aminmax()).isfinite().all():
             self._refuse("scales", "has values that are not finite")
-        return scales if self.format.wide else scales.bfloat16()
+        return scales.to(SCALE_DTYPES[self.format.scale_bytes])
 
     def _factor(self, tensors: Mapping[str, Tensor]) -> Tensor:
         for role in tensors.keys() & {"factor", "divisor"}:

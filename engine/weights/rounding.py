@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from engine.device.memory import lazy_zeros
-from engine.device.quantized import FP4_SIZES, Quantized, paired
+from engine.device.quantized import FP4_SIZES, SCALE_DTYPES, Quantized, paired
 from engine.formats import Format
 from engine.machine.cores import usable_cores
 
@@ -24,7 +24,7 @@ def rounded(matrix: Tensor, format: Format, order: Tensor | None = None) -> Quan
         format,
         inputs,
         codes=lazy_zeros((outputs, groups * format.group * format.bits // 8), torch.uint8),
-        scales=lazy_zeros((outputs, groups), torch.float32 if format.wide else torch.bfloat16),
+        scales=lazy_zeros((outputs, groups), SCALE_DTYPES[format.scale_bytes]),
         zeros=lazy_zeros((outputs, groups * format.zeros), torch.uint8),
         factors=torch.ones(outputs, 1),
         order=torch.arange(inputs, dtype=torch.int32) if format.ordered and order is None else order,
@@ -34,6 +34,10 @@ def rounded(matrix: Tensor, format: Format, order: Tensor | None = None) -> Quan
         rows, into = matrix[first : first + step].float(), result[first : first + step]
         rows = rows if order is None else rows[:, order]
         rows = torch.nn.functional.pad(rows, (0, -inputs % format.group)) if inputs % format.group else rows
+        if format.narrow:  # such scales have little range, so the row's factor takes its largest to their top
+            largest = rows.abs().amax(1, keepdim=True)
+            into.factors.copy_(_up_to_bfloat16(largest / (_LARGEST["fp4"] * _LARGEST["fp8"])))
+            rows = rows * _inverse(into.factors)
         codes, scales, zeros = _round_groups(rows.unflatten(1, (groups, format.group)), format)
         into.codes.copy_(paired(codes.flatten(1)) if format.bits == 4 else codes.flatten(1))
         into.scales.copy_(scales[..., 0])
@@ -55,7 +59,8 @@ def _round_groups(groups: Tensor, format: Format) -> tuple[Tensor, Tensor, Tenso
     elif format.codes == "int4":  # the weight furthest from zero gets the code that has no opposite
         scales, zeros = _up_to_bfloat16(torch.where(high > -low, high, low) / -format.middle), None
     else:
-        scales, zeros = _up_to_bfloat16(torch.maximum(high, -low) / _LARGEST[format.codes]), None
+        round_up = _up_to_e4m3 if format.narrow else _up_to_bfloat16
+        scales, zeros = round_up(torch.maximum(high, -low) / _LARGEST[format.codes]), None
     steps = groups * _inverse(scales)
     if format.codes == "fp8":
         return steps.to(torch.float8_e4m3fn).view(torch.uint8), scales, None
@@ -68,6 +73,12 @@ def _round_groups(groups: Tensor, format: Format) -> tuple[Tensor, Tensor, Tenso
 def _up_to_bfloat16(scales: Tensor) -> Tensor:
     """Away from zero, so that no weight is clipped for it."""
     return (scales.view(torch.int32) + 0xFFFF & -0x10000).view(torch.float32)
+
+
+def _up_to_e4m3(scales: Tensor) -> Tensor:
+    scales = scales.abs().clamp(max=_LARGEST["fp8"])  # -0 has a code of its own
+    nearest = scales.to(torch.float8_e4m3fn)
+    return (nearest.view(torch.uint8) + (nearest.float() < scales)).view(nearest.dtype).float()
 
 
 def _inverse(scales: Tensor) -> Tensor:

@@ -75,7 +75,7 @@ def matrix(weight: Matrix) -> Fields:
     shape = weight.data.data_ptr(), weight.outputs, weight.inputs, weight.gated, weight.quantized
     if not (format := weight.format):
         return integers(*shape, *[0] * 7, owner=weight)
-    stated = 1 + get_args(Codes).index(format.codes), format.group, format.wide, format.zeros, format.ordered
+    stated = 1 + get_args(Codes).index(format.codes), format.group, format.scale_bytes, format.zeros, format.ordered
     return integers(*shape, *stated, groups_in(format, weight.inputs), panel_bytes(format, weight.inputs), owner=weight)
 
 

@@ -23,6 +23,7 @@ FORMATS = {
     "int8": Format("int8", 64),
     "int8 with zeros": Format("int8", 128, wide=True, zeros=True),
     "fp4": Format("fp4", 16),
+    "nvfp4": Format("fp4", 16, narrow=True),
     "fp8": Format("fp8", 128, wide=True),
 }
 MIXTURES = [(FORMATS["int4 with everything"], FORMATS["fp8"]), (None, FORMATS["fp4"]), (FORMATS["int8"], None)]
@@ -32,6 +33,7 @@ DIGESTS = {
     "int8": "e36650b92478a028",
     "int8 with zeros": "3fcd3c024a78f6ca",
     "fp4": "04b03e5c142dcbed",
+    "nvfp4": "a09432b608fd2a7d",
     "fp8": "22c1361630d2435f",
 }
 
@@ -56,13 +58,16 @@ def coded(format, outputs, inputs, seed=0):
     codes = drawn(seed, outputs, groups * format.group * format.bits // 8)
     codes = torch.where(codes % 128 == 127, 1, codes) if format.codes == "fp8" else codes
     scales = reals(seed + 1, outputs, groups) / {"int4": 4, "int8": 64, "fp4": 2, "fp8": 64}[format.codes]
+    scales, unit = scales if format.wide else scales.bfloat16(), 1
+    if format.narrow:
+        scales, unit = (drawn(seed + 1, outputs, groups) % 127).view(torch.float8_e4m3fn), 256
     return Quantized(
         format,
         inputs,
         codes,
-        scales if format.wide else scales.bfloat16(),
+        scales,
         drawn(seed + 2, outputs, groups)[:, : groups * format.zeros] >> 8 - format.bits,
-        (reals(seed + 3, outputs, 1) / 2 + 1) / math.isqrt(inputs),
+        (reals(seed + 3, outputs, 1) / 2 + 1) / math.isqrt(inputs) / unit,
         torch.tensor(order, dtype=torch.int32) if format.ordered else None,
     )
 
@@ -96,6 +101,15 @@ def test_every_tier_gives_the_recorded_bits_in_any_batch(open_kind, tier, name):
         chosen = torch.randperm(len(x))[:live]
         assert same_bits(run_linear(device, x[chosen], weights, live), whole[chosen])
     assert same_bits(run_linear(device, x, [each[30:61] for each in weights], len(x)), whole[:, 30:61])
+
+
+@pytest.mark.parametrize("live", [1, 4, 20])
+def test_scales_of_one_byte_give_the_bits_of_the_same_in_two(open_kind, tier, live):
+    narrow, device, x = coded(FORMATS["nvfp4"], 77, 203), open_kind(tier, 1), reals(7, live, 203)
+    assert len(narrow.scales.view(torch.uint8).unique()) == 127
+    widened = replace(narrow, format=FORMATS["fp4"], scales=narrow.scales.bfloat16())
+    assert same_bits(run_linear(device, x, [narrow], live), run_linear(device, x, [widened], live))
+    assert len(device.pack(widened).data) - len(device.pack(narrow).data) >= narrow.scales.numel()
 
 
 @pytest.mark.parametrize("live", [2, 7])

@@ -13,6 +13,7 @@ from engine.errors import LaunchError
 from engine.families.config import load_config
 from engine.families.quantization import read_scheme
 from engine.parts.part import weight
+from engine.parts.scheme import Kind
 from engine.request import SamplingParams
 from engine.weights.checkpoint import Checkpoint
 from engine.weights.layouts import Header, Layout
@@ -292,6 +293,7 @@ DAMAGE = {
     "not finite": ("fp8 channels", lambda t: {f"{Q}weight": torch.full((96, 96), torch.nan).to(E4M3)}, {}),
     "has values that are not finite": ("awq", spoiled("scales", torch.inf), {}),
     "values that are not finite": ("mxfp4", spoiled("weight_scale", 255), {}),
+    "negative or not finite": ("nvfp4", spoiled("weight_scale", -1), {}),
     "is 0.0": ("nvfp4", spoiled("weight_global_scale", 0), {}),
     "is not [96, 96]": ("w4a16", spoiled("weight_shape", 95), {}),
     "zero points off the middle": ("gptq", lambda t: {}, {"checkpoint_format": "gptq_v2"}),
@@ -379,8 +381,8 @@ _UNSET = {"block_structure": None, "dynamic": False, "scale_dtype": None, "zp_dt
             compressed("pack-quantized", 4, "int", "group", group_size=128, actorder="static", **_UNSET) | _UNUSED,
             [("int4", 1, 128, True)],
         ),
-        (LAYOUTS["nvfp4 and fp8 modelopt"][1], [("fp4", 1, 16, True), ("fp8", 0, 0, True)]),
+        (LAYOUTS["nvfp4 and fp8 modelopt"][1], [("fp4", 1, 16, True, True), ("fp8", 0, 0, True)]),
     ],
 )
 def test_published_spellings_mean_what_their_tools_mean(config, kinds):
-    assert list(read_scheme(config).kinds) == kinds
+    assert list(read_scheme(config).kinds) == [Kind(*each) for each in kinds]

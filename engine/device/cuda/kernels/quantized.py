@@ -28,7 +28,7 @@ class Coding(NamedTuple):
     bits: int
     is_integer: bool
     group: int
-    wide: bool
+    scale_bytes: int
     scales_at: int
     zeros_at: int  # 0 if there are none
     factor_at: int
@@ -41,7 +41,7 @@ def _coding(format: Format, inputs: int) -> Coding:
     zeros_at = scales_at + groups * format.scale_bytes
     factor_at = tiles(zeros_at + groups * format.zeros, 4) * 4
     places = scales_at, zeros_at * format.zeros, factor_at, 4 * width * format.ordered
-    return Coding(format.bits, format.is_integer, format.group, format.wide, *places)
+    return Coding(format.bits, format.is_integer, format.group, format.scale_bytes, *places)
 
 
 def coding(weight: Matrix) -> tuple[int, ...] | None:
@@ -111,7 +111,12 @@ def _expanded(weight_rows, start, DEPTH: tl.constexpr, CODING: tl.constexpr):
         sizes = (codes & 7) << 9 if BITS == 4 else (codes & 127) << 7
         halves = (codes >> BITS - 1 << 15 | sizes).to(tl.uint16).to(tl.float16, bitcast=True)
         numbers = halves.to(tl.float32) * (16384.0 if BITS == 4 else 256.0)
-    scales = tl.load(_part(weight_rows, CODING[4], tl.float32 if CODING[3] else tl.bfloat16)[:, None, None] + group)
+    if CODING[3] == 1:  # E4M3 with no sign, by the same way
+        scales = tl.load(_part(weight_rows, CODING[4], tl.uint8)[:, None, None] + group).to(tl.uint32)
+        scales = (scales << 7).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 256.0
+    else:
+        scales = _part(weight_rows, CODING[4], tl.float32 if CODING[3] == 4 else tl.bfloat16)
+        scales = tl.load(scales[:, None, None] + group)
     factors = tl.load(_part(weight_rows, CODING[6], tl.float32))
     return tl.reshape(numbers * scales.to(tl.float32), (ROWS, DEPTH)) * factors[:, None]
 

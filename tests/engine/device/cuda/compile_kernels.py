@@ -34,7 +34,12 @@ from tests.engine.device.cuda.hollow import Hollow, hollow_executor
 from tests.engine.device.test_recurrence import REAL_SHAPES
 
 OTHER_HEADS = [(28, 4, 128), (40, 8, 128), (15, 5, 64)]  # of Qwen2.5-7B, Qwen3-14B and SmolLM2-360M
-FORMATS = [Format("int4", 128, True, True, True), Format("int8", 32), Format("fp4", 16), Format("fp8", 128, True)]
+FORMATS = [
+    Format("int4", 128, True, True, True),
+    Format("int8", 32),
+    Format("fp4", 16, narrow=True),
+    Format("fp8", 128, True),
+]
 
 
 class Compiler(Hollow):

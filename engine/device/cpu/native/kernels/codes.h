@@ -259,8 +259,15 @@ private:
         return {largest * (1.f / 32767) + (largest - largest), total};  // an infinity becomes NaN too
     }
 
+    template <class Source>
     static INLINE Floats scales_of(const Format& format, const CodePanel& panel, int64_t at) {
-        if (format.wide) return load(static_cast<const float*>(panel.scales) + at);
+        if (std::is_same_v<Source, Coded<Codes::kFp4>> && format.scale_bytes == 1) {
+            // E4M3 with no sign. Each code is read as a normal number, and the lesser value corrects the subnormals.
+            const Words bits = (widened(static_cast<const uint8_t*>(panel.scales) + at) << 20) + (120 << 23);
+            const Floats normal = (Floats)bits, subnormal = add_exact(normal, splat(2), splat(-0x1p-6f));
+            return subnormal < normal ? subnormal : normal;
+        }
+        if (format.scale_bytes == 4) return load(static_cast<const float*>(panel.scales) + at);
         return (Floats)(widened(static_cast<const Bf16*>(panel.scales) + at) << 16);
     }
 
@@ -312,7 +319,7 @@ private:
                 add_steps<Source, kLines>(sums, weights, column, inputs, format.group / Source::kStepInputs, fetcher);
                 UNROLL for (int v = 0; v < kVectors; ++v) {
                     const int64_t first = column + v * kLanes, at = group * kPanel + first;
-                    const Floats scales = scales_of(format, panel, at);
+                    const Floats scales = scales_of<Source>(format, panel, at);
                     UNROLL for (int row = 0; row < Rows; ++row) {
                         if constexpr (!kIsFloat)
                             sums[row][v] -= (Integers)(zeros_of(format, panel, at) * known[row].sum);
@@ -338,7 +345,7 @@ private:
                 Words zeros[2];
                 UNROLL for (int v = 0; v < 2; ++v) {
                     const int64_t at = (first + group) * kPanel + column + v * kLanes;
-                    store(&strip.scales[group][column + v * kLanes], scales_of(format, panel, at));
+                    store(&strip.scales[group][column + v * kLanes], scales_of<Source>(format, panel, at));
                     zeros[v] = zeros_of(format, panel, at), zeros[v] |= zeros[v] << 16;
                 }
                 for (int64_t step = group * strip.group_steps; step < (group + 1) * strip.group_steps; ++step) {

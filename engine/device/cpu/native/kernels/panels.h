@@ -36,7 +36,7 @@ enum class Codes : int64_t { kNone, kInt4, kInt8, kFp4, kFp8 };
 // That of engine/formats.py, and what follows from it for one matrix.
 struct Format {
     Codes codes;
-    int64_t group, wide, zeros, ordered, groups, panel_bytes;
+    int64_t group, scale_bytes, zeros, ordered, groups, panel_bytes;
 };
 
 // A panel in such a format. Its parts lie in this order.
@@ -73,7 +73,7 @@ struct Matrix {
         const int64_t cells = format.groups * kPanel;
         const bool has_nibbles = format.codes == Codes::kInt4 || format.codes == Codes::kFp4;
         const char *codes = panel<char>(index), *scales = codes + (cells * format.group >> has_nibbles);
-        const auto* zeros = reinterpret_cast<const uint8_t*>(scales + cells * (format.wide ? 4 : 2));
+        const auto* zeros = reinterpret_cast<const uint8_t*>(scales + cells * format.scale_bytes);
         return {codes, scales, zeros, reinterpret_cast<const float*>(zeros + cells * format.zeros)};
     }
 
@@ -129,14 +129,13 @@ inline void pack_rows(const Matrix& matrix, const Bf16* source, int64_t first_ro
     }
 }
 
+inline float fp8_value(uint32_t code) { return bit_cast<float>((code & 0x80) << 24 | (code & 0x7F) << 20) * 0x1p120f; }
+
 // Of a column's stored input `i`, before its zero point and scales.
 inline float code_value(Codes kind, const char* codes, int64_t column, int64_t i) {
     const auto* bytes = reinterpret_cast<const uint8_t*>(codes);
     if (kind == Codes::kInt8) return bytes[((i / 8 * 2 + i / 2 % 2) * kPanel + column) * 4 + i / 4 % 2 * 2 + i % 2];
-    if (kind == Codes::kFp8) {
-        const uint32_t code = bytes[(i / 2 * kPanel + column) * 2 + i % 2];
-        return bit_cast<float>((code & 0x80) << 24 | (code & 0x7F) << 20) * 0x1p120f;
-    }
+    if (kind == Codes::kFp8) return fp8_value(bytes[(i / 2 * kPanel + column) * 2 + i % 2]);
     const int code = bytes[(i / 8 * kPanel + column) * 4 + i / 2 % 4] >> i % 2 * 4 & 15;
     constexpr float kSizes[] = {0, 0.5f, 1, 1.5f, 2, 3, 4, 6};
     return kind == Codes::kInt4 ? code : code & 8 ? -kSizes[code & 7] : kSizes[code];
@@ -148,8 +147,9 @@ inline void unpack_codes(float* out, const Matrix& matrix, const CodePanel& pane
     const int middle = format.codes == Codes::kInt4 ? 8 : format.codes == Codes::kInt8 ? 128 : 0;
     for (int64_t start = 0, at = column; start < matrix.inputs; start += format.group, at += kPanel) {
         const float zero = format.zeros ? panel.zeros[at] : middle;
-        const float scale = format.wide ? static_cast<const float*>(panel.scales)[at]
-                                        : widen(static_cast<const Bf16*>(panel.scales)[at]);
+        const float scale = format.scale_bytes == 4   ? static_cast<const float*>(panel.scales)[at]
+                            : format.scale_bytes == 2 ? widen(static_cast<const Bf16*>(panel.scales)[at])
+                                                      : fp8_value(static_cast<const uint8_t*>(panel.scales)[at]);
         for (int64_t i = start; i < std::min(start + format.group, matrix.inputs); ++i)
             out[order != nullptr ? order[i] : i] =
                 (code_value(format.codes, panel.codes, column, i) - zero) * scale * panel.factors[column];
