@@ -21,8 +21,10 @@ _MODELOPT = {
     "FP8_PB_WO": Kind("fp8", 128, 128),
     "FP8_BLOCK_SCALES": Kind("fp8", 128, 128),
     "MXFP8": Kind("fp8", 1, 32),
-    "NVFP4": Kind("fp4", 1, 16, narrow=True),
-    "W4A16_NVFP4": Kind("fp4", 1, 16, narrow=True),
+    **dict.fromkeys(("W8A16", "W8A8_SQ_PER_CHANNEL"), Kind("int8", 1)),
+    **dict.fromkeys(("MXFP4", "W4A16_MXFP4", "W4A8_MXFP4_FP8"), Kind("fp4", 1, 32)),
+    **dict.fromkeys(("NVFP4", "W4A16_NVFP4"), Kind("fp4", 1, 16, narrow=True)),
+    "W4A8_NVFP4_FP8": Kind("fp4", 1, 32, narrow=True),
 }
 
 
@@ -59,9 +61,8 @@ def _awq(keys: Keys) -> list[Kind]:
     for key in ("version", "format", "checkpoint_format"):
         keys.only(key, "gemm", "GEMM")
     keys.only("bits", 4)
-    keys.only("zero_point", True)
     keys.only("desc_act", False)
-    return [Kind("int4", 1, _group(keys, 128), symmetric=False)]
+    return [Kind("int4", 1, _group(keys, 128), symmetric=False)]  # even with zero_point false, they are stored
 
 
 def _gptq(keys: Keys) -> list[Kind]:
@@ -93,7 +94,8 @@ def _modelopt(keys: Keys) -> list[Kind]:
     for each in [Keys(layers.object(name)) for name in layers.raw] if is_mixed else [keys]:
         if isinstance(algorithm := each.get("quant_algo"), str):
             each.raw["quant_algo"] = algorithm.upper()
-        kinds.add(_MODELOPT[_one_of(each, "quant_algo", *_MODELOPT)])
+        kind = _MODELOPT[_one_of(each, "quant_algo", *_MODELOPT)]
+        kinds.add(kind._replace(inputs=_group(each, kind.inputs)) if kind.narrow else kind)
     return sorted(kinds)  # estimates go by the first, and the bulk of a mixed model has the fewest bits
 
 

@@ -23,9 +23,11 @@ _ROLES = {
     "shape": "shape",
 }
 _BESIDE_WEIGHT = re.compile(r"(.+)\.(qweight|qzeros|scales|g_idx)")
-_AFTER_NAME = re.compile(rf"(.+(?:\.weight|_proj))_({'|'.join(_ROLES)})")
-_FOR_ACTIVATIONS = re.compile(
+_AFTER_NAME = re.compile(rf"(.+(?:\.weight|_proj))_(?:weight_)?({'|'.join(_ROLES)})")
+_UNUSED = re.compile(
     r".+(?:\.|_proj_)(?:input|output|activation|[qkv]|kv|prob)_(?:scale|scale_ub|global_scale|zero_point)"
+    r"|.+_proj\.[kv]_bias"  # ModelOpt's zero points for KV
+    r"|.+\.experts\.novices"  # empty, unless the config has a moe_sparsity_config
 )
 
 
@@ -75,7 +77,7 @@ class Scheme:
 
     def ignores(self, stored: str) -> bool:
         """Activations and KV keep more bits than the scheme would give them, so they need no scales."""
-        return bool(_FOR_ACTIVATIONS.fullmatch(stored))
+        return bool(_UNUSED.fullmatch(stored))
 
     def likely_format(self, weight: Weight) -> Format | None:
         """Going by the config alone. An entry names whole parts of a path: "gate" is a router, not gate_proj."""
@@ -93,6 +95,8 @@ def place_of(stored: str, naming: Naming, scheme: Scheme | None, has: Callable[[
     """
     name, role = scheme.split(stored) if scheme else (stored, CODES)
     name = naming.ours(name)
+    if name.endswith("_proj.weight") and not has(name) and has(stacked := name.removesuffix(".weight")):
+        return stacked, role  # as compressed-tensors names a layer's experts
     matrix = name.removesuffix("bias") + "weight"
     is_idle = scheme and scheme.method == "gptq" and name.endswith(".bias") and not has(name) and has(matrix)
     return (matrix, IDLE_BIAS) if is_idle else (name, role)

@@ -1,16 +1,16 @@
 """The ways in which tools store a quantized matrix, and how each becomes one of our formats."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 
-from engine.device.quantized import SCALE_DTYPES, Quantized, nibbles, paired
+from engine.device.quantized import SCALE_DTYPES, Quantized, joined, nibbles, paired
 from engine.errors import LaunchError
 from engine.formats import Format
-from engine.parts.naming import Shape
+from engine.parts.naming import Fused, Shape
 from engine.parts.scheme import CODES, Kind, Scheme
 
 _E4M3 = torch.float8_e4m3fn
@@ -32,6 +32,7 @@ class _Expected(NamedTuple):
     shape: Shape
     dtypes: tuple[torch.dtype, ...]
     optional: bool = False
+    shared: bool = False  # by a layer's experts
 
 
 @dataclass(frozen=True)
@@ -43,11 +44,22 @@ class Layout:
     shape: Shape  # of the weights, with the inputs last
     headers: Mapping[str, Header]  # by role
     where: object  # for errors
+    pieces: int = 1  # an expert's tensors are those of so many matrices, each below the one before
+    turned: bool = False  # an expert's tensors have the outputs last
 
     @classmethod
-    def find(cls, scheme: Scheme, shape: Shape, headers: Mapping[str, Header], where: object) -> "Layout":
+    def find(
+        cls, scheme: Scheme, shape: Shape, headers: Mapping[str, Header], where: object, fused: Fused | None = None
+    ) -> "Layout":
         """Raises LaunchError unless the tensors are those of a kind that the config declares."""
-        layouts = [cls(scheme, kind, shape, headers, where) for kind in scheme.kinds]
+        cuts = list(fused.cuts.values()) if fused and len(shape) == 3 else []
+        pieces, turned = len(cuts) // shape[0] if cuts and scheme.method == "compressed-tensors" else 1, False
+        if cuts and cuts[0].transposed:
+            if scheme.method not in ("mxfp4", "modelopt"):
+                name = max(each.name for each in headers.values())
+                raise LaunchError(f"{name} in {where} quantizes stacked experts in a way that is not supported")
+            shape, turned = (shape[0], shape[2], shape[1]), scheme.method == "modelopt"
+        layouts = [cls(scheme, kind, shape, headers, where, pieces, turned) for kind in scheme.kinds]
         # Of two that fit, the one with zero points or more bits holds whatever the other does.
         nearest = min(layouts, key=lambda each: (len(each._problems()), each.kind.symmetric, -each.kind.bits))
         if problems := nearest._problems():
@@ -61,11 +73,20 @@ class Layout:
 
     def read(self, stored: Mapping[str, Tensor], expert: int | None = None) -> Quantized:
         """`stored` has the tensors of `headers`. Raises LaunchError if their values make no sense."""
-        format, expected, (outputs, inputs) = self.format, self._expected(), self.shape[-2:]
+        expected = self._expected()
         tensors = {role: each.view(expected[role].shape) for role, each in stored.items()}
-        if "shape" in tensors and tuple(tensors.pop("shape").tolist()) != self.shape:
+        if expert is None:
+            return self._matrix(tensors)
+        tensors = {role: each if expected[role].shared else each[expert] for role, each in tensors.items()}
+        cut = {role: (each.t() if self.turned else each).chunk(self.pieces) for role, each in tensors.items()}
+        piece = replace(self, shape=(self.shape[-2] // self.pieces, self.shape[-1]))
+        parts = [piece._matrix({role: each[index] for role, each in cut.items()}) for index in range(self.pieces)]
+        return joined(parts, torch.cat) if self.pieces > 1 else parts[0]
+
+    def _matrix(self, tensors: Mapping[str, Tensor]) -> Quantized:
+        format, (outputs, inputs) = self.format, self.shape
+        if "shape" in tensors and tuple(tensors["shape"].tolist()) != self.shape:
             self._refuse("shape", f"is not {list(self.shape)}")
-        tensors = {role: each if expert is None else each[expert] for role, each in tensors.items()}
         codes, order, groups = (
             self._codes(tensors[CODES]),
             self._order(tensors.get("groups")),
@@ -94,16 +115,20 @@ class Layout:
 
     def _expected(self) -> dict[str, _Expected]:
         kind, method, (*experts, outputs, inputs) = self.kind, self.scheme.method, self.shape
+        outputs //= self.pieces
         rows, groups = -(-outputs // (kind.rows or outputs)), -(-inputs // (kind.inputs or inputs))
         per_word, codes = 32 // kind.bits, self.headers.get(CODES)
 
         def of(dtypes: tuple[torch.dtype, ...], *shape: int, optional: bool = False) -> _Expected:
+            shape = shape[::-1] if self.turned else (self.pieces * shape[0], *shape[1:])
+            if self.turned and not _essential(shape):
+                return _Expected(shape, dtypes, shared=True)
             return _Expected((*experts, *shape), dtypes, optional)
 
         def words(count: int) -> int:
             return -(-count // per_word)
 
-        by_input = {"groups": of(_INDICES, inputs, optional=True)}
+        by_input = {"groups": of(_INDICES, inputs, optional=True)} if self.pieces == 1 else {}
         if self._is_transposed:
             packed = (inputs, words(outputs)) if method == "awq" else (words(inputs), outputs)
             zeros, scales = of((torch.int32,), groups, words(outputs)), of(_REALS, groups, outputs)
@@ -116,8 +141,8 @@ class Layout:
             if not kind.narrow:
                 return found | {"scales": of(_EXPONENTS, rows, groups)}
             overall = "factor" if method == "modelopt" else "divisor"
-            return found | {"scales": of((_E4M3,), rows, groups), overall: of(_REALS)}
-        found = {"scales": of(_REALS, rows, groups), "shape": _Expected((len(self.shape),), _INDICES, True)} | by_input
+            return found | {"scales": of((_E4M3,), rows, groups), overall: of(_REALS, 1)}
+        found = {"scales": of(_REALS, rows, groups), "shape": of(_INDICES, 2, optional=True)} | by_input
         if codes and codes.dtype == torch.int8:
             found[CODES] = of((torch.int8,), outputs, inputs)
         else:
@@ -129,7 +154,7 @@ class Layout:
     def _problems(self) -> list[str]:
         expected, any_name = self._expected(), next(iter(self.headers.values())).name
         problems = [f"{each.name} has no use" for role, each in self.headers.items() if role not in expected]
-        for role, (shape, dtypes, optional) in expected.items():
+        for role, (shape, dtypes, optional, _) in expected.items():
             if not (header := self.headers.get(role)):
                 problems += [f"{any_name} comes without its {role}"] * (not optional)
                 continue
@@ -191,6 +216,7 @@ class Layout:
         if groups is None:
             return None
         runs = torch.arange(self.shape[-1]) // (self.kind.inputs or self.shape[-1])
+        groups = runs if (groups == -1).all() else groups  # compressed-tensors' mark for an order never set
         groups, order = groups.sort(stable=True) if self.format.ordered else (groups, None)
         if not torch.equal(groups.long(), runs):
             self._refuse("groups", "does not put the inputs in the groups that the config declares")

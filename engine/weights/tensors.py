@@ -81,8 +81,7 @@ class ModelTensors:
     def _layout(self, name: str, shape: Shape, dtypes: dict[str, torch.dtype]) -> Layout:
         scheme, fused, where = self._spec.quantization, self._spec.fused.get(name), self.checkpoint.folder
         roles = {role: stored for role, stored in self._stored[name].items() if role != IDLE_BIAS}
-        is_turned = bool(fused and next(iter(fused.cuts.values())).transposed)
-        if not scheme or len(shape) < 2 or (is_turned and scheme.method != "mxfp4"):
+        if not scheme or len(shape) < 2:
             raise LaunchError(f"{max(roles.values())} in {where} quantizes {name} in a way that is not supported")
         headers = {role: Header(each, self.checkpoint.shapes[each], dtypes[role]) for role, each in roles.items()}
-        return Layout.find(scheme, (*shape[:-2], shape[-1], shape[-2]) if is_turned else shape, headers, where)
+        return Layout.find(scheme, shape, headers, where, fused)

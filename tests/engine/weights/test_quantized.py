@@ -18,14 +18,26 @@ from engine.request import SamplingParams
 from engine.weights.checkpoint import Checkpoint
 from engine.weights.layouts import Header, Layout
 from engine.weights.tensors import ModelTensors
-from tests.checkpoints import edit_config
+from tests.checkpoints import edit_config, tiny_family
 from tests.disagg.weights.trainer import Remote
 from tests.engine.families.support import EXACT, ROUNDING, float32_error, ours, scores, theirs
 from tests.engine.spec.test_nextn import glm, lone  # noqa: F401
 from tests.engines import generate, mixed_jobs, replies_of, running
 from tests.fleet import Fleet
 from tests.heads import drafter_settings, tiny_target
-from tests.quantized import E4M3, LAYOUTS, SKIPPED, compressed, fp8, quantize, save_tensors, write_quantized
+from tests.quantized import (
+    E4M3,
+    LAYOUTS,
+    SIZES,
+    SKIPPED,
+    compressed,
+    compressed_packed,
+    fp8,
+    nvfp4,
+    quantize,
+    save_tensors,
+    write_quantized,
+)
 from tests.served import ALL_REMOTE, as_flags, assert_same_bits, served
 
 JOBS = mixed_jobs(count=6, new_tokens=10)
@@ -231,6 +243,54 @@ def test_compressed_tensors_first_key_is_read(written, tmp_path):
     assert load_config(folder).quantization == read_scheme(LAYOUTS["w8a8"][1])
 
 
+def assert_same_matrices(folder, other):
+    spec = load_config(folder)
+    first, second = (ModelTensors(Checkpoint(each), spec) for each in (folder, other))
+    for name, shape in spec.shapes.items():
+        assert torch.equal(first.weight(name, *shape), second.weight(name, *shape))
+        assert first.format(name, *shape) == second.format(name, *shape)
+    first.checkpoint.finish()
+
+
+@pytest.mark.parametrize("layout", ["nvfp4", "w4a16", "fp8 channels"])
+@pytest.mark.slow_except("nvfp4")
+def test_compressed_tensors_may_stack_a_layers_experts(tmp_path, layout):
+    plain = tiny_family(tmp_path / "plain", "qwen3 moe", **SIZES, moe_intermediate_size=32)
+    apart, at = quantize(plain, tmp_path / "apart", layout), "model.layers.1.mlp.experts."
+
+    def stack(tensors):
+        def of(piece, key):
+            return torch.stack([torch.atleast_1d(tensors[f"{at}{index}.{piece}_proj.{key}"]) for index in range(6)])
+
+        stacked = {name: None for name in tensors if name.startswith(at)} | {f"{at}novices": torch.ones(0)}
+        for key in [name.rpartition(".")[2] for name in tensors if name.startswith(f"{at}0.up_proj.")]:
+            stacked[f"{at}gate_up_proj.{key}"] = torch.cat([of("gate", key), of("up", key)], dim=1)
+            stacked[f"{at}down_proj.{key}"] = of("down", key)
+        return stacked
+
+    assert_same_matrices(changed(apart, tmp_path / "stacked", stack), apart)
+
+
+@pytest.mark.parametrize("algorithm", ["FP8", "NVFP4"])
+def test_modelopt_has_gpt_osss_experts_with_their_outputs_last(written, tmp_path, algorithm):
+    plain, name = written("mxfp4 gpt-oss")[1], "model.layers.0.mlp.experts.gate_up_proj"
+    parts, values = nvfp4((6 * 320, 96), modelopt=True) if algorithm == "NVFP4" else fp8((6 * 320, 96), (0, 0))
+    stored = {f"{name}_{key}": each.view(6, 320, -1).mT if each.dim() else each for key, each in parts.items()}
+    stored |= {name: stored.pop(f"{name}_weight"), f"{K}k_bias": torch.ones(1, 2, 1, 16)}
+    folder = edit_config(shutil.copytree(plain, tmp_path / "model"), quantization_config={"quant_algo": algorithm})
+    save_tensors(folder, load_file(plain / "model.safetensors") | stored)
+    tensors = ModelTensors(Checkpoint(folder), load_config(folder))
+    up = tensors.weight("model.layers.0.mlp.experts.4.up_proj.weight", 160, 96)
+    torch.testing.assert_close(up, values.view(6, 320, 96)[4, 1::2], atol=0, rtol=2e-7)
+    assert f"{K}k_bias" not in tensors.checkpoint
+
+
+def test_an_act_order_that_was_never_set_leaves_the_inputs_in_place():
+    config, (stored, values) = LAYOUTS["w4a16"][1], compressed_packed((8, 64), symmetric=True)
+    tensors = {"codes": stored["weight_packed"], "scales": stored["weight_scale"], "groups": torch.full((64,), -1)}
+    assert torch.equal(values_of(config, (8, 64), **tensors), values)
+
+
 def values_of(config, shape, **tensors):
     headers = {role: Header(role, tuple(each.shape), each.dtype) for role, each in tensors.items()}
     return Layout.find(read_scheme(config), shape, headers, "here").read(tensors).values()
@@ -345,7 +405,6 @@ _W4 = compressed("pack-quantized", 4, "int", "group", group_size=128)
         ({"quant_method": "fp8", "fmt": "e5m2"}, "fmt"),
         ({"quant_method": "fp8", "weight_block_size": [128]}, "weight_block_size"),
         ({"quant_method": "awq", "version": "gemv"}, "version"),
-        ({"quant_method": "awq", "zero_point": False}, "zero_point"),
         ({"quant_method": "gptq", "bits": 3}, "bits"),
         ({"quant_method": "gptq", "bits": 4, "group_size": 24}, "group_size"),
         ({"quant_method": "gptq", "bits": 4, "checkpoint_format": "marlin"}, "checkpoint_format"),
@@ -381,6 +440,10 @@ _UNSET = {"block_structure": None, "dynamic": False, "scale_dtype": None, "zp_dt
             compressed("pack-quantized", 4, "int", "group", group_size=128, actorder="static", **_UNSET) | _UNUSED,
             [("int4", 1, 128, True)],
         ),
+        ({"quant_algo": "W4A8_NVFP4_FP8", "group_size": 32}, [("fp4", 1, 32, True, True)]),
+        ({"quant_algo": "W4A16_MXFP4", "group_size": 32}, [("fp4", 1, 32, True)]),
+        ({"quant_method": "awq", "zero_point": False}, [("int4", 1, 128, False)]),  # GPTQModel's default
+        ({"quant_algo": "W8A16"}, [("int8", 1, 0, True)]),
         (LAYOUTS["nvfp4 and fp8 modelopt"][1], [("fp4", 1, 16, True, True), ("fp8", 0, 0, True)]),
     ],
 )
