@@ -107,6 +107,7 @@ def test_a_prompt_is_computed_once_for_those_who_ask_and_so_is_a_reply_for_the_n
     assert len(unpacked(model, warm)) == 50 and warm.experts.startswith(group[1].experts)
 
 
+@pytest.mark.slow
 def test_an_adapter_has_rows_of_its_own(model, tmp_path):
     with running(model, page_size=4) as engine:
         adapted = PROMPT, replace(ASKING, adapter=opened(engine, plain_adapter(model, tmp_path, targets=["v_proj"])))

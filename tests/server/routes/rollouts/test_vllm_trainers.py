@@ -82,6 +82,7 @@ def test_a_teacher_scores_a_prompt_for_prime_rl(routing):
     assert [int(next(iter(each))) for each in reply["prompt_logprobs"][1:]] == prompt[1:]
 
 
+@pytest.mark.slow
 def test_skyrl(routing, mixture):
     body = {"model": str(mixture), "token_ids": (prompt := prompt_of(7)), "sampling_params": SKYRL | {"seed": 1}}
     (plain,), (routed,) = (ok(routing, path, body).json()["choices"] for path in (PATH, "/skyrl/v1/generate"))
