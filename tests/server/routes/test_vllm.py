@@ -107,3 +107,7 @@ def test_openais_routes_can_name_tokens_by_their_ids(fleet):
     messages = [{"role": "user", "content": "Hi"}]
     (chat,) = choices(fleet, fields | {"messages": messages, "logprobs": True}, "/v1/chat/completions")
     assert [row["token"] for row in chat["logprobs"]["content"]] == [f"token_id:{id}" for id in chat["token_ids"]]
+
+
+def test_trl_is_offered_adapters_only_on_request(fleet):
+    assert fleet.get("/server_info?config_format=json").json()["vllm_config"]["lora_config"] is None
