@@ -1,6 +1,6 @@
 """What a person types or imports: the commands, the launcher, the library, and the tools beside serving.
 
-The names in `__all__` are public. Every module is internal.
+The names in `__all__` are public, as are those in `baton.trl`'s. Every other module is internal.
 """
 
 from importlib import import_module
