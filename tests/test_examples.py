@@ -1,5 +1,6 @@
 """The programs in examples/, run as their users run them."""
 
+import json
 import re
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import pytest
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 CLIENTS = {"reconnect"}  # they need routers, so tests/server runs them
+TRAINERS = {"grpo"}
 EXPECTED = {
     "agent": r'count_stock\(\{"fruit": "apples"\}\) -> 1287\n.*1,?287',
     "evaluate": r"written: 4 of 4\nlikeliest: 4 of 4\n",
@@ -17,7 +19,17 @@ EXPECTED = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", sorted({path.stem for path in EXAMPLES.glob("*.py")} - CLIENTS))
+@pytest.mark.parametrize("name", sorted({path.stem for path in EXAMPLES.glob("*.py")} - CLIENTS - TRAINERS))
 def test_an_example_does_its_job(name, tmp_path):
     output = subprocess.check_output([sys.executable, EXAMPLES / f"{name}.py"], cwd=tmp_path, text=True, timeout=280)
     assert re.match(EXPECTED[name], output), output
+
+
+@pytest.mark.slow
+def test_the_training_example_leaves_its_figures_and_its_plot(tiny, tmp_path):
+    """A random model learns nothing, so this shows only that the program runs. docs/trl.md has a real run."""
+    command = [sys.executable, EXAMPLES / "grpo.py", "--model", tiny, "--steps", "1", "--out", tmp_path]
+    output = subprocess.check_output(command, cwd=tmp_path, text=True, timeout=280)
+    results = json.loads((tmp_path / "results.json").read_text())
+    assert f"rollouts: {results['rollouts']}" in output and 0 < results["steps"][0]["gap"] < 0.03
+    assert (tmp_path / "reward.png").read_bytes().startswith(b"\x89PNG")
