@@ -8,7 +8,7 @@ nothing.
 import functools
 import logging
 from collections import deque
-from collections.abc import Callable, Collection, Generator
+from collections.abc import Callable, Collection, Generator, Iterable
 from contextlib import suppress
 from typing import Any, Concatenate, Literal, NamedTuple, ParamSpec
 
@@ -210,10 +210,13 @@ class Control:
         yield from self._enter(weights=weights, origin=self._origin())
 
     @_locked
-    def update(self, file: str, version: str | None, abort_running: bool = False) -> Steps:
+    def update(
+        self, file: str, version: str | None, abort_running: bool = False, syncing: Iterable[None] = ()
+    ) -> Steps:
         """Every rank fetches and examines the file while it goes on serving. Only then does any load it.
 
-        A rank that then cannot load it ends, so none is left serving the old weights.
+        A rank that then cannot load it ends, so none is left serving the old weights. `syncing` yields until the file
+        is on this host's disk: the saved state will name it, and the last update will be deleted.
         """
 
         def changes(digest: str) -> dict[str, Any]:
@@ -222,7 +225,7 @@ class Control:
             weights = wire.Weights(label, file, digest, staged_at=self._after(old.staged_at))
             return {"weights": weights, "origin": self._origin(), "has_buckets": False, "aborts": aborts}
 
-        yield from self._enter_once_vetted(file, changes)
+        yield from self._enter_once_vetted(file, changes, syncing)
 
     @_locked
     def revise_adapters(self, revise: Callable[[Adapters], Adapters], new: str | None = None) -> Steps:
@@ -320,12 +323,15 @@ class Control:
         yield from self._change(**changes)
         yield from self._await_followers()
 
-    def _enter_once_vetted(self, staging: str, changes: Callable[[str], dict[str, Any]]) -> Steps:
+    def _enter_once_vetted(
+        self, staging: str, changes: Callable[[str], dict[str, Any]], syncing: Iterable[None] = ()
+    ) -> Steps:
         """`changes` is given the digest that all ranks found, and may raise UpdateFailed."""
         verdict = yield from self._stage(staging)
         try:
             if verdict.error:
                 raise UpdateFailed(verdict.error)
+            yield from syncing
             yield from self._change(**changes(verdict.digest))
         except StoreUnavailable:
             raise

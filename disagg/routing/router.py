@@ -49,13 +49,13 @@ class Router:
     async def start(self, describe: Callable[[], RouterStatus]) -> None:
         """It serves on the running loop from here on. Raises LaunchError, and is then closed."""
         try:
-            await self.store.join(describe, self._wake)
+            await self.store.join(describe, self.wake)
         except BaseException:
             self._sockets.close()
             raise
         self._is_open = True
         self._loop.add_reader(self._listener.socket.fileno(), self._read)
-        self._wake()
+        self.wake()
         self._tick()
 
     async def close(self) -> None:
@@ -101,7 +101,8 @@ class Router:
         self.fleet.abort_everywhere(scope, done.set, id)
         await done.wait()
 
-    def _wake(self) -> None:
+    def wake(self) -> None:
+        """A call may be able to go on."""
         if self._is_open:
             self.fleet.wake()
             self._keep_served_file()

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable
 
+from disagg.routing.desired import Steps
 from disagg.routing.router import Router
 from disagg.weights.errors import UpdateFailed
 from disagg.weights.schema import Schema, Selector
@@ -40,7 +41,25 @@ class Stager:
         await self._serve(draft, version, False)
 
     async def _serve(self, draft: Draft, version: str | None, abort_requests: bool) -> None:
-        await self._router.call(self._control.update(draft.staged.id, version, abort_requests), draft.staged)
+        """The ranks examine the file while the disk is still writing it."""
+        file = draft.staged.id
+        sync = asyncio.get_running_loop().run_in_executor(None, self._sync, file)
+        sync.add_done_callback(lambda _: self._router.wake())
+
+        def syncing() -> Steps:
+            while not sync.done():
+                yield
+            if error := sync.result():
+                raise UpdateFailed(f"cannot stage the weights: {error}")
+
+        await self._router.call(self._control.update(file, version, abort_requests, syncing()), draft.staged)
+
+    def _sync(self, file: str) -> OSError | None:
+        try:
+            self._weights.store.sync(file)
+        except OSError as error:
+            return error
+        return None
 
     async def _complete(self, draft: Draft, schema: Schema, rest: Callable[[Sources], Tensors]) -> None:
         """Take whatever the draft lacks from checkpoints, or release it."""

@@ -12,6 +12,7 @@ import msgspec
 
 from disagg.weights.errors import UpdateFailed
 from engine.identity import tensor_digest, weights_digest
+from engine.machine.files import start_writeback
 
 Shape = tuple[int, ...]
 
@@ -27,6 +28,7 @@ _ENTRY_BYTES = 192  # more than a header's entry needs beside its name, even if 
 _MOST_DIMENSIONS = 8  # no weight has more, and their product could take minutes
 _ALIGNMENT = 4096
 _CHUNK_BYTES = 4 << 20
+_WRITEBACK_BYTES = 1 << 20  # a smaller tensor goes with the next
 
 
 class Entry(msgspec.Struct, frozen=True):
@@ -129,7 +131,7 @@ class Writer:
         return self._data + self.entries[name].data_offsets[0]
 
     def finish(self, copied: Mapping[str, Stored]) -> None:
-        """Add the tensors that come from other files, and the header. Then all of it is on the disk."""
+        """Add the tensors that come from other files, and the header. The caller must sync the file."""
         with self.path.open("r+b") as target:
             in_order = sorted(copied, key=lambda name: (copied[name].path, copied[name].start))
             for (path, stamp), names in groupby(in_order, lambda name: (copied[name].path, copied[name].stamp)):
@@ -142,10 +144,11 @@ class Writer:
                         raise UpdateFailed(f"{path} changed while it was being read")
             room = self._data - LENGTH.size
             os.pwrite(target.fileno(), LENGTH.pack(room) + msgspec.json.encode(self.entries).ljust(room), 0)
-            os.fsync(target.fileno())  # the saved state will name it, and the last update will be deleted
 
 
 def _copy(source: int, target: int, start: int, size: int) -> None:
     """Stops short only if the source has shrunk, which its stamp then shows."""
-    while size and (sent := os.sendfile(target, source, start, size)):
+    while size and (sent := os.sendfile(target, source, start, min(size, _CHUNK_BYTES))):
         start, size = start + sent, size - sent
+        if sent >= _WRITEBACK_BYTES:
+            start_writeback(target)

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator
 from disagg.weights.errors import UpdateFailed
 from disagg.weights.orders import Incoming, Receive
 from disagg.weights.tensors import LENGTH, TORCH_NAMES, parse_header
+from engine.machine.files import start_writeback
 
 MOST_HEADER_BYTES = 16 << 20  #: The header of a bucket of tensors in a request's body
 PEEK_BYTES = LENGTH.size + 1
@@ -68,6 +69,7 @@ class Upload:
                         data = await self._read(min(left, _WRITE_BYTES))
                         if tensor.name in order.offsets:
                             await asyncio.to_thread(file.write, data)
+                await asyncio.to_thread(start_writeback, file.fileno())
         except OSError as error:
             raise UpdateFailed(f"cannot stage the tensors: {error}") from None
         if await self.peek(1):

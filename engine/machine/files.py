@@ -1,10 +1,14 @@
 """Files that a kill or a power cut leaves either as they were or whole, and locks on those that processes share."""
 
+import ctypes
 import fcntl
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+
+_SYNC_FILE_RANGE_WRITE = 2
+_libc = ctypes.CDLL(None)
 
 
 def write_whole(path: Path, write: Callable[[Path], object]) -> None:
@@ -25,6 +29,11 @@ def sync_folder(folder: Path) -> None:
     """Or a power cut could undo a new name, and keep the deletions that follow it."""
     with suppress(OSError), opened(folder) as descriptor:  # some file systems cannot
         os.fsync(descriptor)
+
+
+def start_writeback(descriptor: int) -> None:
+    """The disk begins on what has been written, so that a later fsync has less to wait for. That reports any error."""
+    _libc.sync_file_range(descriptor, ctypes.c_int64(0), ctypes.c_int64(0), _SYNC_FILE_RANGE_WRITE)
 
 
 @contextmanager

@@ -1,6 +1,8 @@
 """The tensors of a checkpoint, single or sharded."""
 
+import json
 import math
+import mmap
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -117,19 +119,33 @@ class _Safetensor:
     path: Path
     name: str
     dtype: torch.dtype | None
+    shape: tuple[int, ...]
+    place: range  # of its bytes in the file
 
     def __call__(self) -> Tensor:
-        with safe_open(self.path, "pt") as file:  # mapped for this tensor alone, so that memory stays low
-            return file.get_tensor(self.name)
+        """Mapped for this tensor alone, so that memory stays low. `safe_open` would parse the header each time."""
+        start, skipped = self.place.start, self.place.start % mmap.ALLOCATIONGRANULARITY
+        try:
+            if not (self.dtype and self.place) or start % self.dtype.itemsize:
+                with safe_open(self.path, "pt") as whole:
+                    return whole.get_tensor(self.name)
+            with self.path.open("rb", buffering=0) as file:
+                size = skipped + len(self.place)
+                memory = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_COPY, offset=start - skipped)
+        except (OSError, ValueError, SafetensorError) as error:
+            raise LaunchError(f"cannot read {self.name} from {self.path}: {error}") from None
+        return torch.frombuffer(memory, dtype=self.dtype, offset=skipped).view(self.shape)
 
 
 def _list_safetensors(path: Path) -> list[Entry]:
-    with safe_open(path, "pt") as file:
-        names = file.keys()
-        return [
-            (name, tuple(header.get_shape()), _Safetensor(path, name, _DTYPES.get(header.get_dtype())))
-            for name, header in zip(names, map(file.get_slice, names), strict=True)
-        ]
+    with safe_open(path, "pt") as checked, path.open("rb") as file:  # which does not say where a tensor lies
+        names, header = checked.keys(), json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        data, entries = file.tell(), list[Entry]()
+    for name in names:
+        shape, (start, end) = tuple(header[name]["shape"]), header[name]["data_offsets"]
+        reader = _Safetensor(path, name, _DTYPES.get(header[name]["dtype"]), shape, range(data + start, data + end))
+        entries.append((name, shape, reader))
+    return entries
 
 
 def _list_torch(path: Path) -> list[Entry]:

@@ -1,6 +1,7 @@
 """A spec's weights, from a checkpoint to the device's layout."""
 
 import math
+import random
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
@@ -24,6 +25,7 @@ from engine.weights.rounding import rounded
 from engine.weights.sharding import WHOLE, Sharding
 from engine.weights.tensors import ModelTensors
 
+_RUNS = 32  # in which an update's weights are shuffled; neighbours may be cut from one fused tensor
 _SCALES_SHARE = 1.07  # our formats repeat scales that a checkpoint has once for a row or a block
 
 
@@ -91,7 +93,12 @@ class Loader:
     def reload(self, checkpoint: Checkpoint) -> None:
         """Put another checkpoint of the same shapes where the first went."""
         self.checkpoint, self._tensors = checkpoint, ModelTensors(checkpoint, self.config)
-        self.load(list(self.loaded))
+        weights, size = list(self.loaded), -(-len(self.loaded) // _RUNS)
+        runs = [weights[start : start + size] for start in range(0, len(weights), size)]
+        # A host's workers reload at once. In one order, one would pack each matrix while the others waited for it.
+        if not self.sharding.peers and self.device.room_to_share() >= self._packed_bytes():
+            random.Random().shuffle(runs)
+        self.load(each for run in runs for each in run)
 
     def check_quantized(self, tensors: ModelTensors) -> None:
         """Reads an update's quantized matrices. Raises LaunchError unless `reload` can take them as they are."""
@@ -142,6 +149,9 @@ class Loader:
     def vector(self, name: str, size: int | None = None) -> Tensor:
         self.load([each := weight(name, size or self.config.hidden_size)])
         return self.vectors[each]
+
+    def _packed_bytes(self) -> int:
+        return sum(matrix.data.nbytes for matrix in self.matrices.values())
 
     def _load(self, each: Weight) -> None:
         rows = self._rows(each, self._tensors)  # even another rank's: the checkpoint's digest must cover it

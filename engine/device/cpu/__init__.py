@@ -1,6 +1,6 @@
 """The cpu device: C++ kernels on native threads. KV is bf16, weights bf16 or quantized, and activations fp32."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -343,8 +343,11 @@ class CpuDevice(HostDevice):
         """A digest of everything that the packed bytes depend on."""
         digest = xxhash.xxh3_128(repr((self._packing, sources[0].shape, format_of(sources[0]), len(sources))).encode())
         for source in sources:
+            pieces: Iterable[Tensor]
             if isinstance(source, Quantized):
                 pieces = (each for each in (*source.tables, source.order) if each is not None and each.numel())
+            elif source.dtype == self.dtype and source.is_contiguous():
+                pieces = [source]
             else:
                 pieces = (self._rows(source, first) for first in range(0, len(source), _PACK_ROWS))
             for piece in pieces:

@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 _HUGE_PAGE = 2 << 20
 _STRETCH = 4 * _HUGE_PAGE  # not worth dividing among threads
 _PRIVATE = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
-_MAP_FIXED, _MADV_COLLAPSE = 0x10, 25  # Python lacks both
+_MAP_FIXED, _MADV_POPULATE_WRITE, _MADV_COLLAPSE = 0x10, 23, 25  # Python lacks them
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
@@ -113,3 +113,4 @@ def _allocate(place: Tensor, descriptor: int, start: int) -> None:
         os.posix_fallocate(descriptor, offset, 1)
     _libc.madvise(place.data_ptr() + start, size, _MADV_COLLAPSE)  # before Linux 6.1 it fails, and pages stay small
     os.posix_fallocate(descriptor, start, size)
+    _libc.madvise(place.data_ptr() + start, size, _MADV_POPULATE_WRITE)  # far cheaper than a fault for each page

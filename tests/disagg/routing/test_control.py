@@ -5,6 +5,7 @@ from msgspec.structs import replace
 
 from disagg import wire
 from disagg.routing.fleet import HOLD_SECONDS
+from disagg.weights.errors import UpdateFailed
 from tests.disagg.routing.bench import IDENTITY, Bench, ids, output
 
 GOOD = wire.Prepared("file", "digest")
@@ -63,6 +64,25 @@ def test_one_rank_that_cannot_take_an_update_keeps_all_on_the_old_weights(second
     bench.follow("a", prepared=GOOD), bench.follow("b", prepared=second)
     assert why in str(outcome[0])
     assert (bench.fleet.control.state.weights, record.request.attempt) == (wire.Weights(), 0)
+
+
+@pytest.mark.parametrize("error", ["", "the disk failed"])
+def test_an_update_that_all_have_examined_is_saved_only_once_its_file_is_on_the_disk(error):
+    bench, is_writing = Bench("a"), True
+
+    def syncing():
+        while is_writing:
+            yield
+        if error:
+            raise UpdateFailed(error)
+
+    outcome = bench.call(bench.fleet.control.update("file", "v1", syncing=syncing()))
+    bench.follow("a", prepared=GOOD), bench.tick()
+    assert bench.fleet.weight_version == "default"
+    is_writing = False
+    bench.tick()
+    assert (bench.fleet.weight_version, list(map(str, outcome))) == (("default", [error]) if error else ("v1", []))
+    assert not bench.fleet.control.state.staging
 
 
 def test_ranks_that_vote_together_enter_and_leave_service_together():
