@@ -330,7 +330,8 @@ class Updater:
 
     def _note_abandonment(self, now: float) -> None:
         """A release never ends by itself: a trainer that is only slow would run out of memory."""
-        is_abandoned = bool(self._fleet.released) and self._silence.ends_hold(now)
+        is_next = not (self._is_held or self._has_update)  # to give those up is a call, which ends the silence
+        is_abandoned = bool(self._fleet.released) and is_next and self._silence.ends_hold(now)
         if is_abandoned and not self._fleet.is_abandoned:
             log.error(
                 "the trainer has been silent for %g s, so new requests are refused until /resume_memory_occupation",

@@ -186,7 +186,7 @@ BUGS = {
     ),
     "released pages keep their names": (
         *(Scheduler.vacate, "pool.forget()", "pass"),
-        "page",
+        "while it was released",
     ),
     "an adapter is left out of page names": (
         *(Scheduler._chain_start, "request.params.adapter", '""'),
