@@ -54,12 +54,12 @@ def failover(server: Server, http: httpx.Client, seed: int) -> float:
         return time.perf_counter() - killed
 
 
-def update(http: httpx.Client, folder: Path, seed: int) -> tuple[float, float]:
+def update(http: httpx.Client, folder: Path, seed: int, mode: str) -> tuple[float, float]:
     """Seconds for the three calls, and until every stream has a token from the new weights."""
     with ExitStack() as stack:
         streams = [stack.enter_context(running_stream(http, STREAMS * seed + each)) for each in range(STREAMS)]
         began, version = time.perf_counter(), f"v{seed}"
-        http.post("/pause_generation", json={"mode": "retract"}).raise_for_status()
+        http.post("/pause_generation", json={"mode": mode}).raise_for_status()
         http.post(
             "/update_weights_from_disk", json={"model_path": str(folder), "weight_version": version}
         ).raise_for_status()
@@ -86,9 +86,11 @@ def main() -> None:
         shutil.copy(folders[1] / "config.json", scratch)
         weights = load_file(folders[1] / "model.safetensors")
         save_file({name: tensor * 1.01 for name, tensor in weights.items()}, folders[0] / "model.safetensors")
-        calls, tokens = zip(*(update(http, folders[seed % 2], seed) for seed in range(options.rounds)), strict=True)
-        show("Pause, update from disk and continue", list(calls))
-        show("The same, until every stream has a new token", list(tokens))
+        for index, mode in enumerate(("retract", "in_place")):
+            seeds = range(index * options.rounds, (index + 1) * options.rounds)
+            calls, tokens = zip(*(update(http, folders[seed % 2], seed, mode) for seed in seeds), strict=True)
+            show(f"Pause with {mode}, update from disk and continue", list(calls))
+            show("The same, until every stream has a new token", list(tokens))
 
 
 if __name__ == "__main__":
