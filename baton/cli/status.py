@@ -57,6 +57,7 @@ class Fleet(Struct):
     store_is_reachable: bool
     routers: list[Router]
     workers: list[Worker]
+    released: list[str]  # the tags of memory that a trainer has
     adapters: dict[str, str]  # the id of each one's content, by its name
 
 
@@ -86,6 +87,7 @@ def _fleet(info: dict[str, Any]) -> Fleet:
         info["store_is_reachable"],
         msgspec.convert(info["routers"], list[Router]),
         [_worker(list(same)) for _, same in groupby(ranks, lambda rank: rank["id"])],
+        info.get("released", []),
         info.get("adapters", {}),
     )
 
@@ -101,6 +103,7 @@ def _worker(ranks: list[dict[str, Any]]) -> Worker:
 
 def _tables(fleet: Fleet) -> str:
     title = f"{fleet.model}, weights {fleet.weight_version}" + ", paused" * fleet.paused
+    title += ", memory released" * bool(fleet.released)
     if not fleet.store_is_reachable:
         title += "\nThe state store does not answer: control calls are refused, and the routers below may have changed."
     routers = _table(

@@ -62,10 +62,10 @@ async def open_service(launch: Launch) -> AsyncIterator[Service]:
         yield service
     finally:
         status.cancel()
+        loader.close()
         await responses.close()
         await updater.close()
         await router.close()
-        loader.close()
 
 
 def _check_adapter_name(model: ServedModel, name: str) -> None:

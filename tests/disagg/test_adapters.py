@@ -266,7 +266,8 @@ def test_across_hosts_a_request_outlives_its_adapter_and_its_worker_and_all_outl
             site.load(first, "policy", 2)
             hosts.start_worker(*SMALL)
             hosts.wait_for("ready", "ready")
-            doomed.stop()
+            os.killpg(doomed.process.pid, signal.SIGKILL)
+            hosts.wait_for("ready")
             ok(first, "/continue_generation")
             assert reply.result(120)["num_failovers"] == 1
         site.check(first, "policy", 2), site.check(second, "other", 3)

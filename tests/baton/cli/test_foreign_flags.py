@@ -166,3 +166,10 @@ def test_the_router_and_a_worker_take_the_same_line():
 def test_no_name_has_two_meanings():
     names = [each.name for each in OPTIONS]
     assert len(set(names)) == len(names) and not by_name(SETTINGS).keys() & names
+
+
+def test_a_config_file_lists_adapters(tmp_path):
+    (config := tmp_path / "baton.yaml").write_text(
+        "lora_paths:\n  - a=org/b\n  - c=/my adapters/d,e/f\n  - g=/runs/lr=1e-4\n"
+    )
+    assert parse(f"m --config {config}").lora.paths == {"a": "org/b", "c": "/my adapters/d,e/f", "g": "/runs/lr=1e-4"}
