@@ -111,6 +111,7 @@ def test_a_reloaded_name_never_gets_the_pages_of_its_last_content(site, fleet):
         ("/v1/messages", {"messages": ASK, "max_tokens": 24}),
     ],
 )
+@pytest.mark.slow_except("chat")
 def test_every_api_chooses_an_adapter_and_refuses_an_unknown_one(fleet, path, fields):
     def post(**choice):
         return fleet.post(path, fields | {"seed": 1, "rid": "r", "temperature": 0} | choice)
@@ -128,6 +129,7 @@ def test_every_api_chooses_an_adapter_and_refuses_an_unknown_one(fleet, path, fi
     assert post(model="a", lora_path="b").status_code == 400
 
 
+@pytest.mark.slow
 def test_the_routes_of_tokens_choose_too_and_each_prompt_of_a_batch_has_its_own(site, fleet):
     sampling = body(PROMPT, SamplingParams(TOKENS))["sampling_params"]
     replies = fleet.generate(input_ids=[PROMPT] * 2, sampling_params=sampling, lora_path=["b", None])
@@ -142,6 +144,7 @@ def test_the_routes_of_tokens_choose_too_and_each_prompt_of_a_batch_has_its_own(
     assert fleet.post("/generate", {"input_ids": [PROMPT] * 2, "lora_path": ["b", "z"]}).status_code == 404
 
 
+@pytest.mark.slow
 def test_a_load_that_is_refused_changes_nothing(site, fleet, tmp_path):
     def refusal(name, folder, **fields):
         response = fleet.post("/v1/load_lora_adapter", {"lora_name": name, "lora_path": str(folder), **fields})
@@ -175,6 +178,19 @@ def test_a_stream_resumes_only_on_the_content_that_it_began_with(site, fleet):
     assert (rest := stream(**last)).status_code == 200 and "error" not in rest.text
     unload(fleet, "policy")
     assert stream(**last).status_code == 404
+
+
+@pytest.mark.slow
+def test_adapters_outlast_a_release_of_memory_and_an_update_and_load_meanwhile(site, fleet):
+    site.check(fleet, "a", 1)
+    (
+        ok(fleet, "/release_memory_occupation", {}),
+        site.load(fleet, "meanwhile", 6),
+        ok(fleet, "/resume_memory_occupation", {}),
+    )
+    site.check(fleet, "a", 1), site.check(fleet, "meanwhile", 6), unload(fleet, "meanwhile")
+    ok(fleet, "/update_weights_from_disk", {"model_path": str(site.model)})
+    site.check(fleet, "a", 1)
 
 
 @pytest.mark.slow
