@@ -3,7 +3,8 @@
 python -m benchmarks.release
 
 Other flags go to `baton serve`. Memory is what its processes have mapped, with a shared page counted once, and all of
-every shared matrix that any of them holds open, mapped or not.
+every shared matrix that any of them holds open, mapped or not. A release also trims the heaps, so it can free more
+than the KV.
 """
 
 import time
