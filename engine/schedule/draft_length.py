@@ -17,10 +17,12 @@ _PROBE_EVERY = 16  # steps between tries of a neighbouring length
 _MOST_PATIENCE = 4  # times the usual wait for a probe, after several in a row that did not pay
 _LEAST_GAIN = 1.05  # drafting must promise this much: estimates are noisy, and a batch waits for its slowest row
 
-_RECENT = 0.95  # what a step leaves of the averages over earlier ones
-_HIGHEST_FLOOR = 0.9  # that costs alone may set, since they are measured only while some drafts are made
+_RECENT = 0.99  # what a step leaves of the averages over earlier ones
+_FADING = 0.95  # and of the longest draft
+_STRAGGLING = 0.4  # drafts spread a batch's rows apart, and the steps of those left behind are less efficient
+_HIGHEST_FLOOR = 0.9  # where drafts cost more than this, it only probes
 _CREDIT = 4.0  # plain steps' worth of time that drafts may lose before their chances are doubted
-_FORGIVENESS = 0.001  # of what they lost, in each step
+_FORGIVENESS = 0.0005  # of what they lost, in each step
 
 
 class DraftLength:
@@ -145,18 +147,20 @@ class AdaptiveDraftFloor(DraftLength):
         self._cost = _DraftCost()
         self._offered = self._accepted = 0.0  # lately, for each row and step
         self._longest = 1.0  # of any row's drafts, fading
-        self._break_even = 0.0
+        self._ratio = 0.0  # as of the latest choice
         self._lost = -_CREDIT
         self._since_probe = self._chosen = 0
 
     def choose(self, rows: int) -> int:
-        ratio = self._cost.ratio(rows)
-        floor = self._break_even = min(ratio * (1 + self._accepted) / (1 + ratio * self._offered), _HIGHEST_FLOOR)
+        ratio = self._ratio = min(self._cost.ratio(rows), 1.0)
+        price = ratio * (1 + _STRAGGLING * (1 - 1 / max(rows, 1)))
+        floor = min(price * (1 + self._accepted) / (1 + ratio * self._offered), _HIGHEST_FLOOR)
         self._since_probe, self._chosen = self._since_probe + 1, self._chosen + 1
-        if self._since_probe >= (8 if self._cost.is_new(rows) else 4 * _PROBE_EVERY):
-            self._since_probe, floor = 0, floor / 2
-        self.floor = floor + max(0.0, self._lost) / _CREDIT
-        if self.floor >= 1 or (self._longest < 0.1 and self._chosen % 4):
+        if probes := self._since_probe >= (4 if self._cost.is_new(rows) else 4 * _PROBE_EVERY):
+            self._since_probe, floor = 0, floor / 3
+        # It never reaches 1, so the surest drafts can still win the time back.
+        self.floor = 1 - (1 - floor) * math.exp(-max(0.0, self._lost))
+        if not probes and (price >= _HIGHEST_FLOOR or (self._longest < 0.1 and self._chosen % 4)):
             return 0
         return max(0, min(self._most, 4 + 2 * int(self._longest), self._room // max(rows, 1) - 1))
 
@@ -169,5 +173,5 @@ class AdaptiveDraftFloor(DraftLength):
         offered, accepted = sum(offers) / len(verified), sum(len(each.tokens) for each in verified) / len(verified) - 1
         self._offered = _RECENT * self._offered + (1 - _RECENT) * offered
         self._accepted = _RECENT * self._accepted + (1 - _RECENT) * accepted
-        self._longest = max(_RECENT * self._longest, *offers)
-        self._lost = max(-_CREDIT, self._lost * (1 - _FORGIVENESS) + self._break_even * offered - accepted)
+        self._longest = max(_FADING * self._longest, *offers)
+        self._lost = max(-_CREDIT, self._lost * (1 - _FORGIVENESS) + self._ratio * offered - accepted)

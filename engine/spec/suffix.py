@@ -15,7 +15,7 @@ from torch import Tensor
 
 from engine.cache.future_map import FutureMap
 from engine.cache.workspace import Workspace
-from engine.device.buffers import INT, IntParam, Suffixes
+from engine.device.buffers import INT, REAL, IntParam, Suffixes
 from engine.device.interface import Device
 from engine.layers.decoder import Decoder
 from engine.limits import Limits
@@ -64,9 +64,9 @@ class SuffixDrafter(Drafter):
             if binding.params.top_logprobs < Suffixes.GUESSES:  # the host reads only as many as were asked for
                 listed = self._space.batch.rows.ints[binding.row, IntParam.TOP_LOGPROBS, None]
                 yield listed, torch.tensor([Suffixes.GUESSES], dtype=INT)
-        if plan.draft_steps and abs(plan.draft_floor - self._floor) > _FLOOR_STEP:
+        if plan.draft_steps and abs(plan.draft_floor - self._floor) > _FLOOR_STEP * (1 - plan.draft_floor):
             self._floor = plan.draft_floor
-            yield self._memory.floor, torch.tensor([self._floor])
+            yield self._memory.floor, torch.tensor([self._floor], dtype=REAL)
 
     def learning(self, futures: FutureMap) -> list[Pass]:
         space = self._space

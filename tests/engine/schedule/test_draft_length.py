@@ -72,13 +72,13 @@ def speed_with_chances(policy, draft_cost, rows=8, steps=1000, honesty=1.0, floo
     return tokens / seconds
 
 
-@pytest.mark.parametrize("draft_cost", [0.05, 0.3, 0.7])
-def test_the_floor_comes_near_the_best_fixed_one(draft_cost):
-    best = max(speed_with_chances(DraftLength(MOST), draft_cost, floor=floor) for floor in (0.1, 0.3, 0.5, 0.75))
-    assert speed_with_chances(AdaptiveDraftFloor(MOST, 512), draft_cost) > 0.97 * best
+@pytest.mark.parametrize(("draft_cost", "rows"), [(0.05, 8), (0.3, 8), (0.1, 1), (0.5, 1)])
+def test_the_floor_comes_near_the_best_fixed_one(draft_cost, rows):
+    best = max(speed_with_chances(DraftLength(MOST), draft_cost, rows, floor=each) for each in (0.1, 0.3, 0.5, 0.75))
+    assert speed_with_chances(AdaptiveDraftFloor(MOST, 512), draft_cost, rows) > 0.97 * best
 
 
-@pytest.mark.parametrize(("draft_cost", "rows"), [(0.1, 1), (0.7, 8)])
+@pytest.mark.parametrize(("draft_cost", "rows"), [(0.1, 1), (0.5, 8)])
 def test_drafts_that_are_sure_and_wrong_cost_little_and_are_forgiven(draft_cost, rows):
     policy = AdaptiveDraftFloor(MOST, 512)
     speed_with_chances(policy, draft_cost, rows, honesty=0)
@@ -88,5 +88,20 @@ def test_drafts_that_are_sure_and_wrong_cost_little_and_are_forgiven(draft_cost,
     assert speed_with_chances(policy, draft_cost, rows) > 0.97 * fresh > 1
 
 
+@pytest.mark.parametrize("draft_cost", [0.8, 1.0])
+def test_drafts_that_cost_nearly_a_step_are_only_probed(draft_cost):
+    policy = AdaptiveDraftFloor(MOST, 512)
+    speed_with_chances(policy, draft_cost, steps=200)
+    assert 0.99 < speed_with_chances(policy, draft_cost) < 1.02
+
+
+def test_long_misses_do_not_keep_sure_drafts_out():
+    policy = AdaptiveDraftFloor(16, 512)
+    for accepted in [16] * 20 + [0] * 4:
+        policy.choose(1)
+        policy.observe(Plan([Work(0, None, 17, 17, True)]), Result([Outcome([0] * (1 + accepted), [], 16)], 0.03))
+    assert policy.choose(1) == 16 and policy.floor < 0.98
+
+
 def test_room_for_drafts_leaves_half_of_a_step_to_prompts():
-    assert [AdaptiveDraftFloor(16, 512).choose(rows) for rows in (64, 128, 129)] == [3, 1, 0]
+    assert [AdaptiveDraftFloor(16, 16).choose(rows) for rows in (2, 4, 5)] == [3, 1, 0]
