@@ -5,7 +5,7 @@ BIN := .venv/bin
 KERNELS := $(shell find engine/device/cpu/native -type f) engine/device/cpu/build.py
 INSTALL := $(BIN)/pip install --disable-pip-version-check --constraint constraints.txt --editable
 
-.PHONY: services serve test test-all test-gpu test-install test-avx512 test-arm lint gpu-kit gpu-rehearsal
+.PHONY: services serve test test-all test-gpu test-install test-formats test-avx512 test-arm lint gpu-kit gpu-rehearsal
 
 serve: .venv/installed
 	exec $(BIN)/baton serve --model-path $(MODEL) $(FLAGS)
@@ -47,6 +47,12 @@ gpu-rehearsal: .venv/installed-dev
 # FLAGS go to pip. With none, each environment gets the newest releases, as a user's would.
 test-install:
 	$(PYTHON) -m tests.installs $(FLAGS)
+
+# Quantization tools write checkpoints for Baton to load. They need different releases of transformers, so each is
+# installed by itself under build/quantizers. FLAGS go to pytest.
+test-formats: .venv/installed-dev
+	rm -rf build/quantizers/written
+	CUDA_VISIBLE_DEVICES= PYTHONDONTWRITEBYTECODE= $(BIN)/pytest tests/quantizers/checks.py $(FLAGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
