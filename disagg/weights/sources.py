@@ -3,6 +3,7 @@
 Their tensors are listed under their staged names. All this reads files, so it runs in a thread.
 """
 
+import re
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,9 +15,10 @@ from engine.errors import LaunchError
 from engine.families.config import load_config
 from engine.identity import Identity
 from engine.weights.drafter_tensors import STAGED
-from engine.weights.files import draft_folder, model_folder, weight_files
+from engine.weights.files import draft_folder, model_folder, weight_files, weight_map
 
 Tensors = dict[str, Stored]
+_SHARD = re.compile(r"-\d+-of-(\d+)\.safetensors$")
 
 
 @dataclass(frozen=True)
@@ -49,8 +51,11 @@ class Sources:
         return tensors | (drafter or self._updated_drafter())
 
     def from_tensors(self, folder: str) -> Tensors:
-        schema = self.schema
-        tensors = list_tensors(weight_files(Path(folder)))
+        schema, files = self.schema, weight_files(Path(folder))
+        # The index is written last. Going on without it would serve half of a step over half of the one before.
+        if (shard := _SHARD.search(files[0].name)) and len(files) < int(shard[1]) and not weight_map(Path(folder)):
+            raise UpdateFailed(f"{folder} has only {len(files)} of its {int(shard[1])} shards")
+        tensors = list_tensors(files)
         named = {schema.staged_name(name, "all"): each for name, each in tensors.items()}
         given = {name: each for name, each in named.items() if not schema.is_ignored(name)}
         return given | schema.remainder(given, self.beside(given))
