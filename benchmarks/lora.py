@@ -30,8 +30,8 @@ def measure(server: Server, options: argparse.Namespace, names: list[str | None]
 
 def main() -> None:
     parser = parser_for(__doc__)
-    for name, default in {"adapters": 8, "rank": 16, "streams": 16, "tokens-in": 32, "tokens-out": 64}.items():
-        parser.add_argument(f"--{name}", type=int, default=default)
+    for flag, default in {"adapters": 8, "rank": 16, "streams": 16, "tokens-in": 32, "tokens-out": 64}.items():
+        parser.add_argument(f"--{flag}", type=int, default=default)
     parser.add_argument("--rounds", type=int, default=7)
     options, flags = parser.parse_known_args()
     names: list[str | None] = [f"adapter-{seed}" for seed in range(options.adapters)]

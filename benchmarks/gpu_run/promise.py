@@ -136,4 +136,4 @@ def _assert_equal(replies: list[Reply], expected: list[Reply]) -> None:
             [*each.scores, *each.tokens, each.finish, each.experts] for each in (replies[wrong[0]], expected[wrong[0]])
         )
         at, pair = next((at, pair) for at, pair in enumerate(zip(ours, theirs, strict=False)) if pair[0] != pair[1])
-        raise AssertionError(f"replies {wrong} differ. The first does at its entry {at}:\n{pair[0]}\n{pair[1]}")
+        raise AssertionError(f"replies {wrong} differ. The first does at its entry {at}:\n{pair[0]!r}\n{pair[1]!r}")
