@@ -1,0 +1,78 @@
+"""Checkpoints that compressed-tensors and transformers write or read. The other tools are in checks.py."""
+
+import shutil
+from functools import partial
+from unittest.mock import patch
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, FineGrainedFP8Config, Mxfp4Config
+
+from tests import quantized
+from tests.quantizers.compare import assert_near_transformers, assert_same_replies, assert_same_values
+from tests.quantizers.llm_compressor import decompress
+from tests.quantizers.writing import IGNORED, Case, write
+
+
+def compress(source, folder, scheme):
+    """By plain rounding."""
+    from compressed_tensors.compressors import ModelCompressor
+    from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
+
+    model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.bfloat16).requires_grad_(False)
+    config = QuantizationConfig(config_groups={scheme: ["Linear"]}, ignore=["lm_head", IGNORED])
+    apply_quantization_config(model, config)
+    for layer in (each for each in model.modules() if hasattr(each, "quantization_scheme")):
+        weights, overall = layer.quantization_scheme.weights, getattr(layer, "weight_global_scale", None)
+        if overall is not None:
+            overall.copy_(generate_gparam(*layer.weight.aminmax()))
+        low, high = layer.weight.view(*layer.weight_scale.shape, -1).aminmax(dim=-1)
+        scales, zeros = calculate_qparams(low, high, weights, overall)
+        layer.weight_scale.copy_(scales)
+        if not weights.symmetric:
+            layer.weight_zero_point.copy_(zeros)
+    compressor = ModelCompressor.from_pretrained_model(model)
+    compressor.compress_model(model)
+    model.save_pretrained(shutil.copytree(source, folder))
+    compressor.update_config(folder)
+
+
+def fine_grained(source, folder, **config):
+    """Writing is plain torch. Only running the result needs the GPU that it asks for."""
+    config = FineGrainedFP8Config(modules_to_not_convert=["lm_head", IGNORED], **config)
+    with patch("transformers.quantizers.quantizer_finegrained_fp8.FineGrainedFP8HfQuantizer.validate_environment"):
+        model = AutoModelForCausalLM.from_pretrained(source, quantization_config=config)
+    model.save_pretrained(shutil.copytree(source, folder))
+
+
+def loaded(folder, tensors, config):
+    model = AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, quantization_config=config(dequantize=True)
+    )
+    tensors.clear()
+    tensors.update(model.state_dict())
+
+
+_FP8 = partial(loaded, config=FineGrainedFP8Config)
+CASES = {
+    **{
+        scheme: Case("qwen3", partial(compress, scheme=scheme), decompress)
+        for scheme in ("FP8_DYNAMIC", "W8A8", "W8A16", "W4A16", "W4A16_ASYM", "NVFP4A16", "MXFP4A16", "MXFP8A16")
+    },
+    "fp8 blocks": Case("qwen3", partial(fine_grained, weight_block_size=(32, 128)), _FP8),
+    "fp8 ue8m0": Case("phi3", partial(fine_grained, weight_block_size=(32, 64), scale_fmt="ue8m0"), _FP8),
+    # Its writer needs a kernel from the Hub, so only the reader is theirs.
+    "mxfp4 gpt-oss": Case(
+        "gpt-oss", partial(quantized.quantize, layout="mxfp4 gpt-oss"), partial(loaded, config=Mxfp4Config)
+    ),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CASES)
+def test_a_checkpoint_means_what_its_library_takes_it_to(name, tmp_path):
+    folder, plain = write(CASES[name], tmp_path)
+    assert_same_values(folder, plain)
+    assert_near_transformers(folder, plain)
+    assert_same_replies(folder)
