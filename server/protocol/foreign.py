@@ -21,8 +21,10 @@ WHY_IGNORED = {
     "A chunk has all the tokens that are ready": "stream_interval",
     "The server chooses how to enforce a grammar": "guided_decoding_backend",
     "The tokenizer adds no spaces": "spaces_between_special_tokens",
-    "It only qualifies a field that is refused": "length_penalty truncation_side routed_experts_start_len"
-    " routed_experts_prompt_start return_flat_raw_top_logprobs_b64 return_flat_raw_sampling_mask_b64",
+    "It only qualifies a field that is refused": "length_penalty truncation_side"
+    " return_flat_raw_top_logprobs_b64 return_flat_raw_sampling_mask_b64",
+    "It counts only on a route that has this name for it, beside return_routed_experts": "routed_experts_start_len"
+    " routed_experts_prompt_start",
     "It only qualifies images, audio or video": "mm_processor_kwargs media_io_kwargs mm_payload return_mm_kwargs"
     " images_config video_config use_audio_in_video max_dynamic_patch min_dynamic_patch",
 }
@@ -57,7 +59,10 @@ REFUSALS = (
         "return_flat_raw_top_logprobs return_flat_raw_output_top_logprobs return_flat_raw_sampling_mask",
         "read the rows of meta_info",
     ),
-    Refused("return_routed_experts", "put it beside the prompt, on /generate, chat or completions"),
+    Refused(
+        "return_routed_experts",
+        "put it beside the prompt on /generate, chat or completions, or in sampling_params on /inference/v1/generate",
+    ),
     Refused("return_hidden_states return_indexer_topk return_entropy", "a reply has only tokens, logprobs and experts"),
     Refused("session_params", "send the whole prompt; its prefix is cached"),
     Refused("lora_id", "give the adapter's name as model or lora_path"),

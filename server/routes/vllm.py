@@ -7,6 +7,7 @@ from fastapi import Request, Response
 from msgspec import Raw
 from pydantic import Field
 
+from engine.errors import RequestError
 from engine.parts.routing_layout import RoutingLayout
 from engine.request import Token
 from server.generation.choice import Choice, Delta
@@ -73,6 +74,8 @@ async def generate_tokens(request: Request, body: TokensRequest) -> Response:
     id, with_logprobs = body.request_id or origin.id(), sampling.logprobs is not None
     recipe = sampling.recipe(service.model, sampling.min_tokens)
     adapter = service.model.adapter_of(body.model) or recipe.adapter
+    if recipe.adapter not in ("", adapter):
+        raise RequestError("sampling_params.lora_path", "and model name two different adapters")
     reqs = replace(recipe, priority=body.priority or recipe.priority, adapter=adapter).reqs(
         id,
         body.token_ids,

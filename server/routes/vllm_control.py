@@ -27,6 +27,8 @@ async def pause(request: Request) -> dict[str, Any]:
     mode, clears = request.query_params.get("mode", "abort"), _switch(request, "clear_cache", default=True)
     if mode not in ("abort", "keep"):
         raise RequestError("mode", "must be abort or keep; with keep, open requests go on after /resume")
+    if _switch(request, "wait_for_inflight_requests"):  # the older name of mode=wait
+        raise RequestError("wait_for_inflight_requests", "is not supported; use mode=keep")
     await service_of(request).updater.pause("abort" if mode == "abort" else "retract" if clears else "in_place")
     return {"message": "generation is paused", "status": "paused"}
 

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 import numpy as np
 import pytest
+from safetensors.torch import load_file, save_file
 
 from tests.checkpoints import EOS, tiny_family
 from tests.server.routes.rollouts.experts import FAMILY, LONG, alone, prompt_of
@@ -72,6 +73,13 @@ def test_prime_rl(routing, mixture, tmp_path):
     assert second["routed_experts"]["start"] == start
 
 
+def test_a_folder_that_is_still_being_written_is_refused(routing, mixture, tmp_path):
+    name = "model.norm.weight"
+    save_file({name: load_file(mixture / "model.safetensors")[name]}, tmp_path / "model-00001-of-00002.safetensors")
+    response = routing.post("/update_weights", {"weight_dir": str(tmp_path)})
+    assert (response.status_code, "only 1 of its 2 shards" in response.text) == (400, True), response.text
+
+
 def test_a_teacher_scores_a_prompt_for_prime_rl(routing):
     sampling = {"max_tokens": 1, "temperature": 1.0, "top_p": 1.0, "prompt_logprobs": 1}
     reply = ok(routing, PATH, {"token_ids": (prompt := prompt_of(6, 9)), "sampling_params": sampling}).json()
@@ -110,6 +118,7 @@ def test_a_pause_aborts_by_default_and_retracts_what_it_keeps(routing):
     ("path", "body", "reason"),
     [
         ("/pause?mode=wait", None, "must be abort or keep"),
+        ("/pause?wait_for_inflight_requests=true", None, "use mode=keep"),
         ("/pause?clear_cache=maybe", None, "must be true or false"),
         ("/update_weights", {"weight_dir": "/nowhere"}, "has no .safetensors weights"),
         ("/update_weights", {"update_info": {"names": ["a"]}}, "weight_dir is required"),
