@@ -117,7 +117,8 @@ class Footprint:
     def without_pages(self, limits: Limits, speculation: SpeculationSettings) -> int:
         steps = limits.pass_tokens * self.per_step_token + limits.outputs * self.per_output
         tables = _table_bytes(limits, speculation, self.rotation_width, 2 if self.per_rolling_page else 1)
-        return self.weights + self.scratch + steps + limits.rows * limits.drafts * self.per_draft + self.on_gpu * tables
+        drafting = limits.rows * limits.drafts * self.per_draft + suffix_bytes(speculation)
+        return self.weights + self.scratch + steps + drafting + self.on_gpu * tables
 
 
 def step_token_bytes(config: ModelSpec, settings: Settings, on_gpu: bool) -> int:
@@ -153,6 +154,11 @@ def scratch_bytes(config: ModelSpec, on_gpu: bool) -> int:
     """Of a fixed size, that this model's kernels take beyond what any model's do."""
     latent = [part for part in config.parts if isinstance(part, LatentAttention)]
     return on_gpu * max((_CUDA_LATENT_BYTES + _CUDA_INDEXER_BYTES * bool(part.indexer) for part in latent), default=0)
+
+
+def suffix_bytes(speculation: SpeculationSettings) -> int:
+    """Of what the suffix drafter remembers."""
+    return speculation.speculative_cache_megabytes * 10**6 if speculation.drafts_from_text else 0
 
 
 def _table_bytes(limits: Limits, speculation: SpeculationSettings, rotation_width: int, block_tables: int) -> int:
@@ -208,8 +214,8 @@ def fit_limits(
             f"not enough memory: a worker needs {fixed / GIB:.2f} GiB for the model and {cached / GIB:.2f}"
             f" GiB for KV, and may take {allowed / GIB:.2f} of the {memory / GIB:.2f} GiB free for"
             f" {sharers} worker(s); see --mem-fraction-static, --max-total-tokens, --prefill-workers"
-            + ", --chunked-prefill-size"
-            * footprint.on_gpu
+            + ", --chunked-prefill-size" * footprint.on_gpu
+            + ", --speculative-cache-megabytes" * settings.speculation.drafts_from_text
         )
     held = pages * wanted.page_size - wanted.slack
     least = (

@@ -84,7 +84,7 @@ def _footprint(
         per_rolling_page=layout.rolling_bytes(settings.cache.page_size, device.dtype.itemsize),
         window=layout.window,
         per_draft=layout.row_numbers * STATE_BYTES,
-        scratch=scratch_bytes(config, on_gpu) + source.fixed_bytes,
+        scratch=scratch_bytes(config, on_gpu),
         per_adapter=sites.slot_numbers(config, loader.sharding, lambda name: rank) * device.dtype.itemsize,
     )
 

@@ -22,7 +22,7 @@ FLEET_SETTINGS = (
     *("prefill_workers", "decode_workers", "dp_size", "prefill_tp_size", "local_prefill_tokens", "context_length"),
     *("max_total_tokens", "mem_fraction_static", "host_memory", "workers_per_host", "weight_sharers", "page_size"),
     *("max_running_requests", "max_queued_requests", "chunked_prefill_size", "disable_overlap_schedule"),
-    *("disable_radix_cache", "speculative_num_steps", "speculative_num_draft_tokens"),
+    *("disable_radix_cache", "speculative_num_steps", "speculative_num_draft_tokens", "speculative_cache_megabytes"),
 )
 OTHER_SETTINGS = [each.name for each in SERVE_OPTIONS if each.name not in FLEET_SETTINGS]
 

@@ -18,7 +18,7 @@ from engine.parts.feed_forward import FeedForward
 from engine.parts.mlp import Mlp
 from engine.parts.part import Axis, Weight
 from engine.parts.spec import ModelSpec
-from engine.schedule.draft_length import MOST_ADAPTIVE_STEPS
+from engine.schedule.draft_length import MOST_ADAPTIVE_STEPS, most_suffix_steps
 from engine.settings import Settings, SpeculationSettings
 from engine.weights.files import model_folder
 
@@ -136,6 +136,8 @@ def rolling_of(layout: CacheLayout, number_bytes: int, per_row: float = 0.0) -> 
 def _most_drafts(target: ModelSpec, speculation: SpeculationSettings) -> int:
     if speculation.drafts_from_target and len(target.prediction_layers) > 1:
         return len(target.prediction_layers)
+    if speculation.drafts_from_text:
+        return most_suffix_steps(bool(cache_layout(target).state))
     return {None: 0, "DFLASH": _DFLASH_DRAFTS}.get(speculation.speculative_algorithm, MOST_ADAPTIVE_STEPS)
 
 

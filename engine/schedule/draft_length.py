@@ -25,6 +25,11 @@ _CREDIT = 4.0  # plain steps' worth of time that drafts may lose before their ch
 _FORGIVENESS = 0.0005  # of what they lost, in each step
 
 
+def most_suffix_steps(recurrent: bool) -> int:
+    """Only a row that is sure of them gets so many. A recurrent model sets much memory aside for each."""
+    return MOST_ADAPTIVE_STEPS if recurrent else 16
+
+
 class DraftLength:
     floor = 0.1  # for the step just chosen: the least chance of being accepted that makes a draft worth verifying
 

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from engine.errors import LaunchError
+from engine.limits import suffix_bytes
 from engine.parts.cache_layout import cache_layout
 from engine.parts.spec import ModelSpec
 from engine.settings import SpeculationSettings
@@ -24,7 +25,7 @@ def choose_drafter(
     if algorithm is None:
         return DrafterSource()
     if settings.drafts_from_text:
-        return SuffixSource(steps, settings.speculative_cache_megabytes, bool(cache_layout(target).state))
+        return SuffixSource(steps, suffix_bytes(settings), bool(cache_layout(target).state))
     path = settings.speculative_draft_model_path
     folder = draft_folder(path) if path else target_folder
     if algorithm == "STANDALONE":

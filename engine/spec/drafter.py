@@ -45,7 +45,6 @@ class DrafterSource:
     """A drafter before it is loaded: enough to size the pool."""
 
     page_width = 0  # numbers that it stores for each token
-    fixed_bytes = 0  # that it takes beside weights, pages and activations
     checkpoints: Sequence[Checkpoint] = ()
 
     def __init__(self, steps: int | None = 0, most: int = MOST_ADAPTIVE_STEPS) -> None:

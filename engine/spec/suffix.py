@@ -19,7 +19,7 @@ from engine.device.buffers import INT, REAL, IntParam, Suffixes
 from engine.device.interface import Device
 from engine.layers.decoder import Decoder
 from engine.limits import Limits
-from engine.schedule.draft_length import MOST_ADAPTIVE_STEPS, AdaptiveDraftFloor, DraftLength
+from engine.schedule.draft_length import AdaptiveDraftFloor, DraftLength, most_suffix_steps
 from engine.schedule.plan import Binding, Plan
 from engine.spec.drafter import Drafter, DrafterSource, Pass
 from engine.weights.loader import upload
@@ -39,7 +39,6 @@ _TABLES = (  # its scope, the length of its runs, and the weight of an entry tha
 _MATCH, _IGNORANCE = 2.15, 3  # the weights of one token's match in the row's own text, and of all that is unknown
 _BY_COUNT, _BY_LENGTH = 0.5, 2.5  # the powers by which weights grow. Their sum, times CERTAIN, must fit in an int32.
 _TRUST = (-1.4, 0.18, 0.82, -0.79, 0.0, 0.11), (-1.5, 0.15, 0.48, -0.8, 0.17, 0.18)
-_MOST_STEPS = 16  # only a row that is sure of them gets so many
 _FLOOR_STEP = 0.05  # so that most steps need no copy
 
 
@@ -85,14 +84,14 @@ def _scopes(binding: Binding) -> tuple[int, ...]:
 
 
 class SuffixSource(DrafterSource):
-    def __init__(self, steps: int | None, megabytes: int = 1, recurrent: bool = False) -> None:
-        """A recurrent model sets much memory aside for each draft that a row may have."""
-        super().__init__(steps, MOST_ADAPTIVE_STEPS if recurrent else _MOST_STEPS)
-        self.fixed_bytes = megabytes * 10**6
+    def __init__(self, steps: int | None, size: int = 10**6, recurrent: bool = False) -> None:
+        """`size` is the bytes of its memory."""
+        super().__init__(steps, most_suffix_steps(recurrent))
+        self._slots = size // (Suffixes.TABLES * Suffixes.ENTRY_WORDS * INT.itemsize)
 
     def draft_length(self, limits: Limits) -> DraftLength:
         return AdaptiveDraftFloor(self.most_steps, limits.step_tokens) if self.adapts else super().draft_length(limits)
 
     def load(self, target: Decoder) -> Drafter:
-        space, slots = target.space, self.fixed_bytes // (Suffixes.TABLES * Suffixes.ENTRY_WORDS * INT.itemsize)
-        return SuffixDrafter(space, open_memory(space.device, space.limits.rows, slots))
+        space = target.space
+        return SuffixDrafter(space, open_memory(space.device, space.limits.rows, self._slots))

@@ -31,6 +31,7 @@ COSTS = CostModel(
     drafter=Network(0, 0, [(1, 0.001), (2, 0.001)], [], 0, 0),
     most_drafts=4,
 )
+NGRAM = {"speculative_algorithm": "NGRAM", "speculative_cache_megabytes": 1}
 
 
 def scenario(load, costs=COSTS, extras=(), **settings):
@@ -106,9 +107,18 @@ def test_memory_is_divided_as_on_the_device(device, memory, fixed, per_output):
 
 
 def test_accepted_drafts_come_in_bursts():
-    drafting = {"speculative_algorithm": "NGRAM", "speculative_num_steps": 3}
+    drafting = NGRAM | {"speculative_num_steps": 3}
     summary = predict(scenario({"output_tokens": 41}, extras={"draft_acceptance": 1.0}, **drafting)).summary
     assert (summary.gap_ms.p50, summary.itl_ms.p50) == pytest.approx((24 + 3, 27 / 4), abs=0.01)
+
+
+def test_the_suffix_drafters_memory_comes_out_of_the_pool():
+    def pages(megabytes):
+        return scenario({}, **NGRAM | {"speculative_cache_megabytes": megabytes}).layout().workers[0].limits.pages
+
+    assert pages(1) - pages(9) == 8_000_000 // 16_000
+    with pytest.raises(LaunchError, match=r"not enough memory.*--speculative-cache-megabytes"):
+        pages(64)
 
 
 def test_ranks_share_the_load():
@@ -135,9 +145,7 @@ def test_it_finds_the_chunk_size_and_the_draft_length():
     smooth = scenario(BUSY | {"rate": 1}, extras={"targets": Targets(gap_ms=100)})
     assert best_of(smooth, 1, chunks=(64, 512, 1024))[0].chunk == 64
     for acceptance, drafts in ((0.9, 4), (0.0, 0)):
-        drafting = scenario(
-            {"output_tokens": 60}, extras={"draft_acceptance": acceptance}, speculative_algorithm="NGRAM"
-        )
+        drafting = scenario({"output_tokens": 60}, extras={"draft_acceptance": acceptance}, **NGRAM)
         assert best_of(drafting, 1, drafts=(0, 1, 4))[0].drafts == drafts
 
 

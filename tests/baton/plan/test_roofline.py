@@ -91,6 +91,13 @@ def test_it_counts_the_matrices_and_pages_that_an_engine_holds(name, tmp_path):
         assert target.kv_bytes_per_token * engine.limits.page_size == both
 
 
+@pytest.mark.parametrize(("name", "drafts"), [("gpt-oss", 16), ("qwen3.5", 8)])
+def test_it_allows_the_suffix_drafter_as_many_drafts_as_an_engine_does(name, drafts, tmp_path):
+    estimated = costs(write_random_model(tmp_path, FAMILIES[name]), speculative_algorithm="SUFFIX").most_drafts
+    with running(tmp_path, speculative_algorithm="SUFFIX") as engine:
+        assert estimated == engine.limits.drafts == drafts
+
+
 def test_a_hybrid_pays_for_each_rows_state_however_long_the_row_is(tmp_path):
     model = costs(write_random_model(tmp_path, FAMILIES["qwen3.5"]))
     with running(tmp_path) as engine:
