@@ -69,7 +69,9 @@ async def open_service(launch: Launch) -> AsyncIterator[Service]:
 
 
 def _check_adapter_name(model: ServedModel, name: str) -> None:
-    """Once such an adapter was unloaded, its requests would get the base model."""
+    if name != name.strip() or not name.isprintable():  # it would look like another name, in lists and in logs
+        raise UpdateFailed(f"the name {name!r} must be printable, with no space at either end")
+    # Once such an adapter was unloaded, its requests would get the base model.
     if model.adapter_of(name) != name or name.startswith(ANTHROPIC_PREFIX):
         raise UpdateFailed(f"to clients, the name {name!r} stands for the base model; choose another")
 
@@ -88,7 +90,8 @@ def _describe(service: Service, release: str) -> RouterStatus:
     address = host if http.host in ("", "0.0.0.0", "::") else f"[{http.host}]" if ":" in http.host else http.host
     url = f"{'https' if http.ssl_certfile else 'http'}://{address}:{http.port}"
     state = "stopping" if service.closing else "ready" if service.launched and fleet.has_workers else "starting"
-    return RouterStatus(service.router.store.name, url, host, release, state, fleet.open_requests, fleet.weight_version)
+    id, has_lora_paths = service.router.store.name, bool(service.settings.lora.lora_paths)
+    return RouterStatus(id, url, host, release, state, fleet.open_requests, fleet.weight_version, has_lora_paths)
 
 
 async def await_workers(

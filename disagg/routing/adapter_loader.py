@@ -59,6 +59,7 @@ class AdapterLoader:
             return adapters.without([name])
 
         await self._router.call(self._control.revise_adapters(revise))
+        log.info("no longer serving the adapter %r", name)
 
     # --lora-paths changes only what differs from the last launch's, so a restart undoes no call.
 
@@ -74,17 +75,22 @@ class AdapterLoader:
 
     async def launch(self) -> None:
         """As the router has started. It goes on in the background, as only workers can vet. Raises LaunchError."""
-        store, before = self._router.store, self._router.store.desired.launched_adapters
-        given = {name: staged.id for name, staged in self._given.items()}
-        changed = [name for name, id in given.items() if before.get(name) != id]
+        store, given = self._router.store, {name: staged.id for name, staged in self._given.items()}
+        before = Adapters(store.desired.adapters, store.desired.launched_adapters)
+        changed = [name for name, id in given.items() if before.launched.get(name) != id]
         self._fleet.awaited_adapters.update(changed)
-        # Workers would ask for those first, and might not be able to load them. Other routers are still serving them.
-        outdated = [name for name in before if name not in given or (name in changed and len(store.routers()) == 1)]
-        if outdated and (given or not store.is_shared):
+        others = [each for each in store.routers() if each.id != store.name]
+
+        def forget(adapters: Adapters) -> Adapters:  # by the time of its turn, another router may have loaded them
+            return adapters.forgetting(adapters.outdated(given, others))
+
+        if outdated := before.outdated(given, others):
             try:
-                await self._router.call(self._control.revise_adapters(lambda adapters: adapters.forgetting(outdated)))
+                await self._router.call(self._control.revise_adapters(forget))
             except UpdateFailed as error:
                 raise LaunchError(f"cannot unload the last launch's adapters: {error}") from None
+            if gone := [name for name in outdated if name not in given and name not in self._control.state.adapters]:
+                log.warning("no longer serving the adapters %s, which have left --lora-paths", gone)
         self._launch = asyncio.create_task(self._load_given(changed))
 
     def check_launch(self) -> bool:

@@ -40,6 +40,17 @@ class Adapters(NamedTuple):
         launched = {name: id for name, id in self.launched.items() if name not in names}
         return Adapters(self.without(unchanged).served, launched)
 
+    def outdated(self, given: Mapping[str, str], routers: Collection["RouterStatus"]) -> list[str]:
+        """What a launch with these in --lora-paths forgets, before workers ask for files that may be gone.
+
+        Content stays until it is replaced if a router is serving it. A launch without the flag leaves all to routers
+        that have it, so a fleet loses those adapters when its last router drops the flag.
+        """
+        if not given and any(each.has_lora_paths for each in routers):
+            return []
+        is_served = any(each.state != "starting" for each in routers)
+        return [name for name, id in self.launched.items() if name not in given or not (is_served or given[name] == id)]
+
 
 class Desired(Struct, frozen=True, omit_defaults=True):
     """It has every field of `wire.State`."""
@@ -161,3 +172,4 @@ class RouterStatus(Struct, frozen=True):
     state: str  # starting, ready or stopping
     open_requests: int
     weight_version: str
+    has_lora_paths: bool = False

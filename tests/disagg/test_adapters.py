@@ -157,6 +157,8 @@ def test_a_load_that_is_refused_changes_nothing(site, fleet, tmp_path):
     assert "already been loaded" in refusal("a", site.adapter(2), load_inplace=False)
     for name in "base", "default", "base:a", "claude-x":
         assert "stands for the base model" in refusal(name, site.adapter(2))
+    for name in " ", "a ", "a\nb":
+        assert "must be printable" in refusal(name, site.adapter(2))
     site.load(fleet, "fourth", 4)
     assert "--max-loaded-loras" in refusal("fifth", site.adapter(5))
     unload(fleet, "fourth")
@@ -294,3 +296,9 @@ def test_across_hosts_a_request_outlives_its_adapter_and_its_worker_and_all_outl
         hosts.start_worker(*SMALL, routers=[0])
         third.wait_until(lambda: third.get("/ready").status_code == 200, 120)
         site.check(third, "policy", 2), site.check(third, "other", 3), site.check(third, "given", 4)
+
+        fourth = hosts.start_router(1)
+        assert names(fourth) == ["given", "other", "policy"]  # while a router has the flag
+        third.stop()
+        assert names(hosts.start_router(0)) == ["other", "policy"]
+        fourth.wait_until(lambda: names(fourth) == ["other", "policy"])

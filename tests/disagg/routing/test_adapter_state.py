@@ -1,7 +1,9 @@
 """Adapters as desired state: all ranks or none, and never beside a release that lacks them."""
 
+import pytest
+
 from disagg import wire
-from disagg.routing.desired import Adapters
+from disagg.routing.desired import Adapters, RouterStatus
 from tests.disagg.routing.bench import Bench
 
 
@@ -40,3 +42,20 @@ def test_a_worker_of_the_last_release_and_an_adapter_are_never_in_one_fleet():
 def test_a_launch_forgets_only_what_no_call_has_replaced():
     adapters = Adapters({"kept": "1", "replaced": "9", "called": "4"}, {"kept": "1", "replaced": "2", "gone": "3"})
     assert adapters.forgetting(adapters.launched) == Adapters({"replaced": "9", "called": "4"}, {})
+
+
+@pytest.mark.parametrize(
+    ("given", "others", "outdated"),
+    [
+        ({"a": "1", "b": "2"}, [], []),
+        ({"a": "9"}, [], ["a", "b"]),
+        ({"a": "9"}, [("starting", True)], ["a", "b"]),  # all start together, and no host may have the old file
+        ({"a": "9"}, [("starting", True), ("ready", True)], ["b"]),
+        ({}, [], ["a", "b"]),
+        ({}, [("ready", False)], ["a", "b"]),
+        ({}, [("ready", False), ("starting", True)], []),
+    ],
+)
+def test_what_a_launch_forgets_depends_on_the_other_routers(given, others, outdated):
+    routers = [RouterStatus("id", "url", "host", "1", state, 0, "", has_flag) for state, has_flag in others]
+    assert Adapters({}, {"a": "1", "b": "2"}).outdated(given, routers) == outdated
