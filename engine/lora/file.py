@@ -8,7 +8,7 @@ import re
 import struct
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple, cast
 
 import msgspec
 import xxhash
@@ -69,8 +69,8 @@ class _Metadata(Struct):
 
 
 class _Header(Struct):
-    dtype: Dtype
-    shape: tuple[_Size, _Size]
+    dtype: str
+    shape: tuple[Annotated[int, Meta(ge=0, lt=2**31)], ...]
     data_offsets: tuple[int, int]
 
 
@@ -79,14 +79,15 @@ class AdapterFile:
         """Raises AdapterError."""
         try:
             self.data = memoryview(source.read_bytes()) if isinstance(source, Path) else source
-            start = _LENGTH.size + _LENGTH.unpack_from(self.data)[0]
-            headers = msgspec.json.decode(self.data[_LENGTH.size : start], type=dict[str, msgspec.Raw])
-            metadata = msgspec.json.decode(headers.pop("__metadata__", b"{}"), type=_Metadata)
+            described, self.tensors = split(self.data)
+            metadata = msgspec.json.decode(described, type=_Metadata)
             if metadata.baton_adapter != str(VERSION):
                 raise ValueError(f"it has version {metadata.baton_adapter}, and this release reads {VERSION}")
             self.recipe = msgspec.json.decode(metadata.recipe, type=Recipe)
-            self.tensors = {name: _stored(raw, self.data[start:]) for name, raw in headers.items()}
-        except (OSError, ValueError, struct.error, msgspec.DecodeError) as error:
+            for name, (dtype, shape, _) in self.tensors.items():
+                if dtype not in NUMBER_BYTES or len(shape) != 2 or 0 in shape:
+                    raise ValueError(f"{name} is not a matrix of floats")
+        except (OSError, ValueError, msgspec.DecodeError) as error:
             raise AdapterError(f"cannot read a staged adapter: {error}") from None
 
     def digest(self) -> str:
@@ -111,9 +112,26 @@ def write_adapter_file(path: Path, recipe: Recipe, tensors: Mapping[str, Stored]
     return digest.hexdigest()
 
 
+def split(data: memoryview) -> tuple[bytes, dict[str, Stored]]:
+    """A safetensors file's metadata, as JSON, and views of its tensors. Raises ValueError.
+
+    The library would copy them all under the GIL, and so stall a router's streams for a second or more.
+    """
+    try:
+        start = _LENGTH.size + _LENGTH.unpack_from(data)[0]
+        headers = msgspec.json.decode(data[_LENGTH.size : start], type=dict[str, msgspec.Raw])
+        metadata, body = bytes(headers.pop("__metadata__", b"{}")), data[start:]
+        tensors = {name: _stored(raw, body) for name, raw in sorted(headers.items())}
+    except (struct.error, msgspec.DecodeError, RecursionError) as error:
+        raise ValueError(f"it is not a safetensors file: {error}") from None
+    if sum(len(each.data) for each in tensors.values()) != len(body):
+        raise ValueError("its size is not that of its tensors")
+    return metadata, tensors
+
+
 def _stored(raw: msgspec.Raw, body: memoryview) -> Stored:
     header = msgspec.json.decode(raw, type=_Header)
     data = body[slice(*header.data_offsets)]
-    if len(data) != math.prod(header.shape) * NUMBER_BYTES[header.dtype]:
+    if header.dtype in NUMBER_BYTES and len(data) != math.prod(header.shape) * NUMBER_BYTES[header.dtype]:
         raise ValueError("it is cut short")
-    return Stored(header.dtype, header.shape, data)
+    return Stored(cast(Dtype, header.dtype), header.shape, data)  # each caller refuses other types

@@ -8,9 +8,8 @@ from typing import Any
 import msgspec
 import numpy as np
 import xxhash
-from safetensors import SafetensorError, deserialize
 
-from engine.lora.file import NUMBER_BYTES, AdapterError, Copy, Recipe, Stored, write_adapter_file
+from engine.lora.file import NUMBER_BYTES, AdapterError, Copy, Recipe, Stored, split, write_adapter_file
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 MOST_BYTES = 8 << 30
@@ -88,10 +87,9 @@ def _tensors(folder: Path) -> dict[str, Stored]:
     if not path.exists() and path.with_suffix(".bin").exists():
         raise AdapterError(f"{folder} has only adapter_model.bin, a pickle; save it with safe_serialization=True")
     try:
-        found = sorted(deserialize(_read(path, MOST_BYTES)), key=lambda each: each[0])
-    except SafetensorError as error:
+        return split(memoryview(_read(path, MOST_BYTES)))[1]
+    except ValueError as error:
         raise AdapterError(f"cannot read {path}: {error}") from None
-    return {name: Stored(each["dtype"], tuple(each["shape"]), memoryview(each["data"])) for name, each in found}
 
 
 def _read(path: Path, most: int) -> bytes:

@@ -5,9 +5,10 @@ import math
 
 import pytest
 import torch
+from safetensors import deserialize
 from safetensors.torch import load_file, save_file
 
-from engine.lora.file import AdapterError, AdapterFile
+from engine.lora.file import AdapterError, AdapterFile, split
 from engine.lora.peft import CONFIG, WEIGHTS, convert
 from tests.adapters import opened, plain_adapter
 from tests.compat.seeded import VOCAB, WIDTH, numbers, write_model
@@ -86,6 +87,11 @@ def test_damaged_and_missing_files_are_refused(engine, tmp_path):
         staged.write_bytes(damaged)
         with pytest.raises(AdapterError, match="cannot read"):
             engine.adapters.open(staged)
+    saved = (tmp_path / WEIGHTS).read_bytes()
+    for damaged in (b"", saved[:20], saved[:-1], saved + b" ", saved.replace(b'"shape":[4,', b'"shape":[5,')):
+        (tmp_path / WEIGHTS).write_bytes(damaged)
+        with pytest.raises(AdapterError, match="cannot read"):
+            convert(tmp_path, staged)
     (tmp_path / WEIGHTS).write_bytes(b"cut short")
     for message in ("cannot read", r"only adapter_model\.bin"):
         with pytest.raises(AdapterError, match=message):
@@ -94,6 +100,13 @@ def test_damaged_and_missing_files_are_refused(engine, tmp_path):
         (tmp_path / "adapter_model.bin").touch()
     with pytest.raises(AdapterError, match="is not a folder with adapter_config"):
         convert(tmp_path / "nowhere", staged)
+
+
+def test_tensors_are_read_as_the_library_reads_them_but_without_a_copy(engine, tmp_path):
+    path = changed(engine, tmp_path, {}, {A: torch.ones(4, WIDTH, dtype=torch.bfloat16)}) / WEIGHTS
+    tensors = split(memoryview(saved := path.read_bytes()))[1]
+    theirs = {name: (each["dtype"], tuple(each["shape"]), each["data"]) for name, each in deserialize(saved)}
+    assert tensors == theirs and all(each.data.obj is saved for each in tensors.values())
 
 
 def test_the_id_follows_what_decides_the_results(engine, tmp_path):
