@@ -73,7 +73,7 @@ def adapter_folder(path: str) -> Path:
         return folder
     if not _HUB_NAME.fullmatch(path):
         raise LaunchError(f"adapter folder {path} does not exist")
-    return _fetch(path, ["adapter_config.json", "adapter_model.safetensors"])
+    return _fetch(path, ["adapter_config.json", "adapter_model.safetensors"], kind="adapter")
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -179,10 +179,10 @@ def _with_weights(name: str, snapshot: Path, files: list[str]) -> list[str]:
     return [file for file in files if not (snapshot / file).is_file()]
 
 
-def _fetch(name: str, files: list[str], commit: str | None = None) -> Path:
+def _fetch(name: str, files: list[str], commit: str | None = None, kind: str = "model") -> Path:
     from huggingface_hub import snapshot_download
 
-    with _explained(name):
+    with _explained(name, kind):
         return Path(str(snapshot_download(name, revision=commit, allow_patterns=files)))
 
 
@@ -199,17 +199,17 @@ def _fetch_one(name: str, file: str, commit: str) -> None:
 
 
 @contextmanager
-def _explained(name: str) -> Iterator[None]:
+def _explained(name: str, kind: str = "model") -> Iterator[None]:
     from huggingface_hub import errors
 
     try:
         yield
     except errors.GatedRepoError:
-        raise LaunchError(f"model {name} is gated: accept its terms on huggingface.co and set HF_TOKEN") from None
+        raise LaunchError(f"{kind} {name} is gated: accept its terms on huggingface.co and set HF_TOKEN") from None
     except errors.RepositoryNotFoundError:
         raise LaunchError(
-            f"model {name} is neither a folder nor on the Hugging Face hub (a private one needs HF_TOKEN)"
+            f"{kind} {name} is neither a folder nor on the Hugging Face hub (a private one needs HF_TOKEN)"
         ) from None
     except Exception as error:  # the client's errors have no common base, and their types change between releases
         reason = str(error).strip().partition("\n")[0] or type(error).__name__
-        raise LaunchError(f"model {name} is not a folder, and downloading it failed: {reason}") from None
+        raise LaunchError(f"{kind} {name} is not a folder, and downloading it failed: {reason}") from None

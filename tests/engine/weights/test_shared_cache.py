@@ -15,7 +15,7 @@ import pytest
 from huggingface_hub import constants, hf_hub_download
 
 from engine.errors import LaunchError
-from engine.weights.files import draft_folder, model_folder
+from engine.weights.files import adapter_folder, draft_folder, model_folder
 
 NAME, COMMIT = "some/model", "a" * 40
 ESSENTIAL = ["config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"]
@@ -141,3 +141,12 @@ def test_a_snapshot_that_was_copied_without_a_blob_stops_the_launch(hub):
     (folder / "generation_config.json").resolve().unlink()
     with pytest.raises(LaunchError, match=r"generation_config\.json is a link to .* which is missing"):
         model_folder(str(folder))
+
+
+def test_an_adapter_comes_from_the_hub_and_its_failure_is_not_blamed_on_a_model(hub, monkeypatch):
+    wanted = ["adapter_config.json", "adapter_model.safetensors"]
+    hub.files = [*wanted, "optimizer.pt"]
+    assert sorted(path.name for path in adapter_folder(NAME).iterdir()) == wanted
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(LaunchError, match=r"^adapter runs/step-7 is not a folder"):
+        adapter_folder("runs/step-7")
