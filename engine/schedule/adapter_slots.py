@@ -8,7 +8,7 @@ from collections.abc import Container
 
 from engine.schedule.sequence import Sequence
 
-MOST_PASSED = 256  # requests that wait for an adapter, and that one round of admission looks past
+MOST_PASSED = 256  # requests that wait for an adapter or routed experts, and that one round of admission looks past
 
 
 class AdapterSlots:

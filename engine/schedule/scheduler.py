@@ -198,17 +198,18 @@ class Scheduler:
 
     def _admit(self) -> None:
         self.adapters.begin_round()
-        passed = 0
-        while passed < len(self.waiting) and self.free_rows and passed <= MOST_PASSED:
+        passed = kept = 0  # a row is kept for each that only waits for an older one's routed experts
+        while passed < len(self.waiting) and len(self.free_rows) > kept and passed <= MOST_PASSED:
             seq = self.waiting[passed]
             if seq.params.adapter and not self.adapters.admits(seq.params.adapter):
                 passed += 1
                 continue
             older = bisect_left(self.running, seq.priority, key=_TABLE_PRIORITY)
             if seq.first_routed is not None and self.cache.awaits_experts(seq, self.running[:older]):
-                return
+                passed, kept = passed + 1, kept + 1
+                continue
             # A spare page for each older row, or the newcomer would be retracted at once.
-            seq.table = self.cache.reserve(seq, self.free_rows[-1], spare=older)
+            seq.table = self.cache.reserve(seq, self.free_rows[-1], spare=older + kept)
             if seq.table:
                 del self.waiting[passed], self.free_rows[-1]
                 self._start(seq.table)

@@ -105,9 +105,13 @@ class Rules:
         self._has_lost_state = False
 
     def on_admit(self, rank: str, seq: Sequence) -> None:
-        waiting = self._cluster.ranks[rank].engine.scheduler.waiting
-        is_next = all(seq.priority < other.priority or other.params.adapter for other in waiting)
-        require(is_next, f"{rank} admitted a request out of order")
+        scheduler = self._cluster.ranks[rank].engine.scheduler
+        passed = [other for other in scheduler.waiting if other.priority < seq.priority and not other.params.adapter]
+        for other in passed:
+            older = [table for table in scheduler.running if table.seq.priority < other.priority]
+            awaits = other.first_routed is not None and scheduler.cache.awaits_experts(other, older)
+            require(awaits, f"{rank} admitted a request out of order")
+        require(len(passed) <= len(scheduler.free_rows), f"{rank} gave away the row of a request that it passed")
 
     def on_last_vote(self, rank: str) -> None:
         worker = self._cluster.ranks[rank].info.worker
