@@ -141,6 +141,8 @@ def test_the_routes_of_tokens_choose_too_and_each_prompt_of_a_batch_has_its_own(
         "sampling_params": {"max_tokens": TOKENS, "seed": 0, "ignore_eos": True},
     }
     assert fleet.post("/inference/v1/generate", tokens).json()["choices"][0]["token_ids"] == replies[0]["output_ids"]
+    both = fleet.post("/inference/v1/generate", tokens | {"sampling_params": {"lora_path": "a"}})
+    assert (both.status_code, both.json()["error"]["param"]) == (400, "sampling_params.lora_path")
     assert fleet.post("/generate", {"input_ids": [PROMPT] * 2, "lora_path": ["b", "z"]}).status_code == 404
 
 
