@@ -122,6 +122,7 @@ def _traits(settings: Settings, engine: "Engine") -> dict[str, object]:
     return {
         **{name.replace("_", " "): value for name, value in structs.asdict(engine.weights.identity).items()},
         "limits": replace(engine.limits, pooled_rank=0),
+        "--speculative-cache-megabytes": settings.speculation.speculative_cache_megabytes,  # it decides their drafts
         "transfer back end": settings.fleet.disaggregation_transfer_backend,
         "flags": (role, settings.parallel.pools_tokens, settings.schedule.disable_overlap_schedule),
     }

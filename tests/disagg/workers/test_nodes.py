@@ -88,6 +88,16 @@ def test_nodes_that_differ_say_so(fleet, tmp_path, change, reason):
 
 
 @pytest.mark.slow
+def test_nodes_whose_drafters_would_remember_differently_say_so(fleet):
+    group = (*fleet.worker_flags, "--tp-size", 2, "--nnodes", 2, "--dist-init-addr", free_address())
+    group += ("--speculative-algorithm", "NGRAM")
+    other = ("--node-rank", 1, "--speculative-cache-megabytes", 1)
+    with Command(*group, env=KEY) as first, Command(*group, *other, env=KEY) as second:
+        assert (first.process.wait(120), second.process.wait(120)) == (1, 1)
+        assert "differ in their --speculative-cache-megabytes: 1 and 64" in first.log() + second.log()
+
+
+@pytest.mark.slow
 def test_torchrun_starts_the_ranks_of_one_worker(fleet, tiny):
     host, port = free_address().split(":")
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node", 2, "--master-addr", host, "--master-port", port]
