@@ -32,7 +32,7 @@ def memory_tags(given: Iterable[str] | None) -> list[MemoryTag]:
 @routes.post("/release_memory_occupation")
 async def release_memory_occupation(request: Request, body: MemoryRequest) -> dict[str, Any]:
     """Frees `weights`, `kv_cache` or both on every worker. Requests wait meanwhile."""
-    await service_of(request).updater.release_memory(memory_tags(body.tags))
+    await service_of(request).updater.release_memory(_tags_of(request, body))
     return _standing(request)
 
 
@@ -40,7 +40,7 @@ async def release_memory_occupation(request: Request, body: MemoryRequest) -> di
 @routes.post("/resume_memory_occupation")
 async def resume_memory_occupation(request: Request, body: MemoryRequest) -> dict[str, Any]:
     """Takes those `tags` back. Requests go on once none is released."""
-    await service_of(request).updater.resume_memory(memory_tags(body.tags))
+    await service_of(request).updater.resume_memory(_tags_of(request, body))
     return _standing(request)
 
 
@@ -52,23 +52,27 @@ async def sleep(request: Request) -> dict[str, Any]:
         raise RequestError("level", "must be 1 or 2; /pause_generation pauses and frees nothing")
     if mode not in ("keep", "abort"):
         raise RequestError("mode", "must be keep or abort")
-    standing = await release_memory_occupation(request, MemoryRequest())
+    await service_of(request).updater.release_memory(memory_tags(None))
     if mode == "abort":
         await service_of(request).router.abort("running")
-    return standing
+    return _standing(request)
 
 
 @routes.post("/wake_up")
-async def wake_up(request: Request) -> dict[str, Any]:
+async def wake_up(request: Request, body: MemoryRequest) -> dict[str, Any]:
     """Resumes each of `?tags=`, or all."""
-    await service_of(request).updater.resume_memory(memory_tags(request.query_params.getlist("tags")))
-    return _standing(request)
+    return await resume_memory_occupation(request, body)
 
 
 @routes.get("/is_sleeping")
 async def is_sleeping(request: Request) -> dict[str, Any]:
     """Says whether any memory is released."""
     return _standing(request)
+
+
+def _tags_of(request: Request, body: MemoryRequest) -> list[MemoryTag]:
+    """SGLang has them in the body and vLLM in the query. To overlook either would take all memory from a trainer."""
+    return memory_tags([*(body.tags or ()), *request.query_params.getlist("tags")])
 
 
 def _standing(request: Request) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from baton.cli import main
 from tests.checkpoints import tiny_model
 from tests.disagg.weights.support import assert_serves, load, ok, refused, sample
 from tests.engines import mixed_jobs, replies_of
@@ -41,6 +42,14 @@ def test_in_the_trainers_order_a_waiting_request_gets_the_new_weights(fleet, new
         ok(fleet, RESUME, {"tags": ["kv_cache", "cuda_graph"]})
         assert waiting.result()["meta_info"]["output_token_logprobs"] == new.rows
     assert holds_weights(fleet) == {True}
+
+
+def test_tags_count_in_the_query_and_in_the_body_and_the_status_shows_a_release(fleet, capsys):
+    assert ok(fleet, f"{RELEASE}?tags=kv_cache")["released"] == ["kv_cache"]
+    assert not main(["status", "--url", fleet.url]) and ", memory released" in capsys.readouterr().out
+    assert ok(fleet, f"{RESUME}?tags=weights")["released"] == ["kv_cache"]
+    assert ok(fleet, "/wake_up", {"tags": ["weights"]})["released"] == ["kv_cache"]
+    assert ok(fleet, "/wake_up?tags=weights&tags=kv_cache")["released"] == []
 
 
 @pytest.mark.slow_except("sleep")
