@@ -52,6 +52,11 @@ def _to_the_end(method: _Call[P, T]) -> _Call[P, T]:
     return shielded
 
 
+def _still_open(update: Update) -> UpdateFailed:
+    why = f"the update has {update.extent}, and its trainer seems to have more to send"
+    return UpdateFailed(f"{why}, so it stays open; if that is all of it, call /end_weight_update")
+
+
 class Updater:
     """Its methods raise UpdateFailed, and then the fleet serves what it served before."""
 
@@ -103,8 +108,7 @@ class Updater:
         async with self._turn, self._claim.fleets_turn():
             if (update := self._update) and await update.is_midway(self._begun):
                 await self._router.call(self._control.resume())
-                why = f"the update has {update.extent}, and its trainer seems to have more to send"
-                raise UpdateFailed(f"{why}, so it stays open; if that is all of it, call /end_weight_update")
+                raise _still_open(update)
             try:
                 await self._end_for_trainer()
             finally:
@@ -136,10 +140,15 @@ class Updater:
         """The call that lets requests go on first ends the trainer's step, as the end of a pause does."""
         async with self._turn:
             is_last = self._fleet.released and set(tags).issuperset(self._fleet.released)
-            if is_last and self._has_update and not self._is_held:
+            if is_last and (self._has_update or self._untold) and not self._is_held:
                 async with self._claim.fleets_turn():
-                    if self._update and not await self._update.is_midway(False):
+                    if (update := self._update) and await update.is_midway(False):
+                        await self._router.call(self._control.resume_memory(tags))
+                        raise _still_open(update)
+                    try:
                         await self._end_for_trainer()
+                    except UpdateFailed as error:
+                        raise type(error)(f"the memory stays released until this call is repeated: {error}") from None
             await self._router.call(self._control.resume_memory(tags))
 
     # From disk

@@ -49,6 +49,19 @@ def test_the_last_resume_ends_a_step_that_leaves_tensors_out(fleet):
     assert ok(fleet, "/resume_memory_occupation")["weight_version"] == "1"
 
 
+def test_the_last_resume_says_so_if_a_step_was_refused_or_stays_open(fleet, old, new):
+    ok(fleet, "/sleep"), post(fleet, ONE[:-1])
+    refused(fleet.post("/wake_up"), "the memory stays released", "0")
+    ok(fleet, "/wake_up")
+    assert_serves(fleet, old, "0")
+    first, second = buckets(new, 2)
+    post(fleet, first, weight_version=1), post(fleet, second, weight_version=1)
+    ok(fleet, "/sleep"), post(fleet, first, weight_version=2)
+    refused(fleet.post("/wake_up"), "stays open", "1")
+    assert_serves(fleet, new, "1")
+    assert post(fleet, second, weight_version=2).json()["weight_version"] == "2"
+
+
 def test_a_begin_discards_what_an_earlier_trainer_posted(fleet, old, new):
     ok(fleet, "/begin_weight_update"), post(fleet, buckets(new, 2)[0], weight_version=1)
     ok(fleet, "/begin_weight_update"), ok(fleet, "/end_weight_update")
@@ -91,6 +104,9 @@ def test_a_trainer_that_hangs_up_midway_commits_nothing(fleet, store, old, new):
 @pytest.mark.slow
 def test_silence_never_commits_a_part_of_a_model(impatient, old, new):
     earlier = len(impatient.log())
+    ok(impatient, "/sleep")
     post(impatient, buckets(new, 2)[0], weight_version=1)
     impatient.wait_until(lambda: "ending the update: the trainer was silent" in impatient.log()[earlier:])
+    refused(impatient.post("/wake_up"), "discarded: the trainer was silent", "0")
+    ok(impatient, "/wake_up")
     assert_serves(impatient, old, "0")
