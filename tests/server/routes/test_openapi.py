@@ -62,6 +62,7 @@ def test_the_description_is_valid_and_has_every_body(description):
     schemathesis.openapi.from_dict(description).validate()
     with_body = {path for path, each in description["paths"].items() if "requestBody" in each.get("post", ())}
     also_got = {"/release_memory_occupation", "/resume_memory_occupation", "/update_weights_from_tensor", "/workers"}
+    also_got |= {"/load_lora_adapter", "/unload_lora_adapter"}
     read_none = {"/post_process_weights", "/sleep", "/pause"}
     assert with_body == POSTED - (GOT - also_got) - read_none
     chat = description["components"]["schemas"]["ChatRequest"]["properties"]
