@@ -17,7 +17,7 @@ from engine.identity import NUMERICS_VERSION, Identity
 from engine.limits import Limits
 from engine.loop import Loop, OnWait
 from engine.machine.memory import MemoryTag
-from engine.schedule.draft_length import AdaptiveDraftLength, DraftLength
+from engine.schedule.draft_length import AdaptiveDraftFloor, AdaptiveDraftLength, DraftLength
 from engine.schedule.plan import Masks, Plan, Result
 from engine.schedule.scheduler import Planned, Scheduler
 from engine.schedule.sequence import BlockTable
@@ -85,8 +85,10 @@ class SimulatedEngine:
         draft_length: DraftLength | None = None,
     ) -> None:
         settings, steps = layout.settings, layout.settings.speculation.draft_steps or 0
-        if draft_length is None:
-            is_adaptive = limits.drafts and not steps
+        is_adaptive = limits.drafts and not steps
+        if draft_length is None and is_adaptive and layout.drafts_by_floor:
+            draft_length = AdaptiveDraftFloor(limits.drafts, limits.step_tokens)
+        elif draft_length is None:
             draft_length = AdaptiveDraftLength(limits.drafts) if is_adaptive else DraftLength(min(steps, limits.drafts))
         limits = dataclasses.replace(limits, adapters=limits.adapters or 1 + layout.seed % 2)  # so that they run out
         self.adapters: set[str] = set()  # that are open

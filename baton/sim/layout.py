@@ -98,6 +98,7 @@ class Layout:
     router: RouterCosts = RouterCosts(0, 0, 0, 0, 0, 0)
     acceptance: float = 0.7  # the chance that a draft is accepted, if those before it were
     proposal: float = 1.0  # the chance that the drafter has anything to propose for a row
+    drafts_by_floor: bool = False  # as NGRAM does; a simulated draft has no chance of its own, so predictions do not
     vocab_size: int = 1 << 30
     seed: int = 0
     rolling_page_bytes: int = 0

@@ -61,6 +61,7 @@ def random_layout(seed: int, rng: Random) -> Layout:
         page_bytes=rng.choice((1 << 10, 1 << 20, 1 << 24, 1 << 25)),  # so a message or a credit covers few or many
         router=RouterCosts(0, 0, 0, rng.choice((0.0, 5e-4)), 0, 0),  # for a message
         proposal=0.8,
+        drafts_by_floor=seed % 4 == 1,
         vocab_size=VOCAB,
         seed=seed,
         rolling_page_bytes=0 if kind == "full attention" else sizes.choice((1 << 10, 1 << 20, 1 << 25)),
