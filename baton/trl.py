@@ -24,6 +24,8 @@ _PLAYED_VERSION = Version("0.32")  # the last vLLM for which TRL leaves the tran
 _BUCKET_BYTES = 64 << 20
 _OPEN_PROMPTS = 64  # as many connections as TRL keeps
 _SEEDS = 1 << 53
+_NO_LIMIT = 1 << 30  # of tokens: a reply ends with the context
+_VERSION_PREFIX = "trl-"
 
 
 def patch_trl(api_key: str | None = None) -> None:
@@ -49,7 +51,8 @@ class _Client(VLLMClient):
         super().__init__(**options)
 
     def check_server(self, *arguments: Any, **options: Any) -> None:
-        """TRL calls this between making its session and first using it."""
+        """TRL calls this between making its session and first using it. It would wait for ever on a 404."""
+        self.base_url = self.base_url.rstrip("/").removesuffix("/v1")
         if self._key:
             self.session.headers["Authorization"] = f"Bearer {self._key}"
         super().check_server(*arguments, **options)
@@ -60,6 +63,8 @@ class _Client(VLLMClient):
         One seed for all would give a repeated prompt the same noise at every step, and none would not repeat a run.
         """
         given, generate = options.pop("generation_kwargs", None) or {}, super().generate
+        if given.get("max_tokens", options.get("max_tokens", 0)) is None:  # /v1/completions would take that for 16
+            given = given | {"max_tokens": _NO_LIMIT}
 
         def ask(prompt: Any, drawn: int) -> dict[str, Any]:
             seed = (drawn + (given.get("seed") or 0)) % _SEEDS
@@ -76,11 +81,26 @@ class _Client(VLLMClient):
         for bucket in _buckets(named_params):
             self._post(
                 f"{self.base_url}/update_weights_from_tensor",
-                params={"weight_version": f"trl-{self._updates}"},
+                params={"weight_version": f"{_VERSION_PREFIX}{self._updates}"},
                 headers={"Content-Type": "application/octet-stream"},
                 data=save(bucket),
             )
         self._post(f"{self.base_url}/end_weight_update")
+
+    def load_lora_adapter(self, lora_name: str, lora_path: str) -> None:
+        """TRL sends no base weights with an adapter, so it would sample from one model and train another."""
+        version = self._get(f"{self.base_url}/get_weight_version")["weight_version"]
+        if version.startswith(_VERSION_PREFIX):
+            raise RuntimeError(
+                f"the server has another run's weights ({version}), not this adapter's base model: restart it with "
+                "--fresh, or post the base model and a new weight_version to /update_weights_from_disk"
+            )
+        super().load_lora_adapter(lora_name, lora_path)
+
+    def image_features(self, images: list[Any], *arguments: Any, **options: Any) -> list[Any]:
+        if any(images):
+            raise ValueError("Baton takes no images")
+        return [None] * len(images)
 
     def init_communicator(self, device: object = None) -> None:
         """There is no group to join."""

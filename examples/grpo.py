@@ -46,7 +46,7 @@ def words_in_place(completions, answer, **columns):
 
 
 def evaluate(trainer):
-    """The share of greedy replies that are wholly right, on words that training never shows."""
+    """The share of greedy replies with both words in place, on words that training never shows."""
     held_out, generation = problems(UNSEEN_WORDS, 64), trainer.vllm_generation
     generation.sync_weights()
     replies = generation.vllm_client.generate(list(held_out["prompt"]), temperature=0, max_tokens=3)

@@ -129,6 +129,22 @@ def test_a_repeated_prompt_gets_new_samples_even_with_a_fixed_seed(make):
     assert len(set(samples)) == len(samples) == 32
 
 
+@pytest.mark.parametrize("top_k", [0, 8], ids=["completions", "tokens"])
+def test_replies_without_a_limit_run_to_the_end_of_the_context(make, server, top_k):
+    generation = make(
+        max_completion_length=None, top_k=top_k, generation_kwargs={"logit_bias": {65: 100}}
+    ).vllm_generation
+    context = server.get("/v1/models").json()["data"][0]["max_model_len"]
+    assert generation.generate(prompts=[[1] * (context - 40)], images=[[]], num_generations=1)[1] == [[65] * 40]
+
+
+@pytest.mark.parametrize("path", ["/", "/v1"])
+def test_a_base_url_may_end_as_an_openai_clients_does(make, server, path, monkeypatch):
+    monkeypatch.setattr("trl.generation.vllm_client.time", mock.Mock(**{"sleep.side_effect": TimeoutError}))
+    make(vllm_server_base_url=server.url + path).vllm_generation.sync_weights()
+    assert version(server) == "trl-1"
+
+
 @pytest.mark.parametrize(
     "sampling",
     [{"top_k": 100, "top_p": 0.5, "temperature": 0.7}, {"top_k": 8, "vllm_structured_outputs_regex": "[a-z]{3}"}],
@@ -162,6 +178,14 @@ def test_a_peft_model_arrives(make, server, use_dora):
     assert (scores(server, model=name) - own).abs().mean() < NEAR < (launched - own).abs().mean() / 5
 
 
+def test_an_adapter_is_not_put_on_the_weights_of_another_run(make):
+    from peft import LoraConfig
+
+    make().vllm_generation.sync_weights()
+    with pytest.raises(RuntimeError, match=r"another run's weights \(trl-1\).*--fresh"):
+        make(lora=LoraConfig(r=4, target_modules="all-linear")).train()
+
+
 def test_rloo_trains_too(make, server):
     assert len(trained(make("RLOO")).rollouts) == 2 and version(server) == "trl-2"
 
@@ -183,6 +207,8 @@ def test_an_update_that_is_cut_short_is_never_served(make, server, monkeypatch):
 def test_mistakes_are_named(make, server, monkeypatch):
     with pytest.raises(ValueError, match='vllm_mode="server"'), mock.patch.dict(os.environ):  # TRL sets RANK there
         make(vllm_mode="colocate")
+    with pytest.raises(ValueError, match="no images"):
+        make().vllm_generation.generate(prompts=[[1]], images=[["a picture"]], num_generations=1)
     with pytest.raises(Exception, match="needs a valid API key"):
         make(key=None)
     monkeypatch.setenv("BATON_API_KEY", API_KEY)
