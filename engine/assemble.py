@@ -52,8 +52,9 @@ class Engine:
         self.device.close()
 
     def progress(self) -> int:
-        """Grows with each kernel, each grammar mask and each tensor of an update."""
-        return self.device.progress() + self.scheduler.masks_built + self.weights.tensors_loaded
+        """Grows with each kernel, each grammar mask, and each tensor of an update or an adapter."""
+        filled = self.executor.slots.progress if self.executor.slots else 0
+        return self.device.progress() + self.scheduler.masks_built + self.weights.tensors_loaded + filled
 
     def replace_weights(self, path: Path, digest: str, on_wait: OnWait) -> None:
         """Take a checkpoint that `weights.examine` has passed. The loop must be settled."""
@@ -95,10 +96,12 @@ def assemble(
     source: DrafterSource | None = None,
     group: RankGroup | None = None,
     name: str = "",
+    keep_alive: Callable[[int], object] = lambda progress: None,
 ) -> Engine:
     """Raises LaunchError, before reading weights wherever it can.
 
-    `source` replaces the settings' drafter. Only a rank with a `name` writes the settings' trace.
+    `source` replaces the settings' drafter. Only a rank with a `name` writes the settings' trace. `keep_alive` gets
+    the progress of the engine, or of its group, while a step waits for its adapters.
     """
     read = total = 0
 
@@ -122,7 +125,8 @@ def assemble(
         limits = size_rank(settings, loader, source, layout, group)
         total = sum(each.numbers for each in [checkpoint, *source.checkpoints])
         space, adapters = Workspace(device, limits, layout), Adapters(loader, limits, folder)
-        target = Decoder(space, loader.decoder(), is_target=True, deltas=Deltas(Slots(space, loader, adapters, group)))
+        slots = Slots(space, loader, adapters, group, lambda: keep_alive((group or engine).progress()))
+        target = Decoder(space, loader.decoder(), is_target=True, deltas=Deltas(slots))
         drafter = source.load(target)
         weights = LiveWeights(loader, drafter.weights, limits.page_size)
         path, most_bytes = settings.observability.profile, settings.observability.profile_megabytes * 10**6
@@ -140,7 +144,8 @@ def assemble(
         limits, weights.identity.digest, source.draft_length(limits), reuses_pages, device.shares_cores, adapters
     )
     loop = Loop(scheduler, executor, overlaps, group.vote if group and sharding.pools_tokens else vote_alone, tracer)
-    return Engine(folder, config, weights, limits, device, executor, scheduler, loop, adapters)
+    engine = Engine(folder, config, weights, limits, device, executor, scheduler, loop, adapters)
+    return engine
 
 
 def _sharding(settings: Settings, group: RankGroup | None) -> Sharding:

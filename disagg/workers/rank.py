@@ -75,7 +75,8 @@ def run_rank(settings: Settings, place: Place) -> None:
             kv_listener = None if follows else sockets.listen()  # a taken port should not wait for the weights
             tiers = [] if follows else open_tiers(settings.cache, fleet.worker_timeout, cleanup)
             own_gpu = settings.replace(base_gpu_id=settings.compute.base_gpu_id + place.local_rank)
-            engine = cleanup.enter_context(closing(assemble(own_gpu, progress, group=group, name=name)))
+            engine = assemble(own_gpu, progress, group=group, name=name, keep_alive=keep_alive)
+            cleanup.callback(engine.close)
         except LaunchError as error:
             if rendezvous:
                 rendezvous.give_up(str(error))

@@ -44,7 +44,7 @@ class Adapters:
             raise AdapterError(f"cannot read {path}: {error}") from None
         file = AdapterFile(mapped.numpy().data)
         if (id := file.digest()) not in self._files:
-            factors, unserved = matched(file, self._spec)
+            factors, unserved = matched(file, self._spec, on_read)
             self._check_factors(factors, on_read)
             for name, copy in file.recipe.copies.items():
                 self._check_copy(name, copy, on_read)

@@ -1,6 +1,6 @@
 """Which of a model's matrices an adapter's tensors belong to."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -22,7 +22,9 @@ class Factors(NamedTuple):
     module: str  # as the adapter names it
 
 
-def matched(file: AdapterFile, spec: ModelSpec) -> tuple[dict[str, Factors], list[str]]:
+def matched(
+    file: AdapterFile, spec: ModelSpec, on_read: Callable[[int], object]
+) -> tuple[dict[str, Factors], list[str]]:
     """The factors by our names for their matrices, and the modules in parts that are not served, such as vision towers.
 
     Raises AdapterError.
@@ -48,6 +50,7 @@ def matched(file: AdapterFile, spec: ModelSpec) -> tuple[dict[str, Factors], lis
         for name, factors in _pieces(Factors(a, b, scale, key), rank, fused):
             if (other := found.setdefault(name, factors)) is not factors:
                 raise AdapterError(f"the adapter changes one matrix twice, as {other.module} and {key}")
+        on_read(a.numel() + b.numel())
     if not found:
         raise AdapterError(f"the adapter changes only parts of the model that are not served, such as {unserved[0]}")
     return found, unserved

@@ -1,6 +1,7 @@
 """The adapters on a device. A step finds those that it needs in slots, which stay at their addresses."""
 
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import NamedTuple, Protocol
 
@@ -10,6 +11,7 @@ from torch import Tensor
 from engine.cache.workspace import Workspace
 from engine.device.buffers import INT, REAL
 from engine.device.low_rank import WIDTH_STEP, padded_factors
+from engine.loop import POLL_SECONDS
 from engine.lora.adapters import Adapters
 from engine.lora.file import AdapterFile
 from engine.lora.matching import Factors, matched
@@ -38,10 +40,18 @@ class SlotMemory(NamedTuple):
 class Slots:
     """All ranks of a group make the same choices, and the one that asks for an adapter sends it to the others."""
 
-    def __init__(self, space: Workspace, loader: Loader, adapters: Adapters, ranks: Ranks | None = None) -> None:
+    def __init__(
+        self,
+        space: Workspace,
+        loader: Loader,
+        adapters: Adapters,
+        ranks: Ranks | None = None,
+        keep_alive: Callable[[], object] = lambda: None,
+    ) -> None:
+        """Filling slots can hold the loop for longer than a worker may be silent, so it calls `keep_alive`."""
         self.space, self._sharding, self._spec = space, loader.sharding, loader.config
-        self.fills = 0
-        self._adapters, self._ranks = adapters, ranks
+        self.fills = self.progress = 0
+        self._adapters, self._ranks, self._keep_alive, self._kept_alive = adapters, ranks, keep_alive, 0.0
         self._count = space.limits.adapters * space.limits.pooled_ranks  # the MLP meets the tokens of all those
         self._held: dict[str, int] = {}  # the least recently used comes first
         self._of_rows = [0] * space.limits.rows
@@ -96,19 +106,26 @@ class Slots:
         return AdapterFile(memoryview(bytearray(self._ranks.broadcast(own, owner))))
 
     def _fill(self, slot: int, file: AdapterFile) -> None:
-        stream, (factors, _) = self.space.device.forward_stream, matched(file, self._spec)
+        stream, (factors, _) = self.space.device.forward_stream, matched(file, self._spec, self._advance)
         pieces, places, end = [], [], 0
         for site in self.sites.all:
             if own := factors.get(site.tensor):
                 pieces.append(self._laid_out(own, site))
                 places += [end, padded_factors(len(own.a), 0, 0)[0]]
                 end += len(pieces[-1])
+                self._advance(len(pieces[-1]))
             else:
                 places += [0, 0]
         if pieces:
             stream.copy(self.memory.factors[slot - 1, :end], torch.cat(pieces))
         stream.copy(self.memory.places[slot - 1], torch.tensor(places, dtype=INT))
         self.fills += 1
+
+    def _advance(self, numbers: int) -> None:
+        self.progress += numbers
+        if (now := time.monotonic()) - self._kept_alive >= POLL_SECONDS:
+            self._kept_alive = now
+            self._keep_alive()
 
     def _laid_out(self, factors: Factors, site: Site) -> Tensor:
         device, a, b = self.space.device, factors.a, factors.b[site.rows].float() * factors.scale
