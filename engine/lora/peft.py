@@ -95,7 +95,9 @@ def _tensors(folder: Path) -> dict[str, Stored]:
 def _read(path: Path, most: int) -> bytes:
     try:
         if not path.is_file():
-            raise AdapterError(f"{path.parent} is not a folder with {path.name}")
+            below = min(path.parent.glob(f"*/{path.name}"), default=None)  # a trainer's step, or a named adapter
+            hint = f", but {below.parent} is" if below else ""
+            raise AdapterError(f"{path.parent} is not a folder with {path.name}{hint}")
         if path.stat().st_size > most:
             raise AdapterError(f"{path} is larger than {most >> 20} MiB")
         return path.read_bytes()

@@ -100,6 +100,8 @@ def test_damaged_and_missing_files_are_refused(engine, tmp_path):
         (tmp_path / "adapter_model.bin").touch()
     with pytest.raises(AdapterError, match="is not a folder with adapter_config"):
         convert(tmp_path / "nowhere", staged)
+    with pytest.raises(AdapterError, match=r"but .*/run/checkpoint-5 is$"):
+        convert(changed(engine, tmp_path / "run/checkpoint-5").parent, staged)
 
 
 def test_tensors_are_read_as_the_library_reads_them_but_without_a_copy(engine, tmp_path):
