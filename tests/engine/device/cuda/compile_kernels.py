@@ -219,6 +219,7 @@ def describe(kernel, compiler):
     return {
         "name": kernel.name,
         "fits": kernel.metadata.shared <= compiler.most_shared_memory,
+        "has_dot": "tt.dot" in kernel.asm["ttir"],
         "tensor_cores": [name for name in ("tcgen05.mma", "wgmma.mma_async", "mma.sync") if name in kernel.asm["ptx"]],
         "registers": registers,
         "stack": stack,  # bytes; spills go there

@@ -40,7 +40,8 @@ def test_every_kernel_compiles_without_spills_and_all_tiles_use_one_tensor_core_
     kernels = compiled(capability)
     assert {each["name"] for each in kernels} == launched_kernels()
     # An adapter's A has too few rows for the later instructions, and an embedding's is only looked up.
-    assert {tuple(each["tensor_cores"]) for each in kernels if each["name"] == "_shrink"} == {("mma.sync",), ()}
+    shrinks = {(each["has_dot"], *each["tensor_cores"]) for each in kernels if each["name"] == "_shrink"}
+    assert shrinks == {(True, "mma.sync"), (False,)}
     others = [each for each in kernels if each["name"] != "_shrink"]
     assert all(each["tensor_cores"] == [INSTRUCTIONS[capability]] * (each["name"] in MULTIPLY) for each in others)
     assert [each for each in kernels if each["stack"]] == []
