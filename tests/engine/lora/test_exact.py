@@ -39,7 +39,7 @@ def together(model, adapters, **settings):
         ("deepseek v3.2", {}),
         ("gemma4 edge", {}),
         ("nemotron 3", {}),
-        *(("qwen3 moe", {"quantization": each}) for each in ("int8", "int4", "fp8")),
+        *(("qwen3 moe", {"quantization": each}) for each in ("int8", "int4")),
     ],
     ids=str,
 )

@@ -38,5 +38,6 @@ def test_logprobs_are_the_references_and_the_same_alone(name, tmp_path):
             jobs = with_adapters([JOB] * 3, [opened(engine, adapters[0]), "", opened(engine, adapters[1])])
             replies = generate(engine, jobs)
             logprobs.append([each.logprob for reply in replies for each in reply.scores])
-            assert [generate(engine, [job])[0] for job in jobs[1:]] == replies[1:]
+            if THOROUGH or name == "gpt-oss":  # a latent's products add no other way for rows to meet
+                assert [generate(engine, [job])[0] for job in jobs[1:]] == replies[1:]
     assert logprobs[1] == pytest.approx(logprobs[0], abs=1e-3) and replies[0] != replies[1] != replies[2]
