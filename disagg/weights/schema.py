@@ -122,6 +122,7 @@ class Schema:
             if not (self.is_ignored(name) or replaced.issuperset(self.held_by([name])))
         }
         quantized = {ours for ours, role in map(self._place, rest) if role != CODES}  # workers check those
+        quantized.update(self.held_by(name for name in rest if self._place(name)[1] != CODES))  # scales may be stacked
         for name, stored in rest.items():
             if self._ours(name) not in quantized:
                 self.check_tensor(name, stored.entry.dtype, stored.entry.shape)
