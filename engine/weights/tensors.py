@@ -30,6 +30,10 @@ class ModelTensors:
             name, role = spec.place_of(stored)
             if (other := self._stored.setdefault(name, {}).setdefault(role, stored)) != stored:
                 raise LaunchError(f"{checkpoint.folder} has one tensor twice, as {other} and {stored}")
+        self._scale_rows: dict[str, tuple[int, slice]] = {}  # where an expert's matrix has its scales, if stacked
+        for name in spec.fused:
+            if self._stored.get(name, {}).keys() == {"scales"}:
+                self._share_scales(name)
         present = [name for name in spec.fused if name in self._stored]
         self._inside = {piece: name for name in present for piece in spec.fused[name].cuts if piece not in self._stored}
         self._read_fused = lru_cache(_FUSED_AT_ONCE)(self._read)
@@ -69,6 +73,24 @@ class ModelTensors:
     def release(self) -> None:
         self._read_fused.cache_clear()
 
+    def _share_scales(self, name: str) -> None:
+        """transformers saves a layer's experts with their FP8 codes apart, but the scales of their blocks stacked."""
+        fused, scheme, scales = self._spec.fused[name], self._spec.quantization, self._stored[name]["scales"]
+        if not scheme or scheme.method != "fp8" or not (block := scheme.kinds[0].rows):
+            return
+        for piece, cut in fused.cuts.items():
+            roles = self._stored.get(piece, {})
+            if cut.expert is None or cut.transposed or roles.keys() != {CODES}:
+                continue
+            if self.checkpoint.dtype(roles[CODES]) != torch.float8_e4m3fn:  # an update has replaced it
+                continue
+            (start, stop, _), shape = cut.rows.indices(fused.shape[1]), self.checkpoint.shapes[scales]
+            if start % block or shape[:-1] != (fused.shape[0], -(-fused.shape[1] // block)):
+                problem = f"has shape {list(shape)}, which does not give {roles[CODES]} blocks of its own"
+                raise LaunchError(f"{scales} in {self.checkpoint.folder} {problem}")
+            roles["scales"], self._scale_rows[piece] = scales, (cut.expert, slice(start // block, -(-stop // block)))
+            self._stored.pop(name, None)
+
     def _read(self, name: str, shape: Shape) -> tuple[Layout | None, dict[str, Tensor]]:
         checkpoint, roles = self.checkpoint, dict(self._stored.get(name, {}))
         if (bias := roles.pop(IDLE_BIAS, None)) and checkpoint.weight(bias, shape[0]).any():
@@ -76,6 +98,8 @@ class ModelTensors:
         if not self.is_quantized(name):
             return None, {CODES: checkpoint.weight(roles.get(CODES, name), *shape)}
         stored = {role: checkpoint.tensor(each, *checkpoint.shapes[each]) for role, each in sorted(roles.items())}
+        if name in self._scale_rows:
+            stored["scales"] = stored["scales"][self._scale_rows[name]]
         return self._layout(name, shape, {role: each.dtype for role, each in stored.items()}), stored
 
     def _layout(self, name: str, shape: Shape, dtypes: dict[str, torch.dtype]) -> Layout:
@@ -84,4 +108,7 @@ class ModelTensors:
         if not scheme or len(shape) < 2:
             raise LaunchError(f"{max(roles.values())} in {where} quantizes {name} in a way that is not supported")
         headers = {role: Header(each, self.checkpoint.shapes[each], dtypes[role]) for role, each in roles.items()}
+        if name in self._scale_rows:
+            (_, rows), scales = self._scale_rows[name], headers["scales"]
+            headers["scales"] = scales._replace(shape=(rows.stop - rows.start, scales.shape[-1]))
         return Layout.find(scheme, shape, headers, where, fused)

@@ -6,6 +6,7 @@ from unittest.mock import patch
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, FineGrainedFP8Config, Mxfp4Config
 
 from tests import quantized
@@ -39,11 +40,25 @@ def compress(source, folder, scheme):
 
 
 def fine_grained(source, folder, **config):
-    """Writing is plain torch. Only running the result needs the GPU that it asks for."""
     config = FineGrainedFP8Config(modules_to_not_convert=["lm_head", IGNORED], **config)
+    _in_fp8(source, quantization_config=config).save_pretrained(shutil.copytree(source, folder))
+
+
+def _in_fp8(folder, **options):
+    """Only running the model needs the GPU that it asks for."""
     with patch("transformers.quantizers.quantizer_finegrained_fp8.FineGrainedFP8HfQuantizer.validate_environment"):
-        model = AutoModelForCausalLM.from_pretrained(source, quantization_config=config)
-    model.save_pretrained(shutil.copytree(source, folder))
+        return AutoModelForCausalLM.from_pretrained(folder, **options)
+
+
+def loaded_as_codes(folder, tensors):
+    """With `dequantize`, transformers would pass over the stacked scales that it saved."""
+    from transformers.integrations.finegrained_fp8 import Fp8Dequantize
+
+    tensors.clear()
+    tensors.update(_in_fp8(folder).state_dict())
+    for name in [name.removesuffix("_scale_inv") for name in tensors if name.endswith("_scale_inv")]:
+        parts = {"weight": tensors[name], "weight_scale_inv": tensors.pop(f"{name}_scale_inv")}
+        tensors[name] = Fp8Dequantize(None).convert(parts)["weight"]
 
 
 def loaded(folder, tensors, config):
@@ -62,6 +77,7 @@ CASES = {
     },
     "fp8 blocks": Case("qwen3", partial(fine_grained, weight_block_size=(32, 128)), _FP8),
     "fp8 ue8m0": Case("phi3", partial(fine_grained, weight_block_size=(32, 64), scale_fmt="ue8m0"), _FP8),
+    "fp8 experts": Case("mixtral", partial(fine_grained, weight_block_size=(32, 128)), loaded_as_codes),
     # Its writer needs a kernel from the Hub, so only the reader is theirs.
     "mxfp4 gpt-oss": Case(
         "gpt-oss", partial(quantized.quantize, layout="mxfp4 gpt-oss"), partial(loaded, config=Mxfp4Config)
@@ -76,3 +92,15 @@ def test_a_checkpoint_means_what_its_library_takes_it_to(name, tmp_path):
     assert_same_values(folder, plain)
     assert_near_transformers(folder, plain)
     assert_same_replies(folder)
+
+
+@pytest.mark.slow
+def test_a_comparison_fails_if_one_expert_has_the_scales_of_another(tmp_path):
+    folder, plain = write(CASES["fp8 experts"], tmp_path)
+    tensors = load_file(folder / "model.safetensors")
+    name = min(name for name in tensors if name.endswith("experts.gate_up_proj_scale_inv"))
+    tensors[name][0] = tensors[name][1]
+    quantized.save_tensors(folder, tensors)
+    for check in assert_same_values, assert_near_transformers:
+        with pytest.raises(AssertionError):
+            check(folder, plain)

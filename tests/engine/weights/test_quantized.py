@@ -42,6 +42,7 @@ from tests.served import ALL_REMOTE, as_flags, assert_same_bits, served
 
 JOBS = mixed_jobs(count=6, new_tokens=10)
 Q, K = (f"model.layers.0.self_attn.{each}_proj." for each in "qk")
+EXPERTS = "model.layers.1.mlp.experts."
 ROUNDED = {"int4": "gptq act-order", "fp8": "mxfp4 gpt-oss"}  # whose plain twin each flag is tried on
 
 
@@ -256,7 +257,7 @@ def assert_same_matrices(folder, other):
 @pytest.mark.slow_except("nvfp4")
 def test_compressed_tensors_may_stack_a_layers_experts(tmp_path, layout):
     plain = tiny_family(tmp_path / "plain", "qwen3 moe", **SIZES, moe_intermediate_size=32)
-    apart, at = quantize(plain, tmp_path / "apart", layout), "model.layers.1.mlp.experts."
+    apart, at = quantize(plain, tmp_path / "apart", layout), EXPERTS
 
     def stack(tensors):
         def of(piece, key):
@@ -269,6 +270,52 @@ def test_compressed_tensors_may_stack_a_layers_experts(tmp_path, layout):
         return stacked
 
     assert_same_matrices(changed(apart, tmp_path / "stacked", stack), apart)
+
+
+def with_stacked_scales(tmp_path, size):
+    """A mixture in FP8, and the same as transformers would save it."""
+    plain = tiny_family(tmp_path / "plain", "qwen3 moe", **SIZES, moe_intermediate_size=size)
+    apart = quantize(plain, tmp_path / "apart", "fp8 blocks")
+
+    def stack(tensors):
+        gate, up, down = (
+            torch.stack([tensors[f"{EXPERTS}{index}.{piece}_proj.weight_scale_inv"] for index in range(6)])
+            for piece in ("gate", "up", "down")
+        )
+        stacked = {name: None for name in tensors if name.startswith(EXPERTS) and name.endswith("scale_inv")}
+        stacked[f"{EXPERTS}gate_up_proj_scale_inv"] = torch.cat([gate, up], dim=1)
+        return stacked | {f"{EXPERTS}down_proj_scale_inv": down}
+
+    return apart, changed(apart, tmp_path / "stacked", stack)
+
+
+def test_fp8_experts_may_have_their_codes_apart_and_their_scales_stacked(tmp_path):
+    apart, stacked = with_stacked_scales(tmp_path, 128)
+    assert_same_matrices(stacked, apart)
+
+
+def test_stacked_scales_are_refused_if_a_block_is_part_gate_and_part_up(tmp_path):
+    _, stacked = with_stacked_scales(tmp_path, 112)
+    with pytest.raises(LaunchError, match=r"gate_up_proj_scale_inv .* blocks of its own"):
+        ModelTensors(Checkpoint(stacked), load_config(stacked))
+
+
+@pytest.mark.slow
+def test_updates_reach_experts_whose_scales_are_stacked(tmp_path):
+    (apart, stacked), name = with_stacked_scales(tmp_path, 128), f"{EXPERTS}2.up_proj.weight"
+    floats = {name: -load_file(tmp_path / "plain/model.safetensors")[name], f"{name}_scale_inv": None}
+    with running(apart) as engine:
+        before = generate(engine, JOBS)
+        update(engine, trained := changed(apart, tmp_path / "trained", lambda _: floats))
+        after = generate(engine, JOBS)
+    assert after != before
+    with Fleet(stacked, "--prefill-workers", 0) as fleet, Remote(fleet.url) as trainer:
+        trainer.join()
+        assert trainer.send(trained, [name])[0] == 200 == fleet.post("/end_weight_update").status_code
+        assert_same_bits(served(fleet, JOBS), after)
+        response = fleet.post("/update_weights_from_disk", {"model_path": str(stacked)})
+        assert response.status_code == 200, response.text
+        assert_same_bits(served(fleet, JOBS), before)
 
 
 @pytest.mark.parametrize("algorithm", ["FP8", "NVFP4"])
