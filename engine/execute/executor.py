@@ -104,7 +104,7 @@ class DeviceExecutor:
                 target.forward(self._experts.tap(drafter.tap) if logs and self._experts else drafter.tap)
                 target.project(logits)
 
-        def capture_forward(adapts: bool, logs: bool) -> Callable[[], None]:
+        def capture_forward(adapts: bool, logs: bool) -> Callable[[], object]:
             """Adapters and the log of experts have graphs of their own, so other steps pay nothing for them."""
             if not (adapts or logs):
                 return self._forward

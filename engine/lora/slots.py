@@ -11,7 +11,6 @@ from torch import Tensor
 from engine.cache.workspace import Workspace
 from engine.device.buffers import INT, REAL
 from engine.device.low_rank import WIDTH_STEP, padded_factors
-from engine.loop import POLL_SECONDS
 from engine.lora.adapters import Adapters
 from engine.lora.file import AdapterFile
 from engine.lora.matching import Factors, matched
@@ -19,6 +18,7 @@ from engine.lora.sites import Site, Sites
 from engine.weights.loader import Loader
 
 _ID_BYTES = 32
+_KEEP_ALIVE_SECONDS = 0.05  # between signs of life while a slot is filled
 
 
 class Ranks(Protocol):
@@ -123,7 +123,7 @@ class Slots:
 
     def _advance(self, numbers: int) -> None:
         self.progress += numbers
-        if (now := time.monotonic()) - self._kept_alive >= POLL_SECONDS:
+        if (now := time.monotonic()) - self._kept_alive >= _KEEP_ALIVE_SECONDS:
             self._kept_alive = now
             self._keep_alive()
 

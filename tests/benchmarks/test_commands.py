@@ -8,7 +8,10 @@ import pytest
 
 import benchmarks
 
-SHARED = {"contenders", "gguf_sizes", "random_model", "replicated", "servers", "tiny_families", "trials"}
+SHARED = {
+    *("contenders", "gguf_sizes", "random_model", "repetitive_loads", "replicated", "servers", "tiny_families"),
+    "trials",
+}
 COMMANDS = sorted({module.name for module in pkgutil.iter_modules(benchmarks.__path__)} - SHARED)
 
 

@@ -25,7 +25,8 @@ QUEUE = 4
 ZMQ_GREETING = b"\xff" + bytes(8) + b"\x7f\x03\x01"
 OPEN_PATHS = {"/health", "/ready", "/health_generate", "/metrics"}
 FOR_CLIENTS = re.compile(
-    r"(/inference)?/v1/.*|(/skyrl/v1)?/generate|/(de)?tokenize|.*_info|/get_weight_version|/openapi.json"
+    r"(/inference)?/v1/(?!(un)?load_lora_adapter).*"
+    r"|(/skyrl/v1)?/generate|/(de)?tokenize|.*_info|/get_weight_version|/openapi.json"
 )
 
 

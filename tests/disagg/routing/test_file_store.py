@@ -1,15 +1,18 @@
 """The saved state: whose it is, what a crash leaves, and what stays on the disk."""
 
+import asyncio
 import errno
 import json
 import os
 from contextlib import ExitStack, closing
+from types import SimpleNamespace
 
 import pytest
 from msgspec.structs import replace
 
 from disagg import wire
 from disagg.routing.desired import Desired, Origin
+from disagg.routing.stager import Stager
 from disagg.routing.state_folder import open_store
 from disagg.weights.store import WeightStore
 from disagg.weights.tensors import Writer
@@ -182,7 +185,18 @@ def test_an_update_and_its_mark_are_on_the_disk_before_the_state_names_them(laun
     monkeypatch.setattr(os, "fsync", lambda descriptor: synced.append(os.fstat(descriptor).st_ino))
     staged = store.weights.create()
     Writer(staged.path, []).finish({})
-    store.save(Desired(wire.Weights("1", staged.id)))
+
+    def update(file, version, abort_running, syncing):
+        yield from syncing
+        store.save(Desired(wire.Weights(version, file)))
+
+    async def call(steps, staged):
+        for _ in steps:
+            await asyncio.sleep(0.001)
+
+    fleet = SimpleNamespace(membership=None, control=SimpleNamespace(update=update))
+    router = SimpleNamespace(fleet=fleet, weights=SimpleNamespace(store=store.weights), call=call, wake=lambda: None)
+    asyncio.run(asyncio.wait_for(Stager(router, None, None)._serve(SimpleNamespace(staged=staged), "1", False), 30))
     staged.release()
     in_order = staged.path, store.weights.folder, store.folder / "state.json", store.folder
     assert synced == [path.stat().st_ino for path in in_order]

@@ -1,6 +1,7 @@
 """A mixture of experts. All of a layer's experts run in one launch for each of their two matrices."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import triton
 import triton.language as tl
@@ -135,7 +136,7 @@ def run_experts(
         gate, added = (formula(activation), before) if target is inner else (None, (None, None))
         on.launch(_experts, grid, *operands, bias, *added, *owners, gate, first.gated, coding(first), **tile.options())
     if deltas and keyed:
-        low_rank.multiply(on, out, inner, deltas[1], keyed._replace(sources=None))
+        low_rank.multiply(on, out, inner, deltas[1], replace(keyed, sources=None))
 
 
 @triton.jit

@@ -4,8 +4,8 @@ A tile of rows is multiplied once for each adapter in it, with the other rows ma
 instruction's narrow side, so a row's sums are the same wherever it lies.
 """
 
+from dataclasses import dataclass
 from itertools import chain
-from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -20,7 +20,8 @@ _FEW_ROWS = 256  # up to here the rows are likely to be of different requests, a
 _PAIRS = tl.constexpr(256)
 
 
-class Keyed(NamedTuple):
+@dataclass(frozen=True)
+class Keyed:
     """Rows, and whose factors each takes."""
 
     keys: Tensor  # slot * experts + expert, or 0
