@@ -13,7 +13,7 @@ JOB = [5, 9, 14], SamplingParams(1, score_from=1)
 
 
 def test_a_rank_reports_progress_while_it_fills_a_slot(target, tmp_path, monkeypatch):
-    monkeypatch.setattr("engine.lora.slots.POLL_SECONDS", 0)
+    monkeypatch.setattr("engine.lora.slots._KEEP_ALIVE_SECONDS", 0)
     settings, reports = Settings.of(model_path=str(target), device="cpu", max_total_tokens=256), []
     with closing(assemble(settings, keep_alive=reports.append)) as engine:
         jobs = with_adapters([JOB], [opened(engine, plain_adapter(target, tmp_path))])
