@@ -43,6 +43,7 @@ class Network:
         self.agents = Agents()
         self.routers: list[str] = []  # the addresses that their name has
         self.backlogs: dict[str, list[tuple[str, Message, bytes, memoryview]]] = {}  # for a router that does not read
+        self.queued_since: dict[tuple[str, str], float] = {}  # by sender and router, on their present connection
         self.clock, self.hooks, self._page_scale = clock, hooks, page_scale
 
     def join(self, name: str, link: Link, deliver: Deliver) -> Node:
@@ -51,8 +52,10 @@ class Network:
 
     def put_by(self, router: str, sender: str, message: Message, frame: bytes, payload: memoryview) -> None:
         self.backlogs.setdefault(router, []).append((sender, message, frame, payload))
+        self.queued_since.setdefault((sender, router), self.clock.now)
 
     def hang_up(self, sender: str, router: str) -> None:
+        self.queued_since.pop((sender, router), None)
         if backlog := self.backlogs.get(router):
             backlog[:] = [each for each in backlog if each[0] != sender]
 

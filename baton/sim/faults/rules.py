@@ -101,6 +101,7 @@ class Rules:
         self._stills: dict[SimulatedRouter, int] = {}  # the serial of a pause that was acknowledged
         self._states: dict[int, wire.State] = {}  # that any router has told a rank, by serial
         self._heard: Counter[str] = Counter()  # the serial that each rank last said it follows
+        self._registered: dict[tuple[str, str], float] = {}  # when each rank last did, with each router
         self._acknowledged = 0  # the latest serial
         self._has_lost_state = False
 
@@ -129,6 +130,8 @@ class Rules:
     def on_message(self, sender: str, receiver: str, message: Message) -> None:
         if isinstance(message, wire.Heartbeat):
             self._check_history(message.state)
+        elif isinstance(message, wire.Register):
+            self._registered[sender, receiver] = self._cluster.clock.now
         elif isinstance(message, wire.Report) and (heard := message.applied.heard):
             require(heard.serial >= self._heard[sender], f"{sender} went back to an earlier state")
             self._heard[sender] = heard.serial
@@ -169,6 +172,9 @@ class Rules:
             queued = [each for sender, each, *_ in backlog if sender == rank.name]
             starts = [index for index, each in enumerate(queued) if isinstance(each, wire.Register)]
             is_fresh = (starts[-1] if starts else len(queued)) <= 2  # which were on their way as it dialled again
+            if starts and not is_fresh:  # on a slow link there may be more, but none had arrived by then
+                link = rank.name, router.address
+                is_fresh = self._cluster.network.queued_since[link] >= self._registered[link]
             require(is_fresh, f"the queue of {rank.name} for a dead router only grows")
 
     def after_call(self, caller: SimulatedRouter, began: float, overtakes: bool) -> list[SimulatedRouter]:

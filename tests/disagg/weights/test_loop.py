@@ -51,7 +51,7 @@ def test_a_partial_update_of_tied_launch_weights(tmp_path, edited):
 
 @pytest.mark.slow
 def test_the_documented_loop_learns(impatient, old, tmp_path):
-    (script,) = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[3] / "docs/rl.md").read_text(), re.DOTALL)
+    script, *_ = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[3] / "docs/rl.md").read_text(), re.DOTALL)
     (tmp_path / "loop.py").write_text(script)
     command = [sys.executable, tmp_path / "loop.py", impatient.url, old.folder, "1e-3"]
     run = subprocess.run(command, capture_output=True, text=True, timeout=240, check=False)
