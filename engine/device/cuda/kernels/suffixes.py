@@ -42,7 +42,8 @@ def learn_suffixes(on: Launcher, memory: Suffixes, samples: Samples, batch: Batc
     outputs = batch.output_count, batch.output_index, batch.token_rows, batch.positions, samples.logprobs
     state = batch.rows.ints, *strided(batch.rows.tokens), futures.lengths
     on.launch(_locate_outputs, (count,), found, *outputs, *state, *_index(memory), num_warps=1)
-    on.launch(_learn, (count,), found, batch.output_count, memory.entries, samples.top_ids, samples.top_logprobs)
+    taught = samples.top_ids, samples.top_logprobs
+    on.launch(_learn, (count,), found, batch.output_count, memory.entries, *taught, num_warps=8)  # 4 can spill
 
 
 @triton.jit(do_not_specialize=["slots"])
