@@ -133,7 +133,12 @@ class Host(Timing):
                 on_wait()
 
     def load_weights(self, on_wait: OnWait) -> None:
-        self.wait_until(self.group.free_at)
+        """As the executor does, it reports while it waits for the device."""
+        idle_at = self.group.free_at
+        while idle_at - self.clock.now > wire.HEARTBEAT_SECONDS:
+            self.wait_until(self.clock.now + wire.HEARTBEAT_SECONDS)
+            on_wait()
+        self.wait_until(idle_at)
         self.spend(_LOAD_SECONDS)
         on_wait()
 
