@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import Literal
 
 from disagg.weights.errors import UpdateFailed
-from disagg.weights.tensors import DTYPES, ID_DTYPES, STORED_DTYPES, Shape, Stored
+from disagg.weights.tensors import Stored
 from engine.families.config import load_config
-from engine.parts.naming import EMBEDDING, HEAD, Naming
+from engine.parts.naming import EMBEDDING, HEAD, Naming, Shape
 from engine.parts.scheme import CODES, Scheme, place_of
 from engine.parts.spec import ModelSpec
 from engine.spec.head_layout import read_head
 from engine.weights.drafter_tensors import DRAFT_IDS, STAGED, DrafterTensors
+from engine.weights.header import DTYPES, ID_DTYPES, STORED_DTYPES
 
 Selector = Literal["all", "target", "draft"]  # whose tensors a call brings
 

@@ -14,8 +14,9 @@ from disagg.weights.orders import Incoming, Receive
 from disagg.weights.schema import Schema, Selector
 from disagg.weights.steps import Step
 from disagg.weights.store import Staged, WeightStore
-from disagg.weights.tensors import DTYPES, ID_DTYPES, Writer
+from disagg.weights.tensors import Writer
 from disagg.weights.upload import Upload
+from engine.weights.header import DTYPES, ID_DTYPES
 
 
 @dataclass(frozen=True)

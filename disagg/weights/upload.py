@@ -5,8 +5,8 @@ from collections.abc import AsyncIterator
 
 from disagg.weights.errors import UpdateFailed
 from disagg.weights.orders import Incoming, Receive
-from disagg.weights.tensors import LENGTH, TORCH_NAMES, parse_header
 from engine.machine.files import start_writeback
+from engine.weights.header import LENGTH, TORCH_NAMES, parse_header
 
 MOST_HEADER_BYTES = 16 << 20  #: The header of a bucket of tensors in a request's body
 PEEK_BYTES = LENGTH.size + 1
@@ -46,16 +46,12 @@ class Upload:
         if length > MOST_HEADER_BYTES:
             raise UpdateFailed(f"the safetensors header is larger than the limit of {MOST_HEADER_BYTES} bytes")
         try:
-            entries = await asyncio.to_thread(parse_header, await self._read(length))
+            header = await asyncio.to_thread(parse_header, await self._read(length))
         except ValueError as error:
             raise UpdateFailed(f"the safetensors header is invalid: {str(error)[:200]}") from None
-        end = 0
-        for name, entry in sorted(entries.items(), key=lambda each: each[1].data_offsets):
-            if entry.data_offsets[0] != end:
-                raise UpdateFailed(f"the bytes of {name[:200]} do not follow those of the tensor before it")
+        for name, entry in header.entries.items():
             self.tensors.append(Incoming(name, TORCH_NAMES.get(entry.dtype, entry.dtype), entry.shape))
             self._sizes.append(entry.size)
-            end += entry.size
 
     async def receive(self, order: Receive) -> None:
         """As a group does. Nobody waits for a refused one to be read."""

@@ -5,22 +5,21 @@ Its tensors are `MODULE.A`, [rank, inputs], and `MODULE.B`, [outputs, rank], und
 
 import math
 import re
-import struct
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Literal, NamedTuple, cast
+from typing import Annotated, Literal, NamedTuple, cast, get_args
 
 import msgspec
 import xxhash
 from msgspec import Meta, Struct
 
 from engine.errors import LaunchError
+from engine.weights.header import ITEM_BYTES, Entry, encode_header, header_of
 
 VERSION = 1
 Dtype = Literal["BF16", "F16", "F32"]  # as safetensors names them
-NUMBER_BYTES = {"BF16": 2, "F16": 2, "F32": 4}
+FLOATS = get_args(Dtype)
 
-_LENGTH = struct.Struct("<Q")
 _Size = Annotated[int, Meta(ge=1, lt=2**31)]
 
 
@@ -68,12 +67,6 @@ class _Metadata(Struct):
     recipe: str = ""
 
 
-class _Header(Struct):
-    dtype: str
-    shape: tuple[Annotated[int, Meta(ge=0, lt=2**31)], ...]
-    data_offsets: tuple[int, int]
-
-
 class AdapterFile:
     def __init__(self, source: Path | memoryview) -> None:
         """Raises AdapterError."""
@@ -85,9 +78,9 @@ class AdapterFile:
                 raise ValueError(f"it has version {metadata.baton_adapter}, and this release reads {VERSION}")
             self.recipe = msgspec.json.decode(metadata.recipe, type=Recipe)
             for name, (dtype, shape, _) in self.tensors.items():
-                if dtype not in NUMBER_BYTES or len(shape) != 2 or 0 in shape:
+                if dtype not in FLOATS or len(shape) != 2 or 0 in shape:
                     raise ValueError(f"{name} is not a matrix of floats")
-        except (OSError, ValueError, msgspec.DecodeError) as error:
+        except (OSError, ValueError, RecursionError, msgspec.DecodeError) as error:
             raise AdapterError(f"cannot read a staged adapter: {error}") from None
 
     def digest(self) -> str:
@@ -97,41 +90,23 @@ class AdapterFile:
 
 def write_adapter_file(path: Path, recipe: Recipe, tensors: Mapping[str, Stored]) -> str:
     """Gives the adapter's id."""
-    names = sorted(tensors, key=lambda name: (-NUMBER_BYTES[tensors[name].dtype], name))  # so that all are aligned
-    headers: dict[str, object] = {"__metadata__": _Metadata(str(VERSION), msgspec.json.encode(recipe).decode())}
-    end = 0
+    names = sorted(tensors, key=lambda name: (-ITEM_BYTES[tensors[name].dtype], name))  # so that all are aligned
+    entries, end, digest = {}, 0, xxhash.xxh3_128()
     for name in names:
         dtype, shape, data = tensors[name]
-        headers[name] = {"dtype": dtype, "shape": shape, "data_offsets": (end, end := end + len(data))}
-    header, digest = msgspec.json.encode(headers), xxhash.xxh3_128()
-    header += b" " * (-len(header) % 8)
+        entries[name] = Entry(dtype, shape, (end, end := end + len(data)))
+    header = encode_header(entries, _Metadata(str(VERSION), msgspec.json.encode(recipe).decode()))
     with path.open("wb") as file:
-        for piece in (memoryview(_LENGTH.pack(len(header)) + header), *(tensors[name].data for name in names)):
+        for piece in (memoryview(header), *(tensors[name].data for name in names)):
             file.write(piece)
             digest.update(piece)
     return digest.hexdigest()
 
 
 def split(data: memoryview) -> tuple[bytes, dict[str, Stored]]:
-    """A safetensors file's metadata, as JSON, and views of its tensors. Raises ValueError.
-
-    The library would copy them all under the GIL, and so stall a router's streams for a second or more.
-    """
-    try:
-        start = _LENGTH.size + _LENGTH.unpack_from(data)[0]
-        headers = msgspec.json.decode(data[_LENGTH.size : start], type=dict[str, msgspec.Raw])
-        metadata, body = bytes(headers.pop("__metadata__", b"{}")), data[start:]
-        tensors = {name: _stored(raw, body) for name, raw in sorted(headers.items())}
-    except (struct.error, msgspec.DecodeError, RecursionError) as error:
-        raise ValueError(f"it is not a safetensors file: {error}") from None
-    if sum(len(each.data) for each in tensors.values()) != len(body):
-        raise ValueError("its size is not that of its tensors")
-    return metadata, tensors
-
-
-def _stored(raw: msgspec.Raw, body: memoryview) -> Stored:
-    header = msgspec.json.decode(raw, type=_Header)
-    data = body[slice(*header.data_offsets)]
-    if header.dtype in NUMBER_BYTES and len(data) != math.prod(header.shape) * NUMBER_BYTES[header.dtype]:
-        raise ValueError("it is cut short")
-    return Stored(cast(Dtype, header.dtype), header.shape, data)  # each caller refuses other types
+    """A safetensors file's metadata, as JSON, and views of its tensors, of whatever types. Raises ValueError."""
+    header = header_of(data)
+    return header.metadata, {
+        name: Stored(cast(Dtype, entry.dtype), entry.shape, data[header.place(name)])
+        for name, entry in sorted(header.entries.items())
+    }

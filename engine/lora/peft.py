@@ -9,7 +9,8 @@ import msgspec
 import numpy as np
 import xxhash
 
-from engine.lora.file import NUMBER_BYTES, AdapterError, Copy, Recipe, Stored, split, write_adapter_file
+from engine.lora.file import FLOATS, AdapterError, Copy, Recipe, Stored, split, write_adapter_file
+from engine.weights.header import ITEM_BYTES
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 MOST_BYTES = 8 << 30
@@ -43,7 +44,7 @@ def convert(folder: Path, target: Path) -> str:
         match = (factor := _FACTOR.fullmatch(name)) or ("lora_" not in name and _COPY.fullmatch(name))
         if not match or len(tensor.shape) != 2 or 0 in tensor.shape:
             raise AdapterError(f"{stored} in {folder} is not LoRA of a linear layer or an embedding; {_MERGE}")
-        if tensor.dtype not in NUMBER_BYTES:
+        if tensor.dtype not in FLOATS:
             raise AdapterError(f"{stored} in {folder} is {tensor.dtype}; expected F32, BF16 or F16")
         if not _is_finite(tensor):
             raise AdapterError(f"{stored} in {folder} has values that are not finite")
@@ -107,4 +108,4 @@ def _read(path: Path, most: int) -> bytes:
 
 def _is_finite(tensor: Stored) -> bool:
     exponent = _EXPONENT_BITS[tensor.dtype]
-    return not (np.frombuffer(tensor.data, f"<u{NUMBER_BYTES[tensor.dtype]}") & exponent == exponent).any()
+    return not (np.frombuffer(tensor.data, f"<u{ITEM_BYTES[tensor.dtype]}") & exponent == exponent).any()

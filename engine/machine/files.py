@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+Stamp = tuple[int, int, int]
+
 _SYNC_FILE_RANGE_WRITE = 2
 _libc = ctypes.CDLL(None)
 
@@ -29,6 +31,12 @@ def sync_folder(folder: Path) -> None:
     """Or a power cut could undo a new name, and keep the deletions that follow it."""
     with suppress(OSError), opened(folder) as descriptor:  # some file systems cannot
         os.fsync(descriptor)
+
+
+def stamp_of(file: Path | int) -> Stamp:
+    """Changes when the file does, or another takes its name."""
+    status = os.stat(file)
+    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def start_writeback(descriptor: int) -> None:

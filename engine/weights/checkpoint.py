@@ -1,6 +1,5 @@
 """The tensors of a checkpoint, single or sharded."""
 
-import json
 import math
 import mmap
 from collections.abc import Callable, Iterable
@@ -14,19 +13,11 @@ from torch import Tensor
 from engine.errors import LaunchError
 from engine.identity import tensor_digest, weights_digest
 from engine.weights.files import weight_files, weight_map
+from engine.weights.header import DTYPES, TORCH_NAMES, read_header
 from engine.weights.torch_file import TorchFileError, read_torch_file
 
-_WEIGHT_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+_WEIGHT_DTYPES = [getattr(torch, name) for name in DTYPES]
 _UNSCALED = "but has no scales that a quantization_config in config.json accounts for"
-_DTYPES = {  # by safetensors' names
-    **dict(zip(("BF16", "F16", "F32", "F64"), _WEIGHT_DTYPES, strict=True)),
-    "U8": torch.uint8,
-    "I8": torch.int8,
-    "I32": torch.int32,
-    "I64": torch.int64,
-    "F8_E4M3": torch.float8_e4m3fn,
-    "F8_E8M0": torch.float8_e8m0fnu,
-}
 
 Entry = tuple[str, tuple[int, ...], Callable[[], Tensor]]  # a tensor's name and shape, and what reads it
 OnRead = Callable[[int], object]  # takes the size of each tensor that has been read, in numbers
@@ -110,7 +101,7 @@ def _list_folder(folder: Path) -> list[Entry]:
 def list_file(path: Path) -> list[Entry]:
     try:
         return _list_torch(path) if path.suffix == ".bin" else _list_safetensors(path)
-    except (OSError, SafetensorError, RuntimeError, TorchFileError) as error:
+    except (OSError, ValueError, RuntimeError, TorchFileError) as error:
         raise LaunchError(f"cannot read {path}: {str(error).splitlines()[0]}") from None
 
 
@@ -120,31 +111,29 @@ class _Safetensor:
     name: str
     dtype: torch.dtype | None
     shape: tuple[int, ...]
-    place: range  # of its bytes in the file
+    place: slice  # of its bytes in the file
 
     def __call__(self) -> Tensor:
         """Mapped for this tensor alone, so that memory stays low. `safe_open` would parse the header each time."""
-        start, skipped = self.place.start, self.place.start % mmap.ALLOCATIONGRANULARITY
+        start, stop, skipped = self.place.start, self.place.stop, self.place.start % mmap.ALLOCATIONGRANULARITY
         try:
-            if not (self.dtype and self.place) or start % self.dtype.itemsize:
+            if not self.dtype or start == stop or start % self.dtype.itemsize:
                 with safe_open(self.path, "pt") as whole:
                     return whole.get_tensor(self.name)
             with self.path.open("rb", buffering=0) as file:
-                size = skipped + len(self.place)
+                size = skipped + stop - start
                 memory = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_COPY, offset=start - skipped)
-        except (OSError, ValueError, SafetensorError) as error:
+        except (OSError, ValueError, RuntimeError, SafetensorError) as error:
             raise LaunchError(f"cannot read {self.name} from {self.path}: {error}") from None
         return torch.frombuffer(memory, dtype=self.dtype, offset=skipped).view(self.shape)
 
 
 def _list_safetensors(path: Path) -> list[Entry]:
-    with safe_open(path, "pt") as checked, path.open("rb") as file:  # which does not say where a tensor lies
-        names, header = checked.keys(), json.loads(file.read(int.from_bytes(file.read(8), "little")))
-        data, entries = file.tell(), list[Entry]()
-    for name in names:
-        shape, (start, end) = tuple(header[name]["shape"]), header[name]["data_offsets"]
-        reader = _Safetensor(path, name, _DTYPES.get(header[name]["dtype"]), shape, range(data + start, data + end))
-        entries.append((name, shape, reader))
+    with path.open("rb") as file:
+        header, entries = read_header(file), list[Entry]()
+    for name, each in sorted(header.entries.items()):
+        dtype = getattr(torch, TORCH_NAMES[each.dtype]) if each.dtype in TORCH_NAMES else None
+        entries.append((name, each.shape, _Safetensor(path, name, dtype, each.shape, header.place(name))))
     return entries
 
 

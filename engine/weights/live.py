@@ -6,13 +6,14 @@ from pathlib import Path
 
 from engine.errors import LaunchError
 from engine.identity import NO_DRAFTER, NUMERICS_VERSION, Identity, digest_of, joined
+from engine.machine.files import Stamp
 from engine.parts.naming import EMBEDDING, HEAD
 from engine.weights.checkpoint import Checkpoint, Entry, OnRead, list_file
 from engine.weights.drafter import DrafterWeights
 from engine.weights.drafter_tensors import STAGED
 from engine.weights.examine import examine_weights
 from engine.weights.loader import Loader
-from engine.weights.origin import LaunchCheckpoint, Stamp, digest_of_all, stamp_of
+from engine.weights.origin import LaunchCheckpoint, digest_of_all, stamps
 
 
 class LiveWeights:
@@ -36,7 +37,7 @@ class LiveWeights:
         self.loader, self._drafter, self._launched = loader, drafter, self.identity
         self._has_updated_drafter = False
         self.update: tuple[Path, str] | None = None  # the file and the digest, unless the weights are the launch's
-        self._stamp: Stamp = []
+        self._stamp: list[Stamp] = []
         self._launch_target = LaunchCheckpoint(loader.checkpoint, self.identity.checkpoint)
         self._launch_drafter = LaunchCheckpoint(drafter.loader.checkpoint, drafter.launch_digest) if drafter else None
 
@@ -57,7 +58,7 @@ class LiveWeights:
 
     def adopt(self, path: Path, digest: str) -> None:
         """From now on the weights are those of this file, which `examine` has passed. It does not load them."""
-        self.update, self._stamp = (path, digest), stamp_of([path])
+        self.update, self._stamp = (path, digest), stamps([path])
         self.identity = self._launched.updated(digest)
         drafter = _split(list_file(path), lambda numbers: None)[1]
         self._has_updated_drafter |= bool(self._drafter and self._drafter.tensors.fit(drafter.shapes))
@@ -66,7 +67,7 @@ class LiveWeights:
         """Raises LaunchError unless `load` could restore them. Any thread may call it."""
         if not self.update:
             self._launch_target.check(on_read)
-        elif stamp_of([self.update[0]]) != self._stamp and self.examine(self.update[0], on_read) != self.update[1]:
+        elif stamps([self.update[0]]) != self._stamp and self.examine(self.update[0], on_read) != self.update[1]:
             raise LaunchError(f"{self.update[0]} has changed")
         if self._launch_drafter and not self._has_updated_drafter:
             self._launch_drafter.check(on_read)

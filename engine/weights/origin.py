@@ -4,16 +4,15 @@ from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 
 from engine.errors import LaunchError
+from engine.machine.files import Stamp, stamp_of
 from engine.weights.checkpoint import Checkpoint, OnRead
 from engine.weights.files import weight_files
 
-Stamp = list[tuple[int, int, int]]
 
-
-def stamp_of(files: Iterable[Path]) -> Stamp:
-    """Changes when they do. Raises LaunchError."""
+def stamps(files: Iterable[Path]) -> list[Stamp]:
+    """Raises LaunchError."""
     try:
-        return [(each.st_ino, each.st_size, each.st_mtime_ns) for each in map(Path.stat, files)]
+        return list(map(stamp_of, files))
     except OSError as error:
         raise LaunchError(f"cannot read {error.filename}: {error.strerror}") from None
 
@@ -31,12 +30,12 @@ class LaunchCheckpoint:
     def __init__(self, loaded: Checkpoint, digest: str) -> None:
         self._folder, self._digest = Path(loaded.folder), digest
         self._names: Collection[str] = loaded.shapes.keys() - loaded.unread
-        self._stamp = stamp_of(weight_files(self._folder))
+        self._stamp = stamps(weight_files(self._folder))
 
     def check(self, on_read: OnRead) -> None:
         """Quick, unless its files have been touched."""
         try:
-            if (stamp := stamp_of(weight_files(self._folder))) != self._stamp:
+            if (stamp := stamps(weight_files(self._folder))) != self._stamp:
                 self.read(lambda checkpoint: None, on_read)
                 self._stamp = stamp
         except LaunchError as error:
