@@ -44,9 +44,9 @@ gpu-kit: .venv/installed-dev
 gpu-rehearsal: .venv/installed-dev
 	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m tests.bare_machine
 
-# FLAGS go to pip. With none, each environment gets the newest releases, as a user's would.
-test-install:
-	$(PYTHON) -m tests.installs $(FLAGS)
+# FLAGS go to pip. With none, the new environment gets the newest releases, as a user's would.
+test-install: .venv/installed-dev services
+	$(BIN)/python -m tests.installs $(FLAGS)
 
 # Quantization tools write checkpoints for Baton to load. They need different releases of transformers, so each is
 # installed by itself under build/quantizers. FLAGS go to pytest.
