@@ -4,6 +4,7 @@ python -m benchmarks.compare --llama-server PATH --ik-server PATH --gguf bf16.gg
 
 decode is one stream of 16 tokens in and 128 out, prefill 1,024 in and 1 out, and serve16 16 at once, 128 in and 128
 out. In interference, four streams run while four 1,536-token prompts arrive, and the peers use 64-token chunks.
+repeat sends 16 seeded chats alone and then together, and counts those whose 32 tokens stay the same.
 A lead is the median of the rounds' ratios, and above 1 is better for Baton, for latencies too. The last table sets
 Baton against the peer with the best median.
 
@@ -46,7 +47,7 @@ from engine.machine.cores import usable_cores
 from engine.parts.spec import ModelSpec
 from engine.weights.files import model_folder
 
-LOADS = ("decode", "prefill", "serve16", "interference", "chat", "goodput")
+LOADS = ("decode", "prefill", "serve16", "interference", "chat", "goodput", "repeat")
 COUNTERS = {"baton_remote_prefill_tokens_total": "prefilled remotely", "baton_spec_accepted_tokens_total": "accepted"}
 SUMMARY = ["Format", "Load", "Figure", "Baton", "Limit", "Best peer", "Its figure", "Its limit", "Baton's lead"]
 IDLE_CORES, WATCH_SECONDS, WATCHES = 0.1, 0.25, 4
@@ -276,6 +277,7 @@ def compare(options: argparse.Namespace, baton_flags: list[str]) -> bool:
         "interference": trials.interference(400 // part),
         "chat": trials.chat(256 // part),
         "goodput": trials.goodput(mixed, targets),
+        "repeat": trials.repeat(32 // part),
     }
     chosen = {load: known[load] for load in options.loads}
     by_format = contenders_of(options, baton_flags, usable_cores())

@@ -114,7 +114,7 @@ def _llama(name: str, side: str, gguf: Gguf, options: argparse.Namespace, cores:
         return ["-np", str(count), "-c", str(count * length)]
 
     sizes = {load: slots(1) for load in ("decode", "prefill", "chat")}
-    sizes |= {"serve16": slots(_STREAMS, 512), "goodput": slots(_STREAMS)}
+    sizes |= {"serve16": slots(_STREAMS, 512), "repeat": slots(_STREAMS, 512), "goodput": slots(_STREAMS)}
     sizes["interference"] = [*slots(_STREAMS), "-b", _SMALL_CHUNK, "-ub", _SMALL_CHUNK]
     program = getattr(options, f"{side}_server")
     libraries = [str(Path(program).resolve().parent), *filter(None, [os.environ.get("LD_LIBRARY_PATH")])]

@@ -96,6 +96,30 @@ def chat(tokens_out: int) -> Trial:
     return Trial(measure)
 
 
+def repeat(tokens_out: int) -> Trial:
+    """16 seeded chats, one at a time and then all at once: how many get the same reply."""
+
+    async def measure(turn: Round) -> Figures:
+        async def ask(question: str) -> tuple[str, list[float]]:
+            body = {"model": turn.dialect.model, "messages": [{"role": "user", "content": question}], "logprobs": True}
+            body |= {"top_logprobs": 1, "max_tokens": tokens_out, "temperature": 0.7, "seed": turn.number + 1}
+            async with turn.session.post(f"{turn.base_url}/chat/completions", json=body) as response:
+                if not response.ok:
+                    raise TrialError(await response.text())
+                (choice,) = (await response.json())["choices"]
+            return choice["message"]["content"], [each["logprob"] for each in choice["logprobs"]["content"]]
+
+        questions = [f"Say what you know about the number {16 * turn.number + place}." for place in range(16)]
+        alone = [await ask(each) for each in questions]
+        pairs = list(zip(alone, await asyncio.gather(*map(ask, questions)), strict=True))
+        return {
+            "same text, of 16": sum(first[0] == again[0] for first, again in pairs),
+            "same logprobs too": sum(first == again for first, again in pairs),
+        }
+
+    return Trial(measure)
+
+
 def goodput(load: Load, targets: Targets) -> Trial:
     async def measure(turn: Round) -> Figures:
         summary = await turn.run(replace(load, seed=turn.number), targets)
