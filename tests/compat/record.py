@@ -183,6 +183,13 @@ class Recorder:
         self.keep("prediction.json", *Path("head").iterdir(), *Path("job").glob("*/*"))
         self.write_json("ran.json", {"worker": worker, "bench": BENCH, "predict": PREDICT, "train": TRAIN})
 
+    def programs(self):
+        """Those in its manual that call a server at the default address."""
+        pages = [self.source / "README.md", *sorted(self.source.glob("docs/*.md"))]
+        found = {page.name: re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL) for page in pages}
+        found = {page: [each for each in programs if surface.ADDRESS in each] for page, programs in found.items()}
+        self.write_json("programs.json", {page: programs for page, programs in found.items() if programs})
+
     def routes(self, url):
         fields = surface.request_fields(self.http.get(f"{url}/openapi.json").json())
         self.write_json("request-fields.json", {route: " ".join(each) for route, each in fields.items() if each})
@@ -298,7 +305,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("name", help="the release's tag or commit")
     parser.add_argument("--source", type=Path, default=Path(), help="its files, with the cpu kernels built")
-    parts = ["files", "flags", "state"]
+    parts = ["files", "flags", "programs", "state"]
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts, help="flags needs files")
     given = parser.parse_args()
     source, target = given.source.resolve(), surface.RECORDS / given.name

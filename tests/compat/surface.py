@@ -10,6 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.compat.seeded import write_model
 
+ADDRESS = "http://127.0.0.1:30000"
 RECORDS = Path(__file__).with_name("releases")
 PROBE = {"input_ids": [3, 1, 4, 1, 5], "sampling_params": {"max_new_tokens": 24, "temperature": 0, "ignore_eos": True}}
 

@@ -19,13 +19,16 @@ from tests.compat import surface
 from tests.compat.seeded import SKELETON, flesh_out
 from tests.compat.surface import PROBE, RECORDS, as_arguments, fields_of, parsed
 from tests.engines import replies_of
-from tests.fleet import Command, Fleet
+from tests.fleet import SMALL_MODEL, Command, Fleet
 
 # What a release had and has been taken away on purpose, as a failure here names it, with the changelog's words for it.
 BROKEN: dict[str, dict[str, str]] = {
     "cf0f662": dict.fromkeys(
         (f"scatter {field}" for field in fields_of({"ph": "", "pid": 0, "tid": 0, "name": "", "ts": 0, "dur": 0})),
         "one `run_experts` span",
+    )
+    | dict.fromkeys(
+        ("GET /load_lora_adapter", "GET /unload_lora_adapter", "GET /update_weights_from_tensor"), "a 405, not a 400"
     )
 }
 
@@ -214,7 +217,17 @@ def test_a_router_goes_on_from_saved_state(name, tmp_path_factory, monkeypatch):
     assert desired["drained"] and {name: saved_again[name] for name in desired} == desired | {"paused": False}
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", releases_with("programs.json"))
+def test_the_programs_in_its_manual_run(name, capsys):
+    with Fleet(SMALL_MODEL, "--max-total-tokens", 2048) as fleet:
+        for page, programs in read(RECORDS / name / "programs.json").items():
+            for program in programs:
+                exec(program.replace(surface.ADDRESS, fleet.url), {})
+                assert capsys.readouterr().out.strip() not in ("", "False", "None"), page
+
+
 def test_the_changelog_owns_to_each_break():
     changelog = (Path(__file__).parents[2] / "CHANGELOG.md").read_text()
     assert [words for broken in BROKEN.values() for words in broken.values() if words not in changelog] == []
-    assert releases_with("commands.json") and releases_with("state")
+    assert releases_with("commands.json") and releases_with("programs.json") and releases_with("state")
