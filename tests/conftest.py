@@ -1,3 +1,4 @@
+import gc
 import os
 import re
 from pathlib import Path
@@ -13,6 +14,10 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if (quick := item.get_closest_marker("slow_except")) and not re.search(quick.args[0], item.callspec.id):
             item.add_marker("slow")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks torch, transformers and every test, for seconds
 
 
 @pytest.fixture(scope="session", autouse=True)
