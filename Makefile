@@ -5,10 +5,13 @@ BIN := .venv/bin
 KERNELS := $(shell find engine/device/cpu/native -type f) engine/device/cpu/build.py
 INSTALL := $(BIN)/pip install --disable-pip-version-check --constraint constraints.txt --editable
 
-.PHONY: services serve test test-all test-gpu test-install test-formats test-avx512 test-arm lint gpu-kit gpu-rehearsal
+.PHONY: services serve demo test test-all test-gpu test-install test-formats test-avx512 test-arm lint gpu-kit gpu-rehearsal
 
 serve: .venv/installed
 	exec $(BIN)/baton serve --model-path $(MODEL) $(FLAGS)
+
+demo: .venv/installed
+	$(BIN)/python -m examples.demo
 
 # The suite compares servers with the cpu device, so it hides any GPU from `--device auto`.
 # It starts many processes, so it keeps their bytecode even where the environment says not to.

@@ -1,4 +1,4 @@
-# 256 H100s behind one router. docs/planning.md says what limits them, and at what load.
+# 256 H100s behind one router. docs/performance.md says what limits them.
 #   baton predict --config configs/predict-256.yaml
 version: 1
 model_path: Qwen/Qwen3-8B

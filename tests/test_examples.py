@@ -10,7 +10,7 @@ import pytest
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 CLIENTS = {"reconnect"}  # they need routers, so tests/server runs them
-TRAINERS = {"grpo"}
+OWN_TESTS = {"demo", "grpo"}
 EXPECTED = {
     "agent": r'count_stock\(\{"fruit": "apples"\}\) -> 1287\n.*1,?287',
     "evaluate": r"written: 4 of 4\nlikeliest: 4 of 4\n",
@@ -19,10 +19,19 @@ EXPECTED = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", sorted({path.stem for path in EXAMPLES.glob("*.py")} - CLIENTS - TRAINERS))
+@pytest.mark.parametrize("name", sorted({path.stem for path in EXAMPLES.glob("*.py")} - CLIENTS - OWN_TESTS))
 def test_an_example_does_its_job(name, tmp_path):
     output = subprocess.check_output([sys.executable, EXAMPLES / f"{name}.py"], cwd=tmp_path, text=True, timeout=280)
     assert re.match(EXPECTED[name], output), output
+
+
+@pytest.mark.slow
+def test_the_demo_loses_a_worker_and_a_router_within_one_reply():
+    command = [sys.executable, "-m", "examples.demo"]
+    output = subprocess.check_output(command, cwd=EXAMPLES.parent, text=True, timeout=280)
+    assert re.search(
+        r"\w.*\[kill -9 \d+: the worker.*\w.*\[kill -9 \d+: the router.*\nAll 240 tokens", output, re.DOTALL
+    )
 
 
 @pytest.mark.slow
