@@ -5,6 +5,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
 from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -28,6 +29,15 @@ GROWTH_BYTES = 256 << 20  # of a compile process, which has caches of its own, b
 Compiled = tuple[Callable[[], Matcher], int]  # and its size
 
 
+@dataclass
+class _Lane:
+    seconds: float
+    niceness: int
+    threads: ThreadPoolExecutor = field(default_factory=partial(ThreadPoolExecutor, 4, "grammar"))
+    queue: dict[Grammar, None] = field(default_factory=dict)  # unlike the threads' own, it can be left
+    idle: list["_Process"] = field(default_factory=list)
+
+
 class GrammarCompiler:
     """Starts no thread or process until it sees a grammar.
 
@@ -41,7 +51,7 @@ class GrammarCompiler:
         self._tokens = _load_tokens(folder, vocab_size)
         threading.stack_size(STACK_BYTES)  # only address space, for threads that never use it
         # A compile that turns out slow starts again in the second lane, so that it holds up no quick one.
-        self._lanes = [(ThreadPoolExecutor(4, "grammar"), it, list[_Process]()) for it in (QUICK_SECONDS, seconds)]
+        self._lanes = self._quick, self._slow = _Lane(QUICK_SECONDS, 0), _Lane(seconds, 5)
         self._lock = threading.Lock()
         self._waiting: dict[Grammar, list[Future[Matcher]]] = {}
         self._cache: OrderedDict[Grammar, Compiled] = OrderedDict()  # least recently used first
@@ -54,38 +64,52 @@ class GrammarCompiler:
             if grammar in self._cache:
                 self._cache.move_to_end(grammar)
                 future.set_result(self._cache[grammar][0]())
-            elif grammar in self._waiting:
-                self._waiting[grammar].append(future)
-            else:
-                self._waiting[grammar], self.compiles = [future], self.compiles + 1
-                lane = int(has_ebnf(grammar))  # xgrammar is slow to load
-                self._lanes[lane][0].submit(self._serve, grammar, self._waiting[grammar], lane)
+                return future
+            if grammar not in self._waiting:
+                self._waiting[grammar], self.compiles = [], self.compiles + 1
+                self._enqueue(grammar, self._slow if has_ebnf(grammar) else self._quick)  # xgrammar is slow to load
+            self._waiting[grammar].append(future)
+        future.add_done_callback(partial(self._leave, grammar))
         return future
 
     def close(self) -> None:
         with self._lock:
-            for future in (future for waiters in self._waiting.values() for future in waiters):
-                future.cancel()
-        for threads, _, idle in self._lanes:
-            threads.shutdown()
-            while idle:
-                idle.pop().close()
+            futures = [future for waiters in self._waiting.values() for future in waiters]
+        for future in futures:
+            future.cancel()
+        for lane in self._lanes:
+            lane.threads.shutdown()
+            while lane.idle:
+                lane.idle.pop().close()
 
-    def _serve(self, grammar: Grammar, waiters: list[Future[Matcher]], lane: int) -> None:
-        def wanted() -> bool:
-            with self._lock:
-                abandoned = all(future.cancelled() for future in waiters)
-                if abandoned and self._waiting.get(grammar) is waiters:
-                    del self._waiting[grammar]  # so a later request starts afresh
-                return not abandoned
+    def _enqueue(self, grammar: Grammar, lane: _Lane) -> None:
+        lane.queue[grammar] = None
+        lane.threads.submit(self._serve_next, lane)
 
-        compiled, refusal = None, f"it did not compile within the limit of {self._lanes[-1][1]:g} s"
-        try:
-            compiled = self._compile(grammar, lane, wanted) if wanted() else None
-            if not compiled and lane == 0 and wanted():
-                self._lanes[1][0].submit(self._serve, grammar, waiters, 1)
+    def _leave(self, grammar: Grammar, future: Future[Matcher]) -> None:
+        """So only open requests hold grammars, however long the lanes are busy."""
+        with self._lock:
+            if future in (waiters := self._waiting.get(grammar, [])):
+                waiters.remove(future)
+                if not waiters:
+                    del self._waiting[grammar]
+                    for lane in self._lanes:
+                        lane.queue.pop(grammar, None)
+
+    def _serve_next(self, lane: _Lane) -> None:
+        with self._lock:
+            if (grammar := next(iter(lane.queue), None)) is None:
                 return
-        except Exception as error:  # whatever went wrong, the requests must not wait for ever
+            del lane.queue[grammar]
+            waiters = self._waiting[grammar]
+        compiled, refusal = None, f"it did not compile within the limit of {lane.seconds:g} s"
+        try:
+            if not (compiled := self._compile(grammar, lane, lambda: bool(waiters))) and lane is self._quick:
+                with self._lock:
+                    if waiters:
+                        self._enqueue(grammar, self._slow)
+                return
+        except BaseException as error:  # a panic in llguidance is no Exception, and the requests must not wait for ever
             refusal = str(error) if isinstance(error, GrammarError) else complaint(error)
         with self._lock:
             if self._waiting.get(grammar) is waiters and self._waiting.pop(grammar) and compiled:
@@ -110,18 +134,18 @@ class GrammarCompiler:
         while self.cached_bytes > self._cache_bytes:  # a live matcher keeps its own grammar
             self.cached_bytes -= self._cache.popitem(last=False)[1][1]
 
-    def _compile(self, grammar: Grammar, lane: int, wanted: Callable[[], bool]) -> Compiled | None:
+    def _compile(self, grammar: Grammar, lane: _Lane, wanted: Callable[[], bool]) -> Compiled | None:
         if not grammar.end_token_ids:
             raise GrammarError("the model has no end-of-sequence token to finish a constrained reply with")
         if isinstance(self._tokens, str):
             raise GrammarError(self._tokens)
-        (vocabulary, silent), (_, seconds, idle) = self._tokens, self._lanes[lane]
+        vocabulary, silent = self._tokens
         with self._lock:
-            process = idle.pop() if idle else None
-        process = process if process and not process.child.has_ended() else _Process(vocabulary, 5 * lane)
-        if (answer := process.ask(grammar, seconds, wanted)) is None:
+            process = lane.idle.pop() if lane.idle else None
+        process = process if process and not process.child.has_ended() else _Process(vocabulary, lane.niceness)
+        if (answer := process.ask(grammar, lane.seconds, wanted)) is None:
             return None
-        idle.append(process)
+        lane.idle.append(process)
         if isinstance(answer, str):
             raise GrammarError(answer)
         starts, sizes = zip(*(vocabulary.compile(it, partial(self._grew, grammar)) for it in answer), strict=True)
@@ -148,9 +172,8 @@ def _load_tokens(folder: Path, vocab_size: int) -> tuple[Vocabulary, set[int]] |
         _ = vocabulary.llguidance
     except Exception as error:  # the libraries raise nothing narrower
         return f"the model's tokenizer.json cannot be used for grammars: {complaint(error)}"
-    return vocabulary, {
-        id for id, piece in enumerate(vocabulary.pieces + [b""] * 31) if not piece
-    } | spelling.special_ids
+    empty = {id for id, piece in enumerate(vocabulary.pieces + [b""] * 31) if not piece}
+    return vocabulary, empty | spelling.special_ids
 
 
 class _Process:

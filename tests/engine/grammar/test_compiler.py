@@ -2,6 +2,8 @@
 
 import subprocess
 import sys
+import threading
+import weakref
 from concurrent.futures import wait
 from contextlib import closing, suppress
 from itertools import count
@@ -76,6 +78,22 @@ def test_slow_compiles_give_way_and_end_with_their_last_request(started):
     wait_until(lambda: gone(child))
 
 
+def test_a_grammar_that_nobody_waits_for_leaves_the_queue_of_a_busy_lane(tiny):
+    class Source(str):
+        pass
+
+    with closing(GrammarCompiler(tiny, VOCAB)) as compiler:
+        free, source = threading.Event(), Source("abandoned")
+        for _ in range(4):
+            compiler._quick.threads.submit(free.wait, WAIT_SECONDS)
+        held, wanted = weakref.ref(source), compiler.matcher(grammar("a", "regex"))
+        assert compiler.matcher(grammar("a", "regex")).cancel() and compiler.matcher(grammar(source, "regex")).cancel()
+        del source
+        was_held = held()
+        free.set()
+        assert was_held is None and allowed(wanted.result(WAIT_SECONDS)) == [ids_of("a")]
+
+
 def test_a_compile_is_killed_at_the_time_limit(tiny):
     before = set(compile_processes())
     with closing(GrammarCompiler(tiny, VOCAB, seconds=0.2)) as compiler:
@@ -143,6 +161,7 @@ def test_the_first_grammar_loads_no_vocabulary(tiny, monkeypatch):
         assert matches(compiler, "a", "a", "regex")
 
 
+@pytest.mark.slow
 def test_compile_processes_die_with_a_killed_worker(tiny):
     script = f"""
 import sys
