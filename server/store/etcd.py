@@ -102,7 +102,7 @@ class EtcdResponses:
         with _as_store_error():
             outcome = await etcd.transact([_exists(etcd, keys[0])], list(map(etcd.deleting, keys)))
         if was_there := outcome.succeeded or outcome.was_repeated:
-            self._sweeper.sweep_soon()  # for its turn, unless another goes on from that
+            await self._sweeper.release(place)
         return was_there
 
     async def close(self) -> None:

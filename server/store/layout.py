@@ -11,6 +11,7 @@ import hashlib
 import re
 import zlib
 from collections.abc import Mapping
+from contextlib import suppress
 from itertools import pairwise
 from typing import TypeVar
 
@@ -18,6 +19,7 @@ import msgspec
 from msgspec import Struct
 
 from disagg.etcd import Entry
+from server.limits import MAX_STORED_BYTES
 from server.store.interface import StoreError
 
 T = TypeVar("T")
@@ -81,8 +83,8 @@ def joined(entries: Mapping[str, Entry], place: Place, part: str, type: type[T])
         return None
     if data[0] != RESPONSES_VERSION:
         raise StoreError(f"{place.id} has format {data[0]}, and this release reads only {RESPONSES_VERSION}")
-    try:
-        text = (stream := zlib.decompressobj()).decompress(data[1:])
-        return msgspec.msgpack.decode(text, type=type) if stream.eof else None
-    except (zlib.error, msgspec.DecodeError):
-        raise StoreError(f"{place.id} is damaged") from None
+    with suppress(zlib.error, ValueError, RecursionError):
+        text = (stream := zlib.decompressobj()).decompress(data[1:], MAX_STORED_BYTES)
+        if len(text) < MAX_STORED_BYTES:
+            return msgspec.msgpack.decode(text, type=type) if stream.eof else None
+    raise StoreError(f"{place.id} is damaged")

@@ -33,8 +33,9 @@ class Ledger:
         return stored is not None
 
     def trim(self) -> None:
-        while self.size > self._limit:
-            caller = max(self._sizes, key=self._sizes.__getitem__)
+        """It may not get there: damaged turns that go on from each other are held for ever."""
+        while self.size > self._limit and (callers := [caller for caller, kept in self._kept.items() if kept]):
+            caller = max(callers, key=self._sizes.__getitem__)
             self.remove(caller, next(iter(self._kept[caller])))
 
     def _count(self, caller: bytes, stored: Stored, change: int) -> None:

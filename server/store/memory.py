@@ -9,10 +9,6 @@ class MemoryStore:
     def __init__(self, limit: int = MAX_STORED_BYTES) -> None:
         self._ledger = Ledger(limit)
 
-    @property
-    def size(self) -> int:
-        return self._ledger.size
-
     async def put(self, caller: bytes, stored: Stored) -> None:
         self._ledger.add(caller, stored)
         self._ledger.trim()

@@ -20,8 +20,10 @@ MOST_ETCD_BYTES = 1 << 30  #: Bytes in use in etcd, past which no response is st
 
 _SWEEPS_PER_LIMIT = 32
 _DELETIONS = 60  # in a transaction, which may have 128 operations
-_REST = 4  # times as long as a sweep took, before the next that nobody waits for
+_REST = 4  # times as long as a sweep took, before the next that is only for deletions
 _WAIT_SECONDS = 20
+
+_decode_note = msgspec.json.Decoder(Note).decode
 
 
 class Sweeper:
@@ -29,7 +31,7 @@ class Sweeper:
         self._etcd, self._limit, self._step = etcd, limit, limit // _SWEEPS_PER_LIMIT
         self._unswept = self._step  # so that a router which never lives long still sweeps
         self._is_full = self._is_due = False
-        self._lock = asyncio.Lock()
+        self._is_pressing, self._lock = asyncio.Event(), asyncio.Lock()
         self._task: asyncio.Task[None] | None = None
 
     async def make_room(self, size: int) -> None:
@@ -45,7 +47,21 @@ class Sweeper:
                 raise EtcdError(f"{self._etcd.address} is too slow in making room") from None
         self._unswept += size
         if self._unswept > self._step and not self._lock.locked():
+            self._is_pressing.set()  # or writers would soon have to wait for a sweep of their own
             self.sweep_soon()
+
+    async def release(self, place: Place) -> None:
+        """Its response is deleted, so its turn goes too, unless another goes on from that. Most need no sweep."""
+        etcd, key = self._etcd, place.index("turn")
+        reading = etcd.reading(key)
+        never_touched = reading["request_range"] | {"target": "VERSION", "result": "EQUAL", "version": "1"}
+        with suppress(EtcdError, ValueError):
+            outcome = await etcd.transact(
+                [never_touched], [reading, *map(etcd.deleting, (place.index(), place.data()))]
+            )
+            if outcome.succeeded and not _decode_note(outcome.entries[key].value).before:
+                return
+        self.sweep_soon()
 
     def sweep_soon(self) -> None:
         self._is_due = True
@@ -67,7 +83,10 @@ class Sweeper:
             with suppress(EtcdError):  # a write will meet it too, and say so
                 async with self._lock:
                     await self._sweep()
-            await asyncio.sleep(_REST * (time.monotonic() - began))
+            self._is_pressing.clear()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_REST * (time.monotonic() - began)):
+                    await self._is_pressing.wait()
 
     async def _sweep(self) -> None:
         etcd, unswept, self._is_due = self._etcd, self._unswept, False
@@ -94,9 +113,9 @@ def _doomed(index: Mapping[str, Entry], began: int, limit: int) -> list[tuple[Pl
     """
     notes: dict[str, dict[Place, Note]] = {"turn": {}, "response": {}}
     for key, entry in sorted(index.items(), key=lambda pair: pair[1].revision):
-        with suppress(ValueError, KeyError):  # it is not ours to judge
+        with suppress(ValueError, KeyError, RecursionError):  # it is not ours to judge
             *_, owner, id, name = key.split("/")
-            notes[name][Place(owner, id)] = msgspec.json.decode(entry.value, type=Note)
+            notes[name][Place(owner, id)] = _decode_note(entry.value)
     turns = {place: Turn(place.id, None, [], [], note.size) for place, note in notes["turn"].items()}
     ledger, responses = Ledger(limit), notes["response"]
     for place, turn in turns.items():

@@ -83,6 +83,28 @@ async def test_nothing_is_found_with_another_key_or_an_id_that_names_a_prefix(st
     assert await store.turn(b"mine", turn.id)
 
 
+async def test_a_response_that_nothing_goes_on_from_is_deleted_whole_with_no_sweep(stores):
+    store, asked = stores(), []
+    store._sweeper.sweep_soon = lambda: asked.append(True)
+    kept, lone = await put(store), await put(store)
+    asked.clear()
+    assert await store.delete(b"", lone.id) and not asked
+    assert {key.split("/")[-2 if "index" in key else -3] for key in await contents(stores)} == {kept.id}
+    for turn in kept, await put(store, kept):  # each may be the other's last holder
+        asked.clear()
+        assert await store.delete(b"", turn.id) and asked
+
+
+async def test_writes_end_the_rest_after_a_sweep(stores, monkeypatch):
+    monkeypatch.setattr(sweeper, "_REST", 1e9)
+    store = stores(LIMIT)
+    for _ in range(2):
+        await put(store, size=LIMIT // 32)
+        async with asyncio.timeout(30):
+            while store._sweeper._unswept or store._sweeper._lock.locked():
+                await asyncio.sleep(0.005)
+
+
 @pytest.mark.slow
 async def test_a_deleted_turn_stays_only_while_another_goes_on_from_it(stores):
     first = await put(store := stores())
@@ -106,7 +128,8 @@ async def test_a_sweep_spares_a_turn_that_was_gone_on_from_after_its_scan(stores
     store, other, loop, doomed, later = stores(), stores(), asyncio.get_running_loop(), sweeper._doomed, []
     store._sweeper.sweep_soon = other._sweeper.sweep_soon = lambda: None
     second = await put(store, first := await put(store))
-    await store.delete(b"", first.id), await store.delete(b"", second.id)
+    for turn in first, second, await put(store, second):  # the last goes at once, and the others wait for a sweep
+        await store.delete(b"", turn.id)
 
     def race(*arguments):
         found = doomed(*arguments)

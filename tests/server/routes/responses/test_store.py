@@ -23,7 +23,7 @@ def test_a_response_is_kept_until_it_is_deleted(server, stream):
     turns = ["user: One", "assistant: 1", "user: Two", "assistant: 2", "user: Three", "assistant: "]
     assert server.prompt == "<turn>" + "<b><turn>".join(turns)
     server.send("DELETE", f"/v1/responses/{second['id']}")
-    assert server.service.store.size == 0
+    assert server.service.store._ledger.size == 0
 
 
 @pytest.mark.parametrize(("owner", "other"), [("user", "admin"), ("admin", "user")])
