@@ -118,7 +118,7 @@ class ReplyParser:
         reader, expected = self._reader, self.expected
         calls = expected.calls if expected.calls and expected.calls.channels else None
         separate, has_thought = bool(expected.reasoning and expected.separate), False
-        while not (reader.ended and reader.at == reader.length):
+        while not (yield from reader.breaks_off()):
             start, is_open = reader.at, expected.opened and not reader.at
             header = Header(channels.thought) if is_open else (yield from read_header(reader, channels))
             if header is None:  # it broke off

@@ -24,7 +24,7 @@ class Router:
         self.http = httpx.AsyncClient(transport=httpx.ASGITransport(gate), base_url="http://localhost")
         self.model, self.cached, self.pace, self.tasks, self.submissions = model, cached, random.Random(cached), [], []
         self.before_token = lambda record: None
-        self.text = ""
+        self.text, self.calling = "", CALLING
         self.logprob = lambda at: -1 / (at + 1)
 
         def answer(submission, on_change):
@@ -50,7 +50,7 @@ class Router:
         params, tokenizer = submission.params, self.model.tokenizer
         rng = random.Random(repr((params.seed, params.choice, submission.prompt)))
         text = self.text or "".join(rng.choices("ab€", k=rng.randrange(6)))
-        ids = [*tokenizer.encode(CALLING if "tools" in tokenizer.decode(submission.prompt) else text), ID["<eos>"]]
+        ids = [*tokenizer.encode(self.calling if "tools" in tokenizer.decode(submission.prompt) else text), ID["<eos>"]]
         reason, ids = "stop" if ids[: params.max_new_tokens] == ids else "length", ids[: params.max_new_tokens]
         top = ((97, -0.5),) * params.top_logprobs
         first = {"scores": [Token(id, -2.0, top) for id in submission.prompt[params.score_from or 10**6 :]]}

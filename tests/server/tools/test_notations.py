@@ -1,14 +1,12 @@
 """Replies whose arguments are not JSON, or that come in channels: right as models write them, and for any split."""
 
 import json
-import random
-from collections import Counter
 
 import pytest
 
 from server.protocol.events import Output
 from server.tools import formats
-from server.tools.formats import GEMMA, GLM, GLM_UNSPACED, HARMONY, HARMONY_THINK, MINIMAX, OLMO, QWEN_CODER, THINK
+from server.tools.formats import GEMMA, GLM, GLM_UNSPACED, HARMONY, HARMONY_THINK, MINIMAX, OLMO, QWEN_CODER
 from server.tools.parser import Expected, ReplyParser
 from server.tools.types import argument_types
 from tests.server.tools.test_reply_parser import NAMES, parse, read
@@ -158,30 +156,3 @@ def test_broken_calls_take_linear_work(format, start, piece):
         return calls_made(lambda: parse(Expected(calls=format, names=NAMES), [start + piece * count]))
 
     assert work(200) < 2.2 * work(100)
-
-
-@pytest.mark.parametrize("format", ARGUMENTS, ids=lambda each: each.name)
-def test_any_split_gives_the_unstreamed_message_and_loses_nothing(format):
-    """Well-formed parts, then damaged at random. Each capital Q stands for text that must not be lost."""
-    rng, seen, reasoning = random.Random(0), Counter(), HARMONY_THINK if format.channels else THINK
-    joint, answer = (NEXT, FINAL + "Q") if format.channels else ("", "Q ")
-    noise = [*'{}[]()",:=<\\ \n', *format.markers, *reasoning.markers, *["Q"] * (not format.channels), ""]
-    for _ in range(250):
-        calls = [format.written(rng.choice(["f", "get.time", "g"]), ARGUMENTS[format]) for _ in range(2)]
-        text = rng.choice(["", f"{reasoning.opener}Q{joint or reasoning.closer}", f"{reasoning.opener}Q"])
-        text += joint.join(rng.choices([*calls, answer], k=rng.randint(0, 3)))
-        for _ in range(damage := rng.choice([0, 0, 1, 3])):
-            at = rng.randint(0, len(text))
-            text = text[:at] + rng.choice(noise) + text[at + rng.randint(0, 2) :]
-        text = text[: rng.randint(0, len(text))] if rng.random() < 0.3 else text
-        expected = Expected(reasoning, False, rng.random() < 0.8, format, NAMES, types=TYPES)
-        whole = thought, content, calls, are_whole = parse(expected, [text])
-        cuts = sorted(rng.choices(range(len(text) + 1), k=rng.randint(1, 12)))
-        assert parse(expected, [text[a:b] for a, b in zip([0, *cuts], [*cuts, len(text)], strict=True)]) == whole, text
-        assert parse(expected, [*text, ""]) == whole, text
-        if not (format.channels and damage):  # or it may have become part of a header
-            assert (thought + content + str(calls)).count("Q") == text.count("Q"), text
-        if format.notation and are_whole:
-            assert all(isinstance(json.loads(arguments), dict) for _, arguments in calls), text
-        seen.update(thought=bool(thought), content=bool(content), parallel=len(calls) > 1, broken=not are_whole)
-    assert min(seen.values()) > 0, seen

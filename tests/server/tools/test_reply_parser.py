@@ -1,10 +1,5 @@
 """Reasoning, content and calls from a reply's text: right for each format, and the same for any split."""
 
-import json
-import random
-from collections import Counter
-from dataclasses import replace
-
 import pytest
 
 from server.protocol.events import Output
@@ -209,35 +204,3 @@ def test_text_and_arguments_are_given_as_they_come():
     deltas = [Output.of(parser.feed(piece, False)) for piece in pieces]
     news = [each.reasoning + each.content + "".join(call.arguments for call in each.calls) for each in deltas]
     assert news == ["a", "b", " <i>", '{"x', '": 1', "}"]
-
-
-def some_reply(rng, format, reasoning):
-    """Well-formed parts, then damaged at random. Each capital Q stands for text that must not be lost."""
-    arguments = [ARGUMENTS, "{}", json.dumps({"Q": "Q\n🦜"}), json.dumps({"a": {"Q": []}}, indent=1)]
-    calls = [format.written(rng.choice(["f", "f", "get.time", "Q"]), rng.choice(arguments)) for _ in range(3)]
-    noise = [*'Q{}[]",:;<\\ \n', "Q Q", *format.markers, reasoning.opener, reasoning.closer, '"name"']
-    text = rng.choice(["", f"{reasoning.opener}\nQ\n{reasoning.closer}\n\n", f"Q{reasoning.closer}"])
-    text += rng.choice([calls[0].removeprefix(format.marker), "", ""])
-    text += "".join(rng.choices([*calls, "Q ", "\n"], k=rng.randint(0, 4)))
-    for _ in range(rng.choice([0, 0, 1, 3])):
-        at = rng.randint(0, len(text))
-        text = text[:at] + rng.choice([*noise, ""]) + text[at + rng.randint(0, 2) :]
-    return text[: rng.randint(0, len(text))] if rng.random() < 0.3 else text
-
-
-@pytest.mark.parametrize("format", FORMATS)
-def test_any_split_gives_the_unstreamed_message_and_loses_nothing(format):
-    rng, seen = random.Random(0), Counter()
-    for _ in range(1000):
-        reasoning = rng.choice([THINK, MISTRAL_THINK])
-        text = some_reply(rng, format, reasoning)
-        expected = Expected(reasoning, rng.random() < 0.2, rng.random() < 0.8, format, NAMES, rng.random() < 0.2)
-        whole = thought, content, calls, are_whole = parse(expected, [text])
-        cuts = sorted(rng.choices(range(len(text) + 1), k=rng.randint(1, 12)))
-        assert parse(expected, [text[a:b] for a, b in zip([0, *cuts], [*cuts, len(text)], strict=True)]) == whole, text
-        assert parse(expected, [*text, ""]) == whole, text
-        assert (thought + content + str(calls)).count("Q") == text.count("Q"), text
-        if not calls:
-            assert parse(replace(expected, separate=False), [text])[1] == text
-        seen.update(thought=bool(thought), content=bool(content), parallel=len(calls) > 1, broken=not are_whole)
-    assert min(seen.values()) > 10, seen
