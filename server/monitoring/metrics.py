@@ -112,6 +112,7 @@ class Metrics(Collector):
     def collect(self) -> Iterator[Metric]:
         yield from self._of_fleet()
         yield from self._of_router()
+        yield from self._of_adapters()
         yield from self._of_ranks()
         for histogram in vars(self.latencies).values():
             yield histogram.family()
@@ -140,6 +141,16 @@ class Metrics(Collector):
             "baton_http_responses_total", "Responses, but not to health or metrics.", "status", self.responses
         )
         yield _counts("baton_stalled_clients_total", "Clients that were cut off.", "stopped", self.stalled_clients)
+
+    def _of_adapters(self) -> Iterator[Metric]:
+        """This page needs no key, so it names none."""
+        names = self._fleet.control.state.adapters
+        used = [id for record in self._fleet.records.values() if (id := record.request.params.adapter)]
+        yield GaugeMetricFamily("baton_adapters_loaded", "Adapters that a request can name.", len(names))
+        yield GaugeMetricFamily(
+            "baton_adapters_in_use", "Adapters that open choices use, unloaded ones too.", len(set(used))
+        )
+        yield GaugeMetricFamily("baton_adapter_requests", "Open choices that use an adapter.", len(used))
 
     def _of_ranks(self) -> Iterator[Metric]:
         ranks = [([str(each.id), each.role, str(each.rank)], each) for each in self._fleet.membership.statuses()]

@@ -6,6 +6,7 @@ from typing import Any
 from fastapi import Request, Response
 from fastapi.responses import PlainTextResponse
 
+from disagg.routing.fleet import Fleet
 from server.http.responses import HttpError, Json
 from server.http.route import Role, routes_for, service_of
 from server.routes.vllm_config import vllm_config
@@ -38,10 +39,21 @@ async def health(request: Request) -> Response:
 @probes.get("/ready")
 @probes.get("/health_generate")
 async def ready(request: Request) -> Response:
-    """Answers 200 if a request would be served now."""
-    if not service_of(request).fleet.ready:
-        raise HttpError(503, "no worker can serve a request now")
+    """Answers 200 if a request would be served now, or 503 with the reason."""
+    if not (fleet := service_of(request).fleet).ready:
+        raise HttpError(503, _why_unready(fleet))
     return Json({"status": "ok"})
+
+
+def _why_unready(fleet: Fleet) -> str:
+    reasons = {
+        "the server is shutting down": not fleet.is_admitting,
+        f"memory is released ({' and '.join(fleet.released)}) until /resume_memory_occupation": fleet.released,
+        "generation is paused until /continue_generation": fleet.paused,
+        "no worker is ready": not fleet.has_workers,
+        "the adapters of --lora-paths are still loading": fleet.awaited_adapters,
+    }
+    return "; ".join(reason for reason, holds in reasons.items() if holds)
 
 
 @probes.get("/metrics", response_class=PlainTextResponse)
