@@ -12,8 +12,8 @@ from engine.errors import RequestError
 from engine.request import MAX_LOGIT_BIAS, MAX_STOP_TOKENS, SamplingParams
 from server.limits import MAX_N, MAX_STOP_CHARACTERS, MAX_STOP_STRINGS
 from server.model import ServedModel
-from server.protocol.body import Body, Integer, Items, Name, Priority
-from server.protocol.constraints import Constraint, StructuredOutputs
+from server.protocol.body import Integer, Items, Name, Priority
+from server.protocol.constraints import Constraint, ConstraintFields
 from server.text.detokenizer import Detokenizer, TextOptions
 from server.tools.parser import ReplyParser
 
@@ -94,7 +94,7 @@ class Recipe:
         ]
 
 
-class SamplingFields(Body):
+class SamplingFields(ConstraintFields):
     """A field with the name of one of SamplingParams goes to the engine as it is, unless `recipe` converts it."""
 
     generates = True
@@ -115,9 +115,6 @@ class SamplingFields(Body):
     no_stop_trim: bool | None = None
     include_stop_str_in_output: bool | None = None  # vLLM's name for it
     skip_special_tokens: bool | None = None
-    regex: str | None = None
-    ebnf: str | None = None
-    structured_outputs: StructuredOutputs | None = None
     priority: Priority | None = None
     extra_key: Name | None = None
     lora_path: Name | None = None  # an adapter's name, as in SGLang
@@ -127,17 +124,7 @@ class SamplingFields(Body):
 
     def adapter_name(self, model: ServedModel) -> str:
         """Empty for the base model."""
-        named = model.adapter_of(self.model_name())
-        if named and self.lora_path and named != self.lora_path:
-            raise RequestError("lora_path", "and model name two different adapters")
-        return named or self.lora_path or ""
-
-    def constraints(self) -> list[Constraint]:
-        """Those that were given. Each API adds its own fields."""
-        given = [Constraint("regex", "regex", self.regex)] if self.regex else []
-        if self.ebnf:
-            given.append(Constraint("ebnf", "ebnf", self.ebnf))
-        return given + (self.structured_outputs.constraints() if self.structured_outputs else [])
+        return one_adapter({"lora_path": self.lora_path, "model": model.adapter_of(self.model_name())})
 
     def recipe(
         self, model: ServedModel, min_new_tokens: int | None, constraints: list[Constraint] | None = None
@@ -187,6 +174,14 @@ def _only(given: list[Constraint], min_new_tokens: int) -> Constraint | None:
     if given and min_new_tokens:
         raise RequestError(given[0].field, "cannot go with a minimum number of tokens: its text may end sooner")
     return given[0] if given else None
+
+
+def one_adapter(by_field: dict[str, str | None]) -> str:
+    """The adapter that these fields name, if any does."""
+    if len(names := set(filter(None, by_field.values()))) > 1:
+        first, second = by_field
+        raise RequestError(first, f"and {second} name two different adapters")
+    return names.pop() if names else ""
 
 
 def as_batch(prompt: Any) -> tuple[list[str | list[int]], bool]:

@@ -76,7 +76,7 @@ class StructuredOutputs(Body):
 
     def constraints(self) -> list[Constraint]:
         prefix = "structured_outputs."
-        given = constraints_of(prefix, self.definition, self.regex, self.choice, self.grammar)
+        given = _of_vllm(prefix, self.definition, self.regex, self.choice, self.grammar)
         if self.json_object:
             given.append(Constraint(f"{prefix}json_object", "json_schema", ANY_OBJECT))
         if self.structural_tag:
@@ -84,7 +84,37 @@ class StructuredOutputs(Body):
         return given
 
 
-def constraints_of(
+class ConstraintFields(Body):
+    """Those that every API has. Each adds its own."""
+
+    regex: str | None = None
+    ebnf: str | None = None
+    structured_outputs: StructuredOutputs | None = None
+
+    def constraints(self) -> list[Constraint]:
+        """Those that were given."""
+        given = [Constraint("regex", "regex", self.regex)] if self.regex else []
+        if self.ebnf:
+            given.append(Constraint("ebnf", "ebnf", self.ebnf))
+        return given + (self.structured_outputs.constraints() if self.structured_outputs else [])
+
+
+class OpenAIConstraintFields(ConstraintFields):
+    response_format: ResponseFormat | None = None
+    json_schema: OrEmpty[str] = None  # SGLang's
+    guided_json: str | dict[str, Any] | None = None
+    guided_regex: str | None = None
+    guided_choice: Items[str] | None = None
+    guided_grammar: str | None = None
+
+    def constraints(self) -> list[Constraint]:
+        format = self.response_format.constraint() if self.response_format else None
+        schema = Constraint("json_schema", "json_schema", self.json_schema) if self.json_schema else None
+        guided = _of_vllm("guided_", self.guided_json, self.guided_regex, self.guided_choice, self.guided_grammar)
+        return [*filter(None, (format, schema)), *guided, *super().constraints()]
+
+
+def _of_vllm(
     prefix: str, schema: str | dict[str, Any] | None, regex: str | None, choice: list[str] | None, grammar: str | None
 ) -> list[Constraint]:
     """Those that were given, of vLLM's four kinds."""

@@ -9,7 +9,7 @@ from engine.errors import RequestError
 from server.errors import spelled
 from server.generation.choice import Choice, Delta
 from server.generation.resume import resumed
-from server.generation.sampling import Recipe, SamplingFields, TokenizedRequest, as_batch
+from server.generation.sampling import Recipe, SamplingFields, TokenizedRequest, as_batch, one_adapter
 from server.http.route import Role, routes_for, service_of
 from server.model import ServedModel
 from server.protocol.body import Body, Integer, Items, Name, Priority
@@ -77,6 +77,11 @@ class GenerateRequest(Body):
     return_sampling_mask: bool | Items[bool] | None = None
     sampling_logprobs_mode: str | Items[str | None] | None = None
 
+    @property
+    def may_be_slimes(self) -> bool:
+        """slime needs its top logprobs packed, and has no field to ask with: its patched SGLang always packs them."""
+        return bool(self.input_ids) and not self.return_text_in_logprobs and self.logprob_start_len in (None, -1)
+
     def per_prompt(self, name: str, count: int, default: Any) -> list[Any]:
         value = getattr(self, name)
         if not isinstance(value, list):
@@ -127,7 +132,9 @@ async def generate(request: Request, body: GenerateRequest) -> Response:
     prompts, batched = as_batch(getattr(body, source))
     samplings = body.per_prompt("sampling_params", len(prompts), NativeSampling())
     service.check_choice_count(sum(sampling.n or 1 for sampling in samplings), source)
-    format = NativeFormat(service, batched or (samplings[0].n or 1) > 1, bool(body.return_prompt_token_ids))
+    several = batched or (samplings[0].n or 1) > 1
+    packs_top = body.may_be_slimes and not several
+    format = NativeFormat(service, several, bool(body.return_prompt_token_ids), packs_top)
     with spelled(spelling):
         encoded = await service.model.encode_prompts(prompts, service.context_length)
 
@@ -153,8 +160,8 @@ async def generate(request: Request, body: GenerateRequest) -> Response:
             raise RequestError("logprob_start_len", f"must be -1 or lie within the prompt's {len(prompt)} tokens")
         wanted = Wanted(with_logprobs, start, labels, masks, (sampling.custom_params or CustomParams()).flat_masks)
         recipe = replace(recipe, priority=body.priority or recipe.priority, extra_key=extra_key or recipe.extra_key)
-        recipe = replace(recipe, adapter=adapter) if adapter else recipe
-        reqs += recipe.reqs(
+        adapter = one_adapter({"sampling_params.lora_path": recipe.adapter, "lora_path": adapter})
+        reqs += replace(recipe, adapter=adapter).reqs(
             rid,
             prompt,
             salt,
@@ -195,9 +202,9 @@ def _request_ids(body: GenerateRequest, origin: Origin, count: int, batched: boo
 
 
 class NativeFormat(Format):
-    def __init__(self, service: Service, several: bool, with_prompt: bool = False) -> None:
+    def __init__(self, service: Service, several: bool, with_prompt: bool = False, packs_top: bool = False) -> None:
         self.rows: list[TokenRows] = []  # by choice
-        self._several, self._with_prompt = several, with_prompt
+        self._several, self._with_prompt, self._packs_top = several, with_prompt, packs_top
         self._incremental = service.settings.http.incremental_streaming_output
         self._routing = service.model.routing
 
@@ -206,9 +213,8 @@ class NativeFormat(Format):
 
     def whole(self, deltas: list[Delta]) -> Any:
         results = [self._result(delta.choice, delta) for delta in deltas]
-        for delta, result in zip(deltas, results, strict=True):
-            if width := delta.choice.req.params.top_logprobs:
-                result["meta_info"] |= packed_top_logprobs(delta.tokens, width)
+        if self._packs_top and (width := deltas[0].choice.req.params.top_logprobs):
+            results[0]["meta_info"] |= packed_top_logprobs(deltas[0].tokens, width)
         return results if self._several else results[0]
 
     def event(self, delta: Delta) -> Any:

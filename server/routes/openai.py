@@ -10,8 +10,8 @@ from server.generation.choice import Choice, Delta, usage_of
 from server.generation.sampling import SamplingFields, TokenizedRequest
 from server.http.responses import encode_json
 from server.model import ServedModel
-from server.protocol.body import Body, Integer, Items, Name, OrEmpty
-from server.protocol.constraints import Constraint, ResponseFormat, constraints_of
+from server.protocol.body import Body, Integer, Name
+from server.protocol.constraints import OpenAIConstraintFields
 from server.protocol.events import End, Reasoning, Text
 from server.routes.format import Format
 from server.routes.origin import Origin
@@ -29,7 +29,7 @@ class StreamOptions(Body):
     continuous_usage_stats: bool | None = None
 
 
-class OpenAIRequest(SamplingFields):
+class OpenAIRequest(OpenAIConstraintFields, SamplingFields):
     harmless = frozenset(
         {
             "user",
@@ -75,12 +75,6 @@ class OpenAIRequest(SamplingFields):
     return_tokens_as_token_ids: bool | None = None
     return_routed_experts: bool | None = None
     routed_experts_start_len: Integer | None = None
-    response_format: ResponseFormat | None = None
-    json_schema: OrEmpty[str] = None  # SGLang's
-    guided_json: str | dict[str, Any] | None = None
-    guided_regex: str | None = None
-    guided_choice: Items[str] | None = None
-    guided_grammar: str | None = None
 
     def token_limit(self, default: int | None = None) -> int | None:
         return next((each for each in (self.max_completion_tokens, self.max_tokens) if each is not None), default)
@@ -102,12 +96,6 @@ class OpenAIRequest(SamplingFields):
 
     def new_id(self, prefix: str, origin: Origin) -> str:
         return self.rid or f"{prefix}-{self.request_id or origin.id()}"
-
-    def constraints(self) -> list[Constraint]:
-        format = self.response_format.constraint() if self.response_format else None
-        schema = Constraint("json_schema", "json_schema", self.json_schema) if self.json_schema else None
-        guided = constraints_of("guided_", self.guided_json, self.guided_regex, self.guided_choice, self.guided_grammar)
-        return [*filter(None, (format, schema)), *guided, *super().constraints()]
 
 
 class OpenAIFormat(Format):

@@ -5,19 +5,23 @@ from typing import Any
 from fastapi import Request, Response
 
 from engine.errors import RequestError
+from server.generation.chat import chat_text
 from server.generation.conversation import Conversation
 from server.generation.sampling import as_batch
 from server.http.responses import Json
 from server.http.route import Role, offloaded, routes_for, service_of
 from server.limits import MAX_CHOICES, MAX_TEXT_CHARACTERS
 from server.protocol.body import Body, Items
+from server.protocol.constraints import OpenAIConstraintFields
 
 routes = routes_for(Role.CLIENT)
 
 MAX_TOKENS_TO_DECODE = 1 << 20  #: Tokens to detokenize
 
 
-class TokenizeRequest(Conversation):
+class TokenizeRequest(Conversation, OpenAIConstraintFields):
+    """A schema is in chat's prompt when there are tools too."""
+
     model: str | None = None
     prompt: str | Items[str] | None = None
     add_special_tokens: bool | None = None
@@ -42,7 +46,7 @@ async def tokenize(request: Request, body: TokenizeRequest) -> Response:
 
     def answer() -> Response:
         if body.prompt is None:
-            texts = _within_limits([body.text(service.model)], "messages", longest)
+            texts = _within_limits([chat_text(service.model, body, body.constraints())], "messages", longest)
             batch = list(map(service.model.chat_encoder.encode, texts))
         else:
             texts = _within_limits([body.prompt] if isinstance(body.prompt, str) else body.prompt, "prompt", longest)

@@ -7,11 +7,10 @@ from fastapi import Request, Response
 from msgspec import Raw
 from pydantic import Field
 
-from engine.errors import RequestError
 from engine.parts.routing_layout import RoutingLayout
 from engine.request import Token
 from server.generation.choice import Choice, Delta
-from server.generation.sampling import SamplingFields
+from server.generation.sampling import SamplingFields, one_adapter
 from server.http.responses import encode_json
 from server.http.route import Role, routes_for, service_of
 from server.protocol.body import Body, Integer, Items, Name, Priority
@@ -73,9 +72,7 @@ async def generate_tokens(request: Request, body: TokensRequest) -> Response:
     origin = Origin.of(request, body, body.stream)
     id, with_logprobs = body.request_id or origin.id(), sampling.logprobs is not None
     recipe = sampling.recipe(service.model, sampling.min_tokens)
-    adapter = service.model.adapter_of(body.model) or recipe.adapter
-    if recipe.adapter not in ("", adapter):
-        raise RequestError("sampling_params.lora_path", "and model name two different adapters")
+    adapter = one_adapter({"sampling_params.lora_path": recipe.adapter, "model": service.model.adapter_of(body.model)})
     reqs = replace(recipe, priority=body.priority or recipe.priority, adapter=adapter).reqs(
         id,
         body.token_ids,

@@ -73,6 +73,7 @@ REFUSED: list[tuple[str, dict[str, Any], str, str]] = [
     (TEXT, {"stop": ["a"] * 65}, "stop", "limit"),
     (TEXT, {"stop": "a" * 2000}, "stop", "limit"),
     (NATIVE, {"rid": ["a", "b"]}, "rid", "2 entries for 1 prompts"),
+    (NATIVE, {"lora_path": "a", "sampling_params": {"lora_path": "b"}}, "sampling_params.lora_path", "two different"),
     (NATIVE, {"text": ["Hi", "Ho"], "rid": ["a", "a"]}, "rid", "in use"),
     (TEXT, {"max_tokens": "5"}, "max_tokens", "integer"),
     (TEXT, {"prompt": [5, 1.5]}, "prompt[1]", "integer"),
@@ -151,6 +152,7 @@ def test_fields_that_ask_for_nothing_are_accepted(fleet: Fleet) -> None:
     assert send(fleet, NATIVE, {"text": "Hi", "image_data": [], "sampling_params": sampling})[0] == 200
 
 
+@pytest.mark.slow
 def test_no_value_in_any_field_gives_a_500(fleet: Fleet) -> None:
     values = [-1, 10**400, 1e308, NAN, True, "", "\0", [], [[]], [None], [-1], [[10**30]], {"": []}, [{}]]
     # A request that passes every other check is refused for this one, so that none of them runs on a worker.

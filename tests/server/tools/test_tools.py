@@ -65,6 +65,7 @@ def test_a_named_call_parses_and_its_result_goes_back(fleet, client):
     assert fleet.post("/tokenize", {"messages": history, "tools": TOOLS}).json()["tokens"] == ids
 
 
+@pytest.mark.slow
 def test_the_async_stream_helper_adds_up_to_the_unstreamed_calls(fleet):
     request = REQUEST | {"tool_choice": "required", "parallel_tool_calls": False, "n": 2}
 
@@ -103,6 +104,13 @@ def test_with_no_call_allowed_the_reply_is_the_one_without_tools(client):
     request = REQUEST | {"max_tokens": 4}
     without = client.chat.completions.create(**request | {"tools": openai.omit})
     assert messages_of(client.chat.completions.create(**request, tool_choice="none")) == messages_of(without)
+
+
+def test_tokenize_gives_the_prompt_that_shows_the_answers_schema(fleet):
+    body = {"messages": ASK, "tools": TOOLS[1:], "response_format": {"type": "json_object"}}
+    (choice,) = fleet.post(CHAT, body | {"max_tokens": 0, "return_token_ids": True}).json()["choices"]
+    shown, plain = (fleet.post("/tokenize", each).json()["tokens"] for each in (body, body | {"response_format": None}))
+    assert choice["prompt_token_ids"] == shown != plain
 
 
 def test_a_message_that_spells_a_control_token_stays_text(fleet):
@@ -175,6 +183,7 @@ def test_a_thinking_model_whose_markers_are_special_tokens(tmp_path):
     assert chunks[-1]["usage"]["completion_tokens_details"] == {"reasoning_tokens": thinking}
 
 
+@pytest.mark.slow
 def test_required_calls_end_before_one_repeats(client):
     """This model would go on in prose after its call. Made to call again, it repeats itself until the limit."""
     city = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}

@@ -37,6 +37,7 @@ def test_the_repetition_penalty_counts_the_prompt_except_on_generate(disaggregat
 
 
 @pytest.mark.parametrize("model", ["default", SMALL_MODEL])
+@pytest.mark.slow_except("default")
 def test_a_turn_of_a_miles_session(fleet, model):
     """Its session server sends the prompt as ids, and fails a reply whose content is null."""
     call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}}
@@ -72,6 +73,15 @@ def test_slime_finds_the_top_logprobs_packed(disaggregated):
     logprobs = np.frombuffer(b64decode(info["output_topk_log_probs"]), "<f4").reshape(7, 5)
     assert np.stack([logprobs, ids], -1).tolist() == [[each[:2] for each in row] for row in info["output_top_logprobs"]]
     assert info["output_topk_shape"] == [7, 5]
+
+
+@pytest.mark.parametrize(
+    "fields", [{"input_ids": None, "text": "a"}, {"logprob_start_len": 0}, {"return_text_in_logprobs": True}]
+)
+def test_a_request_that_slime_would_not_send_pays_for_no_packing(disaggregated, fields):
+    body = {"input_ids": [1], "sampling_params": {"max_new_tokens": 1}, "return_logprob": True, "top_logprobs_num": 5}
+    info = disaggregated.generate(**body | fields)["meta_info"]
+    assert info["output_top_logprobs"] and "output_topk_shape" not in info
 
 
 def test_slime_and_miles_find_the_fleet_as_its_own_routers_only_engine(disaggregated):
