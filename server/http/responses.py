@@ -9,14 +9,14 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 
 from disagg.routing.fleet import Overloaded, Unavailable
-from disagg.weights.errors import UpdateFailed
+from disagg.weights.errors import OutcomeUnknown, StoreUnavailable, UpdateFailed
 from engine.errors import PromptTooLong, RequestError
 from server.errors import GenerationFailed, UnknownModel
 from server.protocol.body import Body
 
 encode_json = msgspec.json.Encoder().encode  # writes null for an infinity, so the result is always valid JSON
 
-_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
+HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -67,7 +67,7 @@ class HttpError(Exception):
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
 
     def response(self) -> Json:
-        return Json(self.envelope(), self.status, _HEADERS.get(self.status))
+        return Json(self.envelope(), self.status, HEADERS.get(self.status))
 
 
 class AnthropicHttpError(HttpError):
@@ -81,6 +81,8 @@ REFUSALS: dict[Any, Callable[[Any], HttpError]] = {
     UnknownModel: lambda error: HttpError(404, str(error), error.field, "model_not_found"),
     PromptTooLong: lambda error: HttpError(400, str(error), error.field, "context_length_exceeded"),
     RequestError: lambda error: HttpError(400, str(error), error.field),
+    OutcomeUnknown: lambda error: HttpError(503, str(error), code="outcome_unknown"),
+    StoreUnavailable: lambda error: HttpError(503, str(error), code="store_unavailable"),
     UpdateFailed: lambda error: HttpError(400, str(error)),
     Overloaded: lambda error: HttpError(429, str(error), code="overloaded"),
     Unavailable: lambda error: HttpError(503, str(error)),

@@ -6,7 +6,6 @@ from fastapi import Request
 from pydantic import Field
 
 from disagg.routing.adapter_loader import NoSuchAdapter
-from disagg.weights.errors import UpdateFailed
 from server.http.responses import HttpError
 from server.http.route import Role, routes_for, service_of
 from server.protocol.body import Body, Name
@@ -46,13 +45,6 @@ async def unload_lora_adapter(request: Request, body: UnloadRequest) -> dict[str
     except NoSuchAdapter as error:
         raise HttpError(404, str(error), "lora_name", "model_not_found") from None
     return _outcome(request, f"the adapter {body.lora_name!r} is unloaded")
-
-
-@routes.get("/load_lora_adapter", include_in_schema=False)
-@routes.get("/unload_lora_adapter", include_in_schema=False)
-async def explain(request: Request) -> dict[str, Any]:
-    """Says what to post."""
-    raise UpdateFailed("use POST, with a lora_name")
 
 
 def _outcome(request: Request, message: str) -> dict[str, Any]:

@@ -5,10 +5,10 @@ from typing import Any, Literal
 from fastapi import Request, Response
 
 from disagg.routing.router import Router
-from disagg.weights.errors import OutcomeUnknown, StoreUnavailable, UpdateFailed
+from disagg.weights.errors import UpdateFailed
 from engine.errors import RequestError
 from engine.settings import Role as WorkerRole
-from server.http.responses import HttpError, Json, refusal_of
+from server.http.responses import HEADERS, HttpError, Json, refusal_of
 from server.http.route import Role, Route, routes_for, service_of
 from server.protocol.body import Body, Name
 
@@ -19,16 +19,13 @@ class Outcome(Route):
     async def answer(self, request: Request) -> Response:
         try:
             status, content = 200, await super().answer(request)
-        except StoreUnavailable as error:
-            code = "outcome_unknown" if isinstance(error, OutcomeUnknown) else "store_unavailable"
-            status, content = 503, {"message": str(error), **HttpError(503, str(error), code=code).envelope()}
         except (UpdateFailed, RequestError, HttpError) as error:
             refusal = refusal_of(error)
             status, content = refusal.status, {"message": str(error), **refusal.envelope()}
         version = service_of(request).fleet.weight_version
         message = f"{content['message']}; serving weight version {version}"
         content = {"success": status == 200, **content, "message": message, "weight_version": version}
-        return Json(content, status, {"Retry-After": "1"} if status == 503 else None)
+        return Json(content, status, HEADERS.get(status))
 
 
 routes = routes_for(Role.ADMIN, Outcome)

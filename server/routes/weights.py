@@ -40,14 +40,14 @@ class UploadRoute(BucketRoute):
 
     async def parse(self, request: Request, shape: type[Body]) -> Body:
         upload = Upload(_chunks_of(request))
-        if is_safetensors(start := await upload.peek(PEEK_BYTES)) or is_pickle(start):
-            request.state.exchange.is_streamed = True
+        if is_raw := is_safetensors(start := await upload.peek(PEEK_BYTES)) or is_pickle(start):
             query = {name: _SWITCHES.get(value.lower(), value) for name, value in request.query_params.items()}
             body = parse_body(msgspec.json.encode(query), TensorRequest)
         else:
             body = parse_body(await upload.peek(MAX_BODY_BYTES + 1) or b"{}", TensorRequest)
             upload = Upload(body.decoded())
         await upload.read_header()
+        request.state.exchange.is_streamed = is_raw  # only now, since the header is held
         request.state.upload = upload
         return body
 
@@ -260,9 +260,3 @@ async def _refuse(request: Request) -> dict[str, Any]:
 for _path in _LACKING:
     routes.get(_path)(_refuse)
     routes.post(_path)(_refuse)
-
-
-@routes.get("/update_weights_from_tensor", include_in_schema=False)
-async def explain_tensors(request: Request) -> dict[str, Any]:
-    """Says what to post."""
-    raise UpdateFailed(f"use POST, and {WHAT_TO_SEND}")

@@ -1,7 +1,9 @@
 """Which callers reach which routes, with the real application and a route that nobody has classified."""
 
+import re
 from collections import Counter
 from types import SimpleNamespace
+from unittest.mock import AsyncMock
 
 import httpx
 import pytest
@@ -24,12 +26,14 @@ def anyio_backend():
     return "asyncio"
 
 
-def client_of(open_requests=0, **settings):
+def client_of(open_requests=0, fleet=None, **settings):
     router, metrics = (
-        SimpleNamespace(fleet=SimpleNamespace(open_requests=open_requests)),
+        SimpleNamespace(fleet=SimpleNamespace(open_requests=open_requests, weight_version="0", **fleet or {})),
         SimpleNamespace(responses=Counter()),
     )
-    app = create_app(service := Service(Settings.of(**settings), None, router, metrics, None, None, launched=True))
+    app = create_app(
+        service := Service(Settings.of(**settings), None, router, metrics, AsyncMock(), None, launched=True)
+    )
     app.add_api_route(BROKEN, lambda: 1 / 0)
     app.add_api_route(NEW, lambda: None)
     transport = httpx.ASGITransport(gate.Gate(app, service), raise_app_exceptions=False)
@@ -272,6 +276,38 @@ async def test_open_bodies_share_one_budget_and_give_it_back(monkeypatch):
     assert (await client.post("/tokenize", content=slow_body())).status_code == 400  # it is not JSON
     assert on_wait == [429]
     assert (await client.post("/tokenize", content=b"x" * 100)).status_code == 400
+
+
+async def test_an_uploads_header_takes_room_among_the_open_bodies(monkeypatch):
+    monkeypatch.setattr(gate, "MAX_OPEN_BODY_BYTES", 100)
+    client, on_wait = client_of(), []
+
+    async def long_header():
+        yield (1000).to_bytes(8, "little") + b"{"
+        yield b" " * 60
+        on_wait.append((await client.post("/tokenize", content=b"x" * 60)).status_code)
+        yield b" " * 60
+
+    refused = await client.post("/update_weights_from_tensor", content=long_header())
+    assert (on_wait, refused.status_code, refused.headers["retry-after"]) == ([429], 429, "1")
+
+
+@pytest.mark.parametrize(
+    ("state", "words"),
+    [
+        (
+            {"released": ("kv_cache", "weights")},
+            r"^memory is released \(kv_cache and weights\) until /resume_memory\w+$",
+        ),
+        ({"paused": True, "has_workers": False}, "^generation is paused .*; no worker is ready$"),
+        ({"is_admitting": False}, "shutting down$"),
+        ({"awaited_adapters": {"secret"}}, "^the adapters of --lora-paths are still loading$"),
+    ],
+)
+async def test_a_server_that_is_not_ready_says_why(state, words):
+    serving = {"is_admitting": True, "has_workers": True, "paused": False, "released": (), "awaited_adapters": ()}
+    refused = await client_of(fleet=serving | state | {"ready": False}).get("/ready")
+    assert refused.status_code == 503 and re.search(words, refused.json()["error"]["message"])
 
 
 def test_a_path_cannot_have_two_roles():

@@ -12,6 +12,7 @@ import schemathesis
 from hypothesis import HealthCheck, Phase, given, seed, settings
 from schemathesis import GenerationMode
 
+from server import app
 from server.app import ROUTES
 from tests.fleet import Fleet
 
@@ -43,11 +44,6 @@ def fleet(tiny):
 
 
 @pytest.fixture(scope="module")
-def description(fleet):
-    return fleet.get("/openapi.json").json()
-
-
-@pytest.fixture(scope="module")
 def local_values(tiny):
     """For the fields that could name another host. The port is ours, and takes no connection."""
     with socket.socket() as reserved:
@@ -58,11 +54,11 @@ def local_values(tiny):
         }
 
 
-def test_the_description_is_valid_and_has_every_body(description):
+def test_the_description_is_valid_and_has_every_body():
+    description = json.loads(json.dumps(app.description()))
     schemathesis.openapi.from_dict(description).validate()
     with_body = {path for path, each in description["paths"].items() if "requestBody" in each.get("post", ())}
-    also_got = {"/release_memory_occupation", "/resume_memory_occupation", "/update_weights_from_tensor", "/workers"}
-    also_got |= {"/load_lora_adapter", "/unload_lora_adapter"}
+    also_got = {"/release_memory_occupation", "/resume_memory_occupation", "/workers"}
     read_none = {"/post_process_weights", "/sleep", "/pause"}
     assert with_body == POSTED - (GOT - also_got) - read_none
     chat = description["components"]["schemas"]["ChatRequest"]["properties"]
@@ -70,7 +66,8 @@ def test_the_description_is_valid_and_has_every_body(description):
 
 
 @pytest.mark.slow
-def test_no_request_gets_a_500(fleet, description, local_values):
+def test_no_request_gets_a_500(fleet, local_values):
+    description = fleet.get("/openapi.json").json()
     schema, statuses = schemathesis.openapi.from_dict(description), {}
     for operation in (result.ok() for result in schema.get_all_operations()):
         for mode in GenerationMode if operation.body else [GenerationMode.POSITIVE]:
