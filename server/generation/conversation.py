@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 from functools import cached_property
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, ClassVar, Literal, get_args
 
 import msgspec
 from pydantic import Field
@@ -35,15 +35,16 @@ class HistoryItem(Body):
 
 class ContentPart(HistoryItem):
     lacking = {"image_url": (), "video_url": (), "input_audio": (), "file": ()}
+    text_types: ClassVar[tuple[str, ...]] = ("text",)
 
     type: str
     text: str | None = None
     refusal: str | None = None
 
     def words(self, place: str) -> str:
-        if self.type not in ("text", "refusal"):
+        if self.type not in (*self.text_types, "refusal"):
             raise RequestError(f"{place}.type", f"{self.type[:64]!r} is not supported")
-        return self.required(self.type, place)
+        return self.required("refusal" if self.type == "refusal" else "text", place)
 
 
 class CalledFunction(HistoryItem):

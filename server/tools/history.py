@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 from collections import deque
+from collections.abc import Callable
 from itertools import count
 from typing import Any
 
@@ -125,21 +126,17 @@ def with_words_as_reasoning(message: Message) -> Message:
 
 def with_object_arguments(message: Message) -> Message:
     """Arguments that were cut off are a string, which only JSON can hold. In another notation they are left out."""
-    calls = [
-        call | {"function": call["function"] | {"arguments": {}}}
-        if isinstance(call["function"]["arguments"], str)
-        else call
-        for call in message.get("tool_calls", ())
-    ]
-    return message | {"tool_calls": calls} if calls else message
+    return _with_arguments(message, lambda given: {} if isinstance(given, str) else given)
 
 
 def with_text_arguments(message: Message) -> Message:
     """For a template that takes arguments as OpenAI's API has them."""
+    return _with_arguments(message, lambda given: given if isinstance(given, str) else _json(given))
+
+
+def _with_arguments(message: Message, change: Callable[[Any], Any]) -> Message:
     calls = [
-        call | {"function": call["function"] | {"arguments": _json(call["function"]["arguments"])}}
-        if not isinstance(call["function"]["arguments"], str)
-        else call
+        call | {"function": call["function"] | {"arguments": change(call["function"]["arguments"])}}
         for call in message.get("tool_calls", ())
     ]
     return message | {"tool_calls": calls} if calls else message

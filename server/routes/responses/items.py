@@ -12,19 +12,12 @@ from server.protocol.body import Items
 from server.routes.responses.tools import Declared, Toolbox, full_name
 
 _PACKED = "baton1:"  # begins our `encrypted_content`, and is its format's version
-_TEXT_TYPES = ("input_text", "output_text", "reasoning_text", "summary_text", "text")
 _CALLS = ("function_call", "custom_tool_call", "tool_search_call")
 
 
-class Part(HistoryItem):
-    type: str
-    text: str | None = None
-    refusal: str | None = None
-
-    def words(self, place: str) -> str:
-        if self.type not in (*_TEXT_TYPES, "refusal"):
-            raise RequestError(f"{place}.type", f"{self.type[:64]!r} is not supported")
-        return self.required("refusal" if self.type == "refusal" else "text", place)
+class Part(ContentPart):
+    lacking = {}  # a part is refused by its type, which a tool's result may have
+    text_types = ("input_text", "output_text", "reasoning_text", "summary_text", "text")
 
     def in_result(self, place: str) -> str:
         return UNSEEN_RESULT if self.type in ("input_image", "input_file") else self.words(place)
