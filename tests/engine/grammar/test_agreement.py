@@ -96,6 +96,7 @@ def test_regexes_and_ebnf(worded, kind, source, pattern):
         {"not": {"pattern": "admin|root|bad"}, "maxLength": 3000},
     ],
 )
+@pytest.mark.slow_except("schema1")
 def test_a_negation_beside_a_long_count_stays_within_the_work_for_a_mask(schema):
     file = Path(hf_hub_download(SMALL_MODEL, "tokenizer.json"))
     tokenizer = Tokenizer.from_file(str(file))

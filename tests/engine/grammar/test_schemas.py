@@ -29,6 +29,7 @@ def assert_random_texts_are_valid(compiler, schema, count):
     return texts
 
 
+@pytest.mark.slow
 def test_random_texts_of_generated_schemas_are_valid(compiler):
     for schema in generated_schemas(100, seed=1):
         assert_random_texts_are_valid(compiler, schema, 6)

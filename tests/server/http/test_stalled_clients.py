@@ -66,6 +66,7 @@ def test_a_client_that_never_finishes_sending_is_cut_off(fleet):
     assert fleet.metric("baton_stalled_clients_total", stopped="sending") == before + 3
 
 
+@pytest.mark.slow
 def test_dripping_a_request_does_not_extend_its_time(fleet):
     with connect(fleet, head(10_000)) as client, pytest.raises(ConnectionError):
         for _ in range(600):

@@ -70,6 +70,7 @@ def test_a_full_queue_is_a_429_until_the_stream_that_fills_it_is_closed(router, 
 
 
 @each_of(APIS)
+@pytest.mark.slow_except("Chat")
 def test_a_client_that_stops_waiting_for_a_whole_reply_cancels_it(router, keyed, api):
     keyed[1].step_seconds = HALTED
     with ThreadPoolExecutor(1) as pool:

@@ -83,6 +83,7 @@ def test_the_bias_cannot_force_a_control_token_into_a_string(fleet):
     assert min(ids[:2]) > 2
 
 
+@pytest.mark.slow
 def test_a_model_without_eos_ends_on_the_requests_stop_tokens(tmp_path):
     model = edit_config(tiny_model(tmp_path), eos_token_id=None)
     (model / "generation_config.json").unlink()

@@ -166,6 +166,7 @@ class Replies:
 
 
 @pytest.mark.parametrize("name", ["plain", "may think", "must think", "llama", "mistral spaced", "mistral named"])
+@pytest.mark.slow_except("llama|may think")
 def test_every_reply_of_a_grammar_parses_into_valid_calls(tmp_path, compiler, name):
     model, rng = served_model(tmp_path, name), random.Random(0)
     only_size = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [tool("size")]}}

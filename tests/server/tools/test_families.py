@@ -173,7 +173,7 @@ def test_every_reply_of_a_grammar_parses_into_valid_calls(models, compiler, name
 
 
 @pytest.mark.parametrize("name", ["glm unspaced", "gemma", "olmo", "deepseek v3.2"])
-@pytest.mark.slow_except("glm|gemma|olmo")
+@pytest.mark.slow_except("glm|gemma")
 def test_strict_arguments_match_any_schema(models, compiler, name):
     rng, named = random.Random(0), {"type": "function", "function": {"name": "f"}}
     ending = formats.DEEPSEEK_V32.notation.after_value * (name == "deepseek v3.2")  # the others' are one token

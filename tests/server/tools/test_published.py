@@ -25,6 +25,7 @@ _TAGGED = f"<tool_call>\n{_SIZE}\n</tool_call>\n<tool_call>\n{_PING}\n</tool_cal
     ],
     ids=["smollm3", "granite4", "granite3"],
 )
+@pytest.mark.slow_except("granite3")
 def test_the_prompt_is_the_templates_own(monkeypatch, name, calls, reasoning, written):
     monkeypatch.setattr(
         "transformers.utils.chat_template_utils.datetime", SimpleNamespace(now=lambda: datetime(2025, 1, 31))

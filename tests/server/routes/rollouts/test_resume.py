@@ -63,6 +63,7 @@ def test_each_of_n_choices_resumes_with_its_own_noise(disaggregated):
         assert_continues(*each)
 
 
+@pytest.mark.slow
 def test_an_aborted_reply_and_its_continuation_are_the_undisturbed_one(disaggregated):
     """Until its end, all of this text may be a stop string or a part of a character, so an abort always finds some."""
     sampling = {
