@@ -19,4 +19,4 @@ def read_text(path: Path) -> str:
         raise LaunchError(f"{path}, line {line}: this is not UTF-8; save the file as UTF-8") from None
     if "\0" in text:
         raise LaunchError(f"{path} is not UTF-8 text; save the file as UTF-8")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")

@@ -1,7 +1,9 @@
 """Chat templates: Jinja in a sandbox, with the helpers that Hugging Face templates count on."""
 
 import json
+import re
 from collections.abc import Iterable
+from contextlib import suppress
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
@@ -21,6 +23,7 @@ from server.text.sandbox import Sandbox
 from server.text.tokenizer import Tokenizer
 
 _END_MARK = "BatonEndOfFinalMessage"
+_TAG = re.compile(r"\{\{.*?\}\}|\{%.*?%\}|\{#.*?#\}")
 # A client only picks one of these, and some templates build a token from it: '<|' + role + '|>'.
 _ROLES = {role: own(role) for role in ("system", "developer", "user", "assistant", "tool")}
 
@@ -53,6 +56,8 @@ class ChatTemplate:
             self._templates = {each: environment.load(each) for each in dict.fromkeys(self.sources)}
         except jinja2.TemplateSyntaxError as error:
             raise LaunchError(f"chat template {origin}, line {error.lineno}: {error.message}") from None
+        except (RecursionError, SyntaxError):  # Python's own limits, on the code that Jinja writes
+            raise LaunchError(f"chat template {origin} is nested too deeply") from None
 
     def render(self, messages: list[dict[str, Any]], add_generation_prompt: bool, variables: dict[str, Any]) -> str:
         source = self.sources[bool(variables.get("tools"))]
@@ -103,23 +108,41 @@ def _continued(content: str | list[dict[str, Any]]) -> str | list[dict[str, Any]
 def load_template(folder: Path, tokenizer: Tokenizer, override: str | None, fallback: str = "") -> ChatTemplate | None:
     """The template in `override` if given, else the model's own, else the source in `fallback`, if any."""
     if override:
-        source = read_text(Path(override))
-        if "messages" not in source or "{{" not in source:
-            raise LaunchError(f"--chat-template {override} is not a Jinja template that uses `messages`")
-        return ChatTemplate(source, override, tokenizer.named_tokens, None, tokenizer.added_tokens)
-    files = {name: read_text(folder / file) for file, name in TEMPLATE_FILES.items() if (folder / file).is_file()}
-    named = files if "default" in files else _in_configs(folder, tokenizer) | files
+        named = _in_file(override)
+    else:
+        files = {name: read_text(folder / file) for file, name in TEMPLATE_FILES.items() if (folder / file).is_file()}
+        named = files if "default" in files else _in_configs(folder, tokenizer) | files
     if not (default := named.get("default") or named.get("tool_use") or fallback):
         return None
-    return ChatTemplate(default, f"of {folder}", tokenizer.named_tokens, named.get("tool_use"), tokenizer.added_tokens)
+    origin = override or f"of {folder}"
+    return ChatTemplate(default, origin, tokenizer.named_tokens, named.get("tool_use"), tokenizer.added_tokens)
+
+
+def _in_file(name: str) -> dict[str, str]:
+    """Any text is a template, so a wrong kind of file would go into every prompt unnoticed."""
+    named = {"default": (text := read_text(Path(name)))}
+    with suppress(ValueError, RecursionError):  # a tokenizer_config.json, or the string from one
+        found = json.loads(text)
+        named = _by_name(found.get("chat_template") if isinstance(found, dict) else found)
+    source = named.get("default") or named.get("tool_use")
+    if not (isinstance(source, str) and "messages" in source and "{{" in source):
+        raise LaunchError(f"--chat-template {name} is not a Jinja template that uses `messages`")
+    if source.lstrip().startswith("```"):
+        raise LaunchError(f"--chat-template {name} is in a Markdown code fence; delete the lines of ```")
+    if source == text and "\n" not in text.strip() and "\\n" in _TAG.sub("", text):
+        raise LaunchError(f"--chat-template {name} has \\n for its line breaks; give the JSON file that it came from")
+    return named
 
 
 def _in_configs(folder: Path, tokenizer: Tokenizer) -> dict[str, str]:
     """Templates by name, from where they were kept before they had files of their own."""
     found = tokenizer.config.get("chat_template")
-    found = found or read_optional_json(folder / "chat_template.json").get("chat_template")
+    return _by_name(found or read_optional_json(folder / "chat_template.json").get("chat_template"))
+
+
+def _by_name(found: Any) -> dict[str, str]:
     if isinstance(found, list):
-        return {each["name"]: each["template"] for each in found}
+        return {each.get("name", ""): each.get("template", "") for each in found if isinstance(each, dict)}
     return found if isinstance(found, dict) else {"default": found or ""}
 
 
