@@ -90,4 +90,4 @@ def test_a_session_of_several_turns(server, name):
     for turn, (called, *_) in enumerate(turns):
         assert f"<think>Step {turn}</think>" + call(called, input="x") + "<b><turn>tool: " in server.prompt
     assert "web_search" not in server.prompt and "Done 0\n[The tool gave an image" in server.prompt
-    assert not server.service.store.size and json.dumps("goals.get_goal") in server.prompt.partition("<b>")[0]
+    assert not server.service.store._ledger.size and json.dumps("goals.get_goal") in server.prompt.partition("<b>")[0]

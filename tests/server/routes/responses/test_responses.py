@@ -230,4 +230,4 @@ def test_a_refusal_names_the_field(server, change, field, cause):
     reply = server.post(ASK | {"stream": True} | change)
     error = reply.json()["error"]
     assert (reply.status_code, error["param"]) == (400, field) and cause in error["message"]
-    assert not server.service.fleet.records and not server.service.store.size
+    assert not server.service.fleet.records and not server.service.store._ledger.size
