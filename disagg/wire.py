@@ -14,11 +14,12 @@ Anything else raises it: to remove or rename a field, to change its type or mean
 """
 
 from collections import Counter
-from typing import Literal, TypeVar, get_args
+from typing import Literal, TypeVar
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, field
 
+from disagg.staging import Staging, staging_of
 from engine.identity import Identity
 from engine.machine.memory import MemoryTag
 from engine.request import Request, RequestOutput
@@ -27,8 +28,6 @@ from engine.weights.drafter_tensors import DrafterTensors
 
 PROTOCOL_VERSION = 3  #: Messages between processes (the first byte of each)
 _REFUSAL, _MISMATCH = 0, 255  # in place of a version: the rest is text, which every release can read
-
-_MEMORY_CHECK = "memory check:"
 
 HEARTBEAT_SECONDS = 0.25
 HOW_TO_START_AFRESH = "to discard the saved state and serve --model-path, launch the router with --fresh"
@@ -62,7 +61,7 @@ class State(Struct, frozen=True, omit_defaults=True):
     weights: Weights = Weights()
     paused: bool = False
     flushes: int = 0
-    staging: str | None = None  # a file to fetch and examine, but not yet to load; or a `memory_check`
+    ticket: str | None = field(default=None, name="staging")
     drained: tuple[str, ...] = ()  # workers' ids
     roles: dict[str, Role] = {}  # of the workers that were given one since their launch
     retractions: int = 0  # at each, every router takes back its running requests
@@ -71,48 +70,29 @@ class State(Struct, frozen=True, omit_defaults=True):
     adapters: dict[str, str] = {}  # by name, the id of each one's content, which is that of its file too
 
     @property
-    def staged_adapter(self) -> str | None:
-        """An adapter is staged as ID/ATTEMPT, so that no verdict on an earlier attempt counts."""
-        return file_of(self.staging) if self.staging and "/" in self.staging else None
+    def staging(self) -> Staging | None:
+        return staging_of(self.ticket) if self.ticket else None
 
     @property
-    def staged_weights(self) -> str | None:
-        """Or a memory check."""
-        return None if self.staged_adapter else self.staging
+    def staged_file(self) -> str | None:
+        return staging.file if (staging := self.staging) else None
 
     @property
     def files(self) -> set[str]:
         """All that it names."""
-        named = self.weights.file, self.staging, *self.adapters.values()
-        return {file_of(each) for each in named if each and not is_memory_check(each)}
-
-
-def file_of(staging: str) -> str:
-    return staging.partition("/")[0]
-
-
-def memory_check(releasing: MemoryTag | None, stamp: int) -> str:
-    """Staged in place of a file, it asks whether that memory, or else what is released, can come back.
-
-    Its verdict has no digest. A release that cannot free memory finds no such file, and so refuses.
-    """
-    return f"{_MEMORY_CHECK}{releasing or ''}:{stamp}"
-
-
-def is_memory_check(staging: str) -> bool:
-    return staging.startswith(_MEMORY_CHECK)
-
-
-def tag_of_check(staging: str) -> MemoryTag | None:
-    return next((tag for tag in get_args(MemoryTag) if staging.startswith(_MEMORY_CHECK + tag)), None)
+        return set(filter(None, (self.weights.file, self.staged_file, *self.adapters.values())))
 
 
 class Prepared(Struct, frozen=True):
-    """What came of fetching and examining a file."""
+    """The verdict on what was staged."""
 
-    file: str
+    ticket: str = field(name="file")
     digest: str = ""
     error: str = ""
+
+    @property
+    def file(self) -> str | None:
+        return staging_of(self.ticket).file
 
 
 class AppliedState(Struct, frozen=True, omit_defaults=True):

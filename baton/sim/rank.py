@@ -16,6 +16,7 @@ from baton.sim.models import CheckedModel, HashingMatcher, Model
 from baton.sim.network import Network, Sockets
 from disagg import wire
 from disagg.clock import WatchClock
+from disagg.staging import Staging
 from disagg.tiers.tiers import attach_tiers
 from disagg.transfer.links import SocketLinks
 from disagg.workers.adapters import AdapterShelf
@@ -72,8 +73,8 @@ class Rank:
 class _Download:
     """A file's name is its digest, which is the number of its weights. One that is negative is refused."""
 
-    def __init__(self, file: str, rng: Random, on_pass: Callable[[str], object] = lambda file: None) -> None:
-        self.file, self.path, self._on_pass = file, Path(file), on_pass
+    def __init__(self, staging: Staging, rng: Random, on_pass: Callable[[str], object] = lambda file: None) -> None:
+        self.staging, self.path, self._on_pass = staging, Path(staging.file or ""), on_pass
         self.result: wire.Prepared | None = None
         self._seconds = rng.random() * _LONGEST_DOWNLOAD_SECONDS
         self._fails_check = self._seconds < _FAILED_CHECKS * _LONGEST_DOWNLOAD_SECONDS
@@ -81,12 +82,14 @@ class _Download:
 
     def advance(self, now: float) -> None:
         self._began = now if self._began is None else self._began
-        if now - self._began >= self._seconds and wire.is_memory_check(self.file):
-            self.result = wire.Prepared(self.file, error="bad checkpoint" if self._fails_check else "")
-        elif now - self._began >= self._seconds:
-            self.result = wire.Prepared(self.file, self.file, "bad checkpoint" if int(self.file) < 0 else "")
+        if now - self._began < self._seconds:
+            return
+        if file := self.staging.file:
+            self.result = wire.Prepared(self.staging.ticket, file, "bad checkpoint" if int(file) < 0 else "")
             if not self.result.error:
-                self._on_pass(self.file)
+                self._on_pass(file)
+        else:
+            self.result = wire.Prepared(self.staging.ticket, error="bad checkpoint" if self._fails_check else "")
 
     def receive(self, chunk: wire.WeightBytes) -> None:
         pass

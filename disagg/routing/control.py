@@ -18,6 +18,7 @@ from disagg import wire
 from disagg.routing.desired import MOST_DRAINS, Adapters, Desired, Origin, Standing, StateStore, Steps
 from disagg.routing.follower import Follower, Requests, combined
 from disagg.routing.membership import Member, Membership
+from disagg.staging import MemoryCheck, StagedAdapter, StagedWeights, Staging
 from disagg.weights.errors import OutcomeUnknown, StoreUnavailable, UpdateFailed
 from engine.machine.memory import MemoryTag
 from engine.settings import Role
@@ -60,7 +61,7 @@ class Control:
         self._follower = Follower(membership, requests, state if store.is_shared else replace(state, serial=stamp()))
         self._read, self._published = store.desired, Standing()
         self._holders = 0
-        self._staging: str | None = None  # the file whose verdict this router's update is waiting for
+        self._ticket: str | None = None  # of what this router has staged, while it waits for the verdict
         self._awaits_ranks = False  # the first call does, with the lock and with no change under way
         self._repair_at: int | None = None
 
@@ -225,7 +226,7 @@ class Control:
             weights = wire.Weights(label, file, digest, staged_at=self._after(old.staged_at))
             return {"weights": weights, "origin": self._origin(), "has_buckets": False, "aborts": aborts}
 
-        yield from self._enter_once_vetted(file, changes, syncing)
+        yield from self._enter_once_vetted(StagedWeights(file), changes, syncing)
 
     @_locked
     def revise_adapters(self, revise: Callable[[Adapters], Adapters], new: str | None = None) -> Steps:
@@ -239,7 +240,10 @@ class Control:
             return {"adapters": served, "launched_adapters": launched}
 
         wanted = changes()  # so that a call that will be refused moves no file
-        yield from self._enter_once_vetted(f"{new}/{self._stamp()}", changes) if new else self._enter(**wanted)
+        if new:
+            yield from self._enter_once_vetted(StagedAdapter(new, self._stamp()), changes)
+        else:
+            yield from self._enter(**wanted)
 
     @_locked
     def _forget(self, worker: str) -> Steps:
@@ -250,7 +254,7 @@ class Control:
 
     def _needs_repair(self) -> bool:
         has_gone_back = self.store.is_shared and self.store.desired.serial < self.state.serial
-        return has_gone_back or self._is_stuck() or self.state.staging not in (None, self._staging)
+        return has_gone_back or self._is_stuck() or self.state.ticket not in (None, self._ticket)
 
     def _repair_is_due(self) -> bool:
         """Any call that takes the lock makes it."""
@@ -267,7 +271,7 @@ class Control:
     def _repair(self) -> Steps:
         weights, saved = self._follower.newest, self.store.desired
         latest = saved if saved.serial > self.state.serial else self._desired()
-        desired = replace(latest, weights=weights, staging=self._staging)
+        desired = replace(latest, weights=weights, ticket=self._ticket)
         if weights != saved.weights:
             desired = replace(desired, origin=self._origin() if weights.file or weights.labelled_at else None)
         if desired.state != self.state or self._follower.highest > desired.serial:
@@ -315,7 +319,7 @@ class Control:
             yield from self.store.commit(desired.lasting)
 
     def _change(self, **changes: Any) -> Steps:
-        desired = replace(self._desired(), serial=self._after(self._follower.highest), staging=self._staging, **changes)
+        desired = replace(self._desired(), serial=self._after(self._follower.highest), ticket=self._ticket, **changes)
         yield from self._commit(desired)
         self._follower.hear(desired.state)
 
@@ -324,7 +328,7 @@ class Control:
         yield from self._await_followers()
 
     def _enter_once_vetted(
-        self, staging: str, changes: Callable[[str], dict[str, Any]], syncing: Iterable[None] = ()
+        self, staging: Staging, changes: Callable[[str], dict[str, Any]], syncing: Iterable[None] = ()
     ) -> Steps:
         """`changes` is given the digest that all ranks found, and may raise UpdateFailed."""
         verdict = yield from self._stage(staging)
@@ -356,36 +360,36 @@ class Control:
         """Some rank will not follow this state."""
         return self._follower.is_behind or self._follower.highest > self.state.serial
 
-    def _stage(self, file: str) -> Generator[None, None, wire.Prepared]:
+    def _stage(self, staging: Staging) -> Generator[None, None, wire.Prepared]:
         """Gives every rank's verdict. The next change ends the staging."""
-        self._staging = file
+        self._ticket = staging.ticket
         try:
             yield from self._change()
-            while self._follower.is_behind or not (verdict := self._verdict(file)):
+            while self._follower.is_behind or not (verdict := self._verdict(staging)):
                 # Ranks with newer weights follow no state of ours until we adopt those.
                 yield from self._repair() if self._follower.is_behind else self._wait()
         except OutcomeUnknown as error:
             raise StoreUnavailable(f"the weights could not be staged: {error.__cause__ or error}") from None
         finally:
-            self._staging = None
+            self._ticket = None
         return verdict
 
-    def _verdict(self, file: str) -> wire.Prepared | None:
-        if self.state.staging != file:
+    def _verdict(self, staging: Staging) -> wire.Prepared | None:
+        if self.state.ticket != (ticket := staging.ticket):
             raise StoreUnavailable("this router lost its lease, and another changed the fleet's state")
         peers = {f"router {name}": peer.prepared for name, peer in self.store.peers().items()}
-        if not (own := self._follower.verdict(file)) or own.error:
+        if not (own := self._follower.verdict(ticket)) or own.error:
             return own
-        if not (own.digest or wire.is_memory_check(file)):
+        if staging.file and not own.digest:
             workers = {member.info.worker for member in self._membership.members.values()}
             if workers and workers.issubset(self.state.drained):  # to wait would hold up the undrain
-                return wire.Prepared(file, error="every worker is drained")
-            return None if self.expects_workers else wire.Prepared(file, error="no worker is ready")
-        return combined(file, {"this router": own, **peers})
+                return wire.Prepared(ticket, error="every worker is drained")
+            return None if self.expects_workers else wire.Prepared(ticket, error="no worker is ready")
+        return combined(ticket, {"this router": own, **peers})
 
     def _check_memory(self, releasing: MemoryTag | None) -> Steps:
         """A rank that could not take its memory back would have to end, so all are asked first."""
-        verdict = yield from self._stage(wire.memory_check(releasing, self._after(self._follower.highest)))
+        verdict = yield from self._stage(MemoryCheck(releasing, self._after(self._follower.highest)))
         if verdict.error:
             with suppress(StoreUnavailable):
                 yield from self._change()

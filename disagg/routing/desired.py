@@ -4,9 +4,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import NamedTuple, Protocol
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from disagg import wire
+from disagg.staging import StagedAdapter
 from disagg.weights.errors import UpdateFailed
 from engine.machine.memory import MemoryTag
 from engine.settings import Role
@@ -68,7 +69,7 @@ class Desired(Struct, frozen=True, omit_defaults=True):
     # The rest is only for other routers to see.
     serial: int = 0
     flushes: int = 0
-    staging: str | None = None
+    ticket: str | None = field(default=None, name="staging")
     retractions: int = 0
     aborts: int = 0
     pauses: int = 0  # each puts off the end of a pause, or the alarm of a release, whose trainer is silent
@@ -87,7 +88,8 @@ class Desired(Struct, frozen=True, omit_defaults=True):
     @property
     def format_version(self) -> int:
         """The earliest that holds it. So the last release can share a store, or go on from one, until it could not."""
-        return 2 if self.released or self.adapters or self.launched_adapters or self.state.staged_adapter else 1
+        has_adapters = self.adapters or self.launched_adapters or isinstance(self.state.staging, StagedAdapter)
+        return 2 if self.released or has_adapters else 1
 
     def lost_adapter(self, has: Callable[[str], bool]) -> str | None:
         """The name of one whose file a host lacks. A launch stages its own again, or unloads them."""

@@ -222,7 +222,7 @@ class EtcdStore:
                 raise UpdateFailed(
                     f"the router at {other.status.url} is of a release that lacks this; upgrade it first"
                 )
-        file = wire.file_of(self.desired.staging or "")
+        file = self.desired.state.staged_file
         if file and file in (desired.weights.file, *desired.adapters.values()):
             try:
                 await self._copies.secure(file)
@@ -315,9 +315,10 @@ class EtcdStore:
     async def _vouch_for(self, prepared: wire.Prepared) -> None:
         verdict = prepared
         try:
-            await self._copies.secure(wire.file_of(prepared.file))
+            if file := prepared.file:
+                await self._copies.secure(file)
         except OSError as error:
-            verdict = wire.Prepared(prepared.file, error=f"cannot keep the weights at {self._status.url}: {error}")
+            verdict = wire.Prepared(prepared.ticket, error=f"cannot keep the weights at {self._status.url}: {error}")
         if self._claimed.prepared == prepared:
             self._standing = replace(self._standing, prepared=verdict)
             self._has_work.set()
@@ -329,7 +330,7 @@ class EtcdStore:
 
     async def _mark_copies(self, renew: bool = False) -> None:
         prepared = self._claimed.prepared
-        files = self.desired.state.files.union([wire.file_of(prepared.file)] if prepared else ())
+        files = self.desired.state.files.union([prepared.file] if prepared and prepared.file else ())
         with suppress(OSError):
             if self.desired.serial and not self._unreadable:  # a blank store may yet be restored
                 await self._copies.keep_only(files, renew)

@@ -50,8 +50,8 @@ class Follower:
             return
         if not self.state.weights.is_newer_than(state.weights):
             self._enter(state)
-        elif state.staging:
-            refusal = wire.Prepared(state.staging, error="the store had lost the served weights; try again")
+        elif state.ticket:
+            refusal = wire.Prepared(state.ticket, error="the store had lost the served weights; try again")
             self._standing = replace(self._standing, prepared=refusal)
 
     def notice(self, member: Member) -> None:
@@ -83,13 +83,13 @@ class Follower:
                 log.info("serving weights %r", state.weights.version)
             self.is_swapping, self._is_still = False, state.paused
             self._standing = replace(self._standing, serial=self.highest)
-        if state.staging and not self._standing.prepared and (verdict := self.verdict(state.staging)):
+        if state.ticket and not self._standing.prepared and (verdict := self.verdict(state.ticket)):
             self._standing = replace(self._standing, prepared=verdict)
         return self._standing
 
-    def verdict(self, file: str) -> wire.Prepared | None:
+    def verdict(self, ticket: str) -> wire.Prepared | None:
         """Of the ranks in service. None while some are still at work and none has failed."""
-        return combined(file, {rank.id: rank.applied.prepared for rank in self._membership.ready()})
+        return combined(ticket, {rank.id: rank.applied.prepared for rank in self._membership.ready()})
 
     def _have_all_followed(self) -> bool:
         return all(rank.applied.serial == self.state.serial for rank in self._membership.ready())
@@ -123,14 +123,14 @@ class Follower:
                 self._membership.undrain(worker, all(rank.applied.weights == self.state.weights for rank in ranks))
 
 
-def combined(file: str, verdicts: dict[str, wire.Prepared | None]) -> wire.Prepared | None:
-    """Of several that examine a file, by their names. None while some are still at work and none has failed."""
-    answers = {name: each for name, each in verdicts.items() if each and each.file == file}
+def combined(ticket: str, verdicts: dict[str, wire.Prepared | None]) -> wire.Prepared | None:
+    """Of several that examine the same thing, by their names. None while some are still at work and none has failed."""
+    answers = {name: each for name, each in verdicts.items() if each and each.ticket == ticket}
     for name, answer in answers.items():
         if answer.error:
             return replace(answer, error=f"{answer.error} (on {name})")
     if len(answers) < len(verdicts):
         return None
     if len(digests := {each.digest for each in answers.values() if each.digest}) > 1:
-        return wire.Prepared(file, error="the workers read different bytes")
-    return wire.Prepared(file, digests.pop() if digests else "")
+        return wire.Prepared(ticket, error="the workers read different bytes")
+    return wire.Prepared(ticket, digests.pop() if digests else "")

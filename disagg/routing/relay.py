@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from disagg import wire
 from disagg.routing.membership import Membership
+from disagg.staging import StagedWeights
 from disagg.weights.download import Download, read_chunk
 from disagg.weights.store import Staged, WeightStore
 
@@ -49,9 +50,11 @@ class WeightRelay:
         for file, download in list(self._downloads.items()):
             if file not in lacking or download.result:
                 self._downloads.pop(file).close()
-        for file in sorted(lacking, key=lambda file: file != wire.file_of(state.staging or "")):
+        for file in sorted(lacking, key=lambda file: file != state.staged_file):
             if file not in self._downloads and len(self._downloads) < _MOST_AT_ONCE and self._holder_of(file):
-                self._downloads[file] = Download(file, self.store, self._ask, lambda *_: "", self._timeout)
+                self._downloads[file] = Download(
+                    StagedWeights(file), self.store, self._ask, lambda *_: "", self._timeout
+                )
         for download in self._downloads.values():
             download.advance(now)
 
@@ -75,7 +78,7 @@ class WeightRelay:
         is_loaded = file in self._state.adapters.values()
         for member in self._members.values():
             applied, prepared = member.applied, member.applied.prepared
-            has_staged = prepared and wire.file_of(prepared.file) == file and not prepared.error
+            has_staged = prepared and prepared.file == file and not prepared.error
             if applied.weights.file == file or has_staged or (is_loaded and applied.serial == self._state.serial):
                 return member.id
         return None

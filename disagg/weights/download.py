@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from disagg import wire
+from disagg.staging import MemoryCheck, Staging
 from disagg.weights.store import Staged, WeightStore
 from engine.machine.memory import MemoryTag
 
@@ -35,14 +36,14 @@ class Download:
 
     def __init__(
         self,
-        file: str,
+        staging: Staging,
         store: WeightStore,
         send: Callable[[wire.ReadWeights], object],
         examine: Examine,
         timeout: float,
         check_memory: CheckMemory = lambda tag, on_read: None,
     ) -> None:
-        self.file = file
+        self.staging = staging
         self.result: wire.Prepared | None = None
         self._store, self._send, self._examine, self._timeout = store, send, examine, timeout
         self._check_memory, self._is_examining = check_memory, False
@@ -63,7 +64,7 @@ class Download:
         try:
             if not self._is_examining:
                 self._obtain(now)
-            progress = self._store.downloaded(self.file), self._tensors_read
+            progress = self._store.downloaded(file) if (file := self.staging.file) else 0, self._tensors_read
         except OSError as error:
             self._fail(f"cannot keep the weights in {self._store.folder}: {error}")
             return
@@ -74,7 +75,7 @@ class Download:
             self._fail(f"{what} for {self._timeout:g} s")
 
     def receive(self, chunk: wire.WeightBytes) -> None:
-        if not (part := self._part) or (chunk.file, chunk.offset) != (self.file, part.size):
+        if not (part := self._part) or (chunk.file, chunk.offset) != (self.staging.file, part.size):
             return
         try:
             with open(part.descriptor, "ab", closefd=False) as file:
@@ -93,22 +94,22 @@ class Download:
         self._part = self._staged = None
 
     def _obtain(self, now: float) -> None:
-        if wire.is_memory_check(self.file):
+        if not (file := self.staging.file):
             self._start_examining(None)
             return
-        if not self._part and (staged := self._store.open(self.file)):
+        if not self._part and (staged := self._store.open(file)):
             self._start_examining(staged)
             return
         if not self._part:
-            self._part = self._store.begin_download(self.file)
-            if self._part and (staged := self._store.open(self.file)):  # another rank finished just now
+            self._part = self._store.begin_download(file)
+            if self._part and (staged := self._store.open(file)):  # another rank finished just now
                 self.close()
                 self._start_examining(staged)
         if part := self._part:
             if now - max(self._advanced_at, self._asked_at) > _RETRY_SECONDS:  # whoever had it may have died
                 self._asked = part.size
             while self._asked < part.size + _CHUNKS_ON_THEIR_WAY * CHUNK_BYTES:
-                self._send(wire.ReadWeights(self.file, self._asked))
+                self._send(wire.ReadWeights(file, self._asked))
                 self._asked, self._asked_at = self._asked + CHUNK_BYTES, now
 
     def _start_examining(self, staged: Staged | None) -> None:
@@ -117,15 +118,15 @@ class Download:
 
         def examine() -> None:
             try:
-                if not staged:
-                    self._check_memory(wire.tag_of_check(self.file), on_read)
-                result = wire.Prepared(self.file, self._examine(staged.path, on_read) if staged else "")
+                if isinstance(self.staging, MemoryCheck):
+                    self._check_memory(self.staging.releasing, on_read)
+                result = wire.Prepared(self.staging.ticket, self._examine(staged.path, on_read) if staged else "")
             except Exception as error:  # whatever is wrong with a file must cost the update, not the worker
-                result = wire.Prepared(self.file, error=str(error) or type(error).__name__)
+                result = wire.Prepared(self.staging.ticket, error=str(error) or type(error).__name__)
             self.result = self.result or result
 
         self._staged, self._is_examining = staged, True
         threading.Thread(target=examine, daemon=True).start()
 
     def _fail(self, why: str) -> None:
-        self.result = self.result or wire.Prepared(self.file, error=why)
+        self.result = self.result or wire.Prepared(self.staging.ticket, error=why)

@@ -6,14 +6,15 @@ A request may outlive its adapter's name, and then come to a rank that has let t
 from collections.abc import Callable, Collection
 
 from disagg import wire
-from disagg.workers.reconciler import Download
+from disagg.staging import StagedAdapter, StagedWeights
+from disagg.workers.reconciler import Download, StartDownload
 from engine.errors import LaunchError
 
 _MOST_AT_ONCE = 2  # each has chunks on their way, and then a thread
 
 
 class AdapterShelf:
-    def __init__(self, download: Callable[[str], Download], close: Callable[[str], object]) -> None:
+    def __init__(self, download: StartDownload, close: Callable[[str], object]) -> None:
         """A download ends by opening its adapter, and `close` undoes that."""
         self.verdict: wire.Prepared | None = None  # on the staged adapter
         self._download, self._close = download, close
@@ -36,9 +37,9 @@ class AdapterShelf:
     def advance(self, state: wire.State, in_use: Collection[str], now: float) -> dict[str, str]:
         """Gives those `in_use` that it cannot get, and why. Raises LaunchError if the fleet serves such a one."""
         if state is not self._state:
-            self.verdict = self.verdict if state.staging == self._state.staging else None
+            self.verdict = self.verdict if state.ticket == self._state.ticket else None
             self._state, self._named = state, set(state.adapters.values())
-        staged = state.staged_adapter
+        staged = state.staged_file if isinstance(state.staging, StagedAdapter) else None
         if not (self._named or staged or in_use or self._open or self._coming):
             return {}
         needed = self._named.union(in_use, [staged] if staged and not (self.verdict and self.verdict.error) else ())
@@ -49,10 +50,10 @@ class AdapterShelf:
         if lacking := needed.difference(self._open, self._coming, failures):
             room = max(0, _MOST_AT_ONCE - len(needed.intersection(self._coming)))
             for id in sorted(lacking, key=lambda id: (id not in in_use, id))[:room]:
-                self._coming[id] = self._download(id)
-        if staged and state.staging and not self.verdict and (staged in self._open or staged in failures):
+                self._coming[id] = self._download(StagedWeights(id))
+        if staged and state.ticket and not self.verdict and (staged in self._open or staged in failures):
             error = failures.get(staged, "")
-            self.verdict = wire.Prepared(state.staging, "" if error else staged, error)
+            self.verdict = wire.Prepared(state.ticket, "" if error else staged, error)
         for name, id in state.adapters.items() if failures else ():
             if id in failures:
                 advice = f"unload it, or, {wire.HOW_TO_START_AFRESH}"

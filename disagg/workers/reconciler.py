@@ -7,6 +7,7 @@ from typing import Protocol
 from msgspec.structs import replace
 
 from disagg import wire
+from disagg.staging import StagedAdapter, StagedWeights, Staging
 from disagg.transfer.links import KvLinks
 from engine.errors import LaunchError
 from engine.loop import OnWait
@@ -15,7 +16,7 @@ from engine.schedule.scheduler import Scheduler
 
 
 class Download(Protocol):
-    file: str
+    staging: Staging
     result: wire.Prepared | None
 
     @property
@@ -26,6 +27,9 @@ class Download(Protocol):
     def receive(self, chunk: wire.WeightBytes) -> None: ...
 
     def close(self) -> None: ...
+
+
+StartDownload = Callable[[Staging], Download]
 
 
 class Memory(Protocol):
@@ -41,7 +45,7 @@ class Memory(Protocol):
 class Reconciler:
     """Ranks that vote together enter a state at the same step, once each has offered it."""
 
-    def __init__(self, scheduler: Scheduler, download: Callable[[str], Download]) -> None:
+    def __init__(self, scheduler: Scheduler, download: StartDownload) -> None:
         self._scheduler, self._download = scheduler, download
         self._state = self._wanted = wire.State(serial=0)
         self._loaded: Download | None = None  # kept for workers that join later
@@ -91,14 +95,17 @@ class Reconciler:
         if is_behind and not weights.file:
             version = self._state.weights.version
             raise LaunchError(f"this worker's weights {version!r} are from before a --fresh launch; start it again")
-        file = weights.file if is_behind else self._wanted.staged_weights
-        if between_steps and file != (self._next and self._next.file):  # during a step, an offer rests on it
+        wanted = StagedWeights(weights.file) if is_behind and weights.file else self._wanted.staging
+        if isinstance(wanted, StagedAdapter):  # which is for the shelf
+            wanted = None
+        if between_steps and wanted != (self._next and self._next.staging):  # during a step, an offer rests on it
             if self._next:
                 self._next.close()
-            self._next = self._download(file) if file else None
+            self._next = self._download(wanted) if wanted else None
         if self._next:
             self._next.advance(now)
-            if is_behind and self._next.file == file and (result := self._next.result) and result != _passed(weights):
+            result = self._next.result
+            if is_behind and self._next.staging == wanted and result and result != _passed(weights):
                 why = result.error or "their bytes differ"
                 raise LaunchError(f"cannot get the weights {weights.version!r}: {why}; {wire.HOW_TO_START_AFRESH}")
 

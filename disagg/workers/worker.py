@@ -14,7 +14,7 @@ from disagg.tiers.tiers import KvTiers
 from disagg.transfer.links import KvLinks
 from disagg.workers.adapters import AdapterShelf
 from disagg.workers.admission import Admission, Compile
-from disagg.workers.reconciler import Download, Memory, Reconciler
+from disagg.workers.reconciler import Memory, Reconciler, StartDownload
 from disagg.workers.routers import Routers
 from disagg.workers.session import Session
 from disagg.workers.tenancy import Tenancy
@@ -57,7 +57,7 @@ class Worker:
     links: KvLinks
     progress: Callable[[], int]  # in a group, that of all its ranks
     compile: Compile
-    download: Callable[[str], Download]
+    download: StartDownload
     adapters: AdapterShelf
     read_weights: Callable[[wire.ReadWeights], wire.WeightBytes | None] = lambda request: None
     tiers: KvTiers = field(default_factory=KvTiers)

@@ -12,7 +12,7 @@ def load(bench, id="a"):
 
 
 def vouch(bench, *workers, error=""):
-    bench.follow(*workers, prepared=wire.Prepared(bench.fleet.control.state.staging, "" if error else "a", error))
+    bench.follow(*workers, prepared=wire.Prepared(bench.fleet.control.state.ticket, "" if error else "a", error))
 
 
 def test_one_rank_that_refuses_keeps_an_adapter_from_all():

@@ -139,7 +139,7 @@ def test_an_update_that_reaches_a_new_router_before_its_workers_does_not_keep_th
     outcome = bench.call(bench.fleet.control.update("file", "v2"))
     bench.join("a", applied=wire.AppliedState(99, theirs))
     state = bench.last(wire.Heartbeat)[1].state
-    assert (state.weights, state.staging) == (theirs, "file")
+    assert (state.weights, state.staged_file) == (theirs, "file")
     bench.follow("a", prepared=GOOD), bench.follow("a")
     assert (outcome, bench.fleet.control.state.weights.version, bench.fleet.has_workers) == ([None], "v2", True)
 
@@ -169,7 +169,7 @@ def test_a_drain_overtakes_an_update_that_its_worker_holds_up(has_checked):
     update, flush = bench.call(control.update("file", "v1")), bench.call(control.flush())
     bench.follow("a", "other", *["slow"] * has_checked, prepared=GOOD)
     assert bench.call(control.drain("other"), overtakes=True) == [None]
-    assert (update, control.state.staging) == ([], None if has_checked else "file")
+    assert (update, control.state.staged_file) == ([], None if has_checked else "file")
     assert bench.call(control.drain("slow"), overtakes=True) == [None]
     bench.follow("a")
     assert (update, flush, bench.store.desired.weights.version) == ([None], [], "v1")

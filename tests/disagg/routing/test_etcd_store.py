@@ -88,7 +88,7 @@ def state(bench):
 async def stage(file, *benches):
     """Each has one worker, `w`, which passes the file."""
     for bench in benches:
-        await until(lambda bench=bench: state(bench).staging == file)
+        await until(lambda bench=bench: state(bench).staged_file == file)
         bench.follow("w", prepared=wire.Prepared(file, "digest"))
 
 

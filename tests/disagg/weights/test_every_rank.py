@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 
 from disagg import wire
 from disagg.weights import download
+from disagg.staging import StagedWeights
 from disagg.weights.download import Download, read_chunk
 from disagg.weights.store import WeightStore
 from engine.errors import LaunchError
@@ -146,7 +147,10 @@ def test_one_rank_of_a_host_downloads_through_lost_chunks_and_the_other_waits(tm
     source, store = WeightStore(str(tmp_path / "source")), WeightStore(str(tmp_path / "host"))
     data, staged, asked = torch.randperm(500).numpy().tobytes(), source.create(), ([], [])
     staged.path.write_bytes(data)
-    ranks = [Download(staged.id, store, each.append, lambda path, _: path.read_bytes().hex(), 1e9) for each in asked]
+    ranks = [
+        Download(StagedWeights(staged.id), store, each.append, lambda path, _: path.read_bytes().hex(), 1e9)
+        for each in asked
+    ]
     for turn in range(100_000):
         for rank in ranks:
             rank.advance(turn)
@@ -161,7 +165,7 @@ def test_one_rank_of_a_host_downloads_through_lost_chunks_and_the_other_waits(tm
 
 
 def test_a_download_that_nobody_answers_fails(tmp_path):
-    rank = Download("0" * 32, WeightStore(str(tmp_path)), lambda request: None, None, timeout=10)
+    rank = Download(StagedWeights("0" * 32), WeightStore(str(tmp_path)), lambda request: None, None, timeout=10)
     rank.advance(0), rank.advance(11)
     assert "no process sent the weights" in rank.result.error
     rank.close()

@@ -21,7 +21,8 @@ class Shelf(AdapterShelf):
         self.downloads, self.closed = [], []
         super().__init__(self._begin, self.closed.append)
 
-    def _begin(self, file):
+    def _begin(self, staging):
+        file = staging.file
         self.downloads.append(SimpleNamespace(file=file, result=None, advance=lambda now: None, close=lambda: None))
         return self.downloads[-1]
 
@@ -33,10 +34,10 @@ class Shelf(AdapterShelf):
 
 def test_a_second_attempt_at_one_content_gets_a_verdict_of_its_own():
     shelf = Shelf()
-    shelf.end(first := wire.State(1, staging="a/1"), error="disk full")
+    shelf.end(first := wire.State(1, ticket="a/1"), error="disk full")
     shelf.advance(first, (), 0)
     assert shelf.verdict == wire.Prepared("a/1", error="disk full") and len(shelf.downloads) == 1
-    shelf.end(wire.State(3, staging="a/2"), digest="a")
+    shelf.end(wire.State(3, ticket="a/2"), digest="a")
     assert shelf.verdict == wire.Prepared("a/2", "a")
     shelf.advance(wire.State(4), (), 0)
     assert (shelf.verdict, shelf.closed) == (None, ["a"])
