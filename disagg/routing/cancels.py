@@ -1,11 +1,11 @@
 """Takes a cancel to the other routers by way of ranks, which needs no state store. No I/O and no clock."""
 
-from collections import OrderedDict
 from collections.abc import Callable
 from heapq import nlargest
 from itertools import count
 
 from disagg import wire
+from disagg.recent import Recent
 from disagg.routing.membership import Member, Membership
 
 _CARRIERS = 3  # ranks for each cancel, since one may be dying
@@ -19,7 +19,7 @@ class Cancels:
         self._router, self._membership, self._tell = router, membership, tell
         self._numbers = count(1)
         self._on_their_way: dict[int, tuple[list[Member], OnDone]] = {}
-        self._heard: OrderedDict[tuple[str, int], None] = OrderedDict()
+        self._heard = Recent[tuple[str, int], None](_MOST_REMEMBERED)
 
     def send(self, scope: wire.CancelScope, id: str, on_done: OnDone) -> None:
         """It is done once a rank has passed it on, or none is left to."""
@@ -40,9 +40,7 @@ class Cancels:
             return False
         if (key := (cancel.router, cancel.number)) in self._heard:
             return False
-        self._heard[key] = None
-        if len(self._heard) > _MOST_REMEMBERED:
-            self._heard.popitem(last=False)
+        self._heard.note([key], None)
         return True
 
     def forget(self, member: Member) -> None:

@@ -5,13 +5,13 @@ A router knows of its own requests at once, and of other routers' as soon as the
 
 import logging
 from bisect import bisect_left
-from collections import OrderedDict
 from collections.abc import Callable, Container
 from functools import lru_cache
 
 from xxhash import xxh3_64_intdigest
 
 from disagg import wire
+from disagg.recent import Recent
 from disagg.routing.membership import Member, Membership
 from disagg.routing.record import Record
 from engine.cache.pages import chain_next, chain_start
@@ -33,7 +33,7 @@ class Placement:
         self._membership, self._tell = membership, tell
         self._placed: dict[Member, dict[str, Record]] = {}
         # What each rank's cache is likely to hold, least recently used first. A wrong guess costs only time.
-        self._pages: dict[Member, OrderedDict[bytes, None]] = {}
+        self._pages: dict[Member, Recent[bytes, None]] = {}
         self._isolated: Record | None = None
         self._asked: list[Member] = []  # to turn other routers out, for the isolated request
         self._ticket = 0
@@ -211,9 +211,7 @@ class Placement:
         identity = adapted(_served(rank.registration.identity, rank.applied.weights), request.params.adapter)
         if record.named_under != identity:
             last, last_identity, last_names = self._last_named
-            is_sample = (
-                last and last.tokens is request.tokens and last.cache_salt == request.cache_salt
-            )  # of one prompt
+            is_sample = last and last.tokens is request.tokens and last.cache_salt == request.cache_salt
             record.named_under = identity
             record.page_names = last_names if is_sample and last_identity == identity else []
         names = record.page_names
@@ -227,12 +225,9 @@ class Placement:
         return record.page_names
 
     def _remember(self, member: Member, names: list[bytes]) -> None:
-        pages = self._pages.setdefault(member, OrderedDict())
-        for name in reversed(names):  # as a pool does, so that a chain is forgotten from its end
-            pages[name] = None
-            pages.move_to_end(name)
-        while len(pages) > min(member.stats.pages_total, MOST_REMEMBERED_PAGES):
-            pages.popitem(last=False)
+        if member not in self._pages:
+            self._pages[member] = Recent(min(member.stats.pages_total, MOST_REMEMBERED_PAGES))
+        self._pages[member].note(reversed(names), None)  # as a pool does, so that a chain is forgotten from its end
 
 
 @lru_cache(maxsize=16)

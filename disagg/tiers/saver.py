@@ -3,11 +3,12 @@
 It holds no page. Only names wait here, so a slow tier never costs a request its room in the pool.
 """
 
-from collections import Counter, OrderedDict, deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import islice, takewhile
 
+from disagg.recent import Recent
 from disagg.tiers.lane import Job, Lane
 from disagg.tiers.stored_pages import Chain, StoredPages
 from engine.cache.pages import PagePool
@@ -29,9 +30,9 @@ class Saver:
         """`sizes` are what a KV page and a rolling page count for."""
         self.lane = lane
         self._pools, self._sizes, self._counters, self._tier = pools, sizes, counters, tier
-        self._unsaved: OrderedDict[PageKey, None] = OrderedDict()
-        self._used: OrderedDict[PageKey, None] = OrderedDict()
-        self._saved: OrderedDict[PageKey, None] = OrderedDict()  # a guess that spares copies; a touch corrects it
+        self._unsaved = Recent[PageKey, None](MOST_UNSAVED_PAGES)
+        self._used = Recent[PageKey, None](MOST_UNSAVED_PAGES)
+        self._saved = Recent[PageKey, None](MOST_UNSAVED_PAGES)  # a guess that spares copies; a touch corrects it
         self._writes: deque[tuple[Job[int], int]] = deque()  # with the number of pages
         self._touch: Job[list[PageKey]] | None = None
 
@@ -45,15 +46,14 @@ class Saver:
 
     def save(self, keys: Iterable[PageKey]) -> None:
         wanted = (key for key in keys if self._sizes[key.rolling] and key not in self._saved)
-        self._unsaved.update(dict.fromkeys(wanted))
-        self._drop(_trim(self._unsaved))
+        self._drop(self._unsaved.note((key for key in wanted if key not in self._unsaved), None))
 
     def use(self, keys: Iterable[PageKey]) -> None:
         """Those that the tier turns out to lack are saved again, which mends what an outage or an eviction left."""
-        _renew(self._used, (key for key in keys if self._sizes[key.rolling]))
+        self._used.note((key for key in keys if self._sizes[key.rolling]), None)
 
     def note_saved(self, keys: Iterable[PageKey]) -> None:
-        _renew(self._saved, keys)
+        self._saved.note(keys, None)
 
     def note_missing(self, chain: Chain, first: int) -> None:
         """The tier may lack any of the chain's pages from place `first` on."""
@@ -118,16 +118,3 @@ class Saver:
     def _drop(self, pages: int) -> None:
         if pages:
             self._counters[f"kv_{self._tier}_dropped_pages"] += pages
-
-
-def _renew(recent: OrderedDict[PageKey, None], keys: Iterable[PageKey]) -> None:
-    for key in keys:
-        recent[key] = None
-        recent.move_to_end(key)
-    _trim(recent)
-
-
-def _trim(keys: OrderedDict[PageKey, None]) -> int:
-    for _ in range(excess := max(0, len(keys) - MOST_UNSAVED_PAGES)):
-        keys.popitem(last=False)
-    return excess

@@ -1,7 +1,9 @@
 """Which prefill rank a decode rank asks for each transfer. No I/O and no clock."""
 
-from collections import Counter, OrderedDict
+from collections import Counter
 from collections.abc import Mapping
+
+from disagg.recent import Recent
 
 MOST_REMEMBERED_PROMPTS = 1 << 16
 _LENT_PER_COMPUTED = 8  # pages that take about as long to lend as one does to compute
@@ -20,7 +22,7 @@ class PrefillChoice:
     def __init__(self) -> None:
         self.own: Counter[str] = Counter()  # pages that this rank awaits from each
         self._others: dict[str, int] = {}
-        self._served_by: OrderedDict[bytes, str] = OrderedDict()  # by the name of a transfer's last page
+        self._served_by = Recent[bytes, str](MOST_REMEMBERED_PROMPTS)  # by the name of a transfer's last page
         self._reuse = 0.5  # the part of recent transfers that their prefill ranks had cached
 
     def hear(self, backlogs: Mapping[str, int]) -> None:
@@ -40,10 +42,7 @@ class PrefillChoice:
             candidates.insert(0, last)
             saved = {last: (turn + 1) / _LENT_PER_COMPUTED}
         chosen = min(candidates, key=lambda each: self._others.get(each, 0) + self.own[each] - saved.get(each, 0))
-        self._served_by[names[-1]] = chosen
-        self._served_by.move_to_end(names[-1])
-        if len(self._served_by) > MOST_REMEMBERED_PROMPTS:
-            self._served_by.popitem(last=False)
+        self._served_by.note(names[-1:], chosen)
         return chosen
 
     def count(self, endpoint: str, pages: int) -> None:
