@@ -32,8 +32,15 @@ class Download(Protocol):
 StartDownload = Callable[[Staging], Download]
 
 
+class Executor(Protocol):
+    released: set[MemoryTag]
+
+
 class Memory(Protocol):
     """What a state changes on the device."""
+
+    @property
+    def executor(self) -> Executor: ...
 
     def replace_weights(self, path: Path, digest: str, on_wait: OnWait) -> None: ...
 
@@ -50,7 +57,6 @@ class Reconciler:
         self._state = self._wanted = wire.State(serial=0)
         self._loaded: Download | None = None  # kept for workers that join later
         self._next: Download | None = None
-        self._freed: set[MemoryTag] = set()
 
     @property
     def state(self) -> wire.State:
@@ -114,22 +120,21 @@ class Reconciler:
 
         Memory comes back only once none is released, so weights that are updated meanwhile are loaded only once.
         """
-        for tag in [each for each in state.released if each not in self._freed]:
+        freed = set(memory.executor.released)
+        for tag in [each for each in state.released if each not in freed]:
             if tag == "kv_cache":
                 links.let_go_of_pools()
             memory.release_memory(tag, on_wait)
-            self._freed.add(tag)
         if state.weights.file != self._state.weights.file:
             assert self._next
             memory.replace_weights(self._next.path, state.weights.digest, on_wait)
             if self._loaded:
                 self._loaded.close()
             self._loaded, self._next = self._next, None
-        if self._freed and not state.released:
+        if freed and not state.released:
             memory.resume_memory(on_wait)
-            if "kv_cache" in self._freed:
+            if "kv_cache" in freed:
                 links.take_pools()
-            self._freed.clear()
         if state.flushes != self._state.flushes:
             self._scheduler.cache.forget()
         self._scheduler.paused, self._state = state.paused or bool(state.released), state

@@ -19,6 +19,7 @@ from disagg.workers.routers import Routers
 from disagg.workers.session import Session
 from disagg.workers.tenancy import Tenancy
 from engine.loop import Loop
+from engine.machine.memory import MemoryTag
 from engine.request import Finish, RequestOutput
 
 _POLL_SECONDS = 0.005
@@ -28,6 +29,7 @@ _TOO_NEW = Finish("error", "the request uses something that this worker's releas
 
 
 class Executor(Protocol):
+    released: set[MemoryTag]
     counters: Counter[str]
     idle_seconds: float
 
