@@ -1,29 +1,25 @@
 """The calls that change the fleet's one state: one at a time, under the store's lock. No I/O and no clock.
 
-A call is a generator that yields while it waits. It waits only for ranks in service and routers with a lease, so
-nothing that is lost can hold it. A change is saved before any rank hears of it, and a call that cannot save it changes
-nothing.
+A call is a generator that yields while it waits.
 """
 
 import functools
-import logging
 from collections import deque
-from collections.abc import Callable, Collection, Generator, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from typing import Any, Concatenate, Literal, NamedTuple, ParamSpec
 
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
 from disagg import wire
-from disagg.routing.desired import MOST_DRAINS, Adapters, Desired, Origin, Standing, StateStore, Steps
-from disagg.routing.follower import Follower, Requests, combined
+from disagg.routing.committer import Committer
+from disagg.routing.desired import MOST_DRAINS, Adapters, Standing, StateStore, Steps
+from disagg.routing.follower import Follower, Requests
 from disagg.routing.membership import Member, Membership
-from disagg.staging import MemoryCheck, StagedAdapter, StagedWeights, Staging
+from disagg.staging import MemoryCheck, StagedAdapter, StagedWeights
 from disagg.weights.errors import OutcomeUnknown, StoreUnavailable, UpdateFailed
 from engine.machine.memory import MemoryTag
 from engine.settings import Role
-
-log = logging.getLogger(__name__)
 
 _REPAIR_NANOSECONDS = 2 * 10**9  # a store that seems wrong for less is only slower than the ranks
 
@@ -55,14 +51,11 @@ class Control:
     def __init__(self, membership: Membership, requests: Requests, store: StateStore, stamp: Callable[[], int]) -> None:
         """`stamp` gives nanoseconds that have grown since any earlier router's, such as the time of day."""
         self.calls: deque[Call] = deque()
-        self.expects_workers = True  # so an update waits for one that is being restarted
         self._membership, self.store, self._stamp = membership, store, stamp
         state = store.desired.state
         self._follower = Follower(membership, requests, state if store.is_shared else replace(state, serial=stamp()))
-        self._read, self._published = store.desired, Standing()
-        self._holders = 0
-        self._ticket: str | None = None  # of what this router has staged, while it waits for the verdict
-        self._awaits_ranks = False  # the first call does, with the lock and with no change under way
+        self.committer = Committer(membership, self._follower, store, stamp)
+        self._published = Standing()
         self._repair_at: int | None = None
 
     @property
@@ -118,7 +111,7 @@ class Control:
             self.calls.append(Call(self._forget(worker), lambda error: None))
 
     def advance(self) -> None:
-        self._read_store()
+        self.committer.read_store()
         self._run_calls()
         if self._repair_is_due():
             self.calls.append(Call(self.note(), self._put_off_repair))
@@ -131,27 +124,16 @@ class Control:
 
     def hold(self) -> Steps:
         """No other router changes anything until `release`, unless this one's lease ends."""
-        if not self._holders:
-            yield from self.store.lock()
-        self._holders += 1
-        self._read_store()
-        try:
-            if self._needs_repair():
-                yield from self._repair()
-        except Exception:
-            self.release()
-            raise
+        return self.committer.hold()
 
     def release(self) -> None:
-        self._holders -= 1
-        if not self._holders:
-            self.store.unlock()
+        self.committer.release()
 
     @_locked
     def note(self, /, **notes: Any) -> Steps:
         """Saves what no rank needs to know."""
-        if (desired := replace(self._desired(), **notes)) != self._desired():
-            yield from self._commit(desired)
+        if (desired := replace(self.committer.desired(), **notes)) != self.committer.desired():
+            yield from self.committer.commit(desired)
 
     @_locked
     def note_stray(self) -> Steps:
@@ -159,56 +141,57 @@ class Control:
 
     @_locked
     def drain(self, worker: str) -> Steps:
-        yield from self._change(drained=(*self._drained_but(worker), worker)[-MOST_DRAINS:])
+        yield from self.committer.change(drained=(*self._drained_but(worker), worker)[-MOST_DRAINS:])
         if self.store.is_shared:
-            yield from self._await_followers()
+            yield from self.committer.await_followers()
 
     @_locked
     def undrain(self, worker: str) -> Steps:
-        yield from self._enter(drained=self._drained_but(worker))
+        yield from self.committer.enter(drained=self._drained_but(worker))
 
     @_locked
     def set_role(self, worker: str, role: Role) -> Steps:
         if role == "prefill" and {rank.info.worker for rank in self._membership.ready("decode", "null")} == {worker}:
             raise UpdateFailed(f"no other worker could decode; give one that role before {worker} leaves it")
         roles = [*self._roles_but(worker).items(), (worker, role)]
-        yield from self._enter(roles=dict(roles[-MOST_DRAINS:]))
+        yield from self.committer.enter(roles=dict(roles[-MOST_DRAINS:]))
 
     @_locked
     def pause(self, mode: PauseMode) -> Steps:
         aborts, retractions = self.state.aborts + (mode == "abort"), self.state.retractions + (mode == "retract")
-        yield from self._enter(
+        yield from self.committer.enter(
             paused=True, pauses=self.store.desired.pauses + 1, aborts=aborts, retractions=retractions
         )
 
     @_locked
     def resume(self) -> Steps:
-        yield from self._enter(paused=False)
+        yield from self.committer.enter(paused=False)
 
     @_locked
     def release_memory(self, tags: Collection[MemoryTag]) -> Steps:
         if new := set(tags).difference(self.state.released):
             yield from self._check_memory("weights" if "weights" in new else "kv_cache")
         released = tuple(sorted({*self.state.released, *tags}))
-        yield from self._enter(released=released, pauses=self.store.desired.pauses + 1)
+        yield from self.committer.enter(released=released, pauses=self.store.desired.pauses + 1)
 
     @_locked
     def resume_memory(self, tags: Collection[MemoryTag]) -> Steps:
         if self.state.released and set(tags).issuperset(self.state.released):
             yield from self._check_memory(None)
         had_ranks = bool(self._membership.ready())
-        yield from self._enter(released=tuple(each for each in self.state.released if each not in tags))
+        yield from self.committer.enter(released=tuple(each for each in self.state.released if each not in tags))
         if had_ranks and not self._membership.ready():
             raise UpdateFailed("the memory is resumed, but every worker was lost meanwhile; see their logs")
 
     @_locked
     def flush(self) -> Steps:
-        yield from self._enter(flushes=self.state.flushes + 1)
+        yield from self.committer.enter(flushes=self.state.flushes + 1)
 
     @_locked
     def relabel(self, version: str) -> Steps:
-        weights = replace(self.state.weights, version=version, labelled_at=self._after(self.state.weights.labelled_at))
-        yield from self._enter(weights=weights, origin=self._origin())
+        old = self.state.weights
+        weights = replace(old, version=version, labelled_at=self.committer.after(old.labelled_at))
+        yield from self.committer.enter(weights=weights, origin=self.committer.origin())
 
     @_locked
     def update(
@@ -223,10 +206,10 @@ class Control:
         def changes(digest: str) -> dict[str, Any]:
             old, aborts = self.state.weights, self.state.aborts + abort_running
             label = old.version if version is None else version
-            weights = wire.Weights(label, file, digest, staged_at=self._after(old.staged_at))
-            return {"weights": weights, "origin": self._origin(), "has_buckets": False, "aborts": aborts}
+            weights = wire.Weights(label, file, digest, staged_at=self.committer.after(old.staged_at))
+            return {"weights": weights, "origin": self.committer.origin(), "has_buckets": False, "aborts": aborts}
 
-        yield from self._enter_once_vetted(StagedWeights(file), changes, syncing)
+        yield from self.committer.enter_once_vetted(StagedWeights(file), changes, syncing)
 
     @_locked
     def revise_adapters(self, revise: Callable[[Adapters], Adapters], new: str | None = None) -> Steps:
@@ -241,24 +224,18 @@ class Control:
 
         wanted = changes()  # so that a call that will be refused moves no file
         if new:
-            yield from self._enter_once_vetted(StagedAdapter(new, self._stamp()), changes)
+            yield from self.committer.enter_once_vetted(StagedAdapter(new, self._stamp()), changes)
         else:
-            yield from self._enter(**wanted)
+            yield from self.committer.enter(**wanted)
 
     @_locked
     def _forget(self, worker: str) -> Steps:
         if worker in self.state.drained or worker in self.state.roles:  # another router may have been first
-            yield from self._change(drained=self._drained_but(worker), roles=self._roles_but(worker))
-
-    # Repairs: of a store that lost its state or went back, and of what a lost router left staged
-
-    def _needs_repair(self) -> bool:
-        has_gone_back = self.store.is_shared and self.store.desired.serial < self.state.serial
-        return has_gone_back or self._is_stuck() or self.state.ticket not in (None, self._ticket)
+            yield from self.committer.change(drained=self._drained_but(worker), roles=self._roles_but(worker))
 
     def _repair_is_due(self) -> bool:
         """Any call that takes the lock makes it."""
-        if self.calls or not self._needs_repair():
+        if self.calls or not self.committer.needs_repair():
             self._repair_at = None
             return False
         if self._repair_at is None:
@@ -268,143 +245,35 @@ class Control:
     def _put_off_repair(self, error: UpdateFailed | None) -> None:
         self._repair_at = None
 
-    def _repair(self) -> Steps:
-        weights, saved = self._follower.newest, self.store.desired
-        latest = saved if saved.serial > self.state.serial else self._desired()
-        desired = replace(latest, weights=weights, ticket=self._ticket)
-        if weights != saved.weights:
-            desired = replace(desired, origin=self._origin() if weights.file or weights.labelled_at else None)
-        if desired.state != self.state or self._follower.highest > desired.serial:
-            desired = replace(desired, serial=self._after(self._follower.highest))
-        try:
-            yield from self._commit(desired)
-        except UpdateFailed as error:
-            if self.store.is_shared:
-                raise
-            log.error("%s", error)  # the ranks that have these weights can go back to no others
-        self._follower.hear(desired.state)
-
-    # Changes
-
     def _run_calls(self) -> None:
         while self.calls:
-            self._awaits_ranks = False
+            self.committer.awaits_ranks = False
             try:
                 next(self.calls[0].steps)
             except (StopIteration, UpdateFailed) as end:
                 self.calls.popleft().on_done(end if isinstance(end, UpdateFailed) else None)
                 continue
+            except Exception as error:  # its steps have ended, which the next turn would take for a success
+                self.calls.popleft().on_done(OutcomeUnknown(f"the router failed in the middle of the call: {error!r}"))
+                raise
             self.calls[0] = self.calls[0]._replace(overtakes=False)  # it has begun
-            if not (self._awaits_ranks and (urgent := next((call for call in self.calls if call.overtakes), None))):
+            urgent = self.committer.awaits_ranks and next((call for call in self.calls if call.overtakes), None)
+            if not urgent:
                 return
             self.calls.remove(urgent)
             self.calls.appendleft(urgent)
 
-    def _wait(self) -> Steps:
-        self._awaits_ranks = True
-        yield
-
-    def _read_store(self) -> None:
-        if self.store.desired is not self._read and self.store.is_shared:
-            self._read = self.store.desired
-            self._follower.hear(self._read.state)
-
-    def _desired(self) -> Desired:
-        return replace(self.store.desired, **asdict(self.state))
-
-    def _commit(self, desired: Desired) -> Steps:
-        if self.store.is_shared:
-            yield from self.store.commit(desired)
-        elif desired.lasting != self._desired().lasting:
-            yield from self.store.commit(desired.lasting)
-
-    def _change(self, **changes: Any) -> Steps:
-        desired = replace(self._desired(), serial=self._after(self._follower.highest), ticket=self._ticket, **changes)
-        yield from self._commit(desired)
-        self._follower.hear(desired.state)
-
-    def _enter(self, **changes: Any) -> Steps:
-        yield from self._change(**changes)
-        yield from self._await_followers()
-
-    def _enter_once_vetted(
-        self, staging: Staging, changes: Callable[[str], dict[str, Any]], syncing: Iterable[None] = ()
-    ) -> Steps:
-        """`changes` is given the digest that all ranks found, and may raise UpdateFailed."""
-        verdict = yield from self._stage(staging)
-        try:
-            if verdict.error:
-                raise UpdateFailed(verdict.error)
-            yield from syncing
-            yield from self._change(**changes(verdict.digest))
-        except StoreUnavailable:
-            raise
-        except UpdateFailed:
-            with suppress(StoreUnavailable):  # a repair ends the staging later
-                yield from self._change()
-            raise
-        yield from self._await_followers()
-
-    def _await_followers(self) -> Steps:
-        """Until this router's ranks, and every other router with its own, are in this state or a later one."""
-        serial = self.state.serial
-        try:
-            while self._follower.standing().serial < serial:
-                yield from self._repair() if self._is_stuck() else self._wait()
-            while any(peer.serial < serial for peer in self.store.peers().values()):
-                yield from self._wait()
-        except StoreUnavailable as error:
-            raise OutcomeUnknown(f"the change is saved, but some router may not have heard of it: {error}") from None
-
-    def _is_stuck(self) -> bool:
-        """Some rank will not follow this state."""
-        return self._follower.is_behind or self._follower.highest > self.state.serial
-
-    def _stage(self, staging: Staging) -> Generator[None, None, wire.Prepared]:
-        """Gives every rank's verdict. The next change ends the staging."""
-        self._ticket = staging.ticket
-        try:
-            yield from self._change()
-            while self._follower.is_behind or not (verdict := self._verdict(staging)):
-                # Ranks with newer weights follow no state of ours until we adopt those.
-                yield from self._repair() if self._follower.is_behind else self._wait()
-        except OutcomeUnknown as error:
-            raise StoreUnavailable(f"the weights could not be staged: {error.__cause__ or error}") from None
-        finally:
-            self._ticket = None
-        return verdict
-
-    def _verdict(self, staging: Staging) -> wire.Prepared | None:
-        if self.state.ticket != (ticket := staging.ticket):
-            raise StoreUnavailable("this router lost its lease, and another changed the fleet's state")
-        peers = {f"router {name}": peer.prepared for name, peer in self.store.peers().items()}
-        if not (own := self._follower.verdict(ticket)) or own.error:
-            return own
-        if staging.file and not own.digest:
-            workers = {member.info.worker for member in self._membership.members.values()}
-            if workers and workers.issubset(self.state.drained):  # to wait would hold up the undrain
-                return wire.Prepared(ticket, error="every worker is drained")
-            return None if self.expects_workers else wire.Prepared(ticket, error="no worker is ready")
-        return combined(ticket, {"this router": own, **peers})
-
     def _check_memory(self, releasing: MemoryTag | None) -> Steps:
         """A rank that could not take its memory back would have to end, so all are asked first."""
-        verdict = yield from self._stage(MemoryCheck(releasing, self._after(self._follower.highest)))
+        verdict = yield from self.committer.stage(MemoryCheck(releasing, self.committer.after(self._follower.highest)))
         if verdict.error:
             with suppress(StoreUnavailable):
-                yield from self._change()
+                yield from self.committer.change()
             outcome = "nothing more is released" if releasing else "the memory stays released"
             raise UpdateFailed(f"{outcome}: {verdict.error}")
-
-    def _origin(self) -> Origin | None:
-        identity = self._membership.identity
-        return Origin(identity.model, identity.checkpoint) if identity else self.store.desired.origin
 
     def _drained_but(self, worker: str) -> tuple[str, ...]:
         return tuple(each for each in self.state.drained if each != worker)
 
     def _roles_but(self, worker: str) -> dict[str, Role]:
         return {each: role for each, role in self.state.roles.items() if each != worker}
-
-    def _after(self, earlier: int) -> int:
-        return max(self._stamp(), earlier + 1)

@@ -244,7 +244,7 @@ class Fleet:
                 self._lose(member, "it makes no progress")
         if self.membership.ready():
             self._last_had_ranks = now
-        self.control.expects_workers = now - self._last_had_ranks <= HOLD_SECONDS
+        self.control.committer.expects_workers = now - self._last_had_ranks <= HOLD_SECONDS
         self._broadcast()
         self._settle()
         if self.has_workers or self.control.holds_requests:

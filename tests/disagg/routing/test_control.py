@@ -4,8 +4,9 @@ import pytest
 from msgspec.structs import replace
 
 from disagg import wire
+from disagg.routing.control import Call
 from disagg.routing.fleet import HOLD_SECONDS
-from disagg.weights.errors import UpdateFailed
+from disagg.weights.errors import OutcomeUnknown, UpdateFailed
 from tests.disagg.routing.bench import IDENTITY, Bench, ids, output
 
 GOOD = wire.Prepared("file", "digest")
@@ -209,3 +210,10 @@ def test_routers_with_a_file_each_refuse_to_share_a_worker():
     bench.applied["a"] = wire.AppliedState(900, heard=wire.State(900))
     bench.report("a")
     assert "only through etcd" in str(bench.last(wire.Refused)[1])
+
+
+def test_a_call_that_breaks_is_never_said_to_have_succeeded():
+    bench, outcome = Bench(), []
+    with pytest.raises(ZeroDivisionError):
+        bench.fleet.call(Call(bench.fleet.control.revise_adapters(lambda old: 1 / 0), outcome.append))
+    assert bench.call(bench.fleet.control.flush()) == [None] and [type(each) for each in outcome] == [OutcomeUnknown]

@@ -12,8 +12,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from disagg import wire
-from disagg.weights import download
 from disagg.staging import StagedWeights
+from disagg.weights import download
 from disagg.weights.download import Download, read_chunk
 from disagg.weights.store import WeightStore
 from engine.errors import LaunchError

@@ -12,6 +12,7 @@ import pytest
 from baton.sim.faults.seeds import main, run_seeds
 from baton.sim.faults.trial import Trial
 from disagg.routing.cancels import Cancels
+from disagg.routing.committer import Committer
 from disagg.routing.control import Control
 from disagg.routing.fleet import Fleet
 from disagg.routing.follower import Follower
@@ -141,11 +142,11 @@ BUGS = {
         "returned before",
     ),
     "an update is not saved": (
-        *(Control._commit, "elif desired.lasting", "elif desired.weights == self.state.weights and desired.lasting"),
+        *(Committer.commit, "elif desired.lasting", "elif desired.weights == self.state.weights and desired.lasting"),
         "a restart forgot the fleet's state",
     ),
     "a call waits for no other router": (
-        *(Control._await_followers, "peer.serial < serial", "False"),
+        *(Committer.await_followers, "peer.serial < serial", "False"),
         "returned before",
     ),
     "a router ignores the state that a rank has heard of": (
