@@ -1,31 +1,21 @@
 """Which router has a trainer's open update, and what the others, or this one after a restart, must know of it."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 from disagg.routing.router import Router
+from disagg.routing.trainer import STRAYED, Trainer
 from disagg.weights.errors import UpdateFailed
-
-
-class Progress(NamedTuple):
-    """Of the trainer, at this router."""
-
-    is_open: bool  # its update goes on here
-    has_buckets: bool  # as `Desired` means it
-    is_untold_of_strays: bool
 
 
 class Claim:
     """A stray is a bucket that did not get into the open update. The coroutines raise UpdateFailed."""
 
-    def __init__(
-        self, router: Router, turn: asyncio.Lock, progress: Callable[[], Progress], take_over: Callable[[], object]
-    ) -> None:
-        """`take_over` is called at the start of each `fleets_turn`, and may refuse it."""
+    def __init__(self, router: Router, turn: asyncio.Lock, trainer: Trainer) -> None:
         self._router, self._control, self._store = router, router.fleet.control, router.store
-        self._turn, self._progress, self._take_over = turn, progress, take_over
+        self._turn, self._trainer = turn, trainer
         self._has_stray = False  # and the store has not been told
 
     @property
@@ -91,10 +81,27 @@ class Claim:
                 async with self._turn, self.fleets_turn():
                     pass
 
+    def _take_over(self) -> None:
+        """Go on from wherever the routers have left the trainer."""
+        trainer = self._trainer
+        if not self.is_ours:
+            trainer.has_begun = False
+            if trainer.update and trainer.has_update:
+                trainer.update.supersede("this router lost its lease meanwhile")
+            if url := self.elsewhere():
+                raise UpdateFailed(f"an update is open on the router at {url}; send its calls there until it has ended")
+            why = trainer.untold or "its router was lost, or gave it up"
+            trainer.untold = why if self._store.desired.has_buckets else ""
+        if self.has_strays:
+            if trainer.update:
+                trainer.update.fail(STRAYED)
+            else:
+                trainer.untold = STRAYED
+
     def _notes(self) -> dict[str, Any]:
-        progress = self._progress()
-        notes: dict[str, Any] = {"has_buckets": progress.has_buckets}
+        trainer = self._trainer
+        notes: dict[str, Any] = {"has_buckets": bool(trainer.untold) or trainer.has_update}
         if self._store.is_shared:
-            notes["updater"] = self._store.name if progress.is_open else ""
-            notes["strays"] = (self._store.desired.strays or 1) if progress.is_untold_of_strays else 0
+            notes["updater"] = self._store.name if trainer.has_begun or trainer.has_update else ""
+            notes["strays"] = (self._store.desired.strays or 1) if trainer.untold == STRAYED else 0
         return notes

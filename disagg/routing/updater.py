@@ -12,16 +12,16 @@ from dataclasses import replace
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from disagg.clock import WatchClock
-from disagg.routing.claim import Claim, Progress
+from disagg.routing.claim import Claim
 from disagg.routing.control import PauseMode
 from disagg.routing.router import Router
 from disagg.routing.stager import Stager
+from disagg.routing.trainer import STRAYED, Trainer
 from disagg.weights.errors import UpdateFailed
-from disagg.weights.group import Group
 from disagg.weights.orders import Join, Receive
 from disagg.weights.schema import Selector
 from disagg.weights.sources import Launched
-from disagg.weights.steps import Silence, Step
+from disagg.weights.steps import Silence
 from disagg.weights.update import Bucket, Update
 from engine.machine.memory import MemoryTag
 from engine.parts.spec import ModelSpec
@@ -29,9 +29,7 @@ from engine.settings import StateSettings
 
 log = logging.getLogger(__name__)
 
-MAX_GROUPS = 64  #: Trainers' process groups
 _WATCH_SECONDS = 0.1
-_STRAYED = "one of its buckets went to a router that could not take it"
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -62,38 +60,26 @@ class Updater:
 
     def __init__(self, router: Router, settings: StateSettings, config: ModelSpec, flags: Launched, gpu: int) -> None:
         """`gpu` is the one on which it joins a trainer's NCCL group."""
-        self._fleet, self._control, self._weights = router.fleet, router.fleet.control, router.weights
-        self._router, self._settings, self._gpu = router, settings, gpu
+        self._fleet, self._control, self._store = router.fleet, router.fleet.control, router.store
+        self._router, self._settings = router, settings
         self._stager = Stager(router, config, flags)
-        self._groups: dict[str, Group] = {}
-        self._update: Update | None = None
-        self._served_step: Step | None = None
-        self._begun = False
-        self._selector: Selector = "all"  # the begun update's, for buckets that have none
-        # Why buckets were dropped while their trainer was not asking. It is told when it ends or labels the update.
-        self._store = store = router.store
-        self._untold = "the router restarted" if store.desired.has_buckets and not store.is_shared else ""
+        self._trainer = Trainer(router, self._stager, settings.trainer_timeout, gpu)
         self._clock = WatchClock()
         self._silence = Silence(settings.bucket_timeout, settings.trainer_timeout, self._clock())
         self._turn = asyncio.Lock()  # not held while a bucket arrives: groups may send in any order
-        self._claim = Claim(router, self._turn, self._progress, self._take_over)
+        self._claim = Claim(router, self._turn, self._trainer)
         self._heard = self._claim.news()
         self._calls: set[asyncio.Task[Any]] = set()
         self._watcher = asyncio.create_task(self._watch())
 
     async def close(self) -> None:
         self._watcher.cancel()
-        await asyncio.gather(*(group.leave("the server is shutting down") for group in self._groups.values()))
+        await asyncio.gather(*(group.leave("the server is shutting down") for group in self._trainer.groups.values()))
         for call in self._calls:
             call.cancel()
         await asyncio.gather(*self._calls, return_exceptions=True)
-        if self._update:
-            self._update.fail("the server is shutting down")
-
-    @property
-    def _is_held(self) -> bool:
-        """Whether the trainer will say when its update ends."""
-        return self._begun or self._fleet.paused
+        if self._trainer.update:
+            self._trainer.update.fail("the server is shutting down")
 
     # Pauses and versions
 
@@ -106,21 +92,21 @@ class Updater:
     async def resume(self) -> None:
         """Ends the open update, and then the pause even if that failed. The caller may not be the trainer."""
         async with self._turn, self._claim.fleets_turn():
-            if (update := self._update) and await update.is_midway(self._begun):
+            if (update := self._trainer.update) and await update.is_midway(self._trainer.has_begun):
                 await self._router.call(self._control.resume())
                 raise _still_open(update)
             try:
-                await self._end_for_trainer()
+                await self._trainer.commit_and_tell()
             finally:
-                self._update = None
+                self._trainer.update = None
                 await self._router.call(self._control.resume())
 
     @_to_the_end
     async def relabel(self, version: str) -> None:
         """Inside an update the label is that update's, so that old weights never carry it."""
         async with self._turn, self._claim.fleets_turn():
-            update = self._update if self._update and not self._update.is_superseded else None
-            if lost := self._untold or (update and not self._is_held and update.failure):
+            update = self._trainer.update if self._trainer.has_update else None
+            if lost := self._trainer.untold or (update and not self._trainer.holds_update and update.failure):
                 why = f"the last update was discarded: {lost}"
                 raise UpdateFailed(f"{why}. Send it again, or call /end_weight_update and then label the old weights")
             if update:
@@ -140,13 +126,13 @@ class Updater:
         """The call that lets requests go on first ends the trainer's step, as the end of a pause does."""
         async with self._turn:
             is_last = self._fleet.released and set(tags).issuperset(self._fleet.released)
-            if is_last and (self._has_update or self._untold) and not self._is_held:
+            if is_last and (self._trainer.has_update or self._trainer.untold) and not self._trainer.holds_update:
                 async with self._claim.fleets_turn():
-                    if (update := self._update) and await update.is_midway(False):
+                    if (update := self._trainer.update) and await update.is_midway(False):
                         await self._router.call(self._control.resume_memory(tags))
                         raise _still_open(update)
                     try:
-                        await self._end_for_trainer()
+                        await self._trainer.commit_and_tell()
                     except UpdateFailed as error:
                         raise type(error)(f"the memory stays released until this call is repeated: {error}") from None
             await self._router.call(self._control.resume_memory(tags))
@@ -165,38 +151,26 @@ class Updater:
         """A folder that is no checkpoint has only tensors, and the served ones stand for any that it lacks."""
         async with self._turn, self._claim.fleets_turn():
             await self._stager.serve_folder(path, version, abort_requests, selector, is_checkpoint)
-            self._untold, self._served_step = "", None
-            if self._update:
-                self._update.fail("weights from disk replaced its first buckets")
-                self._update.is_superseded = True
+            self._trainer.note_weights_from_disk()
 
     # From a trainer
 
     @_to_the_end
     async def join(self, spec: Join) -> None:
-        old = self._groups.get(spec.name)
-        if old and old.spec == spec and await old.is_alive():
+        if not await self._trainer.join(spec):
             return
-        self._groups = {name: group for name, group in self._groups.items() if not group.left}
-        old = self._groups.get(spec.name)
-        if not old and len(self._groups) >= MAX_GROUPS:
-            raise UpdateFailed(f"the fleet is in {MAX_GROUPS} groups already; destroy one first")
-        try:
-            group = self._groups[spec.name] = Group(spec, self._settings.trainer_timeout, self._gpu)
-        except OSError as error:
-            raise UpdateFailed(f"cannot start a process to join the group: {error}") from None
-        await asyncio.gather(group.join(), *([old.leave("another trainer took the group's name")] if old else []))
         async with self._turn:
-            if self._update and not self._is_held:  # a trainer that has started over begins with a new step
-                self._update.drop_if_abandoned()
-                if self._update.failure and self._update.is_empty:
-                    await self._end_step()
+            update = self._trainer.update
+            if update and not self._trainer.holds_update:  # a trainer that has started over begins with a new step
+                update.drop_if_abandoned()
+                if update.failure and update.is_empty:
+                    await self._trainer.commit_unasked()
 
     @_to_the_end
     async def leave(self, name: str) -> None:
-        if group := self._groups.get(name):
+        if group := self._trainer.groups.get(name):
             await group.leave("it was destroyed")
-            if (update := self._update) and not self._is_held and not update.failure:
+            if (update := self._trainer.update) and not self._trainer.holds_update and not update.failure:
                 update.drop_if_abandoned()
                 if update.failure:
                     raise UpdateFailed(f"the fleet has left group {name}, and discarded the step that it had not ended")
@@ -205,18 +179,12 @@ class Updater:
     async def begin(self, selector: Selector = "all") -> None:
         async with self._turn, self._claim.fleets_turn():
             await self._claim.take()
-            self._begun, self._selector, self._untold = True, selector, ""
-            if self._update:
-                self._update.drop_if_abandoned()
-                if self._update.has_uploads:  # of a trainer that has started over
-                    self._update.fail("another update was begun")
-                if self._update.failure and self._update.is_empty:
-                    self._update = None
+            self._trainer.begin(selector)
 
     @_to_the_end
     async def end(self) -> None:
         async with self._turn, self._claim.fleets_turn():
-            await self._end_for_trainer()
+            await self._trainer.commit_and_tell()
 
     @_to_the_end
     async def receive(self, bucket: Bucket) -> bool:
@@ -225,29 +193,29 @@ class Updater:
             bucket, update = await self._admit(bucket)
         except UpdateFailed:
             await self._claim.note_stray()
-            if group := self._groups.get(bucket.group):  # or its trainer would hang
+            if group := self._trainer.groups.get(bucket.group):  # or its trainer would hang
                 await group.receive(Receive(bucket.tensors, bucket.flattened, None, {}))
             raise
-        if not (source := bucket.upload or self._groups.get(bucket.group)):
+        if not (source := bucket.upload or self._trainer.groups.get(bucket.group)):
             update.fail(reason := f"there is no group {bucket.group}; call /init_weights_update_group first")
             raise UpdateFailed(reason)
-        await update.receive(source, bucket, self._is_held)
+        await update.receive(source, bucket, self._trainer.holds_update)
         if bucket.abort_requests:
             await self._router.abort("running")
-        if self._is_held:
+        if self._trainer.holds_update:
             return False
         async with self._turn:
-            if update is not self._update or self._is_held:
+            if update is not self._trainer.update or self._trainer.holds_update:
                 return False
             if update.step.is_blank and update.version in (None, self._fleet.weight_version):
                 update.fail("it changes nothing")
-                self._update = None
+                self._trainer.update = None
             elif update.is_whole:
                 try:
                     async with self._claim.fleets_turn():
-                        await self._end_open_update()
+                        await self._trainer.commit()
                 except UpdateFailed as error:
-                    if update is self._update:  # or a silence would commit what its trainer was told had failed
+                    if update is self._trainer.update:  # or a silence would commit what its trainer was told had failed
                         update.fail(str(error))
                     raise
                 return True
@@ -260,63 +228,23 @@ class Updater:
             await self._claim.note_stray()
             return
         async with self._turn:
-            (await self._open_update()).fail(reason)
+            (await self._trainer.open_update()).fail(reason)
 
     async def _admit(self, bucket: Bucket) -> tuple[Bucket, Update]:
-        if self._store.is_shared and not bucket.upload and bucket.group not in self._groups:
+        if self._store.is_shared and not bucket.upload and bucket.group not in self._trainer.groups:
             where = self._claim.elsewhere() or "the router that took /init_weights_update_group"
             raise UpdateFailed(f"this router is not in group {bucket.group}; send the whole update to {where}")
         async with self._turn:
-            if self._begun and not bucket.selector:
-                bucket = replace(bucket, selector=self._selector)
-            ends_step = self._update and not self._is_held and self._update.ends_before(bucket)
+            if self._trainer.has_begun and not bucket.selector:
+                bucket = replace(bucket, selector=self._trainer.selector)
+            update = self._trainer.update
+            ends_step = update and not self._trainer.holds_update and update.ends_before(bucket)
             goes_on = self._claim.is_ours and not (ends_step or self._claim.has_strays)
             async with nullcontext() if goes_on else self._claim.fleets_turn():  # its commit will look at the store
                 await self._claim.take()
                 if ends_step:
-                    await self._end_step()
-                return bucket, await self._open_update()
-
-    async def _open_update(self) -> Update:
-        if self._update:
-            self._update.drop_if_abandoned()
-            return self._update
-        update = self._update = Update(self._weights.store, self._stager.schema(), self._served_step)
-        if self._untold and (self._is_held or self._untold == _STRAYED):  # this may be the rest of it
-            update.fail(self._untold)
-        self._untold = ""
-        await update.expect(self._groups.values())
-        return update
-
-    async def _end_for_trainer(self) -> None:
-        untold, self._untold = self._untold, ""
-        await self._end_open_update()
-        if untold:
-            raise UpdateFailed(f"the update was discarded: {untold}")
-
-    async def _end_step(self) -> None:
-        """No call is waiting to hear how it went. A step that had failed already has refused its buckets."""
-        had_failed = bool(self._update and self._update.failure)
-        try:
-            await self._end_open_update()
-        except UpdateFailed as error:
-            log.warning("a weight update failed: %s", error)
-            self._untold = "" if had_failed else str(error).removeprefix("the update was discarded: ")
-
-    async def _end_open_update(self) -> None:
-        try:
-            if self._update:
-                await self._commit(self._update)
-        finally:
-            self._begun = False
-            if not (self._update and self._update.is_superseded and self._fleet.paused):  # or its rest may follow
-                self._update = None
-
-    async def _commit(self, update: Update) -> None:
-        if draft := await update.end():
-            log.info("committing an update of %s", update.extent)
-            await self._stager.serve_buckets(draft, update.schema, update.version)
-            self._served_step = update.step
+                    await self._trainer.commit_unasked()
+                return bucket, await self._trainer.open_update()
 
     # Deadlines
 
@@ -331,16 +259,16 @@ class Updater:
             with suppress(UpdateFailed):  # it is logged, and tried again after another silence
                 if self._store.is_shared and self._store.is_reachable and not self._calls:
                     await self._claim.renew()
-                if self._is_held or (self._update and self._update.outlasts_silence):
+                if self._trainer.holds_update or (self._trainer.update and self._trainer.update.outlasts_silence):
                     if self._silence.ends_hold(now):
                         await self._give_up()
-                elif (self._update or self._store.desired.strays) and self._silence.ends_step(now):
+                elif (self._trainer.update or self._store.desired.strays) and self._silence.ends_step(now):
                     await self._end_silent_step()
 
     def _note_abandonment(self, now: float) -> None:
         """A release never ends by itself: a trainer that is only slow would run out of memory."""
-        is_next = not (self._is_held or self._has_update)  # to give those up is a call, which ends the silence
-        is_abandoned = bool(self._fleet.released) and is_next and self._silence.ends_hold(now)
+        is_open = self._trainer.holds_update or self._trainer.has_update  # to give that up is a call, so no silence
+        is_abandoned = bool(self._fleet.released) and not is_open and self._silence.ends_hold(now)
         if is_abandoned and not self._fleet.is_abandoned:
             log.error(
                 "the trainer has been silent for %g s, so new requests are refused until /resume_memory_occupation",
@@ -351,9 +279,10 @@ class Updater:
     @_to_the_end
     async def _end_silent_step(self) -> None:
         async with self._turn, self._claim.fleets_turn():
-            if not self._is_held and self._heard == self._claim.news():
-                await self._end_step()
-                self._untold = "" if self._untold == _STRAYED else self._untold  # the next bucket begins a step
+            if not self._trainer.holds_update and self._heard == self._claim.news():
+                await self._trainer.commit_unasked()
+                if self._trainer.untold == STRAYED:  # the next bucket begins a step
+                    self._trainer.untold = ""
 
     @_to_the_end
     async def _give_up(self) -> None:
@@ -363,38 +292,8 @@ class Updater:
                 return
             reason = f"the trainer was silent for {self._settings.trainer_timeout:g} s"
             log.warning("ending the %s: %s", "pause" if self._fleet.paused else "update", reason)
-            update, self._update, self._begun = self._update, None, False
-            if update and not update.is_superseded:
-                self._untold = update.failure or reason
-                await update.give_up(reason)
+            await self._trainer.give_up(reason)
             await self._router.call(self._control.resume())
-
-    # What other routers, and this one after a restart, must know
-
-    @property
-    def _has_update(self) -> bool:
-        return bool(self._update and not self._update.is_superseded)
-
-    def _take_over(self) -> None:
-        """Go on from wherever the routers have left the trainer."""
-        saved = self._store.desired
-        if not self._claim.is_ours:
-            self._begun = False
-            if self._update and self._has_update:
-                self._update.fail("this router lost its lease meanwhile")
-                self._update.is_superseded = True
-            if url := self._claim.elsewhere():
-                raise UpdateFailed(f"an update is open on the router at {url}; send its calls there until it has ended")
-            self._untold = (self._untold or "its router was lost, or gave it up") if saved.has_buckets else ""
-        if self._claim.has_strays:
-            if self._update:
-                self._update.fail(_STRAYED)
-            else:
-                self._untold = _STRAYED
-
-    def _progress(self) -> Progress:
-        has_update = self._has_update
-        return Progress(self._begun or has_update, bool(self._untold) or has_update, self._untold == _STRAYED)
 
     async def _and_note(self, call: Coroutine[Any, Any, T]) -> T:
         try:

@@ -102,6 +102,10 @@ class Update:
         self.step.has_failed, self.has_uploads = True, False
         self._draft, self._covered, self._senders, self.version = None, set(), set(), None
 
+    def supersede(self, reason: str) -> None:
+        self.fail(reason)
+        self.is_superseded = True
+
     def notice_lost_senders(self) -> None:
         if gone := [each for each in self._senders if each.left]:
             self.fail(f"group {gone[0].spec.name}: {gone[0].left}")
@@ -155,8 +159,7 @@ class Update:
         if not self.is_whole:
             await self._probe_trainers()
             if self.failure and not self.is_superseded:
-                self.fail(self.failure)
-                self.is_superseded = True
+                self.supersede(self.failure)
                 raise UpdateFailed(f"the update was discarded: {self.failure}")
         draft, self._draft = self._draft, None
         return draft
