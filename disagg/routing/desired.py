@@ -91,10 +91,13 @@ class Desired(Struct, frozen=True, omit_defaults=True):
         has_adapters = self.adapters or self.launched_adapters or isinstance(self.state.staging, StagedAdapter)
         return 2 if self.released or has_adapters else 1
 
-    def lost_adapter(self, has: Callable[[str], bool]) -> str | None:
-        """The name of one whose file a host lacks. A launch stages its own again, or unloads them."""
-        loaded = (name for name, id in self.adapters.items() if id != self.launched_adapters.get(name) and not has(id))
-        return next(loaded, None)
+    def lost_file(self, has: Callable[[str], bool]) -> tuple[str, str] | None:
+        """One that a host lacks, and what it holds. A launch stages its own adapters again, or unloads them."""
+        needed = [(self.weights.file, f"updated weights {self.weights.version!r}")] if self.weights.file else []
+        for name, id in self.adapters.items():
+            if id != self.launched_adapters.get(name):
+                needed.append((id, f"weights of the adapter {name!r}"))
+        return next((each for each in needed if not has(each[0])), None)
 
     def __str__(self) -> str:
         parts = {

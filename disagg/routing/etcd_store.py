@@ -18,6 +18,7 @@ from msgspec.structs import replace
 
 from disagg import wire
 from disagg.etcd import Address, Entry, Etcd, EtcdError, Json, Outcome
+from disagg.routing import saved
 from disagg.routing.copies import Copies
 from disagg.routing.desired import Desired, RouterStatus, Standing, Steps
 from disagg.weights.errors import OutcomeUnknown, StoreUnavailable, UpdateFailed
@@ -28,7 +29,6 @@ from engine.settings import StateSettings
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 2  #: State in etcd (`version` in the values under `control/`), which stays 1 while that can hold it
 _ALL, _STATE, _LOCK, _ROUTERS = "control/", "control/state", "control/lock", "control/routers/"
 _READ_SECONDS = 1.0  # a watch is only a hint: its member may freeze, or lose its history
 _LAUNCH_SECONDS = 10.0  # etcd may have been started at the same moment
@@ -36,15 +36,8 @@ _FAREWELL_SECONDS = 2.0
 _TRIM_SECONDS, _TRIM_ABOVE_BYTES, _KEPT_REVISIONS = 600.0, 256 << 20, 100_000
 
 
-class _Header(Struct):
+class _Presence(Struct):
     version: int
-
-
-class _Saved(_Header):
-    desired: Desired
-
-
-class _Presence(_Header):
     status: RouterStatus
     standing: Standing
 
@@ -79,14 +72,9 @@ class EtcdStore:
     @property
     def lost_weights(self) -> str:
         """What to tell the user if this host lacks the weights that are to be served."""
-        weights = self.desired.weights
-        if weights.file and not self.weights.has(weights.file):
-            what = f"updated weights {weights.version!r}"
-        elif name := self.desired.lost_adapter(self.weights.has):
-            what = f"weights of the adapter {name!r}"
-        else:
+        if not (lacking := self.desired.lost_file(self.weights.has)):
             return ""
-        lost = f"the {what} that {self._etcd.address} names"
+        lost = f"the {lacking[1]} that {self._etcd.address} names"
         return f"{lost} are not in {self.weights.folder}; {wire.HOW_TO_START_AFRESH}"
 
     def routers(self) -> list[RouterStatus]:
@@ -201,7 +189,7 @@ class EtcdStore:
             if not self._others:
                 # The launch weights, as of now, and so newer than any that a worker or a frozen router still has.
                 now = max(self._stamp(), self.desired.serial + 1, self.desired.weights.staged_at + 1)
-                value = _encode(Desired(wire.Weights(staged_at=now), serial=now))
+                value = saved.encode(Desired(wire.Weights(staged_at=now), serial=now))
                 is_idle = [etcd.has_revision(_STATE, self._revision_of(_STATE)), etcd.has_revision(_LOCK, 0)]
                 if (await self._transact(is_idle, [etcd.putting(_STATE, value)])).succeeded:
                     return
@@ -216,7 +204,7 @@ class EtcdStore:
             await asyncio.sleep(0.2)
 
     async def _commit(self, desired: Desired, token: bytes, revision: int) -> None:
-        etcd, value = self._etcd, _encode(desired)
+        etcd, value = self._etcd, saved.encode(desired)
         for other in self._others.values():
             if other.version < desired.format_version and self.desired.format_version < desired.format_version:
                 raise UpdateFailed(
@@ -278,14 +266,19 @@ class EtcdStore:
                 return
 
     def _writes(self) -> tuple[list[Json], list[Json], list[Json]]:
-        """A request that seemed to fail may yet take the lock, so any lock of ours that is not wanted is deleted."""
+        """A request that seemed to fail may yet take the lock, so any lock of ours that is not wanted is deleted.
+
+        So is one that names no router, since no lease would ever end it.
+        """
         etcd, key, holder = self._etcd, _ROUTERS + self.name, self._value(_LOCK)
-        entry = msgspec.json.encode(_Presence(FORMAT_VERSION, self._status, self._standing))
+        entry = msgspec.json.encode(_Presence(saved.FORMAT_VERSION, self._status, self._standing))
         own = [] if self._value(key) == entry else [etcd.putting(key, entry, self._lease)]
-        if holder and holder != self._token and holder.startswith(self.name.encode()):
-            return [etcd.has_value(_LOCK, holder)], [etcd.deleting(_LOCK), *own], own
-        if self._is_taking and not holder:
+        if holder is None and self._is_taking:
             return [etcd.has_revision(_LOCK, 0)], [etcd.putting(_LOCK, self._token, self._lease), *own], own
+        if holder is not None and holder != self._token:
+            owner = holder.partition(b" ")[0].decode(errors="replace")
+            if owner == self.name or (self._is_taking and _ROUTERS + owner not in self._entries):
+                return [etcd.has_revision(_LOCK, self._revision_of(_LOCK))], [etcd.deleting(_LOCK), *own], own
         return [], own, []
 
     async def _transact(self, conditions: list[Json], then: list[Json], otherwise: Sequence[Json] = ()) -> Outcome:
@@ -346,9 +339,12 @@ class EtcdStore:
                     self._others[key.removeprefix(_ROUTERS)] = msgspec.json.decode(entry.value, type=_Presence)
         if not is_same:
             try:
-                self.desired, self._unreadable = _decode(self._value(_STATE)), ""
-            except (msgspec.MsgspecError, ValueError, RecursionError) as error:
+                value, self._unreadable = self._value(_STATE), ""
+                self.desired = Desired() if value is None else saved.decode(value, saved.Saved).desired
+            except ValueError as error:
                 self._unreadable = f"cannot read the fleet's state in {self._etcd.address}: {error}"
+                if self._tasks:  # a launch fails with it
+                    log.error("%s; serving goes on, but control calls are refused", self._unreadable)
 
     def _value(self, key: str) -> bytes | None:
         return entry.value if (entry := self._entries.get(key)) else None
@@ -365,15 +361,3 @@ class EtcdStore:
 def _holds_anything(desired: Desired) -> bool:
     weights = replace(desired.weights, staged_at=0)
     return replace(desired.lasting, weights=weights) != Desired()
-
-
-def _encode(desired: Desired) -> bytes:
-    return msgspec.json.encode(_Saved(desired.format_version, desired))
-
-
-def _decode(value: bytes | None) -> Desired:
-    if value is None:
-        return Desired()
-    if (version := msgspec.json.decode(value, type=_Header).version) not in range(1, FORMAT_VERSION + 1):
-        raise ValueError(f"it has version {version}, and this release reads up to {FORMAT_VERSION}")
-    return msgspec.json.decode(value, type=_Saved).desired

@@ -1,5 +1,6 @@
 """The desired state in a folder that one router holds. Updated weights stay in the weights folder, marked as kept."""
 
+import codecs
 import errno
 import fcntl
 import logging
@@ -8,11 +9,13 @@ import secrets
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import Annotated
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta
 from msgspec.structs import replace
 
+from disagg.routing import saved
 from disagg.routing.desired import Desired, RouterStatus, Unshared
 from disagg.weights.store import WeightStore
 from disagg.wire import HOW_TO_START_AFRESH
@@ -23,18 +26,12 @@ from engine.settings import StateSettings
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 2  #: Saved state (`version` in `state.json`), which stays 1 while that can hold it
 STATE_FILE, LOCK_FILE = "state.json", "state.lock"
 
 
-class _Header(Struct):
-    version: int
-
-
-class _Contents(_Header):
+class _Contents(saved.Saved, frozen=True, kw_only=True):
     model_path: str  # for whoever finds the file
-    weights_dir: str
-    desired: Desired
+    weights_dir: Annotated[str, Meta(pattern=r"^/[^\x00]*$")]
 
 
 class InUse(LaunchError):
@@ -57,26 +54,22 @@ class FileStore(Unshared):
             raise LaunchError(f"cannot use --state-store {settings.state_store}: {self._lock.strerror}")
         self.desired = Desired()
         try:
-            saved = self._read()
+            found = self._read()
         except LaunchError:
             if not self.is_fresh:
                 self.close()
                 raise
-            saved = None
-        if saved:
-            self._earlier_weights = WeightStore(saved.weights_dir)
-            self.desired = self.desired if self.is_fresh else saved.desired
+            found = None
+        if found:
+            self._earlier_weights = WeightStore(found.weights_dir)
+            self.desired = self.desired if self.is_fresh else found.desired
 
     @property
     def lost_weights(self) -> str:
         """What to tell the user if this host lacks the weights that are to be served."""
-        weights, earlier = self.desired.weights, self._earlier_weights
-        if weights.file and not self.weights.has(weights.file):
-            file, what = weights.file, f"updated weights {weights.version!r}"
-        elif name := self.desired.lost_adapter(self.weights.has):
-            file, what = self.desired.adapters[name], f"weights of the adapter {name!r}"
-        else:
+        if not (lacking := self.desired.lost_file(self.weights.has)):
             return ""
+        (file, what), earlier = lacking, self._earlier_weights
         lost = f"the {what} that {self.folder} names are not in {self.weights.folder}"
         hint = f". To serve them, pass --weights-dir {earlier.folder}" if earlier.has(file) else ""
         return f"{lost}{hint}; {HOW_TO_START_AFRESH}"
@@ -101,7 +94,7 @@ class FileStore(Unshared):
 
     def begin(self) -> None:
         """The launch has got far enough to discard what --fresh asks to. Raises LaunchError."""
-        if self.is_fresh and os.path.exists(self.folder / STATE_FILE):
+        if self.is_fresh and os.path.lexists(self.folder / STATE_FILE):
             try:
                 self.save(self.desired)
             except OSError as error:
@@ -161,14 +154,11 @@ class FileStore(Unshared):
         raise InUse(f"another router keeps its state in {self.folder}; stop it, or give this one its own --state-store")
 
     def _read(self) -> _Contents | None:
-        if not os.path.exists(path := self.folder / STATE_FILE):
+        if not os.path.lexists(path := self.folder / STATE_FILE):
             return None
         try:
-            text = path.read_bytes().removeprefix(b"\xef\xbb\xbf")
-            if (version := msgspec.json.decode(text, type=_Header).version) not in range(1, FORMAT_VERSION + 1):
-                raise ValueError(f"it has version {version}, and this release reads up to {FORMAT_VERSION}")
-            return msgspec.json.decode(text, type=_Contents)
-        except (OSError, ValueError, msgspec.MsgspecError, RecursionError) as error:
+            return saved.decode(path.read_bytes().removeprefix(codecs.BOM_UTF8), _Contents)
+        except (OSError, ValueError) as error:
             raise LaunchError(f"cannot read {path}: {error}; {HOW_TO_START_AFRESH}") from None
 
     def _write(self, desired: Desired) -> None:
@@ -176,8 +166,8 @@ class FileStore(Unshared):
             (self.folder / STATE_FILE).unlink(missing_ok=True)
             sync_folder(self.folder)
         else:
-            contents = _Contents(desired.format_version, self._model_path, str(self.weights.folder), desired)
-            text = msgspec.json.format(msgspec.json.encode(contents)) + b"\n"
+            contents = saved.encode(desired, model_path=self._model_path, weights_dir=str(self.weights.folder))
+            text = msgspec.json.format(contents) + b"\n"
             write_whole(self.folder / STATE_FILE, lambda path: path.write_bytes(text))
 
     def _let_go_of_other_weights(self) -> None:
