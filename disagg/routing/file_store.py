@@ -6,6 +6,7 @@ import fcntl
 import logging
 import os
 import secrets
+import socket
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -147,11 +148,18 @@ class FileStore(Unshared):
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             descriptor = os.open(self.folder / LOCK_FILE, os.O_RDWR | os.O_CREAT, 0o600)
             if try_lock(descriptor, self.folder / LOCK_FILE, fcntl.LOCK_EX):
+                with suppress(OSError):
+                    os.ftruncate(descriptor, 0)
+                    os.write(descriptor, f"process {os.getpid()} on {socket.gethostname()}".encode())
                 return descriptor
+            holder = os.read(descriptor, 200).decode(errors="replace") or "it"
         except OSError as error:
             return error
         os.close(descriptor)
-        raise InUse(f"another router keeps its state in {self.folder}; stop it, or give this one its own --state-store")
+        raise InUse(  # its lock is never broken: one that was only frozen would go on saving over this one's state
+            f"another router keeps its state in {self.folder}; stop {holder}, with SIGKILL if it is frozen,"
+            " or give this one its own --state-store"
+        )
 
     def _read(self) -> _Contents | None:
         if not os.path.lexists(path := self.folder / STATE_FILE):

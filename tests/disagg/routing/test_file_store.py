@@ -81,7 +81,7 @@ def test_a_folder_is_the_same_model_however_it_is_spelled(launch, tmp_path, monk
 def test_two_routers_never_share_a_store(launch, tmp_path):
     url = (tmp_path / "a b").as_uri()
     assert launch(state_store=url).folder == tmp_path / "a b"
-    with pytest.raises(LaunchError, match="another router keeps its state"):
+    with pytest.raises(LaunchError, match=f"another router keeps its state.*stop process {os.getpid()} on"):
         launch(state_store=url, port=1, fresh=True)
 
 
