@@ -2,6 +2,8 @@
 
 A ledger holds their total size. Whoever adds files holds its lock, and raises it first, so that a crash leaves it too
 high and never too low. Each search for the oldest files counts them again.
+
+A holder that shows no progress loses the lock: the ledger is deleted, and the next holder counts the files.
 """
 
 import fcntl
@@ -12,24 +14,29 @@ import secrets
 import stat
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from disagg.clock import WatchClock
 from disagg.tiers.interface import Parts
-from engine.machine.files import opened
+from engine.machine.files import opened, try_lock
 
 FOLDER, LEDGER = "baton-kv", "ledger"
 _LEDGER_LINE = re.compile(rb"1 (\d{20})\n")  # its version, and the bytes
 _SUBFOLDER, _RECORD = re.compile(r"[0-9a-f]{2}"), re.compile(r"[0-9a-f]{32}\.page(\.[0-9a-f]{16}\.partial)?")
 _ABANDONED_NANOSECONDS = 600 * 10**9  # after which a partial file's writer is taken to be dead
 _MOST_OLDEST = 1 << 16  # files that one search remembers
+_POLL_SECONDS = 0.002
+_FILES_PER_SIGN_OF_LIFE = 256
 
 
 class FolderStore:
     """One thread may put and touch while another makes the other calls."""
 
-    def __init__(self, folder: Path, capacity: int) -> None:
-        self.capacity, self._root = capacity, str(folder / FOLDER)
+    def __init__(self, folder: Path, capacity: int, patience: float = 5.0) -> None:
+        """`patience` is the seconds for which the lock's holder may show no progress."""
+        self.capacity, self._root, self._patience = capacity, str(folder / FOLDER), patience
+        self._ledger = folder / FOLDER / LEDGER
         self._oldest: list[tuple[int, str]] = []  # times and paths, the oldest last
         self._last_use = 0
 
@@ -53,13 +60,16 @@ class FolderStore:
         try:
             for key, path in partials.items():
                 self._write(path, records[key])
-            with opened(f"{self._root}/{LEDGER}", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, mode=0o600) as ledger:
-                fcntl.flock(ledger, fcntl.LOCK_EX)
+            with self._locked_ledger() as ledger:
                 new = [key for key in records if not os.path.isfile(self._path(key))]
-                self._make_room(ledger, sum(len(part) for key in new for part in records[key]))
+                self._make_room(ledger, size := sum(len(part) for key in new for part in records[key]))
                 for key in new:
                     os.rename(partials[key], self._path(key))
                     del partials[key]
+                has_lost_lock = not try_lock(ledger, self._ledger, fcntl.LOCK_EX)
+            if has_lost_lock:  # the new ledger may not count these
+                with self._locked_ledger() as ledger:
+                    self._make_room(ledger, size)
         finally:
             for path in partials.values():
                 with suppress(OSError):
@@ -106,12 +116,28 @@ class FolderStore:
             return False
         return True
 
+    @contextmanager
+    def _locked_ledger(self) -> Iterator[int]:
+        clock, seen, advanced_at = WatchClock(), None, 0.0
+        while True:
+            with opened(self._ledger, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, mode=0o600) as ledger:
+                if try_lock(ledger, self._ledger, fcntl.LOCK_EX):
+                    os.utime(ledger)
+                    yield ledger
+                    return
+                status = os.fstat(ledger)
+            if seen != (seen := (status.st_ino, status.st_mtime_ns)):
+                advanced_at = clock()
+            elif clock() - advanced_at > self._patience:
+                self._ledger.unlink(missing_ok=True)
+            time.sleep(_POLL_SECONDS)
+
     def _make_room(self, ledger: int, size: int) -> None:
         line = _LEDGER_LINE.match(os.pread(ledger, 64, 0))
-        used = int(line[1]) if line else self._search()
+        used = int(line[1]) if line else self._search(ledger)
         while used + size > self.capacity:
             if not self._oldest:
-                used = self._search()
+                used = self._search(ledger)
                 continue
             last_use, path = self._oldest.pop()
             with suppress(FileNotFoundError):
@@ -120,10 +146,12 @@ class FolderStore:
                     used -= status.st_size
         os.pwrite(ledger, b"1 %020d\n" % max(0, used + size), 0)
 
-    def _search(self) -> int:
+    def _search(self, ledger: int) -> int:
         """Remember the oldest eighth of the records, and give the size of all."""
         records, used, abandoned = [], 0, time.time_ns() - _ABANDONED_NANOSECONDS
-        for entry in self._files():
+        for index, entry in enumerate(self._files()):
+            if not index % _FILES_PER_SIGN_OF_LIFE:
+                os.utime(ledger)
             with suppress(FileNotFoundError):
                 status = entry.stat(follow_symlinks=False)
                 if entry.name.endswith(".page"):

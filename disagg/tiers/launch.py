@@ -41,7 +41,7 @@ def open_store(url: str, capacity: int, timeout: float) -> Store:
         folder = Path(os.path.expanduser(unquote(url.removeprefix("file://"))))
         if not folder.is_absolute() or "\0" in str(folder):
             raise LaunchError(_FORMS)
-        return FolderStore(folder, capacity)
+        return FolderStore(folder, capacity, timeout / 2)  # so that the write which waits is not late itself
     if not _is_redis(url):
         raise LaunchError(_FORMS)
     try:

@@ -98,6 +98,21 @@ def test_a_lost_or_damaged_ledger_is_counted_again(tmp_path, ledger):
     assert kept(store) == KEYS[2:12]
 
 
+def test_a_writer_that_freezes_with_the_lock_loses_it_and_keeps_the_size_when_it_thaws(tmp_path, monkeypatch):
+    frozen, other = (FolderStore(tmp_path, ROOM * SIZE, patience=0.02) for _ in range(2))
+    rename = os.rename
+
+    def freeze(*paths):
+        monkeypatch.setattr(os, "rename", rename)
+        put(other, KEYS[1 : ROOM + 1])
+        assert kept(other) == KEYS[1 : ROOM + 1]
+        rename(*paths)
+
+    monkeypatch.setattr(os, "rename", freeze)
+    put(frozen, KEYS[:1])
+    assert os.rename is rename and len(kept(other)) == ROOM
+
+
 def test_a_folder_that_another_user_could_have_filled_is_not_read(tmp_path, monkeypatch):
     put(store := FolderStore(tmp_path, SIZE), KEYS[:1])
     monkeypatch.setattr(os, "geteuid", lambda: tmp_path.stat().st_uid + 1)
