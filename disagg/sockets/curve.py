@@ -7,13 +7,20 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import count
-from typing import Any
+from typing import Any, Literal
 
 import zmq
 from zmq.utils import z85
 from zmq.utils.monitor import recv_monitor_message
 
-_FAILED = zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_AUTH
+Outcome = Literal["succeeded", "refused", "cut short"]  # the last, if the peer hung up or fell silent
+
+_OUTCOMES: dict[int, Outcome] = {
+    zmq.EVENT_HANDSHAKE_SUCCEEDED: "succeeded",
+    zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL: "refused",
+    zmq.EVENT_HANDSHAKE_FAILED_AUTH: "refused",
+    zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL: "cut short",
+}
 _POLLIN = int(zmq.POLLIN)
 _monitors = count()  # ZMQ frees a closed socket's address only later
 
@@ -56,19 +63,18 @@ class Handshakes:
     def __init__(self, watched: zmq.Socket[bytes]) -> None:
         address = f"inproc://handshakes-{next(_monitors)}"
         self.apart_since: float | None = time.monotonic()  # for a dialer; None while it is connected
-        watched.monitor(address, _FAILED | zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED)
+        watched.monitor(address, sum(_OUTCOMES) | zmq.EVENT_DISCONNECTED)
         self._events = watched.context.socket(zmq.PAIR)
         self._events.set_hwm(0)  # a full queue would block ZMQ's thread; each `receive` empties it
         self._events.connect(address)
 
-    def outcomes(self) -> Iterator[bool]:
-        """Whether each one since the last call succeeded."""
+    def outcomes(self) -> Iterator[Outcome]:
+        """Of those since the last call."""
         while self._events.getsockopt(zmq.EVENTS) & _POLLIN:
-            event = recv_monitor_message(self._events)["event"]
-            succeeded = event == zmq.EVENT_HANDSHAKE_SUCCEEDED
-            self.apart_since = None if succeeded else self.apart_since or time.monotonic()
-            if event != zmq.EVENT_DISCONNECTED:
-                yield succeeded
+            outcome = _OUTCOMES.get(recv_monitor_message(self._events)["event"])
+            self.apart_since = None if outcome == "succeeded" else self.apart_since or time.monotonic()
+            if outcome:
+                yield outcome
 
     def close(self) -> None:
         self._events.close()

@@ -173,9 +173,10 @@ class Listener(_Socket):
 
     def receive(self) -> Iterator[tuple[str, bytes]]:
         """Each sender and frame. A failed handshake is an empty frame from nobody, to be counted as garbage."""
-        for succeeded in self._handshakes.outcomes() if self._handshakes else ():
-            if not succeeded:
+        for outcome in self._handshakes.outcomes() if self._handshakes else ():
+            if outcome == "refused":  # while this process was frozen, even those with the key have hung up
                 self._warn()
+            if outcome != "succeeded":
                 yield "", b""
         for peer, frame, *_ in self._incoming():
             name = peer.bytes.decode("latin-1")
@@ -219,7 +220,7 @@ class Dialer(_Socket):
         if self._handshakes:
             outcomes = list(self._handshakes.outcomes())
             if outcomes and self._router:  # any other peer is just out of reach
-                self._note_handshake(outcomes[-1])
+                self._note_handshake(outcomes[-1] == "succeeded")
             self._note_reach(self._handshakes.apart_since)
         for frame, *payload in self._incoming():
             yield frame.bytes, payload[0].buffer if payload else memoryview(b"")

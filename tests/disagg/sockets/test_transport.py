@@ -81,6 +81,16 @@ def test_a_listener_takes_nothing_from_a_stranger(sockets_of, stranger):
     assert set(until(lambda: list(listener.receive()))) == {("", b"")}
 
 
+def test_a_listener_blames_the_key_only_for_a_handshake_that_it_refused(sockets_of, caplog):
+    listener = Listener(sockets_of(), "tcp://127.0.0.1:*")
+    with socket.create_connection(host_and_port(listener.endpoint), timeout=30) as impatient:
+        impatient.sendall(b"\xff" + bytes(8) + b"\x7f")  # all that a dialer says to a frozen listener
+        assert impatient.recv(1)
+    assert until(lambda: list(listener.receive())) == [("", b"")] and not caplog.text
+    Dialer(sockets_of(OTHER_KEY), listener.endpoint, "stranger")
+    until(lambda: list(listener.receive()) and "cluster key" in caplog.text)
+
+
 def test_only_the_link_to_the_router_gives_up_on_another_key(sockets_of):
     listener = Listener(sockets_of(OTHER_KEY), "tcp://127.0.0.1:*")
     to_router = Dialer(sockets_of(router=listener.endpoint), listener.endpoint, "a")
