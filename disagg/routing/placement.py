@@ -171,14 +171,22 @@ class Placement:
             most = 1.5 * self._load(idlest) + max(slack, min(extra, MOST_EXTRA_REQUESTS))
             return self._load(rank) <= most and (_is_full(idlest) or not _is_full(rank))
 
+        def order(rank: Member) -> tuple[int, ...]:
+            return -hits[rank], self._load(rank), self._needs_slot(rank, record), len(self._pages.get(rank, ()))
+
         allowed = [rank for rank in ranks if rank is idlest or can_take(rank)]
-        best = min(allowed, key=lambda rank: (-hits[rank], self._load(rank), len(self._pages.get(rank, ()))))
+        best = min(allowed, key=order)
         found = hits[best]
         if not best.others or found == len(names):
             return best
         most = self._load(best) + min(slack, (len(names) - found) * self._page_size // _TOKENS_PER_SLACK)
         equals = (rank for rank in allowed if hits[rank] == found and self._load(rank) <= most)
         return max(equals, key=lambda rank: xxh3_64_intdigest(names[found] + rank.id.encode()))
+
+    def _needs_slot(self, member: Member, record: Record) -> bool:
+        """For its adapter, which none of our requests there uses."""
+        adapter = record.request.params.adapter
+        return bool(adapter) and all(each.request.params.adapter != adapter for each in self.on(member))
 
     def _hits(self, member: Member, names: list[bytes]) -> int:
         pages: Container[bytes] = self._pages.get(member, ())

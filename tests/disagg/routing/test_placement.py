@@ -43,6 +43,12 @@ def test_the_samples_of_a_prompt_stay_together():
     assert workers == {"a"}
 
 
+def test_of_ranks_that_are_as_busy_the_one_that_is_using_the_adapter_gets_it():
+    bench = Bench("a", "b")
+    workers = [bench.submit(str(n), replace(PARAMS, adapter=id)).worker.id for n, id in enumerate("xyyxyy")]
+    assert "".join(workers) == "abbaba"
+
+
 def test_a_flush_makes_the_router_forget_too():
     bench = Bench("a", "b")
     bench.submit(prompt=HISTORY)
