@@ -72,7 +72,7 @@ class Address:
         if not (lease := options.get("lease", str(cls.lease_seconds))).isdecimal() or not 2 <= int(lease) <= 3600:
             raise ValueError("its lease must be 2 to 3600 seconds")
         tls = _tls_of(options) if has_tls else None
-        password = Path(options["password_file"]).expanduser().read_text().rstrip("\r\n") if user else ""
+        password = Path(options["password_file"]).expanduser().read_text("utf-8-sig").rstrip("\r\n") if user else ""
         members = tuple(f"{'https' if has_tls else 'http'}://{host}" for host in hosts.split(","))
         return cls(members, f"/{unquote(path).strip('/') or 'baton'}/", int(lease), tls, unquote(user), password)
 

@@ -110,6 +110,11 @@ def test_tls_and_a_user_whose_token_ends(tmp_path):
             run(f"{url}/right", use)
 
 
+def test_a_password_may_be_saved_on_windows(tmp_path):
+    (tmp_path / "password").write_bytes("sésame\r\n".encode("utf-8-sig"))
+    assert Address.parse(f"etcd://me@a:1?password_file={tmp_path}/password").password == "sésame"
+
+
 @pytest.mark.slow
 def test_a_client_certificate(tmp_path, monkeypatch):
     authority, tls = trustme.CA(), ssl.create_default_context()
