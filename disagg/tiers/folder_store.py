@@ -62,14 +62,15 @@ class FolderStore:
                 self._write(path, records[key])
             with self._locked_ledger() as ledger:
                 new = [key for key in records if not os.path.isfile(self._path(key))]
-                self._make_room(ledger, size := sum(len(part) for key in new for part in records[key]))
+                self._make_room(ledger, sum(len(part) for key in new for part in records[key]))
                 for key in new:
                     os.rename(partials[key], self._path(key))
                     del partials[key]
                 has_lost_lock = not try_lock(ledger, self._ledger, fcntl.LOCK_EX)
             if has_lost_lock:  # the new ledger may not count these
                 with self._locked_ledger() as ledger:
-                    self._make_room(ledger, size)
+                    os.ftruncate(ledger, 0)
+                    self._make_room(ledger, 0)
         finally:
             for path in partials.values():
                 with suppress(OSError):

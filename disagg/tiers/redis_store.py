@@ -22,7 +22,7 @@ local order, prefix, capacity, there = KEYS[1], ARGV[1], tonumber(ARGV[2]), {}
 local function size_of(member) return tonumber(string.match(member, ':(%d+)$')) or 0 end
 local last = redis.call('ZRANGE', order, -1, -1, 'WITHSCORES')[2]
 local used, turn = last and tonumber(redis.call('GET', KEYS[2])), tonumber(last) or 0
-if not used then
+if not (used and used >= 0) then
     used = 0
     for _, member in ipairs(redis.call('ZRANGE', order, 0, -1)) do used = used + size_of(member) end
 end

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import random
 import time
 from contextlib import AsyncExitStack, suppress
 
@@ -19,6 +20,7 @@ from engine.errors import LaunchError
 from engine.settings import Settings
 from tests.disagg.routing.bench import Bench, ids, output
 from tests.etcd import EtcdCluster
+from tests.garbage import SCALE, damaged
 
 FILE, OTHER = "a" * 32, "b" * 32
 
@@ -274,6 +276,31 @@ def test_adapters_raise_the_version_and_wait_until_no_router_of_the_last_release
         await site.ask(lambda etcd: etcd.transact([], [etcd.deleting("control/routers/old")]))
         assert await revise({"a": FILE}) is None and (await site.saved())["version"] == 2
         assert state(await site.router("later")).adapters == {"a": FILE}
+
+    run(test)
+
+
+@pytest.mark.parametrize("count", [3, pytest.param(100 * SCALE, marks=pytest.mark.slow)])
+def test_a_damaged_value_is_never_followed_or_saved_over_and_holds_up_no_call(run, count):
+    async def test(site):
+        bench, rng = await site.router("only"), random.Random(count)
+        calls, put = bench.fleet.control, lambda key, value: site.ask(lambda etcd: etcd.put(f"control/{key}", value))
+        assert await result(bench.call(calls.relabel("v1"))) is None
+        refusals, entry = 0, await site.ask(lambda etcd: etcd.get(f"control/routers/{bench.store.name}"))
+        for turn in range(count):
+            before, whole = state(bench), await site.ask(lambda etcd: etcd.get("control/state"))
+            await put("state", value := damaged(whole, rng))
+            await put(f"routers/{bench.store.name}", damaged(entry, rng))
+            await put("lock", damaged(b"nobody 00", rng) if turn else b"")
+            if error := await result(bench.call(calls.flush())):
+                assert "cannot read the fleet's state" in str(error) and state(bench) == before
+                assert await site.ask(lambda etcd: etcd.get("control/state")) == value
+                refusals += 1
+                await put("state", whole)
+                assert await result(bench.call(calls.flush())) is None
+            assert (state(bench).weights, state(bench).flushes) == (before.weights, turn + 1)
+        print(refusals, "of", count)
+        assert refusals > count / 2
 
     run(test)
 

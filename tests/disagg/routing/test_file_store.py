@@ -4,20 +4,25 @@ import asyncio
 import errno
 import json
 import os
+import random
+from collections import Counter
 from contextlib import ExitStack, closing
 from types import SimpleNamespace
 
+import msgspec
 import pytest
 from msgspec.structs import replace
 
 from disagg import wire
 from disagg.routing.desired import Desired, Origin
+from disagg.routing.file_store import FileStore
 from disagg.routing.stager import Stager
 from disagg.routing.state_folder import open_store
 from disagg.weights.store import WeightStore
 from disagg.weights.tensors import Writer
 from engine.errors import LaunchError
 from engine.settings import Settings
+from tests.garbage import SCALE, damaged
 
 PAUSED = Desired(paused=True)
 FILE = "0123456789abcdef" * 2
@@ -116,6 +121,8 @@ def test_version_1_opens_whole(launch, prefix):
         (json.dumps(VERSION_1).encode()[:-20], "cannot read"),
         (json.dumps(VERSION_1).encode("utf-16"), "cannot read"),
         (b'{"version": 1}', "cannot read"),
+        (json.dumps(VERSION_1).replace("paused", "pausee").encode(), "unknown field 'pausee'"),
+        (json.dumps(VERSION_1).replace(": 10", f": {2**64}").encode(), "staged_at"),
         (b'{"version": 3, "other": 0}', "it has version 3"),
     ],
 )
@@ -125,6 +132,30 @@ def test_a_file_that_cannot_be_read_stops_every_launch_but_a_fresh_one(launch, t
         launch()
     assert path.read_bytes() == text
     assert launch(fresh=True).desired == Desired() and not path.exists()
+
+
+def test_a_damaged_file_gives_all_that_was_saved_or_stops_the_launch(launch, tmp_path):
+    desired = replace(msgspec.convert(VERSION_1["desired"], Desired), roles={"w": "prefill"}, adapters={"sql": FILE})
+    whole, rng = (path := leave(launch(), desired)).read_bytes(), random.Random(0)
+    settings, seen = Settings.of(weights_dir=str(tmp_path)).state, Counter()
+    for _ in range(150 * SCALE):
+        path.write_bytes(text := damaged(whole, rng))
+        try:
+            with closing(FileStore(path.parent, settings, "model")) as store:
+                assert store.desired == desired and store.lost_weights, text
+            seen["whole"] += 1
+        except LaunchError as error:
+            seen["valid JSON" if "its checksum" in str(error) else "refused"] += 1
+        assert path.read_bytes() == text
+    print(seen)
+    assert len(seen) == 3
+
+
+def test_a_link_to_a_state_that_is_gone_stops_the_launch(launch):
+    (path := leave(launch(), PAUSED)).unlink()
+    path.symlink_to("unmounted")
+    with pytest.raises(LaunchError, match="cannot read"):
+        launch()
 
 
 @pytest.mark.parametrize("fault", [OSError(errno.ENOSPC, "No space left"), KeyboardInterrupt()])

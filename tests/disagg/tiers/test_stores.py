@@ -13,9 +13,11 @@ from disagg.tiers import redis_store
 from disagg.tiers.folder_store import FOLDER, LEDGER, FolderStore
 from disagg.tiers.launch import open_store
 from disagg.tiers.memory_store import MemoryStore
+from disagg.tiers.stored_pages import Chain, StoredPages
 from engine.errors import LaunchError
 from tests.disagg.tiers.support import PATIENT, page_files
 from tests.disagg.tiers.valkey import PASSWORD, free_port
+from tests.garbage import SCALE, damaged
 
 SIZE, ROOM = 100, 10
 KEYS = [random.Random(number).randbytes(16).hex() for number in range(400)]
@@ -68,6 +70,22 @@ def test_the_size_holds_when_workers_write_at_once(connect):
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda first: put(connect(), KEYS[first : first + 60]), range(0, 120, 30)))
     assert len(kept(connect())) == ROOM
+
+
+def test_a_read_stops_before_a_damaged_page_and_the_next_write_mends_it(connect):
+    store, rng = connect(), random.Random(0)
+    pages = StoredPages(store, "0" * 32, (8, 4), lambda end: range(end - 1, end))
+    chain, data = Chain(0, [bytes([each]) * 16 for each in range(4)]), memoryview(rng.randbytes(36))
+    keys = [*chain.keys(range(4)), *chain.keys(range(3, 4), rolling=True)]
+    for _ in range(30 * SCALE):
+        pages.write(keys[:4], data[:32]), pages.write(keys[4:], data[32:])
+        assert pages.read(chain, range(4)) == (4, data, "")
+        (key,) = pages._keys([keys[place := rng.randrange(5)]])
+        (whole,) = store.get([key], 2 * SIZE)
+        if (changed := damaged(whole, rng)) != whole:
+            store.drop([key]), store.put({key: (changed, memoryview(b""))})
+            count, payload, damage = pages.read(chain, range(4))
+            assert (count, payload) == (min(place, 3), data[: 8 * count]) and damage
 
 
 def test_a_folder_is_private_and_eviction_spares_other_files(tmp_path):
@@ -159,6 +177,9 @@ def test_valkey_keeps_other_keys_and_mends_its_accounts(valkey):
     store.touch(KEYS[10:20])
     put(store, KEYS[20:22])
     assert kept(store) == KEYS[12:22]
+    client.set(redis_store.USED, -1000 * SIZE)
+    put(store, KEYS[22:24])
+    assert kept(store) == KEYS[14:24]
     client.lpush(redis_store.PAGES + KEYS[0], "not a string")
     assert store.get(KEYS[:1], SIZE) == [b""] and store.touch(KEYS[:1]) == [False]
 

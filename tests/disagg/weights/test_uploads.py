@@ -1,16 +1,24 @@
 """Buckets that come as safetensors bytes."""
 
+import asyncio
 import base64
 import pickle
+import random
 import socket
 
 import pytest
 import torch
+from safetensors import deserialize
 from safetensors.torch import save
 
+from disagg.weights.errors import UpdateFailed
+from disagg.weights.orders import Receive
+from disagg.weights.upload import Upload
+from engine.weights.header import STORED_DTYPES
 from server.limits import MAX_BODY_BYTES
 from tests.disagg.weights.support import assert_serves, ok, refused
 from tests.disagg.weights.trainer import split, weights_of
+from tests.garbage import SCALE, damaged
 
 ROUTE, NORM = "/update_weights_from_tensor", "model.norm.weight"
 ONE = save({NORM: torch.ones(48)})
@@ -86,6 +94,53 @@ def test_a_bad_bucket_is_refused_with_its_step(fleet, old, new, data, reason):
     ok(fleet, "/begin_weight_update"), post(fleet, buckets(new, 2)[0])
     refused(fleet.post(ROUTE, data) if isinstance(data, dict) else post(fleet, data), reason, "0")
     refused(fleet.post("/end_weight_update"), "discarded", "0")
+    assert_serves(fleet, old, "0")
+
+
+def test_a_damaged_upload_in_any_pieces_is_refused_or_gives_what_the_library_reads(tmp_path):
+    async def received(data):
+        async def chunks():
+            cuts = sorted(rng.choices(range(len(data) + 1), k=3))
+            for start, end in zip([0, *cuts], [*cuts, None], strict=True):
+                yield data[start:end]
+
+        await (upload := Upload(chunks())).read_header()
+        offsets = {each.name: 100 * index for index, each in enumerate(upload.tensors)}
+        await upload.receive(Receive(upload.tensors, False, str(path), offsets))
+        return {each.name: (each, path.read_bytes()[offsets[each.name] :]) for each in upload.tensors}
+
+    async def fuzz():
+        for _ in range(300 * SCALE):
+            path.write_bytes(b"")
+            try:
+                ours = await received(data := damaged(whole, rng))
+            except UpdateFailed:
+                continue
+            if all(each.dtype in STORED_DTYPES for each, _ in ours.values()):  # the schema refuses any other
+                taken.append(theirs := dict(deserialize(data)))
+                assert ours.keys() == theirs.keys()
+                for name, (each, written) in ours.items():
+                    assert (STORED_DTYPES[each.dtype], [*each.shape]) == (theirs[name]["dtype"], theirs[name]["shape"])
+                    assert written.startswith(theirs[name]["data"])
+
+    rng, path, taken = random.Random(0), tmp_path / "staged", []
+    whole = save({"a": torch.arange(6.0).view(2, 3), "empty": torch.ones(0, 2), "b": torch.arange(5).bfloat16()})
+    asyncio.run(fuzz())
+    print(len(taken), "taken")
+    assert 20 * SCALE < len(taken) < 150 * SCALE
+
+
+@pytest.mark.slow
+def test_a_router_serves_on_after_damaged_uploads(fleet, old):
+    rng, statuses = random.Random(0), []
+    for _ in range(100 * SCALE):
+        ok(fleet, "/begin_weight_update")  # which discards what came before
+        data = damaged(ONE[:90], rng) + ONE[90:]
+        response = post(fleet, data) if rng.random() < 0.5 else fleet.post(ROUTE, as_json(data))
+        statuses.append(response.status_code)
+    ok(fleet, "/begin_weight_update"), ok(fleet, "/end_weight_update")
+    print({each: statuses.count(each) for each in set(statuses)})
+    assert set(statuses) == {200, 400}
     assert_serves(fleet, old, "0")
 
 
