@@ -14,10 +14,10 @@ Anything else raises it: to remove or rename a field, to change its type or mean
 """
 
 from collections import Counter
-from typing import Literal, TypeVar
+from typing import Annotated, Literal, TypeVar
 
 import msgspec
-from msgspec import Struct, field
+from msgspec import Meta, Struct, field
 
 from disagg.staging import Staging, staging_of
 from engine.identity import Identity
@@ -32,6 +32,10 @@ _REFUSAL, _MISMATCH = 0, 255  # in place of a version: the rest is text, which e
 HEARTBEAT_SECONDS = 0.25
 HOW_TO_START_AFRESH = "to discard the saved state and serve --model-path, launch the router with --fresh"
 
+# A message with a number beyond these is garbage. Its reader would add to it, and be unable to send or show the sum.
+Count = Annotated[int, Meta(ge=0, le=2**32)]
+Serial = Annotated[int, Meta(ge=0, le=2**62)]  # only grows, and may be the time of day in nanoseconds
+Figure = Annotated[float, Meta(ge=-(2.0**62), le=2.0**62)]  # so not NaN
 
 _ON_THE_WIRE = {"info": "seat", "applied": "standing", "outputs": "bursts", "transfer": "fill"}
 
@@ -49,23 +53,23 @@ class Weights(Struct, frozen=True, omit_defaults=True):
     version: str = "default"  # the user's label, on which nothing depends
     file: str | None = None  # the id of the staged copy
     digest: str = ""
-    staged_at: int = 0
-    labelled_at: int = 0
+    staged_at: Serial = 0
+    labelled_at: Serial = 0
 
     def is_newer_than(self, other: "Weights") -> bool:
         return (self.staged_at, self.labelled_at) > (other.staged_at, other.labelled_at)
 
 
 class State(Struct, frozen=True, omit_defaults=True):
-    serial: int  # grows with each change, whichever router makes it
+    serial: Serial  # grows with each change, whichever router makes it
     weights: Weights = Weights()
     paused: bool = False
-    flushes: int = 0
+    flushes: Serial = 0
     ticket: str | None = field(default=None, name="staging")
     drained: tuple[str, ...] = ()  # workers' ids
     roles: dict[str, Role] = {}  # of the workers that were given one since their launch
-    retractions: int = 0  # at each, every router takes back its running requests
-    aborts: int = 0  # or ends them
+    retractions: Serial = 0  # at each, every router takes back its running requests
+    aborts: Serial = 0  # or ends them
     released: tuple[MemoryTag, ...] = ()  # nothing is served, and no memory comes back, until it is empty
     adapters: dict[str, str] = {}  # by name, the id of each one's content, which is that of its file too
 
@@ -96,7 +100,7 @@ class Prepared(Struct, frozen=True):
 
 
 class AppliedState(Struct, frozen=True, omit_defaults=True):
-    serial: int = 0  # of the state that it is in
+    serial: Serial = 0  # of the state that it is in
     weights: Weights = Weights()
     prepared: Prepared | None = None
     heard: State | None = None  # the one that it follows, unless this router has just said the same
@@ -137,28 +141,28 @@ class RankInfo(Struct, frozen=True):
 
 class Loading(Message):
     info: RankInfo
-    progress: float
+    progress: Figure
 
 
 class Stats(Struct):
-    running: int = 0
-    queued: int = 0
-    pages_in_use: int = 0
-    pages_cached: int = 0
-    pages_total: int = 0
-    counters: dict[str, float] = {}
-    rolling_pages_in_use: int = 0
-    rolling_pages_cached: int = 0
-    rolling_pages_total: int = 0
-    backlog: int = 0  # pages that it has yet to compute for other ranks
+    running: Count = 0
+    queued: Count = 0
+    pages_in_use: Count = 0
+    pages_cached: Count = 0
+    pages_total: Count = 0
+    counters: dict[str, Figure] = {}
+    rolling_pages_in_use: Count = 0
+    rolling_pages_cached: Count = 0
+    rolling_pages_total: Count = 0
+    backlog: Count = 0  # pages that it has yet to compute for other ranks
 
 
 class Others(Struct, frozen=True, omit_defaults=True):
     """What a rank that has several routers tells each about the rest."""
 
-    routers: int = 0  # that have taken it in
-    requests: int = 0  # theirs on this rank
-    arrivals: int = 0  # the highest count of any, so that all number their requests as one router would
+    routers: Count = 0  # that have taken it in
+    requests: Count = 0  # theirs on this rank
+    arrivals: Serial = 0  # the highest count of any, so that all number their requests as one router would
     granted: int = 0  # the ticket of this router's `Claim`, once its turn has come
     is_claimed: bool = False  # by one of the rest
 
@@ -180,8 +184,8 @@ class Register(Message):
     info: RankInfo
     identity: Identity  # as it was launched; `applied` has any weights that it has taken since
     tokenizer: str  # a digest of its file, which must be the router's
-    vocab_size: int
-    context_length: int  # the longest request that it can hold
+    vocab_size: Count
+    context_length: Count  # the longest request that it can hold
     stats: Stats
     kv_endpoint: str | None = None  # where a prefill worker takes fetches
     tensor_shapes: dict[str, tuple[int, ...]] = {}
@@ -198,9 +202,9 @@ class Report(Message):
     progress: int | None  # kernels and masks finished, if a step is in flight
     outputs: list[RequestOutput] = []
     applied: AppliedState = AppliedState()  # which is what computed the outputs
-    observations: list[tuple[str, float]] = []  # for histograms
+    observations: list[tuple[str, Figure]] = []  # for histograms
     number: int = 0  # from 1 in each session
-    queued: list[tuple[str, float]] = []  # requests that have left the queue, and their seconds in it
+    queued: list[tuple[str, Figure]] = []  # requests that have left the queue, and their seconds in it
     others: Others | None = None
     cached: list[list[bytes]] = []  # for requests of other routers that began or ended, the names of their pages
     cancels: list[Cancel] = []
@@ -225,7 +229,7 @@ class Command(Message, kw_only=True):
 
 class Submit(Command):
     request: Request
-    arrivals: int = 0  # the router's count
+    arrivals: Serial = 0  # the router's count
 
 
 class Abort(Command):
@@ -238,7 +242,7 @@ class Heartbeat(Command):
     prefill_endpoints: list[str]
     state: State
     router: str = ""  # differs for each process
-    prefill_backlogs: list[int] = []  # for each of those endpoints, as last reported
+    prefill_backlogs: list[Count] = []  # for each of those endpoints, as last reported
 
 
 class Claim(Command):

@@ -67,14 +67,14 @@ class Desired(Struct, frozen=True, omit_defaults=True):
     launched_adapters: dict[str, str] = {}
 
     # The rest is only for other routers to see.
-    serial: int = 0
-    flushes: int = 0
+    serial: wire.Serial = 0
+    flushes: wire.Serial = 0
     ticket: str | None = field(default=None, name="staging")
-    retractions: int = 0
-    aborts: int = 0
-    pauses: int = 0  # each puts off the end of a pause, or the alarm of a release, whose trainer is silent
+    retractions: wire.Serial = 0
+    aborts: wire.Serial = 0
+    pauses: wire.Serial = 0  # each puts off the end of a pause, or the alarm of a release, whose trainer is silent
     updater: str = ""  # the router that has a trainer's open update
-    strays: int = 0  # buckets that did not get into that update, since its router last looked
+    strays: wire.Serial = 0  # buckets that did not get into that update, since its router last looked
 
     @property
     def state(self) -> wire.State:

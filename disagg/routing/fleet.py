@@ -340,6 +340,10 @@ class Fleet:
         if output.start > record.position:  # one was lost
             self._move(record)
         elif output.start == record.position:
+            for token in output.tokens:
+                if not 0 <= token.id < self.membership.vocab_size:
+                    self.end(record, Finish("error", f"its worker gave the token {token.id}, outside the vocabulary"))
+                    return
             has_masks = record.request.params.mask or output.experts
             kept = self._masks.spend(record, output) if has_masks else output
             record.append(kept, version)

@@ -15,6 +15,7 @@ from engine.weights.drafter_tensors import DrafterTensors
 log = logging.getLogger(__name__)
 
 MOST_WORKERS = 4096  #: Ranks on one router
+_MOST_COUNTERS = 1024
 _LOADING_SILENCE = 600.0  # a worker says nothing while it imports torch or reads one huge tensor
 
 
@@ -153,6 +154,8 @@ class Membership:
         """Raises Refused. The caller has removed any earlier member of this id."""
         if message.tokenizer != self._tokenizer:
             raise wire.Refused(f"tokenizer.json is {message.tokenizer}, but the router's is {self._tokenizer}")
+        if message.identity.page_size < 1:
+            raise wire.Refused(f"page size is {message.identity.page_size}")
         theirs, fleet = message.identity, self.identity or message.identity
         expected, update = fleet, weights if weights.file else message.applied.weights
         if update.file:  # it will serve that, whatever it was launched with
@@ -166,7 +169,8 @@ class Membership:
             raise refusal(f"context length is {message.context_length}, but the fleet's is {self.context_length}")
         if len(self.members) >= MOST_WORKERS:
             raise wire.Refused(f"fleet already has {MOST_WORKERS} workers")
-        self.identity, self.vocab_size = fleet, message.vocab_size
+        if fleet is not self.identity:
+            self.identity, self.vocab_size = fleet, message.vocab_size
         self.tensor_shapes, message.tensor_shapes = message.tensor_shapes, {}
         self.drafter_tensors, message.drafter_tensors = message.drafter_tensors, None
         # Its counters start from here: what it did in an earlier session was counted then.
@@ -196,7 +200,8 @@ class Membership:
         if message.progress is None or message.progress != member.kernels_finished:
             member.last_advance = now
         for name, total in message.stats.counters.items():
-            self.counters[name] += total - member.stats.counters.get(name, 0)
+            if name in self.counters or len(self.counters) < _MOST_COUNTERS:
+                self.counters[name] += total - member.stats.counters.get(name, 0)
         member.stats, member.applied, member.kernels_finished = message.stats, message.applied, message.progress
         member.others = message.others
         return member

@@ -65,7 +65,8 @@ class WeightRelay:
             case wire.ReadWeights():
                 self._ask(replace(message, asker=sender))
             case wire.WeightBytes() if message.asker:
-                self._send(message.asker, message)
+                if message.asker in self._members:
+                    self._send(message.asker, message)
             case wire.WeightBytes() if download := self._downloads.get(message.file):
                 download.receive(message)
                 self.keep(self._state, now)

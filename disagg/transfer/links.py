@@ -1,5 +1,6 @@
 """A rank's KV connections: the sockets around its receiver and its sender. Its role puts at most one to work."""
 
+import logging
 from collections import Counter
 from collections.abc import Mapping
 
@@ -10,8 +11,11 @@ from disagg.transfer.fabric import Fabric
 from disagg.transfer.payloads import PageStore
 from disagg.transfer.receiver import KvReceiver
 from disagg.transfer.sender import KvSender
+from engine.errors import LaunchError
 from engine.schedule.scheduler import Scheduler
 from engine.settings import FleetSettings, Role
+
+log = logging.getLogger(__name__)
 
 
 class KvLinks:
@@ -71,6 +75,7 @@ class SocketLinks(KvLinks):
         """A simulated KV page and rolling page stand for `nominal_bytes`, in which messages and credit are counted."""
         self._sockets, self._listener = sockets, listener
         self._dialers: dict[str, Dialer] = {}
+        self._undialable: set[str] = set()
         self._listed: dict[str, int] = {}  # the other prefill ranks in service, with their backlogs
         threshold, timeout = settings.local_prefill_tokens, settings.worker_timeout
         self.receiver = KvReceiver(scheduler, store, self._send, threshold, timeout, nominal_bytes, fabric)
@@ -132,10 +137,15 @@ class SocketLinks(KvLinks):
         wanted = self._listed if self.role == "decode" else {}
         for endpoint in sorted(self._dialers.keys() - wanted):
             self._dialers.pop(endpoint).close()
-        for endpoint in sorted(wanted.keys() - self._dialers.keys()):
-            self._dialers[endpoint] = self._sockets.dial(endpoint)
+        self._undialable.intersection_update(wanted)
+        for endpoint in sorted(wanted.keys() - self._dialers.keys() - self._undialable):
+            try:
+                self._dialers[endpoint] = self._sockets.dial(endpoint)
+            except LaunchError as error:  # every decode worker is told of it, so all would end
+                log.warning("doing without a prefill worker: %s", error)
+                self._undialable.add(endpoint)
         if self.role == "decode":
-            reachable = [each for each in wanted if not self._dialers[each].is_cut_off]
+            reachable = [each for each in wanted if each in self._dialers and not self._dialers[each].is_cut_off]
             self.receiver.set_endpoints(reachable, now, wanted)
 
     def _send(self, endpoint: str, message: wire.Message) -> bool:

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import msgspec
 
-from disagg.wire import Message
+from disagg.wire import Count, Message
 
 # From a decode worker to a prefill worker. Pages are numbered by their place in the token list.
 
@@ -65,7 +65,7 @@ class Pages(Message):
     transfer: int
     first: int
     count: int = 0
-    tokens_computed: int = 0  # since the previous message; the rest came from the cache
+    tokens_computed: Count = 0  # since the previous message; the rest came from the cache
     offer: Offer | None = None
 
 

@@ -6,8 +6,11 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
+from msgspec.structs import replace
+
+from engine.errors import RequestError
 from engine.grammar.errors import GrammarError
-from engine.request import Finish, Grammar, Request, RequestOutput
+from engine.request import Finish, Grammar, Request, RequestOutput, check_request
 from engine.schedule.constraint import Constraint, Matcher
 from engine.schedule.scheduler import Scheduler
 
@@ -33,6 +36,11 @@ class Admission:
     def submit(self, request: Request) -> None:
         self.abort(request.id)
         log.debug("request %r: attempt %d arrived with %d tokens", request.id, request.attempt, len(request.tokens))
+        try:
+            self._check(request)
+        except RequestError as error:
+            self._answer(request, Finish("error", f"the worker got a request that no router would admit: {error}"))
+            return
         if request.params.grammar:
             self.compiling[request.id] = request, self._compile(request.params.grammar)
         else:
@@ -65,6 +73,19 @@ class Admission:
     def take_outputs(self) -> list[RequestOutput]:
         answers, self._answers = self._answers, []
         return answers + self._scheduler.take_outputs()
+
+    def _check(self, request: Request) -> None:
+        """Kernels trust what they are given, so one bad message could end this worker and all its requests."""
+        tokens, params, context_length = request.tokens, request.params, self._scheduler.limits.context_length
+        if params.max_new_tokens is not None and params.max_new_tokens < params.min_new_tokens < 2**31:
+            params = replace(params, min_new_tokens=0)  # the router cuts only the maximum to what the context has left
+        check_request(tokens[: max(0, request.prompt_length)], params, self._vocab_size, context_length)
+        reply, room = tokens[request.prompt_length :], context_length - request.prompt_length
+        most = room if params.max_new_tokens is None else min(room, params.max_new_tokens)
+        if reply and not (len(reply) < most and 0 <= min(reply) <= max(reply) < self._vocab_size):
+            raise RequestError("resume_ids", "is too long, or has a token id outside the vocabulary")
+        if request.prompt_length > len(tokens) or params.choice < 0:
+            raise RequestError("prompt", "is cut short, or is of no choice")
 
     def _accept(self, request: Request, constraint: Constraint | None) -> None:
         on_start = None if request.attempt else partial(self._leaves_queue, request.id, self._clock())
