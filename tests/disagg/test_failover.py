@@ -38,6 +38,7 @@ def test_a_request_that_kills_its_workers_fails_alone(model, expected):
     assert all(info["num_failovers"] for info in infos)
 
 
+@pytest.mark.slow
 def test_a_drained_or_terminated_worker_hands_its_requests_over_and_is_not_taken_for_lost(model, expected):
     flags = ("--prefill-workers", 0, "--decode-workers", 2, "--dp-size", 2)
     with Fleet(model, *flags) as fleet, ThreadPoolExecutor(1) as pool:

@@ -158,6 +158,7 @@ def test_the_ranks_of_a_prefill_worker_wait_for_the_name_for_longer_than_for_eac
     site.router.wait_until(lambda: len(site.router.workers()) == 2)
 
 
+@pytest.mark.slow
 def test_a_worker_with_the_wrong_key_is_refused_and_says_why(site):
     stranger = site.start_worker("decode", "--cluster-key", "not-the-key-of-this-cluster")
     assert stranger.process.wait(LAUNCH_SECONDS) == 1

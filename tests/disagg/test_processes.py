@@ -48,6 +48,7 @@ def test_a_real_model_answers_the_same_through_a_prefill_worker_and_a_tiny_pool(
 
 
 @pytest.mark.parametrize("settings", [{"device": "reference"}, {"quantization": "int8"}], ids=str)
+@pytest.mark.slow_except("int8")
 def test_other_arithmetic_answers_the_same_disaggregated(tmp_path, settings):
     model, jobs = tiny_model(tmp_path), mixed_jobs(count=8, longest=60, new_tokens=12)
     with Fleet(model, *ALL_REMOTE, *as_flags(settings)) as fleet:

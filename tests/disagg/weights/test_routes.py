@@ -82,3 +82,13 @@ def test_a_bad_call_is_refused_by_name(fleet, old, path, body, reason):
 def test_draining_an_unknown_worker_is_a_404(fleet):
     response = fleet.post("/drain_worker", {"id": "nobody"})
     assert (response.status_code, response.json()["error"]["param"]) == (404, "id")
+
+
+def test_a_drained_worker_takes_no_request_until_it_is_undrained(fleet, old):
+    decoder = {"id": next(each["id"] for each in fleet.workers() if each["role"] == "decode")}
+    ok(fleet, "/drain_worker", decoder)
+    try:
+        assert fleet.post("/generate", {"input_ids": [1]}).status_code == 503
+    finally:
+        ok(fleet, "/undrain_worker", decoder)
+    assert_serves(fleet, old, "0")

@@ -149,6 +149,7 @@ def test_a_tied_head_that_trails_one_step_does_not_spoil_the_next(tmp_path):
 
 
 @pytest.mark.parametrize("sent", ["nothing", "half", "all"])
+@pytest.mark.slow_except("half")
 def test_a_pause_whose_trainer_has_gone_ends_on_the_old_weights(impatient, hasty, old, new, sent):
     ok(impatient, "/pause_generation"), ok(impatient, "/begin_weight_update")
     if sent != "nothing":
@@ -168,6 +169,7 @@ def test_a_pause_whose_trainer_has_gone_ends_on_the_old_weights(impatient, hasty
     assert_serves(impatient, old, "0")
 
 
+@pytest.mark.slow
 def test_an_update_that_was_begun_and_left_holds_back_no_later_one(impatient, hasty, new):
     earlier = len(impatient.log())
     ok(impatient, "/begin_weight_update")

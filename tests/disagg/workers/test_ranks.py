@@ -93,7 +93,7 @@ def test_a_division_that_cannot_work_stops_the_launch(flags, reason):
     ],
     ids=["killed", "wedged", "wedged follower", "wedged while idle"],
 )
-@pytest.mark.slow_except("killed")
+@pytest.mark.slow
 def test_a_lost_rank_takes_its_group_out_of_service_and_no_request_with_it(models, flags, blow, busy):
     model, jobs = models["dense"], mixed_jobs(count=2, new_tokens=300)
     with Fleet(model, *flags, "--prefill-workers", 0, "--worker-timeout", 2) as fleet, ThreadPoolExecutor(1) as pool:
