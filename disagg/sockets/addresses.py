@@ -1,9 +1,12 @@
 """From an endpoint's text to an address, and what is already there."""
 
+import errno
+import glob
 import logging
 import socket
 import time
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import zmq
@@ -11,6 +14,7 @@ import zmq
 log = logging.getLogger(__name__)
 
 _RETRY_SECONDS, _GREETING_SECONDS = 1.0, 0.5
+_BINDING_SECONDS = 1.0  # a socket's file appears a moment before it listens
 
 
 def host_and_port(endpoint: str) -> tuple[str, str]:
@@ -56,6 +60,22 @@ def refuse_if_taken(endpoint: str) -> None:
     with socket.socket(socket.AF_UNIX) as probe, suppress(OSError):
         probe.connect(endpoint.removeprefix("ipc://"))
         raise zmq.ZMQError(zmq.EADDRINUSE)
+
+
+def remove_socket_file(endpoint: str) -> None:
+    """ZMQ leaves it behind."""
+    with suppress(OSError):
+        if endpoint.startswith("ipc://") and (path := Path(endpoint.removeprefix("ipc://"))).is_socket():
+            path.unlink()
+
+
+def sweep_socket_files(prefix: str) -> None:
+    """Those of `ipc://` endpoints that begin so, and whose processes were killed."""
+    for path in glob.glob(glob.escape(prefix.removeprefix("ipc://")) + "*"):
+        with socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as probe, suppress(OSError):
+            is_new = time.time() - Path(path).stat().st_mtime < _BINDING_SECONDS
+            if not is_new and probe.connect_ex(path) == errno.ECONNREFUSED:
+                remove_socket_file(f"ipc://{path}")
 
 
 def greets(host: str, port: int) -> bool:

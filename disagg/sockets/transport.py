@@ -9,7 +9,16 @@ from typing import Any
 import zmq
 
 from disagg import wire
-from disagg.sockets.addresses import bindable, facing, greets, host_and_port, refuse_if_taken, tcp_endpoint
+from disagg.sockets.addresses import (
+    bindable,
+    facing,
+    greets,
+    host_and_port,
+    refuse_if_taken,
+    remove_socket_file,
+    sweep_socket_files,
+    tcp_endpoint,
+)
 from disagg.sockets.curve import Curve, Handshakes
 from disagg.sockets.lookup import Lookup
 from engine.errors import LaunchError
@@ -70,7 +79,8 @@ class Sockets:
     def listen(self, suffix: str = "") -> "Listener":
         """For other ranks: in the first router's folder, or on the address that faces the routers."""
         if not (host := self.facing_routers()):
-            return Listener(self, f"{self._routers[0]}.{self.name}{suffix}")
+            sweep_socket_files(prefix := f"{self._routers[0]}.")  # each rank has a new name, so none replaces another's
+            return Listener(self, f"{prefix}{self.name}{suffix}")
         port = 0 if suffix else self.settings.kv_port
         if port and host in ("0.0.0.0", "::"):  # all would have one endpoint, and each take it for its own
             raise LaunchError(f"--kv-host {host} is no address that other workers can dial; leave it out, or give one")
@@ -94,6 +104,9 @@ class Sockets:
     def close(self) -> None:
         if self._lookup:
             self._lookup.close()
+        for each in self.open:
+            if not each.closed and each.type == zmq.ROUTER:
+                remove_socket_file(each.getsockopt_string(zmq.LAST_ENDPOINT))
         self.context.destroy()
 
 

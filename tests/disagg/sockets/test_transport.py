@@ -1,11 +1,12 @@
 """TCP links admit only holders of the cluster key and hide what they carry. Dialers outlive garbage too."""
 
+import os
 import select
 import socket
 import tempfile
 import time
 from collections import Counter
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 
 import pytest
 import zmq
@@ -162,3 +163,19 @@ def test_a_worker_drops_and_counts_garbage_from_its_router_and_its_prefill_worke
         worker.wait_until(lambda: heard(wire.Report, lambda it: it.stats.counters.get("dropped_messages") == dropped))
         router.send(name, wire.Submit(Request("after", [5], 1, SamplingParams(max_new_tokens=1)), session=1, number=2))
         worker.wait_until(lambda: heard(wire.Report, lambda it: any(output.tokens for output in it.outputs)))
+
+
+def test_no_socket_file_outlives_its_listener_for_long():
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        settings = FleetSettings(router=f"ipc://{folder}/router")
+        with closing(Sockets(settings, "alive")) as alive, closing(Sockets(settings, "new")) as new:
+            alive.listen()
+            for name in ("router.killed", "other.killed"):
+                with socket.socket(socket.AF_UNIX) as killed:
+                    killed.bind(f"{folder}/{name}")
+            os.mknod(f"{folder}/router.log")
+            for name in os.listdir(folder):
+                os.utime(f"{folder}/{name}", (0, 0))
+            new.listen()
+            assert sorted(os.listdir(folder)) == ["other.killed", "router.alive", "router.log", "router.new"]
+        assert sorted(os.listdir(folder)) == ["other.killed", "router.log"]
