@@ -1,7 +1,6 @@
 """The adapters that a rank can serve. Their files stay mapped, and take the device's memory only while in a slot."""
 
 import logging
-from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -57,7 +56,7 @@ class Adapters:
         """No later plan may name it."""
         self._files.pop(id, None)
 
-    def _check_factors(self, factors: dict[str, Factors], on_read: Callable[[int], object]) -> None:
+    def _check_factors(self, factors: dict[str, Factors], on_read: OnRead) -> None:
         limits, dtype = self._limits, self._dtype
         for a, b, scale, module in factors.values():
             if len(a) > limits.adapter_rank:

@@ -4,7 +4,6 @@ Its tensors are `MODULE.A`, [rank, inputs], and `MODULE.B`, [outputs, rank], und
 """
 
 import math
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Literal, NamedTuple, cast, get_args
@@ -14,6 +13,7 @@ import xxhash
 from msgspec import Meta, Struct
 
 from engine.errors import LaunchError
+from engine.lora.patterns import check_patterns, matches
 from engine.weights.header import ITEM_BYTES, Entry, encode_header, header_of
 
 VERSION = 1
@@ -51,14 +51,13 @@ class Recipe(Struct, frozen=True):
     target_parameters: tuple[str, ...] = ()
     copies: dict[str, Copy] = {}
 
+    def __post_init__(self) -> None:
+        check_patterns(self.rank_pattern | self.alpha_pattern)
+
     def rank_and_scale(self, key: str) -> tuple[int, float]:
         """Of a module or a parameter. The first pattern that matches the end of its name decides."""
-
-        def matches(pattern: str) -> bool:
-            return bool(re.match(rf"(.*\.)?({pattern})$", key))
-
-        rank = next((value for pattern, value in self.rank_pattern.items() if matches(pattern)), self.r)
-        alpha = next((value for pattern, value in self.alpha_pattern.items() if matches(pattern)), self.lora_alpha)
+        rank = next((value for pattern, value in self.rank_pattern.items() if matches(pattern, key)), self.r)
+        alpha = next((value for pattern, value in self.alpha_pattern.items() if matches(pattern, key)), self.lora_alpha)
         return rank, alpha / (math.sqrt(rank) if self.use_rslora else rank)
 
 
@@ -80,8 +79,14 @@ class AdapterFile:
             for name, (dtype, shape, _) in self.tensors.items():
                 if dtype not in FLOATS or len(shape) != 2 or 0 in shape:
                     raise ValueError(f"{name} is not a matrix of floats")
+            if not self.tensors or self.tensors.keys() != {f"{name}.{half}" for name in self.modules for half in "AB"}:
+                raise ValueError("its tensors are not pairs of factors")
         except (OSError, ValueError, RecursionError, msgspec.DecodeError) as error:
             raise AdapterError(f"cannot read a staged adapter: {error}") from None
+
+    @property
+    def modules(self) -> list[str]:
+        return sorted({name[:-2] for name in self.tensors})
 
     def digest(self) -> str:
         """The adapter's id."""

@@ -1,6 +1,6 @@
 """Which of a model's matrices an adapter's tensors belong to."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 from engine.lora.file import AdapterError, AdapterFile, Stored
 from engine.parts.naming import Cut, Fused
 from engine.parts.spec import ModelSpec
+from engine.weights.checkpoint import OnRead
 
 DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 
@@ -22,9 +23,7 @@ class Factors(NamedTuple):
     module: str  # as the adapter names it
 
 
-def matched(
-    file: AdapterFile, spec: ModelSpec, on_read: Callable[[int], object]
-) -> tuple[dict[str, Factors], list[str]]:
+def matched(file: AdapterFile, spec: ModelSpec, on_read: OnRead) -> tuple[dict[str, Factors], list[str]]:
     """The factors by our names for their matrices, and the modules in parts that are not served, such as vision towers.
 
     Raises AdapterError.
@@ -38,7 +37,7 @@ def matched(
     known = {name: Fused(shape, {name: Cut(slice(None))}) for name, shape in matrices.items()}
     known |= {name: fused for name, fused in spec.fused.items() if fused.cuts.keys() <= matrices.keys()}
     order, found, unserved = {name: index for index, name in enumerate(known)}, dict[str, Factors](), []
-    for stored in sorted({name[:-2] for name in file.tensors}):
+    for stored in file.modules:
         tensor, key = _target(stored, file.recipe.target_parameters, spec, order)
         if spec.ignores(tensor):
             unserved.append(stored)

@@ -75,9 +75,7 @@ def _recipe(path: Path) -> Recipe:
             )
     try:
         recipe = msgspec.convert({key: config[key] for key in _RECIPE if config.get(key) is not None}, Recipe)
-        for pattern in (*recipe.rank_pattern, *recipe.alpha_pattern):
-            re.compile(f"({pattern})")
-    except (msgspec.ValidationError, re.error) as error:
+    except msgspec.ValidationError as error:
         raise AdapterError(f"{path} is not valid: {error}") from None
     return msgspec.structs.replace(recipe, target_parameters=tuple(sorted(recipe.target_parameters)))
 

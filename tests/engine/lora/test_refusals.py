@@ -45,7 +45,9 @@ REFUSED = {
     "of_next_year is 3": ({"of_next_year": 3}, {}),
     "olora.*path_initial_model_for_weight_conversion": ({"init_lora_weights": "olora"}, {}),
     r"not valid.*\$.r": ({"r": 0}, {}),
-    "not valid: missing": ({"rank_pattern": {"(": 2}}, {}),
+    "cannot be used: unclosed group": ({"rank_pattern": {"(": 2}}, {}),
+    "cannot be used: look-around": ({"alpha_pattern": {"(?!k)._proj": 2}}, {}),
+    "at rank 3 this model needs": ({"rank_pattern": {"((.*)*)*x": 2, ".*[qv]_proj": 3}}, {}),  # `re` would never end
     "is not JSON": ({"lora_alpha": math.inf}, {}),
     "not finite in bfloat16": ({"lora_alpha": 1e60}, {}),
     "at rank 2 this model needs": ({"rank_pattern": {"q_proj": 2}}, {}),
