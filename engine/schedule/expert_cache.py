@@ -14,7 +14,7 @@ _PAGE_BYTES = 256  # that Python spends on an entry
 
 class ExpertCache:
     def __init__(self, page_size: int, capacity: int = EXPERT_CACHE_BYTES) -> None:
-        self._page_size, self._room = page_size, capacity
+        self._page_size, self._capacity, self._room = page_size, capacity, capacity
         self._pages: OrderedDict[bytes, bytes] = OrderedDict()  # least recently used first
 
     def shareable(self, seq: Sequence, names: list[bytes]) -> list[bytes]:
@@ -50,6 +50,10 @@ class ExpertCache:
             self._room -= len(page) + _PAGE_BYTES
             while self._room < 0:
                 self._room += len(self._pages.popitem(last=False)[1]) + _PAGE_BYTES
+
+    def forget(self) -> None:
+        self._pages.clear()
+        self._room = self._capacity
 
     def _first_page(self, seq: Sequence, pages: int) -> int:
         return pages if (first := seq.first_routed) is None else first // self._page_size

@@ -23,7 +23,7 @@ class Binding(NamedTuple):
 
 
 class Mapping(NamedTuple):
-    """Pages are added to a row's table, from `index` on."""
+    """Pages are added to a row's table, from `offset` on."""
 
     row: int
     offset: int

@@ -54,6 +54,7 @@ class PrefixCache:
     def forget(self) -> None:
         for pool in self.pools:
             pool.forget()
+        self._experts.forget()
         if self.tiers:
             self.tiers.flushes += 1
             del self.tiers.sealed[:], self.tiers.used[:]

@@ -34,3 +34,13 @@ def test_a_sample_that_waits_keeps_a_row():
     assert running_after(engine, 1) == ["a1", "B", "C", "D"]
     assert running_after(engine, 2) == ["a1", "a2", "a3", "B", "C", "D"]
     assert not engine.scheduler.counters["rebootstraps"]
+
+
+def test_a_flush_forgets_the_experts_of_pages_that_others_then_compute_again():
+    engine = queued("a1")
+    running_after(engine, 20)
+    engine.scheduler.cache.forget()
+    for id, first in (("plain", None), ("routed", 0)):
+        engine.scheduler.add(Request(id, [1] * 9, 9, SamplingParams(1, experts_from=first)))
+        assert not running_after(engine, 5)
+    assert engine.scheduler.counters["cached_tokens"] == 0
