@@ -24,7 +24,7 @@ _KEEP_ALIVE_SECONDS = 0.05  # between signs of life while a slot is filled
 class Ranks(Protocol):
     rank: int
 
-    def broadcast(self, data: bytes = b"", root: int = 0) -> bytes: ...
+    def broadcast(self, data: bytes | memoryview = b"", root: int = 0) -> bytearray: ...
 
     def exchange(self, mine: bytes) -> list[bytes]: ...
 
@@ -102,8 +102,8 @@ class Slots:
     def _file(self, id: str, owner: int) -> AdapterFile:
         if not self._ranks:
             return self._adapters[id]
-        own = bytes(self._adapters[id].data) if self._ranks.rank == owner else b""
-        return AdapterFile(memoryview(bytearray(self._ranks.broadcast(own, owner))))
+        own = self._adapters[id].data if self._ranks.rank == owner else b""
+        return AdapterFile(memoryview(self._ranks.broadcast(own, owner)))
 
     def _fill(self, slot: int, file: AdapterFile) -> None:
         stream, (factors, _) = self.space.device.forward_stream, matched(file, self._spec, self._advance)

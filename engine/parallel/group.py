@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 
 _Gloo: Any = ProcessGroupGloo  # its stubs lack the collectives
 _TO_CONNECT = timedelta(minutes=2)
+_PIECE_BYTES = 8 << 20  # of a broadcast; a slow link must carry one well within the deadline
 _FOR_EVER = timedelta(days=7)  # torch's timeouts count elapsed time, which a slow but healthy rank may need
 
 
@@ -37,7 +38,7 @@ class RankGroup:
     def __init__(self, rendezvous: Rendezvous, deadline: float, on_wait: Callable[[int], object]) -> None:
         """`on_wait` gets the group's progress at each poll of a collective that the host waits for."""
         self.rendezvous, self.rank, self.size = rendezvous, rendezvous.rank, rendezvous.size
-        self.votes = 0
+        self.votes = self._pieces = 0
         self.failure: GroupFailure | None = None
         self._deadline, self._on_wait = deadline, on_wait
         self._too_late = f"missed the deadline of {deadline:g} s"
@@ -60,7 +61,7 @@ class RankGroup:
             if len(values := set(rendezvous.exchange(name, str(mine)))) > 1:
                 raise LaunchError(f"the ranks differ in their {name}: {' and '.join(sorted(values))}")
         pids = tuple(map(int, rendezvous.exchange("pid", str(os.getpid()))))
-        rendezvous.watch_progress(own_progress)
+        rendezvous.watch_progress(lambda: own_progress() + self._pieces)
         # One device for both groups: each has a thread that wakes a hundred times a second, even when idle.
         options = _Gloo._Options()
         options._devices, options._timeout = [_Gloo.create_device(hostname=rendezvous.own_address)], _TO_CONNECT
@@ -112,15 +113,18 @@ class RankGroup:
         self._collective("host", "exchange", len(mine), partial(self._host.allgather, everyone, own))
         return [each.numpy().tobytes() for each in everyone]
 
-    def broadcast(self, data: bytes = b"", root: int = 0) -> bytes:
-        """The `root`'s `data`, on every rank."""
+    def broadcast(self, data: bytes | memoryview = b"", root: int = 0) -> bytearray:
+        """The `root`'s `data`, on every rank. An adapter or a tensor goes in pieces, which count as progress."""
         size = torch.tensor([len(data)])
         self._collective("host", "broadcast", 1, partial(self._host.broadcast, size, root))
-        if not (length := int(size)):
-            return b""
-        body = torch.frombuffer(bytearray(data or length), dtype=torch.uint8)
-        self._collective("host", "broadcast", length, partial(self._host.broadcast, body, root))
-        return body.numpy().tobytes()
+        body = bytearray(data or int(size))
+        for start in range(0, len(body), _PIECE_BYTES):
+            if start:
+                self._pieces += 1
+                self._on_wait(self.progress())
+            piece = torch.frombuffer(body, dtype=torch.uint8)[start : start + _PIECE_BYTES]
+            self._collective("host", "broadcast", len(piece), partial(self._host.broadcast, piece, root))
+        return body
 
     def gather(self, mine: Tensor) -> list[Tensor]:
         """Every rank's tensor, on rank 0."""

@@ -196,10 +196,10 @@ def _gather_bytes(group: RankGroup, mine: bytes) -> list[bytes]:
 def _send(group: RankGroup, read: Callable[[], Tensor]) -> Tensor:
     tensor = read()
     group.broadcast(str(tensor.dtype).removeprefix("torch.").encode())
-    group.broadcast(tensor.view(-1).view(torch.uint8).numpy().tobytes())
+    group.broadcast(tensor.view(-1).view(torch.uint8).numpy().data)
     return tensor
 
 
 def _receive(group: RankGroup, shape: tuple[int, ...]) -> Tensor:
     dtype = getattr(torch, group.broadcast().decode())
-    return torch.frombuffer(bytearray(group.broadcast()), dtype=dtype).view(shape)
+    return torch.frombuffer(group.broadcast(), dtype=dtype).view(shape)

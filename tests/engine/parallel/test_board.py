@@ -3,32 +3,14 @@
 import os
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager
-from dataclasses import replace
 from itertools import pairwise
 
 import pytest
 import torch
 
-from engine.device.cpu import CpuDevice
-from engine.parallel.address import RendezvousAddress, listen_for_ranks
 from engine.parallel.board import Board, _libc, _new_file
-from engine.parallel.group import GroupFailure, RankGroup
-from engine.parallel.rendezvous import Rendezvous
-
-
-@contextmanager
-def ranks(count, deadline=60, spans_hosts=False):
-    listener = listen_for_ranks("127.0.0.1", 0)
-    address = RendezvousAddress("127.0.0.1", listener.getsockname()[1], spans_hosts)
-    addresses = [replace(address, listener=listener.detach()), *[address] * (count - 1)]
-
-    def join(rank):
-        return RankGroup(Rendezvous(addresses[rank], rank, count), deadline, lambda progress: None)
-
-    with ThreadPoolExecutor(count) as pool, ExitStack() as stack:
-        yield [(group, stack.enter_context(closing(CpuDevice(1)))) for group in pool.map(join, range(count))]
+from engine.parallel.group import GroupFailure
+from tests.engine.parallel.support import ranks
 
 
 @pytest.fixture
