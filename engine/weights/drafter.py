@@ -62,7 +62,7 @@ class DrafterWeights:
         if self._vocabulary:
             self._vocabulary.read(checkpoint)
 
-    def replace(self, checkpoint: Checkpoint) -> None:
-        self.loader.reload(checkpoint)
+    def replace(self, checkpoint: Checkpoint, in_order: bool) -> None:
+        self.loader.reload(checkpoint, in_order)
         if self._vocabulary:
             self._vocabulary.load(checkpoint)

@@ -1,6 +1,7 @@
 """The weights on a device, the target's and its drafter's, and how other weights take their place."""
 
 from collections.abc import Callable
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
@@ -41,7 +42,7 @@ class LiveWeights:
         self._launch_target = LaunchCheckpoint(loader.checkpoint, self.identity.checkpoint)
         self._launch_drafter = LaunchCheckpoint(drafter.loader.checkpoint, drafter.launch_digest) if drafter else None
 
-    def examine(self, path: Path, on_read: Callable[[int], object]) -> str:
+    def examine(self, path: Path, on_read: OnRead) -> str:
         """The digest of a checkpoint that `load` can take. Raises LaunchError. Any thread may call it."""
         target, drafter = _split(list_file(path), on_read)
         tensors = examine_weights(target, self.loader, self.shapes, {HEAD: self.shapes[EMBEDDING]})
@@ -84,14 +85,15 @@ class LiveWeights:
 
         target, drafter = _split(tensors, on_read)
         target.keeps_digests = drafter.keeps_digests = restores  # otherwise they have only just been examined
+        in_order = bool(self.loader.sharding.peers)  # the drafter's too, though each rank has all of it
         if tensors:
-            self.loader.reload(target)
+            self.loader.reload(target, in_order)
         else:
-            self._launch_target.read(self.loader.reload, on_read)
+            self._launch_target.read(partial(self.loader.reload, in_order=in_order), on_read)
         if self._drafter and self._drafter.tensors.fit(drafter.shapes):
-            self._drafter.replace(drafter)
+            self._drafter.replace(drafter, in_order)
         elif self._drafter and self._launch_drafter and restores:
-            self._launch_drafter.read(self._drafter.replace, on_read)
+            self._launch_drafter.read(partial(self._drafter.replace, in_order=in_order), on_read)
         if tensors and restores and _digest(target, drafter, digest_of_all) != digest:
             raise LaunchError("the staged weights have changed since they were examined")
 

@@ -90,13 +90,13 @@ class Loader:
         last = self._pieces(last)[-1]
         return self.device.finds_packed(lambda: _stacked(self._sources(last, self._rows(last, self._tensors))))
 
-    def reload(self, checkpoint: Checkpoint) -> None:
-        """Put another checkpoint of the same shapes where the first went."""
+    def reload(self, checkpoint: Checkpoint, in_order: bool) -> None:
+        """Put another checkpoint of the same shapes where the first went. A group's ranks must read it `in_order`."""
         self.checkpoint, self._tensors = checkpoint, ModelTensors(checkpoint, self.config)
         weights, size = list(self.loaded), -(-len(self.loaded) // _RUNS)
         runs = [weights[start : start + size] for start in range(0, len(weights), size)]
         # A host's workers reload at once. In one order, one would pack each matrix while the others waited for it.
-        if not self.sharding.peers and self.device.room_to_share() >= self._packed_bytes():
+        if not in_order and self.device.room_to_share() >= self._packed_bytes():
             random.Random().shuffle(runs)
         self.load(each for run in runs for each in run)
 
