@@ -16,7 +16,7 @@ from engine.loop import Loop, OnWait, vote_alone
 from engine.lora.adapters import Adapters
 from engine.lora.deltas import Deltas
 from engine.lora.slots import Slots
-from engine.machine.memory import MemoryTag
+from engine.machine.memory import MemoryTag, return_freed_memory
 from engine.parallel.group import RankGroup
 from engine.parallel.tensor_parallel import LeadingExecutor
 from engine.parts.cache_layout import cache_layout
@@ -128,6 +128,7 @@ def assemble(
         slots = Slots(space, loader, adapters, group, lambda: keep_alive((group or engine).progress()))
         target = Decoder(space, loader.decoder(), is_target=True, deltas=Deltas(slots))
         drafter = source.load(target)
+        return_freed_memory()
         weights = LiveWeights(loader, drafter.weights, limits.page_size)
         path, most_bytes = settings.observability.profile, settings.observability.profile_megabytes * 10**6
         tracer = ChromeTracer(path, most_bytes, name, device) if path and name else NO_TRACER

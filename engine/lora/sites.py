@@ -30,7 +30,7 @@ class Sites:
         self.of: dict[Weight, slice] = {}  # of `all`; a layer's experts follow each other, for each of their matrices
         runs: dict[object, list[Weight]] = defaultdict(list)
         for each in filter(sharding.holds, _matrices(spec)):
-            runs[each.tensors[0][0].rpartition(f".{each.expert[0]}.")[::2] if each.expert else each].append(each)
+            runs[each.expert_kin or each].append(each)
         for each in (each for run in runs.values() for each in run):
             own = _sites(each, sharding.split(None if each.expert else each.axis))
             self.of[each] = slice(len(self.all), len(self.all) + len(own))

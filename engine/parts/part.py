@@ -59,6 +59,11 @@ class Weight:
         return self.tensors[0][1][-1]
 
     @property
+    def expert_kin(self) -> tuple[str, str] | None:
+        """Its name before and after its expert's number, which the same matrix of the layer's other experts shares."""
+        return self.tensors[0][0].rpartition(f".{self.expert[0]}.")[::2] if self.expert else None
+
+    @property
     def is_sensitive(self) -> bool:
         """To rounding. Those that ranks do not divide are: embeddings, output layers, routers and bottlenecks."""
         return not self.axis

@@ -20,7 +20,7 @@ class Head:
         self.layout, self.checkpoint, self.target, self.space = layout, checkpoint, target, target.space
         self.device, self.batch, self.config = self.space.device, self.space.batch, config
         self.loader = Loader(self.device, checkpoint, config)
-        self.loader.load(each for part in config.parts for each in part.weights())
+        self.loader.load([each for part in config.parts for each in part.weights()])
         self.width = config.hidden_size
         self.embedding = target.weights.embedding
         if "embed_tokens.weight" in checkpoint or self.width != self.embedding.inputs:

@@ -8,6 +8,7 @@ from pathlib import Path
 from engine.errors import LaunchError
 from engine.identity import NO_DRAFTER, NUMERICS_VERSION, Identity, digest_of, joined
 from engine.machine.files import Stamp
+from engine.machine.memory import return_freed_memory
 from engine.parts.naming import EMBEDDING, HEAD
 from engine.weights.checkpoint import Checkpoint, Entry, OnRead, list_file
 from engine.weights.drafter import DrafterWeights
@@ -96,6 +97,7 @@ class LiveWeights:
             self._launch_drafter.read(partial(self._drafter.replace, in_order=in_order), on_read)
         if tensors and restores and _digest(target, drafter, digest_of_all) != digest:
             raise LaunchError("the staged weights have changed since they were examined")
+        return_freed_memory()
 
 
 def _digest(target: Checkpoint, drafter: Checkpoint, of: Callable[[Checkpoint], str]) -> str:

@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from itertools import groupby
@@ -98,7 +98,7 @@ class Loader:
         # A host's workers reload at once. In one order, one would pack each matrix while the others waited for it.
         if not in_order and self.device.room_to_share() >= self._packed_bytes():
             random.Random().shuffle(runs)
-        self.load(each for run in runs for each in run)
+        self.load([each for run in runs for each in run])
 
     def check_quantized(self, tensors: ModelTensors) -> None:
         """Reads an update's quantized matrices. Raises LaunchError unless `reload` can take them as they are."""
@@ -122,25 +122,18 @@ class Loader:
         embedding, norm = self.matrices[config.embedding], self.vectors[config.norm.weight]
         return DecoderWeights(config, embedding, norm, self.matrices[head], self)
 
-    def load(self, weights: Iterable[Weight]) -> None:
+    def load(self, weights: Collection[Weight]) -> None:
         """One that is on the device already keeps its addresses."""
-        experts: dict[tuple[str, str], Format | None] = {}
+        self._check_experts(weights)
         for each in weights:
-            if each.expert:
-                before, _, after = each.tensors[0][0].rpartition(f".{each.expert[0]}.")
-                if experts.setdefault((before, after), format := self._format(each)) != format:
-                    raise LaunchError(f"{before} in {self.checkpoint.folder} has {after} in more than one format")
             for piece in (pieces := self._pieces(each)):
                 self.loaded[piece] = None
                 self._load(piece)
-                if piece.is_matrix and not piece.expert and self._stored_format(piece):  # decoding it leaves holes
-                    return_freed_memory()
             if len(pieces) > 1:
                 packed = tuple(self.matrices[piece] for piece in pieces)
                 outputs = sum(piece.outputs for piece in packed)
                 self.matrices[each] = Matrix(packed[0].data, outputs, packed[0].inputs, pieces=packed)
         self._tensors.release()
-        return_freed_memory()
 
     def matrix(self, name: str, outputs: int, inputs: int) -> Matrix:
         self.load([each := weight(name, outputs, inputs)])
@@ -153,7 +146,16 @@ class Loader:
     def _packed_bytes(self) -> int:
         return sum(matrix.data.nbytes for matrix in self.matrices.values())
 
+    def _check_experts(self, weights: Iterable[Weight]) -> None:
+        """One kernel runs all of a layer's."""
+        formats: dict[tuple[str, str], Format | None] = {}
+        for each in weights:
+            if (kin := each.expert_kin) and formats.setdefault(kin, format := self._format(each)) != format:
+                raise LaunchError(f"{kin[0]} in {self.checkpoint.folder} has {kin[1]} in more than one format")
+
     def _load(self, each: Weight) -> None:
+        if each.is_matrix and not each.expert and self._stored_format(each):
+            return_freed_memory()  # decoding the one before has left holes, which would add up to the peak
         rows = self._rows(each, self._tensors)  # even another rank's: the checkpoint's digest must cover it
         if not each.is_matrix:
             vector = torch.cat([floats(row) for row in rows]).float()
