@@ -7,10 +7,10 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from baton.plan.cost import VERSION, CostModel, Curve, Host, Network, Rolling, Transfer, Window
+from baton.plan.published import KNOWN_SHAPES, known_shape
 from baton.sim.layout import RouterCosts
 from engine.errors import LaunchError
 from engine.families.config import load_config
-from engine.families.published import KNOWN_SHAPES, known_shape
 from engine.formats import rounded_format
 from engine.limits import scratch_bytes, step_token_bytes
 from engine.parts.cache_layout import STATE_BYTES, CacheLayout, cache_layout

@@ -1,3 +1,5 @@
+"""Between text and a model's tokens, for the prompts that a head is trained on."""
+
 from pathlib import Path
 
 from baton.json_file import at_line

@@ -57,9 +57,5 @@ class Workspace:
     def per_token(self, width: int) -> Tensor:
         return self.device.zeros((self.limits.pass_tokens, width), REAL)
 
-    def matrix_input(self, width: int, ranks: int = 1) -> Tensor:
-        """For each token of so many ranks, numbers that only a matrix reads."""
-        return self.device.zeros((ranks * self.limits.pass_tokens, width), self.device.input_dtype)
-
     def per_output(self, width: int) -> Tensor:
         return self.device.zeros((self.limits.outputs, width), REAL)

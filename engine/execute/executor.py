@@ -28,7 +28,7 @@ from engine.schedule.plan import Masks, Plan, Result
 from engine.settings import ComputeSettings, SpeculationSettings
 from engine.spec.drafter import Drafter
 from engine.trace.tracer import NO_TRACER, Tracer
-from engine.weights.checkpoint import Entry, list_file
+from engine.weights.checkpoint import LazyTensor, list_file
 
 # Gives a function to call after each poll of one wait. A group's raises if the wait can never end.
 Watchdog = Callable[[], Callable[[], None]]
@@ -139,7 +139,7 @@ class DeviceExecutor:
         """Called at each heartbeat, for an executor that other ranks are waiting on."""
 
     @contextmanager
-    def loading(self, path: Path | None, digest: str, restores: bool) -> Iterator[list[Entry]]:
+    def loading(self, path: Path | None, digest: str, restores: bool) -> Iterator[list[LazyTensor]]:
         """Gives an update's tensors, if there is one. Within the context, the caller calls `LiveWeights.load`."""
         yield list_file(path) if path else []
 

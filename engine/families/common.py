@@ -35,6 +35,11 @@ def norm(keys: Keys, name: str, size: int | None = None) -> Norm:
     return Norm(f"{name}.weight", size or keys.size("hidden_size"), keys.real("rms_norm_eps", 1e-6))
 
 
+def offset_norm(keys: Keys, name: str, size: int | None = None) -> Norm:
+    """Its weights are stored less 1."""
+    return replace(norm(keys, name, size), offset=1.0)
+
+
 def attention(keys: Keys, at: str, rope: Rope | None, window: int = 0, biased: bool = False) -> Attention:
     hidden, heads = keys.size("hidden_size"), keys.size("num_attention_heads")
     kv_heads, head_dim = keys.size("num_key_value_heads", heads), keys.size("head_dim", hidden // heads)
@@ -67,6 +72,11 @@ def experts(keys: Keys, prefix: str, size: int, router: Router, *count_keys: str
     if (per_token := keys.size("num_experts_per_tok")) > count:
         raise LaunchError(f"config.json has num_experts_per_tok = {per_token}, but only {count} experts")
     return Experts(prefix, keys.size("hidden_size"), size, count, per_token, router)
+
+
+def with_shared_experts(routed: Experts, at: str, count: int) -> list[Body]:
+    """Those that every token goes to are one MLP."""
+    return [routed, Mlp(f"{at}shared_experts.", routed.hidden, routed.size * count)] if count else [routed]
 
 
 def feed_forward(keys: Keys, at: str, *bodies: Body) -> FeedForward:

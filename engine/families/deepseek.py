@@ -5,7 +5,15 @@ from collections.abc import Callable
 from dataclasses import replace
 from decimal import Decimal
 
-from engine.families.common import experts, feed_forward, model, norm, prediction_prefixes, prefixes
+from engine.families.common import (
+    experts,
+    feed_forward,
+    model,
+    norm,
+    prediction_prefixes,
+    prefixes,
+    with_shared_experts,
+)
 from engine.families.glm import mixture
 from engine.families.keys import Keys
 from engine.families.rope import read_rope
@@ -13,7 +21,6 @@ from engine.parts.experts import Router
 from engine.parts.feed_forward import Body
 from engine.parts.indexer import Indexer
 from engine.parts.latent import LatentAttention
-from engine.parts.mlp import Mlp
 from engine.parts.naming import Naming
 from engine.parts.part import Norm
 from engine.parts.spec import Layer, ModelSpec
@@ -106,8 +113,7 @@ def _softmax_mixture(keys: Keys, at: str) -> list[Body]:
     routed = experts(
         keys, f"{at}experts.", keys.size("moe_intermediate_size"), router, "n_routed_experts", "num_experts"
     )
-    shared = routed.size * keys.count("n_shared_experts")
-    return [routed, Mlp(f"{at}shared_experts.", routed.hidden, shared)] if shared else [routed]
+    return with_shared_experts(routed, at, keys.count("n_shared_experts"))
 
 
 def _sigmoid_mixture(keys: Keys, at: str) -> list[Body]:

@@ -4,13 +4,12 @@ import math
 from dataclasses import replace
 
 from engine.activation import GELU_TANH
-from engine.families.common import attention, layer_types, mlp, model, norm, prefixes
+from engine.families.common import attention, layer_types, mlp, model, offset_norm, prefixes
 from engine.families.keys import FULL, SLIDING, Keys
 from engine.families.rope import read_rope, ropes_by_layer_type
 from engine.parts.attention import Attention
 from engine.parts.feed_forward import FeedForward
 from engine.parts.naming import Naming
-from engine.parts.part import Norm
 from engine.parts.rope import Rope
 from engine.parts.scale import Scale
 from engine.parts.spec import Layer, ModelSpec
@@ -44,7 +43,7 @@ def gemma3(keys: Keys) -> ModelSpec:
     ropes = ropes_by_layer_type(keys, keys.real("rope_theta", 1e6), keys.real("rope_local_base_freq", 1e4))
     parts = []
     for part in _attentions(keys, ropes, keys.size("sliding_window_pattern", 6)):
-        q_norm, k_norm = (_norm(keys, f"{part.prefix}{name}_norm", part.head_dim) for name in "qk")
+        q_norm, k_norm = (offset_norm(keys, f"{part.prefix}{name}_norm", part.head_dim) for name in "qk")
         parts.append(replace(part, q_norm=q_norm, k_norm=k_norm))
     return _model(keys, parts)
 
@@ -56,7 +55,7 @@ def _attentions(keys: Keys, ropes: dict[str, Rope], period: int) -> list[Attenti
     for at, kind in zip(prefixes(keys), layer_types(keys, lambda index: (index + 1) % period), strict=True):
         window = keys.count("sliding_window") if kind == SLIDING else 0
         part = attention(keys, at, ropes[kind], window, keys.flag("attention_bias"))
-        before, after = _norm(keys, f"{at}input_layernorm"), _norm(keys, f"{at}post_attention_layernorm")
+        before, after = offset_norm(keys, f"{at}input_layernorm"), offset_norm(keys, f"{at}post_attention_layernorm")
         parts.append(replace(part, scale=scale, norm=before, post_norm=after))
     return parts
 
@@ -64,15 +63,11 @@ def _attentions(keys: Keys, ropes: dict[str, Rope], period: int) -> list[Attenti
 def _model(keys: Keys, attentions: list[Attention]) -> ModelSpec:
     layers: list[Layer] = []
     for at, part in zip(prefixes(keys), attentions, strict=True):
-        before, after = (_norm(keys, f"{at}{side}_feedforward_layernorm") for side in ("pre", "post"))
+        before, after = (offset_norm(keys, f"{at}{side}_feedforward_layernorm") for side in ("pre", "post"))
         layers.append((part, FeedForward(part.hidden, (replace(mlp(keys, at), gating=GELU_TANH),), before, after)))
     return replace(
         model(keys, layers, UNWRAPPED),
         inputs=(Scale(math.sqrt(keys.size("hidden_size"))),),
-        norm=_norm(keys, "model.norm"),
+        norm=offset_norm(keys, "model.norm"),
         logit_cap=keys.real("final_logit_softcapping", 0),
     )
-
-
-def _norm(keys: Keys, name: str, size: int | None = None) -> Norm:
-    return replace(norm(keys, name, size), offset=1.0)

@@ -3,12 +3,20 @@
 import re
 from dataclasses import replace
 
-from engine.families.common import attention, experts, feed_forward, model, prediction_prefixes, prefixes, with_qk_norms
+from engine.families.common import (
+    attention,
+    experts,
+    feed_forward,
+    model,
+    prediction_prefixes,
+    prefixes,
+    with_qk_norms,
+    with_shared_experts,
+)
 from engine.families.keys import Keys
 from engine.families.rope import read_rope
 from engine.parts.experts import Experts, Router
 from engine.parts.feed_forward import Body
-from engine.parts.mlp import Mlp
 from engine.parts.naming import Naming
 from engine.parts.spec import Layer, ModelSpec
 
@@ -31,9 +39,7 @@ def glm4_moe(keys: Keys) -> ModelSpec:
 
 
 def mixture(keys: Keys, at: str) -> list[Body]:
-    routed = grouped_experts(keys, at)
-    shared = routed.size * keys.count("n_shared_experts", 1)
-    return [routed, Mlp(f"{at}shared_experts.", routed.hidden, shared)] if shared else [routed]
+    return with_shared_experts(grouped_experts(keys, at), at, keys.count("n_shared_experts", 1))
 
 
 def grouped_experts(keys: Keys, at: str) -> Experts:

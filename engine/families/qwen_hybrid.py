@@ -6,7 +6,7 @@ Their norms' weights are stored less 1, but for the one inside the recurrence.
 from collections.abc import Callable
 from dataclasses import replace
 
-from engine.families.common import attention, experts, mlp, model, norm, prefixes
+from engine.families.common import attention, experts, mlp, model, norm, offset_norm, prefixes
 from engine.families.keys import FULL, LINEAR, Keys
 from engine.families.rope import read_rope, stated_rope
 from engine.parts.attention import Attention
@@ -14,7 +14,6 @@ from engine.parts.experts import Router
 from engine.parts.feed_forward import Body, FeedForward
 from engine.parts.mlp import Mlp
 from engine.parts.naming import Naming
-from engine.parts.part import Norm
 from engine.parts.recurrence import GatedDeltaNet
 from engine.parts.spec import Layer, ModelSpec
 from engine.parts.wrapped import Gated
@@ -67,13 +66,14 @@ def _model(keys: Keys, bodies: Callable[[str, int], list[Body]], interleaved: bo
 
     def layer(at: str, index: int, kind: str) -> Layer:
         first = _attention(keys, at) if kind == FULL else _recurrence(keys, at, interleaved)
-        return first, FeedForward(first.hidden, tuple(bodies(at, index)), _norm(keys, f"{at}post_attention_layernorm"))
+        before = offset_norm(keys, f"{at}post_attention_layernorm")
+        return first, FeedForward(first.hidden, tuple(bodies(at, index)), before)
 
     kinds = keys.each_layer("layer_types", default, FULL, LINEAR)
     spec = model(keys, map(layer, every, range(len(every)), kinds), _NAMING)
     has_predictor = keys.count("mtp_num_hidden_layers", 1) == 1 and not keys.flag("mtp_use_dedicated_embeddings")
     predictors = {_PREDICTOR: layer(_PREDICTOR, -1, FULL)} if has_predictor else {}
-    return replace(spec, norm=_norm(keys, "model.norm"), prediction_layers=predictors)
+    return replace(spec, norm=offset_norm(keys, "model.norm"), prediction_layers=predictors)
 
 
 def _attention(keys: Keys, at: str) -> Attention:
@@ -82,8 +82,8 @@ def _attention(keys: Keys, at: str) -> Attention:
         key: value for key, value in stated_rope(keys).items() if key not in ("mrope_section", "mrope_interleaved")
     }
     part = attention(keys, at, read_rope(keys, stated, partial=True), biased=keys.flag("attention_bias"))
-    q_norm, k_norm = (_norm(keys, f"{part.prefix}{name}_norm", part.head_dim) for name in "qk")
-    return replace(part, norm=_norm(keys, f"{at}input_layernorm"), q_norm=q_norm, k_norm=k_norm, output_gate=True)
+    q_norm, k_norm = (offset_norm(keys, f"{part.prefix}{name}_norm", part.head_dim) for name in "qk")
+    return replace(part, norm=offset_norm(keys, f"{at}input_layernorm"), q_norm=q_norm, k_norm=k_norm, output_gate=True)
 
 
 def _recurrence(keys: Keys, at: str, interleaved: bool) -> GatedDeltaNet:
@@ -92,7 +92,7 @@ def _recurrence(keys: Keys, at: str, interleaved: bool) -> GatedDeltaNet:
         keys.needs("linear_num_value_heads", f"a multiple of linear_num_key_heads ({key_heads})")
     key_dim, value_dim = keys.size("linear_key_head_dim", 128), keys.size("linear_value_head_dim", 128)
     shape = keys.size("hidden_size"), heads, key_heads, key_dim, value_dim, keys.size("linear_conv_kernel_dim", 4, 2)
-    norms = _norm(keys, f"{at}input_layernorm"), norm(keys, f"{at}linear_attn.norm", value_dim)
+    norms = offset_norm(keys, f"{at}input_layernorm"), norm(keys, f"{at}linear_attn.norm", value_dim)
     return GatedDeltaNet(f"{at}linear_attn.", *shape, *norms, interleaved=interleaved)
 
 
@@ -101,7 +101,3 @@ def _mixture(keys: Keys, at: str, normalise: bool) -> list[Body]:
     routed = experts(keys, f"{at}experts.", size, router, "num_experts", "num_local_experts")
     shared = Mlp(f"{at}shared_expert.", routed.hidden, keys.size("shared_expert_intermediate_size"))
     return [routed, Gated(shared, routed.hidden, f"{at}shared_expert_gate.weight")]
-
-
-def _norm(keys: Keys, name: str, size: int | None = None) -> Norm:
-    return replace(norm(keys, name, size), offset=1.0)

@@ -24,7 +24,7 @@ from engine.schedule.plan import Masks, Plan, Result
 from engine.settings import ComputeSettings, SpeculationSettings
 from engine.spec.drafter import Drafter
 from engine.trace.tracer import Tracer
-from engine.weights.checkpoint import Entry, list_file
+from engine.weights.checkpoint import LazyTensor, list_file
 from engine.weights.live import LiveWeights
 
 
@@ -119,7 +119,7 @@ class LeadingExecutor(DeviceExecutor):
         super().store_pages(pages, mine, rolling)
 
     @contextmanager
-    def loading(self, path: Path | None, digest: str, restores: bool) -> Iterator[list[Entry]]:
+    def loading(self, path: Path | None, digest: str, restores: bool) -> Iterator[list[LazyTensor]]:
         """The followers load their parts meanwhile."""
         tensors, relays = list_file(path) if path else [], self._group.rendezvous.spans_hosts
         shapes = {name: shape for name, shape, _ in tensors}
@@ -168,7 +168,7 @@ def follow(executor: DeviceExecutor, weights: LiveWeights, group: RankGroup, ans
                 executor.store_pages(pages, mine, rolling)
             case ReplaceWeights(digest, shapes, path, restores):
                 executor.wait_until_idle()
-                relayed: list[Entry] = [
+                relayed: list[LazyTensor] = [
                     (name, shape, partial(_receive, group, shape)) for name, shape in shapes.items()
                 ]
                 weights.load(list_file(Path(path)) if path else relayed, digest, restores, lambda: None)

@@ -82,11 +82,6 @@ class ModelSpec:
     def place_of(self, stored: str) -> tuple[str, str]:
         return place_of(stored, self.naming, self.quantization, lambda name: name in self.shapes or name in self.fused)
 
-    def held_by(self, stored: str) -> list[str]:
-        """Our names for what a checkpoint's tensor holds."""
-        name, _ = self.place_of(stored)
-        return list(self.fused[name].cuts) if name in self.fused else [name]
-
     @property
     def page_width(self) -> int:
         """Numbers stored for each token."""

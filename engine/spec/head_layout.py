@@ -94,10 +94,6 @@ def own_head(target: ModelSpec) -> HeadLayout:
     return HeadLayout("multi-layer EAGLE", config, list(target.prediction_layers), target.vocab_size, (target.depth,))
 
 
-def default_taps(layers: int) -> tuple[int, ...]:
-    return 2, layers // 2, layers - 3
-
-
 def _kind(tensors: Collection[str]) -> HeadKind:
     if any(name.endswith((".eh_proj.weight", ".enorm.weight")) for name in tensors):
         return "multi-layer EAGLE"
@@ -142,7 +138,7 @@ def _taps(raw: dict[str, Any], layers: int) -> tuple[int, ...]:
     if nested.get("use_aux_hidden_state") is False:
         raise LaunchError("the head has use_aux_hidden_state = false, which is not supported")
     # Under eagle_config the ids name layers' outputs; at the top level, their inputs.
-    ids, shift = (nested[key], 1) if nested.get(key) else (raw.get(key) or default_taps(layers), 0)
+    ids, shift = (nested[key], 1) if nested.get(key) else (raw.get(key) or (2, layers // 2, layers - 3), 0)
     return _shifted(ids, shift, layers)
 
 

@@ -19,14 +19,14 @@ from engine.weights.torch_file import TorchFileError, read_torch_file
 _WEIGHT_DTYPES = [getattr(torch, name) for name in DTYPES]
 _UNSCALED = "but has no scales that a quantization_config in config.json accounts for"
 
-Entry = tuple[str, tuple[int, ...], Callable[[], Tensor]]  # a tensor's name and shape, and what reads it
+LazyTensor = tuple[str, tuple[int, ...], Callable[[], Tensor]]  # a tensor's name and shape, and what reads it
 OnRead = Callable[[int], object]  # takes the size of each tensor that has been read, in numbers
 
 
 class Checkpoint:
     """Hands each tensor out with its shape checked, and knows which were never asked for."""
 
-    def __init__(self, source: Path | Iterable[Entry], on_read: OnRead = lambda numbers: None) -> None:
+    def __init__(self, source: Path | Iterable[LazyTensor], on_read: OnRead = lambda numbers: None) -> None:
         """`source` is a folder, or the tensors of an update."""
         self.folder = source if isinstance(source, Path) else "the update"
         self.keeps_digests = True
@@ -84,9 +84,9 @@ class Checkpoint:
         return weights_digest(self._digests)
 
 
-def _list_folder(folder: Path) -> list[Entry]:
+def _list_folder(folder: Path) -> list[LazyTensor]:
     """A tensor that is in two files, as when shards are left from an earlier save, comes from where the index says."""
-    found: dict[str, tuple[Path, Entry]] = {}
+    found: dict[str, tuple[Path, LazyTensor]] = {}
     paths = weight_files(folder)
     indexed = weight_map(folder) if len(paths) > 1 else {}
     for path in paths:
@@ -98,7 +98,7 @@ def _list_folder(folder: Path) -> list[Entry]:
     return [entry for _, entry in found.values()]
 
 
-def list_file(path: Path) -> list[Entry]:
+def list_file(path: Path) -> list[LazyTensor]:
     try:
         return _list_torch(path) if path.suffix == ".bin" else _list_safetensors(path)
     except (OSError, ValueError, RuntimeError, TorchFileError) as error:
@@ -128,16 +128,16 @@ class _Safetensor:
         return torch.frombuffer(memory, dtype=self.dtype, offset=skipped).view(self.shape)
 
 
-def _list_safetensors(path: Path) -> list[Entry]:
+def _list_safetensors(path: Path) -> list[LazyTensor]:
     with path.open("rb") as file:
-        header, entries = read_header(file), list[Entry]()
+        header, entries = read_header(file), list[LazyTensor]()
     for name, each in sorted(header.entries.items()):
         dtype = getattr(torch, TORCH_NAMES[each.dtype]) if each.dtype in TORCH_NAMES else None
         entries.append((name, each.shape, _Safetensor(path, name, dtype, each.shape, header.place(name))))
     return entries
 
 
-def _list_torch(path: Path) -> list[Entry]:
+def _list_torch(path: Path) -> list[LazyTensor]:
     tensors = read_torch_file(path)
     if not all(isinstance(name, str) and isinstance(tensor, Tensor) for name, tensor in tensors.items()):
         raise TorchFileError("it holds more than named tensors; save the model's state_dict() alone")

@@ -10,7 +10,7 @@ from engine.identity import NO_DRAFTER, NUMERICS_VERSION, Identity, digest_of, j
 from engine.machine.files import Stamp
 from engine.machine.memory import return_freed_memory
 from engine.parts.naming import EMBEDDING, HEAD
-from engine.weights.checkpoint import Checkpoint, Entry, OnRead, list_file
+from engine.weights.checkpoint import Checkpoint, LazyTensor, OnRead, list_file
 from engine.weights.drafter import DrafterWeights
 from engine.weights.drafter_tensors import STAGED
 from engine.weights.examine import examine_weights
@@ -74,7 +74,7 @@ class LiveWeights:
         if self._launch_drafter and not self._has_updated_drafter:
             self._launch_drafter.check(on_read)
 
-    def load(self, tensors: list[Entry], digest: str, restores: bool, on_wait: Callable[[], object]) -> None:
+    def load(self, tensors: list[LazyTensor], digest: str, restores: bool, on_wait: Callable[[], object]) -> None:
         """An update's tensors, if there is one. With `restores` the device has none, so the launch's are the rest.
 
         The device must be idle. A failure leaves the weights mixed, and must end the process.
@@ -104,7 +104,7 @@ def _digest(target: Checkpoint, drafter: Checkpoint, of: Callable[[Checkpoint], 
     return joined(of(target), of(drafter)) if drafter.shapes else of(target)
 
 
-def _split(tensors: list[Entry], on_read: OnRead) -> tuple[Checkpoint, Checkpoint]:
+def _split(tensors: list[LazyTensor], on_read: OnRead) -> tuple[Checkpoint, Checkpoint]:
     """The target's and the drafter's."""
     drafters = [(name.removeprefix(STAGED), shape, read) for name, shape, read in tensors if name.startswith(STAGED)]
     drafter = Checkpoint(drafters, on_read)

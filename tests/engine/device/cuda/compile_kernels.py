@@ -42,6 +42,10 @@ FORMATS = [
 ]
 
 
+def matrix_input(space, width):
+    return space.device.zeros((space.limits.pass_tokens, width), space.device.input_dtype)
+
+
 class Compiler(Hollow):
     def __init__(self, capability):
         super().__init__(capability)
@@ -77,12 +81,12 @@ def launch_everything(compiler):
                 Attention(heads, kv_heads, dim, x, space.kv.pages),
                 space.per_token((heads + 2 * kv_heads) * dim),
             )
-            device.attend(space.matrix_input(heads * dim), qkv, layer, batch)
+            device.attend(matrix_input(space, heads * dim), qkv, layer, batch)
         vector, clamped = device.zeros((4096,), x.dtype), Activation(1.702, limit=7.0, shift=1.0)
         options = {"v_norm": vector, "soft_cap": 50.0, "sinks": vector}
         layer, qkv = Attention(64, 8, 64, space.per_token(32), space.kv.pages, **options), space.per_token(80 * 64)
         device.rotate_and_store(qkv, layer, batch)
-        device.attend(space.matrix_input(4096), qkv, layer, batch)
+        device.attend(matrix_input(space, 4096), qkv, layer, batch)
         device.rms_norm(x, x, vector, 1e-6, count, add=True)
         device.multiply(x, x, x, count, GELU_TANH, soft_cap=30.0)
         routing = Routing(device.zeros, len(x), 256, 8)
@@ -125,7 +129,7 @@ def launch_what_hybrids_add(device, space):
         device.recur(out, inputs, Recurrence(*shape, x, *convolutions, x, x, (0.0, 9.0), vector, count, saved), batch)
         size, gates = (value_dim, out) if delta_rule else (values // key_heads, None)
         device.group_norm(
-            space.matrix_input(values), out, out[0, :size] if delta_rule else out[0], size, 1e-6, count, gates
+            matrix_input(space, values), out, out[0, :size] if delta_rule else out[0], size, 1e-6, count, gates
         )
 
 
@@ -154,7 +158,7 @@ def launch_quantized(compiler):
     """Each format, at Llama 8B's shapes and as experts, with the tiles for few rows, for some and for many."""
     space = hollow_executor(Hollow(compiler.capability), LLAMA_8B | {"num_hidden_layers": 1}).space
     device, count = CudaDevice(compiler, torch.bfloat16), space.batch.token_count
-    out, x, routing = space.per_token(4096), space.matrix_input(4096), Routing(device.zeros, 2048, 8, 2)
+    out, x, routing = space.per_token(4096), matrix_input(space, 4096), Routing(device.zeros, 2048, 8, 2)
     for format in FORMATS:
         weight = rounded(torch.zeros(1, 4096), format).map(lambda table: table.expand(4096, -1))
         gated, plain = device.pack(weight, weight), device.pack(weight)
@@ -174,7 +178,7 @@ def attend_with_the_widest_heads(compiler):
     space = hollow_executor(Hollow(compiler.capability), LLAMA_8B | {"num_hidden_layers": 1}).space
     device, layer = CudaDevice(compiler, torch.bfloat16), Attention(8, 1, 512, None, space.kv.pages)
     device.limit_rows(1)
-    device.prepare(lambda: device.attend(space.matrix_input(8 * 512), space.per_token(10 * 512), layer, space.batch))
+    device.prepare(lambda: device.attend(matrix_input(space, 8 * 512), space.per_token(10 * 512), layer, space.batch))
 
 
 def recur_on_one_rank_and_on_four(compiler):
