@@ -1,5 +1,7 @@
-"""Reads a user's prompts: one on each line, as plain text or as JSON, or all in one JSON list."""
+"""Reads a user's prompts: one on each line, as plain text or as JSON, or all in one JSON list, or in a table."""
 
+import csv
+import io
 import json
 import re
 from collections.abc import Iterator
@@ -18,7 +20,7 @@ _BETWEEN_ITEMS = re.compile(r"[\s,]*")
 
 def parse_prompts(path: Path, text: str) -> Iterator[tuple[int, Messages]]:
     """Each prompt's line number, and its conversation up to the last message of the user."""
-    items = _list_items(path, text)
+    items = _table_rows(path, text) if path.suffix.lower() in (".csv", ".tsv") else _list_items(path, text)
     lines = numbered_lines(text) if items is None else items
     if not lines:
         raise LaunchError(f"{path} holds no prompts")
@@ -26,6 +28,25 @@ def parse_prompts(path: Path, text: str) -> Iterator[tuple[int, Messages]]:
     for number, line in lines:
         with at_line(path, number):
             yield number, _conversation(json.loads(line) if is_json else line)
+
+
+def _table_rows(path: Path, text: str) -> list[tuple[int, str]]:
+    """Each as JSON, with the number of its last line. A column is named as a key would be."""
+    try:
+        for delimiter in ",;\t":
+            rows = csv.reader(io.StringIO(text), delimiter=delimiter)
+            if set(names := [each.strip().lower() for each in next(rows, [])]) & set(_KEYS):
+                break
+        else:
+            raise LaunchError(
+                f"{path} needs a first row that names a column {', '.join(_KEYS[2:])}, or the suffix .txt"
+            )
+        found = [(rows.line_num, row) for row in rows if any(row)]
+    except csv.Error as error:
+        raise LaunchError(f"{path}, line {rows.line_num}: {error}") from None
+    if long := next((line for line, row in found if len(row) > len(names)), None):
+        raise LaunchError(f"{path}, line {long}: a prompt that has a {delimiter!r} needs quotes")
+    return [(line, json.dumps(dict(zip(names, row, strict=False)))) for line, row in found]
 
 
 def _list_items(path: Path, text: str) -> list[tuple[int, str]] | None:

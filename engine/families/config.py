@@ -101,7 +101,7 @@ def parse_config(raw: dict[str, Any], architecture: str, generation: dict[str, A
 def read_json(path: Path) -> dict[str, Any]:
     try:
         value = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise LaunchError(f"cannot read {path}: {error}") from None
     if not isinstance(value, dict):
         raise LaunchError(f"{path} must hold a JSON object")

@@ -62,7 +62,7 @@ def convert(folder: Path, target: Path) -> str:
 
 def _recipe(path: Path) -> Recipe:
     try:
-        config: dict[str, Any] = msgspec.json.decode(_read(path, 16 << 20))
+        config: dict[str, Any] = msgspec.json.decode(_read(path, 16 << 20).decode("utf-8-sig"))
     except (ValueError, RecursionError, msgspec.DecodeError) as error:
         raise AdapterError(f"{path} is not JSON: {error}") from None
     if not isinstance(config, dict) or "peft_type" not in config:

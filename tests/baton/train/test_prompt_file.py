@@ -70,6 +70,19 @@ def test_a_whole_file_may_be_one_json_list(tmp_path, indent, lines):
         read(tmp_path, "p.json", text[:-1])
 
 
+@pytest.mark.parametrize(
+    "text", ['id,Prompt\n1,"Héllo"\n', "\ufeffid;prompt\r\n1;Héllo\r\n;\r\n", "text\tid\nHéllo\t1"]
+)
+def test_a_table_gives_its_column_of_prompts(tmp_path, text):
+    assert read(tmp_path, "p.CSV", text) == [(2, HELLO)]
+
+
+@pytest.mark.parametrize(("text", "problem"), [("id,query\n1,a", "names a column"), ("prompt\na, b", "2: .* quotes")])
+def test_a_table_is_never_read_as_plain_text(tmp_path, text, problem):
+    with pytest.raises(LaunchError, match=problem):
+        read(tmp_path, "p.csv", text)
+
+
 def test_an_empty_file(tmp_path):
     with pytest.raises(LaunchError, match="no prompts"):
         read(tmp_path, "p.txt", "\n \n")

@@ -69,6 +69,12 @@ def test_a_bad_adapter_is_refused_by_name(engine, message, tmp_path):
         opened(engine, changed(engine, tmp_path, *REFUSED[message]))
 
 
+def test_a_config_may_be_saved_on_windows(engine, tmp_path):
+    id = opened(engine, changed(engine, tmp_path))
+    (tmp_path / CONFIG).write_text((tmp_path / CONFIG).read_text() + "\n", "utf-8-sig", newline="\r\n")
+    assert opened(engine, tmp_path) == id
+
+
 def test_a_rank_above_the_limit_names_the_flag(engine, tmp_path):
     with pytest.raises(AdapterError, match="has rank 9, but --max-lora-rank is 8"):
         opened(engine, changed(engine, tmp_path, rank=9))
