@@ -31,6 +31,7 @@ def loaded(folder, raw):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.slow_except("llama|qwen3 moe|deepseek v3.2")
 def test_a_key_that_is_absent_or_null_has_transformers_default(name):
     (architecture,), compared = FAMILIES[name]["architectures"], 0
     whole = completed(FAMILIES[name], architecture)

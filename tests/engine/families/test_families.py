@@ -44,6 +44,7 @@ def test_it_is_as_near_to_float32_as_transformers_in_bfloat16_is(name, written):
     assert our_error <= their_error
 
 
+@pytest.mark.slow_except("gpt-oss|gemma4 edge")
 def test_published_keys_and_defaults_mean_what_transformers_saves(name, written, tmp_path):
     published, saved = parse_config(FAMILIES[name], FAMILIES[name]["architectures"][0]), load_config(written(name))
     assert (published.differences(saved), published.shapes) == ([], saved.shapes)

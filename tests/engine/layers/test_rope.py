@@ -72,10 +72,11 @@ def test_frequencies_are_transformers_but_for_the_last_bit_of_its_pow(name):
     assert math.isclose(scale, theirs.attention_scaling, rel_tol=1e-15)
 
 
-def test_entries_are_the_rounded_cosines_and_sines_at_every_position():
+@pytest.mark.parametrize("positions", [1 << 15, pytest.param(1 << 20, marks=pytest.mark.slow)])
+def test_entries_are_the_rounded_cosines_and_sines_at_every_position(positions):
     rope = rope_of(ROPES["plain"])
-    table = rotation_table(rope, 16, 1 << 20)
-    angles = torch.outer(torch.arange(1 << 20).float(), torch.as_tensor(rope_frequencies(rope, 16)[0])).double()
+    table = rotation_table(rope, 16, positions)
+    angles = torch.outer(torch.arange(positions).float(), torch.as_tensor(rope_frequencies(rope, 16)[0])).double()
     truth = torch.cat([angles.cos(), angles.sin()], dim=1)
     assert ((table - truth).abs() <= truth.abs() * 2.0**-24 + 1e-15).all()
     assert torch.equal(rotation_table(rope, 16, 131)[:131], table[:131])

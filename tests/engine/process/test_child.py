@@ -152,6 +152,7 @@ def test_the_working_folder_may_be_closed_or_gone(tmp_path, spoil):
     assert said == b"True exit code 0\n"
 
 
+@pytest.mark.slow
 def test_with_everything_imported_the_server_has_one_thread_and_no_cuda():
     preload = ["tests.engine.process.cuda_spy", *ENGINE_MODULES, "disagg.workers.processes", "disagg.weights.receiver"]
     child = finished(Child("probe", f"{HERE}:threads_and_cuda", preload=preload))

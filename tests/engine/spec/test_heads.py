@@ -34,6 +34,7 @@ def record_drafts(engine):
 
 
 @pytest.mark.parametrize("kind", ALL_HEADS, ids=lambda kind: kind.__name__)
+@pytest.mark.slow_except("^(Eagle|Eagle3|MultiLayer)$")
 def test_a_heads_logits_match_its_definition(kind, target, tmp_path):
     head = kind(tmp_path)
     settings = {"device": "reference", "dtype": "float32", "chunked_prefill_size": 8, "page_size": 4}
@@ -66,7 +67,7 @@ def test_a_head_for_another_target_is_refused(kind, change, said, tmp_path):
 
 
 @pytest.mark.parametrize("kind", [Eagle3, MultiLayer], ids=lambda kind: kind.__name__)
-@pytest.mark.slow_except("Eagle3")
+@pytest.mark.slow
 def test_every_missing_tensor_is_named(kind, target, tmp_path):
     head, path = kind(tmp_path), tmp_path / "model.safetensors"
     tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}

@@ -79,7 +79,7 @@ def test_the_same_drafts_are_accepted_chunked_or_cached(target, drafter):
 
 
 @pytest.mark.parametrize("device", ["cpu", "reference"])
-@pytest.mark.slow_except("cpu")
+@pytest.mark.slow_except("(EAGLE3|DFLASH)-cpu")
 def test_draft_kv_is_kept_up_while_the_length_is_zero(target, drafter, device):
     """A row's pages hold the same bytes, the drafter's part included, however much was drafted."""
     prompt, params = JOBS[7][0], replace(JOBS[6][1], max_new_tokens=70)
@@ -141,6 +141,7 @@ def test_an_output_is_cut_at_the_right_token(tmp_path, cut):
 
 @pytest.mark.parametrize("graph", ["single", "per-step"])
 @pytest.mark.parametrize("barrier", ["shared_read_done", "publish_ready", "none"])
+@pytest.mark.slow_except("(done|ready)-single")
 def test_the_barrier_is_real_and_belongs_to_the_last_draft_pass(target, tmp_path, graph, barrier):
     """One row, reused while the slowed drafter of its previous request's last step has still to run."""
     stopping = SamplingParams(max_new_tokens=30, min_new_tokens=3, logit_bias={9: 40}, stop_token_ids=(9,))
