@@ -11,7 +11,7 @@ from engine.assemble import assemble
 from engine.parallel.rendezvous import Rendezvous
 from engine.settings import Settings
 from engine.weights.checkpoint import list_file
-from engine.weights.drafter_tensors import COPIES, STAGED
+from engine.weights.drafter_tensors import STAGED
 from tests.engine.parallel.support import ranks
 from tests.heads import drafter_settings
 
@@ -35,7 +35,7 @@ def test_all_ranks_read_an_update_in_one_order_with_its_drafter(target, tmp_path
     settings = Settings.of(model_path=str(target), device="cpu", tp_size=2, max_total_tokens=256, threads=1)
     settings = settings.replace(**drafter_settings("multi-layer", tmp_path / "head"))
     head = load_file(tmp_path / "head/model.safetensors")
-    head = {STAGED + name: each for name, each in head.items() if not name.endswith(COPIES)}
+    head = {STAGED + name: each for name, each in head.items() if name != "t2d"}
     save_file(load_file(target / "model.safetensors") | head, path := tmp_path / "update")
 
     def order_of(member):
