@@ -1,14 +1,14 @@
 """Replies with the target's hidden states, in files that are mapped and not read: memory does not grow with them."""
 
 import shutil
-from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from baton.train.folder import Folder, State, read_tensors, write_tensors
+from baton.train.folder import Folder, State, check_ids, reading, write_tensors
+from engine.parts.spec import ModelSpec
 
 _SHARD_BYTES = 1 << 28
 
@@ -63,8 +63,14 @@ class CorpusWriter:
         return sum(self._folder.shard(number).stat().st_size for number in range(first, self._state.shards))
 
 
-def read_shard(path: Path) -> Iterator[Sample]:
-    shard = read_tensors(path)
-    lengths = shard["lengths"]
-    tokens, states = shard["tokens"].split(lengths.tolist()), shard["states"].split((lengths - 1).tolist())
-    return map(Sample, tokens, shard["prompt_lengths"].tolist(), states)
+def read_shard(path: Path, target: ModelSpec, layers: int) -> list[Sample]:
+    """`layers` is how many were recorded."""
+    with reading(path) as shard:
+        lengths, prompts, tokens, states = (shard[key] for key in ("lengths", "prompt_lengths", "tokens", "states"))
+        check_ids(lengths, target.max_positions + 1)
+        check_ids(prompts, target.max_positions)
+        check_ids(tokens, target.vocab_size)
+        have_replies = prompts.shape == lengths.shape and ((prompts > 0) & (prompts < lengths - 1)).all()
+        if not have_replies or (states.shape[1:], states.dtype) != ((layers * target.hidden_size,), torch.bfloat16):
+            raise ValueError
+        return list(map(Sample, tokens.split(lengths.tolist()), prompts.tolist(), states.split((lengths - 1).tolist())))

@@ -5,11 +5,11 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 import torch
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from engine.errors import LaunchError
 from engine.families.config import read_json
@@ -18,6 +18,9 @@ from engine.weights.torch_file import TorchFileError, read_torch_file
 
 STATE_VERSION = 2  #: An unfinished training job (`version` in `baton-training/state.json`)
 _WORK = "baton-training"
+_Count = Annotated[int, Meta(ge=0, lt=2**62)]
+_Seconds = Annotated[float, Meta(ge=0, le=1e12)]
+_Share = Annotated[float, Meta(ge=0, le=1)]
 
 
 class State(Struct, kw_only=True):
@@ -27,17 +30,21 @@ class State(Struct, kw_only=True):
     kind: str
     prompts: str  # a digest of the token ids of the user's; empty if the model writes them
     model: str = ""  # the engine's identity, once the model has been loaded
-    held_out: list[list[int]] = []
-    seconds: float = 0.0  # spent in all
-    generation_seconds: float = 0.0
-    tasks: int = 0
-    reply_tokens: int = 0
-    first_shard: int = 0  # earlier ones have made room
-    first_fresh_shard: int = 0  # from here on, they are this round's
-    shards: int = 0
-    generated: float = 0.0  # how far each half of the job is, from 0 to 1
-    trained: float = 0.0
+    held_out: list[Annotated[list[_Count], Meta(min_length=1)]] = []
+    seconds: _Seconds = 0.0  # spent in all
+    generation_seconds: _Seconds = 0.0
+    tasks: _Count = 0
+    reply_tokens: _Count = 0
+    first_shard: _Count = 0  # earlier ones have made room
+    first_fresh_shard: _Count = 0  # from here on, they are this round's
+    shards: _Count = 0
+    generated: _Share = 0.0  # how far each half of the job is
+    trained: _Share = 0.0
     generating: bool = True
+
+    def __post_init__(self) -> None:
+        if not self.first_shard <= self.first_fresh_shard <= self.shards or 0 < self.shards == self.first_shard:
+            raise ValueError("its shards are out of order")
 
 
 class Folder:
@@ -69,12 +76,14 @@ class Folder:
             raise self.mismatch(f"has format version {raw.get('version')}, and we read {STATE_VERSION}")
         try:
             state = msgspec.convert(raw, State)
-        except msgspec.ValidationError as error:
+        except (msgspec.ValidationError, UnicodeError) as error:
             raise self.mismatch(f"is damaged ({error})") from None
         if state.kind != kind:
             raise self.mismatch(f"trains a head of the kind {state.kind}, not {kind}")
         if state.prompts != prompts:
             raise self.mismatch("was started with other prompts")
+        if lost := next((path for path in self.shards(state) if not path.is_file()), None):
+            raise self.mismatch(f"is missing {lost.name}")
         return state
 
     def mismatch(self, problem: str) -> LaunchError:
@@ -86,8 +95,8 @@ class Folder:
     def shard(self, number: int) -> Path:
         return self._work / f"replies-{number:06}.pt"
 
-    def shards(self, state: State) -> list[Path]:
-        return [self.shard(number) for number in range(state.first_shard, state.shards)]
+    def shards(self, state: State) -> Iterator[Path]:
+        return map(self.shard, range(state.first_shard, state.shards))
 
     def finish(self) -> None:
         self._state.unlink()  # first, so that a kill cannot leave a state whose files are gone
@@ -101,8 +110,16 @@ def write_tensors(path: Path, tensors: dict[str, Any]) -> None:
         raise LaunchError(f"cannot write {path}; if the disk is full, make room and run the command again") from None
 
 
-def read_tensors(path: Path) -> dict[str, Any]:
+@contextmanager
+def reading(path: Path) -> Iterator[dict[str, Any]]:
+    """What `write_tensors` wrote. Within the context, any sign that it holds something else becomes a LaunchError."""
     try:
-        return read_torch_file(path)
-    except (OSError, TorchFileError):
+        yield read_torch_file(path)
+    except (OSError, TorchFileError, LookupError, TypeError, ValueError, AttributeError, RuntimeError, OverflowError):
         raise LaunchError(f"{path} is missing or damaged; delete {path.parent} to start again") from None
+
+
+def check_ids(ids: torch.Tensor, end: int) -> None:
+    """Within `reading`."""
+    if ids.ndim != 1 or ids.dtype != torch.int64 or not 0 <= ids.min() <= ids.max() < end:
+        raise ValueError

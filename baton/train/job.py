@@ -158,6 +158,8 @@ class _Job:
             if state.model not in ("", model):
                 raise self._folder.mismatch("is for another model")
             state.model = model
+            if any(max(prompt) >= engine.config.vocab_size for prompt in state.held_out):  # kernels trust their ids
+                raise self._folder.mismatch("is damaged (it holds out tokens that the model lacks)")
             if not state.held_out:
                 self._hold_out(engine)
             if state.generating:
@@ -224,7 +226,8 @@ class _Job:
         """Gives the steps so far and the size of the draft vocabulary."""
         state, order = self._state, self._order
         torch.set_num_threads(order.settings.compute.threads or usable_cores())  # a device leaves torch one
-        samples = [sample for shard in self._folder.shards(state) for sample in read_shard(shard)]
+        layers = len(self._kind.recorded_layers(self._config))
+        samples = [sample for shard in self._folder.shards(state) for sample in read_shard(shard, self._config, layers)]
         trainer = Trainer(self._kind, self._target, samples, order.draft_vocab_size, self._folder.checkpoint)
         if state.trained < state.generated:
             self._train(trainer)

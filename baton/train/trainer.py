@@ -3,13 +3,14 @@
 import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import save
 
 from baton.train.batches import Batch, batches
 from baton.train.corpus import Sample
-from baton.train.folder import read_tensors, write_tensors
+from baton.train.folder import check_ids, reading, write_tensors
 from baton.train.muon import Muon
 from baton.train.students import Student
 from baton.train.teacher import Distillation, Teacher, choose_vocabulary
@@ -33,9 +34,12 @@ class Trainer:
         self, kind: type[Student], target: Path, samples: Sequence[Sample], vocab_size: int | None, checkpoint: Path
     ) -> None:
         """Goes on from `checkpoint` if that exists."""
-        saved = read_tensors(checkpoint) if checkpoint.exists() else None
         config, self._samples, self._checkpoint = load_config(target), samples, checkpoint
-        vocabulary = saved["vocabulary"] if saved else choose_vocabulary(samples, config.vocab_size, vocab_size)
+        if resumes := checkpoint.exists():
+            with reading(checkpoint) as saved:
+                check_ids(vocabulary := saved["vocabulary"], config.vocab_size)
+        else:
+            vocabulary = choose_vocabulary(samples, config.vocab_size, vocab_size)
         self.teacher = Teacher(Checkpoint(target), config, vocabulary, product_dtype())
         with torch.random.fork_rng():
             torch.manual_seed(0)
@@ -45,11 +49,9 @@ class Trainer:
         self._adam = torch.optim.Adam([each for each in weights if each.ndim == 1], betas=(0.9, 0.95))
         self.steps = 0
         self.agreement = 0.0  # of first drafts with the target's best token, over recent steps
-        if saved:
-            self.student.load_state_dict(saved["student"])
-            self._adam.load_state_dict(saved["adam"])
-            self._muon.momenta = [each.clone() for each in saved["momenta"]]
-            self.steps, self.agreement = saved["steps"], saved["agreement"]
+        if resumes:
+            with reading(checkpoint) as saved:
+                self._restore(saved)
         else:
             self.student.calibrate(samples)
 
@@ -86,6 +88,16 @@ class Trainer:
         }
         write_tensors(self._checkpoint, saved)
 
+    def _restore(self, saved: dict[str, Any]) -> None:
+        self.student.load_state_dict(saved["student"])
+        self._adam.load_state_dict(self._adam.state_dict() | {"state": saved["adam"]["state"]})
+        for vector, state in self._adam.state.items():  # Adam checks nothing until its next step
+            state |= {key: torch.empty_like(vector).copy_(state[key]) for key in ("exp_avg", "exp_avg_sq")}
+            state["step"] = torch.tensor(float(_count(state["step"])))
+        for ours, theirs in zip(self._muon.momenta, saved["momenta"], strict=True):
+            ours.copy_(theirs)
+        self.steps, self.agreement = _count(saved["steps"]), float(saved["agreement"])
+
     def publish(self, folder: Path) -> None:
         (tensors, own_keys), shape, vocabulary = self.student.published(), self.student.config, self.teacher.vocabulary
         tensors = {name: each.bfloat16() if each.is_floating_point() else each for name, each in tensors.items()}
@@ -108,3 +120,9 @@ class Trainer:
         }
         write_whole(folder / "model.safetensors", lambda path: path.write_bytes(save(tensors, {"format": "pt"})))
         write_whole(folder / "config.json", lambda path: path.write_text(json.dumps(config, indent=2) + "\n"))
+
+
+def _count(saved: Any) -> int:
+    if not 0 <= (count := int(saved)) < 2**62:
+        raise ValueError
+    return count

@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from engine.errors import LaunchError
-from engine.families.keys import FULL, SLIDING, Keys
+from engine.families.keys import FULL, MOST_EXPERTS, SLIDING, Keys
+from engine.families.rope import check_rope
 from engine.parts.attention import Attention
 from engine.parts.experts import Experts, Router
 from engine.parts.feed_forward import Body, FeedForward
@@ -17,12 +18,12 @@ from engine.parts.spec import Layer, ModelSpec
 
 def prefixes(keys: Keys) -> list[str]:
     """Of each layer's tensors."""
-    return [f"model.layers.{index}." for index in range(keys.size("num_hidden_layers"))]
+    return [f"model.layers.{index}." for index in range(keys.layers())]
 
 
 def layer_types(keys: Keys, slides: Callable[[int], object]) -> list[str]:
     """`slides` decides for a file that has no list."""
-    default = [SLIDING if slides(index) else FULL for index in range(keys.size("num_hidden_layers"))]
+    default = [SLIDING if slides(index) else FULL for index in range(keys.layers())]
     return keys.each_layer("layer_types", default, FULL, SLIDING)
 
 
@@ -48,10 +49,8 @@ def attention(keys: Keys, at: str, rope: Rope | None, window: int = 0, biased: b
             f"config.json needs num_attention_heads ({heads}) to be a multiple of num_key_value_heads ({kv_heads}),"
             f" and an even head_dim ({head_dim})"
         )
-    if rope and ((width := rope.width(head_dim)) % 2 or not width):
-        raise LaunchError(f"config.json has a partial_rotary_factor that rotates {width} numbers, which is no pairs")
-    if rope and rope.pair_factors and len(rope.pair_factors) != width // 2:
-        raise LaunchError(f"config.json needs long_factor and short_factor to have {width // 2} numbers each")
+    if rope:
+        check_rope(rope, head_dim)
     part = Attention(f"{at}self_attn.", hidden, heads, kv_heads, head_dim, rope, norm(keys, f"{at}input_layernorm"))
     return replace(part, window=window, qkv_bias=biased, output_bias=biased)
 
@@ -68,7 +67,7 @@ def mlp(keys: Keys, at: str) -> Mlp:
 
 def experts(keys: Keys, prefix: str, size: int, router: Router, *count_keys: str) -> Experts:
     """The first of `count_keys` that the file has says how many."""
-    count = keys.size(next((key for key in count_keys if keys.get(key) is not None), count_keys[0]))
+    count = keys.size(keys.first_of(*count_keys), most=MOST_EXPERTS)
     if (per_token := keys.size("num_experts_per_tok")) > count:
         raise LaunchError(f"config.json has num_experts_per_tok = {per_token}, but only {count} experts")
     return Experts(prefix, keys.size("hidden_size"), size, count, per_token, router)
@@ -85,9 +84,9 @@ def feed_forward(keys: Keys, at: str, *bodies: Body) -> FeedForward:
     return FeedForward(keys.size("hidden_size"), bodies or (mlp(keys, at),), before)
 
 
-def prediction_prefixes(keys: Keys, count: int) -> list[str]:
-    """Multi-token prediction's layers are numbered on from the model's."""
-    first = keys.size("num_hidden_layers")
+def prediction_prefixes(keys: Keys, default: int, *count_keys: str) -> list[str]:
+    """Multi-token prediction's layers are numbered on from the model's. The first of the keys that is there counts."""
+    first, count = keys.layers(), keys.layers(keys.first_of(*count_keys), default, least=0)
     return [f"model.layers.{index}." for index in range(first, first + count)]
 
 

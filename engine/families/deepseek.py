@@ -16,7 +16,7 @@ from engine.families.common import (
 )
 from engine.families.glm import mixture
 from engine.families.keys import Keys
-from engine.families.rope import read_rope
+from engine.families.rope import check_rope, read_rope
 from engine.parts.experts import Router
 from engine.parts.feed_forward import Body
 from engine.parts.indexer import Indexer
@@ -100,6 +100,7 @@ def _attention(keys: Keys, at: str) -> LatentAttention:
     for key in ("qk_rope_head_dim", "kv_lora_rank"):
         if keys.size(key) % 2:
             keys.needs(key, "even")
+    check_rope(rope, turned)
     kv_norm = Norm(f"{prefix}kv_a_layernorm.weight", keys.size("kv_lora_rank"), _LATENT_EPS)
     q_norm = Norm(f"{prefix}q_a_layernorm.weight", keys.count("q_lora_rank"), _LATENT_EPS)
     mscale = 1 + 0.1 * rope.mscale_all_dim * float(Decimal(max(rope.factor, 1)).ln())  # libm's differs between hosts
@@ -144,6 +145,6 @@ def _model(
     def layer(at: str, kind: str) -> Layer:
         return attend(keys, at), feed_forward(keys, at, *([] if kind == "dense" else mix(keys, f"{at}mlp.")))
 
-    extra = prediction_prefixes(keys, keys.count("num_nextn_predict_layers", keys.count("num_mtp_layers", 1)))
+    extra = prediction_prefixes(keys, 1, "num_nextn_predict_layers", "num_mtp_layers")
     spec = model(keys, map(layer, prefixes(keys), kinds), Naming(ignored=tuple(map(re.escape, extra))))
     return replace(spec, prediction_layers={at: layer(at, "sparse") for at in extra})

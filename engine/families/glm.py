@@ -32,7 +32,7 @@ def glm4_moe(keys: Keys) -> ModelSpec:
         part = with_qk_norms(keys, part) if keys.flag("use_qk_norm") else part
         return part, feed_forward(keys, at, *([] if is_dense else mixture(keys, f"{at}mlp.")))
 
-    extra = prediction_prefixes(keys, keys.count("num_nextn_predict_layers", keys.count("num_mtp_layers", 1)))
+    extra = prediction_prefixes(keys, 1, "num_nextn_predict_layers", "num_mtp_layers")
     layers = [layer(at, index < dense) for index, at in enumerate(prefixes(keys))]
     spec = model(keys, layers, Naming(ignored=tuple(map(re.escape, extra))))
     return replace(spec, prediction_layers={at: layer(at, False) for at in extra})

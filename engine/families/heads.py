@@ -14,7 +14,7 @@ from engine.parts.spec import Layer, ModelSpec
 def head_blocks(raw: dict[str, Any], blocks: list[str], tensors: Container[str]) -> ModelSpec:
     """Heads call themselves Llama whatever their blocks hold, so the tensors decide on biases and norms."""
     keys = Keys({"max_position_embeddings": 1, "sliding_window": 4096, **raw, "num_hidden_layers": len(blocks)})
-    if len(keys.get("layer_types") or ()) != len(blocks):  # then they are the target's
+    if isinstance(kinds := keys.get("layer_types"), list) and len(kinds) != len(blocks):  # then they are the target's
         keys.raw["layer_types"] = None
     always = raw.get("model_type") == "mistral"
     full_layers = 0 if always else keys.count("max_window_layers", 28)

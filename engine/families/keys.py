@@ -18,6 +18,9 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     "rope_interleaved": (False,),
     "per_layer_config": ({},),
 }
+MOST_LAYERS = 1024  #: Layers of a model
+MOST_EXPERTS = 4096  #: Experts in a layer
+_MOST_SIZE, _LEAST_REAL, _MOST_REAL = 2**31 - 1, 1e-20, 1e20  # kernels take int32 and float32
 FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
 
 
@@ -34,11 +37,18 @@ class Keys:
         self._read.add(key)
         return default if self.raw.get(key) is None else self.raw[key]
 
-    def size(self, key: str, default: int | None = None, least: int = 1) -> int:
+    def first_of(self, *keys: str) -> str:
+        """Of a key's spellings, the first that the file has."""
+        return next((key for key in keys if self.get(key) is not None), keys[0])
+
+    def size(self, key: str, default: int | None = None, least: int = 1, most: int = _MOST_SIZE) -> int:
         value = self.get(key, default)
         if type(value) is not int or value < least:
             self.needs(key, "a positive integer" if least == 1 else f"an integer, {least} or more")
-        return value
+        return value if value <= most else self.needs(key, f"at most {most}")
+
+    def layers(self, key: str = "num_hidden_layers", default: int | None = None, least: int = 1) -> int:
+        return self.size(key, default, least, MOST_LAYERS)
 
     def count(self, key: str, default: int = 0) -> int:
         return self.size(key, default, least=0)
@@ -47,7 +57,8 @@ class Keys:
         value = self.get(key, default)
         if not isinstance(value, int | float) or not 0 <= value < float("inf"):
             self.needs(key, "a number, 0 or more")
-        return float(value)
+        is_in_range = not value or _LEAST_REAL <= value <= _MOST_REAL
+        return float(value) if is_in_range else self.needs(key, f"between {_LEAST_REAL} and {_MOST_REAL}")
 
     def positive(self, key: str, default: float | None = None) -> float:
         return self.real(key, default) or self.needs(key, "more than 0")

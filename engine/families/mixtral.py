@@ -43,7 +43,7 @@ def minimax_m2(keys: Keys) -> ModelSpec:
         )
         for at in prefixes(keys)
     ]
-    extra = prediction_prefixes(keys, keys.count("num_mtp_modules"))
+    extra = prediction_prefixes(keys, 0, "num_mtp_modules")
     return model(keys, layers, Naming(_RENAMES, tuple(map(re.escape, extra))))
 
 

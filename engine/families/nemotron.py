@@ -5,7 +5,7 @@ from dataclasses import replace
 from engine.activation import SQUARED_RELU
 from engine.families.common import attention, model
 from engine.families.glm import grouped_experts
-from engine.families.keys import FULL, LINEAR, Keys
+from engine.families.keys import FULL, LINEAR, MOST_LAYERS, Keys
 from engine.families.mamba import mamba2
 from engine.parts.feed_forward import Body, FeedForward
 from engine.parts.mlp import Mlp
@@ -48,8 +48,8 @@ def nemotron_h(keys: Keys) -> ModelSpec:
 def _kinds(keys: Keys) -> list[str]:
     key = next((key for key in ("layers_block_type", "layer_types") if keys.get(key)), "hybrid_override_pattern")
     stated = keys.get(key)
-    if not stated or not isinstance(stated, str | list):
-        keys.needs(key, "the kind of each layer")
+    if not stated or not isinstance(stated, str | list) or len(stated) > MOST_LAYERS:
+        keys.needs(key, f"the kind of each layer, of {MOST_LAYERS} at most")
     keys.raw[key] = [_LETTERS.get(letter, letter) for letter in stated] if isinstance(stated, str) else stated
     return keys.each_layer(key, keys.raw[key], *_LETTERS.values(), "mamba", "attention")
 

@@ -62,6 +62,13 @@ def read_rope(keys: Keys, stated: dict[str, Any] | None = None, partial: bool = 
     return replace(rope, pair_factors=_pair_factors(given, positions > original)) if kind == "longrope" else rope
 
 
+def check_rope(rope: Rope, head_dim: int) -> None:
+    if (width := rope.width(head_dim)) % 2 or not width:
+        raise LaunchError(f"config.json has a partial_rotary_factor that rotates {width} numbers, which is no pairs")
+    if rope.pair_factors and len(rope.pair_factors) != width // 2:
+        raise LaunchError(f"config.json needs long_factor and short_factor to have {width // 2} numbers each")
+
+
 def ropes_by_layer_type(keys: Keys, full_theta: float, sliding_theta: float) -> dict[str, Rope]:
     """Newer files have parameters for each type of layer. In older ones, scaling is for the full layers alone."""
     stated = keys.object("rope_parameters")

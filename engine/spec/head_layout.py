@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 from engine.errors import LaunchError
 from engine.families.config import read_json
 from engine.families.heads import head_blocks
-from engine.families.keys import Keys
+from engine.families.keys import MOST_LAYERS, Keys
 from engine.parts.naming import Naming
 from engine.parts.spec import ModelSpec
 
@@ -18,6 +18,7 @@ HeadKind = Literal["EAGLE", "EAGLE3", "multi-layer EAGLE", "DFLASH"]
 FORMAT_VERSION = 1  #: A trained draft head (`baton_head_version` in `config.json`)
 
 _BLOCK = re.compile(r"(midlayer|transformer|(?:model\.)?layers\.\d+)\.")
+_LONGEST_BLOCK = 1024
 # Keys of DFlash's later variants.
 _OTHER_BLOCK_DRAFTERS = (
     *("conv_kernel_size", "selector_rank", "projector_type", "shift_label", "use_swa"),
@@ -74,7 +75,8 @@ def read_head(folder: Path, tensors: Collection[str], target: ModelSpec) -> Head
     reads = (outer.get("target_hidden_size") if kind in ("EAGLE3", "DFLASH") else None) or config.hidden_size
     if reads != target.hidden_size:
         raise LaunchError(f"the head is made for a width of {reads}, but the target's is {target.hidden_size}")
-    layout = HeadLayout(kind, config, blocks, outer.get("draft_vocab_size") or config.vocab_size, (target.depth,))
+    drafted = Keys(outer).size("draft_vocab_size", 0, least=0, most=config.vocab_size) or config.vocab_size
+    layout = HeadLayout(kind, config, blocks, drafted, (target.depth,))
     if kind == "DFLASH":
         return _with_mask_block(layout, Keys(inner | outer | Keys(outer).object("dflash_config")), target.depth)
     stated = outer | Keys(outer).object("eagle_config")
@@ -114,7 +116,7 @@ def _with_mask_block(layout: HeadLayout, keys: Keys, layers: int) -> HeadLayout:
         raise LaunchError(f"the head is made for a target of {trained} layers, but this one has {layers}")
     if (mask_token := keys.size("mask_token_id", least=0)) >= config.vocab_size:
         keys.needs("mask_token_id", f"below {config.vocab_size}")
-    size, shift = keys.size("block_size"), int(not keys.flag("sample_from_anchor"))
+    size, shift = keys.size("block_size", most=_LONGEST_BLOCK), int(not keys.flag("sample_from_anchor"))
     if size <= shift:
         keys.needs("block_size", "2 or more")
     stated, slides_causally = keys.get("is_causal", keys.get("causal")), not keys.flag("sliding_window_non_causal")
@@ -143,7 +145,7 @@ def _taps(raw: dict[str, Any], layers: int) -> tuple[int, ...]:
 
 
 def _shifted(ids: Any, shift: int, layers: int) -> tuple[int, ...]:
-    is_list = ids and isinstance(ids, list | tuple)
+    is_list = ids and isinstance(ids, list | tuple) and len(ids) <= MOST_LAYERS
     if not is_list or not all(type(id) is int and 0 <= id + shift <= layers for id in ids):
-        raise LaunchError(f"the head reads layers {ids}, but the target has {layers} layers")
+        raise LaunchError(f"the head reads layers {ids!s:.80}, but the target has {layers} layers")
     return tuple(id + shift for id in ids)

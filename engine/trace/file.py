@@ -90,7 +90,7 @@ def _header_of(file: int) -> bytes:
     header = os.pread(file, _LONGEST_LINE, 0).partition(b"\n")[0]
     try:
         version = json.loads(header[1:])["args"]["version"] if header.startswith(_MARK) else None
-    except (ValueError, KeyError):
+    except (ValueError, KeyError, TypeError, RecursionError):
         version = None
     if version is None:
         raise OSError("it holds something other than a trace; name another file")

@@ -146,4 +146,7 @@ def _described(name: str, arguments: tuple[Any, ...]) -> Any:
     if name != _TENSOR or any(arguments[6:]):  # the seventh would say that it is negated, say
         raise TorchFileError("it holds more than plain tensors")
     storage, offset, shape, strides = arguments[:4]
-    return torch.as_strided(storage, shape, strides, offset)  # which checks that it lies within the storage
+    tensor = torch.as_strided(storage, shape, strides, offset)  # which checks that it lies within the storage
+    if tensor.numel() > len(storage):  # a few bytes could stand for terabytes
+        raise TorchFileError("it holds a tensor that repeats its numbers; make each contiguous before saving it")
+    return tensor

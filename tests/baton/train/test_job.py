@@ -18,8 +18,9 @@ from baton.train.students import Eagle3Student
 from baton.train.text import ModelText
 from baton.train.trainer import Trainer
 from engine.errors import LaunchError
+from engine.families.config import load_config
 from engine.settings import Settings
-from tests.checkpoints import tiny_model
+from tests.checkpoints import VOCAB, tiny_model
 
 PROMPTS = [[1 + index % 7, 2 + index % 11, 3 + index % 13, index] for index in range(80)]
 STEP_SECONDS = {"Generating": 0.25, "Training": 1, "Writing held-out prompts": 0.1, "Measuring": 0.02, "Loading": 0}
@@ -103,7 +104,7 @@ def test_a_kill_loses_only_what_came_after_the_last_save(order, tmp_path):
 def test_a_resumed_trainer_takes_the_same_step(order, target):
     interrupt(order, "Training", 5)
     folder = Folder(order.output)
-    samples = list(read_shard(folder.shard(0)))
+    samples = read_shard(folder.shard(0), load_config(target), 3)
     first = Trainer(Eagle3Student, target, samples, None, folder.checkpoint)
     batch = next(first.batches())
     first.step(batch, 0)
@@ -146,6 +147,7 @@ def test_an_unfinished_job_of_another_sort_is_refused_and_kept(order, tmp_path):
         ({"version": 3}, "format version 3"),
         ({"shards": "x"}, "damaged"),
         ({"shards": 99}, "missing"),
+        ({"held_out": [[VOCAB]]}, "tokens that the model lacks"),
     ]:
         path.write_text(json.dumps(json.loads(saved) | change))
         with pytest.raises(LaunchError, match=message):

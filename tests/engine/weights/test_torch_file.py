@@ -9,9 +9,9 @@ from fractions import Fraction
 import pytest
 import torch
 
-from baton.train.folder import read_tensors
 from engine.errors import LaunchError
 from engine.weights.checkpoint import list_file
+from engine.weights.torch_file import read_torch_file
 
 
 @pytest.fixture(autouse=True)
@@ -75,7 +75,7 @@ def test_a_training_job_of_the_first_release_is_read(path):
         "steps": 1 << 40,
     }
     torch.save(saved, path)
-    loaded = read_tensors(path)
+    loaded = read_torch_file(path)
     assert loaded["adam"].pop("param_groups") == saved["adam"].pop("param_groups")
     torch.testing.assert_close(loaded, saved, rtol=0, atol=0)
 
@@ -89,6 +89,7 @@ def test_a_training_job_of_the_first_release_is_read(path):
         ({"a": torch.ones(1)._neg_view()}, "more than plain tensors"),
         ({"model": {"a": torch.ones(1)}, "epoch": 1}, "state_dict"),
         ([torch.ones(1)], "no dict"),
+        ({"a": torch.ones(1).expand(1 << 20, 1 << 20)}, "repeats its numbers"),
     ],
 )
 def test_anything_but_named_tensors_is_refused(path, value, cause):
