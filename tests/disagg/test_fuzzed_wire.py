@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from baton.sim import rank
 from baton.sim.cluster import Cluster
+from baton.sim.faults.stage import with_rolling_pages
 from baton.sim.layout import Layout, Workers
 from baton.sim.models import VOCAB, Violation
 from disagg import wire
@@ -62,6 +63,8 @@ class Vandal:
         self._met[kind] += 1
         if not self.is_active or kind not in LINK_OF or rng.random() > 0.5 / self._met[kind] ** 0.4:
             return whole
+        if kind is wire.Claim and not self._forges_orders:  # another command with its number would hide its loss
+            return whole
         link, way = LINK_OF[kind], rng.random()
         if way < 0.15:
             frame = whole[:1] + damaged(whole[1:], rng)  # another version is refused, which ends its worker
@@ -95,7 +98,9 @@ def _orders(message):
 
 def trial(monkeypatch, seed):
     rng, settings = random.Random(seed), Settings.of(local_prefill_tokens=0, worker_timeout=1, context_length=64)
-    layout = Layout((Workers("prefill", 1, LIMITS), Workers("decode", 2, LIMITS)), settings, vocab_size=VOCAB)
+    kind = rng.choice((None, "window", "recurrent"))
+    limits = with_rolling_pages(LIMITS, kind, 7, rng) if kind else LIMITS
+    layout = Layout((Workers("prefill", 1, limits), Workers("decode", 2, limits)), settings, vocab_size=VOCAB)
     forges_orders = seed % 3 == 0
     with Cluster(changed(layout, routers=1 + seed % 2, seed=seed), checked=True) as cluster:
         clock, tokens = cluster.clock, [rng.randrange(VOCAB) for _ in range(40)]
@@ -112,7 +117,7 @@ def trial(monkeypatch, seed):
                 vandal.is_active = False
                 clock.run(deadline=clock.now + 2)
             except (wire.Refused, LaunchError, Violation) as error:
-                assert forges_orders and (not isinstance(error, Violation) or "reads a page" in str(error))
+                assert forges_orders and (not isinstance(error, Violation) or " is not its" in str(error))
                 return vandal.strikes, type(error).__name__
         if forges_orders:
             return vandal.strikes, "obeyed"
@@ -194,8 +199,8 @@ def test_a_real_worker_and_a_real_router_outlive_absurd_messages(tiny):
             assert {messages.Pages, messages.NoSuchTransfer} <= {
                 type(wire.decode(frame, messages.to_decode)) for frame, _ in peer.receive()
             }
-        with Fleet(tiny, "--local-prefill-tokens", 0) as fleet:
-            _check_router(fleet, sockets, hello, rng)
+        with Fleet(tiny, "--local-prefill-tokens", 0, "--worker-endpoint", f"ipc://{folder}/real") as fleet:
+            _check_router(fleet, Dialer(sockets, f"ipc://{folder}/real", "member"), hello, rng)
 
 
 def _request(rng, id):
@@ -204,7 +209,7 @@ def _request(rng, id):
     return Request(id, [5, 6, 7, 8], 4, params)
 
 
-def _check_router(fleet, sockets, hello, rng):
+def _check_router(fleet, member, hello, rng):
     """One more prefill worker registers and reports. It keeps to the fleet's state, which others would follow."""
 
     def reply():
@@ -214,8 +219,8 @@ def _check_router(fleet, sockets, hello, rng):
         heard = [wire.read(frame, wire.to_worker, Counter()) for frame, _ in member.receive() if frame[0] == 3]
         return next((each for each in heard if isinstance(each, wire.Heartbeat) and each.session == session), None)
 
-    expected, endpoint = reply(), fleet.get("/server_info").json()["worker_endpoint"]
-    member, spared = Dialer(sockets, endpoint, "member"), ("applied", "session", "number", "context_length")
+    expected, spared = reply(), ("applied", "session", "number", "context_length")
+    pids = {each["pid"] for each in fleet.workers()}
     for session in range(1, 1 + 15 * SCALE):
         hello = replace(hello, session=session, kv_endpoint=absurd(inspect.StrType(), rng))
         member.send(hello)
@@ -228,7 +233,6 @@ def _check_router(fleet, sockets, hello, rng):
             member.send(mutated(replace(hello, session=0), TO_ROUTER, rng, spared))
         assert fleet.get("/metrics").is_success and fleet.get("/server_info").is_success
     member.close()
-    fleet.wait_until(lambda: len(fleet.workers()) == 2)
+    fleet.wait_until(lambda: {each["pid"] for each in fleet.workers()} == pids)
     assert reply() == expected and fleet.metric("baton_dropped_messages_total")
     assert "doing without a prefill worker" in fleet.log() and "Traceback" not in fleet.log(), fleet.log()
-    assert not fleet.metric("baton_worker_restarts_total")
