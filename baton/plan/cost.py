@@ -5,7 +5,7 @@ import math
 import re
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
-from operator import mul
+from operator import add, mul, sub
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
@@ -165,14 +165,18 @@ def forward_size(batch: Batch, window: Window | None) -> Size:
 
 
 def draft_sizes(batch: Batch, window: Window | None, algorithm: object = None) -> Iterator[Size]:
-    """A drafter follows the target over the step's tokens, drafting or not. Each further draft is a pass of its own."""
+    """Unless it rests, a drafter catches up with the target in one pass. Each further draft is a pass of its own."""
     rows = min(batch.outputs, len(batch.lengths)) if batch.draft_steps else 0
-    if algorithm == "DFLASH":  # one pass over all the blocks, and only projections for the step's tokens
+    if algorithm == "DFLASH":  # one pass over all the blocks, and projections for the step's tokens, which never rest
         block = batch.draft_steps + 1
         tokens = rows * block + math.ceil(_PROJECTED_SHARE * sum(batch.lengths))
         yield Size(tokens, tokens, rows * batch.draft_steps, *_attention(batch.starts[:rows], [block] * rows, window))
         return
-    yield forward_size(batch, window)._replace(pooled_tokens=sum(batch.lengths), outputs=rows)
+    if batch.drafter_rests:
+        return
+    lags = batch.lags or [0] * len(batch.lengths)
+    starts, lengths = list(map(sub, batch.starts, lags)), list(map(add, batch.lengths, lags))
+    yield Size(sum(lengths), sum(lengths), rows, *_attention(starts, lengths, window), len(lengths))
     if rows and batch.draft_steps > 1:
         further = Size(rows, rows, rows, *_attention(batch.starts[:rows], [1] * rows, window))
         yield from [further] * (batch.draft_steps - 1)

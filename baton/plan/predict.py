@@ -12,7 +12,7 @@ from baton.plan.scenario import Scenario
 from baton.sim.cluster import Cluster
 from disagg.routing.fleet import Overloaded
 from disagg.routing.record import Record, Submission
-from engine.errors import RequestError
+from engine.errors import PromptTooLong
 from engine.request import SamplingParams
 
 _PLACES = 4
@@ -98,7 +98,7 @@ def _replay(scenario: Scenario, cluster: Cluster, progress: Callable[[float], ob
                 end(request, record.all_tokens())
 
         def on_refusal(error: Exception) -> None:
-            reasons = {Overloaded: "the queue is full", RequestError: f"the prompt is longer than {context}"}
+            reasons = {Overloaded: "the queue is full", PromptTooLong: f"the prompt is longer than {context}"}
             result.fail(clock.now, reasons.get(type(error), str(error)))
             end(request, prompt)
 

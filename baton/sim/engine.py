@@ -137,7 +137,8 @@ class SimulatedEngine:
         self.uncommitted += 1
         self.peak_usage = max(self.peak_usage, *(pool.in_use / pool.total for pool in self.scheduler.cache.pools))
         rows, decoding, outputs = self._resolve(plan)
-        batch = Batch(rows.starts, rows.lengths, decoding, outputs, plan.draft_steps, sum(plan.rank_tokens))
+        sizes = decoding, outputs, plan.draft_steps, sum(plan.rank_tokens)
+        batch = Batch(rows.starts, rows.lengths, *sizes, plan.drafter_rests, plan.lags)
         return _Step(self, plan, rows, batch, self.timing.launch(batch))
 
     def read_pages(self, pages: Sequence[int], rolling: bool = False) -> memoryview:

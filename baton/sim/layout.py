@@ -1,5 +1,6 @@
 """What a simulated fleet is made of, and what each thing that it does costs. All times are in seconds."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, NamedTuple, Protocol
 
@@ -20,6 +21,8 @@ class Batch(NamedTuple):
     outputs: int  # rows of logits
     draft_steps: int  # drafts to propose for each row, after the forward pass
     pooled_tokens: int  # planned by all the ranks that share the MLP, this one included
+    drafter_rests: bool = False  # it skips this step's positions
+    lags: Sequence[int] = ()  # positions that it skipped earlier and now makes up; empty if no row has any
 
 
 class Costs(Protocol):

@@ -33,6 +33,13 @@ def test_a_drafter_keeps_up_even_with_no_drafts_and_makes_a_pass_for_each():
     assert (blocks.tokens, blocks.outputs) == (3 * 4 + 8, 9)
 
 
+def test_a_drafter_that_rested_makes_up_its_positions_in_one_pass():
+    batch = Batch([10, 20], [1, 1], 2, 2, 0, 2)
+    assert not list(draft_sizes(batch._replace(drafter_rests=True), None))
+    late, at_once = batch._replace(lags=[5, 0]), batch._replace(starts=[5, 20], lengths=[6, 1])
+    assert list(draft_sizes(late, None)) == list(draft_sizes(at_once, None))
+
+
 def test_no_price_is_negative():
     assert fit_linear([[1, 1, 0], [1, 3, 0]], [5, 11]) == pytest.approx([2, 3, 0])
     base, slope = fit_linear([[1, 1], [1, 3]], [5, 4])

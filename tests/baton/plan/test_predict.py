@@ -80,8 +80,8 @@ def test_later_turns_find_the_earlier_ones_in_the_cache(disabled, cached):
 def test_a_small_pool_retracts_and_a_long_prompt_fails():
     found = predict(scenario({"requests": 4, "input_tokens": 40, "output_tokens": 100}, max_total_tokens=256))
     assert found.counters["rebootstraps"] > 0 and found.summary.output_tokens == 400
-    failures = predict(scenario({"input_tokens": 2000})).summary.failures
-    assert failures == {"prompt has 2000 tokens, but the context length is 1024, reply included": 1}
+    failures = predict(scenario({"requests": 5, "input_tokens": "1500-2500"})).summary.failures
+    assert failures == {"the prompt is longer than the context of 1,024 tokens": 5}
 
 
 def test_a_reply_that_the_context_cuts_short_is_not_served():
@@ -110,6 +110,12 @@ def test_accepted_drafts_come_in_bursts():
     drafting = NGRAM | {"speculative_num_steps": 3}
     summary = predict(scenario({"output_tokens": 41}, extras={"draft_acceptance": 1.0}, **drafting)).summary
     assert (summary.gap_ms.p50, summary.itl_ms.p50) == pytest.approx((24 + 3, 27 / 4), abs=0.01)
+
+
+def test_a_useless_drafter_rests():
+    drafting = {"speculative_algorithm": "STANDALONE", "speculative_draft_model_path": "draft"}
+    itl = predict(scenario({"output_tokens": 200}, extras={"draft_acceptance": 0.0}, **drafting)).summary.itl_ms
+    assert itl.p50 == pytest.approx(21, abs=0.01) and itl.mean > 21 + 1 / 16  # it still wakes once in each page
 
 
 def test_the_suffix_drafters_memory_comes_out_of_the_pool():
