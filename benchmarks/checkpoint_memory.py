@@ -5,10 +5,7 @@ python -m benchmarks.checkpoint_memory HuggingFaceTB/SmolLM2-1.7B-Instruct [--gr
 It writes the model in each layout with random codes. As in published checkpoints, the embedding stays in bf16.
 """
 
-import argparse
-import multiprocessing
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from functools import cache, partial
 from pathlib import Path
 from shutil import copy
@@ -17,7 +14,8 @@ from typing import Any
 
 from safetensors.torch import load_file
 
-from benchmarks.quantization import measure
+from benchmarks.quantization import fresh_processes, measure
+from benchmarks.servers import parser_for
 from engine.weights.files import model_folder, weight_files
 from tests import quantized
 from tests.checkpoints import edit_config
@@ -53,12 +51,12 @@ def write(source: Path, folder: Path, layout: Layout) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = parser_for(__doc__, None)
     parser.add_argument("model")
     parser.add_argument("--group", type=int, default=128, help="inputs for each scale, where the layout has a choice")
     options = parser.parse_args()
     texts = [[1, 2, 3, 4]]
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
+    with fresh_processes() as pool:
         _, whole, _ = pool.submit(measure, options.model, None, texts).result()
         for name, layout in layouts(options.group).items():
             with TemporaryDirectory() as folder:

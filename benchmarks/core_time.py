@@ -25,6 +25,7 @@ from baton.bench.run import fresh_salt
 from benchmarks import trials
 from benchmarks.compare import Endpoint
 from benchmarks.limits import Ceiling, measure_machine
+from benchmarks.rounds import header, row
 from benchmarks.servers import STOP_SECONDS, baton, parser_for, serving
 from engine.families.config import load_config
 from engine.machine.cores import usable_cores
@@ -86,7 +87,7 @@ def main() -> None:
     known["serve16"] = trials.serve16(outputs)
     if not shutil.which("perf") or not set(options.loads.split(",")) <= known.keys():
         parser.error(f"it needs perf on the PATH, and --loads from {','.join(known)}")
-    print(f"| Load | Tokens a second | Of the limit | {' | '.join(COLUMNS)} | Kernels' share of the limit |")
+    header("Load", "Tokens a second", "Of the limit", *COLUMNS, "Kernels' share of the limit")
     with serving(baton(options.model_path, "--max-total-tokens", "16384", *flags)) as server:
         endpoint = Endpoint(server.url, server, Dialect(token_ids=token_ids_below(model.vocab_size)))
         endpoint.call(endpoint.warm, 0, fresh_salt())
@@ -102,7 +103,7 @@ def main() -> None:
             limit = median(trial.limit(Ceiling(each, model, options.quantization or "bf16")) for each in machines)
             speed, shares = min(rounds, key=lambda each: each[1][FOREIGN])
             cells = [speed / limit, *shares.values(), speed / limit / (shares["Products"] + shares["Attention"])]
-            print(f"| `{load}` | {speed:.3g} | {' | '.join(f'{cell:.0%}' for cell in cells)} |", flush=True)
+            row(f"`{load}`", f"{speed:.3g}", *(f"{cell:.0%}" for cell in cells))
 
 
 if __name__ == "__main__":

@@ -5,52 +5,14 @@ python -m benchmarks.footprint --model-path HuggingFaceTB/SmolLM2-1.7B-Instruct
 Other flags go to `baton serve`. Memory is the proportional set size of all its processes, so a shared page counts once.
 """
 
-import statistics
-import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack
+from statistics import median
 
-import psutil
+from benchmarks.memory import cached_kv_bytes, fleet_memory, sampled_memory, weight_bytes
+from benchmarks.servers import IDLE_SECONDS, baton, parser_for, serving
 
-from benchmarks.servers import baton, parser_for, serving
-from engine.families.config import load_config
-from engine.weights.files import model_folder, weight_files
-
-IDLE_SECONDS = 10
 GB = 1e9
-PAGE_SIZE = 16
 PROMPT_TOKENS = 513  # a full step of the default size, so that every activation buffer is touched
-
-
-def fleet_memory() -> int:
-    """Bytes, of every process that this one has started."""
-    total = 0
-    for process in psutil.Process().children(recursive=True):
-        with suppress(psutil.NoSuchProcess):
-            total += process.memory_full_info().pss
-    return total
-
-
-def kv_bytes_per_token(model: str) -> int:
-    config = load_config(model_folder(model))
-    return 2 * config.page_width
-
-
-@contextmanager
-def sampled_memory(every: float) -> Iterator[list[int]]:
-    samples: list[int] = []
-    done = threading.Event()
-
-    def sample() -> None:
-        while not done.wait(every):
-            samples.append(fleet_memory())
-
-    (thread := threading.Thread(target=sample)).start()
-    try:
-        yield samples
-    finally:
-        done.set()
-        thread.join()
 
 
 def main() -> None:
@@ -62,9 +24,9 @@ def main() -> None:
         with serving(command) as server:
             seconds.append(server.seconds_to_ready)
     if seconds:
-        print(f"ready in {statistics.median(seconds):.1f} s ({min(seconds):.1f} to {max(seconds):.1f})")
+        print(f"ready in {median(seconds):.1f} s ({min(seconds):.1f} to {max(seconds):.1f})")
 
-    weights = sum(path.stat().st_size for path in weight_files(model_folder(options.model_path)))
+    weights = weight_bytes(options.model_path)
     limit = 1.2 * weights + GB
     print(f"weights: {weights / GB:.2f} GB, so the limit is {limit / GB:.2f} GB")
 
@@ -77,8 +39,7 @@ def main() -> None:
         report("peak while loading", max(samples))
         report("ready", fleet_memory())
         server.call("/generate", input_ids=[9] * PROMPT_TOKENS, sampling_params={"max_new_tokens": 4, "n": 16})
-        pages = sum(each["pages_cached"] for each in server.workers())
-        kv = pages * PAGE_SIZE * kv_bytes_per_token(options.model_path)
+        kv = cached_kv_bytes(server, options.model_path)
         report(f"after 16 replies, without {kv / GB:.2f} GB of KV", fleet_memory() - kv)
         print(f"idle: {server.cores_in_use(IDLE_SECONDS):.2%} of a core")
         server.call("/generate", text="Count:", sampling_params={"max_new_tokens": 4, "regex": "[0-9]+"})

@@ -30,7 +30,8 @@ from llguidance import LLMatcher
 from tokenizers import Tokenizer
 
 from benchmarks.random_model import LLAMA_8B, write_random_model
-from benchmarks.servers import baton, serving
+from benchmarks.rounds import header, row
+from benchmarks.servers import MODEL, baton, parser_for, serving
 from engine.grammar.compiler import GrammarCompiler
 from engine.grammar.libraries import BYTES
 from engine.request import Grammar
@@ -129,13 +130,13 @@ def report(name: str, cases: list[Case], results: Iterator[Verdicts], explain: b
         counts[OUTCOMES[1 if verdicts is None else 3 if True in wrong else 2 if wrong else 0]] += 1
         if explain and True in wrong:
             print(f"{case['name']} allows an invalid instance")
-    print(f"| {name} | {len(cases)} | {' | '.join(str(counts[each]) for each in OUTCOMES)} |", flush=True)
+    row(name, len(cases), *(counts[each] for each in OUTCOMES))
 
 
 def accuracy(options: argparse.Namespace, folder: Path, tokenizer: Tokenizer) -> None:
     sets = {"maskbench": maskbench(options.bench, options.count, options.seed)}
     sets |= {"test suite": list(suite(options.suite))} if options.suite else {}
-    print(f"| | Schemas | {' | '.join(OUTCOMES)} |\n|---|---|---|---|---|---|")
+    header("", "Schemas", *OUTCOMES)
     eos = tokenizer.get_vocab_size()
     write_random_model(folder, LLAMA_8B | TINY | {"vocab_size": eos + 1, "eos_token_id": eos})
     command = baton(str(folder), "--prefill-workers", "0", "--max-total-tokens", "131072")
@@ -181,14 +182,14 @@ def compile_times(options: argparse.Namespace, folder: Path, tokenizer: Tokenize
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = parser_for(__doc__, None)
     parser.add_argument("measure", choices=["accuracy", "compile"])
     parser.add_argument("bench", type=Path)
     parser.add_argument("--suite", type=Path)
     parser.add_argument("--baton-only", action="store_true")
     parser.add_argument("--count", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--tokenizer", default=MODEL)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         file = shutil.copy(hf_hub_download(options.tokenizer, "tokenizer.json"), folder)

@@ -1,18 +1,20 @@
 """Time the cpu device on a synthetic forward pass of a model's shape, without the engine around it.
 
-python benchmarks/kernels.py --model 135M --threads 2 1x1@128 16x1@192 1x512@512
+python -m benchmarks.kernels --model 135M --threads 2 1x1@128 16x1@192 1x512@512
 """
 
-import argparse
 import re
-import statistics
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from statistics import median
 
 import torch
 
+from benchmarks.rounds import header, row
+from benchmarks.servers import parser_for
 from engine.device.buffers import REAL, Attention, Batch, RealParam, Rows, Samples, Span, Spans
 from engine.device.cpu import CpuDevice
 from engine.device.quantized import Source
@@ -128,8 +130,9 @@ class Model:
         run("sample", device.sample, self.samples, self.logits, batch)
 
 
-def milliseconds(model: Model, parts: tuple[str, ...], seconds: float) -> list[float]:
-    replay, stream = model.device.capture(lambda: model.forward(parts)), model.device.forward_stream
+def milliseconds(device: CpuDevice, launch: Callable[[], None], seconds: float) -> list[float]:
+    """Of each replay of its graph, for about so many seconds."""
+    replay, stream = device.capture(launch), device.forward_stream
     times: list[float] = []
     while len(times) < 3 or (sum(times) < seconds * 1e3 and len(times) < 200):
         start = stream.record()
@@ -141,7 +144,7 @@ def milliseconds(model: Model, parts: tuple[str, ...], seconds: float) -> list[f
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = parser_for(__doc__, None)
     parser.add_argument("loads", nargs="*", default=DEFAULT_LOADS, help="ROWSxTOKENS@CONTEXT")
     parser.add_argument("--model", choices=MODELS, default="135M")
     parser.add_argument("--threads", type=int)
@@ -157,12 +160,12 @@ def main() -> None:
     loads = [Load.parse(text) for text in options.loads]
     model, parts = Model(device, MODELS[options.model], loads), PARTS if options.parts else ()
     print(f"{device.description}, {device.number_format}, {options.model}, milliseconds a pass")
-    print("".join(f"{title:>12}" for title in ("load", "best", "median", *parts)))
+    header("Load", "Best", "Median", *parts)
     for load in loads:
         model.plan(load)
-        whole = milliseconds(model, PARTS, options.seconds)
-        alone = [min(milliseconds(model, (part,), options.seconds)) for part in parts]
-        print(f"{load!s:>12}" + "".join(f"{time:12.2f}" for time in (min(whole), statistics.median(whole), *alone)))
+        whole = milliseconds(device, partial(model.forward, PARTS), options.seconds)
+        alone = [min(milliseconds(device, partial(model.forward, (part,)), options.seconds)) for part in parts]
+        row(load, *(f"{time:.2f}" for time in (min(whole), median(whole), *alone)))
     device.close()
 
 

@@ -7,17 +7,18 @@ python -m benchmarks.kv_store first-token --model HuggingFaceTB/SmolLM2-1.7B-Ins
 python -m benchmarks.kv_store decode
 """
 
-import asyncio
 import os
 import random
 import secrets
 import tempfile
 import time
-from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from statistics import mean, median, stdev
 
-from benchmarks.servers import Server, baton, launched, parser_for, serving, stream_all, wait_for
+from benchmarks.rounds import header, row, take_turns
+from benchmarks.servers import Server, baton, parser_for, serving, serving_all, wait_for
+from benchmarks.streams import GREEDY, stream_all
 from engine.machine.files import opened
 
 TOKENS = {1: 64, 16: 32}  # in each reply, by the number of streams
@@ -40,9 +41,9 @@ def first_token(command: list[str], tokens: int, folder: Path | None) -> None:
         first.append((seconds, info["output_token_logprobs"]))
         if first[0][1] != first[-1][1]:
             raise SystemExit("the stored pages changed the reply")
-        print(f"| {source} | {info['cached_tokens']} | {seconds:.2f} | {first[0][0] / seconds:.1f} |", flush=True)
+        row(source, info["cached_tokens"], f"{seconds:.2f}", f"{first[0][0] / seconds:.1f}")
 
-    print("| Pages | Tokens reused | Seconds | Times sooner |\n|---|---|---|---|")
+    header("Pages", "Tokens reused", "Seconds", "Times sooner")
     with serving(command) as server:
         measure(server, "Computed")
         _wait_for_writes(server)
@@ -67,30 +68,22 @@ def _wait_for_writes(server: Server) -> None:
 
 
 def decode(with_store: list[str], without: list[str], rounds: int) -> None:
-    with ExitStack() as stack:
-        starting = [stack.enter_context(launched(command)) for command in (with_store, without)]
-        stored, plain = (ready() for ready in starting)
-        print("| Streams | Tokens/s with a store | without | Slower by (± standard error) | MB written |")
-        print("|---|---|---|---|---|")
+    with serving_all(with_store, without) as (stored, plain):
+        header("Streams", "Tokens/s with a store", "without", "Slower by (± standard error)", "MB written")
         for streams in TOKENS:
-            speeds: dict[Server, list[float]] = {stored: [], plain: []}
             written = stored.counter(_WRITTEN)
-            for number in range(rounds + 1):
-                for server in (stored, plain)[:: 1 if number % 2 else -1]:
-                    speeds[server].append(_speed(server, streams))
-            on, off = (each[1:] for each in speeds.values())  # the first warms up
+            on, off = take_turns((stored, plain), partial(_speed, streams), rounds, warm_up=True).values()
             losses = [100 * (1 - mine / theirs) for mine, theirs in zip(on, off, strict=True)]
             loss = f"{mean(losses):.1f}% ± {stdev(losses) / rounds**0.5:.1f}"
-            megabytes = (stored.counter(_WRITTEN) - written) / 1e6
-            print(f"| {streams} | {median(on):.1f} | {median(off):.1f} | {loss} | {megabytes:.0f} |", flush=True)
+            megabytes = round((stored.counter(_WRITTEN) - written) / 1e6)
+            row(streams, f"{median(on):.1f}", f"{median(off):.1f}", loss, megabytes)
 
 
-def _speed(server: Server, streams: int) -> float:
+def _speed(streams: int, server: Server, _: int) -> float:
     """Each stream is timed from its first token. It has its own salt, so none of its pages is in the store yet."""
-    fixed = {"prompt": "Once upon a time", "temperature": 0, "max_tokens": TOKENS[streams] + 1, "ignore_eos": True}
-    bodies = [fixed | {"cache_salt": secrets.token_hex()} for _ in range(streams)]
-    runs = asyncio.run(stream_all(f"{server.url}/v1/completions", bodies))
-    return sum((each.tokens - 1) / (each.last - each.first) for each in runs)
+    fixed = GREEDY | {"prompt": "Once upon a time", "max_tokens": TOKENS[streams] + 1}
+    timings = stream_all(server, [fixed | {"cache_salt": secrets.token_hex()} for _ in range(streams)])
+    return sum(each.decode_speed for each in timings)
 
 
 def main() -> None:

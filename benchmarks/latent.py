@@ -3,12 +3,14 @@
 python -m benchmarks.latent [--threads N]
 """
 
-import argparse
 from collections.abc import Callable, Iterator
 from contextlib import closing
 
 import torch
 
+from benchmarks.kernels import milliseconds
+from benchmarks.rounds import header, row
+from benchmarks.servers import parser_for
 from engine.device.buffers import INT, Batch, Latents, Rows, Spans
 from engine.device.cpu import CpuDevice
 
@@ -36,29 +38,18 @@ def kernels(device: CpuDevice, heads: int, tokens: int, context: int) -> Iterato
         yield "sparse", tokens * TOP_K * pair, lambda: device.attend_latent(out, queries, sparse, batch)
 
 
-def best_seconds(device: CpuDevice, launch: Callable[[], None], repeats: int) -> float:
-    replay, stream, times = device.capture(launch), device.forward_stream, []
-    for _ in range(repeats):
-        start = stream.record()
-        replay()
-        (end := stream.record()).wait()
-        times.append(end.seconds_since(start))
-    return min(times)
-
-
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_for(__doc__, None)
     parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--repeats", type=int, default=7, help="the best counts")
+    parser.add_argument("--seconds", type=float, default=0.8, help="spent on each figure, which is the best")
     options = parser.parse_args()
     with closing(CpuDevice(options.threads)) as device:
-        print(f"{device.description}\nheads tokens context kernel       ms GFLOP/s")
+        print(device.description)
+        header("Heads", "Tokens", "Context", "Kernel", "ms", "GFLOP/s")
         for heads, tokens, context in LOADS:
             for name, products, launch in kernels(device, heads, tokens, context):
-                seconds = best_seconds(device, launch, options.repeats)
-                print(
-                    f"{heads:5} {tokens:6} {context:7} {name:6} {seconds * 1e3:8.2f} {2e-9 * products / seconds:7.1f}"
-                )
+                best = min(milliseconds(device, launch, options.seconds))
+                row(heads, tokens, context, name, f"{best:.2f}", f"{2e-6 * products / best:.1f}")
 
 
 if __name__ == "__main__":

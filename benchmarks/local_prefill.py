@@ -8,35 +8,36 @@ python -m benchmarks.local_prefill
 
 import asyncio
 import random
-import time
-from itertools import pairwise
+from itertools import chain, pairwise
 from statistics import median
 
-import aiohttp
-
-from benchmarks.servers import Server, baton, note_arrivals, parser_for, serving, stream
+from baton.bench.client import open_session
+from benchmarks.rounds import header, row, take_turns
+from benchmarks.servers import Server, baton, parser_for, serving_all
+from benchmarks.streams import beside, random_prompt, stream
 
 LENGTHS, STREAMS, PROMPTS = (17, 33, 49, 65, 97, 129, 257, 513), 4, 3
 
 
 async def measure(server: Server, length: int, seed: int) -> list[tuple[float, float]]:
-    """For each prompt: milliseconds to its first token, and the running streams' longest gap meanwhile."""
-    rng, url, results = random.Random(f"{length}/{seed}"), f"{server.url}/v1/completions", []
+    """For each prompt: milliseconds to its first token, and the first running stream's longest gap meanwhile."""
+    rng, results = random.Random(f"{length}/{seed}"), []
     bodies = [{"prompt": [1000 + number], "max_tokens": 4000, "ignore_eos": True} for number in range(STREAMS)]
-    arrivals: list[float] = []  # of the first stream
-    async with aiohttp.ClientSession() as session:
-        beside = (note_arrivals(session, url, body, arrivals if body is bodies[0] else []) for body in bodies)
-        running = list(map(asyncio.create_task, beside))
-        await asyncio.sleep(0.2)
+    await asyncio.sleep(0.1)  # for the last round's streams to end
+    async with open_session() as session, beside(session, server, bodies) as streams:
+        running = streams[0]
         for _ in range(PROMPTS):
-            first = len(arrivals) - 1
-            timing = await stream(session, url, {"prompt": rng.choices(range(1000, 40000), k=length), "max_tokens": 1})
+            first = len(running.times) - 1
+            timing = await stream(session, server, {"prompt": random_prompt(rng, length), "max_tokens": 1})
             await asyncio.sleep(0.05)
-            gap = max(later - earlier for earlier, later in pairwise(arrivals[first:]))
+            gap = max(later - earlier for earlier, later in pairwise(running.times[first:]))
             results.append((1000 * (timing.first - timing.sent), 1000 * gap))
-        for task in running:
-            task.cancel()
     return results
+
+
+def medians(servers: list[Server], length: int, rounds: int) -> list[list[float]]:
+    found = take_turns(servers, lambda server, seed: asyncio.run(measure(server, length, seed)), rounds)
+    return [list(map(median, zip(*chain(*each), strict=True))) for each in found.values()]
 
 
 def main() -> None:
@@ -44,20 +45,11 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     options, flags = parser.parse_known_args()
     command = baton(options.model_path, *flags, "--local-prefill-tokens")
-    with serving([*command, "1000000"]) as local, serving([*command, "0"]) as remote:
-        print("| Tokens | First token, local | remote | Longest gap, local | remote | Gap, local over remote |")
-        print("|---|---|---|---|---|---|")
+    with serving_all([*command, "1000000"], [*command, "0"]) as servers:
+        header("Tokens", "First token, local", "remote", "Longest gap, local", "remote", "Gap, local over remote")
         for length in LENGTHS:
-            samples: dict[Server, list[tuple[float, float]]] = {local: [], remote: []}
-            for seed in range(options.rounds):
-                for server in (local, remote) if seed % 2 else (remote, local):
-                    time.sleep(0.1)
-                    samples[server] += asyncio.run(measure(server, length, seed))
-            (here, gap_here), (there, gap_there) = (map(median, zip(*each, strict=True)) for each in samples.values())
-            ratio = gap_here / gap_there
-            print(
-                f"| {length} | {here:.0f} | {there:.0f} | {gap_here:.0f} | {gap_there:.0f} | {ratio:.2f} |", flush=True
-            )
+            (here, gap_here), (there, gap_there) = medians(servers, length, options.rounds)
+            row(length, *map(round, (here, there, gap_here, gap_there)), f"{gap_here / gap_there:.2f}")
 
 
 if __name__ == "__main__":

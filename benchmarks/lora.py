@@ -4,13 +4,19 @@ python -m benchmarks.lora [--adapters 8] [--rank 16] [--streams 16] [flags for b
 """
 
 import argparse
-import asyncio
 import random
 import tempfile
 from pathlib import Path
 from statistics import median
 
-from benchmarks.servers import Server, baton, parser_for, serving, stream_all
+from benchmarks.rounds import header, ratio, row, take_turns
+from benchmarks.servers import Server, baton, parser_for, serving
+from benchmarks.streams import (
+    GREEDY,
+    random_prompt,
+    stream_all,
+    throughput,
+)
 from engine.weights.files import model_folder
 from tests.adapters import plain_adapter
 
@@ -18,14 +24,12 @@ from tests.adapters import plain_adapter
 def measure(server: Server, options: argparse.Namespace, names: list[str | None], seed: int) -> tuple[float, float]:
     """Tokens a second, from the first request and from the last first token on. Each round has prompts of its own."""
     rng = random.Random(seed)
-    fixed = {"max_tokens": options.tokens_out, "temperature": 0, "ignore_eos": True}
-    prompts = [rng.choices(range(1000, 40000), k=options.tokens_in) for _ in range(options.streams)]
+    fixed = GREEDY | {"max_tokens": options.tokens_out}
+    prompts = [random_prompt(rng, options.tokens_in) for _ in range(options.streams)]
     bodies = [{"prompt": each, "lora_path": names[at % len(names)], **fixed} for at, each in enumerate(prompts)]
-    timings = asyncio.run(stream_all(f"{server.url}/v1/completions", bodies))
-    assert {each.tokens for each in timings} == {options.tokens_out}
-    tokens, end = options.streams * options.tokens_out, max(each.last for each in timings)
-    decoded = options.streams * (options.tokens_out - 1) / (end - max(each.first for each in timings))
-    return tokens / (end - min(each.sent for each in timings)), decoded
+    timings = stream_all(server, bodies)
+    decoding = max(each.last for each in timings) - max(each.first for each in timings)
+    return throughput(timings), options.streams * (options.tokens_out - 1) / decoding
 
 
 def main() -> None:
@@ -41,19 +45,12 @@ def main() -> None:
             folder = plain_adapter(model_folder(options.model_path), Path(work), seed, options.rank, size=0.01)
             server.call("/load_lora_adapter", lora_name=name, lora_path=str(folder))
         measure(server, argparse.Namespace(**vars(options) | {"tokens_out": 2}), names, -1)  # it fills the slots
-        rounds = []
-        for turn in range(options.rounds):
-            order = list(kinds)[:: 1 if turn % 2 else -1]
-            rounds.append({kind: measure(server, options, kinds[kind], turn) for kind in order})
-    print("| Streams on | Tokens a second | Ratio (range) | While all decode | Ratio (range) |")
-    print("|---" * 5 + "|")
-    for kind in kinds:
-        cells = []
-        for column in range(2):
-            ratios = [each[kind][column] / each["base model"][column] for each in rounds]
-            cells.append(f"{median(each[kind][column] for each in rounds):,.0f}")
-            cells.append(f"{median(ratios):.2f}× ({min(ratios):.2f} to {max(ratios):.2f})")
-        print(f"| {kind} | {' | '.join(cells)} |")
+        rounds = take_turns(kinds, lambda kind, seed: measure(server, options, kinds[kind], seed), options.rounds)
+    header("Streams on", "Tokens a second", "Ratio (range)", "While all decode", "Ratio (range)")
+    base = list(zip(*rounds["base model"], strict=True))
+    for kind, figures in rounds.items():
+        columns = zip(zip(*figures, strict=True), base, strict=True)
+        row(kind, *(cell for ours, theirs in columns for cell in (f"{median(ours):,.0f}", ratio(ours, theirs))))
 
 
 if __name__ == "__main__":

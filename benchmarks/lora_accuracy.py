@@ -10,6 +10,7 @@ from pydoc_data.topics import topics
 import torch
 from tokenizers import Tokenizer
 
+from benchmarks.rounds import header, row
 from benchmarks.servers import parser_for
 from engine.weights.files import model_folder
 from tests.adapters import our_logprobs, peft_logprobs, write_adapter
@@ -25,9 +26,9 @@ def main() -> None:
         adapter = write_adapter(model, Path(work), size=0.01, r=16, lora_alpha=32)
         truth, theirs = (peft_logprobs(model, adapter, prompt, dtype) for dtype in (torch.float32, torch.bfloat16))
         ours, base = our_logprobs(model, adapter, prompt)
-    print("| Logprobs of | Mean distance | Largest |\n|---|---|---|")
+    header("Logprobs of", "Mean distance", "Largest")
     for name, each in {"Baton": ours, "PEFT in bfloat16": theirs, "Baton without the adapter": base}.items():
-        print(f"| {name} | {(each - truth).abs().mean():.4f} | {(each - truth).abs().max():.3f} |")
+        row(name, f"{(each - truth).abs().mean():.4f}", f"{(each - truth).abs().max():.3f}")
 
 
 if __name__ == "__main__":

@@ -8,12 +8,18 @@ import asyncio
 import json
 import random
 import time
+from functools import partial
 from statistics import median
 from typing import Any
 
 import aiohttp
 
+from baton.bench.client import open_session
+from benchmarks.rounds import header, ratio, row, take_turns
 from benchmarks.servers import Server, baton, parser_for, serving
+from benchmarks.streams import (
+    random_prompt,
+)
 
 REQUESTS, TOKENS_IN, TOKENS_OUT = 16, 128, 128
 MODES = [None, "selected", "support"]
@@ -37,8 +43,8 @@ async def measure(server: Server, options: argparse.Namespace, mode: str | None,
         "return_sampling_mask": bool(mode),
         "sampling_logprobs_mode": mode,
     }
-    bodies = [{"input_ids": rng.choices(range(1000, 40000), k=TOKENS_IN), **fixed} for _ in range(REQUESTS)]
-    async with aiohttp.ClientSession() as session:
+    bodies = [{"input_ids": random_prompt(rng, TOKENS_IN), **fixed} for _ in range(REQUESTS)]
+    async with open_session() as session:
         started = time.perf_counter()
         replies = await asyncio.gather(*(fetch(session, f"{server.url}/generate", body) for body in bodies))
         seconds = time.perf_counter() - started
@@ -57,18 +63,11 @@ def main() -> None:
     parser.add_argument("--stream", action="store_true")
     options, baton_flags = parser.parse_known_args()
     with serving(baton(options.model_path, *baton_flags)) as server:
-        rounds = []
-        for seed in range(options.rounds + 1):
-            turn = seed % len(MODES)
-            order = MODES[turn:] + MODES[:turn]
-            rounds.append({mode: asyncio.run(measure(server, options, mode, seed)) for mode in order})
-    del rounds[0]  # it warms the server up
-    print("| Masks | Tokens a second | Ratio to none (range) |")
-    print("|---|---|---|")
-    for mode in MODES:
-        ratios = [speeds[mode] / speeds[None] for speeds in rounds]
-        spread = f"{median(ratios):.2f}× ({min(ratios):.2f} to {max(ratios):.2f})" if mode else ""
-        print(f"| {mode or 'none'} | {median(speeds[mode] for speeds in rounds):,.0f} | {spread} |")
+        run = partial(measure, server, options)
+        speeds = take_turns(MODES, lambda mode, seed: asyncio.run(run(mode, seed)), options.rounds, warm_up=True)
+    header("Masks", "Tokens a second", "Ratio to none (range)")
+    for mode, own in speeds.items():
+        row(mode or "none", f"{median(own):,.0f}", ratio(own, speeds[None]))
 
 
 if __name__ == "__main__":

@@ -8,15 +8,12 @@ memory  `baton run-batch` on 10,000 and on 100,000 chat requests for one token: 
         command, and of its largest other process, which is its worker.
 """
 
-import argparse
 import asyncio
 import json
-import re
 import subprocess
 import tempfile
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -24,7 +21,15 @@ from typing import Any
 from baton import LLM
 from baton.bench.client import open_session
 from baton.launch.network import raise_file_limit
-from benchmarks.servers import BATON, baton, family_of, launched
+from benchmarks.memory import resident_bytes
+from benchmarks.rounds import header, ratio, row, take_turns
+from benchmarks.servers import (
+    BATON,
+    baton,
+    family_of,
+    launched,
+    parser_for,
+)
 
 Bits = list[tuple[list[int], list[float]]]
 _SAMPLING: dict[str, Any] = {"temperature": 1.0, "ignore_eos": True}
@@ -58,19 +63,19 @@ def speed(model: str, count: int, rounds: int) -> None:
             "HTTP, one request": lambda prompts: asyncio.run(_post_all(url, [prompts], "one")),
             "HTTP, a request each": lambda prompts: asyncio.run(_post_all(url, prompts, "each")),
         }
-        seconds: dict[str, list[float]] = {name: [] for name in ways}
-        for turn in range(rounds + 1):
-            prompts, results = [f"{turn} {number}: once upon a time" for number in range(count)], []
-            for name in [*ways, *ways][turn % len(ways) :][: len(ways)]:
-                began = time.perf_counter()
-                results.append(ways[name](prompts))
-                seconds[name] += [time.perf_counter() - began] * (turn > 0)
-            if any(each != results[0] for each in results):
+        replies: dict[int, Bits] = {}
+
+        def timed(name: str, turn: int) -> float:
+            prompts, began = [f"{turn} {number}: once upon a time" for number in range(count)], time.perf_counter()
+            bits, seconds = ways[name](prompts), time.perf_counter() - began
+            if replies.setdefault(turn, bits) != bits:
                 raise SystemExit("the replies differ")
-    for name, times in seconds.items():
-        ratios = [theirs / ours for theirs, ours in zip(times, seconds["LLM.generate"], strict=True)]
-        spread = f"{median(ratios):.2f}× the library's time ({min(ratios):.2f} to {max(ratios):.2f})"
-        print(f"{name}: {count / median(times):,.0f} prompts a second, {spread}")
+            return seconds
+
+        rounds_of = take_turns(ways, timed, rounds, warm_up=True)
+    header("Way", "Prompts a second", "Of the library's time (range)")
+    for name, times in rounds_of.items():
+        row(name, f"{count / median(times):,.0f}", ratio(times, rounds_of["LLM.generate"]))
 
 
 def memory(model: str, count: int, folder: Path) -> None:
@@ -84,20 +89,18 @@ def memory(model: str, count: int, folder: Path) -> None:
     with subprocess.Popen([*BATON, "run-batch", *flags, "-i", source, "-o", target]) as job:
         while job.poll() is None:
             for process in family_of(job.pid):
-                with suppress(OSError):
-                    for kilobytes in re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text()):
-                        peaks[process.pid] = int(kilobytes)
+                peaks[process.pid] = resident_bytes(process.pid, at_peak=True) or peaks.get(process.pid, 0)
             time.sleep(0.2)
     with target.open() as rows:
         if job.returncode or sum(json.loads(row)["error"] is None for row in rows) != count:
             raise SystemExit("the job failed")
     own = peaks.pop(job.pid)
-    print(f"{count:,} lines: {own / 1024:.1f} MiB, worker {max(peaks.values()) / 1024:.1f} MiB,", end=" ")
+    print(f"{count:,} lines: {own / 2**20:.1f} MiB, worker {max(peaks.values()) / 2**20:.1f} MiB,", end=" ")
     print(f"{time.monotonic() - began:.0f} s", flush=True)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = parser_for(__doc__, None)
     parser.add_argument("what", choices=["speed", "memory"])
     parser.add_argument("--model-path", help="default: a tiny random Llama")
     parser.add_argument("--prompts", type=int, default=1000)

@@ -5,18 +5,20 @@ The device has one thread, so that a core is free for the host. Other flags go t
 python -m benchmarks.overlap
 """
 
-import asyncio
 import time
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from functools import partial
 from statistics import median
 from typing import NamedTuple
 
 import psutil
 
-from benchmarks.servers import Server, baton, parser_for, serving
-from benchmarks.speculation import PROMPTS, drafter_flags, run
+from benchmarks.rounds import header, ratio, row, take_turns
+from benchmarks.servers import Server, baton, parser_for, serving_all
+from benchmarks.speculation import PROMPTS, drafter_flags, generate
+from benchmarks.streams import (
+    GREEDY,
+    user_says,
+)
 
 TOKENS = {1: 48, 16: 12}  # in each reply, by the number of streams
 FLAGS = ("--prefill-workers", "0", "--threads", "1", "--max-total-tokens", "8192")
@@ -42,24 +44,14 @@ def read(server: Server) -> Reading:
     return Reading(0.0, idle, thread.user_time + thread.system_time, steps)
 
 
-def measure(server: Server, streams: int) -> Round:
+def measure(streams: int, server: Server, _: int) -> Round:
     prompts = [prompt for each in PROMPTS.values() for prompt in each] * streams
-    fixed = {"temperature": 0, "max_tokens": TOKENS[streams], "ignore_eos": True}
-    bodies = [{"messages": [{"role": "user", "content": prompt}], **fixed} for prompt in prompts[:streams]]
+    bodies = [GREEDY | {"messages": user_says(prompt), "max_tokens": TOKENS[streams]} for prompt in prompts[:streams]]
     before, began = read(server), time.perf_counter()
-    tokens, seconds, texts = asyncio.run(run(server, bodies))
-    elapsed = time.perf_counter() - began
+    tokens, seconds, texts = generate(server, bodies)
+    whole = time.perf_counter() - began
     spent = Reading(*(later - earlier for earlier, later in zip(before, read(server), strict=True)))
-    return Round(spent._replace(seconds=elapsed), tokens / seconds, texts)
-
-
-@contextmanager
-def on_and_off(command: list[str]) -> Iterator[list[Server]]:
-    with ExitStack() as stack:
-        with ThreadPoolExecutor() as pool:
-            launches = [serving(command), serving([*command, "--disable-overlap-schedule"])]
-            servers = list(pool.map(stack.enter_context, launches))
-        yield servers
+    return Round(spent._replace(seconds=whole), tokens / seconds, texts)
 
 
 def main() -> None:
@@ -71,32 +63,26 @@ def main() -> None:
     )
     parser.add_argument("--rounds", type=int, default=3)
     options, flags = parser.parse_known_args()
-    print("| Drafter | Streams | Idle, on | off | Tokens/s, on | off | On over off (range) | Host CPU a step, on |")
-    print("|---|---|---|---|---|---|---|---|")
+    header("Drafter", "Streams", "Idle, on", "off", "Tokens/s, on", "off", "On over off (range)", "Host CPU a step, on")
     for drafter in options.drafter or ["none", "NGRAM", f"STANDALONE={options.model_path}"]:
         drafting = [] if drafter == "none" else [*drafter_flags(drafter), "--speculative-num-steps", "2"]
-        with on_and_off(baton(options.model_path, *FLAGS, *drafting, *flags)) as servers:
+        command = baton(options.model_path, *FLAGS, *drafting, *flags)
+        with serving_all(command, [*command, "--disable-overlap-schedule"]) as servers:
             for streams in TOKENS:
-                rounds: dict[Server, list[Round]] = {server: [] for server in servers}
-                for number in range(1 + options.rounds):  # the first only puts the prompts in the cache
-                    for server in servers[:: -1 if number % 2 else 1]:
-                        rounds[server].append(measure(server, streams))
-                on, off = (each[1:] for each in rounds.values())
+                on, off = take_turns(servers, partial(measure, streams), options.rounds, warm_up=True).values()
                 assert all(each.texts == on[0].texts for each in on + off), "the overlap changed a reply"
-                print(f"| {drafter.partition('=')[0]} | {streams} | {_figures(on, off)} |", flush=True)
+                row(drafter.partition("=")[0], streams, *_figures(on, off))
 
 
-def _figures(on: list[Round], off: list[Round]) -> str:
+def _figures(on: list[Round], off: list[Round]) -> list[str]:
     totals = [Reading(*map(sum, zip(*(each.spent for each in rounds), strict=True))) for rounds in (on, off)]
-    ratios = [ours.tokens_per_second / theirs.tokens_per_second for ours, theirs in zip(on, off, strict=True)]
-    return " | ".join(
-        [
-            *(f"{total.idle_seconds / total.seconds:.2%}" for total in totals),
-            *(f"{median(each.tokens_per_second for each in rounds):.1f}" for rounds in (on, off)),
-            f"{median(ratios):.2f}× ({min(ratios):.2f} to {max(ratios):.2f})",
-            f"{1000 * totals[0].host_seconds / totals[0].steps:.1f} ms",
-        ]
-    )
+    speeds = [[each.tokens_per_second for each in rounds] for rounds in (on, off)]
+    return [
+        *(f"{total.idle_seconds / total.seconds:.2%}" for total in totals),
+        *(f"{median(each):.1f}" for each in speeds),
+        ratio(*speeds),
+        f"{1000 * totals[0].host_seconds / totals[0].steps:.1f} ms",
+    ]
 
 
 if __name__ == "__main__":

@@ -5,7 +5,6 @@ python -m benchmarks.prefill_choice
 The other two rules are its own backlog alone, and the least backlog in the fleet, which herds.
 """
 
-import argparse
 import random
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,6 +13,8 @@ from unittest.mock import patch
 
 from baton.sim.cluster import Cluster
 from baton.sim.layout import FlatCosts, Layout, Workers
+from benchmarks.rounds import header, row
+from benchmarks.servers import parser_for
 from disagg.routing.record import Record, Submission
 from disagg.transfer import receiver
 from disagg.transfer.choice import PrefillChoice
@@ -96,19 +97,16 @@ def simulate(rule: type[PrefillChoice], load: str, prefills: int, requests: int,
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = parser_for(__doc__, None)
     parser.add_argument("--prefill-workers", type=int, default=16)
     parser.add_argument("--requests", type=int, default=400)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
-    print(
-        "| Load | Rule | First token, mean s | p99 s | Million tokens computed | GB lent |\n|---|---|---|---|---|---|"
-    )
+    header("Load", "Rule", "First token, mean s", "p99 s", "Million tokens computed", "GB lent")
     for load in LOADS:
         for name, rule in RULES.items():
             each = simulate(rule, load, options.prefill_workers, options.requests, options.seed)
-            figures = f"{each.mean:.2f} | {each.p99:.2f} | {each.computed / 1e6:.2f} | {each.lent / 1e9:.1f}"
-            print(f"| {load} | {name} | {figures} |", flush=True)
+            row(load, name, *(f"{cell:.2f}" for cell in (each.mean, each.p99, each.computed / 1e6, each.lent / 1e9)))
 
 
 if __name__ == "__main__":

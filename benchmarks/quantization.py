@@ -8,9 +8,8 @@ llama-perplexity -m Q4_0.gguf -f TEXT -c 512 --chunks 4 --kl-divergence-base Q4_
 python -m benchmarks.quantization MODEL int4 --llama-logits Q4_0.logits
 """
 
-import argparse
 import multiprocessing
-import re
+import os
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -21,6 +20,8 @@ import torch
 from tokenizers import Tokenizer
 from torch import Tensor
 
+from benchmarks.memory import resident_bytes
+from benchmarks.servers import parser_for
 from engine.layers.decoder import Decoder
 from engine.request import SamplingParams
 from engine.weights.files import model_folder
@@ -38,19 +39,24 @@ def read_llama_logits(path: Path) -> tuple[list[list[int]], Tensor]:
     return texts.tolist(), torch.from_numpy(rows[:, 4 : 4 + vocab_size] * scales + offsets)
 
 
-def _megabytes(key: str) -> float:
-    return int(re.findall(rf"{key}:\s+(\d+)", Path("/proc/self/status").read_text())[0]) * 1024 / 1e6
+def _megabytes(at_peak: bool = False) -> float:
+    return resident_bytes(os.getpid(), at_peak) / 1e6
+
+
+def fresh_processes() -> ProcessPoolExecutor:
+    """One for each call of `measure`."""
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1)
 
 
 def measure(model: str, quantization: str | None, texts: list[list[int]]) -> tuple[np.ndarray, float, float]:
-    """Logprobs, and by how many MB the process has grown once loaded and at most. It needs a process of its own."""
-    length, before, rows = len(texts[0]), _megabytes("VmRSS"), []
+    """Logprobs, and by how many MB the process has grown once loaded and at most."""
+    length, before, rows = len(texts[0]), _megabytes(), []
     sizes = {"max_running_requests": length, "chunked_prefill_size": length, "context_length": length + 1}
     with (
         patch.object(Decoder, "project", autospec=True, side_effect=Decoder.project) as project,
         running(model, quantization=quantization, disable_weight_sharing=True, **sizes) as engine,
     ):
-        loaded, peak = _megabytes("VmRSS") - before, _megabytes("VmHWM") - before
+        loaded, peak = _megabytes() - before, _megabytes(at_peak=True) - before
         for text in texts:  # each is one step, which leaves its logits in the executor's buffer
             (reply,) = generate(engine, [(text, SamplingParams(max_new_tokens=0, score_from=length // 2 + 1))])
             rows.append(project.call_args.args[1][: len(reply.scores)].log_softmax(-1))
@@ -66,7 +72,7 @@ def closeness(full: Tensor, other: Tensor) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = parser_for(__doc__, None)
     parser.add_argument("model")
     parser.add_argument("formats", nargs="+", choices=["int8", "fp8", "int4"])
     parser.add_argument("--llama-logits", type=Path)
@@ -77,7 +83,7 @@ def main() -> None:
         tokenizer = Tokenizer.from_file(str(model_folder(options.model) / "tokenizer.json"))
         names = "types", "execmodel", "formatstrings", "debugger"
         texts, theirs = [tokenizer.encode(topics[name]).ids[:LENGTH] for name in names], None
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
+    with fresh_processes() as pool:
         logprobs, whole, peak = pool.submit(measure, options.model, None, texts).result()
         full = torch.from_numpy(logprobs)
         print(f"bf16: {whole:.0f} MB loaded, {peak:.0f} MB at most", flush=True)

@@ -5,7 +5,6 @@ python -m benchmarks.real_models [MODEL ...]
 It fails if Baton is further from float32, on average, than transformers in bfloat16 is.
 """
 
-import argparse
 import sys
 from contextlib import closing
 from pydoc_data.topics import topics
@@ -16,6 +15,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from benchmarks.rounds import header, row
+from benchmarks.servers import parser_for
 from engine.assemble import Engine, assemble
 from engine.request import Request, RequestOutput, SamplingParams
 from engine.settings import Settings
@@ -32,12 +33,12 @@ _REPLY_TOKENS = 24
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = parser_for(__doc__, None)
     parser.add_argument("models", nargs="*", default=MODELS)
     parser.add_argument("--tokens", type=int, default=128, help="of Python's reference manual, to score")
     parser.add_argument("--device", default="cpu")
     options = parser.parse_args()
-    print("| Model | Mean error | transformers in bfloat16 | Reply |\n|---|---|---|---|")
+    header("Model", "Mean error", "transformers in bfloat16", "Reply")
     return sum(not _compare(model, options.tokens, options.device) for model in options.models)
 
 
@@ -57,7 +58,7 @@ def _compare(model: str, tokens: int, device: str) -> bool:
     reply = tokenizer.decode([token.id for output in outputs for token in output.tokens], skip_special_tokens=True)
     truth, rounded = (_theirs(str(folder), text, dtype) for dtype in (torch.float32, torch.bfloat16))
     our_error, their_error = ((each - truth).abs().mean().item() for each in (ours, rounded))
-    print(f"| {model} | {our_error:.4f} | {their_error:.4f} | {reply!r} |", flush=True)
+    row(model, f"{our_error:.4f}", f"{their_error:.4f}", repr(reply))
     return our_error <= their_error
 
 

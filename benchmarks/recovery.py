@@ -5,7 +5,6 @@ python -m benchmarks.recovery
 
 import json
 import os
-import shutil
 import signal
 import tempfile
 import time
@@ -16,9 +15,10 @@ from statistics import median
 from typing import Any
 
 import httpx
-from safetensors.torch import load_file, save_file
 
+from benchmarks.rounds import header, row
 from benchmarks.servers import Server, baton, parser_for, serving, wait_for
+from benchmarks.soak.checkpoints import write_perturbed_model
 from engine.weights.files import model_folder
 
 STREAMS = 4  # running during an update
@@ -71,21 +71,19 @@ def update(http: httpx.Client, folder: Path, seed: int, mode: str) -> tuple[floa
 
 
 def show(what: str, seconds: list[float]) -> None:
-    print(f"| {what} | {median(seconds):.2f} | {max(seconds):.2f} |", flush=True)
+    row(what, f"{median(seconds):.2f}", f"{max(seconds):.2f}")
 
 
 def main() -> None:
     parser = parser_for(__doc__)
     parser.add_argument("--rounds", type=int, default=7)
     options = parser.parse_args()
-    print("| Seconds | Median | Worst |\n|---|---|---|")
+    header("Seconds", "Median", "Worst")
     with fleet(options.model_path, "--decode-workers", "2") as (server, http):
         show("From SIGKILL to the next token", [failover(server, http, seed) for seed in range(options.rounds)])
     with tempfile.TemporaryDirectory() as scratch, fleet(options.model_path) as (_, http):
-        folders = [Path(scratch), model_folder(options.model_path)]
-        shutil.copy(folders[1] / "config.json", scratch)
-        weights = load_file(folders[1] / "model.safetensors")
-        save_file({name: tensor * 1.01 for name, tensor in weights.items()}, folders[0] / "model.safetensors")
+        source = model_folder(options.model_path)
+        folders = [write_perturbed_model(Path(scratch), source), source]
         for index, mode in enumerate(("retract", "in_place")):
             seeds = range(index * options.rounds, (index + 1) * options.rounds)
             calls, tokens = zip(*(update(http, folders[seed % 2], seed, mode) for seed in seeds), strict=True)

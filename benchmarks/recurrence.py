@@ -9,7 +9,6 @@ the convolution, on the same cores. "Share" is the recurrence's part of the time
 the machine's speed hardly moves.
 """
 
-import argparse
 import random
 import sys
 import tempfile
@@ -24,6 +23,8 @@ from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta
 
 from benchmarks.limits import Ceiling, measure_machine
 from benchmarks.random_model import QWEN3_5_0_8B, write_random_model
+from benchmarks.rounds import header, row
+from benchmarks.servers import parser_for
 from engine.assemble import Engine, assemble
 from engine.machine.cores import usable_cores
 from engine.parts.recurrence import Recurrence
@@ -85,7 +86,7 @@ def chunked_seconds(config: ModelSpec) -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = parser_for(__doc__, None)
     parser.add_argument(
         "--lengths", type=int, nargs="+", default=[800, 8000], help="the first takes the median of 3 rounds"
     )
@@ -100,13 +101,14 @@ def main() -> None:
         engine = assemble(Settings.of(model_path=folder, device="cpu", **sizes))
     with closing(engine):
         print(f"The chunked form takes {chunked_seconds(engine.config) * 1e3:.3f} ms a token.")
-        print("| Load | Tokens/s | Limit | Share | The recurrence's ms a token | Attention's | All but attention's |")
-        print("|---|---|---|---|---|---|---|")
+        header(
+            "Load", "Tokens/s", "Limit", "Share", "The recurrence's ms a token", "Attention's", "All but attention's"
+        )
         for length in lengths:
             rounds = [serve(engine, length) for _ in range(ROUNDS if length == lengths[0] else 1)]
             for title, phases in zip(("Prefill of", "Decode after"), zip(*rounds, strict=True), strict=True):
                 middle = sorted(phases, key=lambda phase: phase.limit)[len(phases) // 2]
-                print(f"| {title} {length:,} | {middle} |", flush=True)
+                row(f"{title} {length:,}", middle)
 
 
 if __name__ == "__main__":

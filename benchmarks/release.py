@@ -13,10 +13,10 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from benchmarks.footprint import PAGE_SIZE, kv_bytes_per_token
+from benchmarks.memory import cached_kv_bytes, weight_bytes
+from benchmarks.rounds import header, row
 from benchmarks.servers import Server, baton, parser_for, serving
 from engine.machine.shared_files import SharedFiles
-from engine.weights.files import model_folder, weight_files
 
 MB = 1e6
 
@@ -53,24 +53,20 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--prompt-tokens", type=int, default=2000, help="what fills the KV pools")
     options, flags = parser.parse_known_args()
-    weights = sum(path.stat().st_size for path in weight_files(model_folder(options.model_path)))
+    weights = weight_bytes(options.model_path)
     releases, resumes = [], []
-    print("| MB of KV | Freed | MB of weights | Freed | MB left |\n|---|---|---|---|---|")
+    header("MB of KV", "Freed", "MB of weights", "Freed", "MB left")
     with serving(baton(options.model_path, *flags)) as server:
         expected = reply(server, options.prompt_tokens)
         for _ in range(options.rounds):
             server.call("/resume_memory_occupation", tags=["weights"])  # does nothing, but every rank then reports
-            kv = (
-                sum(each["pages_cached"] for each in server.workers())
-                * PAGE_SIZE
-                * kv_bytes_per_token(options.model_path)
-            )
+            kv = cached_kv_bytes(server, options.model_path)
             full, seconds = memory(server), timed(server, "/release_memory_occupation", "kv_cache")
             without_kv = memory(server)
             releases.append(seconds + timed(server, "/release_memory_occupation", "weights"))
             left = memory(server)
-            shares = f"{(full - without_kv) / kv:.0%} | {weights / MB:.0f} | {(without_kv - left) / weights:.0%}"
-            print(f"| {kv / MB:.0f} | {shares} | {left / MB:.0f} |", flush=True)
+            freed = f"{(full - without_kv) / kv:.0%}", f"{(without_kv - left) / weights:.0%}"
+            row(round(kv / MB), freed[0], round(weights / MB), freed[1], round(left / MB))
             resumes.append(timed(server, "/resume_memory_occupation", "weights", "kv_cache"))
             if reply(server, options.prompt_tokens) != expected:
                 raise SystemExit("a reply differs after the resume")

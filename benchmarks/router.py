@@ -5,25 +5,20 @@ python -m benchmarks.router
 
 import asyncio
 import json
-import multiprocessing
-import os
 import re
-import resource
-import statistics
-import tempfile
 import time
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
+from statistics import median
 from typing import Any
 
 import aiohttp
 import psutil
 import uvloop
 
-from baton.sim.mock_worker import MockWorker
-from benchmarks.servers import BATON, Server, cpu_seconds, parser_for, serving, wait_for
-from engine.settings import Settings
+from baton.launch.network import raise_file_limit
+from benchmarks.mock_fleet import CALL_STEP, CALLERS, calling, mock_fleet
+from benchmarks.rounds import header, row
+from benchmarks.servers import Server, cpu_seconds, parser_for
 
 CHAT = {"messages": [{"role": "user", "content": "Tell me a long story."}], "ignore_eos": True}
 SHORT: dict[str, tuple[str, dict[str, Any]]] = {
@@ -31,7 +26,6 @@ SHORT: dict[str, tuple[str, dict[str, Any]]] = {
     "chat, 8 tokens streamed": ("/v1/chat/completions", CHAT | {"max_tokens": 8, "stream": True}),
     "completion of 8 ids, 1 token": ("/v1/completions", {"prompt": list(range(100, 108)), "max_tokens": 1}),
 }
-CALLERS, CALL_STEP = 128, 0.002
 OVERLOAD_SLOTS, OVERLOAD_TOKENS, OVERLOAD_STEP, OVERLOAD_QUEUE = 16, 16, 0.01, 256
 
 
@@ -40,53 +34,23 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=10, help="For each load; overload takes six times as long.")
     parser.add_argument("--only", choices=["streaming", "requests", "overload"])
     flags = parser.parse_args()
-    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    raise_file_limit()
     if flags.only in (None, "streaming"):
-        print("| Streams | Offered tok/s | Streamed tok/s | Tokens per CPU second | Tokens per event", end="")
-        print(" | /health median, 99th percentile, worst |\n|---|---|---|---|---|---|")
+        rates = "Offered tok/s", "Streamed tok/s", "Tokens per CPU second", "Tokens per event"
+        header("Streams", *rates, "/health median, 99th percentile, worst")
         for streams, step in ((256, 0.0128), (256, 0.004), (1000, 0.05)):
-            with router(flags.model_path, streams, step) as server:
-                row = uvloop.run(streaming(server, streams, round(flags.seconds / step)))
-                print(f"| {streams:,} | {streams / step:,.0f} | {row} |", flush=True)
+            with mock_fleet(flags.model_path, streams, step, quorum=streams) as (server,):
+                figures = uvloop.run(streaming(server, streams, round(flags.seconds / step)))
+                row(f"{streams:,}", f"{streams / step:,.0f}", *figures)
     if flags.only in (None, "requests"):
-        print("\n| Request | Requests a second | For each CPU second of the router |\n|---|---|---|")
-        with router(flags.model_path, CALLERS, CALL_STEP, quorum=0) as server:
+        header("Request", "Requests a second", "For each CPU second of the router")
+        with mock_fleet(flags.model_path, CALLERS, CALL_STEP) as servers:
             for name, (path, body) in SHORT.items():
-                rate, per_cpu_second = uvloop.run(calling([server], path, body, flags.seconds))
-                print(f"| {name} | {rate:,.0f} | {per_cpu_second:,.0f} |", flush=True)
+                row(name, *(f"{each:,.0f}" for each in uvloop.run(calling(servers, path, body, flags.seconds))))
     if flags.only in (None, "overload"):
         limit = ("--max-queued-requests", str(OVERLOAD_QUEUE))
-        with router(flags.model_path, OVERLOAD_SLOTS, OVERLOAD_STEP, *limit) as server:
+        with mock_fleet(flags.model_path, OVERLOAD_SLOTS, OVERLOAD_STEP, *limit, quorum=OVERLOAD_SLOTS) as (server,):
             uvloop.run(overload(server, 6 * flags.seconds))
-
-
-@contextmanager
-def router(model: str, slots: int, step_seconds: float, *flags: str, quorum: int | None = None) -> Iterator[Server]:
-    """With all its threads on one core."""
-    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
-        endpoint = f"ipc://{folder}/router"
-        command = [*BATON, "router", "--model-path", model, *flags]
-        settings = Settings.of(model_path=model, router=endpoint, max_running_requests=slots)
-        worker = multiprocessing.Process(
-            target=mock, args=(settings, step_seconds, slots if quorum is None else quorum), daemon=True
-        )
-        with serving([*command, "--worker-endpoint", endpoint]) as server:
-            pin(server, max(os.sched_getaffinity(0)))
-            worker.start()
-            try:
-                wait_for(lambda: server.workers(state="ready"), "the mock worker did not join")
-                yield server
-            finally:
-                worker.kill()
-
-
-def pin(server: Server, core: int) -> None:
-    for thread in psutil.Process(server.pid).threads():
-        os.sched_setaffinity(thread.id, {core})
-
-
-def mock(settings: Settings, step_seconds: float, quorum: int) -> None:
-    MockWorker(settings, step_seconds, quorum).run()
 
 
 class Reader(asyncio.Protocol):
@@ -109,7 +73,7 @@ class Reader(asyncio.Protocol):
         self.ended.set_result(None)
 
 
-async def streaming(server: Server, streams: int, tokens: int) -> str:
+async def streaming(server: Server, streams: int, tokens: int) -> list[str]:
     body = json.dumps(CHAT | {"max_tokens": tokens, "stream": True, "stream_options": {"include_usage": True}})
     request = f"POST /v1/chat/completions HTTP/1.1\r\nconnection: close\r\ncontent-length: {len(body)}\r\n\r\n{body}"
     loop, port = asyncio.get_running_loop(), int(server.url.rpartition(":")[2])
@@ -134,49 +98,9 @@ async def streaming(server: Server, streams: int, tokens: int) -> str:
     if total != streams * tokens:
         raise SystemExit(f"{total} of {streams * tokens} tokens arrived")
     waits.sort()
-    return (
-        f"{total / seconds:,.0f} | {total / cpu:,.0f}"
-        f" | {total / sum(reader.events for reader in readers):.2f}"
-        f" | {statistics.median(waits):.0f}, {waits[int(0.99 * len(waits))]:.0f}, {waits[-1]:.0f} ms"
-    )
-
-
-class Caller(asyncio.Protocol):
-    """Repeats one request on one connection, for as long as that is open."""
-
-    def __init__(self, request: bytes, outcomes: Counter[bool]) -> None:
-        self._request, self._outcomes, self._reply = request, outcomes, b""
-
-    def connection_made(self, transport: Any) -> None:
-        self._transport = transport
-        transport.write(self._request)
-
-    def data_received(self, data: bytes) -> None:
-        self._reply = reply = self._reply + data
-        if reply.endswith((b"}}", b"\r\n0\r\n\r\n")):  # of an object, or of a stream
-            self._outcomes[b'"finish_reason":"length"' in reply] += 1
-            self._reply = b""
-            self._transport.write(self._request)
-
-
-async def calling(servers: list[Server], path: str, body: dict[str, Any], seconds: float) -> tuple[float, float]:
-    """Requests a second, and for each CPU second of a router."""
-    text, outcomes, loop = json.dumps(body), Counter[bool](), asyncio.get_running_loop()
-    request = f"POST {path} HTTP/1.1\r\nhost: localhost\r\ncontent-length: {len(text)}\r\n\r\n{text}".encode()
-    ports = [int(server.url.rpartition(":")[2]) for server in servers] * (CALLERS // len(servers))
-    links = [await loop.create_connection(lambda: Caller(request, outcomes), "127.0.0.1", port) for port in ports]
-
-    async def totals_after(wait: float) -> tuple[float, float, float]:
-        await asyncio.sleep(wait)
-        return outcomes[True], time.perf_counter(), sum(cpu_seconds(server.pid) for server in servers)
-
-    before, after = await totals_after(seconds / 10), await totals_after(seconds)
-    for transport, _ in links:
-        transport.abort()
-    count, elapsed, cpu = (end - start for start, end in zip(before, after, strict=True))
-    if outcomes[False] or not count:
-        raise SystemExit(f"{outcomes[False]} of {outcomes.total()} requests to {path} failed")
-    return count / elapsed, count / cpu
+    health = f"{median(waits):.0f}, {waits[int(0.99 * len(waits))]:.0f}, {waits[-1]:.0f} ms"
+    per_event = total / sum(reader.events for reader in readers)
+    return [f"{total / seconds:,.0f}", f"{total / cpu:,.0f}", f"{per_event:.2f}", health]
 
 
 async def overload(server: Server, seconds: float) -> None:
@@ -213,7 +137,7 @@ async def overload(server: Server, seconds: float) -> None:
     print(f"\nOverload: {rate:,.0f} requests a second for {seconds:g} s, ten times what the worker serves")
     print(f"  {outcomes['whole']:,} whole replies, {outcomes['lost']} lost, {len(refusals):,} refused with 429")
     print(f"  {outcomes['unsent']:,} not sent, because {4 * OVERLOAD_QUEUE:,} were unanswered")
-    print(f"  median time to a 429: {statistics.median(refusals):.1f} ms")
+    print(f"  median time to a 429: {median(refusals):.1f} ms")
     print(f"  router's memory, every {seconds / 6:g} s: {', '.join(f'{each / 2**20:.1f}' for each in memory)} MiB")
 
 

@@ -5,13 +5,14 @@ python -m benchmarks.scale
 Other flags go to `baton serve`. Each load gets a new fleet, since a KV pool keeps the memory that it has touched.
 """
 
-import asyncio
 import random
 import time
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 
-from benchmarks.footprint import fleet_memory, kv_bytes_per_token, sampled_memory
-from benchmarks.servers import Server, baton, parser_for, serving, stream_all
+from benchmarks.memory import fleet_memory, kv_bytes, sampled_memory
+from benchmarks.rounds import header, row
+from benchmarks.servers import Server, baton, parser_for, serving
+from benchmarks.streams import GREEDY, stream_all
 from engine.families.config import load_config
 from engine.parts.spec import ModelSpec
 from engine.weights.files import model_folder
@@ -41,23 +42,13 @@ class Load:
 
 
 PAIRS = [(Load(1, 800, 1), Load(1, 8000, 1)), (Load(16, 64, 32), Load(160, 64, 32))]
+FIGURES = "GFLOP", "Seconds", "Host CPU, s", "KV, MB", "Added memory, MB"
 WARM_UP = Load(1, 600, 2)  # touches the activation buffers, whose size no load changes
-
-
-@dataclass(frozen=True)
-class Figures:
-    gflop: float
-    seconds: float
-    host_seconds: float
-    kv_megabytes: float
-    megabytes: float
 
 
 def run(server: Server, load: Load, vocab_size: int) -> None:
     prompts = [[random.randrange(100, vocab_size) for _ in range(load.prompt)] for _ in range(load.streams)]
-    body = {"max_tokens": load.output, "temperature": 0, "ignore_eos": True}
-    timings = asyncio.run(stream_all(f"{server.url}/v1/completions", [body | {"prompt": each} for each in prompts]))
-    assert all(timing.tokens == load.output for timing in timings)
+    stream_all(server, [GREEDY | {"prompt": each, "max_tokens": load.output} for each in prompts])
 
 
 def host_seconds(server: Server) -> float:
@@ -66,7 +57,7 @@ def host_seconds(server: Server) -> float:
     return sum(thread.user_time + thread.system_time for pid, thread in threads if thread.id == pid)
 
 
-def measure(model: str, flags: list[str], config: ModelSpec, load: Load, rounds: int) -> Figures:
+def measure(model: str, flags: list[str], config: ModelSpec, load: Load, rounds: int) -> list[float]:
     """The time is the best round's. Memory is what the first adds at its peak."""
     with serving(baton(model, *flags)) as server:
         run(server, WARM_UP, config.vocab_size)
@@ -78,21 +69,25 @@ def measure(model: str, flags: list[str], config: ModelSpec, load: Load, rounds:
                 times.append(time.perf_counter() - started)
             peaks.append(max([*samples, fleet_memory()]))
         host = (host_seconds(server) - host_before) / rounds
-    kv = load.kv_tokens * kv_bytes_per_token(model)
-    return Figures(load.flops(config) / 1e9, min(times), host, kv / 1e6, (peaks[0] - before) / 1e6)
+    return [
+        load.flops(config) / 1e9,
+        min(times),
+        host,
+        kv_bytes(model, load.kv_tokens) / 1e6,
+        (peaks[0] - before) / 1e6,
+    ]
 
 
 def main() -> None:
     options, flags = parser_for(__doc__).parse_known_args()
     config = load_config(model_folder(options.model_path))
-    titles = "GFLOP", "seconds", "host CPU s", "KV MB", "added MB"
-    print(f"{'':26}" + "".join(f"{title:>12}" for title in titles))
+    header("Load", *FIGURES)
     for usual, large in PAIRS:
         rows = []
         for load, rounds in ((usual, 3), (large, 1)):
-            rows.append(astuple(measure(options.model_path, flags, config, load, rounds)))
-            print(f"{load!s:26}" + "".join(f"{figure:12.2f}" for figure in rows[-1]), flush=True)
-        print(f"{'growth':26}" + "".join(f"{after / before:11.1f}x" for before, after in zip(*rows, strict=True)))
+            rows.append(measure(options.model_path, flags, config, load, rounds))
+            row(load, *(f"{figure:.2f}" for figure in rows[-1]))
+        row("Growth", *(f"{after / before:.1f}×" for before, after in zip(*rows, strict=True)))
 
 
 if __name__ == "__main__":

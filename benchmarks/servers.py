@@ -1,7 +1,6 @@
-"""Starts the servers that a benchmark compares, and streams from them."""
+"""Starts the servers that a benchmark compares, and reads their counters."""
 
 import argparse
-import asyncio
 import os
 import socket
 import subprocess
@@ -9,23 +8,21 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import aiohttp
 import httpx
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
-
-from baton.bench import client
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BATON = [sys.executable, "-P", "-m", "baton"]
 LAUNCH_SECONDS = 1200
 WORK_SECONDS = 600
 ANSWER_SECONDS = STOP_SECONDS = 60
+IDLE_SECONDS = 10  # for which an idle server is watched
 
 
 @dataclass(frozen=True)
@@ -89,11 +86,12 @@ def _for_each(processes: list[psutil.Process], action: Callable[[psutil.Process]
     return outcomes
 
 
-def parser_for(description: str | None, model: str = MODEL) -> argparse.ArgumentParser:
+def parser_for(description: str | None, model: str | None = MODEL) -> argparse.ArgumentParser:
     """No flag may be shortened, since those that it does not know may be meant for the server."""
     formatter = argparse.RawDescriptionHelpFormatter
     parser = argparse.ArgumentParser(description=description, formatter_class=formatter, allow_abbrev=False)
-    parser.add_argument("--model-path", "--model", default=model)
+    if model:
+        parser.add_argument("--model-path", "--model", default=model)
     return parser
 
 
@@ -151,37 +149,15 @@ def serving(command: Sequence[str]) -> Iterator[Server]:
         yield ready()
 
 
+@contextmanager
+def serving_all(*commands: Sequence[str]) -> Iterator[list[Server]]:
+    """They start at the same time."""
+    with ExitStack() as stack:
+        starting = [stack.enter_context(launched(command)) for command in commands]
+        yield [ready() for ready in starting]
+
+
 def _healthy(http: httpx.Client, url: str) -> bool:
     with suppress(httpx.TransportError):
         return http.get(f"{url}/health").status_code == 200
     return False
-
-
-@dataclass(frozen=True)
-class Timing:
-    sent: float
-    first: float
-    last: float
-    tokens: int
-    text: str
-
-
-async def stream(session: aiohttp.ClientSession, url: str, body: dict[str, Any]) -> Timing:
-    """One streamed reply, for a benchmark that cannot go on if it fails."""
-    reply = await client.stream(session, url, body)
-    if (result := reply.result).error:
-        raise RuntimeError(f"{url}: {result.error}: {reply.detail}")
-    return Timing(result.sent, result.times[0], result.times[-1], result.output_tokens, reply.text)
-
-
-async def stream_all(url: str, bodies: list[dict[str, Any]]) -> list[Timing]:
-    async with client.open_session() as session:
-        return await asyncio.gather(*(stream(session, url, body) for body in bodies))
-
-
-async def note_arrivals(session: aiohttp.ClientSession, url: str, body: dict[str, Any], times: list[float]) -> None:
-    """Of a stream that runs beside whatever is measured."""
-    async with session.post(url, json=body | {"stream": True}) as response:
-        async for line in response.content:
-            if line.startswith(b"data: {"):
-                times.append(time.perf_counter())

@@ -6,10 +6,10 @@ Each router has as many clients as keep it busy, and each request goes to a rout
 conversation seldom meet the same. Other flags go to `baton predict`.
 """
 
-import argparse
-
 from baton.cli.predict import parse
 from baton.plan.predict import predict
+from benchmarks.rounds import header, row
+from benchmarks.servers import parser_for
 
 # Colocated, so that no prefill worker's cache makes up for a poor placement.
 FLEET = "--gpu h100 --model-path Qwen/Qwen3-8B --prefill-workers 0 --decode-workers 256"
@@ -21,13 +21,12 @@ _CLIENTS, _REQUESTS_PER_PREFIX = 256, 16
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = parser_for(__doc__, None)
     parser.add_argument("--routers", type=int, nargs="+", default=[1, 4])
     parser.add_argument("--loads", nargs="+", choices=LOADS, default=list(LOADS))
     parser.add_argument("--requests", type=int, default=1024, help="for each router")
     options, flags = parser.parse_known_args()
-    print("| Load | Routers | Requests a second | Gain | Prompt tokens reused | Busiest router | TTFT p50, ms |")
-    print("|---|--:|--:|--:|--:|--:|--:|")
+    header("Load", "Routers", "Requests a second", "Gain", "Prompt tokens reused", "Busiest router", "TTFT p50, ms")
     for name in options.loads:
         first = 0.0
         for routers in options.routers:
@@ -37,13 +36,9 @@ def main() -> None:
             prediction = predict(parse([*f"{FLEET} {load} {size}".split(), *flags])[1])
             summary = prediction.summary
             assert summary.completed == requests and summary.ttft_ms, summary.failures
-            first = first or summary.requests_per_second
-            print(
-                f"| {name} | {routers} | {summary.requests_per_second:.0f} | {summary.requests_per_second / first:.2f}×"
-                f" | {summary.cached_tokens / summary.input_tokens:.1%}"
-                f" | {prediction.router:.0%} | {summary.ttft_ms.p50:.0f} |",
-                flush=True,
-            )
+            rate, reuse = summary.requests_per_second, summary.cached_tokens / summary.input_tokens
+            first, shares = first or rate, (f"{reuse:.1%}", f"{prediction.router:.0%}")
+            row(name, routers, round(rate), f"{rate / first:.2f}×", *shares, round(summary.ttft_ms.p50))
 
 
 if __name__ == "__main__":

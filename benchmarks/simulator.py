@@ -3,7 +3,6 @@
 python -m benchmarks.simulator
 """
 
-import argparse
 import random
 import time
 from statistics import median
@@ -12,6 +11,8 @@ from typing import NamedTuple
 from baton.sim.cluster import Cluster
 from baton.sim.hooks import Hooks, StepReport
 from baton.sim.layout import FlatCosts, Layout, RouterCosts, Workers
+from benchmarks.rounds import header, row
+from benchmarks.servers import parser_for
 from disagg.routing.record import Record, Submission
 from engine.limits import Limits
 from engine.request import SamplingParams
@@ -72,7 +73,7 @@ def replay(layout: Layout, requests: int, clients: int, new_tokens: int) -> Run:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_for(__doc__, None)
     parser.add_argument("--requests", type=int, default=640, help="in the smaller runs")
     parser.add_argument("--rounds", type=int, default=3, help="which alternate; the largest fleet runs once")
     options = parser.parse_args()
@@ -87,15 +88,10 @@ def main() -> None:
     for name, *arguments in cases * options.rounds:
         runs[name].append(replay(*arguments))
     runs["64 prefill, 192 decode"] = [replay(layout_of(64, 192), 192 * ROWS, 192 * ROWS, 64)]
-    print("| Fleet | Request-steps | Rows a step | Tokens | CPU seconds | Request-steps a second |")
-    print("|---|--:|--:|--:|--:|--:|")
+    header("Fleet", "Request-steps", "Rows a step", "Tokens", "CPU seconds", "Request-steps a second")
     for name, each in runs.items():
-        run = each[0]._replace(seconds=median(one.seconds for one in each))
-        print(
-            f"| {name} | {run.request_steps:,} | {run.request_steps / run.steps:.1f} | {run.tokens:,}"
-            f" | {run.seconds:.2f} | {run.request_steps / run.seconds:,.0f} |",
-            flush=True,
-        )
+        (work, steps, tokens, _), seconds = each[0], median(one.seconds for one in each)
+        row(name, f"{work:,}", f"{work / steps:.1f}", f"{tokens:,}", f"{seconds:.2f}", f"{work / seconds:,.0f}")
 
 
 if __name__ == "__main__":

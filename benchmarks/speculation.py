@@ -5,16 +5,17 @@ python -m benchmarks.speculation --model-path M --drafter NGRAM --drafter EAGLE3
 For a Llama model, the path `random` makes a useless STANDALONE, EAGLE3, MULTI or DFLASH drafter of a usual size.
 """
 
-import asyncio
 import json
 from contextlib import ExitStack
-from itertools import cycle, islice
+from itertools import cycle, islice, product
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import NamedTuple
 
-from benchmarks.servers import Server, baton, parser_for, serving, stream_all
+from benchmarks.rounds import header, row, take_turns
+from benchmarks.servers import Server, baton, parser_for, serving
+from benchmarks.streams import Body, elapsed, stream_all, user_says
 from engine.weights.files import model_folder
 
 PROMPTS = {
@@ -37,15 +38,21 @@ PROMPTS = {
         "Prove that the sum of the first n odd numbers is n squared.",
     ],
 }
+_ACCEPTED = "baton_spec_accepted_tokens_total"
 
 
-async def run(server: Server, bodies: list[dict[str, Any]], with_prefill: bool = False) -> tuple[int, float, list[str]]:
+class Score(NamedTuple):
+    tokens: int
+    seconds: float
+    accepted: float  # drafts
+
+
+def generate(server: Server, bodies: list[Body], with_prefill: bool = False) -> tuple[int, float, list[str]]:
     """Tokens, seconds and texts. By default one stream is timed from its first token, several from their sending."""
-    runs = await stream_all(f"{server.url}/v1/chat/completions", bodies)
+    runs = stream_all(server, bodies)
     if len(runs) == 1 and not with_prefill:
         return runs[0].tokens - 1, runs[0].last - runs[0].first, [runs[0].text]
-    seconds = max(each.last for each in runs) - min(each.sent for each in runs)
-    return sum(each.tokens for each in runs), seconds, [each.text for each in runs]
+    return sum(each.tokens for each in runs), elapsed(runs), [each.text for each in runs]
 
 
 def drafter_flags(spelling: str) -> list[str]:
@@ -57,45 +64,34 @@ def drafter_flags(spelling: str) -> list[str]:
 
 def write_useless(algorithm: str, model: str, folder: Path) -> None:
     """STANDALONE has an eighth of the model's layers, DFLASH five, and the others one."""
-    import torch
-    from safetensors.torch import save_file
+    from benchmarks.random_model import block_shapes, write_random_model  # torch, which no client needs
 
     config = json.loads((model_folder(model) / "config.json").read_text())
-    width, inner, depth = config["hidden_size"], config["intermediate_size"], config["num_hidden_layers"]
+    width, depth = config["hidden_size"], config["num_hidden_layers"]
     head_dim = width // config["num_attention_heads"]
-    keys = head_dim * config["num_key_value_heads"]
 
-    def blocks(prefixes: list[str], inputs: int = width, **extra: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
-        shapes = {
-            f"self_attn.{name}_proj": (rows, inputs) for name, rows in zip("qkv", (width, keys, keys), strict=True)
-        }
-        shapes |= {"self_attn.o_proj": (width, width), "mlp.down_proj": (width, inner)}
-        shapes |= {"mlp.gate_proj": (inner, width), "mlp.up_proj": (inner, width)}
-        norms = {"input_layernorm": (width,), "post_attention_layernorm": (width,)}
-        return {prefix + name: shape for prefix in prefixes for name, shape in (shapes | norms | extra).items()}
+    def named(prefix: str, *norms: str, **matrices: int) -> dict[str, tuple[int, ...]]:
+        """Each matrix reads so many hidden states."""
+        shapes = {name: (width, states * width) for name, states in matrices.items()}
+        return {f"{prefix}{name}.weight": shapes.get(name, (width,)) for name in (*norms, *matrices)}
 
     if algorithm == "STANDALONE":
         config |= {"num_hidden_layers": -(-depth // 8), "tie_word_embeddings": True}
-        shapes = blocks([f"model.layers.{index}." for index in range(config["num_hidden_layers"])])
-        shapes |= {"model.embed_tokens": (config["vocab_size"], width), "model.norm": (width,)}
+        shapes = {}
     elif algorithm == "EAGLE3":
         config |= {"num_hidden_layers": 1, "architectures": ["LlamaForCausalLMEagle3"]}
-        shapes = blocks(["midlayer."], 2 * width, hidden_norm=(width,)) | {"fc": (width, 3 * width), "norm": (width,)}
+        shapes = block_shapes(config, "midlayer.", 2 * width) | named("", "norm", "midlayer.hidden_norm", fc=3)
     elif algorithm == "MULTI":
-        config |= {"num_nextn_predict_layers": 1}
-        norms = dict.fromkeys(("enorm", "hnorm", "shared_head.norm"), (width,))
-        shapes = blocks([f"model.layers.{depth}."], width, eh_proj=(width, 2 * width), **norms)
+        config, at = config | {"num_nextn_predict_layers": 1}, f"model.layers.{depth}."
+        shapes = block_shapes(config, at, width) | named(at, "enorm", "hnorm", "shared_head.norm", eh_proj=2)
     else:
         taps = {"mask_token_id": 0, "target_layer_ids": [1 + index * (depth - 4) // 4 for index in range(5)]}
-        config |= {"model_type": "qwen3", "architectures": ["DFlashDraftModel"], "num_hidden_layers": 5}
-        config |= {"head_dim": head_dim, "block_size": 16, "num_target_layers": depth, "dflash_config": taps}
-        norms = dict.fromkeys(("self_attn.q_norm", "self_attn.k_norm"), (head_dim,))
-        shapes = blocks([f"layers.{index}." for index in range(5)], width, **norms)
-        shapes |= {"fc": (width, 5 * width), "norm": (width,), "hidden_norm": (width,)}
-    torch.manual_seed(0)
-    tensors = {f"{name}.weight": (torch.randn(shape) / shape[-1] ** 0.5).bfloat16() for name, shape in shapes.items()}
-    save_file(tensors, folder / "model.safetensors")
-    (folder / "config.json").write_text(json.dumps(config))
+        config |= {"architectures": ["DFlashDraftModel"], "num_hidden_layers": 5, "num_target_layers": depth}
+        config |= {"model_type": "qwen3", "head_dim": head_dim, "block_size": 16, "dflash_config": taps}
+        shapes = named("", "norm", "hidden_norm", fc=5)
+        for at in (f"layers.{index}." for index in range(5)):
+            shapes |= block_shapes(config, at, width) | {f"{at}self_attn.{x}_norm.weight": (head_dim,) for x in "qk"}
+    write_random_model(folder, config, shapes)
 
 
 def main() -> None:
@@ -121,35 +117,37 @@ def main() -> None:
             if path == "random":
                 write_useless(algorithm, options.model_path, Path(path := stack.enter_context(TemporaryDirectory())))
             servers[name] = stack.enter_context(serving([*common, *drafter_flags(f"{algorithm}={path}")]))
-        print("| Drafter | Temperature | Prompts | Tokens/s | Ratio | Median of rounds | Accepted length |")
-        print("|---" * 7 + "|")
+        header("Drafter", "Temperature", "Prompts", "Tokens/s", "Ratio", "Median of rounds", "Accepted length")
         for temperature in options.temperature or [0]:
-            # Tokens, seconds and accepted drafts, for each round.
-            scores: dict[tuple[str, str], list[tuple[int, float, float]]]
-            scores = {(name, kind): [] for name in servers for kind in (*batches, "all")}
-            for number, (kind, batch) in enumerate(rounds):
-                fixed = {"temperature": temperature, "max_tokens": options.max_tokens}
-                bodies = [
-                    {"messages": [{"role": "user", "content": filler + prompt}], "seed": seed, **fixed}
-                    for seed, prompt in enumerate(batch)
-                ]
-                replies = set()
-                for name, server in list(servers.items())[:: -1 if number % 2 else 1]:
-                    before = server.counter("baton_spec_accepted_tokens_total")
-                    tokens, seconds, texts = asyncio.run(run(server, bodies, bool(filler)))
-                    accepted = server.counter("baton_spec_accepted_tokens_total") - before
-                    replies.add(tuple(texts))
-                    for each in (kind, "all"):
-                        scores[name, each].append((tokens, seconds, accepted))
-                assert len(replies) == 1, "a drafter changed a reply"
-            for (name, kind), own in scores.items():
-                count, elapsed, accepted = map(sum, zip(*own, strict=True))
-                plain = [seconds for _, seconds, _ in scores["none", kind]]
-                typical = median(theirs / ours for theirs, (_, ours, _) in zip(plain, own, strict=True))
-                figures = f"{count / elapsed:.1f} | {sum(plain) / elapsed:.3f}× | {typical:.3f}×"
-                print(
-                    f"| {name} | {temperature:g} | {kind} | {figures} | {count / (count - accepted):.2f} |", flush=True
-                )
+            fixed = {"temperature": temperature, "max_tokens": options.max_tokens}
+            bodies = [
+                [{"messages": user_says(filler + prompt), "seed": seed, **fixed} for seed, prompt in enumerate(batch)]
+                for _, batch in rounds
+            ]
+            scores = race(servers, bodies, bool(filler))
+            for name, kind in product(servers, (*batches, "all")):
+                chosen = [number for number, (each, _) in enumerate(rounds) if kind in (each, "all")]
+                own, plain = ([scores[side][number] for number in chosen] for side in (name, "none"))
+                row(name, f"{temperature:g}", kind, *_figures(own, plain))
+
+
+def race(servers: dict[str, Server], rounds: list[list[Body]], with_prefill: bool) -> dict[str, list[Score]]:
+    replies: dict[int, list[str]] = {}
+
+    def measure(name: str, number: int) -> Score:
+        before = servers[name].counter(_ACCEPTED)
+        tokens, seconds, texts = generate(servers[name], rounds[number], with_prefill)
+        assert replies.setdefault(number, texts) == texts, "a drafter changed a reply"
+        return Score(tokens, seconds, servers[name].counter(_ACCEPTED) - before)
+
+    return take_turns(servers, measure, len(rounds))
+
+
+def _figures(own: list[Score], plain: list[Score]) -> list[str]:
+    tokens, seconds, accepted = map(sum, zip(*own, strict=True))
+    typical = median(theirs.seconds / ours.seconds for theirs, ours in zip(plain, own, strict=True))
+    speed, overall = tokens / seconds, sum(each.seconds for each in plain) / seconds
+    return [f"{speed:.1f}", f"{overall:.3f}×", f"{typical:.3f}×", f"{tokens / (tokens - accepted):.2f}"]
 
 
 if __name__ == "__main__":

@@ -1,19 +1,20 @@
 """NGRAM beside plain decoding on RL's rollouts and an agent's edit loop, over HTTP, alternating call by call.
 
-python -m benchmarks.suffix [--other CHECKOUT]
+python -m benchmarks.suffix
 
 Each problem gets 8 rollouts in one call, and in each later epoch 8 more with other seeds. The weights stay as they are.
 Each session of the agent has four turns that rewrite a file. Times include prefill, and replies must be the same.
 """
 
 from collections import defaultdict
-from contextlib import ExitStack
 from functools import partial
 from itertools import count
 from typing import Any
 
 from benchmarks.repetitive_loads import GROUP, SESSIONS, word_problem
-from benchmarks.servers import Server, baton, launched, parser_for
+from benchmarks.rounds import header, ratio, row
+from benchmarks.servers import Server, baton, parser_for, serving_all
+from benchmarks.streams import user_says
 
 _COUNTERS = "baton_spec_draft_tokens_total", "baton_spec_accepted_tokens_total"
 
@@ -41,15 +42,12 @@ class Race:
         for name in self._servers:
             calls = self._calls[load, name]
             tokens, seconds, drafts, accepted = map(sum, zip(*calls, strict=True))
-            ratios = [theirs / call[1] for theirs, call in zip(plain, calls, strict=True)]
-            speed = f"{tokens / seconds:.1f} | {sum(plain) / seconds:.2f}× | {min(ratios):.2f} to {max(ratios):.2f}"
-            shares = f"{accepted / tokens:.0%} | {accepted / max(drafts, 1):.0%}"
-            print(f"| {load} | {name} | {tokens:.0f} | {speed} | {shares} |", flush=True)
+            speed = f"{tokens / seconds:.1f}", f"{sum(plain) / seconds:.2f}×", ratio(plain, (call[1] for call in calls))
+            row(load, name, round(tokens), *speed, f"{accepted / tokens:.0%}", f"{accepted / max(drafts, 1):.0%}")
 
 
 def main() -> None:
     parser = parser_for(__doc__)
-    parser.add_argument("--other", help="another checkout, with its kernels built, whose NGRAM runs too")
     parser.add_argument("--problems", type=int, nargs="*", default=range(8, 12), help="their numbers")
     parser.add_argument("--epochs", type=int, default=2)
     parser.add_argument("--rollout-temperature", type=float, default=1.0)
@@ -60,21 +58,17 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=1000)
     options, flags = parser.parse_known_args()
     plain = baton(options.model_path, "--max-total-tokens", "16384", "--prefill-workers", "0", *flags)
-    drafting = [*plain, "--speculative-algorithm", "NGRAM"]
-    launches = {"none": launched(plain), "NGRAM": launched(drafting)}
-    if options.other:
-        launches["the other NGRAM"] = launched(drafting, {"PYTHONPATH": options.other})
-    with ExitStack() as stack:
-        starting = {name: stack.enter_context(launch) for name, launch in launches.items()}
-        race = Race({name: ready() for name, ready in starting.items()}, options.seed)
-        race.ask("warm-up", [{"role": "user", "content": "Hi!"}], n=GROUP, max_tokens=4)
-        print("| Load | Drafter | Tokens | A second | Ratio | Of each call | Tokens from drafts | Drafts accepted |")
-        print("|---" * 8 + "|")
+    with serving_all(plain, [*plain, "--speculative-algorithm", "NGRAM"]) as servers:
+        race = Race(dict(zip(("none", "NGRAM"), servers, strict=True)), options.seed)
+        race.ask("warm-up", user_says("Hi!"), n=GROUP, max_tokens=4)
+        header(
+            "Load", "Drafter", "Tokens", "A second", "Ratio", "Of each call", "Tokens from drafts", "Drafts accepted"
+        )
         rollouts = {"n": GROUP, "temperature": options.rollout_temperature, "max_tokens": options.rollout_tokens}
         for epoch in range(options.epochs if options.problems else 0):
             load = f"Rollouts, epoch {epoch + 1}"
             for number in options.problems:
-                race.ask(load, [{"role": "user", "content": word_problem(number)}], **rollouts)
+                race.ask(load, user_says(word_problem(number)), **rollouts)
             race.report(load)
         edit = partial(race.ask, "Edits", temperature=options.agent_temperature, max_tokens=options.agent_tokens)
         for number in options.sessions:

@@ -6,7 +6,6 @@ The real senders, receivers and pools are in two processes. The prefill worker h
 computed while they are timed. Each arrival is compared with what the decode worker computed itself.
 """
 
-import argparse
 import multiprocessing
 import random
 import secrets
@@ -25,6 +24,8 @@ import xxhash
 import zmq
 
 from benchmarks.random_model import LLAMA_8B, write_random_model
+from benchmarks.rounds import header, row
+from benchmarks.servers import parser_for
 from disagg.sockets.folder import socket_folder
 from disagg.sockets.transport import Sockets
 from disagg.transfer.links import SocketLinks
@@ -169,7 +170,7 @@ def measure(settings: Settings, prompts: int, pages: int, rounds: int) -> dict[s
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = parser_for(__doc__, None)
     parser.add_argument("--prompts", type=int, default=32)
     parser.add_argument("--pages", type=int, default=16, help="of each prompt, 512 KiB each")
     parser.add_argument("--rounds", type=int, default=7)
@@ -177,10 +178,10 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         write_random_model(Path(folder), SHAPE)
         results = measure(Settings.of(model_path=folder), options.prompts, options.pages, options.rounds)
-    print("| Back end | MB a round | GB/s, median | Range | Pool to pool | Same bits |\n|---|---|---|---|---|---|")
+    header("Back end", "MB a round", "GB/s, median", "Range", "Pool to pool", "Same bits")
     for name, each in results.items():
-        figures = f"{median(each.rates):.2f} | {each.rates[0]:.2f} to {each.rates[-1]:.2f} | {each.direct:.0%}"
-        print(f"| {name} | {each.size / 1e6:.0f} | {figures} | {'yes' if each.is_exact else 'NO'} |")
+        figures = f"{median(each.rates):.2f}", f"{each.rates[0]:.2f} to {each.rates[-1]:.2f}", f"{each.direct:.0%}"
+        row(name, f"{each.size / 1e6:.0f}", *figures, "yes" if each.is_exact else "NO")
     if NIXL not in results:
         print("NIXL was not measured: the nixl package is not installed.")
     raise SystemExit(not all(each.is_exact for each in results.values()))

@@ -6,22 +6,19 @@ Each router is held to --share of a core, as if it had a slower machine of its o
 the mock workers, the clients and etcd, so the routers are what limits the rate.
 """
 
-import multiprocessing
-import os
-import statistics
-import tempfile
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
+from statistics import median
 from typing import Any
 
 import psutil
 import uvloop
 
-from benchmarks.router import CALL_STEP, CALLERS, calling, mock, pin
-from benchmarks.servers import BATON, Server, parser_for, serving, wait_for
-from engine.settings import Settings
+from benchmarks.mock_fleet import CALL_STEP, CALLERS, calling, mock_fleet
+from benchmarks.rounds import header, row
+from benchmarks.servers import Server, parser_for
 from tests.etcd import EtcdCluster
 
 _WORKERS = 2  # so that a router has a choice to make
@@ -41,14 +38,14 @@ def main() -> None:
             rate, per_cpu_second = uvloop.run(calling(routers, "/v1/chat/completions", body, flags.seconds))
         return rate, rate / per_cpu_second / len(routers) / flags.share
 
-    print("| Load | Requests a second: one router, two | Gain | Of their share of CPU, they used |\n|---|---|---|---|")
+    header("Load", "Requests a second: one router, two", "Gain", "Of their share of CPU, they used")
     with fleet(flags.model_path, 1) as one, fleet(flags.model_path, 2) as two:
         for name, sentences in _LOADS.items():
             body = {"messages": [{"role": "user", "content": " Tell me a story." * sentences}], "max_tokens": 1}
             rounds = [(*measure(one, body), *measure(two, body)) for _ in range(flags.rounds)]
-            rate, used, both, each_used = map(statistics.median, zip(*rounds, strict=True))
-            gain = statistics.median(each[2] / each[0] for each in rounds)
-            print(f"| {name} | {rate:,.0f}, {both:,.0f} | {gain:.2f}× | {used:.0%}, {each_used:.0%} |", flush=True)
+            rate, used, both, each_used = map(median, zip(*rounds, strict=True))
+            gain = median(each[2] / each[0] for each in rounds)
+            row(name, f"{rate:,.0f}, {both:,.0f}", f"{gain:.2f}×", f"{used:.0%}, {each_used:.0%}")
 
 
 @contextmanager
@@ -78,20 +75,10 @@ def held_to(share: float, routers: list[Server]) -> Iterator[None]:
 
 @contextmanager
 def fleet(model: str, count: int) -> Iterator[list[Server]]:
-    with ExitStack() as stack:
-        folder, etcd = stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp")), stack.enter_context(EtcdCluster())
-        endpoints = [f"ipc://{folder}/router{index}" for index in range(count)]
-        command = [*BATON, "router", "--model-path", model, "--state-store", etcd.url]
-        routers = [stack.enter_context(serving([*command, "--worker-endpoint", each])) for each in endpoints]
-        for router, core in zip(routers, sorted(os.sched_getaffinity(0), reverse=True) * count, strict=False):
-            pin(router, core)
-        settings = Settings.of(model_path=model, router=",".join(endpoints), max_running_requests=CALLERS)
-        for _ in range(_WORKERS):
-            (worker := multiprocessing.Process(target=mock, args=(settings, CALL_STEP, 0), daemon=True)).start()
-            stack.callback(worker.kill)
-        wait_for(
-            lambda: all(len(each.workers(state="ready")) == _WORKERS for each in routers), "a mock worker did not join"
-        )
+    with (
+        EtcdCluster() as etcd,
+        mock_fleet(model, CALLERS, CALL_STEP, "--state-store", etcd.url, routers=count, workers=_WORKERS) as routers,
+    ):
         yield routers
 
 

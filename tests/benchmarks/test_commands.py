@@ -1,18 +1,14 @@
 """Most benchmarks are too slow for the tests, and a change to what they share must not break them unnoticed."""
 
-import pkgutil
 import runpy
 import sys
+from pathlib import Path
 
 import pytest
 
-import benchmarks
-
-SHARED = {
-    *("contenders", "gguf_sizes", "random_model", "repetitive_loads", "replicated", "servers", "tiny_families"),
-    "trials",
-}
-COMMANDS = sorted({module.name for module in pkgutil.iter_modules(benchmarks.__path__)} - SHARED)
+_FOLDER = Path(__file__).parents[2] / "benchmarks"
+COMMANDS = sorted(path.stem for path in _FOLDER.glob("*.py") if '__name__ == "__main__"' in path.read_text())
+COMMANDS += sorted(path.parent.name for path in _FOLDER.glob("*/__main__.py"))
 
 
 @pytest.mark.filterwarnings("ignore:.*found in sys.modules")
