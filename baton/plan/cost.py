@@ -13,6 +13,9 @@ from msgspec import Meta, Struct, to_builtins
 
 from baton.json_file import parse_struct
 from baton.sim.layout import Batch, RouterCosts, Seconds
+from engine.parts.cache_layout import STATE_BYTES, CacheLayout
+from engine.parts.spec import ModelSpec
+from engine.settings import Settings
 from server.files import read_text
 
 VERSION = 1  #: A cost model (`version`)
@@ -139,6 +142,35 @@ class RankCosts(NamedTuple):
 
     def copy(self, size: int) -> float:
         return size / self.model.transfer.copy_bytes_per_second
+
+
+def costed_settings(settings: Settings) -> dict[str, str | int | bool | None]:
+    """Those that change what a step costs."""
+    names = ["model_path", "device", "quantization", "threads", "disable_graph", "tp_size"]
+    names += ["speculative_algorithm", "speculative_draft_model_path", "enable_multi_layer_eagle"]
+    dtype = "bfloat16" if settings.compute.dtype == "auto" else settings.compute.dtype
+    pooling = {"enable_dp_attention": settings.parallel.pools_tokens} | (
+        {"dp_size": settings.parallel.dp_size} if settings.parallel.pools_tokens else {}
+    )
+    return {name: settings.flat()[name] for name in names} | pooling | {"dtype": dtype}
+
+
+def window_of(config: ModelSpec) -> Window | None:
+    caches = [part.cache for part in config.parts]
+    if scans := [each.scan for each in caches if each.scan]:  # past the top k, only the scans grow
+        reads = sum(each.read for each in scans) / sum(each.read for each in caches)
+        products = sum(each.products for each in scans) / sum(each.products for each in caches)
+        return Window(scans[0].top_k, 1 - reads, 1 - products)
+    windowed = [each for each in caches if each.window]
+    if not windowed:
+        return None
+    share = sum(each.read for each in windowed) / sum(each.read for each in caches)
+    return Window(max(each.window for each in windowed), share)
+
+
+def rolling_of(layout: CacheLayout, number_bytes: int, per_row: float = 0.0) -> Rolling:
+    state, per_draft = STATE_BYTES * layout.state, STATE_BYTES * layout.row_numbers
+    return Rolling(number_bytes * layout.window_width, state, per_draft, per_row)
 
 
 def format_costs(costs: CostModel) -> str:

@@ -7,8 +7,7 @@ from dataclasses import replace
 from statistics import median
 
 from baton.bench.report import columns, figure
-from baton.plan.cost import VERSION, CostModel, RankCosts
-from baton.plan.roofline import costed_settings
+from baton.plan.cost import VERSION, CostModel, RankCosts, costed_settings
 from baton.plan.router_costs import time_router
 from baton.plan.step_costs import Timing, choose_shapes, fit_drafter, fit_target, time_host, time_shapes
 from baton.plan.transfer_costs import time_transfer

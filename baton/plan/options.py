@@ -7,8 +7,8 @@ from baton.bench.load.generate import LOAD_OPTIONS, build_load, make_requests
 from baton.bench.load.results import Targets
 from baton.options import Given
 from baton.options.option import SETTINGS, options_of
-from baton.plan.cost import CostModel, read_costs
-from baton.plan.roofline import CARDS, Card, costed_settings, estimate
+from baton.plan.cost import CostModel, costed_settings, read_costs
+from baton.plan.roofline import CARDS, Card, estimate
 from baton.plan.scenario import DRAFTER_SETTINGS, Scenario
 from disagg.sockets.lookup import MOST_ROUTERS
 from engine.errors import LaunchError

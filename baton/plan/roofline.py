@@ -6,14 +6,14 @@ from copy import deepcopy
 from dataclasses import replace
 from typing import NamedTuple
 
-from baton.plan.cost import VERSION, CostModel, Curve, Host, Network, Rolling, Transfer, Window
+from baton.plan.cost import VERSION, CostModel, Curve, Host, Network, Transfer, costed_settings, rolling_of, window_of
 from baton.plan.published import KNOWN_SHAPES, known_shape
 from baton.sim.layout import RouterCosts
 from engine.errors import LaunchError
 from engine.families.config import load_config
 from engine.formats import rounded_format
 from engine.limits import scratch_bytes, step_token_bytes
-from engine.parts.cache_layout import STATE_BYTES, CacheLayout, cache_layout
+from engine.parts.cache_layout import STATE_BYTES, cache_layout
 from engine.parts.feed_forward import FeedForward
 from engine.parts.mlp import Mlp
 from engine.parts.part import Axis, Weight
@@ -76,10 +76,8 @@ def estimate(card: Card, efficiency: float, settings: Settings) -> CostModel:
     if settings.compute.device not in ("auto", "cuda"):
         raise LaunchError("--gpu estimates the cuda device, so it takes no other --device")
     config = model_shape(settings.model.model_path)
-    attention_ranks, mlp_ranks = (
-        1 if settings.parallel.pools_tokens else settings.parallel.tp_size,
-        settings.parallel.group_size,
-    )
+    parallel = settings.parallel
+    attention_ranks, mlp_ranks = 1 if parallel.pools_tokens else parallel.tp_size, parallel.group_size
     try:
         config.check_ranks(attention_ranks, mlp_ranks)
     except LaunchError as error:
@@ -102,35 +100,6 @@ def estimate(card: Card, efficiency: float, settings: Settings) -> CostModel:
         drafter=_drafter(roof, config, settings),
         most_drafts=_most_drafts(config, settings.speculation),
     )
-
-
-def costed_settings(settings: Settings) -> dict[str, str | int | bool | None]:
-    """Those that change what a step costs."""
-    names = ["model_path", "device", "quantization", "threads", "disable_graph", "tp_size"]
-    names += ["speculative_algorithm", "speculative_draft_model_path", "enable_multi_layer_eagle"]
-    dtype = "bfloat16" if settings.compute.dtype == "auto" else settings.compute.dtype
-    pooling = {"enable_dp_attention": settings.parallel.pools_tokens} | (
-        {"dp_size": settings.parallel.dp_size} if settings.parallel.pools_tokens else {}
-    )
-    return {name: settings.flat()[name] for name in names} | pooling | {"dtype": dtype}
-
-
-def window_of(config: ModelSpec) -> Window | None:
-    caches = [part.cache for part in config.parts]
-    if scans := [each.scan for each in caches if each.scan]:  # past the top k, only the scans grow
-        reads = sum(each.read for each in scans) / sum(each.read for each in caches)
-        products = sum(each.products for each in scans) / sum(each.products for each in caches)
-        return Window(scans[0].top_k, 1 - reads, 1 - products)
-    windowed = [each for each in caches if each.window]
-    if not windowed:
-        return None
-    share = sum(each.read for each in windowed) / sum(each.read for each in caches)
-    return Window(max(each.window for each in windowed), share)
-
-
-def rolling_of(layout: CacheLayout, number_bytes: int, per_row: float = 0.0) -> Rolling:
-    state, per_draft = STATE_BYTES * layout.state, STATE_BYTES * layout.row_numbers
-    return Rolling(number_bytes * layout.window_width, state, per_draft, per_row)
 
 
 def _most_drafts(target: ModelSpec, speculation: SpeculationSettings) -> int:
@@ -156,9 +125,8 @@ def _drafter(roof: "_Roof", target: ModelSpec, settings: Settings) -> Network | 
     attention = replace(target.attention, window=0)
     mlp = FeedForward(target.hidden_size, (Mlp("", target.hidden_size, target.intermediate_size),), None)
     depth = _DFLASH_LAYERS if settings.speculation.speculative_algorithm == "DFLASH" else 1
-    return roof.network(
-        replace(target, inputs=(), layers=((attention, mlp),) * depth, tied_embeddings=True), 1, 1
-    )  # a head
+    head = replace(target, inputs=(), layers=((attention, mlp),) * depth, tied_embeddings=True)
+    return roof.network(head, 1, 1)
 
 
 class _Roof:

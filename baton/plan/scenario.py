@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from baton.bench.load.description import Load
 from baton.bench.load.request import Request
 from baton.bench.load.results import Targets
-from baton.plan.cost import CostModel, Network, RankCosts
-from baton.plan.roofline import costed_settings
+from baton.plan.cost import CostModel, Network, RankCosts, costed_settings
 from baton.sim.layout import Layout, Link, Workers
 from disagg.routing.membership import MOST_WORKERS
 from disagg.workers.topology import prefill_worker, serving_worker

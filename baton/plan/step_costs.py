@@ -9,9 +9,8 @@ from typing import NamedTuple
 
 import torch
 
-from baton.plan.cost import Host, Network, draft_sizes, forward_size
+from baton.plan.cost import Host, Network, draft_sizes, forward_size, rolling_of, window_of
 from baton.plan.cost_fit import fit_linear, fit_network
-from baton.plan.roofline import rolling_of, window_of
 from baton.sim.layout import Batch
 from disagg import wire
 from engine.assemble import Engine

@@ -51,10 +51,8 @@ class Rank:
             settings, sockets, sockets.listen(), engine.scheduler, engine, vocab_size, layout.nominal_bytes, fabric
         )
         self.offers = links.sender.offers
-        hello = wire.Register(
-            0, info, engine.identity, TOKENIZER, vocab_size, workers.limits.context_length, wire.Stats(), links.endpoint
-        )
-        hello.takes_adapters = True
+        serves = engine.identity, TOKENIZER, vocab_size, workers.limits.context_length
+        hello = wire.Register(0, info, *serves, wire.Stats(), links.endpoint, takes_adapters=True)
         download = partial(_Download, rng=rng)
         shelf = AdapterShelf(partial(download, on_pass=engine.adapters.add), engine.adapters.remove)
         tiers = attach_tiers(

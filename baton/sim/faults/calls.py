@@ -54,7 +54,7 @@ class Calls:
 
     def race(self) -> None:
         """Every router is given other weights at the same moment."""
-        running = [router for router in self._cluster.routers if router.is_running]
+        running = self._stage.running
         self._stage.note("updates race", "racing updates" if len(running) > 1 else None)
         for router in running:
             self.update(router)

@@ -7,7 +7,8 @@ from random import Random
 
 from msgspec.structs import replace
 
-from baton.sim.faults.rules import Reply, require
+from baton.sim.faults.reply import Reply
+from baton.sim.faults.rules import require
 from baton.sim.faults.stage import CONTEXT, POISON, Stage
 from baton.sim.models import VOCAB
 from baton.sim.router import SimulatedRouter

@@ -18,7 +18,7 @@ class Sharing:
 
     def strike(self) -> None:
         """Now and then. A trainer that dies leaves the memory released, until an operator comes."""
-        rng, running = self._rng, [router for router in self._stage.cluster.routers if router.is_running]
+        rng, running = self._rng, self._stage.running
         if self._is_on and running and rng.random() < 0.2:
             if any(rank.engine.scheduler.running for rank in self._stage.cluster.ranks.values()):
                 self._stage.note("requests are running", "released under requests")
@@ -27,7 +27,7 @@ class Sharing:
                 self._stage.later(rng.choice((0.0, 0.1, 1.5 * TIMEOUT)), partial(self._go_on, rng.random() < 0.5))
 
     def _go_on(self, updates: bool) -> None:
-        if running := [router for router in self._stage.cluster.routers if router.is_running]:
+        if running := self._stage.running:
             self._calls.resume_memory(("weights",), router := self._rng.choice(running))
             if updates:
                 self._calls.update(router)

@@ -101,10 +101,13 @@ class Stage:
         """Well within the timeout, about as long, or well beyond."""
         return self.rng.choice((0.1, 0.3, 1.4, 2.0)) * self.rng.uniform(0.5, 1) * TIMEOUT
 
+    @property
+    def running(self) -> list[SimulatedRouter]:
+        return [router for router in self.cluster.routers if router.is_running]
+
     def router(self) -> SimulatedRouter | None:
         """Any that runs."""
-        running = [router for router in self.cluster.routers if router.is_running]
-        return self.rng.choice(running) if running else None
+        return self.rng.choice(self.running) if self.running else None
 
     def strike(self, router: SimulatedRouter, event: str, kind: str) -> None:
         self.note(f"{router.address} {event}", kind)

@@ -65,7 +65,7 @@ class Trial:
             if self._adapters:
                 self._adapters.begin()
             for _ in range(_ACTIONS):
-                if any(router.is_running for router in self.cluster.routers):
+                if self._stage.running:
                     rng.choice(faults if self.clients.replies and rng.random() < 0.4 else traffic)()
                 self._tiers.strike(self._stage)
                 self._sharing.strike()
