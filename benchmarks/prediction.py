@@ -1,6 +1,9 @@
 """`baton predict` against real runs, with each worker pinned to a core. It needs Linux, two cores and a quiet machine.
 
 python -m benchmarks.prediction
+
+A prediction is for a machine that does nothing else. So a real run is repeated if other programs took over 5% of a
+core meanwhile, and the least disturbed of up to three counts.
 """
 
 import argparse
@@ -12,14 +15,17 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from itertools import combinations
+from operator import sub
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import psutil
 
 from baton.plan.cost import interpolate, read_costs
-from benchmarks.servers import BATON, LAUNCH_SECONDS, Server, cpu_seconds, parser_for, serving
+from benchmarks.rounds import header, row
+from benchmarks.servers import BATON, Server, cpu_seconds, parser_for, serving, wait_for
 
 LOADS = {  # each with its number of requests
     "Closed loop": (28, "--concurrency 8 --input-tokens 48-208 --output-tokens 16-56"),
@@ -57,6 +63,14 @@ FIGURES: dict[str, tuple[Callable[[dict[str, Any]], float], float]] = {  # how t
 }
 PROFILE_SECONDS = 18
 LEAST_DIFFERENCE = 1.15  # between two real results, for their order to count
+MOST_DISTURBANCE, TRIES = 0.05, 3
+
+
+class Run(NamedTuple):
+    disturbance: float  # cores that other programs took
+    summary: dict[str, Any]
+    cpu_seconds: float  # of the workers
+    retractions: float
 
 
 class Row(NamedTuple):
@@ -73,9 +87,9 @@ def main() -> None:
     flags = parser.parse_args()
     if len(os.sched_getaffinity(0)) < 2:
         raise SystemExit("two cores are needed")
-    print("Each cell is real / predicted (error).\n")
-    print(f"| Fleet | Load | {' | '.join(FIGURES)} | Retractions | Workers' CPU, s |\n{'|---' * 7}|")
-    rows = [row for fleet in FLEETS if flags.only in fleet.name for row in compare(fleet, flags)]
+    print("Each cell is real / predicted (error).")
+    header("Fleet", "Load", *FIGURES, "Retractions", "Workers' CPU, s", "Other programs")
+    rows = [each for fleet in FLEETS if flags.only in fleet.name for each in compare(fleet, flags)]
     prefills = ", ".join(f"{each:.2f}" for each in dict.fromkeys(row.prefill_seconds for row in rows))
     print(f"\nThe machine's drift: the profiles put a step of 512 tokens at {prefills} s")
     verdicts = [judge(rows, name) for name in FIGURES]
@@ -97,14 +111,36 @@ def compare(fleet: Fleet, flags: argparse.Namespace) -> Iterator[Row]:
         prefill_seconds = interpolate(read_costs(costs).target.by_tokens, 512)
         for name in fleet.loads:
             load = [*LOADS[name][1].split(), "--requests", str(max(2, round(LOADS[name][0] * flags.scale)))]
-            cpu, retractions = cpu_clock(), server.counter("baton_rebootstraps_total")
-            real = result_of([*BATON, "bench", "--base-url", server.url, *load], output)["runs"][0]["summary"]
-            cpu, retractions = cpu_clock() - cpu, server.counter("baton_rebootstraps_total") - retractions
+            real = least_disturbed(partial(run_load, server, cpu_clock, load, output))
             predicted = result_of([*BATON, "predict", "--cost-model", str(costs), *sizes, *fleet.flags, *load], output)
-            cells = [compared(read(real), read(predicted["summary"])) for read, _ in FIGURES.values()]
-            cells.append(f"{retractions:.0f} / {predicted['counters'].get('rebootstraps', 0):.0f}")
-            print(f"| {fleet.name} | {name} | {' | '.join(cells)} | {compared(cpu, busy(predicted))} |", flush=True)
-            yield Row(real, predicted["summary"], prefill_seconds)
+            cells = [compared(read(real.summary), read(predicted["summary"])) for read, _ in FIGURES.values()]
+            cells.append(f"{real.retractions:.0f} / {predicted['counters'].get('rebootstraps', 0):.0f}")
+            row(fleet.name, name, *cells, compared(real.cpu_seconds, busy(predicted)), f"{real.disturbance:.0%}")
+            yield Row(real.summary, predicted["summary"], prefill_seconds)
+
+
+def least_disturbed(run: Callable[[], Run]) -> Run:
+    runs = [run()]
+    while runs[-1].disturbance > MOST_DISTURBANCE and len(runs) < TRIES:
+        runs.append(run())
+    return min(runs, key=lambda each: each.disturbance)
+
+
+def run_load(server: Server, cpu_clock: Callable[[], float], load: list[str], output: Path) -> Run:
+    def readings() -> list[float]:
+        return [time.monotonic(), foreign_cpu_seconds(), cpu_clock(), server.counter("baton_rebootstraps_total")]
+
+    before = readings()
+    summary = result_of([*BATON, "bench", "--base-url", server.url, *load], output)["runs"][0]["summary"]
+    seconds, foreign, cpu, retractions = map(sub, readings(), before)
+    return Run(max(0.0, foreign / seconds), summary, cpu, retractions)
+
+
+def foreign_cpu_seconds() -> float:
+    """A clock of what the usable cores have spent on anything but this process and its descendants."""
+    cores = [each for index, each in enumerate(psutil.cpu_times(percpu=True)) if index in os.sched_getaffinity(0)]
+    ended = os.times().children_user + os.times().children_system
+    return sum(each.user + each.nice + each.system + each.steal for each in cores) - cpu_seconds(os.getpid()) - ended
 
 
 def result_of(command: list[str], output: Path) -> dict[str, Any]:
@@ -130,11 +166,8 @@ def running(
             command = pinned(core, ["worker", *settings, "--disaggregation-mode", role])
             workers.append(cleanup.enter_context(psutil.Popen(command)))
             cleanup.callback(workers[-1].terminate)
-        server, deadline = cleanup.enter_context(serving([*BATON, "router", *settings])), time.time() + LAUNCH_SECONDS
-        while len(server.workers(state="ready")) < len(workers):
-            if time.time() > deadline or any(worker.poll() is not None for worker in workers):
-                raise SystemExit("a worker did not start")
-            time.sleep(0.2)
+        server = cleanup.enter_context(serving([*BATON, "router", *settings]))
+        wait_for(lambda: len(server.workers(state="ready")) == len(workers), "a worker did not start")
         yield server, lambda: sum(cpu_seconds(worker.pid) for worker in workers)
 
 

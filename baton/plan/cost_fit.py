@@ -8,6 +8,8 @@ from msgspec.structs import replace
 
 from baton.plan.cost import Curve, Network, Rolling, Size, Window
 
+# Kernels take rows in blocks, so the time of a small step is a staircase. Up to here each count has its own price.
+FEW_TOKENS = 8
 _SHORTEST_SECONDS = 1e-5  # below this a time is noise, and must not outweigh the others
 _NONE = Rolling()
 
@@ -35,7 +37,8 @@ def fit_network(
     rolling: Rolling = _NONE,
 ) -> Network:
     """Each of `seconds` is the time of some `passes` together. The prices are slopes, so the curves never fall."""
-    token_knots = _knots(max(size.tokens for sizes in passes for size in sizes), 2)
+    tokens = {size.tokens for sizes in passes for size in sizes}
+    token_knots = sorted({*_knots(max(tokens), 2), *(each for each in tokens if 0 < each <= FEW_TOKENS)})
     output_knots = _knots(max(size.outputs for sizes in passes for size in sizes), 4)
 
     def amounts(size: Size) -> list[float]:

@@ -3,14 +3,15 @@
 import random
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import cycle, pairwise
 from statistics import fmean, median
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 
 from baton.plan.cost import Host, Network, draft_sizes, forward_size, rolling_of, window_of
-from baton.plan.cost_fit import fit_linear, fit_network
+from baton.plan.cost_fit import FEW_TOKENS, fit_linear, fit_network
 from baton.sim.layout import Batch
 from disagg import wire
 from engine.assemble import Engine
@@ -20,7 +21,9 @@ from engine.schedule.plan import Binding, Mapping, Plan, Work
 
 _NEAR = 48  # positions before a row whose context is meant to matter little
 _HOST_STEPS = 8
-_MOST_ROUNDS = 15
+_ENOUGH_SAMPLES = 15
+
+T = TypeVar("T")
 
 
 class Shape(NamedTuple):
@@ -52,7 +55,7 @@ def choose_shapes(limits: Limits) -> list[Shape]:
             drafts = min(limits.drafts, (0, 1, 4)[len(shapes) % 3] if kind != "decode" else (2, 0, 1)[len(shapes) % 3])
             shapes.append(Shape(kind, Batch(starts, lengths, 0, sum(outputs), drafts, sum(lengths)), fitted))
 
-    for rows in powers:
+    for rows in sorted({*range(1, FEW_TOKENS), *powers}):
         add("decode", (rows, min(_NEAR, deep), 1, 1))
     for rows, start in ((1, deep), (2, deep), (8, deep), (4, deep // 4), (16, deep // 4)):
         add("decode", (rows, start, 1, 1))
@@ -72,24 +75,37 @@ def choose_shapes(limits: Limits) -> list[Shape]:
 def time_shapes(
     engine: Engine, shapes: list[Shape], seconds: float, one_thread: bool, progress: Callable[[float], object]
 ) -> list[Timing]:
-    """Rounds go in shuffled order, so that a spell of noise spoils no shape's every sample."""
     rng = random.Random(0)
-    samples: list[list[tuple[float, float]]] = [[] for _ in shapes]
     _fill_pool(engine)
     # The first use of a size touches fresh memory, and on a GPU captures a graph.
     for shape in shapes if engine.device.own_memory else [max(shapes, key=lambda each: each.batch.pooled_tokens)]:
         _time_step(engine, shape.batch, rng, one_thread)
-    began = time.monotonic()
-    for round in range(_MOST_ROUNDS):
-        for done, index in enumerate(rng.sample(range(len(shapes)), len(shapes))):
-            elapsed = time.monotonic() - began
-            if round and elapsed > seconds:
-                break
-            samples[index].append(_time_step(engine, shapes[index].batch, rng, one_thread))
-            progress(min(elapsed / seconds, 1 if round else done / len(shapes)))
+    steps = [partial(_time_step, engine, shape.batch, rng, one_thread) for shape in shapes]
+    samples = take_samples(steps, seconds, progress)
     return [
         Timing(shape, *map(_trimmed_mean, zip(*each, strict=True))) for shape, each in zip(shapes, samples, strict=True)
     ]
+
+
+def take_samples(
+    jobs: Sequence[Callable[[], T]],
+    seconds: float,
+    progress: Callable[[float], object],
+    clock: Callable[[], float] = time.monotonic,
+) -> list[list[T]]:
+    """Runs each job once at least, and one that takes a hundredth of another's time ten times as often.
+
+    Short steps decide the gaps between tokens, and one stall can double them. A job's turns are spread over the whole
+    time, so that a spell of noise spoils few of them.
+    """
+    samples: list[list[T]] = [[] for _ in jobs]
+    spent, order = [0.0] * len(jobs), random.Random(0).sample(range(len(jobs)), len(jobs))
+    while (fewest := min(map(len, samples))) < (_ENOUGH_SAMPLES if sum(spent) < seconds else 1):
+        index, began = min(order, key=lambda each: len(samples[each]) * spent[each]), clock()
+        samples[index].append(jobs[index]())
+        spent[index] += clock() - began
+        progress(min(sum(spent) / seconds, 1 if fewest else sum(map(bool, samples)) / len(jobs)))
+    return samples
 
 
 def fit_target(engine: Engine, timings: list[Timing], weight_bytes: int) -> Network:

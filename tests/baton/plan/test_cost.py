@@ -1,10 +1,13 @@
 import random
+from functools import partial
 
 import pytest
 
 from baton.plan.cost import Network, Size, Window, draft_sizes, forward_size, interpolate
 from baton.plan.cost_fit import fit_linear, fit_network
+from baton.plan.step_costs import choose_shapes, take_samples
 from baton.sim.layout import Batch
+from engine.limits import Limits
 
 
 def test_a_curve_starts_at_zero_and_goes_on_past_its_end():
@@ -61,3 +64,29 @@ def test_a_fit_to_noisy_times_predicts_other_steps():
     fitted = fit_network([[each] for each in sizes], [truth.seconds(s) * rng.gauss(1, 0.03) for s in sizes], 0, 0, None)
     for each in (size() for _ in range(50)):
         assert fitted.seconds(each) == pytest.approx(truth.seconds(each), rel=0.08)
+
+
+def test_a_profile_finds_the_stairs_of_small_steps():
+    def seconds(size):  # a kernel that takes four rows at a time
+        return 0.008 + 0.005 * -(-size.tokens // 4) + 2e-4 * size.outputs + 1e-6 * (size.positions + size.pairs)
+
+    shapes = choose_shapes(Limits(context_length=1024, pages=1024, page_size=16, rows=64, step_tokens=512))
+    sizes = [forward_size(shape.batch, None) for shape in shapes if shape.fitted]
+    fitted = fit_network([[each] for each in sizes], list(map(seconds, sizes)), 0, 0, None)
+    for rows in range(1, 9):
+        size = forward_size(Batch([200] * rows, [1] * rows, rows, rows, 0, rows), None)
+        assert fitted.seconds(size) == pytest.approx(seconds(size), rel=0.01)
+
+
+@pytest.mark.parametrize(("seconds", "counts"), [(0.1, [1, 1]), (440, [40, 4]), (1e6, [141, 15])])
+def test_a_short_step_is_timed_more_often_and_throughout_the_profile(seconds, counts):
+    passed, shown = [], []
+
+    def step(takes):
+        passed.append(takes)
+        return sum(passed)
+
+    short, long = take_samples([partial(step, 1), partial(step, 100)], seconds, shown.append, lambda: sum(passed))
+    assert [len(short), len(long)] == pytest.approx(counts, rel=0.05)
+    assert max(short[0], sum(passed) - short[-1]) <= 101
+    assert shown == sorted(shown) and shown[-1] <= 1
