@@ -217,17 +217,17 @@ def plant(monkeypatch, method, right, wrong):
 
 
 @cache
-def first_half():
-    return run_seeds(range(SEEDS // 2))
+def first_third():
+    return run_seeds(range(SEEDS // 3))
 
 
 def test_the_first_seeds_pass():
-    assert first_half().failures == {}
+    assert first_third().failures == {}
 
 
 @pytest.mark.slow
 def test_a_few_hundred_seeds_pass_and_meet_every_fault_and_mechanism():
-    first, second = first_half(), run_seeds(range(SEEDS // 2, SEEDS))
+    first, second = first_third(), run_seeds(range(SEEDS // 3, SEEDS))
     seen = first.seen + second.seen
     assert first.failures | second.failures == {}
     assert {name: seen[name] for name in FAULTS + MECHANISMS if seen[name] < 3} == {}
@@ -275,6 +275,7 @@ def test_keeping_a_log_changes_nothing():
     assert all(Trial(seed).run() == Trial(seed, log=len).run() for seed in range(5))
 
 
+@pytest.mark.slow
 def test_the_events_are_the_same_whatever_the_hash_seed():
     code = "from baton.sim.faults.trial import Trial\nfor seed in range(15): Trial(seed, print).run()"
     first, second = (
