@@ -1,5 +1,6 @@
 """Most benchmarks are too slow for the tests, and a change to what they share must not break them unnoticed."""
 
+import re
 import runpy
 import sys
 from pathlib import Path
@@ -7,7 +8,8 @@ from pathlib import Path
 import pytest
 
 _FOLDER = Path(__file__).parents[2] / "benchmarks"
-COMMANDS = sorted(path.stem for path in _FOLDER.glob("*.py") if '__name__ == "__main__"' in path.read_text())
+_MAIN = re.compile(r'if __name__ == "__main__":(\n    .*)+\n\Z')  # at the end, and not in a quoted program
+COMMANDS = sorted(path.stem for path in _FOLDER.glob("*.py") if _MAIN.search(path.read_text()))
 COMMANDS += sorted(path.parent.name for path in _FOLDER.glob("*/__main__.py"))
 
 
