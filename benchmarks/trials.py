@@ -100,9 +100,11 @@ def repeat(tokens_out: int) -> Trial:
     """16 seeded chats, one at a time and then all at once: how many get the same reply."""
 
     async def measure(turn: Round) -> Figures:
+        fields: dict[str, object] = {"max_tokens": tokens_out, "temperature": 0.7, "seed": turn.number + 1}
+        fields |= {"logprobs": True, "top_logprobs": 1}
+
         async def ask(question: str) -> tuple[str, list[float]]:
-            body = {"model": turn.dialect.model, "messages": [{"role": "user", "content": question}], "logprobs": True}
-            body |= {"top_logprobs": 1, "max_tokens": tokens_out, "temperature": 0.7, "seed": turn.number + 1}
+            body = fields | {"model": turn.dialect.model, "messages": [{"role": "user", "content": question}]}
             async with turn.session.post(f"{turn.base_url}/chat/completions", json=body) as response:
                 if not response.ok:
                     raise TrialError(await response.text())
