@@ -26,12 +26,13 @@ class Admission:
         compile: Compile,
         vocab_size: int,
         clock: Callable[[], float] = lambda: 0.0,
+        has_experts: bool = True,
     ) -> None:
         self.queued: list[tuple[str, float]] = []  # requests that have left the queue, and their seconds in it
         self.compiling: dict[str, tuple[Request, Future[Matcher]]] = {}
         self._scheduler, self._compile, self._vocab_size = scheduler, compile, vocab_size
         self._answers: list[RequestOutput] = []
-        self._clock = clock
+        self._clock, self._has_experts = clock, has_experts
 
     def submit(self, request: Request) -> None:
         self.abort(request.id)
@@ -84,8 +85,12 @@ class Admission:
         most = room if params.max_new_tokens is None else min(room, params.max_new_tokens)
         if reply and not (len(reply) < most and 0 <= min(reply) <= max(reply) < self._vocab_size):
             raise RequestError("resume_ids", "is too long, or has a token id outside the vocabulary")
-        if request.prompt_length > len(tokens) or params.choice < 0:
-            raise RequestError("prompt", "is cut short, or is of no choice")
+        if request.prompt_length > len(tokens):
+            raise RequestError("prompt", "is cut short")
+        if params.choice < 0:
+            raise RequestError("n", "is negative")
+        if params.experts_from is not None and not self._has_experts:
+            raise RequestError("return_routed_experts", "needs a model that has experts")
 
     def _accept(self, request: Request, constraint: Constraint | None) -> None:
         on_start = None if request.attempt else partial(self._leaves_queue, request.id, self._clock())

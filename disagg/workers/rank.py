@@ -29,6 +29,7 @@ from disagg.workers.places import Place, new_worker_id
 from disagg.workers.routers import Routers
 from disagg.workers.worker import Worker
 from engine.errors import LaunchError
+from engine.parts.routing_layout import RoutingLayout
 from engine.settings import Settings
 from engine.weights.files import tokenizer_digest
 
@@ -181,6 +182,7 @@ def _worker(
         shelf,
         partial(read_chunk, store),
         below,
+        has_experts=RoutingLayout.of(engine.config) is not None,
     )
     cleanup.callback(worker.reconciler.close)
     return worker

@@ -63,12 +63,14 @@ class Worker:
     adapters: AdapterShelf
     read_weights: Callable[[wire.ReadWeights], wire.WeightBytes | None] = lambda request: None
     tiers: KvTiers = field(default_factory=KvTiers)
+    has_experts: bool = True
 
     def __post_init__(self) -> None:
         self._scheduler, self._tracer = self.engine.loop.scheduler, self.engine.loop.tracer
         self._clock, self._sessions = self.routers.clock, self.routers.sessions
         self.tenancy = Tenancy(self._scheduler, self._sessions)
-        self.admission = Admission(self._scheduler, self.compile, self.registration.vocab_size, self._clock)
+        vocab_size = self.registration.vocab_size
+        self.admission = Admission(self._scheduler, self.compile, vocab_size, self._clock, self.has_experts)
         self.reconciler = Reconciler(self._scheduler, self.download)
         self._offer: wire.State | None = None
         self._kept_alive = self._exchanged = 0.0
@@ -145,9 +147,8 @@ class Worker:
             self.reconciler.advance(now, between_steps)
             self.admission.advance()
             self.links.receive(now)
-            for adapter, why in self.adapters.advance(
-                self.reconciler.wanted, self._scheduler.adapters.wanted, now
-            ).items():
+            lost = self.adapters.advance(self.reconciler.wanted, self._scheduler.adapters.wanted, now)
+            for adapter, why in lost.items():
                 self.admission.fail_adapter(adapter, why)
             self.links.advance(now, between_steps)
             self.tiers.advance(now, between_steps)

@@ -184,6 +184,7 @@ def test_a_real_worker_and_a_real_router_outlive_absurd_messages(tiny):
             hello, expected = router.hello, router.reply("before")
             peer = Dialer(sockets, hello.kv_endpoint, "peer")
             fetch = messages.Fetch(0, [3] * 33, "", 0, 1, 2, hello.identity.digest, "r")
+            router.tell(wire.Submit(Request("dense", [5, 6], 2, SamplingParams(1, experts_from=0))))
             for batch in range(20 * SCALE):
                 for number in range(20):
                     request = mutated(_request(rng, str(number)), inspect.type_info(Request), rng)

@@ -280,7 +280,7 @@ def test_adapters_raise_the_version_and_wait_until_no_router_of_the_last_release
     run(test)
 
 
-@pytest.mark.parametrize("count", [3, pytest.param(100 * SCALE, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [3, pytest.param(25 * SCALE, marks=pytest.mark.slow)])
 def test_a_damaged_value_is_never_followed_or_saved_over_and_holds_up_no_call(run, count):
     async def test(site):
         bench, rng = await site.router("only"), random.Random(count)

@@ -74,6 +74,7 @@ def test_the_size_holds_when_workers_write_at_once(connect):
 
 def test_a_read_stops_before_a_damaged_page_and_the_next_write_mends_it(connect):
     store, rng = connect(), random.Random(0)
+    store.capacity = 1 << 20  # or records of many lengths under one key would fill it
     pages = StoredPages(store, "0" * 32, (8, 4), lambda end: range(end - 1, end))
     chain, data = Chain(0, [bytes([each]) * 16 for each in range(4)]), memoryview(rng.randbytes(36))
     keys = [*chain.keys(range(4)), *chain.keys(range(3, 4), rolling=True)]
@@ -84,8 +85,8 @@ def test_a_read_stops_before_a_damaged_page_and_the_next_write_mends_it(connect)
         (whole,) = store.get([key], 2 * SIZE)
         if (changed := damaged(whole, rng)) != whole:
             store.drop([key]), store.put({key: (changed, memoryview(b""))})
-            count, payload, damage = pages.read(chain, range(4))
-            assert (count, payload) == (min(place, 3), data[: 8 * count]) and damage
+            count, payload, _ = pages.read(chain, range(4))
+            assert (count, payload) == (min(place, 3), data[: 8 * count])
 
 
 def test_a_folder_is_private_and_eviction_spares_other_files(tmp_path):

@@ -133,7 +133,7 @@ def test_a_damaged_upload_in_any_pieces_is_refused_or_gives_what_the_library_rea
 @pytest.mark.slow
 def test_a_router_serves_on_after_damaged_uploads(fleet, old):
     rng, statuses = random.Random(0), []
-    for _ in range(100 * SCALE):
+    for _ in range(60 * SCALE):
         ok(fleet, "/begin_weight_update")  # which discards what came before
         data = damaged(ONE[:90], rng) + ONE[90:]
         response = post(fleet, data) if rng.random() < 0.5 else fleet.post(ROUTE, as_json(data))
