@@ -16,9 +16,11 @@ import uvloop
 
 from benchmarks.replicated.faults import outlive
 from benchmarks.servers import parser_for
-from benchmarks.soak.checkpoints import write_tiny_model
+from benchmarks.soak.checkpoints import Models, write_tiny_model
+from benchmarks.soak.clients import Load
 from benchmarks.soak.disturbances import Disturbances
-from benchmarks.soak.rig import rigged
+from benchmarks.soak.fleet import Fleet
+from benchmarks.soak.rig import node, rigged
 from benchmarks.tiny_families import FAMILIES
 from engine.weights.files import model_folder
 
@@ -28,9 +30,10 @@ FLEET += ["--speculative-algorithm", "NGRAM", "--speculative-num-steps", "2", "-
 
 
 def run(model: Path, log: Path, rounds: int, new_tokens: int, seed: int = 0) -> Counter[str]:
-    with rigged([model], FLEET, log, CLIENTS, new_tokens, seed) as rig:
+    fleet = Fleet([node(log.stem, log.parent, models := Models([model]), "serve", *FLEET)])
+    with rigged(fleet, models, Load(CLIENTS, new_tokens, seed)) as rig:
         rng = random.Random(seed)
-        disturb = Disturbances(rig.fleet, rig.history, [model], rng)
+        disturb = Disturbances(rig, rng)
         disturb.spares_last = False
         for number in range(rounds):
             role = "prefill" if number % 3 == 2 else "decode"
@@ -40,8 +43,8 @@ def run(model: Path, log: Path, rounds: int, new_tokens: int, seed: int = 0) -> 
                 disturb.freeze(role, rng.uniform(0, WORKER_TIMEOUT) if number % 8 == 4 else None)
             print(f"round {number + 1}: {'killed' if number % 2 else 'froze'} a {role} worker", flush=True)
             rig.let_clients_work()
-        with rig.at_rest():
-            return rig.totals() + disturb.totals
+        rig.rest()
+        return rig.totals() + disturb.totals
 
 
 def main() -> None:

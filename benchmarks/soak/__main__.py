@@ -1,18 +1,20 @@
-"""Runs every feature at once under pauses, updates, drains and kills, and checks each reply against a plain engine.
+"""Runs every feature at once under updates, releases and kills, and checks each reply against a plain engine.
 
-python -m benchmarks.soak --minutes 20 --seed 1
+python -m benchmarks.soak --minutes 30 --seed 1   # needs `make services`
 python -m benchmarks.soak --minutes 0 --model HuggingFaceTB/SmolLM2-135M-Instruct -- --page-size 8
 """
 
 import argparse
 import json
 import shutil
+import signal
 import sys
 import tempfile
 import time
 from itertools import groupby
 from pathlib import Path
 
+from benchmarks.soak.checkpoints import write_models
 from benchmarks.soak.fault import Fault
 from benchmarks.soak.resources import Trend, check_flat
 from benchmarks.soak.schedule import Soak, soak
@@ -37,6 +39,7 @@ def run(run: Soak, minutes: float, folder: Path) -> None:
     if minutes:
         show_trends(run.resources.trends())
         check_flat(run.resources.trends())
+    run.stop()
 
 
 def show_trends(trends: list[Trend]) -> None:
@@ -48,15 +51,19 @@ def show_trends(trends: list[Trend]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--minutes", type=float, default=20, help="at least; 0 does each disturbance once")
+    parser.add_argument("--minutes", type=float, default=30, help="at least; 0 does each disturbance once")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--model-path", "--model", help="default: a tiny random one")
-    parser.add_argument("flags", nargs="*", help="after --, more flags for the fleet")
+    parser.add_argument("--model-path", "--model", help="of one file; default: a tiny hybrid mixture of experts")
+    parser.add_argument("--quantization", default="int4", help="or '' for none")
+    parser.add_argument("--think", type=float, default=0, help="mean seconds that a client waits between requests")
+    parser.add_argument("flags", nargs="*", help="after --, more flags for the workers")
     options = parser.parse_args()
-    folder = Path(tempfile.mkdtemp(prefix="baton-soak-"))
-    print(f"The fleet's log is in {folder}, which is kept if the run fails.", flush=True)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the fleet is stopped too
+    folder = Path(tempfile.mkdtemp(prefix="baton-soak-", dir="/tmp"))
+    print(f"The fleet's logs are in {folder}, which is kept if the run fails.", flush=True)
+    models = write_models(folder, options.model_path, options.quantization or None)
     try:
-        with soak(folder, options.model_path, options.seed, options.flags) as started:
+        with soak(folder, models, options.seed, options.think, options.flags) as started:
             run(started, options.minutes, folder)
     except Fault as fault:
         sys.exit(f"FAILED: {fault}")

@@ -1,7 +1,7 @@
 """Reads the reply of any route, streamed or not, into one form."""
 
 import json
-from collections.abc import Generator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import zip_longest
 from typing import Any, NamedTuple
@@ -9,13 +9,16 @@ from typing import Any, NamedTuple
 import httpx
 
 from benchmarks.soak.fault import Fault
-from benchmarks.soak.traffic import CHAT, COMPLETIONS, GENERATE, Json
+from benchmarks.soak.traffic import CHAT, COMPLETIONS, GENERATE, MESSAGES, RESPONSES, Json
 
 _IMPOSSIBLE = -9999.0  # the OpenAI routes' logprob where /generate has null
+_ABORTED = "the request was aborted"
+_RESPONSE_ENDS = {"completed": "stop", "incomplete": "length", "failed": "abort"}
+_MESSAGE_ENDS = {"end_turn": "stop", "max_tokens": "length", "pause_turn": "abort"}
 
 
-class Refused(Exception):
-    """The fleet did not accept the request, because no decode worker was ready."""
+class Refused(Fault):
+    """An error in place of a reply, or of its rest."""
 
 
 class Token(NamedTuple):
@@ -42,51 +45,74 @@ class Choice:
     tokens: list[Token] = field(default_factory=list)
     text: str = ""
     calls: list[Json] = field(default_factory=list)  # each has an id, a name and arguments
-    finish: str | None = None
+    finish: str | None = None  # None if its client never got the end
     matched: str | int | None = None
-    spans: list[Span] | None = None  # /v1/completions reports none
+    spans: list[Span] | None = None  # only /generate and chat report them
+    has_tokens: bool = True
+    usage: tuple[int, int] | None = None  # the tokens of the prompt and of the reply, if it has only text
 
     @property
     def ids(self) -> list[int]:
         return [token.id for token in self.tokens]
 
 
-def events(http: httpx.Client, route: str, body: Json, **options: Any) -> Generator[Json, None, None]:
-    """An unstreamed reply is one event. Closing the iterator hangs up."""
-    with http.stream("POST", route, json=body, **options) as response:
-        if response.status_code == 503 and b"no worker is ready" in response.read():
-            raise Refused
-        if response.status_code != 200:
-            raise Fault(f"a request was lost: {response.status_code} {response.read().decode()}")
-        if not body.get("stream"):
-            yield json.loads(response.read())
-            return
-        rest = b""
-        for data in response.iter_bytes():  # iter_lines would also break at the line separators of Unicode
-            *frames, rest = (rest + data).split(b"\n\n")
-            for frame in frames:
-                if (payload := frame.partition(b"data: ")[2]) == b"[DONE]":
-                    return
-                if "error" in (event := json.loads(payload)):
-                    raise Fault(f"a stream was lost: {event}")
-                yield event
-    raise Fault("a stream was cut off")
+class Reply:
+    """It may be read over several connections, each of which goes on where the last broke off."""
+
+    def __init__(self, route: str, body: Json) -> None:
+        count, has_tokens = body.get("sampling_params", body).get("n", 1), route not in (RESPONSES, MESSAGES)
+        self.choices = [Choice(list(body.get("input_ids", [])), has_tokens=has_tokens) for _ in range(count)]
+        self.last_id = ""
+        self._route, self._body, self._events = route, body, 0
+
+    def read(self, http: httpx.Client, url: str = "", most: int | None = None, **options: Any) -> bool:
+        """False if it has hung up, after `most` events. Streams from /generate must be incremental."""
+        headers = {"Last-Event-ID": self.last_id} if self.last_id else {}
+        with http.stream("POST", url + self._route, json=self._body, headers=headers, **options) as response:
+            if response.status_code != 200:
+                raise Refused(f"{response.status_code} {response.read().decode()}")
+            events = _frames(response) if self._body.get("stream") else [{"data": response.read().decode()}]
+            for count, fields in enumerate(events, 1):
+                if fields["data"] == "[DONE]":
+                    break
+                self._take(json.loads(fields["data"]))
+                self.last_id = fields.get("id", "")
+                if count == most:
+                    return False
+        if not all(choice.finish for choice in self.choices):
+            raise Fault("a reply ended with a choice unfinished")
+        return True
+
+    def _take(self, event: Json | list[Json]) -> None:
+        if isinstance(event, dict):
+            if (error := event.get("response", event).get("error")) and error["message"] != _ABORTED:
+                raise Refused(error["message"])
+            if event.get("sequence_number", self._events) != self._events:
+                raise Fault(f"event {self._events} of a stream is numbered otherwise: {event}")
+        self._events += 1
+        for place, part in enumerate(event if isinstance(event, list) else event.get("choices", [event])):
+            choice = self.choices[part.get("index", place)]
+            if choice.finish and part.get("type") not in ("ping", "message_stop"):
+                raise Fault(f"a choice went on after its end: {part}")
+            _READERS[self._route](choice, part)
+
+
+def _frames(response: httpx.Response) -> Iterator[dict[str, str]]:
+    rest = b""
+    for data in response.iter_bytes():  # iter_lines would also break at the line separators of Unicode
+        *frames, rest = (rest + data).split(b"\n\n")
+        for frame in frames:
+            yield dict(line.partition(": ")[::2] for line in frame.decode().split("\n"))
 
 
 def ask(http: httpx.Client, route: str, body: Json) -> list[Choice]:
-    """Streams from /generate must be incremental."""
-    count = body.get("sampling_params", body).get("n", 1)
-    choices = [Choice(list(body.get("input_ids", []))) for _ in range(count)]
-    for event in events(http, route, body):
-        parts = event if isinstance(event, list) else event.get("choices", [event])
-        for place, part in enumerate(parts):
-            choice = choices[part.get("index", place)]
-            if choice.finish:
-                raise Fault(f"a choice went on after its end: {part}")
-            _READERS[route](choice, part)
-    if not all(choice.finish for choice in choices):
-        raise Fault("a reply ended with a choice unfinished")
-    return choices
+    (reply := Reply(route, body | {"stream": False})).read(http)
+    return reply.choices
+
+
+def token_of(id: int, row: list[tuple[str, Any]]) -> Token:
+    """A row holds a text and a logprob for the token, and then for each alternative."""
+    return Token(id, row[0][1], {text: _IMPOSSIBLE if logprob is None else logprob for text, logprob in row})
 
 
 def _read_generate(choice: Choice, part: Json) -> None:
@@ -133,14 +159,27 @@ def _read_openai(choice: Choice, part: Json, rows: list[list[tuple[str, Any]]]) 
     choice.finish, choice.matched = part["finish_reason"], part.get("matched_stop")
 
 
+def _read_response(choice: Choice, event: Json) -> None:
+    if event.get("type") == "response.output_text.delta":
+        choice.text += event["delta"]
+    elif finish := _RESPONSE_ENDS.get((response := event.get("response", event)).get("status")):
+        text = "".join(part["text"] for item in response["output"] for part in item["content"])
+        if response is not event and text != choice.text:
+            raise Fault(f"a response's text is {text!r}, but its deltas add up to {choice.text!r}")
+        choice.text, choice.finish = text, finish
+        choice.usage = response["usage"]["input_tokens"], response["usage"]["output_tokens"]
+
+
+def _read_message(choice: Choice, event: Json) -> None:
+    delta = event.get("delta", event)
+    choice.text += "".join(part.get("text", "") for part in event.get("content", [delta]))
+    if reason := delta.get("stop_reason"):
+        usage, choice.finish = event["usage"], _MESSAGE_ENDS[reason]
+        choice.usage = usage["input_tokens"] + usage["cache_read_input_tokens"], usage["output_tokens"]
+
+
 def _tokens(ids: list[int], rows: list[list[tuple[str, Any]]]) -> list[Token]:
-    """A row holds a text and a logprob for the token, and then for each alternative."""
-    if not rows:
-        return [Token(id) for id in ids]
-    return [
-        Token(id, row[0][1], {text: _IMPOSSIBLE if logprob is None else logprob for text, logprob in row})
-        for id, row in zip(ids, rows, strict=True)
-    ]
+    return [token_of(*pair) for pair in zip(ids, rows, strict=True)] if rows else list(map(Token, ids))
 
 
 def _with_masks(tokens: list[Token], info: Json) -> list[Token]:
@@ -150,4 +189,6 @@ def _with_masks(tokens: list[Token], info: Json) -> list[Token]:
     return [token._replace(mask=mask, mask_logprobs=logprobs) for token, mask, logprobs in rows]
 
 
+_READERS: dict[str, Callable[[Choice, Json], None]]
 _READERS = {GENERATE: _read_generate, COMPLETIONS: _read_completion, CHAT: _read_chat}
+_READERS |= {RESPONSES: _read_response, MESSAGES: _read_message}

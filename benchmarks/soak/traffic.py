@@ -3,11 +3,13 @@
 import json
 import random
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 GENERATE, COMPLETIONS, CHAT = "/generate", "/v1/completions", "/v1/chat/completions"
+RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"  # their replies have text, but no tokens
+ROUTES = GENERATE, COMPLETIONS, CHAT, RESPONSES, MESSAGES
 CONTEXT_LENGTH = 1024
 CALL_BEGIN, CALL_END = '<tool_call>\n{"name": "%s", "arguments": ', "}\n</tool_call>"  # the hermes format
 
@@ -46,38 +48,38 @@ class Request:
     route: str
     body: Json
     native: Json  # the same for /generate, less the prompt: no other route can go on from the middle of a reply
+    adapter: str  # a name that neither has yet, since a plain engine knows the adapter by its content
     features: frozenset[str]
-
-    @property
-    def choices(self) -> int:
-        return self.native["sampling_params"]["n"]
 
 
 class Traffic:
     """One client's requests. Prompts share their beginnings with every client's, or go on from an earlier reply."""
 
-    def __init__(self, rng: random.Random, tokenize: Callable[[str], list[int]], new_tokens: int) -> None:
-        self._rng, self._tokenize, self._new_tokens = rng, tokenize, new_tokens
+    def __init__(
+        self, rng: random.Random, tokenize: Callable[[str], list[int]], new_tokens: int, adapters: Sequence[str]
+    ) -> None:
+        self._rng, self._tokenize, self._new_tokens, self._adapters = rng, tokenize, new_tokens, adapters
         self._histories: deque[list[int]] = deque(maxlen=4)
 
     def remember(self, prompt_and_reply: list[int]) -> None:
         if len(prompt_and_reply) <= _LONGEST_HISTORY:
             self._histories.append(prompt_and_reply)
 
-    def draw(self) -> Request:
+    def draw(self, route: str = "") -> Request:
         rng = self._rng
-        route = rng.choice([GENERATE, GENERATE, COMPLETIONS, CHAT, CHAT])
-        sampling = _EVERY_DEFAULT | rng.choice(_SAMPLINGS) | {"n": rng.choice([1, 1, 1, 2, 4])}
+        route = route or rng.choice([GENERATE, COMPLETIONS, CHAT, *ROUTES])
+        has_tokens = route not in (RESPONSES, MESSAGES)
+        sampling = _EVERY_DEFAULT | rng.choice(_SAMPLINGS) | {"n": rng.choice([1, 1, 1, 2, 4]) if has_tokens else 1}
         tools, grammar = Json(), Json()
         if route == CHAT and rng.random() < 0.5:
             tools, grammar = _tool_fields(rng.choice(["auto", "required", *_TOOLS]))
         elif rng.random() < 0.3:
             grammar = rng.choice(_GRAMMARS)
         else:
-            sampling |= rng.choice([{}, {"ignore_eos": True}, {"stop": ["et"]}])
+            sampling |= rng.choice([{}, {"ignore_eos": True}, {"stop": ["et"]} if has_tokens else {}])
         limit = rng.randint(1, self._new_tokens) if rng.random() < 0.5 and not tools else self._new_tokens
         seed, has_logprobs, top = rng.randrange(1 << 31), rng.random() < 0.85, rng.choice([0, 0, 2])
-        has_masks = route != COMPLETIONS and rng.random() < 0.5
+        has_masks = route in (GENERATE, CHAT) and rng.random() < 0.5
         masks = {"return_sampling_mask": has_masks, "sampling_logprobs_mode": rng.choice(["selected", "support"])}
         native = masks | {
             "sampling_params": sampling | grammar | {"max_new_tokens": limit, "sampling_seed": seed},
@@ -86,6 +88,7 @@ class Traffic:
             "return_text_in_logprobs": True,
         }
         openai = sampling | {"max_tokens": limit, "seed": seed, "return_token_ids": True}
+        messages = [{"role": "user", "content": self._text()}]
         if route == GENERATE:
             prompt = self._prompt_ids()
             scored = rng.randrange(len(prompt)) if rng.random() < 0.15 else -1
@@ -93,19 +96,26 @@ class Traffic:
         elif route == COMPLETIONS:
             body = openai | _as_openai(grammar) | {"prompt": self._prompt_ids()}
             body |= {"logprobs": top} if has_logprobs else {}
+        elif route == RESPONSES:
+            body = sampling | _as_typed(grammar, "text") | {"input": messages, "max_output_tokens": limit, "seed": seed}
+        elif route == MESSAGES:
+            body = sampling | _as_typed(grammar, "output_config") | {"messages": messages, "max_tokens": limit}
+            body |= {"seed": seed}
         else:
             body = openai | masks | (tools or _as_openai(grammar)) | {"return_meta_info": True}
-            body |= {"messages": [{"role": "user", "content": self._text()}], "logprobs": has_logprobs}
+            body |= {"messages": messages, "logprobs": has_logprobs}
             body |= {"top_logprobs": top} if has_logprobs else {}
         body |= {"stream": rng.random() < 0.6, "cache_salt": str(rng.random()) if rng.random() < 0.2 else ""}
+        adapter = rng.choice(self._adapters) if self._adapters and rng.random() < 0.5 else ""
         features = {
             route: True,
             "streamed" if body["stream"] else "unstreamed": True,
             "grammar": grammar,
             "masks": has_masks,
+            "adapter": adapter,
             "n > 1": sampling["n"] > 1,
         }
-        return Request(route, body, native, frozenset(name for name, has in features.items() if has))
+        return Request(route, body, native, adapter, frozenset(name for name, has in features.items() if has))
 
     def _text(self) -> str:
         shared = random.Random(self._rng.randrange(4)).choices(_WORDS, k=self._rng.choice([0, 12, 30]))
@@ -120,6 +130,12 @@ def _as_openai(grammar: Json) -> Json:
     if "json_schema" not in grammar:
         return grammar
     return {"response_format": {"type": "json_schema", "json_schema": {"schema": json.loads(grammar["json_schema"])}}}
+
+
+def _as_typed(grammar: Json, field: str) -> Json:
+    if "json_schema" not in grammar:
+        return grammar
+    return {field: {"format": {"type": "json_schema", "schema": json.loads(grammar["json_schema"])}}}
 
 
 def _tool_fields(choice: str) -> tuple[Json, Json]:

@@ -1,10 +1,11 @@
 """A short soak and a few rounds of chaos pass, and their checks refuse what is wrong."""
 
 import os
+import socket
 import sys
 import tempfile
-from contextlib import nullcontext
 from dataclasses import replace
+from pathlib import Path
 from select import select
 from subprocess import PIPE
 from types import SimpleNamespace
@@ -13,27 +14,31 @@ import psutil
 import pytest
 
 from benchmarks import chaos
-from benchmarks.soak.checkpoints import write_tiny_model
+from benchmarks.soak import leftovers
+from benchmarks.soak.checkpoints import write_models, write_tiny_model
+from benchmarks.soak.clients import excuse
+from benchmarks.soak.explain import CROSSED, KEPT, Leg, check_choice
 from benchmarks.soak.fault import Fault
-from benchmarks.soak.fleet import check_log
-from benchmarks.soak.history import Version, Window
-from benchmarks.soak.reference import check_choice
-from benchmarks.soak.replies import Choice, Span, Token
-from benchmarks.soak.resources import Resources, Trend, check_flat
+from benchmarks.soak.fleet import Node, check_log
+from benchmarks.soak.history import Timeline, Version, Window
+from benchmarks.soak.replies import Choice, Refused, Span, Token
+from benchmarks.soak.resources import Trend, check_flat
 from benchmarks.soak.schedule import prove, soak
 
-OLD, NEW = Version("default", 0), Version("v1", 1)
+OLD, NEW, IN_PLACE = Version("default", 0), Version("v1", 1), Version("v1", 1, in_place=True)
+LENGTH = 6
 
 
 @pytest.mark.slow
-def test_everything_at_once_loses_no_request_and_changes_no_reply(tmp_path, monkeypatch):
+def test_everything_at_once_loses_no_request_changes_no_reply_and_leaves_nothing(tmp_path, monkeypatch):
     monkeypatch.setattr("benchmarks.soak.fleet.PATIENCE_SECONDS", 120)  # so a hang is named before pytest's limit
-    with soak(tmp_path, None, seed=1) as run:
+    models = write_models(tmp_path, None, "int4")
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder, soak(Path(folder), models, seed=1) as run:
         run.do_everything_once()
-        run.resources.sample()
         totals = run.totals()
-    assert min(totals[name] for name in ("replies over two or more versions", "failovers", "drains", "terminations"))
-    assert run.resources.series["router", "open files"][0] > 0
+        run.stop()
+    assert min(totals[name] for name in (f"{KEPT}, /v1/completions", "kills, router", "releases", "adapters unloaded"))
+    assert {owner.partition(",")[0] for owner, _ in run.resources.series} >= {"router-0", "prefill", "decode-0"}
 
 
 @pytest.mark.slow
@@ -44,52 +49,98 @@ def test_a_few_rounds_of_chaos_lose_no_stream_and_change_no_token(tmp_path, fami
     assert totals["accepted drafts"]
 
 
-def tokens_of(version, start, end=4):
-    return [Token(10 * version.checkpoint + place, -1.0, mask=[1, 2]) for place in range(start, end)]
+class Plain:
+    """A token's id has its place, its checkpoint, and where it began to use earlier KV. The third is forced."""
+
+    def whole(self, version):
+        return reply_of(Leg(version, 0))
+
+    def go_on(self, legs, ids):
+        version, start, keeps_kv = legs[-1]
+        for at in range(start, LENGTH):
+            id = at + (10 * version.checkpoint + 100 * start * keeps_kv) * (at != 2)
+            yield Token(id, -1.0, mask=[1, 2]), ("length", None) if at == LENGTH - 1 else None
+
+    def spell(self, ids):
+        return "".join(f"{id} " for id in ids)
 
 
-def spell(prompt, ids):
-    return " ".join(map(str, ids))
-
-
-def choice_of(tokens, **fields):
-    return Choice([7], tokens=tokens, text=spell([], [token.id for token in tokens]), finish="length", **fields)
+def reply_of(*legs, **fields):
+    tokens = []
+    for leg in legs:
+        tokens[leg.start :] = [token for token, _ in Plain().go_on([leg], [])]
+    return Choice([7], tokens=tokens, text=Plain().spell(token.id for token in tokens), finish="length", **fields)
 
 
 def proved_by(choice, versions=(OLD, NEW)):
-    return list(check_choice(choice, Window(list(versions)), lambda *at: choice_of(tokens_of(*at)), spell))
+    return list(check_choice(choice, Window(list(versions), [""]), Plain()))
 
 
-CROSSED = choice_of(tokens_of(OLD, 0, 2) + tokens_of(NEW, 2), spans=[Span("default", 0, 2), Span("v1", 2, 4)])
+def with_token(choice, at=-1, **changes):
+    (tokens := choice.tokens[:])[at] = choice.tokens[at]._replace(**changes)
+    return replace(choice, tokens=tokens, text=Plain().spell(token.id for token in tokens))
 
 
-def with_last(**changes):
-    return replace(CROSSED, tokens=[*CROSSED.tokens[:-1], CROSSED.tokens[-1]._replace(**changes)])
+def as_text(choice):
+    return replace(choice, tokens=[], spans=None, has_tokens=False, usage=(1, len(choice.tokens)))
 
 
-@pytest.mark.parametrize("spans", [CROSSED.spans, None])
-def test_a_reply_is_checked_span_by_span_whether_or_not_it_names_them(spans):
-    assert proved_by(replace(CROSSED, spans=spans)) == ["exact replies", "replies over two or more versions"]
+SPANS = [Span("default", 0, 2), Span("v1", 2, LENGTH)]
+RETRACTED = reply_of(Leg(OLD, 0), Leg(NEW, 2), spans=SPANS)
+FORMS = pytest.mark.parametrize(
+    "form",
+    [lambda choice: choice, lambda choice: replace(choice, spans=None), as_text],
+    ids=["with spans", "completions", "only text"],
+)
+
+
+@FORMS
+def test_a_reply_is_checked_to_its_end_across_an_update(form):
+    assert proved_by(form(RETRACTED)) == ["exact replies", CROSSED]
+    with pytest.raises(Fault, match="token 5"):
+        proved_by(form(with_token(RETRACTED, id=99)))
+
+
+@FORMS
+@pytest.mark.parametrize("later", [[], [Leg(IN_PLACE, 4)]], ids=["to its end", "until a retraction"])
+def test_a_reply_that_kept_its_kv_is_checked_too_and_only_an_update_in_place_allows_it(form, later):
+    kept = reply_of(Leg(OLD, 0), Leg(IN_PLACE, 2, keeps_kv=True), *later, spans=SPANS)
+    assert proved_by(form(kept), [OLD, IN_PLACE]) == ["exact replies", CROSSED, KEPT]
+    for at in (4, 5):
+        with pytest.raises(Fault, match=f"token {at}"):
+            proved_by(form(with_token(kept, at, id=99)), [OLD, IN_PLACE])
+    with pytest.raises(Fault, match="token 3"):
+        proved_by(form(kept))
+
+
+@FORMS
+def test_what_a_broken_stream_had_said_is_checked(form):
+    begun = replace(RETRACTED, tokens=RETRACTED.tokens[:4], finish=None, spans=[SPANS[0], Span("v1", 2, 4)])
+    assert proved_by(form(with_token(begun))) == ["prefixes of broken streams", CROSSED]
+    with pytest.raises(Fault, match="token 3"):
+        proved_by(form(with_token(begun, id=99)))
 
 
 @pytest.mark.parametrize(
     ("wrong", "complaint"),
     [
-        (with_last(id=99), "token 3"),
-        (with_last(logprob=-1.0000001), "token 3"),
-        (with_last(mask=[1]), "token 3"),
-        (replace(with_last(id=3), spans=None), "token 3"),
-        (replace(CROSSED, spans=[Span("default", 0, 3), Span("v1", 3, 4)]), "token 2"),
-        (replace(CROSSED, spans=[Span("v1", 0, 2), Span("default", 2, 4)]), "list of versions"),
-        (replace(CROSSED, spans=[Span("default", 0, 2), Span("v1", 3, 4)]), "bounds"),
-        (replace(CROSSED, scored_by="v1", prompt_rows=[[-1.0, 7, None]]), "the prompt's rows"),
-        (replace(CROSSED, prompt_rows=[[None, 7, None], [-1.0, 8, None]]), "None scored the prompt"),
-        (replace(choice_of([]), text="a"), "an empty reply"),
-        (replace(CROSSED, scored_by="v9"), "scored the prompt"),
-        (replace(CROSSED, text="0 1 12"), "the text"),
-        (replace(CROSSED, finish="abort"), "nobody asked"),
-        (replace(CROSSED, finish="stop"), "the ending"),
-        (choice_of(tokens_of(OLD, 0, 3)), "the length"),
+        (with_token(RETRACTED, logprob=-1.0000001), "token 5"),
+        (with_token(RETRACTED, mask=[1]), "token 5"),
+        (replace(with_token(RETRACTED, id=5), spans=None), "token 5"),
+        (replace(RETRACTED, spans=[Span("default", 0, 4), Span("v1", 4, 6)]), "token 3"),
+        (reply_of(Leg(NEW, 0), Leg(OLD, 2), spans=[Span("v1", 0, 2), Span("default", 2, 6)]), "token 2"),
+        (replace(RETRACTED, spans=[Span("v9", 0, 6)]), "no version that it names"),
+        (replace(RETRACTED, spans=[Span("default", 0, 2), Span("v1", 3, 6)]), "bounds"),
+        (replace(RETRACTED, scored_by="v1", prompt_rows=[[-1.0, 7, None]]), "the prompt's rows"),
+        (replace(RETRACTED, prompt_rows=[[None, 7, None], [-1.0, 8, None]]), "None scored the prompt"),
+        (Choice(text="a"), "an empty reply"),
+        (replace(RETRACTED, scored_by="v9"), "scored the prompt"),
+        (replace(RETRACTED, text="0 1 2 "), "the text"),
+        (replace(RETRACTED, finish="abort"), "nobody asked"),
+        (replace(RETRACTED, finish="stop"), "the ending"),
+        (replace(RETRACTED, tokens=RETRACTED.tokens[:5], spans=None), "the ending"),
+        (replace(as_text(RETRACTED), finish="stop"), "the ending"),
+        (replace(as_text(RETRACTED), usage=(2, LENGTH)), "the usage"),
     ],
 )
 def test_a_wrong_reply_is_a_fault(wrong, complaint):
@@ -97,12 +148,26 @@ def test_a_wrong_reply_is_a_fault(wrong, complaint):
         proved_by(wrong)
 
 
-def test_only_a_span_that_follows_others_across_an_update_in_place_is_exempt():
-    in_place = NEW._replace(in_place=True)
-    assert proved_by(with_last(logprob=-2.0), [OLD, in_place]) == ["replies with a span that is exempt"]
-    for spans in (None, [Span("v1", 0, 4)]):
-        with pytest.raises(Fault, match="token 0"):
-            proved_by(choice_of([Token(99)] * 4, spans=spans), [OLD, in_place])
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("404 no such model", {"adapters": ["content", None]}),
+        ("409 Last-Event-ID is of a stream that had been aborted", {"may_abort": True}),
+        ("409 Last-Event-ID is of a reply from other weights", {"versions": [OLD, NEW]}),
+    ],
+)
+def test_a_refusal_is_a_fault_unless_its_cause_was_brought_about(words, cause):
+    calm = Window([OLD], ["content"])
+    assert excuse(Refused(words), replace(calm, **cause))
+    with pytest.raises(Fault):
+        excuse(Refused(words), calm)
+
+
+def test_an_old_value_is_allowed_only_until_its_change_has_returned(monkeypatch):
+    monkeypatch.setattr("benchmarks.soak.history.time", SimpleNamespace(monotonic=lambda: 5))
+    with (timeline := Timeline("old")).changing("new"):
+        assert timeline.since(9) == ["old", "new"]
+    assert (timeline.since(4), timeline.since(6)) == (["old", "new"], ["new"])
 
 
 def test_growth_after_the_caches_have_filled_is_a_fault():
@@ -115,21 +180,37 @@ def test_growth_after_the_caches_have_filled_is_a_fault():
 
 
 @pytest.mark.skipif(not os.path.isdir("/dev/shm"), reason="no /dev/shm")
-@pytest.mark.parametrize("is_mapped", [True, False])
-def test_a_shared_file_that_is_held_but_not_read_is_a_fault(tmp_path, is_mapped):
-    with tempfile.TemporaryFile(dir="/dev/shm") as file:
-        file.truncate(4096)
-        # Another process, since this one may still map files of earlier tests.
-        code = f"import mmap, signal; held = {is_mapped} and mmap.mmap(0, 0); print(flush=True); signal.pause()"
-        reader = psutil.Popen([sys.executable, "-c", code], stdin=file, stdout=PIPE)
+def test_each_kind_of_leftover_on_a_host_is_found(tmp_path):
+    node = Node("worker", tmp_path, "worker")
+    node.weights.mkdir()
+    for name in ("served.safetensors", "served.owner.kept", "adapter.safetensors"):
+        (node.weights / name).touch()
+    assert not list(leftovers.of_node(node, ["adapter"]))
+    (node.temporary / "scratch").touch()
+    with tempfile.TemporaryFile(dir="/dev/shm") as shared, node.log.open("w") as log:
+        code = f"import signal; held = open('{node.weights}/old.safetensors', 'w'); print(flush=True); signal.pause()"
+        orphan = psutil.Popen([sys.executable, "-c", code], stdin=shared, stdout=PIPE, stderr=log)
     try:
-        assert select([reader.stdout], [], [], 30)[0]
-        server = SimpleNamespace(pid=None, processes=lambda: [reader])
-        with nullcontext() if is_mapped else pytest.raises(Fault, match="files of earlier weights"):
-            Resources(SimpleNamespace(ranks=list, server=server), tmp_path).sample()
+        assert select([orphan.stdout], [], [], 30)[0]
+        (node.weights / "old.safetensors").unlink()
+        found = list(leftovers.of_node(node, ["adapter"]))
     finally:
-        reader.kill()
-        reader.communicate(timeout=30)
+        orphan.kill()
+        orphan.communicate(timeout=30)
+    for line, words in zip(found, ["the process", "earlier weights", "old.safetensors", "scratch"], strict=True):
+        assert words in line
+
+
+def test_a_socket_or_a_key_that_nothing_needs_is_found():
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        with socket.create_server(f"{folder}/rank", family=socket.AF_UNIX):
+            assert not list(leftovers.of_sockets(Path(folder)))
+        assert list(leftovers.of_sockets(Path(folder)))
+    keys = ["/baton/control/state", "/baton/control/routers/a"]
+    etcd = SimpleNamespace(keys=lambda folder: keys)
+    assert not list(leftovers.of_etcd(etcd, routers=1)) and list(leftovers.of_etcd(etcd, routers=0))
+    keys.append("/baton/control/lock")
+    assert list(leftovers.of_etcd(etcd, routers=1)) == ["etcd has the key /baton/control/lock"]
 
 
 @pytest.mark.parametrize("line", ["worker (pid 6) ended with code 1", "Traceback (most recent call last):"])
