@@ -121,17 +121,18 @@ class ReplyParser:
         while not (yield from reader.breaks_off()):
             start, is_open = reader.at, expected.opened and not reader.at
             header = Header(channels.thought) if is_open else (yield from read_header(reader, channels))
-            if header is None:  # it broke off
-                self._say("" if separate and self._is_cut else reader.since(start))
+            if not header.is_whole:
+                self._say(header.stray if separate and self._is_cut else reader.since(start))
                 return
             body = reader.at
-            if calls and (yield from self._streamed_arguments(header.function, calls)):
+            if calls and (yield from self._begins_arguments(header.function)):
+                self._say(header.stray)
+                yield from self._streamed_arguments(header.function, calls)
                 yield from reader.take(channels.end)
                 yield from reader.run()
                 continue
             reader.at, thinks = body, header.channel == channels.thought
-            if not separate or (header.function and not thinks):
-                self._say(reader.since(start))
+            self._say(reader.since(start) if not separate or (header.function and not thinks) else header.stray)
             if thinks:
                 self.reasoning_end = None if self.answer_start is None else self.reasoning_end
                 self._think("\n" * (separate and has_thought))
@@ -320,9 +321,12 @@ class ReplyParser:
         self._argue(arguments or "{}")
         return True
 
-    def _streamed_arguments(self, name: str | None, format: CallFormat) -> Waiting[bool]:
+    def _begins_arguments(self, name: str | None) -> Waiting[bool]:
         yield from self._reader.run()
-        if name not in self.expected.names or not (yield from self._reader.sees("{")):
+        return name in self.expected.names and (yield from self._reader.sees("{"))
+
+    def _streamed_arguments(self, name: str | None, format: CallFormat) -> Waiting[bool]:
+        if not name or not (yield from self._begins_arguments(name)):
             return False
         self._announce(name)
         self.calls_are_whole &= yield from self._reader.json(self._argue, *format.markers)

@@ -28,7 +28,7 @@ def some_case(rng, format):
     opened, separate, constrained = rng.random() < 0.2, rng.random() < 0.8, rng.random() < 0.15
     expected = Expected(reasoning, opened, separate, format, NAMES, constrained, types=TYPES)
     expected = rng.choice([expected] * 8 + [replace(expected, calls=None), replace(expected, reasoning=None)])
-    return expected, some_reply(rng, format, reasoning, damage), damage
+    return expected, some_reply(rng, format, reasoning, damage)
 
 
 def parsed(expected, pieces, cut=False):
@@ -48,12 +48,11 @@ def parsed(expected, pieces, cut=False):
 def test_any_split_gives_the_same_events_and_loses_nothing(format, count):
     seen = Counter()
     for rng in rounds(count, count):
-        (expected, text, damage), cut = some_case(rng, format), rng.random() < 0.2
+        (expected, text), cut = some_case(rng, format), rng.random() < 0.2
         whole = events, are_whole, *_ = parsed(expected, [text], cut)
         assert parsed(expected, cut_up(rng, text), cut) == parsed(expected, [*text, ""], cut) == whole, text
         output = Output.of(events)
-        if not (expected.channels and damage):  # or it may have become part of a header
-            assert repr(output).count(MARK) == text.count(MARK), text
+        assert repr(output).count(MARK) == text.count(MARK), text
         if not output.calls:
             assert Output.of(parsed(replace(expected, separate=False), [text], cut)[0]).content == text
         if format.notation and are_whole:
@@ -84,7 +83,7 @@ def test_repeating_any_part_of_a_reply_takes_linear_work(format, monkeypatch):
         return MeteredReader.work
 
     for rng in rounds(3, format.name):
-        expected, text, _ = some_case(rng, format)
+        expected, text = some_case(rng, format)
         start, length, is_streamed = rng.randint(0, len(text)), rng.choice([1, 3, 20, 60]), rng.random() < 0.5
         before, piece, after = text[:start], text[start : start + length], text[start + length :] * rng.randint(0, 1)
         few = 2 * (2 + 50 // length)  # even, since quotes come in pairs

@@ -134,6 +134,11 @@ def test_reasoning(format, text, reasoning, content):
         assert read(text, calls, reasoning=format, separate=False)[:2] == ("", text)
 
 
+def test_words_in_a_header_are_content():
+    text = f"{THOUGHT}Hm{NEXT} Here it is:{FINAL} Yes"
+    assert read(text, HARMONY, reasoning=HARMONY_THINK)[:2] == ("Hm", "Here it is: Yes")
+
+
 def test_a_header_that_is_cut_off_is_not_content():
     parser = ReplyParser(Expected(HARMONY_THINK))
     assert Output.of(parser.feed(f"{THOUGHT}Hm{NEXT}<|channel|>fin", True, cut=True)) == Output("Hm", "", [])
