@@ -72,8 +72,11 @@ class Schema:
             raise Unenforceable(self, keyword, "must hold schemas")
         place = "/".join([self.place, keyword, *(str(step).replace("~", "~0").replace("/", "~1") for step in steps)])
         resolver, root = self.resolvers
-        if _id(given):
-            resolver = resolver.in_subresource(_draft(root.lookup("#").contents).create_resource(given))
+        try:
+            if _id(given):
+                resolver = resolver.in_subresource(_draft(root.lookup("#").contents).create_resource(given))
+        except (AttributeError, ValueError, Unresolvable):
+            raise Unenforceable(self, keyword, "holds a schema whose id is no URI") from None
         return self.known.setdefault(id(given), Schema(given, place, (resolver, root), self.known, self.cause))
 
     @cached_property

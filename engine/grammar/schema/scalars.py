@@ -7,7 +7,7 @@ from fractions import Fraction
 from functools import partial
 
 from engine.grammar.errors import GrammarError
-from engine.grammar.lark import accepts, counts, is_empty, literal
+from engine.grammar.lark import NOTHING, accepts, counts, is_empty, literal
 from engine.grammar.schema.document import Unenforceable
 from engine.grammar.schema.formats import FORMATS
 from engine.grammar.schema.shape import Shape, searched, written
@@ -79,6 +79,8 @@ def bounds(shape: Shape, whole: bool) -> list[tuple[str, Decimal]]:
 def _number(shape: Shape, kind: str, excludes: bool) -> list[str]:
     """A fraction's terminal has the integers too, if all of those are allowed, since 1.0 is one."""
     limits = bounds(shape, kind == "integer")
+    if not all(bound.is_finite() for _, bound in limits):  # it would lie beyond the largest float
+        return [NOTHING]
     digits = max([DIGITS, *(len(f"{bound:f}") for _, bound in limits), *map(len, shape.listed or ())])
     terms = [f"-?(?:0|[1-9][0-9]{{0,{digits - 1}}})" + rf"(?:\.[0-9]{{1,{digits}}})?" * (kind == "fraction")]
     if kind == "fraction" and shape.listed is None and (excludes or "integer" not in shape.kinds):

@@ -1,6 +1,7 @@
 """A damaged schema, tag or pattern is enforced rightly, or is refused in our own words."""
 
 import re
+import sys
 import warnings
 from collections import Counter
 from contextlib import suppress
@@ -106,3 +107,16 @@ def test_patterns():
             assert allowed == [text for text in texts if judge(pattern, text)], (pattern, in_json)
             seen["matched"] += bool(allowed)
     assert min(seen["refused"], seen["matched"]) > 10, seen
+
+
+@pytest.mark.parametrize(
+    ("schema", "words"),
+    [
+        ({"type": "number", "exclusiveMinimum": sys.float_info.max, "not": {"type": "integer"}}, "allows no value"),
+        ({"type": "number", "exclusiveMaximum": -sys.float_info.max, "not": {"type": "integer"}}, "allows no value"),
+        ({"$id": "http://a/", "properties": {"a": {"$id": "http://["}}}, "properties at # .* no URI"),
+    ],
+)
+def test_edges_that_damage_seldom_reaches(schema, words):
+    with pytest.raises(GrammarError, match=words):
+        programs(grammar(schema))
