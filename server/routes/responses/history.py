@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from pydantic import ValidationError
+
 from engine.errors import RequestError
 from server.generation.conversation import MAX_MESSAGES
 from server.http.body import check_counts
@@ -47,10 +49,10 @@ class History:
         check_counts(b",".join((*self._earlier, *self._referred.values())), "the stored conversation")
         own = list(self._own)
         for at, item in self._referred.items():
-            own[at] = Item.model_validate_json(item)
+            own[at] = _read(item, f"input[{at}]")
         if self._wish is not False:
             self._input = [encode_json(item.model_dump(exclude_none=True)) for item in own]
-        earlier = [("previous_response_id", Item.model_validate_json(item)) for item in self._earlier]
+        earlier = [("previous_response_id", _read(item, "previous_response_id")) for item in self._earlier]
         return earlier + [(f"input[{at}]", item) for at, item in enumerate(own)]
 
     async def keep(self, response: Fields) -> None:
@@ -80,6 +82,14 @@ class History:
         if (total := self._exchange.body_bytes + (size := sum(map(len, items)))) > MAX_BODY_BYTES:
             raise RequestError("input", f"makes {total} bytes with the stored items; the limit is {MAX_BODY_BYTES}")
         self._exchange.add_to_body(size)
+
+
+def _read(item: bytes, field: str) -> Item:
+    """A model may have nested a call's arguments more deeply than any request could."""
+    try:
+        return Item.model_validate_json(item)
+    except ValidationError as error:
+        raise RequestError(field, f"names a stored item that cannot be read: {error.errors()[0]['msg']}") from None
 
 
 @contextmanager

@@ -19,6 +19,7 @@ from server.generation.progress import MAX_GROUPS
 from server.routes import origin, stream
 from server.routes.event_ids import EventId
 from server.routes.format import COMMENT
+from tests.mutations import rounds
 from tests.server.dialects import TEMPLATES, served_model, tool
 from tests.server.routes.cuts import sent_in, total
 from tests.server.routes.played import Router
@@ -302,15 +303,15 @@ async def test_any_damage_to_an_id_is_refused(routers):
         assert (await router.post(path, body, damaged)).status_code == 400, damaged
 
 
-@each_route
+@pytest.mark.parametrize("case", CASES)
 @pytest.mark.slow_except("messages")
 async def test_made_up_numbers_with_a_right_check_give_a_refusal_or_a_stream(routers, monkeypatch, case):
     monkeypatch.setattr(origin.Origin, "fingerprint", lambda *arguments: 0)
-    router, (path, body), rng, outcomes = routers[0], CASES[case], random.Random(0), set()
+    router, (path, body), outcomes = routers[0], CASES[case], set()
     whole = await router.stream(path, body)
-    for _ in range(60):
+    for rng in rounds(60):
         data = bytearray(b64decode(rng.choice(whole).id[1:])[:-4] + bytes(rng.choice([0] * 9 + [8])))
-        at = rng.choice([12, 21, 21, 22, 26, 30, *range(42, len(data), 4)])  # where the numbers begin
+        at = rng.choice([12, 21, 21, 22, 26, 30, 34, *range(42, len(data), 4)])  # where the numbers begin
         piece = rng.choice([b"\0", b"\1", b"\2", b"\x1f", b"\xfd", b"\xfe", b"\xff" * 4])
         data[at : at + len(piece)] = piece
         response = await router.post(path, body, "1" + b64encode(data + xxh32_digest(data)).decode())

@@ -102,3 +102,11 @@ def test_the_bound_counts_each_turn_that_is_kept_once():
                 turn = turn.before
         assert store.size == expected + sum(turn.size for turn in reached) <= 60_000
     assert 10 < most < 60
+
+
+@pytest.mark.parametrize("item", [b"", b"[]", b'{"role": "king"}', b'{"a": ' + b"[" * 300])
+def test_a_stored_item_that_cannot_be_read_is_refused_by_its_field(server, item):
+    keep(server, item)
+    for body, field in ({"input": [{"id": "msg_a_0"}]}, "input[0]"), ({"previous_response_id": "resp_a"}, ""):
+        error = server.post(body).json()["error"]
+        assert error["param"] == (field or "previous_response_id") and "cannot be read" in error["message"]
