@@ -326,7 +326,7 @@ class ReplyParser:
         return name in self.expected.names and (yield from self._reader.sees("{"))
 
     def _streamed_arguments(self, name: str | None, format: CallFormat) -> Waiting[bool]:
-        if not name or not (yield from self._begins_arguments(name)):
+        if not (yield from self._begins_arguments(name)) or name is None:
             return False
         self._announce(name)
         self.calls_are_whole &= yield from self._reader.json(self._argue, *format.markers)

@@ -23,7 +23,7 @@ def some_reply(rng, calls, reasoning, damage):
     ]
     sections = [_section(rng, calls) for _ in range(2)]
     text = rng.choice(["", "", *thought]) + rng.choice([sections[0].removeprefix(calls.marker), "", "", ""])
-    text += joint.join(rng.choices([*sections, answer, answer + "\n"], k=rng.randint(0, 3)))
+    text += joint.join(rng.choices([*sections * 2, answer, answer + "\n"], k=rng.choice([0, 1, 2, 2, 3])))
     noise = [*_NOISE, *calls.markers, *reasoning.markers, calls.head % "f", calls.closer, calls.tail]
     for _ in range(damage):
         text = damaged(rng, text, noise)

@@ -47,7 +47,7 @@ def parsed(expected, pieces, cut=False):
 @pytest.mark.parametrize("count", [25, pytest.param(200, marks=pytest.mark.slow)])
 def test_any_split_gives_the_same_events_and_loses_nothing(format, count):
     seen = Counter()
-    for rng in rounds(count, count):
+    for rng in rounds(count, f"{format.sign} {count}"):
         (expected, text), cut = some_case(rng, format), rng.random() < 0.2
         whole = events, are_whole, *_ = parsed(expected, [text], cut)
         assert parsed(expected, cut_up(rng, text), cut) == parsed(expected, [*text, ""], cut) == whole, text
