@@ -6,8 +6,9 @@ Where Python and JavaScript disagree, as about \\w, it matches what both would o
 import json
 import re
 import warnings
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
-from itertools import product
+from itertools import groupby, product
 from re import _parser  # type: ignore[attr-defined]
 from typing import Any
 
@@ -143,7 +144,7 @@ def _either(options: list[tuple[tuple[bool, bool], tuple[str, bool]]]) -> Forms:
 def _joined(*parts: Forms) -> Forms:
     """What comes before ^ or after $ must be empty."""
     forms = _EMPTY
-    for part in parts:
+    for part in _in_runs(parts):
         options = []
         for (started, ended), (starts, ends) in product(forms, part):
             (left, no_left), (right, no_right) = forms[started, ended], part[starts, ends]
@@ -152,6 +153,16 @@ def _joined(*parts: Forms) -> Forms:
                 options.append(((started or starts, ended or ends), form))
         forms = _either(options)
     return forms
+
+
+def _in_runs(parts: Iterable[Forms]) -> Iterator[Forms]:
+    """Neighbours without anchors become one part, or a long text would be copied again for each of its characters."""
+    for is_plain, run in groupby(parts, lambda part: part.keys() == _EMPTY.keys()):
+        if is_plain:
+            texts, empties = zip(*(part[_PLAIN] for part in run), strict=True)
+            yield {_PLAIN: ("".join(texts), all(empties))}
+        else:
+            yield from run
 
 
 def _repeated(part: Forms, least: int, most: int | None) -> Forms:
