@@ -15,8 +15,14 @@ import torch
 from packaging.version import Version
 from safetensors.torch import save
 from torch import Tensor
-from transformers import TrainerCallback
-from trl.generation.vllm_client import VLLMClient
+
+try:
+    from transformers import TrainerCallback
+    from trl.generation.vllm_client import VLLMClient
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
+        f"baton.trl needs {error.name}: pip install 'baton-serve[trl]'", name=error.name
+    ) from None
 
 __all__ = ["RoundedWeights", "patch_trl"]
 
