@@ -8,25 +8,20 @@ import msgspec
 from starlette.types import Message
 
 from baton.batch.input_file import InputFile
+from baton.batch.line import ID_PREFIXES, BadLine, custom_id_of, decoded, url_and_body
 from baton.batch.output_file import Terms
 from baton.launch.offline import wait_for_room
 from engine.errors import LaunchError
 from engine.identity import digest_of
 from server.app import create_app
 from server.http.gate import Gate
-from server.limits import MAX_BODY_BYTES
 from server.service import Service
 
 log = logging.getLogger(__name__)
 
-_ID_PREFIXES = {"/v1/chat/completions": "chatcmpl-", "/v1/completions": "cmpl-", "/v1/responses": "resp_"}
 _DROPPED = ("stream", "stream_options", "rid", "request_id")  # two lines with one id could not run at once
 _ATTEMPTS = 3  # for a line whose workers are lost while they serve it
 _RETRY_SECONDS = 0.005
-
-
-class BadLine(Exception):
-    pass
 
 
 class Answerer:
@@ -39,11 +34,8 @@ class Answerer:
         """The fields of its row. Raises Unavailable or LaunchError."""
         custom_id = None
         try:
-            request = _decoded(line)
-            if type(request.get("custom_id")) not in (str, int):
-                raise BadLine("custom_id is required, and must be a string")
-            custom_id = request["custom_id"]
-            url, body = _checked(request)
+            custom_id = custom_id_of(request := decoded(line))
+            url, body = url_and_body(request)
         except BadLine as error:
             return _refusal(custom_id, "invalid_line", str(error))
         if (first := self._lines.earlier_with(custom_id, index)) is not None:
@@ -66,7 +58,7 @@ class Answerer:
                 f" but the KV pool holds {held}; run it again with more memory free, or see --max-total-tokens"
             )
         if status == 200:
-            _make_repeatable(reply, _ID_PREFIXES[url], name)
+            _make_repeatable(reply, ID_PREFIXES[url], name)
         failure = reply["error"] if status != 200 else None
         return {
             "custom_id": custom_id,
@@ -114,34 +106,6 @@ def _may_have_met(context_length: int, reply: dict[str, Any]) -> bool:
     reasons = [choice["finish_reason"] for choice in reply.get("choices", ())]
     is_cut = "length" in reasons or reply.get("status") == "incomplete"
     return is_cut and reply["usage"]["total_tokens"] >= context_length
-
-
-def _decoded(line: bytes) -> dict[str, Any]:
-    if len(line) > MAX_BODY_BYTES:
-        raise BadLine(f"the line is longer than the limit of {MAX_BODY_BYTES} bytes")
-    try:
-        line.decode()
-        request = msgspec.json.decode(line)
-    except UnicodeError:
-        raise BadLine("the line is not UTF-8; save the file as UTF-8") from None
-    except (msgspec.MsgspecError, RecursionError) as error:
-        raise BadLine(f"the line is not one whole JSON object: {error}") from None
-    if not isinstance(request, dict):
-        raise BadLine("the line must be one JSON object, with custom_id, method, url and body")
-    return request
-
-
-def _checked(request: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-    method, url, body = request.get("method", "POST"), request.get("url"), request.get("body")
-    if not isinstance(method, str) or method.upper() != "POST":
-        raise BadLine("method must be POST")
-    if not isinstance(url, str) or url not in _ID_PREFIXES:
-        raise BadLine(f"url must be one of {', '.join(_ID_PREFIXES)}")
-    if not isinstance(body, dict):
-        raise BadLine("body is required, and must be an object")
-    if body.get("return_meta_info"):
-        raise BadLine("return_meta_info is not supported in a batch, since it differs from run to run")
-    return url, body
 
 
 def _make_repeatable(reply: dict[str, Any], prefix: str, name: str) -> None:

@@ -2,18 +2,20 @@
 
 import codecs
 import io
+import re
 import sqlite3
 import tempfile
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import msgspec
 import xxhash
 
+from baton.batch.line import BadLine, custom_id_of, decoded
 from engine.errors import LaunchError
 from server.limits import MAX_BODY_BYTES
+
+_START_OF_A_DOCUMENT = re.compile(rb"\{$|\[\s*(\{|$)")  # an object on several lines, or a list of objects
 
 
 class InputFile:
@@ -21,18 +23,23 @@ class InputFile:
 
     def __init__(self, path: Path) -> None:
         """Raises LaunchError."""
-        self.count, digest = 0, xxhash.xxh3_64()
+        self.count, digest, first_problem = 0, xxhash.xxh3_64(), ""
         self._copy = tempfile.TemporaryFile()  # noqa: SIM115
         self._ids = sqlite3.connect("")  # a nameless file too, since a set would grow with the job
         try:
             self._ids.execute("create table ids (id blob primary key, first integer) without rowid")
             for line in _lines(path):
-                line, request = _without_layout(line)
+                if not self.count and _START_OF_A_DOCUMENT.match(line):
+                    advice = "`jq -c .` puts each object on one line, and `jq -c '.[]'` each of a list"
+                    raise LaunchError(f"{path} is not JSON Lines; {advice}")
+                try:
+                    line = msgspec.json.encode(request := decoded(line))  # so its layout changes no digest
+                    entry = _key(custom_id_of(request)), self.count
+                    self._ids.execute("insert or ignore into ids values (?, ?)", entry)
+                except BadLine as error:
+                    first_problem = first_problem or str(error)
                 digest.update(line := line + b"\n")
                 self._copy.write(line)
-                if isinstance(request, dict):
-                    entry = _key(request.get("custom_id")), self.count
-                    self._ids.execute("insert or ignore into ids values (?, ?)", entry)
                 self.count += 1
             self._copy.flush()
         except OSError as error:
@@ -42,13 +49,15 @@ class InputFile:
             raise LaunchError(f"cannot keep the ids of {path} in a temporary file: {error}") from None
         except UnicodeError:
             raise LaunchError(f"{path} is not whole UTF-16; save the file as UTF-8") from None
+        if self.count and not self._ids.total_changes:  # not worth a launch, or an output that is then in the way
+            raise LaunchError(f"no line of {path} is a request. In the first, {first_problem}")
         self.digest = digest.hexdigest()
 
     def __iter__(self) -> Iterator[bytes]:
         self._copy.seek(0)
-        return iter(self._copy)
+        return (line[:-1] for line in self._copy)
 
-    def earlier_with(self, custom_id: Any, index: int) -> int | None:
+    def earlier_with(self, custom_id: str | int, index: int) -> int | None:
         """The index of a line before this one that has it."""
         found = self._ids.execute("select first from ids where id = ? and first < ?", (_key(custom_id), index))
         return next((first for (first,) in found), None)
@@ -58,7 +67,7 @@ class InputFile:
         self._ids.close()
 
 
-def _key(custom_id: Any) -> bytes:
+def _key(custom_id: str | int) -> bytes:
     return xxhash.xxh3_128_digest(msgspec.json.encode(custom_id))
 
 
@@ -73,11 +82,3 @@ def _lines(path: Path) -> Iterator[bytes]:
                 rest = text.readline(MAX_BODY_BYTES)
             if line := line.removeprefix("\ufeff").strip():  # files that were joined have a BOM in the middle
                 yield line.encode(errors="surrogateescape")
-
-
-def _without_layout(line: bytes) -> tuple[bytes, Any]:
-    """And what it holds, if it is JSON."""
-    if len(line) <= MAX_BODY_BYTES:
-        with suppress(msgspec.MsgspecError, ValueError, RecursionError):
-            return msgspec.json.encode(request := msgspec.json.decode(line)), request
-    return line, None

@@ -1,17 +1,17 @@
 """A batch's files, as users save them and as kills leave them."""
 
+import gzip
 from contextlib import closing
 
 import pytest
 
-from baton.batch import input_file
 from baton.batch.input_file import InputFile
 from baton.batch.output_file import OutputFile, Terms
 from engine.errors import LaunchError
 
 INPUT, MODEL = "1" * 16, "2" * 16
 TERMS = Terms(256, "20250131")
-TEXT = '{"a":"é\u2028"}\n{"b":1}\n'
+TEXT = '{"custom_id":"é\u2028"}\n{"b":1}\n'
 
 
 def read(path, data):
@@ -27,17 +27,28 @@ def read(path, data):
         TEXT.replace("\n", "\r\n").encode("utf-16"),
         TEXT.replace("\n", "\r").encode(),
         TEXT.replace("\n", "\n\n \t\n\ufeff").encode(),
-        b' {"a": "\\u00e9\\u2028"} \n{ "b" : 1 }',
+        b' {"custom_id": "\\u00e9\\u2028"} \n{ "b" : 1 }',
     ],
 )
 def test_how_an_input_was_saved_changes_nothing(data, tmp_path):
     clean = read(tmp_path / "clean", TEXT.encode())
-    assert read(tmp_path / "saved", data) == clean and clean[:2] == (TEXT.encode().splitlines(keepends=True), 2)
+    assert read(tmp_path / "saved", data) == clean and clean[:2] == (TEXT.encode().splitlines(), 2)
 
 
-def test_a_line_past_the_limit_is_one_line_and_is_not_held(tmp_path, monkeypatch):
-    monkeypatch.setattr(input_file, "MAX_BODY_BYTES", 10)
-    assert read(tmp_path / "in", b"x" * 1000 + b"\n{}")[0] == [b"x" * 12 + b"\n", b"{}\n"]
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (b'[{"custom_id": "a"},\n{"custom_id": "b"}\n]', "is not JSON Lines; `jq -c"),
+        (b'[\n  {"custom_id": "a"}\n]', "is not JSON Lines"),
+        (b'{\n  "custom_id": "a"\n}', "is not JSON Lines"),
+        (b"{'custom_id': 'a'}\n{}", "no line .* In the first, the line is not one whole JSON object"),
+        (b'{"prompt": "a"}', "no line .* custom_id is required"),
+        (gzip.compress(TEXT.encode(), mtime=0), "no line .* not UTF-8"),
+    ],
+)
+def test_a_file_of_another_kind_is_refused_as_a_whole(data, message, tmp_path):
+    with pytest.raises(LaunchError, match=message):
+        read(tmp_path / "in", data)
 
 
 def finish(path, terms=TERMS):
