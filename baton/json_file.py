@@ -30,7 +30,9 @@ def at_line(path: Path, line: int = 1) -> Iterator[None]:
         advice = "" if "\n" in error.doc else "; each line must be one whole JSON value"
         problem = f"not valid JSON ({error.msg}, column {error.colno}){advice}"
         raise LaunchError(f"{path}, line {line + error.lineno - 1}: {problem}") from None
-    except (LaunchError, ValueError, RecursionError) as error:
+    except RecursionError:
+        raise LaunchError(f"{path}, line {line}: it is nested too deeply") from None
+    except (LaunchError, ValueError) as error:
         raise LaunchError(f"{path}, line {line}: {error}") from None
 
 
@@ -58,9 +60,11 @@ def parse_struct(kind: type[T], version: int, text: str, path: Path, line: int =
 
 def _line_of(text: str, steps: list[str]) -> int:
     """Counted from 0. JSON is YAML, whose parser keeps the places."""
+    if "\n" not in text:
+        return 0
     try:
         node: Any = yaml.compose(text.replace("\t", " "), yaml.SafeLoader)
-    except yaml.YAMLError:
+    except (yaml.YAMLError, RecursionError):
         return 0
     for step in steps:
         if isinstance(node, yaml.MappingNode):

@@ -1,7 +1,6 @@
 """`baton status`: a fleet's routers and workers, as one of its routers sees them."""
 
 import json
-from dataclasses import fields
 from itertools import groupby
 from typing import Any
 
@@ -10,7 +9,7 @@ from msgspec import Struct
 
 from baton.cli.asking import ask
 from baton.options import parse_options
-from baton.options.option import SETTINGS, options_of
+from baton.options.option import options_of, settings_besides
 from engine.errors import LaunchError
 from engine.settings import SettingsGroup, secret, setting
 
@@ -62,9 +61,8 @@ class Fleet(Struct):
 
 
 def parse(arguments: list[str]) -> Status:
-    own = {each.name for each in fields(Status)}
-    unused = [each for each in SETTINGS if each.name not in own]  # so that a server's config file gives its key
-    return parse_options("status", arguments, options_of(Status), unused=unused).build(Status)
+    options = options_of(Status)  # a server's config file may give its key
+    return parse_options("status", arguments, options, unused=settings_besides(options)).build(Status)
 
 
 def run(arguments: list[str]) -> None:

@@ -4,12 +4,11 @@ import os
 import shlex
 import signal
 import time
-from dataclasses import replace
 from pathlib import Path
 
 from baton.console import Progress, say
 from baton.options import parse_options
-from baton.options.option import SETTINGS, by_name, options_of
+from baton.options.option import SETTINGS, by_name, options_of, settings_besides
 from baton.train.text import ModelText
 from disagg.logs import start_logging
 from engine.errors import LaunchError
@@ -37,10 +36,8 @@ class Training(SettingsGroup):
 def parse(arguments: list[str]) -> tuple[Training, Settings]:
     """A config file may also hold the server's settings, so that one serves both."""
     options = [*(each for each in SETTINGS if each.name in _TARGET_SETTINGS), *options_of(Training)]
-    unused = [each for each in SETTINGS if each.name not in by_name(options)]
-    given = parse_options("train-draft", arguments, options, unused=unused)
-    for_target = {name: value for name, value in given.values.items() if name in _TARGET_SETTINGS}
-    return given.build(Training), replace(given, values=for_target).settings()
+    given = parse_options("train-draft", arguments, options, unused=settings_besides(options))
+    return given.build(Training), given.without(by_name(options_of(Training))).settings()
 
 
 def run(arguments: list[str]) -> None:

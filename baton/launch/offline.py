@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable, Coroutine
-from dataclasses import fields, replace
+from dataclasses import fields
 from typing import TYPE_CHECKING, Any
 
 import uvloop
@@ -26,8 +26,7 @@ _POLL_SECONDS = 0.005
 
 
 def offline_settings(given: Given) -> Settings:
-    values = {name: value for name, value in given.values.items() if name not in SERVER_ONLY}
-    return settings_for_serve(replace(given, values=values).with_defaults({"log_level": "warning"}))
+    return settings_for_serve(given.without(SERVER_ONLY).with_defaults({"log_level": "warning"}))
 
 
 def run_offline(

@@ -20,7 +20,7 @@ def flags_of(settings: Mapping[str, Any]) -> list[str]:
 def _text(value: Any) -> str:
     if isinstance(value, Mapping):  # such as vLLM's `speculative_config`
         return json.dumps(dict(value), default=str)
-    return ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+    return ",".join(map(_text, value)) if isinstance(value, list | tuple) else str(value)
 
 
 def prompts_of(prompts: Any) -> tuple[list[Any], bool]:

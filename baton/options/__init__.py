@@ -41,6 +41,9 @@ class Given:
     def with_defaults(self, defaults: Mapping[str, Any]) -> "Given":
         return replace(self, values={**defaults, **self.values})
 
+    def without(self, names: Collection[str]) -> "Given":
+        return replace(self, values={name: value for name, value in self.values.items() if name not in names})
+
     def path(self, name: str) -> Path:
         """A file to read. A config file names its neighbours from its own folder."""
         folder = self.config.expanduser().parent if self.config and name in self.places else Path()

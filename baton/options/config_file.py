@@ -1,5 +1,6 @@
 """Reads a YAML config file as text values, so that a key is parsed exactly as its flag is."""
 
+import json
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,16 +11,24 @@ from engine.errors import LaunchError, suggestion
 from server.files import read_text
 
 FORMAT_VERSION = 1  #: A config file (`version`, which is optional)
+_SYMBOL_FIRST = re.compile(r"[\w-]+: +[*:@%`]")  # as in `allowed_origins: *` and `host: ::`
 
 
 def read_config(path: Path, known: Mapping[str, Option]) -> tuple[dict[str, str], dict[str, str]]:
     """The texts by their options' names, and where each one is. A null is left out."""
+    try:
+        return _settings(path, known)
+    except RecursionError:
+        raise LaunchError(f"{path} is nested too deeply") from None
+
+
+def _settings(path: Path, known: Mapping[str, Option]) -> tuple[dict[str, str], dict[str, str]]:
     texts: dict[str, str] = {}
     places: dict[str, str] = {}
     for key, value in _entries(path):
         place = f"{path}, line {key.start_mark.line + 1}:"
         option = known.get(name := str(key.value).strip().lower().lstrip("-").replace("-", "_"))
-        text = _text(key, value, place, takes_list=option is None or option.is_list)
+        text = _text(key, value, place, option)
         if _is_version(key.value):
             continue
         if option is None:
@@ -45,6 +54,10 @@ def _entries(path: Path) -> list[tuple[Any, Any]]:
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None)
         place = f"{path}, line {mark.line + 1}" if mark else path
         problem = re.sub(r" '[^ ]{4,}'", "", problem or str(error).splitlines()[0])  # what it quotes may be a key
+        if problem.endswith("another document"):
+            problem = "a config has no `---` below its first line"
+        elif mark and _SYMBOL_FIRST.match(text, mark.index - mark.column):
+            problem = "put the value in quotes"
         raise LaunchError(f"{place}: not valid YAML: {problem}") from None
     if root is None or root.tag.endswith(":null"):
         return []
@@ -59,10 +72,13 @@ def _entries(path: Path) -> list[tuple[Any, Any]]:
     return root.value
 
 
-def _text(key: Any, value: Any, place: str, takes_list: bool) -> str | None:
+def _text(key: Any, value: Any, place: str, option: Option | None) -> str | None:
     """None for a null or missing value, or an empty list."""
-    is_list = takes_list and value.id == "sequence"
-    if any(node.id != "scalar" for node in (key, *(value.value if is_list else [value]))):
+    is_list = value.id == "sequence" and (option is None or option.is_list)
+    is_plain = all(node.id == "scalar" for node in (key, *(value.value if is_list else [value])))
+    if option and option.takes_json and not is_plain:  # as in vLLM's config files
+        return json.dumps(_data(value)) if value.value else None
+    if not is_plain:
         raise LaunchError(f"{place} a setting has one plain value, not a list or a section")
     if re.search(r"[:=\s]", key.value.strip()):  # a value is stuck to it, and must not be quoted in a message
         raise LaunchError(f"{place} write `key: value`, with a space after the colon")
@@ -71,6 +87,14 @@ def _text(key: Any, value: Any, place: str, takes_list: bool) -> str | None:
     if value.value and value.end_mark.line != key.start_mark.line:  # YAML joins an indented line to the one above
         raise LaunchError(f"{place} a value must end on its key's line; is the next line indented?")
     return None if value.tag.endswith(":null") else value.value
+
+
+def _data(node: Any) -> Any:
+    if node.id == "scalar":
+        return "" if node.tag.endswith(":null") else node.value
+    if node.id == "sequence":
+        return list(map(_data, node.value))
+    return {str(_data(key)): _data(value) for key, value in node.value}
 
 
 def _is_version(key: object) -> bool:

@@ -41,6 +41,11 @@ class Option:
     help: str
     replaces: tuple[str, ...] = ()  # other ways to say the same, which it overrides as it does a weaker value
 
+    @property
+    def takes_json(self) -> bool:
+        """Another server's flag may, and its `kind` is no class."""
+        return self.name == "lora_paths" or not isinstance(self.kind, type)
+
     def parse(self, text: str, source: str) -> Any:
         """The value that `text` spells. `source` tells the user where it came from."""
         if self.name in SECRETS:
@@ -80,6 +85,10 @@ def checked_key(text: str, source: str) -> str:
         raise LaunchError(f"{source} must hold only the key: one word of ASCII letters, digits and punctuation")
     if key[0] == key[-1] in "'\"":
         raise LaunchError(f"{source} must hold the key without quotes")
+    if re.fullmatch(r"\$([A-Z_]+|\{.+\}|\([A-Z_]+\))", key):  # anyone could guess it
+        raise LaunchError(f"{source} names a variable, which is not expanded; give the key, or set its BATON_ variable")
+    if re.match(r"[A-Z_]+_KEY=[^=]", key):
+        raise LaunchError(f"{source} must hold only the key, with no NAME= before it")
     return key
 
 
@@ -93,6 +102,12 @@ def options_of(group: Any, **replaces: tuple[str, ...]) -> list[Option]:
         aliases, help, rivals = each.metadata["aliases"], each.metadata["help"], (_RIVALS | replaces).get(each.name, ())
         options.append(Option(each.name, aliases, kind, is_list, choices, each.default, help, rivals))
     return options
+
+
+def settings_besides(options: Iterable[Option]) -> list[Option]:
+    """The rest of what a server's config file may hold."""
+    names = by_name(options)
+    return [each for each in SETTINGS if each.name not in names]
 
 
 def by_name(options: Iterable[Option]) -> dict[str, Option]:

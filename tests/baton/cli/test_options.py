@@ -12,6 +12,7 @@ from baton.launch.network import checked_endpoint
 from baton.plan.scenario import Scenario
 from engine.errors import LaunchError
 from engine.settings import FleetSettings, Settings
+from tests.fleet import Command
 
 ROOT = Path(__file__).parents[3]
 KEY = "s3cret-0123456789abcdef"
@@ -45,6 +46,20 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path: Path, content: byt
 
 
 @pytest.mark.parametrize(
+    "content",
+    [
+        "speculative-config:\n  method: ngram\n  model:\n  num_speculative_tokens: 3\nlora-paths:\n  007: /a\n  b: /b",
+        'speculative_config: {"method": "ngram", "num_speculative_tokens": 3}\ncudagraph_capture_sizes: [1, 2]\n'
+        "hf_overrides: {}\nlora_modules:\n- {name: 007, path: /a}\n- b=/b",
+    ],
+)
+def test_what_is_json_in_a_flag_may_be_a_section_in_a_file(tmp_path: Path, content: str) -> None:
+    (tmp_path / "c.yaml").write_text(content)
+    expected = Settings.of(speculative_algorithm="NGRAM", speculative_num_steps=3, lora_paths=["007=/a", "b=/b"])
+    assert parse("--config", tmp_path / "c.yaml") == expected
+
+
+@pytest.mark.parametrize(
     ("content", "message"),
     [
         ("port: 1\nmodle_path: x", "line 2: unknown key 'modle_path'; did you mean model_path"),
@@ -57,6 +72,11 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path: Path, content: byt
         ("sections: {a: 1}\nversion: 2", "line 2: this release of Baton reads only `version: 1`"),
         ("port=1", "must hold one `key: value`"),
         ("port: [1]", "line 1: a setting has one plain value"),
+        ("port: 1\nallowed_origins: *", "line 2: not valid YAML: put the value in quotes"),
+        ("host: ::", "line 1: not valid YAML: put the value in quotes"),
+        ("port: 1\n---\nthreads: 1", "line 2: not valid YAML: a config has no `---` below"),
+        ("lora_paths: &a [*a]", "nested too deeply"),
+        ("hf_overrides:\n  rope_theta: 1", "line 1: hf_overrides is not supported"),
     ],
 )
 def test_a_bad_file_is_refused_with_its_line(tmp_path: Path, content: str, message: str) -> None:
@@ -84,9 +104,10 @@ def test_a_bad_file_is_refused_with_its_line(tmp_path: Path, content: str, messa
     ],
 )
 def test_a_bad_command_line_gets_one_line(flags: str, message: str) -> None:
-    result = subprocess.run([sys.executable, "-m", "baton", *flags.split()], capture_output=True, timeout=60)
-    (line,) = result.stderr.decode().splitlines()
-    assert result.returncode == 1 and message in line
+    with Command(*flags.split()) as command:
+        assert command.process.wait() == 1
+        (line,) = command.log().splitlines()
+    assert message in line
 
 
 def test_a_flag_may_be_spelled_in_any_of_its_ways() -> None:
@@ -175,6 +196,10 @@ def test_a_key_file_reads_the_same_however_it_was_saved(tmp_path: Path, content:
         (["--api-key-file", "FILE"], "\n", "is empty"),
         (["--api-key-file", "FILE"], f"{KEY}\n{KEY}", "only the key"),
         (["--api-key-file", "FILE"], f'"{KEY}"', "without quotes"),
+        (["--api-key-file", "FILE"], f"BATON_API_KEY={KEY}", "no NAME= before it"),
+        (["--api-key", "$(API_KEY)"], "", "names a variable"),
+        (["--config", "FILE"], "api_key: $API_KEY", "line 1: api_key names a variable"),
+        (["--config", "FILE"], f"api_key: ${{KEY:-{KEY}}}", "line 1: api_key names a variable"),
         (["--config", "FILE"], f"api_key: #{KEY}", "line 1: api_key is empty"),
         (["--config", "FILE"], f"api_key: *{KEY}", "not valid YAML"),
         (["--config", "FILE"], f"{{api_key:{KEY}}}", "a space after the colon"),

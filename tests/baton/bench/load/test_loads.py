@@ -123,6 +123,8 @@ def test_a_recorded_trace_gives_the_same_requests(replay, fields):
     ("line", "message"),
     [
         ('{"timestamp": 0,', "not valid JSON"),
+        pytest.param("[" * 100_000, "it is nested too deeply", id="deep"),
+        pytest.param('{"hash_ids": [' + "[" * 600 + "]" * 601 + "}", "hash_ids.0: expected", id="deep for YAML"),
         ("[1]", "expected `object`, got `array`"),
         (LINE | {"timestamp": None}, "timestamp: expected `float`, got `null`"),
         (LINE | {"timestamp": -1}, "timestamp: expected `float` >= 0"),
