@@ -15,7 +15,7 @@ _MOST_BYTES = 64 << 20
 
 def ask(url: str, path: str, key: str | None = None, verify: bool = True) -> bytes:
     """Raises LaunchError. It follows no redirect, and uses no proxy: one that is set for downloads cannot help."""
-    parts = _checked(url)
+    parts = checked_url(url, "--url")
     if parts.scheme == "https":
         context = ssl.create_default_context()
         if not verify:
@@ -36,14 +36,15 @@ def ask(url: str, path: str, key: str | None = None, verify: bool = True) -> byt
     return body
 
 
-def _checked(url: str) -> SplitResult:
+def checked_url(text: str, flag: str) -> SplitResult:
     """The text is not quoted in an error, as it may hold a key."""
     with suppress(ValueError):
-        parts = urlsplit(url if "://" in url else f"http://{url}")
-        is_bare = parts.username is None and not parts.query and not any(map(str.isspace, url))
-        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and is_bare and url.isprintable():
+        parts = urlsplit(url if "://" in (url := text.strip()) else f"http://{url}")
+        has_host = parts.hostname and parts.hostname.encode("idna") and parts.port != 0
+        is_bare = parts.username is None and not parts.query and " " not in url and url.isprintable()
+        if parts.scheme in ("http", "https") and has_host and is_bare:
             return parts
-    raise LaunchError("--url must look like http://127.0.0.1:30000, with no user, key or query in it")
+    raise LaunchError(f"{flag} must look like http://127.0.0.1:30000, with no user, key or query in it")
 
 
 def _explained(error: Exception, scheme: str) -> str:

@@ -4,10 +4,8 @@ import asyncio
 import json
 import re
 import signal
-from contextlib import suppress
 from dataclasses import asdict, replace
 from typing import Any, Literal
-from urllib.parse import urlsplit
 
 import uvloop
 
@@ -20,6 +18,7 @@ from baton.bench.plot import check_plot_path, draw
 from baton.bench.prompts import TOKEN_IDS, Dialect, Form, token_ids_below
 from baton.bench.report import summary_table, sweep_panels
 from baton.bench.run import Run, fresh_salt, warm_up
+from baton.cli.asking import checked_url
 from baton.console import Progress, say
 from baton.launch.network import raise_file_limit
 from baton.options import parse_options
@@ -159,14 +158,10 @@ async def _measure(bench: Bench, dialect: Dialect, loads: list[Load], findings: 
 
 
 def _base_url(text: str) -> str:
-    """Where /completions is. The text is not quoted in an error, as it may hold a key."""
-    with suppress(ValueError):
-        parts = urlsplit(text.strip() if "://" in text else f"http://{text.strip()}")
-        has_host = parts.hostname and parts.hostname.encode("idna") and parts.port != 0
-        if parts.scheme in ("http", "https") and has_host and parts.username is None and not parts.query:
-            path = re.sub(r"(/chat)?/completions$", "", parts.path.rstrip("/"))
-            return f"{parts.scheme}://{parts.netloc}{path}" + ("" if re.search(r"/v\d", path) else "/v1")
-    raise LaunchError("--base-url must look like http://127.0.0.1:30000, with no user, key or query in it")
+    """Where /completions is."""
+    parts = checked_url(text, "--base-url")
+    path = re.sub(r"(/chat)?/completions$", "", parts.path.rstrip("/"))
+    return f"{parts.scheme}://{parts.netloc}{path}" + ("" if re.search(r"/v\d", path) else "/v1")
 
 
 def _dialect(bench: Bench) -> Dialect:

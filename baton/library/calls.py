@@ -59,13 +59,12 @@ class Calls:
         self._turn = asyncio.Lock()  # calls wait for room in the order that they came
 
     async def update(self, work: wire.Update) -> None:
-        if work.version is not None and not 0 < len(work.version) <= MAX_NAME_CHARACTERS:
-            raise RequestError("version", f"must have 1 to {MAX_NAME_CHARACTERS} characters")
+        if work.version is not None:
+            _check_name("version", work.version)
         await self._service.updater.load(work.path, work.version, False, is_checkpoint=work.is_checkpoint)
 
     async def change_adapter(self, work: wire.Adapter) -> None:
-        if not 0 < len(work.name) <= MAX_NAME_CHARACTERS:
-            raise RequestError("lora_name", f"must have 1 to {MAX_NAME_CHARACTERS} characters")
+        _check_name("lora_name", work.name)
         loader = self._service.adapter_loader
         await (loader.unload(work.name) if work.path is None else loader.load(work.name, work.path, replaces=True))
 
@@ -170,6 +169,11 @@ class Calls:
             held += tokens
         if group:
             yield group
+
+
+def _check_name(field: str, name: str) -> None:
+    if not 0 < len(name) <= MAX_NAME_CHARACTERS:
+        raise RequestError(field, f"must have 1 to {MAX_NAME_CHARACTERS} characters")
 
 
 def _parsed(text: str, shape: type[B]) -> B:

@@ -169,23 +169,22 @@ class AsyncLLM(_Model):
 
     async def update_weights(self, weights: Tensors | PathName, version: str | int | None = None) -> None:
         with tempfile.TemporaryDirectory(dir=await self._launch(), ignore_cleanup_errors=True) as folder:
-            async for _ in self._news(await asyncio.to_thread(update, weights, version, folder)):
-                pass
+            await self._do(await asyncio.to_thread(update, weights, version, folder))
 
     async def load_lora_adapter(self, lora_name: str, lora_path: PathName) -> None:
-        async for _ in self._news(adapter(lora_name, lora_path or "")):
-            pass
+        await self._do(adapter(lora_name, lora_path or ""))
 
     async def unload_lora_adapter(self, lora_name: str) -> None:
-        async for _ in self._news(adapter(lora_name, None)):
-            pass
+        await self._do(adapter(lora_name, None))
 
     async def release_memory_occupation(self, tags: Iterable[str] | None = None) -> None:
-        async for _ in self._news(memory(True, tags)):
-            pass
+        await self._do(memory(True, tags))
 
     async def resume_memory_occupation(self, tags: Iterable[str] | None = None) -> None:
-        async for _ in self._news(memory(False, tags)):
+        await self._do(memory(False, tags))
+
+    async def _do(self, work: wire.Work) -> None:
+        async for _ in self._news(work):
             pass
 
     async def _launch(self, bar: "tqdm[Any] | None" = None) -> str:
