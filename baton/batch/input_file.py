@@ -77,8 +77,9 @@ def _lines(path: Path) -> Iterator[bytes]:
         is_utf16 = file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # PowerShell's `>` writes it
         text = io.TextIOWrapper(file, "utf-16" if is_utf16 else "utf-8", "surrogateescape")
         while line := text.readline(MAX_BODY_BYTES + 2):
-            rest = line
+            rest, is_cut = line, len(line.removesuffix("\n")) > MAX_BODY_BYTES + 1
             while rest and not rest.endswith("\n"):
                 rest = text.readline(MAX_BODY_BYTES)
-            if line := line.removeprefix("\ufeff").strip():  # files that were joined have a BOM in the middle
+            # Files that were joined have a BOM in the middle.
+            if line := line if is_cut else line.removeprefix("\ufeff").strip():
                 yield line.encode(errors="surrogateescape")
