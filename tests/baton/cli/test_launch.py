@@ -84,6 +84,7 @@ def test_a_frozen_worker_is_killed_and_restarted_but_one_that_wakes_soon_rejoins
         assert not alive(worker) and fleet.wait_until(fleet.workers)[0]["pid"] != worker.pid
 
 
+@pytest.mark.slow
 def test_too_little_memory(temp: Path) -> None:
     with serve("--host-memory", 0.2, temp=temp) as command:
         family(command, "fork server")
@@ -108,7 +109,7 @@ def test_health_waits_for_every_worker_and_a_death_ends_the_launch(temp: Path) -
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 @pytest.mark.parametrize("moment", ["importing", "loading"])
-@pytest.mark.slow_except("importing-9|loading-2")
+@pytest.mark.slow_except("importing-9")
 def test_a_signal_during_the_launch_leaves_nothing(temp: Path, number: int, moment: str) -> None:
     with serve(temp=temp) as command:
         family(command, *(["fork server"] if moment == "importing" else ["prefill", "decode"]))

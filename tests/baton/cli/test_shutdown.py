@@ -33,6 +33,7 @@ def test_sigterm_admits_nothing_and_finishes_what_is_open(tiny):
 
 
 @pytest.mark.parametrize(("timeout", "second_signal"), [(1, None), (600, signal.SIGTERM)])
+@pytest.mark.slow_except("600")
 def test_the_deadline_or_a_second_signal_ends_streams_properly(tiny, timeout, second_signal):
     with mocked_fleet(tiny, "--shutdown-timeout", timeout, step_seconds=HALTED) as (fleet, _):
         with open_stream(fleet, "/generate", **REQUEST) as events:
