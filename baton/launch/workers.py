@@ -39,7 +39,7 @@ def settings_for_serve(given: Given) -> Settings:
     if settings.fleet.disaggregation_mode != "null":
         raise LaunchError("--disaggregation-mode is for `baton worker`; `serve` takes --prefill-workers")
     if settings.parallel.nnodes > 1:
-        raise LaunchError("--nnodes is for `baton worker`; `serve` runs on one host")
+        raise LaunchError("--nnodes is for `baton worker`; `serve`, `run-batch` and `LLM` run on one host")
     return settings
 
 
