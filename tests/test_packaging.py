@@ -10,8 +10,9 @@ import zipfile
 
 import pytest
 
+from tests.deployment import ROOT
 from tests.fleet import Fleet
-from tests.installs import ROOT, users_folder
+from tests.smoke import users_folder
 
 PACKAGES = ("engine", "disagg", "server", "baton")
 

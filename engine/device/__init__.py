@@ -55,7 +55,7 @@ def _open_cuda(settings: ComputeSettings, parallel: ParallelSettings, dtype: tor
         why = "it sees none; check nvidia-smi and CUDA_VISIBLE_DEVICES" if torch.version.cuda else "it is a CPU build"
         raise LaunchError(f"--device cuda needs an NVIDIA GPU that torch can use, but {why}")
     if not find_spec("triton"):
-        raise LaunchError("the cuda device needs triton: pip install triton, or use --device cpu")
+        raise LaunchError("the cuda device needs triton: pip install 'baton-serve[cuda]', or use --device cpu")
     from engine.device.cuda import open_cuda  # only now, since importing triton takes time
 
     return open_cuda(settings, parallel, dtype, interpreted)
