@@ -84,10 +84,6 @@ class Stream(ABC):
         for index, row in enumerate(rows):
             self.copy(matrix[row], source[index])
 
-    @abstractmethod
-    def call(self, function: Callable[[], object]) -> None:
-        """Run a host function in stream order."""
-
     def read_clock(self) -> tuple[Event, int]:
         """An event that has happened, and when, as `time.monotonic_ns`. It waits for the stream's work."""
         (event := self.record()).wait()

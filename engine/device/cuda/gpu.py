@@ -96,11 +96,6 @@ class GpuStream(Stream):
         target = torch.empty(source.shape, dtype=source.dtype, device=self.gpu.place)
         return target.copy_(self.gpu.pinned_like(source).copy_(source), non_blocking=True)
 
-    def call(self, function: Callable[[], object]) -> None:
-        """It blocks the host until the stream is empty. No step uses it."""
-        self.record().wait()
-        function()
-
     def settle(self) -> int:
         """Deliver the downloads that have arrived. Gives the number of events reached so far."""
         with self._lock:

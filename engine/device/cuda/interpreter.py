@@ -4,7 +4,7 @@ import threading
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,7 @@ from engine.device.reference.stream import ThreadStream
 from engine.machine.memory import MemoryTag
 
 _ITS_CAST, _ITS_BINARY = interpreter.interpreter_builder.cast_impl, interpreter.interpreter_builder.binary_op
-_ITS_TENSOR_PATCH = interpreter._patch_lang_tensor
+_ITS_PATCH, _ITS_TENSOR_PATCH = interpreter._patch_lang, interpreter._patch_lang_tensor
 
 
 class Interpreter(Runtime):
@@ -34,7 +34,7 @@ class Interpreter(Runtime):
     def __init__(self) -> None:
         builder = interpreter.interpreter_builder
         builder.create_dot, builder.cast_impl, builder.binary_op = _ordered_dot, _cast, _binary
-        interpreter._patch_lang_tensor = _patch_tensor
+        interpreter._patch_lang, interpreter._patch_lang_tensor = _patch_once, _patch_tensor
         builder.options = replace(builder.options, sanitize_overflow=False)  # slow, and only debug mode reports it
         self.kernels = {}
         self._releasable: list[tuple[MemoryTag, Tensor]] = []
@@ -59,7 +59,7 @@ class Interpreter(Runtime):
 
     def run(self, launches: Sequence[Launch]) -> None:
         for launch in launches:
-            self.streams[0].call(partial(self.interpret, launch) if isinstance(launch, KernelLaunch) else launch)
+            self._threads[0].call(partial(self.interpret, launch) if isinstance(launch, KernelLaunch) else launch)
 
     def graph(self, launches: Sequence[Launch]) -> Callable[[], None]:
         return partial(self.run, launches)
@@ -108,6 +108,13 @@ def _binary(left: Any, right: Any, operation: Any) -> Any:
     result = _ITS_BINARY(left, right, operation)
     # It gives a comparison the type of its operands, and then cannot broadcast one.
     return interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == np.bool_ else result
+
+
+@cache
+def _patch_once(function: Any) -> Any:
+    """The interpreter would patch all of `tl` at every call of a function, and undo it after every launch."""
+    _ITS_PATCH(function)
+    return interpreter._LangPatchScope()
 
 
 def _patch_tensor(tensor: Any, scope: Any) -> None:

@@ -38,7 +38,7 @@ class ReferenceDevice(HostDevice):
         self._captured: list[Callable[[], object]] | None = None
 
     def call_among_kernels(self, function: Callable[[], object]) -> None:
-        (self.forward_stream.call if self._captured is None else self._captured.append)(function)
+        (self._streams[0].call if self._captured is None else self._captured.append)(function)
 
     def pack(self, weight: Source, up: Source | None = None, into: Matrix | None = None) -> Matrix:
         data, format = torch.cat([floats(each) for each in (weight, up) if each is not None]), format_of(weight)
