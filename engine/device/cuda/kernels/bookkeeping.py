@@ -8,7 +8,7 @@ from engine.device.buffers import Batch, Futures, Samples, Span, Spans
 from engine.device.cuda.launcher import Launcher, strided
 
 ROW, BEGIN, END, OUTPUTS, SAMPLES, FUTURE, LAG, OFFSET, PICK = (tl.constexpr(int(column)) for column in Span)
-_FIELDS = tl.constexpr(len(Span))
+FIELDS = tl.constexpr(len(Span))
 _LANES = tl.constexpr(256)
 
 
@@ -24,7 +24,7 @@ def resolve(on: Launcher, spans: Spans, futures: Futures) -> None:
 def _resolve(table, count, confidence, lengths, ends, missed):
     if tl.program_id(0) >= tl.load(count):
         return
-    span = table + tl.program_id(0) * _FIELDS
+    span = table + tl.program_id(0) * FIELDS
     tl.store(confidence + tl.program_id(0), 0.0)
     if tl.load(span + FUTURE) != 0:
         row = tl.load(span + ROW)
@@ -58,11 +58,11 @@ def _layout(table, count, tokens, stride, token_count, token_ids, token_rows, po
     offset, outputs = 0, 0
     for start in range(0, own, _LANES):
         other = start + tl.arange(0, _LANES)
-        earlier = table + other * _FIELDS
+        earlier = table + other * FIELDS
         sizes = tl.load(earlier + END, other < own, 0) - tl.load(earlier + BEGIN, other < own, 0)
         offset += tl.sum(sizes)
         outputs += tl.sum(tl.minimum(sizes, tl.load(earlier + OUTPUTS, other < own, 0)))
-    span = table + own * _FIELDS
+    span = table + own * FIELDS
     row, begin, end = tl.load(span + ROW), tl.load(span + BEGIN), tl.load(span + END)
     first_output = tl.maximum(begin, end - tl.load(span + OUTPUTS))
     for start in range(begin, end, _LANES):
@@ -87,7 +87,7 @@ def publish(on: Launcher, counts: Tensor, samples: Samples, batch: Batch, future
 def _publish(table, count, counts, ids, tokens, stride, lengths):
     if tl.program_id(0) >= tl.load(count):
         return
-    span, new_tokens = table + tl.program_id(0) * _FIELDS, 0
+    span, new_tokens = table + tl.program_id(0) * FIELDS, 0
     outputs = tl.load(span + OUTPUTS)
     if tl.load(span + SAMPLES) != 0:
         drafts, row = tl.where(tl.load(span + FUTURE) != 0, outputs - 1, 0), tl.load(span + ROW)
@@ -114,7 +114,7 @@ def stash(on: Launcher, samples: Samples, batch: Batch, futures: Futures, narrow
 def _stash(table, count, ids, logprobs, tokens, stride, ends, confidences, floor, NARROW: tl.constexpr):
     if tl.program_id(0) >= tl.load(count):
         return
-    span = table + tl.program_id(0) * _FIELDS
+    span = table + tl.program_id(0) * FIELDS
     samples, end, confidence = tl.load(span + SAMPLES), tl.load(span + END), tl.load(confidences + tl.program_id(0))
     begin = tl.load(span + BEGIN) - tl.load(span + LAG)
     tl.debug_barrier()
@@ -144,7 +144,7 @@ def trim(on: Launcher, spans: Spans) -> None:
 def _trim(table, count):
     if tl.program_id(0) >= tl.load(count):
         return
-    span = table + tl.program_id(0) * _FIELDS
+    span = table + tl.program_id(0) * FIELDS
     end = tl.load(span + END) - tl.load(span + SAMPLES)
     tl.debug_barrier()
     tl.store(span + END, end)
@@ -173,8 +173,8 @@ def _lay_out_blocks(
     earlier = 0
     for start in range(0, own, _LANES):
         other = start + tl.arange(0, _LANES)
-        earlier += tl.sum(tl.load(table + other * _FIELDS + SAMPLES, other < own, 0))
-    span = table + own * _FIELDS
+        earlier += tl.sum(tl.load(table + other * FIELDS + SAMPLES, other < own, 0))
+    span = table + own * FIELDS
     row, first, samples = tl.load(span + ROW), tl.load(span + END) - 1, tl.load(span + SAMPLES)
     blocks, history = tl.minimum(earlier + samples, most_blocks), tokens + row.to(tl.int64) * stride + first
     for start in range(0, tl.where(blocks > earlier, size, 0), _LANES):
@@ -202,7 +202,7 @@ def stash_blocks(
 def _stash_blocks(table, count, ids, logprobs, tokens, stride, ends, confidences, drafts, floor):
     if tl.program_id(0) >= tl.load(count):
         return
-    span = table + tl.program_id(0) * _FIELDS
+    span = table + tl.program_id(0) * FIELDS
     row, end, pick = tl.load(span + ROW), tl.load(span + END), tl.load(span + PICK)
     if pick < 0:
         return

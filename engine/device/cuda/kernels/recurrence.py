@@ -12,14 +12,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from engine.device.buffers import INT, REAL, Batch, Recurrence, Span, State
+from engine.device.buffers import INT, REAL, Batch, Recurrence, State
+from engine.device.cuda.kernels.bookkeeping import BEGIN, END, FIELDS, FUTURE, OFFSET, ROW
 from engine.device.cuda.launcher import Launcher, power_of_two, strided, tiles
 
-_ROW, _BEGIN, _END, _FUTURE, _OFFSET = (
-    tl.constexpr(each.value) for each in (Span.ROW, Span.BEGIN, Span.END, Span.FUTURE, Span.OFFSET)
-)
-_SLOT, _START = tl.constexpr(State.SLOT.value), tl.constexpr(State.START.value)
-_SPAN_WIDTH, _STATE_WIDTH = tl.constexpr(len(Span)), tl.constexpr(len(State))
+_SLOT, _START, _STATE_WIDTH = map(tl.constexpr, (State.SLOT.value, State.START.value, len(State)))
 
 _TILE = 512  # channels for each program
 _COLUMNS, _RUN = tl.constexpr(4), tl.constexpr(32)  # a warp has eight lanes for each column, which take it in runs
@@ -28,11 +25,8 @@ _WARPS = 64  # that fill a processor
 
 def recur(on: Launcher, out: Tensor, x: Tensor, layer: Recurrence, batch: Batch) -> None:
     rows, table, width = batch.rows, batch.spans.table, x.shape[1]
-    tokens, spans, drafts = (
-        on.rows(out, x),
-        on.rows(table),
-        0 if layer.drafts is None else layer.drafts.shape[1] // width,
-    )
+    tokens, spans = on.rows(out, x), on.rows(table)
+    drafts = 0 if layer.drafts is None else layer.drafts.shape[1] // width
     # Queries, keys, values, decays and strengths. Before each span's tokens is room for the drafts that it replays.
     stride = tiles(layer.channels + 2 * layer.heads, 32) * 32
     convolved = on.scratch.take("convolved", tokens + spans * drafts, stride, REAL)
@@ -63,16 +57,14 @@ def recur(on: Launcher, out: Tensor, x: Tensor, layer: Recurrence, batch: Batch)
 @triton.jit
 def _read_span(table, index, states, rolling, rolling_stride, PAGE: tl.constexpr):
     """`final` is where its drafts begin, and `source` the page that it starts from, or -1 for zeros."""
-    span = table + index * _SPAN_WIDTH
-    row, begin, end = tl.load(span + _ROW).to(tl.int64), tl.load(span + _BEGIN), tl.load(span + _END)
-    final = tl.where(tl.load(span + _FUTURE) != 0, begin + 1, end)
-    slot, is_first = (
-        tl.load(states + row * _STATE_WIDTH + _SLOT),
-        begin == tl.load(states + row * _STATE_WIDTH + _START),
-    )
+    span = table + index * FIELDS
+    row, begin, end = tl.load(span + ROW).to(tl.int64), tl.load(span + BEGIN), tl.load(span + END)
+    final = tl.where(tl.load(span + FUTURE) != 0, begin + 1, end)
+    slot = tl.load(states + row * _STATE_WIDTH + _SLOT)
+    is_first = begin == tl.load(states + row * _STATE_WIDTH + _START)
     snapshot = tl.load(rolling + row * rolling_stride + begin // PAGE - 1, is_first & (begin > 0) & (begin < end), -1)
     source = tl.where(is_first, snapshot, slot).to(tl.int64)
-    return row, begin, final, end, tl.load(span + _OFFSET).to(tl.int64), is_first, source, slot.to(tl.int64)
+    return row, begin, final, end, tl.load(span + OFFSET).to(tl.int64), is_first, source, slot.to(tl.int64)
 
 
 @triton.jit
@@ -123,7 +115,7 @@ def _convolve(
     token, every = tl.program_id(0), tl.arange(0, SPANS)
     if token >= tl.load(token_count):
         return
-    offsets = tl.load(table + every * _SPAN_WIDTH + _OFFSET, every < tl.load(count), token + 1)
+    offsets = tl.load(table + every * FIELDS + OFFSET, every < tl.load(count), token + 1)
     index = tl.sum((offsets <= token).to(tl.int32)) - 1
     row, begin, _, _, offset, is_first, source, _ = _read_span(table, index, states, rolling, rolling_stride, PAGE)
     first, position = tl.where(is_first, begin, tl.load(positions + row)), begin + (token - offset).to(tl.int32)
@@ -180,10 +172,8 @@ def _scan(
 ):  # fmt: skip
     BLOCKS: tl.constexpr = (VALUE + _COLUMNS - 1) // _COLUMNS
     GATES: tl.constexpr = 2 * KEY_HEADS * KEY + HEADS * VALUE
-    head, column = (
-        tl.program_id(0) // BLOCKS,
-        tl.program_id(0) % BLOCKS * _COLUMNS + tl.arange(0, _COLUMNS)[None, :, None],
-    )
+    head = tl.program_id(0) // BLOCKS
+    column = tl.program_id(0) % BLOCKS * _COLUMNS + tl.arange(0, _COLUMNS)[None, :, None]
     lane = tl.arange(0, RUNS)[:, None, None] * _RUN + tl.arange(0, _RUN)[None, None, :]
     output, query_at = head * VALUE + column, head // (HEADS // KEY_HEADS) * KEY + lane
     cells, inside = pool + output * KEY + lane, (column < VALUE) & (lane < KEY)

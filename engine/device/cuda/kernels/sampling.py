@@ -16,11 +16,7 @@ _TOP_K, _TOP_LOGPROBS = tl.constexpr(IntParam.TOP_K.value), tl.constexpr(IntPara
 _NOISE_LOW, _NOISE_HIGH = tl.constexpr(IntParam.NOISE_LOW.value), tl.constexpr(IntParam.NOISE_HIGH.value)
 _MASK_MODE, _PROBE_COUNT = tl.constexpr(IntParam.MASK_MODE.value), tl.constexpr(IntParam.PROBE_COUNT.value)
 _TOP_P, _MIN_P = tl.constexpr(RealParam.TOP_P.value), tl.constexpr(RealParam.MIN_P.value)
-_SUPPORT, _TOPS, _PROBES = (
-    tl.constexpr(MaskMode.SUPPORT.value),
-    tl.constexpr(MAX_TOP_LOGPROBS),
-    tl.constexpr(MAX_PROBES),
-)
+_SUPPORT, _TOPS, _PROBES = map(tl.constexpr, (MaskMode.SUPPORT.value, MAX_TOP_LOGPROBS, MAX_PROBES))
 _LARGEST_GAP = tl.constexpr(torch.finfo(REAL).max)
 _MOST_LANES = 4096
 

@@ -41,11 +41,8 @@ def process(
     scores, counts, run = all_scores + output * vocab, all_counts + output * vocab, tl.program_id(1)
     token = run * LANES + tl.arange(0, LANES)
     score = tl.load(logits + output * logit_stride + token, token < vocab, 0.0)
-    repetition, frequency, presence = (
-        tl.load(reals + _REPETITION),
-        tl.load(reals + _FREQUENCY),
-        tl.load(reals + _PRESENCE),
-    )
+    repetition = tl.load(reals + _REPETITION)
+    frequency, presence = tl.load(reals + _FREQUENCY), tl.load(reals + _PRESENCE)
     if samples & ((repetition != 1) | (frequency != 0) | (presence != 0)):
         tl.store(counts + token, 0, token < vocab)
         tl.debug_barrier()

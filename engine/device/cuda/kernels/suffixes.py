@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
-from engine.device.buffers import INT, Batch, Futures, Rows, Samples, Span, Spans, Suffixes
-from engine.device.cuda.kernels.bookkeeping import END, ROW, SAMPLES
+from engine.device.buffers import INT, Batch, Futures, Rows, Samples, Spans, Suffixes
+from engine.device.cuda.kernels.bookkeeping import END, FIELDS, ROW, SAMPLES
 from engine.device.cuda.kernels.sampling import gumbel, mix, noise_keys
 from engine.device.cuda.kernels.scores import INTS, PROMPT_LENGTH, REALS, TEMPERATURE
 from engine.device.cuda.launcher import Launcher, strided
@@ -14,7 +14,7 @@ _TABLES, _GUESSES, _WORDS = map(tl.constexpr, (Suffixes.TABLES, Suffixes.GUESSES
 _ID_BITS, _ID_MASK, _CERTAIN = map(tl.constexpr, (Suffixes.ID_BITS, (1 << Suffixes.ID_BITS) - 1, Suffixes.CERTAIN))
 _MOST_SEEN, _LONGEST_RUN, _SIGNS = map(tl.constexpr, (Suffixes.MOST_SEEN, Suffixes.LONGEST_RUN, Suffixes.SIGNS))
 _PLACES, _LONGEST_MATCH, _WINDOW = map(tl.constexpr, (Suffixes.PLACES, Suffixes.LONGEST_MATCH, Suffixes.WINDOW))
-_WIDEST_LEAD, _FIELDS, _TOPS = map(tl.constexpr, (Suffixes.WIDEST_LEAD, len(Span), MAX_TOP_LOGPROBS))
+_WIDEST_LEAD, _TOPS = map(tl.constexpr, (Suffixes.WIDEST_LEAD, MAX_TOP_LOGPROBS))
 _SHARPNESS, _LANES, _DEPTH = map(tl.constexpr, (Suffixes.SHARPNESS, 256, 16))
 _NONE = tl.constexpr(1 << 30)
 
@@ -151,7 +151,7 @@ def _draft(
 ):  # fmt: skip
     if tl.program_id(0) >= tl.load(count):
         return
-    span = spans + tl.program_id(0) * _FIELDS
+    span = spans + tl.program_id(0) * FIELDS
     if tl.load(span + SAMPLES) == 0:
         return
     row, end = tl.load(span + ROW), tl.load(span + END)
