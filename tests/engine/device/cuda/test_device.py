@@ -70,6 +70,21 @@ print({{reply.finish.reason for reply in replies}} <= {{"length", "stop"}}, "tri
     assert result.stdout == "True False\n"
 
 
+@pytest.mark.slow
+def test_what_the_fork_server_imports_leaves_cuda_alone():
+    """Once a process has asked the driver for its GPUs, none that it forks can use one. Importing xgrammar asks."""
+    result = run_python("""
+import importlib, torch
+asked = []
+torch.cuda.is_available = torch.cuda.device_count = lambda: asked.append(1) or 0
+from disagg.workers.topology import ENGINE_MODULES
+for module in (*ENGINE_MODULES, "disagg.workers.processes", "disagg.weights.receiver", "baton.options.gpus"):
+    importlib.import_module(module)
+print(len(asked))
+""")
+    assert result.stdout == "0\n"
+
+
 def test_a_graph_is_captured_at_once_for_each_bucket_and_sees_new_counts_and_weights(any_cuda):
     device, stream = any_cuda.device, any_cuda.forward_stream
     x, out, count = upload(device, torch.ones(30, 4)), device.zeros((30, 2), REAL), device.zeros((1,), INT)
