@@ -54,7 +54,8 @@ def chat(server, **fields):
 def check_chat(server):
     """Gives the greedy answer."""
     assert chat(server, regex="Lyon|Nice") in ("Lyon", "Nice")
-    assert "Paris" in (answer := chat(server, temperature=0, max_tokens=20))
+    answer = chat(server, temperature=0, max_tokens=20)
+    assert "Paris" in answer
     return answer
 
 
