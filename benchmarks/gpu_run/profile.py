@@ -8,6 +8,7 @@ from torch import Tensor
 from benchmarks.gpu_run.timing import Ceilings, Timer
 from engine.assemble import Engine
 from engine.device.cuda import Operation
+from engine.device.interface import Matrix
 
 _ATTENTION = "attend", "attend_latent"
 
@@ -44,7 +45,7 @@ class Profile:
                 "cuBLAS us": None,
                 "lost in a step us": 1e6 * (seconds - limit * len(operations)),
             }
-            if operations[0].function.__name__ == "linear":
+            if operations[0].function.__name__ == "linear" and not operations[0].args[2].format:
                 weights = [each.args[2].data.flatten(0, 1) for each in operations]
                 row["cuBLAS us"] = (
                     1e6 * self._timer.cublas_seconds(self._live(operations[0]), weights) / len(operations)
@@ -72,14 +73,11 @@ class Profile:
             rows * each.shape[1] * each.itemsize for each in args if isinstance(each, Tensor) and each.dim() == 2
         )
         if name in ("linear", "linear_by_head"):
-            numbers = len(args[2].data) * args[2].outputs * args[2].inputs
-            return moved + numbers * args[2].data.itemsize, 2 * rows * numbers
+            return moved + _bytes(args[2]), 2 * rows * _numbers(args[2])
         if name == "run_experts":  # by the last layer's routing
             counts, matrices = self._timer.fetch(args[3].counts), next(iter(args[2].values()))
-            numbers = sum(each.data.numel() for each in matrices)
-            return moved + int(counts.count_nonzero()) * numbers * matrices[0].data.itemsize, 2 * int(
-                counts.sum()
-            ) * numbers
+            busy, pairs = int(counts.count_nonzero()), int(counts.sum())
+            return moved + busy * sum(map(_bytes, matrices)), 2 * pairs * sum(map(_numbers, matrices))
         if name == "recur":  # each row's state is read and written once
             return moved + 2 * len(self._rows.unique()) * args[2].state[0].nbytes, 4 * rows * args[2].state.shape[1]
         if name == "attend":
@@ -102,3 +100,11 @@ class Profile:
         seen = (self._positions.long() + 1).clamp(max=most or 1 << 30)
         context = sum(int(seen[self._rows == row].max()) for row in self._rows.unique())
         return context, int((seen[self._output_index] if outputs_only else seen).sum())
+
+
+def _numbers(weight: Matrix) -> int:
+    return len(weight.data) * weight.outputs * weight.inputs
+
+
+def _bytes(weight: Matrix) -> float:
+    return _numbers(weight) * (weight.format.number_bytes if weight.format else weight.data.itemsize)

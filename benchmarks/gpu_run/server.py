@@ -10,7 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 from string import ascii_lowercase
 from typing import Any
 
-from benchmarks.gpu_run.models import eagle3_head, model
+from benchmarks.gpu_run.heads import eagle3_head
+from benchmarks.gpu_run.models import model
 from benchmarks.gpu_run.stage import Stage
 from tests.fleet import Fleet
 from tests.served import ALL_REMOTE, as_flags, assert_all_pages_come_back
@@ -27,13 +28,13 @@ _SECONDS = 600
 _DRAFTS_ROOM = 12  # tokens past a reply's end, and what rounding to a toy's pages loses
 
 
-class _Fleet(Fleet):
+class PatientFleet(Fleet):
     launch_seconds = _SECONDS  # the first launch compiles; the stage's own limit ends a hang
 
 
 def run(stage: Stage) -> None:
     folder, bodies, began = model(stage, "dense"), _bodies(stage), time.monotonic()
-    with stage.check("one worker, with the defaults"), _Fleet(folder, "--device", "cuda") as fleet:
+    with stage.check("one worker, with the defaults"), PatientFleet(folder, "--device", "cuda") as fleet:
         seconds, workers = time.monotonic() - began, len(fleet.workers())
         stage.add("launches", {"fleet": "defaults", "workers": workers, "seconds to ready": seconds})
         expected, lengths = zip(*(_chat(fleet, body) for body in bodies), strict=True)
@@ -46,7 +47,7 @@ def run(stage: Stage) -> None:
     settings = eagle3_head(folder) | {"speculative_num_steps": 2, "prefill_workers": 1, "max_total_tokens": pool}
     flags = "--device", "cuda", "--page-size", 2 if stage.rehearses else 16, *ALL_REMOTE, *as_flags(settings)
     began = time.monotonic()
-    with _Fleet(folder, *flags) as fleet, ThreadPoolExecutor(len(bodies)) as clients:
+    with PatientFleet(folder, *flags) as fleet, ThreadPoolExecutor(len(bodies)) as clients:
         stage.add("launches", {"fleet": "disaggregated", "workers": 2, "seconds to ready": time.monotonic() - began})
         with stage.check("prefill and decode workers, with a drafter, a grammar and a retraction"):
             replies = clients.map(lambda body: _chat(fleet, body), bodies)

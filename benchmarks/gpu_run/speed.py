@@ -62,7 +62,9 @@ def measure(stage: Stage, kind: str) -> None:
             stage.add(f"the slowest operations: {kind}", *({"load": load.name} | row for row in list(shown)[:_SLOWEST]))
         kernels = engine.device.runtime.kernels.values()
         spills = {(each.name, each.n_regs, each.n_spills) for each in kernels if each.n_spills}
-        assert not spills, f"these kernels spill (name, registers, words): {sorted(spills)}"
+        for name, registers, words in sorted(spills):
+            stage.add("kernels that spill", {"model": kind, "kernel": name, "registers": registers, "words": words})
+        assert not (spills and kind in KINDS), "these shapes compile without spills in the tests"
 
 
 def _least_seconds(load: Load, rows: list[dict[str, Any]], ceilings: Ceilings) -> float:

@@ -39,10 +39,7 @@ def parts(stage):
 def tiles(stage):
     pass
 
-def transfer(stage):
-    parts(stage)
-
-for run in (kernels, promise, server, speed, parts, tiles, transfer):
+for run in (kernels, promise, server, speed, parts, tiles):
     sys.modules[f"benchmarks.gpu_run.{run.__name__}"] = types.SimpleNamespace(run=run)
 """
 
@@ -62,17 +59,10 @@ def test_a_stage_that_fails_crashes_or_hangs_stops_no_other(tmp_path, monkeypatc
     (tmp_path / "sitecustomize.py").write_text(STAGES)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     monkeypatch.setenv("REPORT", str(report := tmp_path / "report.json"))
-    assert run(monkeypatch, tmp_path, "--seconds", "5")
+    assert run(monkeypatch, tmp_path, "--seconds", "5", "--stages", "kernels,promise,server,speed,tiles,parts")
     stages = json.loads(report.read_text())["stages"]
-    assert [each["status"] for each in stages.values()] == [
-        "failed",
-        "failed",
-        "timed out",
-        "passed",
-        "passed",
-        "failed",
-        "passed",
-    ]
+    statuses = [each["status"] for each in stages.values()]
+    assert statuses == ["failed", "failed", "timed out", "passed", "failed", "passed"]
     assert [bool(each["error"]) for each in stages["kernels"]["checks"]] == [True, False]
     assert stages["kernels"]["tables"] == {"figures": [{"a": 1.5}]}
     child = stages["server"]["tables"]["children"][0]["pid"]
