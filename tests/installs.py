@@ -58,6 +58,14 @@ class User:
     def pip(self, *arguments):
         return self.run(self.python, "-m", "pip", *arguments)
 
+    @contextmanager
+    def installed(self, requirement, pip_flags):
+        self.pip("install", "--no-compile", *pip_flags, requirement)
+        yield
+        self.pip("uninstall", "--yes", PROJECT["name"])
+        assert "No module named 'baton" in self.run(self.python, "-c", "import baton.cli", fails=True)
+        print(f"served from {requirement}", flush=True)
+
     def serve(self, model, *flags):
         return self.baton, "serve", "--model-path", model, "--port", "0", *flags
 
@@ -76,7 +84,7 @@ def build(scratch):
     (builder := User(home)).pip("install", "build")
     builder.run(builder.python, "-m", "build", "--outdir", scratch, scratch / "clone")
     (wheel,), (sdist,) = scratch.glob("*.whl"), scratch.glob("*.tar.gz")
-    return wheel.as_uri(), sdist.as_uri(), f"git+{(scratch / 'clone').as_uri()}@{commit}"
+    return wheel.as_uri(), sdist.as_uri(), f"git+file://localhost{scratch}/clone@{commit}"  # pip 23 wants a host
 
 
 def check_without_extras(user, tiny, valkey, collector):
@@ -129,12 +137,8 @@ def main(scratch, pip_flags):
         sources, user, tiny = build(scratch), User(scratch), tiny_model(scratch / "tiny", num_hidden_layers=1)
         for extras, check in (("", check_without_extras), (f"[{','.join(EXTRAS)}]", check_with_extras)):
             for source in sources:
-                requirement = f"{PROJECT['name']}{extras} @ {source}"
-                user.pip("install", "--no-compile", *pip_flags, requirement)
-                check(user, tiny, *running)
-                user.pip("uninstall", "--yes", PROJECT["name"])
-                assert "No module named 'baton" in user.run(user.python, "-c", "import baton.cli", fails=True)
-                print(f"served from {requirement}", flush=True)
+                with user.installed(f"{PROJECT['name']}{extras} @ {source}", pip_flags):
+                    check(user, tiny, *running)
 
 
 if __name__ == "__main__":
