@@ -32,6 +32,10 @@ def save_random(model, folder, shard_size="1GB"):
     for name in sorted(model.state_dict().keys() & dict(model.named_buffers()).keys()):
         model.get_buffer(name).data = random_weight(name, *model.get_buffer(name).shape)
     model.save_pretrained(folder, max_shard_size=shard_size)
+    return write_tokenizer(folder)
+
+
+def write_tokenizer(folder):
     byte_tokenizer().save(str(folder / "tokenizer.json"))
     template = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant: "
     (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": "<eos>", "chat_template": template}))

@@ -60,13 +60,14 @@ def _compiler(folder, vocab_size):
     return compiler
 
 
-def generate(engine, jobs):
-    """Run (prompt, params) pairs together. Every page must be free afterwards."""
+def generate(engine, jobs, resumed=None):
+    """Run (prompt, params) pairs together, each after its `resumed` tokens. Every page must be free afterwards."""
     replies = [Reply() for _ in jobs]
     folder, vocab_size = engine.folder, engine.config.vocab_size
     admission = Admission(engine.scheduler, lambda grammar: _compiler(folder, vocab_size).matcher(grammar), vocab_size)
     for index, (prompt, params) in enumerate(jobs):
-        admission.submit(Request(str(index), prompt, len(prompt), params, arrival=index))
+        tokens = prompt + resumed[index] if resumed else prompt
+        admission.submit(Request(str(index), tokens, len(prompt), params, arrival=index))
     assert not wait([future for _, future in admission.compiling.values()], timeout=200).not_done
     admission.advance()
     for _ in range(MOST_STEPS):

@@ -203,7 +203,7 @@ def quantize(plain, folder, layout):
             stored[f"{name}_scales"], values[name] = parts["weight_scale"], turned.mT
         elif (
             family != "gpt-oss"
-            and re.search(r"(_proj|in_proj_qkv|in_proj_z|with_mqa|wk|wq_b|w\d)\.weight$", name)
+            and re.search(r"((?<!eh)_proj|in_proj_qkv|in_proj_z|with_mqa|wk|wq_b|w\d)\.weight$", name)
             and not name.startswith(SKIPPED)
         ):
             parts, values[name] = make(tuple(tensor.shape))
