@@ -81,6 +81,8 @@ async def calling(servers: list[Server], path: str, body: dict[str, Any], second
     for transport, _ in links:
         transport.abort()
     count, elapsed, cpu = (end - start for start, end in zip(before, after, strict=True))
-    if outcomes[False] or not count:
+    if outcomes[False]:
         raise SystemExit(f"{outcomes[False]} of {outcomes.total()} requests to {path} failed")
+    if not count:
+        raise SystemExit(f"no request to {path} ended within {seconds:g} s; give more --seconds")
     return count / elapsed, count / cpu
