@@ -1,7 +1,6 @@
 """Chat templates: Jinja in a sandbox, with the helpers that Hugging Face templates count on."""
 
 import json
-import re
 from collections.abc import Iterable
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -23,7 +22,6 @@ from server.text.sandbox import Sandbox
 from server.text.tokenizer import Tokenizer
 
 _END_MARK = "BatonEndOfFinalMessage"
-_TAG = re.compile(r"\{\{.*?\}\}|\{%.*?%\}|\{#.*?#\}")
 # A client only picks one of these, and some templates build a token from it: '<|' + role + '|>'.
 _ROLES = {role: own(role) for role in ("system", "developer", "user", "assistant", "tool")}
 
@@ -125,13 +123,21 @@ def _in_file(name: str) -> dict[str, str]:
         found = json.loads(text)
         named = _by_name(found.get("chat_template") if isinstance(found, dict) else found)
     source = named.get("default") or named.get("tool_use")
-    if not (isinstance(source, str) and "messages" in source and "{{" in source):
+    if not (source and "messages" in source and "{{" in source):
         raise LaunchError(f"--chat-template {name} is not a Jinja template that uses `messages`")
     if source.lstrip().startswith("```"):
         raise LaunchError(f"--chat-template {name} is in a Markdown code fence; delete the lines of ```")
-    if source == text and "\n" not in text.strip() and "\\n" in _TAG.sub("", text):
+    if source == text and _has_escaped_breaks(text):
         raise LaunchError(f"--chat-template {name} has \\n for its line breaks; give the JSON file that it came from")
     return named
+
+
+def _has_escaped_breaks(source: str) -> bool:
+    """Within a tag they are in their place. Only the lexer knows where one ends, since its strings may hold braces."""
+    with suppress(jinja2.TemplateSyntaxError):  # loading it will say where
+        tokens = jinja2.Environment().lex(source)
+        return "\n" not in source.strip() and any(kind == "data" and "\\n" in text for _, kind, text in tokens)
+    return False
 
 
 def _in_configs(folder: Path, tokenizer: Tokenizer) -> dict[str, str]:
@@ -142,8 +148,9 @@ def _in_configs(folder: Path, tokenizer: Tokenizer) -> dict[str, str]:
 
 def _by_name(found: Any) -> dict[str, str]:
     if isinstance(found, list):
-        return {each.get("name", ""): each.get("template", "") for each in found if isinstance(each, dict)}
-    return found if isinstance(found, dict) else {"default": found or ""}
+        found = {str(each.get("name")): each.get("template") for each in found if isinstance(each, dict)}
+    named = found if isinstance(found, dict) else {"default": found}
+    return {name: source for name, source in named.items() if isinstance(source, str)}
 
 
 class _GenerationTag(Extension):

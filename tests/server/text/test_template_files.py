@@ -23,9 +23,11 @@ def rendered(folder, data):
         SOURCE.replace("\n", "\r\n").encode("utf-16"),
         "\ufeff\ufeff" + SOURCE,
         "{% for m in messages %}{{ '<é>\\n' + m.content + '\\n' }}{% endfor %}",
+        "{% for m in messages %}{{ '<é>}}\\n'.replace('}}', '') + m.content + '\\n' }}{% endfor %}",
         json.dumps(SOURCE),
         json.dumps({"eos_token": "e", "chat_template": SOURCE}, indent=2),
         json.dumps({"chat_template": [{"name": "default", "template": SOURCE}]}),
+        json.dumps({"chat_template": [{"name": []}, {"name": "default", "template": SOURCE}]}),
     ],
 )
 def test_each_form_gives_the_same_prompt(tmp_path, data):
