@@ -26,7 +26,8 @@ def read_header(reader: Reader, channels: Channels) -> Waiting[Header]:
         if len(text := "".join(pieces)) <= _LONGEST and not (yield from reader.sees(channels.end)):
             channel = re.search(re.escape(channels.channel) + r"\s*(\w+)", text)
             function = re.search(f"{channels.recipient}(?:{re.escape(channels.namespace)})?({NAME_CHARACTER}+)", text)
-            rest = re.sub(f"{_TAG_AND_WORD}|{channels.recipient}{NAME_CHARACTER}*", "", text).strip(SPACES)
+            rest = re.sub(f"{channels.recipient}{NAME_CHARACTER}*", "", text)  # first: it may be the word after a tag
+            rest = re.sub(_TAG_AND_WORD, "", rest).strip(SPACES)
             stray = "" if re.fullmatch(f"{NAME_CHARACTER}*", rest) else rest  # one word is the type of its content
             is_whole = yield from reader.skip(channels.body)
             return Header(channel[1] if channel else "", function[1] if function else "", stray, is_whole)

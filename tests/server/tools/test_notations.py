@@ -104,6 +104,8 @@ def test_the_types_of_an_argument(schema, types):
         "<|channel|>commentary to=functions.get.time<|constrain|>json",
         " to=functions.get.time<|channel|>commentary json",
         "<|channel|>analysis to=functions.get.time code",
+        "<|channel|> to=functions.get.time <|constrain|>json",
+        "<|channel|>commentary<|constrain|>to=functions.get.time",
     ],
 )
 def test_a_recipient_may_be_anywhere_in_the_header(header):
