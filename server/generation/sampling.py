@@ -1,9 +1,10 @@
 """The sampling fields that all APIs share, and the requests that they describe."""
 
+import dataclasses
 import json
 import secrets
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 from msgspec.structs import replace
 from pydantic import Field
@@ -16,6 +17,8 @@ from server.protocol.body import Integer, Items, Name, Priority
 from server.protocol.constraints import Constraint, ConstraintFields
 from server.text.detokenizer import Detokenizer, TextOptions
 from server.tools.parser import ReplyParser
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,15 @@ class Recipe:
     priority: int
     extra_key: str  # parts the cache, as a salt does
     adapter: str = ""
+
+    def with_outer(self, priority: int | None, extra_key: str | None, adapter: str | None, field: str) -> "Recipe":
+        """With those that a request gives beside its `sampling_params`. `field` is the one that names the adapter."""
+        return dataclasses.replace(
+            self,
+            priority=_agreed({"sampling_params.priority": self.priority, "priority": priority}, "priorities") or 0,
+            extra_key=_agreed({"sampling_params.extra_key": self.extra_key, "extra_key": extra_key}, "keys") or "",
+            adapter=_agreed({"sampling_params.lora_path": self.adapter, field: adapter}, "adapters") or "",
+        )
 
     def reqs(
         self,
@@ -124,7 +136,7 @@ class SamplingFields(ConstraintFields):
 
     def adapter_name(self, model: ServedModel) -> str:
         """Empty for the base model."""
-        return one_adapter({"lora_path": self.lora_path, "model": model.adapter_of(self.model_name())})
+        return _agreed({"lora_path": self.lora_path, "model": model.adapter_of(self.model_name())}, "adapters") or ""
 
     def recipe(
         self, model: ServedModel, min_new_tokens: int | None, constraints: list[Constraint] | None = None
@@ -176,12 +188,12 @@ def _only(given: list[Constraint], min_new_tokens: int) -> Constraint | None:
     return given[0] if given else None
 
 
-def one_adapter(by_field: dict[str, str | None]) -> str:
-    """The adapter that these fields name, if any does."""
-    if len(names := set(filter(None, by_field.values()))) > 1:
-        first, second = by_field
-        raise RequestError(first, f"and {second} name two different adapters")
-    return names.pop() if names else ""
+def _agreed(by_field: dict[str, T | None], plural: str) -> T | None:
+    """The value of two fields that mean the same. One that is 0 or empty gives none, as clients send their defaults."""
+    (first, one), (second, other) = by_field.items()
+    if one and other and one != other:
+        raise RequestError(first, f"and {second} name two different {plural}")
+    return one or other
 
 
 def as_batch(prompt: Any) -> tuple[list[str | list[int]], bool]:

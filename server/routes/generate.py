@@ -1,6 +1,5 @@
 """POST /generate, SGLang's native API."""
 
-from dataclasses import replace
 from typing import Any, get_args
 
 from fastapi import Request, Response
@@ -9,7 +8,7 @@ from engine.errors import RequestError
 from server.errors import spelled
 from server.generation.choice import Choice, Delta
 from server.generation.resume import resumed
-from server.generation.sampling import Recipe, SamplingFields, TokenizedRequest, as_batch, one_adapter
+from server.generation.sampling import Recipe, SamplingFields, TokenizedRequest, as_batch
 from server.http.route import Role, routes_for, service_of
 from server.model import ServedModel
 from server.protocol.body import Body, Integer, Items, Name, Priority
@@ -159,9 +158,7 @@ async def generate(request: Request, body: GenerateRequest) -> Response:
         if with_logprobs and not -1 <= start <= len(prompt):
             raise RequestError("logprob_start_len", f"must be -1 or lie within the prompt's {len(prompt)} tokens")
         wanted = Wanted(with_logprobs, start, labels, masks, (sampling.custom_params or CustomParams()).flat_masks)
-        recipe = replace(recipe, priority=body.priority or recipe.priority, extra_key=extra_key or recipe.extra_key)
-        adapter = one_adapter({"sampling_params.lora_path": recipe.adapter, "lora_path": adapter})
-        reqs += replace(recipe, adapter=adapter).reqs(
+        reqs += recipe.with_outer(body.priority, extra_key, adapter, "lora_path").reqs(
             rid,
             prompt,
             salt,

@@ -1,6 +1,5 @@
 """POST /inference/v1/generate, vLLM's API of token ids, which trainers use."""
 
-from dataclasses import replace
 from typing import Annotated, Any
 
 from fastapi import Request, Response
@@ -10,7 +9,7 @@ from pydantic import Field
 from engine.parts.routing_layout import RoutingLayout
 from engine.request import Token
 from server.generation.choice import Choice, Delta
-from server.generation.sampling import SamplingFields, one_adapter
+from server.generation.sampling import SamplingFields
 from server.http.responses import encode_json
 from server.http.route import Role, routes_for, service_of
 from server.protocol.body import Body, Integer, Items, Name, Priority
@@ -72,8 +71,7 @@ async def generate_tokens(request: Request, body: TokensRequest) -> Response:
     origin = Origin.of(request, body, body.stream)
     id, with_logprobs = body.request_id or origin.id(), sampling.logprobs is not None
     recipe = sampling.recipe(service.model, sampling.min_tokens)
-    adapter = one_adapter({"sampling_params.lora_path": recipe.adapter, "model": service.model.adapter_of(body.model)})
-    reqs = replace(recipe, priority=body.priority or recipe.priority, adapter=adapter).reqs(
+    reqs = recipe.with_outer(body.priority, None, service.model.adapter_of(body.model), "model").reqs(
         id,
         body.token_ids,
         body.cache_salt,

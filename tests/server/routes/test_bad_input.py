@@ -74,6 +74,8 @@ REFUSED: list[tuple[str, dict[str, Any], str, str]] = [
     (TEXT, {"stop": "a" * 2000}, "stop", "limit"),
     (NATIVE, {"rid": ["a", "b"]}, "rid", "2 entries for 1 prompts"),
     (NATIVE, {"lora_path": "a", "sampling_params": {"lora_path": "b"}}, "sampling_params.lora_path", "two different"),
+    (NATIVE, {"extra_key": "a", "sampling_params": {"extra_key": "b"}}, "sampling_params.extra_key", "two different"),
+    (NATIVE, {"priority": 1, "sampling_params": {"priority": 2}}, "sampling_params.priority", "two different"),
     (NATIVE, {"text": ["Hi", "Ho"], "rid": ["a", "a"]}, "rid", "in use"),
     (TEXT, {"max_tokens": "5"}, "max_tokens", "integer"),
     (TEXT, {"prompt": [5, 1.5]}, "prompt[1]", "integer"),
