@@ -103,7 +103,7 @@ class Generation:
             self._service.fleet.close(choice.record)
         if choices and (span := self._ticket.span):
             reasons = [each.finish.reason if each.finish else "abort" for each in choices]
-            span.count(usage_of(choices), reasons, self._ticket.arrived)
+            span.count(usage_of(choices), reasons, self._ticket.arrived, choices[0].req.adapter)
         self._budget.release()
         self._ticket.hold(0, 0)
 

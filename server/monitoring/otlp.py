@@ -78,14 +78,15 @@ class OtlpSpan:
         if self._first_token is None and record.tokens:
             self._first_token = time.monotonic()
 
-    def count(self, usage: Usage, finish_reasons: Sequence[str], arrived: float) -> None:
+    def count(self, usage: Usage, finish_reasons: Sequence[str], arrived: float, adapter: str) -> None:
+        model = adapter or self._model_name
         records, self._has_failed = list(self._records), "error" in finish_reasons
         params, accepted, first_token = records[0].request.params, self._accepted, self._first_token
         attributes: dict[str, Any] = {
             "gen_ai.operation.name": self._operation,
             "gen_ai.provider.name": "baton",
-            "gen_ai.request.model": self._model_name,
-            "gen_ai.response.model": self._model_name,
+            "gen_ai.request.model": model,
+            "gen_ai.response.model": model,
             "gen_ai.request.choice.count": len(finish_reasons),
             "gen_ai.request.max_tokens": params.max_new_tokens,
             "gen_ai.request.temperature": params.temperature,
@@ -104,7 +105,7 @@ class OtlpSpan:
             "baton.weight_versions": list(dict.fromkeys(label for each in records for label, _ in each.versions)),
         }
         self._span.set_attributes({name: value for name, value in attributes.items() if value is not None})
-        self._span.update_name(f"{self._operation} {self._model_name}")
+        self._span.update_name(f"{self._operation} {model}")
 
     def end(self, status: int, has_raised: bool) -> None:
         if status:

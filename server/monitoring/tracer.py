@@ -17,8 +17,11 @@ class Span(Protocol):
     def notice(self, record: Record) -> None:
         """One of its choices has changed."""
 
-    def count(self, usage: Usage, finish_reasons: Sequence[str], arrived: float) -> None:
-        """Its generation is over. `arrived` is when its body was whole, on the monotonic clock."""
+    def count(self, usage: Usage, finish_reasons: Sequence[str], arrived: float, adapter: str) -> None:
+        """Its generation is over. `arrived` is when its body was whole, on the monotonic clock.
+
+        `adapter` is the name of its first choice's, or empty for the base model.
+        """
 
     def end(self, status: int, has_raised: bool) -> None:
         """Status 0 is a client that left first."""

@@ -11,6 +11,8 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 
 from engine.errors import LaunchError
 from server.monitoring.tracer import open_tracer
+from tests.adapters import plain_adapter
+from tests.fleet import Fleet
 from tests.processes import wait_until
 from tests.server.apis import APIS, CHAT, CONVERSING, asking
 from tests.server.mocked import HALTED, mock_worker, mocked_fleet
@@ -52,16 +54,21 @@ def child_of(trace, sampled=True):
 
 
 @contextmanager
-def traced(model):
+def collecting():
     with Collector() as collector, pytest.MonkeyPatch.context() as patch:
         patch.setenv("OTEL_BSP_SCHEDULE_DELAY", "20")
         threading.Thread(target=collector.serve_forever, args=(0.02,)).start()
         try:
-            with mocked_fleet(model, "--otlp-traces-endpoint", collector.url, "--served-model-name", "tiny") as both:
-                yield collector, *both
+            yield collector, ("--otlp-traces-endpoint", collector.url, "--served-model-name", "tiny")
         finally:
             collector.awake.set()
             collector.shutdown()
+
+
+@contextmanager
+def traced(model):
+    with collecting() as (collector, flags), mocked_fleet(model, *flags) as both:
+        yield collector, *both
 
 
 @pytest.fixture(scope="module")
@@ -107,6 +114,16 @@ def test_a_refusal_quotes_nothing_and_probes_and_unsampled_calls_give_no_span(ri
     assert collector.span(4)[0].name.startswith("GET /v1/responses/{")
     assert not {1, 2} & {int.from_bytes(span.trace_id) for span in collector.spans()}
     assert not any(b"zebra" in body for body in collector.bodies)
+
+
+@pytest.mark.slow
+def test_a_span_names_the_adapter_that_replied(tiny, tmp_path):
+    adapter = "--lora-paths", f"sql={plain_adapter(tiny, tmp_path / 'sql')}"
+    with collecting() as (collector, flags), Fleet(tiny, "--threads", 1, *flags, *adapter) as fleet:
+        for trace, (asked, name) in enumerate([("tiny:sql", "sql"), ("tiny", "tiny")], 1):
+            assert CHAT.post(fleet, asking("Hi", 1) | {"model": asked}, headers=child_of(trace)).status_code == 200
+            span, said = collector.span(trace)
+            assert span.name == f"chat {name}" and said["gen_ai.request.model"] == said["gen_ai.response.model"] == name
 
 
 @pytest.mark.slow
