@@ -1,6 +1,5 @@
 """Input for parsers: frames that no link should take for a message, damaged bytes, and well-typed absurd values."""
 
-import os
 import random
 from math import inf, nan
 
@@ -9,8 +8,6 @@ from msgspec import inspect
 from msgspec.structs import replace
 
 from disagg import wire
-
-SCALE = int(os.environ.get("TEST_FUZZ_SCALE", "1"))  # a longer run tries so many times the inputs
 
 _INTS = -(2**63), -(2**31) - 1, -1, 0, 1, 2, 7, 1000, 2**31 - 1, 2**31, 2**32, 2**53, 2**63 - 1, 2**63, 2**64 - 1
 _FLOATS = nan, inf, -inf, -1.0, 0.0, 5e-324, 0.5, 1e308

@@ -1,16 +1,15 @@
-"""Seeded damage to valid inputs, which reaches further into a parser than random ones do.
-
-FUZZ_EXAMPLES=1000 makes a longer run of each test that uses `rounds`.
-"""
+"""Seeded damage to valid inputs, which reaches further into a parser than random ones do."""
 
 import copy
 import os
 import random
 
+SCALE = int(os.environ.get("FUZZ_SCALE", "1"))  # a longer run tries so many times the inputs
+
 
 def rounds(count, name=""):
     """Each has its own generator, so a longer run begins with the same cases."""
-    return (random.Random(f"{name} {index}") for index in range(int(os.environ.get("FUZZ_EXAMPLES", count))))
+    return (random.Random(f"{name} {index}") for index in range(count * SCALE))
 
 
 def damaged(rng, text, noise):

@@ -24,7 +24,8 @@ from engine.limits import Limits
 from engine.request import Grammar, Request, SamplingParams
 from engine.settings import FleetSettings, Settings
 from tests.fleet import LAUNCH_SECONDS, Command, Fleet
-from tests.garbage import SCALE, absurd, damaged, like, mutated
+from tests.garbage import absurd, damaged, like, mutated
+from tests.mutations import SCALE
 from tests.simulated import expected_reply
 
 DECODERS = wire.to_router, wire.to_worker, wire.to_rank, messages.to_decode, messages.to_prefill

@@ -20,7 +20,8 @@ from engine.errors import LaunchError
 from engine.settings import Settings
 from tests.disagg.routing.bench import Bench, ids, output
 from tests.etcd import EtcdCluster
-from tests.garbage import SCALE, damaged
+from tests.garbage import damaged
+from tests.mutations import SCALE
 
 FILE, OTHER = "a" * 32, "b" * 32
 

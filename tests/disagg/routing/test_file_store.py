@@ -22,7 +22,8 @@ from disagg.weights.store import WeightStore
 from disagg.weights.tensors import Writer
 from engine.errors import LaunchError
 from engine.settings import Settings
-from tests.garbage import SCALE, damaged
+from tests.garbage import damaged
+from tests.mutations import SCALE
 
 PAUSED = Desired(paused=True)
 FILE = "0123456789abcdef" * 2

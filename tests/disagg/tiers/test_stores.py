@@ -17,7 +17,8 @@ from disagg.tiers.stored_pages import Chain, StoredPages
 from engine.errors import LaunchError
 from tests.disagg.tiers.support import PATIENT, page_files
 from tests.disagg.tiers.valkey import PASSWORD, free_port
-from tests.garbage import SCALE, damaged
+from tests.garbage import damaged
+from tests.mutations import SCALE
 
 SIZE, ROOM = 100, 10
 KEYS = [random.Random(number).randbytes(16).hex() for number in range(400)]

@@ -18,7 +18,8 @@ from engine.weights.header import STORED_DTYPES
 from server.limits import MAX_BODY_BYTES
 from tests.disagg.weights.support import assert_serves, ok, refused
 from tests.disagg.weights.trainer import split, weights_of
-from tests.garbage import SCALE, damaged
+from tests.garbage import damaged
+from tests.mutations import SCALE
 
 ROUTE, NORM = "/update_weights_from_tensor", "model.norm.weight"
 ONE = save({NORM: torch.ones(48)})

@@ -1,10 +1,9 @@
 """schemathesis makes requests from our own description, valid and not, and none gets a 500.
 
-FUZZ_EXAMPLES=300 pytest tests/server/routes/test_openapi.py --timeout 0 is a longer run.
+FUZZ_SCALE=75 pytest tests/server/routes/test_openapi.py --timeout 0 is a longer run.
 """
 
 import json
-import os
 import socket
 
 import pytest
@@ -15,8 +14,8 @@ from schemathesis import GenerationMode
 from server import app
 from server.app import ROUTES
 from tests.fleet import Fleet
+from tests.mutations import SCALE
 
-EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", 0))
 POSTED, GOT = ({route.path for route in ROUTES if method in route.methods} for method in ("POST", "GET"))
 GOOD = {
     "/v1/chat/completions": {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2},
@@ -74,7 +73,7 @@ def test_no_request_gets_a_500(fleet, local_values):
 
             @seed(0)
             @settings(
-                max_examples=EXAMPLES or 4,
+                max_examples=4 * SCALE,
                 deadline=None,
                 database=None,
                 phases=[Phase.generate],
@@ -84,7 +83,7 @@ def test_no_request_gets_a_500(fleet, local_values):
             def check(case):
                 if case.path in local_values:
                     case.body = (case.body if isinstance(case.body, dict) else {}) | local_values[case.path]
-                if case.path == "/init_weights_update_group" and not EXAMPLES:
+                if case.path == "/init_weights_update_group" and SCALE == 1:
                     case.body["world_size"] = 0  # refused, since waiting for a trainer takes seconds
                 status = case.call(base_url=fleet.url, timeout=60).status_code
                 assert status < 500, (case.path, case.body)
