@@ -140,6 +140,7 @@ class FolderStore:
             if not self._oldest:
                 used = self._search(ledger)
                 continue
+            os.utime(ledger)  # a sign of life: after the capacity was lowered, there may be minutes of this
             last_use, path = self._oldest.pop()
             with suppress(FileNotFoundError):
                 if (status := os.lstat(path)).st_mtime_ns == last_use:

@@ -133,6 +133,20 @@ def test_a_writer_that_freezes_with_the_lock_loses_it_and_keeps_the_size_when_it
     assert os.rename is rename and len(kept(other)) == ROOM
 
 
+def test_a_writer_with_much_to_evict_shows_that_it_is_not_frozen(tmp_path, monkeypatch):
+    put(FolderStore(tmp_path, 40 * SIZE), KEYS[:40])
+    ledger, unlink, signs = tmp_path / FOLDER / LEDGER, os.unlink, []
+
+    def evict(path):
+        signs.append(ledger.stat().st_mtime_ns)  # which is what those who wait for the lock watch
+        os.utime(ledger, ns=(0, 0))
+        unlink(path)
+
+    monkeypatch.setattr(os, "unlink", evict)
+    put(FolderStore(tmp_path, ROOM * SIZE), KEYS[40:41])
+    assert len(signs) == 41 - ROOM and all(signs)
+
+
 def test_a_folder_that_another_user_could_have_filled_is_not_read(tmp_path, monkeypatch):
     put(store := FolderStore(tmp_path, SIZE), KEYS[:1])
     monkeypatch.setattr(os, "geteuid", lambda: tmp_path.stat().st_uid + 1)
