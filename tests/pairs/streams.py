@@ -11,6 +11,7 @@ HELD_AT, MOST_TOKENS = 18, 64
 PREFIX, PROMPT = 49, 85  # characters, and so tokens. A tier has the prefix's pages, and a prefill worker the rest.
 # Replies are of these, so that text gives back the tokens, and even a random drafter is often right.
 LETTERS = "abcdef"
+_OPENING = "Go on with "  # so all prompts have the same first page, which other adapters and weights must not share
 _SAMPLINGS = [
     {"temperature": 1},
     {"temperature": 0.8, "frequency_penalty": 0.1, "top_p": 0.95},
@@ -47,7 +48,8 @@ class Stream:
 
     @property
     def message(self):
-        return "".join(random.Random(self.seed).choices(LETTERS, k=PROMPT - len("user: \nassistant: ")))
+        own = random.Random(self.seed).choices(LETTERS, k=PROMPT - len(f"user: {_OPENING}\nassistant: "))
+        return _OPENING + "".join(own)
 
     @property
     def prompt(self):

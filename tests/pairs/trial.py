@@ -35,7 +35,7 @@ class Trial(ExitStack):
         for wave in case.waves:
             assert any(not (unproved := self._run_wave(wave)) for _ in range(ATTEMPTS)), (wave, unproved)
         in_use = "kv_pages_in_use", "rolling_pages_in_use"
-        wait_until(lambda: not any(map(fleet.counters().__getitem__, in_use)))
+        wait_until(lambda: not any(map(fleet.counters().__getitem__, in_use)), 150, fleet.log)
         assert "Traceback" not in fleet.log()
 
     def _serve(self, folder):
