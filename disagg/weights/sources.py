@@ -15,7 +15,7 @@ from engine.errors import LaunchError
 from engine.families.config import load_config
 from engine.identity import Identity
 from engine.weights.drafter_tensors import STAGED
-from engine.weights.files import draft_folder, model_folder, weight_files, weight_map
+from engine.weights.files import draft_folder, merge_shards, model_folder, weight_files, weight_map
 
 Tensors = dict[str, Stored]
 _SHARD = re.compile(r"-\d+-of-(\d+)\.safetensors$")
@@ -40,13 +40,13 @@ class Sources:
     def from_disk(self, path: str, selector: Selector) -> Tensors:
         schema = self.schema
         if selector == "draft":
-            tensors = list_tensors(weight_files(folder := draft_folder(path)))
+            tensors = merge_shards(folder := draft_folder(path), list_tensors)
             schema.check_drafter_config(folder, tensors)
             if not (drafter := self._drafters(tensors)):
                 raise UpdateFailed(f"{folder} has none of the drafter's tensors")
             return self._served_model() | drafter
         self._check_model(folder := model_folder(path))
-        tensors = list_tensors(weight_files(folder))
+        tensors = merge_shards(folder, list_tensors)
         drafter = self._drafters(tensors) if selector == "all" and schema.drafts_with_own_layers else {}
         return tensors | (drafter or self._updated_drafter())
 
@@ -55,7 +55,7 @@ class Sources:
         # The index is written last. Going on without it would serve half of a step over half of the one before.
         if (shard := _SHARD.search(files[0].name)) and len(files) < int(shard[1]) and not weight_map(Path(folder)):
             raise UpdateFailed(f"{folder} has only {len(files)} of its {int(shard[1])} shards")
-        tensors = list_tensors(files)
+        tensors = merge_shards(Path(folder), list_tensors)
         named = {schema.staged_name(name, "all"): each for name, each in tensors.items()}
         given = {name: each for name, each in named.items() if not schema.is_ignored(name)}
         return given | schema.remainder(given, self.beside(given))
@@ -79,25 +79,26 @@ class Sources:
 
     def _served_model(self) -> Tensors:
         if self.staged:
-            return {name: each for name, each in list_tensors([self.staged]).items() if not name.startswith(STAGED)}
+            return {name: each for name, each in list_tensors(self.staged).items() if not name.startswith(STAGED)}
         if self.is_updated or not self.identity:
             raise UpdateFailed("the router's host has no copy of the served weights, so an update needs every tensor")
-        tensors = list_tensors(weight_files(model_folder(self.launched.model_path)))
+        tensors = merge_shards(model_folder(self.launched.model_path), list_tensors)
         weights = {name: stored for name, stored in tensors.items() if not self.schema.is_ignored(name)}
         if checkpoint_digest(weights) != self.identity.checkpoint:
             raise UpdateFailed("the router's launch checkpoint is not the workers', so an update needs every tensor")
         return weights
 
     def _updated_drafter(self) -> Tensors:
-        tensors = list_tensors([self.staged]) if self.staged and self.schema.drafters else {}
+        tensors = list_tensors(self.staged) if self.staged and self.schema.drafters else {}
         drafter = {name: each for name, each in tensors.items() if name.startswith(STAGED)}
         return drafter if self.schema.fits_drafter(drafter) else {}
 
     def _launched_drafter(self) -> Tensors:
         path, in_model = self.launched.draft_model_path, self.schema.drafts_with_own_layers
         folder = draft_folder(path) if path else model_folder(self.launched.model_path) if in_model else None
-        files = [file for file in weight_files(folder) if file.suffix == ".safetensors"] if folder else []
-        tensors = self._drafters(list_tensors(files))
+        tensors: Tensors = {}
+        if folder and weight_files(folder)[0].suffix == ".safetensors":
+            tensors = self._drafters(merge_shards(folder, list_tensors))
         digest = checkpoint_digest({name.removeprefix(STAGED): each for name, each in tensors.items()})
         if (self.is_updated and not self.staged) or not (self.identity and self.identity.has_drafter_weights(digest)):
             raise UpdateFailed("the router has no copy of the served drafter, so an update of it needs every tensor")

@@ -29,19 +29,15 @@ class Stored:
     stamp: Stamp  # of the file, when its header was read
 
 
-def list_tensors(paths: Iterable[Path]) -> dict[str, Stored]:
-    found: dict[str, Stored] = {}
-    for path in paths:
-        if not path.is_file():
-            raise UpdateFailed(f"{path} is missing")
-        try:
-            listed = _read_header(path)
-        except ValueError as error:
-            raise UpdateFailed(f"{path} is not a whole safetensors file: {error}") from None
-        if twice := min(found.keys() & listed.keys(), default=None):
-            raise UpdateFailed(f"{twice} is in both {found[twice].path} and {path}; remove the one that is out of date")
-        found |= listed
-    return found
+def list_tensors(path: Path) -> dict[str, Stored]:
+    if not path.is_file():
+        raise UpdateFailed(f"{path} is missing")
+    try:
+        with path.open("rb") as file:
+            stamp, header = stamp_of(file.fileno()), read_header(file)
+    except ValueError as error:
+        raise UpdateFailed(f"{path} is not a whole safetensors file: {error}") from None
+    return {name: Stored(entry, path, header.place(name).start, stamp) for name, entry in header.entries.items()}
 
 
 def checkpoint_digest(tensors: Mapping[str, Stored]) -> str:
@@ -53,12 +49,6 @@ def checkpoint_digest(tensors: Mapping[str, Stored]) -> str:
             sizes = (min(_CHUNK_BYTES, left) for left in range(stored.entry.size, 0, -_CHUNK_BYTES))
             digests[name] = tensor_digest(f"torch.{TORCH_NAMES.get(stored.entry.dtype)}", map(file.read, sizes))
     return weights_digest(digests)
-
-
-def _read_header(path: Path) -> dict[str, Stored]:
-    with path.open("rb") as file:
-        stamp, header = stamp_of(file.fileno()), read_header(file)
-    return {name: Stored(entry, path, header.place(name).start, stamp) for name, entry in header.entries.items()}
 
 
 class Writer:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from engine.errors import LaunchError
 from engine.identity import tensor_digest, weights_digest
-from engine.weights.files import weight_files, weight_map
+from engine.weights.files import merge_shards
 from engine.weights.header import DTYPES, TORCH_NAMES, read_header
 from engine.weights.torch_file import TorchFileError, read_torch_file
 
@@ -85,17 +85,7 @@ class Checkpoint:
 
 
 def _list_folder(folder: Path) -> list[LazyTensor]:
-    """A tensor that is in two files, as when shards are left from an earlier save, comes from where the index says."""
-    found: dict[str, tuple[Path, LazyTensor]] = {}
-    paths = weight_files(folder)
-    indexed = weight_map(folder) if len(paths) > 1 else {}
-    for path in paths:
-        for entry in list_file(path):
-            if (name := entry[0]) in found and name not in indexed:
-                raise LaunchError(f"{name} is in both {found[name][0]} and {path}; remove the file that is out of date")
-            if name not in found or path == folder / indexed[name]:
-                found[name] = path, entry
-    return [entry for _, entry in found.values()]
+    return list(merge_shards(folder, lambda path: {each[0]: each for each in list_file(path)}).values())
 
 
 def list_file(path: Path) -> list[LazyTensor]:

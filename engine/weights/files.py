@@ -3,13 +3,17 @@
 import hashlib
 import os
 import re
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import TypeVar
 
 from engine.errors import LaunchError
 from engine.families.config import read_json
 from engine.families.tiktoken_file import TIKTOKEN_FILE
 from engine.weights import hub
 from engine.weights.tokenizer import declared_digest, vocabulary_file
+
+T = TypeVar("T")
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _INDEX = "model.safetensors.index.json"
@@ -92,6 +96,20 @@ def weight_map(folder: Path) -> dict[str, str]:
     if not files or not isinstance(files, dict) or not all(isinstance(file, str) for file in files.values()):
         raise LaunchError(f"{folder / _INDEX} is not a safetensors index")
     return files
+
+
+def merge_shards(folder: Path, list_shard: Callable[[Path], Mapping[str, T]]) -> dict[str, T]:
+    """A tensor that is in two files, as when shards are left from an earlier save, comes from where the index says."""
+    found: dict[str, tuple[Path, T]] = {}
+    paths = weight_files(folder)
+    indexed = weight_map(folder) if len(paths) > 1 else {}
+    for path in paths:
+        for name, tensor in list_shard(path).items():
+            if name in found and name not in indexed:
+                raise LaunchError(f"{name} is in both {found[name][0]} and {path}; remove the file that is out of date")
+            if name not in found or path == folder / indexed[name]:
+                found[name] = path, tensor
+    return {name: tensor for name, (_, tensor) in found.items()}
 
 
 def tokenizer_digest(folder: Path) -> str:

@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from tests.checkpoints import edit_config
 from tests.disagg.weights.support import POOL, assert_serves, holds_one_copy, load, ok, refused
@@ -109,3 +110,14 @@ def test_a_shard_left_from_an_earlier_save_is_never_taken_for_the_update(fleet, 
     shutil.copy(old.folder / "model.safetensors", folder / "model-2-of-2.safetensors")
     refused(fleet.post("/update_weights_from_disk", {"model_path": str(folder)}), "is in both", "0")
     assert_serves(fleet, old, "0")
+
+
+def test_a_tensor_in_two_shards_comes_from_the_indexed_one_as_at_a_launch(fleet, old, new, edited):
+    folder, stale, fresh = edited(new.folder), weights_of(old.folder), weights_of(new.folder)
+    (folder / "model.safetensors").unlink()
+    files = {name: f"{index % 2}.safetensors" for index, name in enumerate(fresh)}
+    for file in set(files.values()):
+        save_file({name: (fresh if files[name] == file else stale)[name] for name in fresh}, folder / file)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    load(fleet, folder, 1)
+    assert_serves(fleet, new, "1")

@@ -115,7 +115,7 @@ def test_prediction_layers_are_staged_under_their_own_names_fused_or_not(predict
             engine.replace_weights(path, weights.examine(path, lambda numbers: None), lambda: None)
             return outcomes(engine)
 
-        stored = list_tensors([tmp_path / "sent.safetensors"])
+        stored = list_tensors(tmp_path / "sent.safetensors")
         given = {schema.staged_name(name, "all"): each for name, each in stored.items()}
         assert commit(given, sources.beside(given)) == fresh(part, **settings) != before
         assert commit({}, sources.from_disk(str(new), "all")) == fresh(new, **settings)

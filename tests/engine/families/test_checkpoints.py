@@ -78,7 +78,7 @@ def test_a_trainer_may_send_another_form_and_a_piece_of_a_fused_tensor(written, 
 
 def test_an_update_with_one_tensor_in_two_forms_is_refused(written):
     folder = written("mixtral")
-    schema, stored = Schema((spec := load_config(folder)).shapes, spec), list_tensors([folder / "model.safetensors"])
+    schema, stored = Schema((spec := load_config(folder)).shapes, spec), list_tensors(folder / "model.safetensors")
     both = "model.layers.0.mlp.experts.down_proj", "model.layers.0.block_sparse_moe.experts.1.w2.weight"
     with pytest.raises(UpdateFailed, match=r"experts\.1\.down_proj\.weight came twice"):
         schema.remainder(both, stored)
