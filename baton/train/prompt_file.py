@@ -32,18 +32,20 @@ def parse_prompts(path: Path, text: str) -> Iterator[tuple[int, Messages]]:
 
 def _table_rows(path: Path, text: str) -> list[tuple[int, str]]:
     """Each as JSON, with the number of its last line. A column is named as a key would be."""
+    header = text.partition("\n")[0]
+    for delimiter in "\t,;" if path.suffix.lower() == ".tsv" else ",;\t":  # with one column, the first
+        if any(each.strip().strip('"').lower() in _KEYS for each in header.split(delimiter)):
+            break
+    else:
+        raise LaunchError(f"{path} needs a first row that names a column {', '.join(_KEYS[2:])}, or the suffix .txt")
+    # Unless it is strict, a quote that is never closed makes one prompt of the rest of the file.
+    rows, found, line = csv.reader(io.StringIO(text), delimiter=delimiter, strict=True), [], 1
     try:
-        for delimiter in ",;\t":
-            rows = csv.reader(io.StringIO(text), delimiter=delimiter)
-            if set(names := [each.strip().lower() for each in next(rows, [])]) & set(_KEYS):
-                break
-        else:
-            raise LaunchError(
-                f"{path} needs a first row that names a column {', '.join(_KEYS[2:])}, or the suffix .txt"
-            )
-        found = [(rows.line_num, row) for row in rows if any(row)]
+        names = [each.strip().lower() for each in next(rows)]
+        for row in filter(any, rows):
+            found.append((line := rows.line_num, row))
     except csv.Error as error:
-        raise LaunchError(f"{path}, line {rows.line_num}: {error}") from None
+        raise LaunchError(f"{path}, after line {line}: not a valid table ({error})") from None
     if long := next((line for line, row in found if len(row) > len(names)), None):
         raise LaunchError(f"{path}, line {long}: a prompt that has a {delimiter!r} needs quotes")
     return [(line, json.dumps(dict(zip(names, row, strict=False)))) for line, row in found]

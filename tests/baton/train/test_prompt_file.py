@@ -77,7 +77,19 @@ def test_a_table_gives_its_column_of_prompts(tmp_path, text):
     assert read(tmp_path, "p.CSV", text) == [(2, HELLO)]
 
 
-@pytest.mark.parametrize(("text", "problem"), [("id,query\n1,a", "names a column"), ("prompt\na, b", "2: .* quotes")])
+def test_commas_need_no_quotes_in_a_tsv_of_one_column(tmp_path):
+    assert read(tmp_path, "p.tsv", "prompt\na, b") == [(2, [{"role": "user", "content": "a, b"}])]
+
+
+@pytest.mark.parametrize(
+    ("text", "problem"),
+    [
+        ("id,query\n1,a", "names a column"),
+        ("prompt\na, b", "2: .* quotes"),
+        ('prompt\na\n"never closed\nb\nc', "after line 2: not a valid table"),
+        ('"id";"prompt"\n1;"To be" means?', "after line 1: not a valid table"),
+    ],
+)
 def test_a_table_is_never_read_as_plain_text(tmp_path, text, problem):
     with pytest.raises(LaunchError, match=problem):
         read(tmp_path, "p.csv", text)
