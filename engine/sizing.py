@@ -1,4 +1,4 @@
-"""Applies the rules of `limits` to one rank's models, device and group, before any weights are loaded."""
+"""Applies the rules of `budget` to one rank's models, device and group, before any weights are loaded."""
 
 import json
 import logging
@@ -8,13 +8,9 @@ from dataclasses import replace
 from itertools import product
 from typing import Any
 
-from engine.errors import LaunchError
-from engine.limits import (
-    GIB,
-    GPU_DEFAULTS,
+from engine.budget import (
     ROTATION_WIDTH,
     Footprint,
-    Limits,
     fit_limits,
     host_memory,
     output_bytes,
@@ -22,6 +18,8 @@ from engine.limits import (
     step_token_bytes,
     weight_sharers,
 )
+from engine.errors import LaunchError
+from engine.limits import GIB, GPU_DEFAULTS, Limits
 from engine.lora import sites
 from engine.machine.memory import available_memory
 from engine.parallel.group import RankGroup

@@ -12,9 +12,9 @@ from baton.plan.router_costs import time_router
 from baton.plan.step_costs import Timing, choose_shapes, fit_drafter, fit_target, time_host, time_shapes
 from baton.plan.transfer_costs import time_transfer
 from engine.assemble import assemble
+from engine.budget import scratch_bytes, step_token_bytes
 from engine.errors import LaunchError
 from engine.families.config import load_config
-from engine.limits import scratch_bytes, step_token_bytes
 from engine.machine.cores import usable_cores
 from engine.machine.memory import available_memory
 from engine.settings import Settings

@@ -9,10 +9,10 @@ from typing import NamedTuple
 from baton.plan.cost import VERSION, CostModel, Curve, Host, Network, Transfer, costed_settings, rolling_of, window_of
 from baton.plan.published import KNOWN_SHAPES, known_shape
 from baton.sim.layout import RouterCosts
+from engine.budget import scratch_bytes, step_token_bytes
 from engine.errors import LaunchError
 from engine.families.config import load_config
 from engine.formats import rounded_format
-from engine.limits import scratch_bytes, step_token_bytes
 from engine.parts.cache_layout import STATE_BYTES, cache_layout
 from engine.parts.feed_forward import FeedForward
 from engine.parts.mlp import Mlp

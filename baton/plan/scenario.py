@@ -10,8 +10,9 @@ from baton.plan.cost import CostModel, Network, RankCosts, costed_settings
 from baton.sim.layout import Layout, Link, Workers
 from disagg.routing.membership import MOST_WORKERS
 from disagg.workers.topology import prefill_worker, serving_worker
+from engine.budget import Footprint, fit_limits, host_memory, output_bytes, weight_sharers
 from engine.errors import LaunchError
-from engine.limits import Footprint, Limits, fit_limits, host_memory, output_bytes, weight_sharers
+from engine.limits import Limits
 from engine.settings import Settings
 
 DRAFTER_SETTINGS = ("speculative_algorithm", "speculative_draft_model_path", "enable_multi_layer_eagle")

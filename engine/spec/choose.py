@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
+from engine.budget import suffix_bytes
 from engine.errors import LaunchError
-from engine.limits import suffix_bytes
 from engine.parts.cache_layout import cache_layout
 from engine.parts.spec import ModelSpec
 from engine.settings import SpeculationSettings

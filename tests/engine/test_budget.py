@@ -2,8 +2,9 @@ import random
 
 import pytest
 
+from engine.budget import Footprint, fit_limits
 from engine.errors import LaunchError
-from engine.limits import GIB, Footprint, fit_limits
+from engine.limits import GIB
 from engine.settings import Settings
 
 MIB = 1 << 20
