@@ -366,7 +366,8 @@ class Fleet:
 
     def _move_away(self, member: Member, crashed: bool) -> None:
         for record in self._placement.on(member):
-            record.crashes += crashed
+            if crashed:
+                record.blame(member)
             if record.crashes < CRASHES_BEFORE_FAILURE:
                 self._move(record)
             else:

@@ -45,6 +45,7 @@ class Record:
         self.served_by: list[str] = []  # the workers that it was sent to, in order
         self.queue_seconds = 0.0  # on the first of them
         self.crashes = 0  # of workers that held it, since its last token
+        self._lost: tuple[Member, ...] = ()  # the ranks that the last of those crashes took
         self.is_accepted = False
         self.worker: Member | None = None
         self.page_names: list[bytes] = []  # as far as they have been needed; the list may be shared, so never changed
@@ -54,6 +55,13 @@ class Record:
     @property
     def is_suspect(self) -> bool:
         return self.crashes >= CRASHES_BEFORE_ISOLATION
+
+    def blame(self, lost: Member) -> None:
+        """A worker's ranks die one after another, so a request that is passed along them has met one crash."""
+        if self._lost and all(each.info.worker == lost.info.worker and each.id != lost.id for each in self._lost):
+            self._lost += (lost,)
+        else:
+            self.crashes, self._lost = self.crashes + 1, (lost,)
 
     def all_tokens(self) -> list[int]:
         return self._given + [token.id for token in self.tokens]
@@ -68,7 +76,7 @@ class Record:
             is_late = self.tokens and output.stats.cached_tokens  # only its first bootstrap's hits count
             self.stats.add(replace(output.stats, cached_tokens=0) if is_late else output.stats)
         if output.tokens:
-            self.crashes = 0
+            self.crashes, self._lost = 0, ()
             if not self.versions or self.versions[-1][0] != version:
                 self.versions.append((version, len(self.tokens)))
         if output.scores:

@@ -261,3 +261,26 @@ def test_the_death_of_a_worker_with_two_ranks_is_one_crash(notice):
     bench.closed |= {"a.0", "a.1"}
     notice(bench)
     assert (bench.members, [record.crashes for record in records]) == ([], [1, 1])
+
+
+def test_ranks_that_die_one_after_another_are_one_crash():
+    bench = Bench()
+    for rank in range(8):
+        bench.join(f"a.{rank}", worker="a")
+    record = bench.submit()
+    for _ in range(8):
+        bench.closed.add(record.worker.id)
+        bench.tick()
+        assert (record.crashes, record.finish) == (1, None)
+    bench.join("b")
+    assert (record.worker.id, record.request.alone) == ("b", False)
+
+
+def test_a_rank_that_is_lost_again_is_another_crash():
+    bench = Bench()
+    bench.join("a.0", worker="a"), bench.join("a.1", worker="a")
+    record = bench.submit()
+    for session in range(2, 10):
+        if not record.finish:
+            bench.join(record.worker.id, worker="a", session=session)
+    assert record.finish.reason == "error"
