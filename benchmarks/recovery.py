@@ -18,7 +18,7 @@ import httpx
 
 from benchmarks.rounds import header, row
 from benchmarks.servers import Server, baton, parser_for, serving, wait_for
-from benchmarks.soak.checkpoints import write_perturbed_model
+from benchmarks.soak.checkpoints import write_trained_model
 from engine.weights.files import model_folder
 
 STREAMS = 4  # running during an update
@@ -83,7 +83,7 @@ def main() -> None:
         show("From SIGKILL to the next token", [failover(server, http, seed) for seed in range(options.rounds)])
     with tempfile.TemporaryDirectory() as scratch, fleet(options.model_path) as (_, http):
         source = model_folder(options.model_path)
-        folders = [write_perturbed_model(Path(scratch), source), source]
+        folders = [write_trained_model(Path(scratch), source), source]
         for index, mode in enumerate(("retract", "in_place")):
             seeds = range(index * options.rounds, (index + 1) * options.rounds)
             calls, tokens = zip(*(update(http, folders[seed % 2], seed, mode) for seed in seeds), strict=True)

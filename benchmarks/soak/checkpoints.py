@@ -53,7 +53,7 @@ class Models:
 def write_models(folder: Path, model: str | None, quantization: str | None) -> Models:
     """By default, of a tiny mixture of experts with recurrent layers. A given model drafts for itself."""
     first = model_folder(model) if model else _write_hybrid(folder / "first")
-    checkpoints = [first, _write_trained_model(folder / "second", first)]
+    checkpoints = [first, write_trained_model(folder / "second", first)]
     drafters = [each if model else _write_drafter(folder / f"{each.name}-drafter", each) for each in checkpoints]
     adapters = [plain_adapter(first, folder / f"content-{seed}", seed, rank=2 + 2 * seed) for seed in range(4)]
     return Models(checkpoints, drafters, {each.name: each for each in adapters}, quantization)
@@ -80,7 +80,7 @@ def _write_hybrid(folder: Path) -> Path:
     return folder
 
 
-def _write_trained_model(folder: Path, source: Path) -> Path:
+def write_trained_model(folder: Path, source: Path) -> Path:
     """Each weight is moved by so much of itself that even a reply's text soon shows which model wrote it."""
     folder.mkdir(parents=True, exist_ok=True)
     for path in (*source.glob("*.json"), *source.glob("*.jinja")):
