@@ -7,7 +7,7 @@ from pathlib import Path
 from engine.families.config import ARCHITECTURES
 
 ROOT = Path(__file__).parents[3]
-TABLES = "engine/families/", "server/tools/formats.py", "server/tools/prompts.py"
+TABLES = "engine/families/", "baton/plan/published.py", "server/tools/formats.py", "server/tools/prompts.py"
 ALLOWED = {
     "baton/usage.py": "--model-path",  # examples of what to type
     "baton/train/prompt_file.py": "gpt",  # a role in ShareGPT's files

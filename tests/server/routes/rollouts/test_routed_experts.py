@@ -47,8 +47,9 @@ def test_a_turn_that_starts_late_has_its_prefix_from_a_prefill_worker_and_adds_u
     assert second["meta_info"]["routed_experts_start_len"] == 55
     assert {tuple(row[0]) for row in rows} == {(0, 0, 0)}, "the first layer is dense"
     fleet.wait_until(lambda: fleet.metric("baton_kv_transfer_bytes_total") > moved)
-    again = fleet.generate(**asking(prompt))["meta_info"]
-    assert (decoded(again), again["cached_tokens"]) == (rows[:55], 48)
+    for cached in (0, 48):  # the flush took the prompt's rows, and its KV alone is no use
+        again = fleet.generate(**asking(prompt))["meta_info"]
+        assert (decoded(again), again["cached_tokens"]) == (rows[:55], cached)
 
 
 def test_rows_end_with_the_reply_and_a_resumed_one_has_the_rest(fleet):
