@@ -23,7 +23,7 @@ def of_node(node: Node, adapters: Collection[str]) -> Iterator[str]:
             if process.create_time() < started or process.name() == "receiver":
                 yield f"{node.name} has left the process {process.name()} {process.pid}"
             held, mapped = (
-                _open_files(process),
+                open_files(process),
                 {each.path.removesuffix(" (deleted)") for each in process.memory_maps()},
             )
             staged |= {path for path in map(Path, held | mapped) if path.parent == node.weights}
@@ -36,7 +36,7 @@ def of_node(node: Node, adapters: Collection[str]) -> Iterator[str]:
         yield f"{node.name} has left the temporary file {path.name}"
 
 
-def _open_files(process: psutil.Process) -> set[str]:
+def open_files(process: psutil.Process) -> set[str]:
     """psutil leaves out files that have no name."""
     paths = set()
     for link in Path(f"/proc/{process.pid}/fd").glob("*"):

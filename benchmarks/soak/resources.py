@@ -9,6 +9,7 @@ import psutil
 
 from benchmarks.soak.fault import Fault
 from benchmarks.soak.fleet import Fleet
+from benchmarks.soak.leftovers import open_files
 from engine.process import fork_server
 
 FEWEST_SAMPLES = 9
@@ -54,10 +55,13 @@ class Resources:
 def _of_process(process: psutil.Process) -> dict[str, float]:
     memory = process.memory_info()
     shared = [each for each in process.memory_maps() if each.path.startswith("/dev/shm/")]
+    # Their number goes up and down with the adapters, and with what the model and its drafter have in common.
+    # `leftovers` accounts for each.
+    weights = {path for path in open_files(process) if path.startswith("/dev/shm/") or path.endswith(".safetensors")}
     return {
         "private MiB": (memory.rss - memory.shared) / _MIB,
         "mapped shared MiB": sum(each.size for each in shared) / _MIB,
-        "open files": process.num_fds() - len(process.children()),  # the fork server holds one for each
+        "open files": process.num_fds() - len(weights) - len(process.children()),  # a fork server has one for each
         "threads": process.num_threads(),
     }
 
