@@ -56,6 +56,8 @@ class Trial(ExitStack):
         self._hold.touch()
         reads = [self._threads.submit(fleet.read, stream) for stream in streams]
         wait_until(lambda: all(stream.text or read.done() for stream, read in zip(streams, reads, strict=True)))
+        if wave.disturbance == "router kill":  # the router that is asked has none of the streams, and so hears late
+            wait_until(lambda: self._has_heard_of(streams, before), 60, fleet.log)
         begun = fleet.counters()  # before the disturbance adds its own traffic
         begun.subtract(before)
         counter = disturb()
@@ -79,6 +81,11 @@ class Trial(ExitStack):
         assert counter == "failovers" or not grown["failovers"], "a worker was lost"
         print(wave.disturbance, proofs)
         return [name for name, holds in proofs.items() if not holds]
+
+    def _has_heard_of(self, streams, before):
+        grown = self._fleet.counters() - before
+        is_moved = grown["kv_transfer_bytes"] or self._case.transfer == "colocated"
+        return is_moved and grown["rank_prompt_tokens"] >= len(streams) * PREFIX
 
     def _check_counters(self, begun, grown):
         case, tier = self._case, "host" if self._case.tier == "host" else "store"
