@@ -27,7 +27,7 @@ TOP = "baton|engine|disagg|server|tests|benchmarks|configs|docker|docs"
 NOT_IN_THE_REPOSITORY = {"docker/.env", "docker/baton.env", "docker/more.yaml"}  # the user writes them
 OTHER_PROGRAMS_FLAGS = {
     *("--autocast", "--master-weights"),
-    *("--backend", "--network", "--no-recreate", "--shm-size", "--short", "--shorten", "--loads", "--vllm"),
+    *("--backend", "--network", "--no-recreate", "--shm-size", "--short", "--shorten", "--loads"),
     *("--rollout-external-engine-addrs", "--sglang-router-ip", "--rollout-external", "--colocate", "--fp16"),
     *("--update-weight-transport", "--update-weight-local-checkpoint-dir"),
 }
