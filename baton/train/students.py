@@ -12,6 +12,7 @@ from baton.train.batches import Batch, round_size
 from baton.train.block import Block, HeadShape, Norm, attend, linear, normalised
 from baton.train.corpus import Sample
 from baton.train.teacher import Teacher
+from engine.families.heads import EAGLE3_NAMES, MULTI_LAYER_NAMES
 from engine.parts.spec import ModelSpec
 
 # Takes one draft step's normalised outputs and which of `batch.scored` they are for.
@@ -44,7 +45,7 @@ class Student(nn.Module, ABC):
 
     @abstractmethod
     def published(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
-        """Its tensors, and its own keys of config.json, under the names by which other engines load it."""
+        """Its tensors, and its own keys of config.json."""
 
 
 class Eagle3Student(Student):
@@ -111,8 +112,7 @@ class Eagle3Student(Student):
         tensors["t2d"] = self.teacher.draft_index >= 0
         outputs_of = [layer - 1 for layer in self.recorded_layers(self.teacher.config)]
         return tensors, {
-            "architectures": ["LlamaForCausalLMEagle3"],
-            "model_type": "llama",
+            **EAGLE3_NAMES,
             "num_hidden_layers": 1,
             "eagle_config": {"use_aux_hidden_state": True, "eagle_aux_hidden_state_layer_ids": outputs_of},
         }
@@ -163,8 +163,7 @@ class MultiLayerStudent(Student):
         for index, layer in enumerate(self._stack):
             tensors |= layer.state_dict(prefix=f"model.layers.{first + index}.")
         return tensors, {
-            "architectures": ["LlamaForCausalLMNextN"],
-            "model_type": "llama",
+            **MULTI_LAYER_NAMES,
             "num_hidden_layers": first,
             "num_nextn_predict_layers": len(self._stack),
         }

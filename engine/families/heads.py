@@ -10,6 +10,10 @@ from engine.families.quantization import read_scheme
 from engine.families.rope import read_rope
 from engine.parts.spec import Layer, ModelSpec
 
+# What a head that we write calls itself, so that other engines load it.
+EAGLE3_NAMES = {"architectures": ["LlamaForCausalLMEagle3"], "model_type": "llama"}
+MULTI_LAYER_NAMES = {"architectures": ["LlamaForCausalLMNextN"], "model_type": "llama"}
+
 
 def head_blocks(raw: dict[str, Any], blocks: list[str], tensors: Container[str]) -> ModelSpec:
     """Heads call themselves Llama whatever their blocks hold, so the tensors decide on biases and norms."""
