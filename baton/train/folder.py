@@ -112,9 +112,16 @@ def write_tensors(path: Path, tensors: dict[str, Any]) -> None:
 
 @contextmanager
 def reading(path: Path) -> Iterator[dict[str, Any]]:
-    """What `write_tensors` wrote. Within the context, any sign that it holds something else becomes a LaunchError."""
-    try:
+    """What `write_tensors` wrote, within `blaming`."""
+    with blaming(path):
         yield read_torch_file(path)
+
+
+@contextmanager
+def blaming(path: Path) -> Iterator[None]:
+    """Any sign that the file holds something other than it should becomes a LaunchError."""
+    try:
+        yield
     except (OSError, TorchFileError, LookupError, TypeError, ValueError, AttributeError, RuntimeError, OverflowError):
         raise LaunchError(f"{path} is missing or damaged; delete {path.parent} to start again") from None
 

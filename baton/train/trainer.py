@@ -10,7 +10,7 @@ from safetensors.torch import save
 
 from baton.train.batches import Batch, batches
 from baton.train.corpus import Sample
-from baton.train.folder import check_ids, reading, write_tensors
+from baton.train.folder import blaming, check_ids, reading, write_tensors
 from baton.train.muon import Muon
 from baton.train.students import Student
 from baton.train.teacher import Distillation, Teacher, choose_vocabulary
@@ -50,7 +50,7 @@ class Trainer:
         self.steps = 0
         self.agreement = 0.0  # of first drafts with the target's best token, over recent steps
         if resumes:
-            with reading(checkpoint) as saved:
+            with blaming(checkpoint):
                 self._restore(saved)
         else:
             self.student.calibrate(samples)
