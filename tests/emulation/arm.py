@@ -20,7 +20,7 @@ from tests.emulation.avx512 import DIGESTS, FOLDER
 COMPILER, QEMU, SYSROOT = "aarch64-linux-gnu-g++", "qemu-aarch64", "/usr/aarch64-linux-gnu"
 PYTHON = sysconfig.get_python_version()
 # Those with machine code, in this environment's versions. The rest are imported from this environment.
-PACKAGES = "llguidance", "msgspec", "numpy", "psutil", "rpds-py", "safetensors", "tokenizers", "xxhash"
+PACKAGES = "llguidance", "msgspec", "numpy", "psutil", "pydantic-core", "rpds-py", "safetensors", "tokenizers", "xxhash"
 TORCH = "torch==2.9.1"  # our oldest, and a build without CUDA
 
 
