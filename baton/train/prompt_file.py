@@ -13,7 +13,9 @@ from engine.errors import LaunchError
 
 Messages = list[dict[str, Any]]
 
-_KEYS = ("messages", "conversations", "prompt", "text", "question", "instruction")
+_TEXT_KEYS = "prompt", "text", "question", "instruction"
+_KEYS = "messages", "conversations", *_TEXT_KEYS
+_COLUMNS = *_TEXT_KEYS, "input"  # a cell of messages would be taken for a user's words
 _ROLES = {"human": "user", "gpt": "assistant"}  # as ShareGPT files name them
 _BETWEEN_ITEMS = re.compile(r"[\s,]*")
 
@@ -34,10 +36,10 @@ def _table_rows(path: Path, text: str) -> list[tuple[int, str]]:
     """Each as JSON, with the number of its last line. A column is named as a key would be."""
     header = text.partition("\n")[0]
     for delimiter in "\t,;" if path.suffix.lower() == ".tsv" else ",;\t":  # with one column, the first
-        if any(each.strip().strip('"').lower() in _KEYS for each in header.split(delimiter)):
+        if any(each.strip().strip('"').lower() in _TEXT_KEYS for each in header.split(delimiter)):
             break
     else:
-        raise LaunchError(f"{path} needs a first row that names a column {', '.join(_KEYS[2:])}, or the suffix .txt")
+        raise LaunchError(f"{path} needs a first row that names a column {', '.join(_TEXT_KEYS)}, or the suffix .txt")
     # Unless it is strict, a quote that is never closed makes one prompt of the rest of the file.
     rows, found, line = csv.reader(io.StringIO(text), delimiter=delimiter, strict=True), [], 1
     try:
@@ -48,7 +50,8 @@ def _table_rows(path: Path, text: str) -> list[tuple[int, str]]:
         raise LaunchError(f"{path}, after line {line}: not a valid table ({error})") from None
     if long := next((line for line, row in found if len(row) > len(names)), None):
         raise LaunchError(f"{path}, line {long}: a prompt that has a {delimiter!r} needs quotes")
-    return [(line, json.dumps(dict(zip(names, row, strict=False)))) for line, row in found]
+    kept = {name: place for place, name in enumerate(names) if name in _COLUMNS}
+    return [(line, json.dumps({name: row[at] for name, at in kept.items() if at < len(row)})) for line, row in found]
 
 
 def _list_items(path: Path, text: str) -> list[tuple[int, str]] | None:

@@ -71,7 +71,13 @@ def test_a_whole_file_may_be_one_json_list(tmp_path, indent, lines):
 
 
 @pytest.mark.parametrize(
-    "text", ['id,Prompt\n1,"Héllo"\n', "\ufeffid;prompt\r\n1;Héllo\r\n;\r\n", "text\tid\nHéllo\t1"]
+    "text",
+    [
+        'id,Prompt\n1,"Héllo"\n',
+        "\ufeffid;prompt\r\n1;Héllo\r\n;\r\n",
+        "text\tid\nHéllo\t1",
+        "prompt,messages\nHéllo,\"[{'role': 'user', 'content': 'Héllo'}]\"",  # as pandas writes a chat data set
+    ],
 )
 def test_a_table_gives_its_column_of_prompts(tmp_path, text):
     assert read(tmp_path, "p.CSV", text) == [(2, HELLO)]
@@ -85,6 +91,7 @@ def test_commas_need_no_quotes_in_a_tsv_of_one_column(tmp_path):
     ("text", "problem"),
     [
         ("id,query\n1,a", "names a column"),
+        ("id,messages\n1,[]", "names a column"),
         ("prompt\na, b", "2: .* quotes"),
         ('prompt\na\n"never closed\nb\nc', "after line 2: not a valid table"),
         ('"id";"prompt"\n1;"To be" means?', "after line 1: not a valid table"),
