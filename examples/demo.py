@@ -4,10 +4,12 @@ python -m examples.demo [MODEL]
 """
 
 import asyncio
+import os
 import socket
 import subprocess
 import sys
 import tempfile
+import time
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -15,7 +17,7 @@ import aiohttp
 
 from examples.reconnect import events
 
-TOKENS = 240
+TOKENS, FAILOVER_SECONDS = 240, 60
 REQUEST = {
     "messages": [{"role": "user", "content": "Tell me a story about a relay race."}],
     "min_tokens": TOKENS,
@@ -52,6 +54,11 @@ class Fleet:
             sys.exit("The reply ended before its worker could be killed.")
         self._workers[busy[0]].kill()
         print(f"\n[kill -9 {busy[0]}: the worker that is writing this reply]")
+        deadline = time.monotonic() + FAILOVER_SECONDS
+        while not await self.has_counted("failovers"):  # a worker's report of what it runs may be out of date
+            if time.monotonic() > deadline:
+                sys.exit("The reply did not move to the other worker.")
+            await asyncio.sleep(0.02)
 
     def kill_and_replace_router(self) -> None:
         self._router.kill()
@@ -74,9 +81,9 @@ class Fleet:
                     self.kill_and_replace_router()
         return reply
 
-    async def has_resumed_a_stream(self) -> bool:
+    async def has_counted(self, event: str) -> bool:
         async with self._session.get(f"{self._url}/metrics") as answer:
-            return "\nbaton_resumed_streams_total 1" in await answer.text()
+            return f"\nbaton_{event}_total 1" in await answer.text()
 
     async def _ranks(self) -> list[dict[str, Any]]:
         with suppress(aiohttp.ClientError):
@@ -90,7 +97,9 @@ class Fleet:
 
     def _start(self, command: str, *flags: str) -> subprocess.Popen[bytes]:
         words = [sys.executable, "-m", "baton", command, self._model, "--log-level", "error", *flags]
-        process = self._cleanup.enter_context(subprocess.Popen(words, stdout=subprocess.DEVNULL))
+        # The shell may hold a real fleet's settings, such as a key that this client would lack.
+        variables = {name: value for name, value in os.environ.items() if not name.startswith("BATON_")}
+        process = self._cleanup.enter_context(subprocess.Popen(words, stdout=subprocess.DEVNULL, env=variables))
         self._cleanup.callback(process.kill)
         return process
 
@@ -103,7 +112,7 @@ async def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
             await fleet.until_ready()
             print("Asking once with nothing going wrong, and then again:\n", flush=True)
             calm, disturbed = await fleet.reply(disturbed=False), await fleet.reply(disturbed=True)
-            if not await fleet.has_resumed_a_stream():
+            if not await fleet.has_counted("resumed_streams"):
                 sys.exit("The reply ended before its router could be killed.")
     if calm != disturbed:
         sys.exit("\n\nThe two replies differ.")

@@ -26,7 +26,8 @@ def test_an_example_does_its_job(name, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_demo_loses_a_worker_and_a_router_within_one_reply():
+def test_the_demo_loses_a_worker_and_a_router_within_one_reply(monkeypatch):
+    monkeypatch.setenv("BATON_API_KEY", "of-another-fleet")
     command = [sys.executable, "-m", "examples.demo"]
     output = subprocess.check_output(command, cwd=EXAMPLES.parent, text=True, timeout=280)
     assert re.search(
