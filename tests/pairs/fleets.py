@@ -63,6 +63,14 @@ class AnyFleet(ExitStack):
         count = self._prefill_ranks + (1 if self._case.ranks == "one" else 2)
         wait_until(are_ready, LAUNCH_SECONDS, self.log)
 
+    def check_layout(self):
+        """A setting that never reached the workers would change no reply."""
+        ranks, pages = self.server_info()["workers"], POOL // STEPS[self._case.steps].get("page_size", 16)
+        decoding = {"one": [True], "tp": [False, True], "nodes": [False, True]}.get(self._case.ranks, [True, True])
+        assert sorted(each["leads"] for each in self.decoding_ranks()) == decoding
+        assert [each["leads"] for each in ranks if each["role"] == "prefill"] == [True, False][: self._prefill_ranks]
+        assert {each["pages_total"] for each in ranks} == {pages}
+
     def _settings(self):
         """Of every worker."""
         settings = {"threads": 1, "max_total_tokens": POOL, "max_rolling_pages": 96, "local_prefill_tokens": 0}

@@ -28,6 +28,7 @@ class Trial(ExitStack):
         self._case, self._seeds, self._models = case, count(1000 * case.number), Models(case, self._root)
         self._threads = self.enter_context(ThreadPoolExecutor(8))  # first, so that it waits once the fleet has gone
         self._fleet = fleet = self.enter_context(FLEETS[case.front](case, self._models))
+        fleet.check_layout()
         self._serve(self._models.folder)
         assert ("stored as" in self._plain.identity.dtype) == bool(case.layout)
         assert case.format not in ROUNDINGS or case.format in self._plain.identity.dtype
