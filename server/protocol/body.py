@@ -10,6 +10,9 @@ from server.protocol import foreign
 
 T = TypeVar("T")
 
+# 0 asks for something in these, so one that is misplaced, or has another API's name, must not be dropped in silence.
+_ZERO_IS_ON = frozenset({"temperature", "seed", "sampling_seed", "max_tokens", "max_new_tokens"})
+
 
 def _whole(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
@@ -45,6 +48,8 @@ class Body(BaseModel):
                 if value in refused.neutral or (is_off and not (refused.zero_is_on and type(value) in (int, float))):
                     continue
                 raise RequestError(path + name, f"is not supported: {refused.instead}")
+            if self.generates and name in _ZERO_IS_ON and type(value) in (int, float):
+                is_off = False
             if is_off or value in self.lacking.get(name, ()):
                 continue
             near = None if name in self.lacking else suggestion(name[:64], type(self).model_fields)

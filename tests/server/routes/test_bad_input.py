@@ -90,6 +90,9 @@ REFUSED: list[tuple[str, dict[str, Any], str, str]] = [
     (CHAT, {"web_search_options": {}}, "web_search_options", "not supported"),
     (CHAT, {"reasoning_effort": "some"}, "reasoning_effort", "'low'"),
     (TEXT, {"temprature": 1}, "temprature", "did you mean temperature?"),
+    (NATIVE, {"temperature": 0}, "temperature", "not supported"),
+    (NATIVE, {"sampling_params": {"seed": 0}}, "sampling_params.seed", "not supported"),
+    (CHAT, {"sampling_seed": 0}, "sampling_seed", "not supported"),
     (NATIVE, {"sampling_params": [{"stop_regex": "a+"}]}, "sampling_params[0].stop_regex", "not supported"),
 ]
 
