@@ -77,8 +77,7 @@ class Calls:
             raise Unavailable(f"memory is released ({', '.join(released)}); call resume_memory_occupation first")
         service, id, first = self._service, f"call-{next(self._numbers)}", 0
         spelling = SPELLING | {"prompt": "messages" if work.is_chat else "prompt"}
-        with spelled(spelling):
-            prepare = self._for_chat(work.options) if work.is_chat else self._for_prompts(work.options)
+        prepare = self._for_chat(work.options) if work.is_chat else self._for_prompts(work.options)
         prompts: list[Samples] = []
         for start in range(0, len(work.inputs), _GROUP):  # all first, so that a bad one costs no work
             part = range(len(work.inputs))[start : start + _GROUP]
@@ -119,7 +118,8 @@ class Calls:
 
     def _for_prompts(self, options: str) -> Prepare:
         body, model = self._options(options, _PromptOptions), self._service.model
-        recipe = body.recipe(model, body.min_tokens)
+        with spelled(SPELLING):
+            recipe = body.recipe(model, body.min_tokens)
 
         def prepare(id: str, text: str) -> Samples:
             if isinstance(prompt := _parsed(f'{{"prompt":{text}}}', _Prompt).prompt, str):

@@ -73,6 +73,7 @@ def test_prompts_come_in_any_container_and_from_any_thread(llm):
         (lambda llm: llm.generate(["a"] * 300 + ["b" * 300]), "prompts[300]: prompt has 300 tokens"),
         (lambda llm: llm.generate(["a", None]), "prompts[1]: prompt must be"),
         (lambda llm: llm.generate("a", temprature=1), "did you mean temperature?"),
+        (lambda llm: llm.generate("a", max_new_tokens=1), "max_new_tokens is not supported; did you mean max_tokens?"),
         (lambda llm: llm.generate("a", temperature=float("nan")), "temperature must be"),
         (lambda llm: llm.generate("a", max_tokens=-1), "max_tokens must be between"),
         (lambda llm: llm.generate("a", stream=True), "use stream_generate"),
