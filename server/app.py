@@ -128,6 +128,7 @@ def _unknown_route(path: str) -> HttpError:
     path = path[:_PATH_CHARACTERS]
     known = [route.path_format for route in ROUTES]
     kin = [each for each in known if each.split("/")[:3] == path.split("/")[:3]]  # an id's letters would mislead
-    nearest = suggestion(path, kin or known, cutoff=0) or ""
+    # A browser asks for "/", which resembles only the shortest route, and that one releases the fleet's memory.
+    nearest = "/v1/models" if path == "/" else suggestion(path, kin or known, cutoff=0) or ""
     message = f"there is no route {path!r}; the nearest is {nearest}, and /openapi.json lists them all"
     return refusal_of(HttpError(404, message, code="unknown_url"), nearest)

@@ -213,6 +213,7 @@ async def test_another_spelling_of_a_path_opens_nothing(path):
         ("/v1/v1/chat/completions", "/v1/chat/completions"),
         ("/v1/completion", "/v1/completions"),
         ("/v1/model", "/v1/models"),
+        ("/", "/v1/models"),
         ("/v1/responses/resp_1d4aafba0e8d4580b35b9cd62f11eed2/input_items", "/v1/responses/{id}"),
         ("/generat" + "e" * 9000, "/generate"),
     ],
