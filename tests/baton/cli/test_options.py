@@ -16,6 +16,7 @@ from tests.fleet import Command
 
 ROOT = Path(__file__).parents[3]
 KEY = "s3cret-0123456789abcdef"
+DOUBLING = "[&a0 [], " + ", ".join(f"&a{at + 1} [*a{at}, *a{at}]" for at in range(21)) + "]"
 
 
 def parse(*flags: object, **environment: str) -> Settings:
@@ -59,6 +60,14 @@ def test_what_is_json_in_a_flag_may_be_a_section_in_a_file(tmp_path: Path, conte
     assert parse("--config", tmp_path / "c.yaml") == expected
 
 
+def test_an_alias_stands_for_its_anchor(tmp_path: Path) -> None:
+    (tmp_path / "c.yaml").write_text(
+        "model: &m x\nserved_model_name: *m\nallowed_hosts: [*m, b]\nlora_paths:\n  a: &p /a\n  b: *p"
+    )
+    expected = Settings.of(model_path="x", served_model_name="x", allowed_hosts=["x", "b"], lora_paths=["a=/a", "b=/a"])
+    assert parse("--config", tmp_path / "c.yaml") == expected
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
@@ -76,6 +85,11 @@ def test_what_is_json_in_a_flag_may_be_a_section_in_a_file(tmp_path: Path, conte
         ("host: ::", "line 1: not valid YAML: put the value in quotes"),
         ("port: 1\n---\nthreads: 1", "line 2: not valid YAML: a config has no `---` below"),
         ("lora_paths: &a [*a]", "nested too deeply"),
+        ("lora_paths: {{a: b}: c}", "line 1: a key is plain text"),
+        ("host: a\n  b", "line 1: a value must end on its key's line"),
+        pytest.param(f"port: 1\nlora_paths: {DOUBLING}", "line 2: with each alias written out", id="aliases"),
+        pytest.param(f"version: {DOUBLING}", "line 1: with each alias written out", id="aliases as the version"),
+        pytest.param(f"? {DOUBLING}\n: 1", "line 1: with each alias written out", id="aliases as a key"),
         ("hf_overrides:\n  rope_theta: 1", "line 1: hf_overrides is not supported"),
     ],
 )
