@@ -149,11 +149,13 @@ class _Formats:
 
 def _regex(pattern: str) -> str:
     try:
-        if is_empty(terminal := f"{regex.terminal(pattern)} & {ANY_TEXT}"):
+        terminal = regex.terminal(pattern)
+        # Only a negation can match what is no text. llguidance searches an intersection byte by byte, within a limit.
+        if is_empty(f"{terminal} & {ANY_TEXT}" if "~" in terminal else terminal):
             raise GrammarError("matches nothing")
     except GrammarError as error:
         raise GrammarError(f"the pattern {error}") from None
-    return terminal.removesuffix(f" & {ANY_TEXT}")
+    return terminal
 
 
 def _as_lark(ebnf: str) -> str:

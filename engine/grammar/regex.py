@@ -95,6 +95,9 @@ class _Speller:
 
     def _node(self, kind: str, value: Any, flags: int, broad: bool) -> Forms:
         match kind:
+            case "LITERAL" if not flags & re.I and value < 0xD800 and chr(value) not in _ESCAPED:
+                # As a class, each character of a long text would take many times the time and the memory to compile.
+                return {_PLAIN: (chr(value) if chr(value).isalnum() else f"\\x{{{value:x}}}", False)}
             case "ANY" | "LITERAL" | "NOT_LITERAL" | "IN":
                 dot = r"\s\S" if flags & re.DOTALL else r"^\n" if broad else r"^\n\r\u2028\u2029"
                 members = f"[{dot if kind == 'ANY' else self._members(kind, value, broad)}]"
