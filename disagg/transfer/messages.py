@@ -57,6 +57,7 @@ class Offer(msgspec.Struct, frozen=True):
     addresses: list[Annotated[int, msgspec.Meta(ge=0)]]
     checksums: list[int]
     followers: list["Offer"] = []  # under tensor parallelism, the other ranks' parts
+    agent_checksum: int = 0  # none from an earlier release
 
 
 class Pages(Message):

@@ -6,6 +6,7 @@ Only NIXL's metadata and plain numbers cross the links. Its own way to send desc
 import os
 import secrets
 import time
+import zlib
 from collections.abc import Sequence
 from importlib import import_module
 from importlib.util import find_spec
@@ -67,12 +68,17 @@ class NixlFabric:
     def offer(self, pages: PoolPages) -> Offer:
         self._pools.settle()
         addresses = [address for address, _ in self._spans(pages)]
-        return Offer(self._metadata, self._pools.gpu, self._page_bytes(), addresses, self._checksums(pages))
+        agent, gpu, checksums = self._metadata, self._pools.gpu, self._checksums(pages)
+        return Offer(agent, gpu, self._page_bytes(), addresses, checksums, agent_checksum=zlib.crc32(agent))
 
     def read(self, peer: str, offer: Offer, pages: PoolPages) -> None:
         ours = self._spans(pages)
         if offer.page_bytes != self._page_bytes() or len(offer.addresses) < len(ours):
             raise Unreadable("its pages are of another size, or too few")
+        if offer.agent_checksum not in (0, zlib.crc32(offer.agent)):  # NIXL's parser may crash
+            raise Unreadable("its metadata is damaged")
+        if max(offer.addresses, default=0) >= 1 << 63:  # a page's end would wrap round, and pass NIXL's own check
+            raise Unreadable("its addresses are outside any pool")
         theirs = [(address, size) for address, (_, size) in zip(offer.addresses, ours, strict=False)]
         self._pools.settle()
         try:

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from baton.sim import rank
 from baton.sim.cluster import Cluster
+from baton.sim.fabric import SimulatedFabric
 from baton.sim.faults.stage import with_rolling_pages
 from baton.sim.layout import Layout, Workers
 from baton.sim.models import VOCAB, Violation
@@ -19,6 +20,7 @@ from disagg.routing.record import Submission
 from disagg.sockets.folder import socket_folder
 from disagg.sockets.transport import Dialer, Listener, Sockets
 from disagg.transfer import messages
+from disagg.transfer.fabric import Unreadable
 from engine.errors import LaunchError
 from engine.limits import Limits
 from engine.request import Grammar, Request, SamplingParams
@@ -97,8 +99,9 @@ def _orders(message):
     return None
 
 
-def trial(monkeypatch, seed):
+def trial(monkeypatch, seed, backend):
     rng, settings = random.Random(seed), Settings.of(local_prefill_tokens=0, worker_timeout=1, context_length=64)
+    settings = settings.replace(disaggregation_transfer_backend=backend)
     kind = rng.choice((None, "window", "recurrent"))
     limits = with_rolling_pages(LIMITS, kind, 7, rng) if kind else LIMITS
     layout = Layout((Workers("prefill", 1, limits), Workers("decode", 2, limits)), settings, vocab_size=VOCAB)
@@ -129,22 +132,36 @@ def trial(monkeypatch, seed):
         return vandal.strikes, "served on"
 
 
-@pytest.mark.parametrize("seeds", [range(6), pytest.param(range(6, 150 * SCALE), marks=pytest.mark.slow)], ids=str)
-def test_a_simulated_fleet_outlives_damaged_and_absurd_messages(monkeypatch, seeds):
+@pytest.mark.slow_except(r"^range\(0, 6\)")
+@pytest.mark.parametrize(
+    ("seeds", "backend"), [(range(6), "zmq"), (range(6, 150 * SCALE), "zmq"), (range(60 * SCALE), "nixl")], ids=str
+)
+def test_a_simulated_fleet_outlives_damaged_and_absurd_messages(monkeypatch, seeds, backend):
     def lack_every_file(download, now):
         download.result = wire.Prepared(download.staging.ticket, error="no such file")
 
+    def read_or_refuse(fabric, *arguments, read=SimulatedFabric.read):
+        """As the real one does, for a wrong address or checksum."""
+        seen["offers"] += 1
+        try:
+            read(fabric, *arguments)
+        except (Violation, IndexError, OverflowError) as error:
+            seen["wrong offers"] += 1
+            raise Unreadable(str(error)) from None
+
     monkeypatch.setattr(rank._Download, "advance", lack_every_file)
+    monkeypatch.setattr(SimulatedFabric, "read", read_or_refuse)
     seen = Counter()
     for seed in seeds:
         try:
-            strikes, outcome = trial(monkeypatch, seed)
+            strikes, outcome = trial(monkeypatch, seed, backend)
         except Exception as error:
             error.add_note(f"seed {seed}")
             raise
         seen.update({"messages": strikes, outcome: 1})
     print(seen)
     assert seen["messages"] > 10 * len(seeds)
+    assert backend == "zmq" or seen["offers"] > seen["wrong offers"] > 0
 
 
 class Overseer:

@@ -47,12 +47,13 @@ def test_a_read_takes_only_what_was_offered_and_listens_on_no_port():
         for wrong, why in (
             (replace(offer, addresses=[ours[0].data_ptr(), *offer.addresses[1:]]), "NOT_FOUND"),
             (replace(offer, page_bytes=(2, 4000)), "another size"),
-            (replace(offer, agent=b"rubbish"), "NIXL_ERR"),
+            (replace(offer, agent=b"rubbish"), "metadata is damaged"),
+            (replace(offer, agent=b"rubbish", agent_checksum=0), "NIXL_ERR"),
         ):
             with pytest.raises(Unreadable, match=why):
                 receiver.read("p", wrong, places)
         offer = sender.offer(wanted)
-        receiver.read("p", offer, places)
+        receiver.read("p", replace(offer, agent_checksum=0), places)  # as an earlier release sends it
         theirs[1][2, 999] += 1
         with pytest.raises(Unreadable, match="checksums differ"):
             receiver.read("p", offer, places)
