@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from math import ceil
 
 from engine.errors import LaunchError
-from engine.limits import GIB, Limits
+from engine.limits import GIB, MOST_ADAPTER_BYTES, Limits
 from engine.parts.latent import LatentAttention
 from engine.parts.part import Buffer, residual
 from engine.parts.spec import ModelSpec
@@ -23,7 +23,6 @@ ROTATION_WIDTH = 128  # numbers for each position, in the tables of most models
 _TYPICAL_TOKENS = 4096
 _SHORT_SHARE = 0.9  # of the requests that would fit if no window were freed, however short they are
 _TOKENS_PER_STATE = 64  # of --max-total-tokens, for each recurrent state that comes with them
-_MOST_ADAPTER_BYTES = 4 << 30  # places in a slot are int32
 _NAME_BYTES = 256  # that the host spends on a cached page, which is all it costs if every layer is windowed
 
 
@@ -176,7 +175,7 @@ def _with_adapters(
         return limits, 0
     slots = lora.max_loras_per_batch * (parallel.group_size if parallel.pools_tokens else 1)
     room = max(left // 4 if lora.reserves else spare // 2, 0)
-    size = min(footprint.per_adapter, room // slots, _MOST_ADAPTER_BYTES)
+    size = min(footprint.per_adapter, room // slots, MOST_ADAPTER_BYTES)
     limits = replace(limits, adapters=lora.max_loras_per_batch, adapter_rank=lora.max_lora_rank, adapter_bytes=size)
     return replace(limits, reserves_adapters=lora.reserves), slots * size * lora.reserves
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 GIB = 1 << 30
 GPU_DEFAULTS = {"mem_fraction_static": 0.9, "chunked_prefill_size": 2048}
+MOST_ADAPTER_BYTES = 4 << 30  #: An adapter's slot on one rank, within which a place must fit in an int32
 MOST_DRAFT_LAG = 64  # positions of all rows; from about there a pass costs its arithmetic, and waiting saves nothing
 
 

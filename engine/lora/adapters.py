@@ -8,7 +8,7 @@ import xxhash
 from torch import Tensor
 
 from engine.errors import LaunchError
-from engine.limits import Limits
+from engine.limits import MOST_ADAPTER_BYTES, Limits
 from engine.lora.file import AdapterError, AdapterFile, Copy
 from engine.lora.matching import DTYPES, Factors, matched
 from engine.lora.sites import slot_numbers
@@ -66,6 +66,11 @@ class Adapters:
             on_read(a.numel() + b.numel())
         ranks = {name: len(each.a) for name, each in factors.items()}
         size = slot_numbers(self._spec, self._sharding, lambda name: ranks.get(name, 0)) * dtype.itemsize
+        if size > MOST_ADAPTER_BYTES:
+            raise AdapterError(
+                f"the adapter takes {size} bytes on a rank, and the limit is {MOST_ADAPTER_BYTES}; merge it into the"
+                " model, and serve that"
+            )
         if size > limits.adapter_bytes:
             raise AdapterError(
                 f"the adapter takes {size / 2**20:.1f} MiB, but memory allows {limits.adapter_bytes / 2**20:.1f} for"
