@@ -15,6 +15,7 @@ RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 WORKS = "it works"
 
 _UNITS = {"": 1, "s": 1, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30}
+_WORDS = {"each": 1, "six": 6, "a fifth": 1 / 5, "an eighth": 1 / 8}
 _AMOUNT = r"(-?\d[\d,]*(?:\.\d+)?)(?: (s|[KMG]iB)\b)?"
 
 
@@ -32,9 +33,9 @@ class Case:
         if "#" not in self.limit:
             return (listed_limits() | flag_limits())[self.limit]
         prose = " ".join(" ".join(page.read_text() for page in sorted(DOCS.glob("*.md"))).split())
-        found = re.search(re.escape(self.limit).replace(r"\#", _AMOUNT), prose)
+        found = re.search(re.escape(self.limit).replace(r"\#", f"(?:({'|'.join(_WORDS)})|{_AMOUNT})"), prose)
         assert found, f"the docs no longer say {self.limit!r}"
-        return _number(*found.groups())
+        return _WORDS.get(found[1]) or _number(found[2], found[3])
 
 
 @cache

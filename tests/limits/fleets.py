@@ -5,25 +5,28 @@ import shutil
 import tempfile
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from threading import Thread
 
 import msgspec
 import zmq
 from torch import distributed
 
+from baton.options.config_file import read_config
+from baton.options.option import SETTINGS, by_name
 from benchmarks.tiny_families import FAMILIES
 from disagg import wire
+from disagg.routing.mask_budget import MaskBudget
+from engine.errors import LaunchError
 from engine.limits import Limits
+from engine.request import RequestOutput, Token
+from engine.settings import AdmissionSettings
 from engine.weights.files import tokenizer_digest
 from tests.adapters import plain_adapter
 from tests.checkpoints import VOCAB as TINY_VOCAB
-from tests.etcd import EtcdCluster
+from tests.disagg.routing.bench import Bench
 from tests.fleet import LAUNCH_SECONDS, REPLY_SECONDS, Command
 from tests.limits.bodies import BRIEF, HI, answer, connection, head
 from tests.limits.case import NATIVE, RESPONSES, TEXT, WORKS, Case, around, outcome, send
 from tests.limits.rigs import MASK_BYTES, VOCAB
-from tests.server.mocked import mocked_fleet
 from tests.simulated import simulated_engine
 
 
@@ -80,6 +83,22 @@ def total_masks(fleet, _):
     return trial(fleet, 2 * MASK_BYTES)
 
 
+def counted_masks(each):
+    """At the defaults, with the router's own count. All tokens share one mask, which spares gigabytes."""
+
+    def attempt(_, size):
+        settings, bench, mask = AdmissionSettings(), Bench("a"), bytes(1 << 16)
+        budget = MaskBudget(settings.max_mask_bytes, settings.max_total_mask_bytes)
+        for left in range(size, 0, -each):
+            whole, rest = divmod(min(left, each), len(mask))
+            tokens = [Token(5, 0, mask=mask)] * whole + [Token(5, 0, mask=bytes(rest))]
+            if finish := budget.spend(bench.submit(str(left)), RequestOutput("", 0, 0, tokens)).finish:
+                return finish.message
+        return next((finish.message for _, finish in budget.evictions()), WORKS)
+
+    return around(attempt, 4)
+
+
 def store(fleet, text, **fields):
     return send(fleet, RESPONSES, {"input": [HI | {"kept": text}], "max_output_tokens": 16, **fields})
 
@@ -93,37 +112,6 @@ def stored_responses(fleet, limit):
     past, *rest = (outcome(fleet.get(path)) for path in paths)
     assert set(rest) == {WORKS}
     return within, past
-
-
-class _Inflating(BaseHTTPRequestHandler):
-    """Stands before a real etcd, and changes only the size that it reports: filling one takes minutes."""
-
-    def do_POST(self):
-        body = json.loads(self.rfile.read(int(self.headers["content-length"])))
-        if (path := self.path.removeprefix("/v3/")) == "watch":  # only a hint, so it may go unanswered
-            self.rfile.read()
-            return
-        reply = self.server.etcd.post(path, body)
-        data = json.dumps(reply | {"dbSizeInUse": str(self.server.size)} if "dbSizeInUse" in reply else reply).encode()
-        self.wfile.write(b"HTTP/1.0 200 \r\ncontent-type: application/json\r\n\r\n" + data)
-        self.server.sweeps += 0.5 * ("dbSizeInUse" in reply)  # each asks twice
-
-
-def full_etcd(rigs, limit):
-    with EtcdCluster() as etcd, ThreadingHTTPServer(("127.0.0.1", 0), _Inflating) as proxy, ExitStack() as stack:
-        proxy.etcd, proxy.size, proxy.sweeps = etcd, limit, 0
-        Thread(target=proxy.serve_forever).start()
-        stack.callback(proxy.shutdown)
-        flags = "--state-store", f"etcd://127.0.0.1:{proxy.server_port}?lease=600"
-        with mocked_fleet(rigs.tiny, *flags) as (fleet, _):  # a router reads the size after its first write
-            before, kept = proxy.sweeps, store(fleet, "a").json()
-            fleet.wait_until(lambda: proxy.sweeps >= before + 1)
-            within, proxy.size = outcome(store(fleet, "a", store=True)), limit + 1
-        with mocked_fleet(rigs.tiny, *flags) as (fleet, _):
-            past = fleet.wait_until(lambda: outcome(store(fleet, "a", store=True)).removeprefix(WORKS))
-            assert fleet.get(f"{RESPONSES}/{kept['id']}").json() == kept
-            with paused(fleet):  # the control state still has room
-                return within, past
 
 
 class Ranks(ExitStack):
@@ -170,6 +158,26 @@ def drains(router, limit):
             with fleet.join(f"w{at}") as rank:
                 assert welcome(rank) == outcome(send(router, "/drain_worker", {"id": f"w{at}"})) == WORKS
     return tuple(outcome(send(router, "/undrain_worker", {"id": id})) for id in ("w1", "w0"))
+
+
+def roles(router, limit):
+    """Each worker is given a role and killed. Only one that is remembered has it again when it is back."""
+
+    def role_of(name):
+        with fleet.join(name) as rank:
+            assert welcome(rank) == WORKS
+            return next(each["role"] for each in router.workers() if each["id"] == name)
+
+    with Ranks(router) as fleet:
+        for name in map("w{}".format, range(limit + 1)):
+            with fleet.join(name) as rank:
+                assert welcome(rank) == WORKS
+                with begin(router, "/set_worker_role", {"id": name, "role": "decode"}) as call:
+                    while name not in (state := wire.decode(rank.recv(), wire.to_worker).state).roles:
+                        pass
+                    rank.send(wire.encode(wire.Report(1, wire.Stats(), None, applied=wire.AppliedState(state.serial))))
+                    assert answer(call) == WORKS
+        return tuple(WORKS if (role := role_of(name)) == "decode" else f"it is {role}" for name in ("w1", "w0"))
 
 
 def routers(rigs, count):
@@ -262,6 +270,17 @@ def config(key):
     return around(attempt)
 
 
+def aliases(rigs, size):
+    """One word over and over, which is what takes longest to write out."""
+    start, size = "lora_paths: [&a [" + "a," * 1022 + "a], ", size - len("lora_paths") - 1
+    (path := rigs.folder / "config.yaml").write_text(start + "*a," * (size // 1024 - 1) + "a," * (size % 1024) + "]")
+    try:
+        read_config(path, by_name(SETTINGS))
+    except LaunchError as error:
+        return str(error)
+    return WORKS
+
+
 def batch_line(rigs, limit):
     start = b'{"custom_id":"%d","url":"/v1/completions","body":{"prompt":"Hi","user":"'
     lines = [(start % size).ljust(size - 3) + b'"}}\n' for size in (limit + 1, 3 * limit, limit)]
@@ -279,6 +298,8 @@ CASES = [
     Case("--max-queued-tokens", "samples", "mocked", queued_tokens, "429 .*at most #", 128),
     Case("--max-mask-bytes", "set lower", "served", masks, "400 .*--max-mask-bytes"),
     Case("--max-total-mask-bytes", "set lower", "served", total_masks, "503 .*--max-total-mask-bytes"),
+    Case("--max-mask-bytes", "counted", "own", counted_masks(1 << 40), "budget of # bytes"),
+    Case("--max-total-mask-bytes", "counted", "own", counted_masks(1 << 27), "over # bytes of masks"),
     Case(
         "--max-lora-rank", "every matrix", "served", adapter(lambda n: {"rank": n}), "400 .*--max-lora-rank is #", 256
     ),
@@ -288,9 +309,10 @@ CASES = [
     Case("Layers of a model", "a config", "own", config("num_hidden_layers"), "at most #"),
     Case("Experts in a layer", "a config", "own", config("num_local_experts"), "at most #"),
     Case("All stored responses", "in memory", "mocked", stored_responses, "404 .*gave way to newer", 320),
-    Case("Bytes in use in etcd", "as reported", "own", full_etcd, "503 .*more than # bytes in use", 4096),
     Case("Ranks on one router", "sockets", "bare", ranks, "already has # workers", 1024),
     Case("Drains", "killed workers", "bare", drains, "404 .*no worker w0"),
+    Case("Drains", "changed roles", "bare", roles, "it is null"),
+    Case("Characters in a config file's keys and values", "aliases", "own", around(aliases), "limit of # char", 128),
     Case("Routers that one worker serves", "sockets", "own", around(routers), "the limit is #"),
     Case("Trainers' process groups", "joining", "bare", groups, "400 .*in # groups already"),
     Case("a random key of at least # characters", "cluster", "own", around(cluster_key, -1), "at least # characters"),

@@ -91,6 +91,12 @@ _INLINED = "root ::= " + 'x "b" | ' * 9000 + '"c"\nx ::= "' + "a" * 100_000 + '"
 CASES = [
     _case("Characters in a grammar", "choices", posting(TEXT, choices), "400 .*limit is #"),
     _case(
+        "Characters in a grammar",
+        "a literal regex",
+        posting(TEXT, lambda n: following("regex", ("Café, 12 to go " * n)[:n])),
+        "400 .*limit is #",
+    ),
+    _case(
         "A count in a regular expression",
         "least and most",
         posting(TEXT, lambda n: following("regex", f"a{{{n}}}|b{{1,{n}}}")),

@@ -1,16 +1,25 @@
 """The bounds inside a rank, which no client can see. They are tried on the real classes, at their real sizes."""
 
 from collections import Counter
+from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock, patch
+
+import torch
 
 from baton.train.job import _CONTEXT_LENGTH
 from baton.train.prompts import GivenPrompts
 from disagg.tiers.lane import Lane
 from disagg.tiers.memory_store import MemoryStore
 from disagg.tiers.saver import Saver
+from engine.budget import _with_adapters
+from engine.limits import Limits
+from engine.lora.adapters import Adapters
+from engine.lora.file import AdapterError
 from engine.schedule.expert_cache import ExpertCache
 from engine.schedule.sequence import ExpertRows
 from engine.schedule.tier_requests import PageKey
+from engine.settings import Settings
 from tests.disagg.tiers.test_queues import PAGE_BYTES, Site, Thread
 from tests.limits.case import WORKS, Case, around, reaching
 
@@ -60,11 +69,25 @@ def training_prompt(_, limit):
     return len(next(prompts.tasks(0)).prompt)
 
 
+def adapter_slot(_, size):
+    """With memory to spare. Only the sizes are real, and nothing is allocated."""
+    plenty, loader = 1 << 50, Mock(device=SimpleNamespace(dtype=torch.bfloat16))
+    footprint = SimpleNamespace(on_gpu=False, per_adapter=plenty)
+    limits, _ = _with_adapters(Limits(64, 8, 16, 1, 16), Settings(), footprint, plenty, plenty)
+    try:
+        with patch("engine.lora.adapters.slot_numbers", return_value=size // 2):
+            Adapters(loader, limits, Path())._check_factors({}, Mock())
+    except AdapterError as error:
+        return str(error)
+    return WORKS
+
+
 def _bound(limit, shape, measure, mebibytes=64):
     return Case(limit, shape, "own", reaching(measure), "stops at #", mebibytes)
 
 
 CASES = [
+    Case("An adapter's slot on one rank", "sizes", "own", around(adapter_slot, 2), "limit is #; merge it"),
     _bound("Bytes of routed experts that a rank remembers for cached pages", "small pages", remembered_experts, 288),
     _bound("Bytes that a rank has asked a tier for and not yet put in its pool", "frozen", bytes_being_read),
     _bound("Bytes that a rank has copied from its pool and not yet written to a tier", "frozen", bytes_being_written),

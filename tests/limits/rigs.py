@@ -48,10 +48,10 @@ class Rigs(ExitStack):
         return _unharmed(self._mocked)
 
     @contextmanager
-    def bare(self, *flags):
+    def bare(self, *flags, patience=_PATIENT):
         """A new router with no worker, for a model with a short context."""
         with tempfile.TemporaryDirectory(dir="/tmp") as folder:
-            flags = "--worker-endpoint", (endpoint := f"ipc://{folder}/router"), *_PATIENT, *flags
+            flags = "--worker-endpoint", (endpoint := f"ipc://{folder}/router"), *patience, *flags
             with Fleet(self.tiny, *flags, command="router") as router:
                 router.model, router.endpoint = self.tiny, endpoint
                 yield router, {router.process.pid: 0}

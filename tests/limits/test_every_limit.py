@@ -5,11 +5,11 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.limits import bodies, fleets, grammars, ranks, waits
+from tests.limits import bodies, clocks, etcd, fleets, grammars, ranks, waits
 from tests.limits.case import WORKS, flag_limits, listed_limits
 from tests.limits.rigs import Rigs, capped
 
-CASES = [case for module in (bodies, grammars, fleets, ranks, waits) for case in module.CASES]
+CASES = [case for module in (bodies, grammars, fleets, etcd, ranks, clocks, waits) for case in module.CASES]
 
 
 @pytest.fixture(scope="module")
