@@ -1,4 +1,4 @@
-"""Draws the speeds in the files that `compare --output` wrote, with a row for each file.
+"""Draws the speeds in the files that `compare --output` wrote, with a row for each model.
 
 python -m benchmarks.compare_plot 135M.json 1.7B.json --output docs/speed.png
 """
@@ -16,29 +16,33 @@ from benchmarks.trials import SPEED
 
 TITLES = {"decode": "One stream", "prefill": "Prefill", "serve16": "16 streams"}
 COLOURS = {"Baton": "#d9480f", "llama-server": "#495057", "ik_llama.cpp": "#adb5bd", "vLLM": "#1c7ed6"}
+WEIGHTS = {"bf16": "Unquantized", "int8": "8-bit", "int4": "4-bit"}  # the peers have types of their own
 _BAR = 0.21
 
 
-def draw(axes: Axes, report: dict[str, Any], load: str) -> None:
-    for place, results in enumerate(report["formats"].values()):
+def draw(axes: Axes, formats: dict[str, Any], load: str) -> None:
+    for place, results in enumerate(formats.values()):
         scores = results["loads"][load]
         for index, (name, score) in enumerate(scores.items()):
             server, speed = name.split()[0], median(figures[SPEED] for figures in score["rounds"])
             middle = place + _BAR * (index - (len(scores) - 1) / 2)
             bar = axes.bar(middle, speed, _BAR, color=COLOURS.get(server), label=server)
             axes.bar_label(bar, fmt="%.3g" if speed < 100 else "%.0f", fontsize=6.5)
-    axes.set_xticks(range(len(report["formats"])), report["formats"])
+    axes.set_xticks(range(len(formats)), [WEIGHTS[each] for each in formats])
     axes.set_yticks([])
     axes.spines[["top", "right", "left"]].set_visible(False)
 
 
 def plot(reports: list[dict[str, Any]]) -> Figure:
-    figure = Figure(figsize=(10, 0.6 + 1.5 * len(reports)), layout="constrained")
-    rows = figure.subplots(len(reports), len(TITLES), squeeze=False)
-    for row, report in zip(rows, reports, strict=True):
-        row[0].set_ylabel(Path(report["model"]).name.removesuffix("-Instruct"), fontsize=9)
+    models: dict[str, dict[str, Any]] = {}
+    for report in reports:
+        models.setdefault(Path(report["model"]).name.removesuffix("-Instruct"), {}).update(report["formats"])
+    figure = Figure(figsize=(10, 0.6 + 1.5 * len(models)), layout="constrained")
+    rows = figure.subplots(len(models), len(TITLES), squeeze=False)
+    for row, (model, formats) in zip(rows, models.items(), strict=True):
+        row[0].set_ylabel(model, fontsize=9)
         for axes, load in zip(row, TITLES, strict=True):
-            draw(axes, report, load)
+            draw(axes, formats, load)
     for axes, title in zip(rows[0], TITLES.values(), strict=True):
         axes.set_title(f"{title}, tokens a second", fontsize=10, pad=10)
     bars, servers = rows[0][0].get_legend_handles_labels()
