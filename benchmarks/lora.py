@@ -28,8 +28,9 @@ def measure(server: Server, options: argparse.Namespace, names: list[str | None]
     prompts = [random_prompt(rng, options.tokens_in) for _ in range(options.streams)]
     bodies = [{"prompt": each, "lora_path": names[at % len(names)], **fixed} for at, each in enumerate(prompts)]
     timings = stream_all(server, bodies)
-    decoding = max(each.last for each in timings) - max(each.first for each in timings)
-    return throughput(timings), options.streams * (options.tokens_out - 1) / decoding
+    start, end = max(each.first for each in timings), max(each.last for each in timings)
+    decoded = sum(count for each in timings for time, count in each.bursts if time > start)
+    return throughput(timings), decoded / (end - start)
 
 
 def main() -> None:

@@ -25,6 +25,7 @@ class Timing(NamedTuple):
     last: float
     tokens: int
     text: str
+    bursts: list[tuple[float, int]]  # when tokens came, and how many
 
     @property
     def decode_speed(self) -> float:
@@ -55,7 +56,8 @@ async def stream(session: aiohttp.ClientSession, server: Server, body: Body, rep
         raise RuntimeError(f"{url}: {result.error}: {reply.detail}")
     if body.get("ignore_eos") and result.output_tokens != body["max_tokens"]:
         raise RuntimeError(f"{url} gave {result.output_tokens} tokens of {body['max_tokens']}")
-    return Timing(result.sent, result.times[0], result.times[-1], result.output_tokens, reply.text)
+    bursts = list(zip(result.times, result.counts, strict=True))
+    return Timing(result.sent, result.times[0], result.times[-1], result.output_tokens, reply.text, bursts)
 
 
 def stream_all(server: Server, bodies: Sequence[Body]) -> list[Timing]:
