@@ -27,11 +27,13 @@ from baton.plan.cost import interpolate, read_costs
 from benchmarks.rounds import header, row
 from benchmarks.servers import BATON, Server, cpu_seconds, parser_for, serving, wait_for
 
-LOADS = {  # each with its number of requests
-    "Closed loop": (28, "--concurrency 8 --input-tokens 48-208 --output-tokens 16-56"),
+# Each with its number of requests. In a short run the opening wave and the last request weigh too much, and the median
+# first token jumps between those of a local prefill and a remote one.
+LOADS = {
+    "Closed loop": (56, "--concurrency 8 --input-tokens 48-208 --output-tokens 16-56"),
     "Open loop": (21, "--rate 1 --input-tokens 80-240 --output-tokens 12-36"),
     "Shared prefix": (
-        25,
+        100,
         "--load shared-prefix --prefix-tokens 400 --prefixes 2 --concurrency 4"
         " --input-tokens 20-100 --output-tokens 12-36",
     ),
