@@ -1,7 +1,7 @@
 """From how many tokens a prompt is worth sending to a prefill worker: the measurement behind --local-prefill-tokens.
 
 Four streams run while one prompt arrives. It waits for its first token, and they wait through their longest gap.
-The default is about the longest prompt whose local prefill does not double that gap.
+A local prefill shortens the first wait and lengthens the second.
 
 python -m benchmarks.local_prefill
 """
