@@ -3,6 +3,7 @@
 import re
 import socket
 from contextlib import ExitStack
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import msgspec
@@ -120,12 +121,21 @@ def in_chunks(size):
     return iter([padded(size)])
 
 
+def is_all_read(fleet):
+    """Whether the kernel holds no bytes of a connection to the router."""
+    port = f":{urlsplit(fleet.url).port:04X}"
+    rows = [line.split() for line in Path("/proc/net/tcp").read_text().splitlines()[1:]]
+    return all(queues == "00000000:00000000" for _, here, there, _, queues, *_ in rows if port in here + there)
+
+
 def open_bodies(fleet, limit):
     """Uploads that never end leave room for one small body."""
     room, each = 100, 32 << 20
     with ExitStack() as clients:
         for left in range(limit - room, 0, 1 - each):
             clients.enter_context(connection(fleet, head(TEXT, each) + bytes(min(left, each - 1))))
+        # Else a probe could take the room of an upload's last bytes, and that upload would be refused in its place.
+        fleet.wait_until(lambda: is_all_read(fleet))
         past = fleet.wait_until(lambda: outcome(send(fleet, TEXT, padded(room + 1))).removeprefix(WORKS))
         return outcome(send(fleet, TEXT, padded(room))), past
 
