@@ -15,7 +15,8 @@ RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 WORKS = "it works"
 
 _UNITS = {"": 1, "s": 1, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30}
-_WORDS = {"each": 1, "six": 6, "a fifth": 1 / 5, "an eighth": 1 / 8}
+_WORDS = {"each": 1, "two": 2, "three": 3, "six": 6, "eight": 8, "eighth": 8}
+_WORDS |= {"half": 1 / 2, "Half": 1 / 2, "A quarter": 1 / 4, "a fifth": 1 / 5, "an eighth": 1 / 8}
 _AMOUNT = r"(-?\d[\d,]*(?:\.\d+)?)(?: (s|[KMG]iB)\b)?"
 
 
@@ -33,7 +34,7 @@ class Case:
         if "#" not in self.limit:
             return (listed_limits() | flag_limits())[self.limit]
         prose = " ".join(" ".join(page.read_text() for page in sorted(DOCS.glob("*.md"))).split())
-        found = re.search(re.escape(self.limit).replace(r"\#", f"(?:({'|'.join(_WORDS)})|{_AMOUNT})"), prose)
+        found = re.search(re.escape(self.limit).replace(r"\#", rf"(?:({'|'.join(_WORDS)})\b|{_AMOUNT})"), prose)
         assert found, f"the docs no longer say {self.limit!r}"
         return _WORDS.get(found[1]) or _number(found[2], found[3])
 

@@ -5,11 +5,12 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.limits import bodies, clocks, etcd, fleets, grammars, ranks, waits
+from tests.limits import bodies, clocks, etcd, fleets, grammars, ranks, scheduling, stores, training, waits
 from tests.limits.case import WORKS, flag_limits, listed_limits
 from tests.limits.rigs import Rigs, capped
 
-CASES = [case for module in (bodies, grammars, fleets, etcd, ranks, clocks, waits) for case in module.CASES]
+MODULES = bodies, grammars, fleets, etcd, ranks, scheduling, stores, training, clocks, waits
+CASES = [case for module in MODULES for case in module.CASES]
 
 
 @pytest.fixture(scope="module")

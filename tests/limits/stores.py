@@ -1,0 +1,3 @@
+"""The limits on what is kept: pages in tiers, leases, traces and spans."""
+
+CASES = []
