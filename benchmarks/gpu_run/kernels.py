@@ -19,8 +19,10 @@ class _Notes:
         self._stage = stage
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if report.failed or (report.passed and report.when == "call"):
-            name = report.nodeid.removeprefix(f"{_FOLDER}/")
+        name = report.nodeid.removeprefix(f"{_FOLDER}/")
+        if report.skipped and isinstance(report.longrepr, tuple):
+            self._stage.add("not run", {"test": name, "why": report.longrepr[2].removeprefix("Skipped: ")})
+        elif report.failed or (report.passed and report.when == "call"):
             self._stage.note(name, report.longreprtext if report.failed else None, report.duration)
 
 

@@ -5,17 +5,18 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file, save
+from safetensors.torch import load_file, save, save_file
 
 from baton import LLM
 from benchmarks.gpu_run.models import model
 from benchmarks.gpu_run.server import PatientFleet
 from benchmarks.gpu_run.stage import Stage
+from benchmarks.gpu_run.trainer import broadcast, choose_backend
 from tests.adapters import plain_adapter
 from tests.served import as_flags
 
 Sampled = list[tuple[int, float]]  # tokens and their logprobs
-_NORM, _ADAPTER = "model.norm.weight", "adapter"
+_ADAPTER = "adapter"
 
 
 def run(stage: Stage) -> None:
@@ -27,8 +28,9 @@ def run(stage: Stage) -> None:
     settings = {"device": "cuda", "quantization": "int4", "page_size": page_size, "max_total_tokens": 32 * length}
     settings |= {"prefill_workers": 0, "enable_lora": True, "enable_memory_saver": True}
     # Every matrix is packed again by an update, whichever tensors it brings.
-    tensors = {_NORM: 2 * load_file(folder / "model.safetensors")[_NORM]}
-    trace = stage.work / "trace.json"
+    launched = _unquantized(folder)
+    tensors = {name: 1.125 * tensor for name, tensor in launched.items()}
+    trace, backend = stage.work / "trace.json", choose_backend(stage)
 
     with PatientFleet(folder, *as_flags(settings | {"kv_host_cache_size": 1, "profile": trace})) as fleet:
 
@@ -40,6 +42,11 @@ def run(stage: Stage) -> None:
         def call(route: str, **options: Any) -> None:
             response = fleet.http.post(fleet.url + route, **options)
             assert response.is_success, response.text
+
+        def broadcast_and_serve(weights: dict[str, torch.Tensor], load_format: str | None) -> Sampled:
+            save_file(weights, path := stage.work / "broadcast.safetensors")
+            broadcast(fleet.url, path, backend, load_format)
+            return served()
 
         base = served()
         with stage.check("HTTP: an adapter is loaded into a running server"):
@@ -57,6 +64,10 @@ def run(stage: Stage) -> None:
             call("/end_weight_update")
             updated = served()
             assert updated != base
+        with stage.check(f"{backend}: a trainer broadcasts the launch's weights back, in buckets"):
+            assert updated != broadcast_and_serve(launched, None) == base
+        with stage.check(f"{backend}: a trainer broadcasts the update again, in flattened buckets"):
+            assert served() != broadcast_and_serve(tensors, "flattened_bucket") == updated
     with stage.check("the trace has the device's times"):
         assert _forward_passes(trace) >= new_tokens
 
@@ -73,6 +84,12 @@ def run(stage: Stage) -> None:
         llm.update_weights({name: tensor.to(place) for name, tensor in tensors.items()})
         llm.resume_memory_occupation()
         assert generated() == updated
+
+
+def _unquantized(folder: Path) -> dict[str, torch.Tensor]:
+    """From norms to the embedding. A trainer cannot send codes or their scales."""
+    stored = load_file(folder / "model.safetensors")
+    return {name: each for name, each in stored.items() if each.dtype == torch.bfloat16 and "scale" not in name}
 
 
 def _forward_passes(trace: Path) -> int:

@@ -9,7 +9,10 @@ import psutil
 import pytest
 
 from benchmarks.gpu_run import __main__ as gpu_run
+from benchmarks.gpu_run import kernels, trainer
 from benchmarks.gpu_run.kit import ON_THE_MACHINE, ROOT, needed_by
+from benchmarks.gpu_run.report import read
+from benchmarks.gpu_run.stage import Stage
 
 # Python imports it in each stage's process, and it puts stand-ins in the stages' places.
 STAGES = """
@@ -83,6 +86,27 @@ def test_what_cannot_run_says_why(tmp_path, flags, message):
     hidden = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
     result = subprocess.run(command, cwd=ROOT, env=hidden, capture_output=True, text=True, timeout=120)
     assert result.returncode and message in result.stderr and not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("gpus, rehearses, backend", [(1, False, "gloo"), (2, False, "nccl"), (2, True, "gloo")])
+def test_the_report_says_when_nccl_was_not_run(tmp_path, monkeypatch, gpus, rehearses, backend):
+    monkeypatch.setattr(trainer.torch.cuda, "device_count", lambda: gpus)
+    monkeypatch.setenv("TRITON_INTERPRET", str(int(rehearses)))
+    stage = Stage(tmp_path, result := tmp_path / "result.json")
+    assert trainer.choose_backend(stage) == backend
+    left_out = [row["back end"] for row in read(result).get("tables", {}).get("not run", [])]
+    assert left_out == ([] if backend == "nccl" else ["nccl"])
+
+
+def test_the_report_says_which_tests_were_skipped(tmp_path):
+    stage, skip = Stage(tmp_path, result := tmp_path / "result.json"), ("test_a.py", 1, "Skipped: it needs three GPUs")
+    kernels._Notes(stage).pytest_runtest_logreport(pytest.TestReport("ranks", skip, {}, "skipped", skip, "call"))
+    assert read(result) == {"checks": [], "tables": {"not run": [{"test": "ranks", "why": "it needs three GPUs"}]}}
+
+
+def test_a_trainer_that_fails_fails_its_check(tmp_path):
+    with pytest.raises(AssertionError, match=r"the trainer failed: .*missing\.safetensors"):
+        trainer.broadcast("", tmp_path / "missing.safetensors", "gloo", None)
 
 
 def test_the_kit_follows_extras_and_stops_at_what_the_machine_has():
