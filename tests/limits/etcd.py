@@ -3,11 +3,15 @@
 import asyncio
 import json
 import random
+import signal
+import subprocess
+import time
 from contextlib import ExitStack, contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from threading import Thread
 
-from disagg.etcd import Address, Etcd
+from disagg.etcd import Address, Etcd, EtcdError
+from engine.errors import LaunchError
 from server.limits import MAX_STORED_BYTES
 from server.store.etcd import EtcdResponses
 from server.store.interface import Stored, StoreError, Turn
@@ -16,6 +20,7 @@ from tests.etcd import EtcdCluster
 from tests.limits.case import RESPONSES, WORKS, Case, around, listed_limits, outcome, reaching
 from tests.limits.fleets import paused, store
 from tests.server.mocked import mocked_fleet
+from tests.services import program
 
 _ADDRESS_SPACE = 4096  # MiB, of which etcd touches little
 _SLACK = 32 << 10  # more than a response counts for beside its random bytes
@@ -76,7 +81,7 @@ def empty_responses(_, least):
 
 
 class _Inflating(BaseHTTPRequestHandler):
-    """Stands before a real etcd, and changes the size and the age that it reports: filling one takes minutes."""
+    """Stands before a real etcd, and changes the size and the age that it reports, so that both are exact."""
 
     def do_POST(self):
         body, proxy = json.loads(self.rfile.read(int(self.headers["content-length"]))), self.server
@@ -119,6 +124,57 @@ def full_etcd(rigs, limit):
                 return within, past
 
 
+def _fill(etcd, size):
+    """With another program's keys. The last values are small, since etcd copies a key's neighbours as it writes."""
+    command = program("etcdctl"), "--endpoints", etcd.hosts[0], "put"
+    for at in range(2000):
+        if (left := size - int(etcd.post("maintenance/status", {})["dbSizeInUse"])) <= 0:
+            return
+        value = b"a" * (1_400_000 if left > 8 << 20 else 1 << 16)
+        subprocess.run([*command, f"/other/{size}/{at}"], input=value, check=True, capture_output=True, timeout=60)
+    raise AssertionError("it does not fill")
+
+
+def filled_etcd(rigs, limit):
+    """To a mebibyte under and over. Once the other keys are deleted, the router makes room by itself."""
+    with EtcdCluster(1, "--unsafe-no-fsync", "--backend-batch-limit=1") as etcd:
+        flags = "--state-store", f"{etcd.url}?lease=600"
+        _fill(etcd, limit - (1 << 20))
+        with mocked_fleet(rigs.tiny, *flags) as (fleet, _):
+            kept = store(fleet, "a").json()
+            asyncio.run(_sweep(etcd.url, MAX_STORED_BYTES))  # it raises if etcd is full
+            within = outcome(store(fleet, "a", store=True))
+        _fill(etcd, limit + (1 << 20))
+        with mocked_fleet(rigs.tiny, *flags) as (fleet, _):
+            past = fleet.wait_until(lambda: outcome(store(fleet, "a", store=True)).removeprefix(WORKS))
+            with paused(fleet):
+                assert fleet.get(f"{RESPONSES}/{kept['id']}").json() == kept
+            etcd._control("--endpoints", etcd.hosts[0], "del", "--prefix", f"/other/{limit - (1 << 20)}/1")
+            fleet.wait_until(lambda: outcome(store(fleet, "a", store=True)) == WORKS)
+    return within, past
+
+
+def unchecked_bytes(_, size):
+    """etcd fills just after a router has looked, and the router stores so much before its next response."""
+
+    async def run():
+        async with Etcd(Address.parse(proxy.url)) as etcd:
+            sweeper = Sweeper(etcd, MAX_STORED_BYTES)
+            await sweeper._sweep()
+            proxy.size = 1 << 40
+            try:
+                await sweeper.make_room(size)
+                await sweeper.make_room(0)
+            except EtcdError as error:
+                return str(error)
+            finally:
+                await sweeper.close()
+            return WORKS
+
+    with _inflated(0) as proxy:
+        return asyncio.run(run())
+
+
 def _revisions_left(rigs, size):
     """By a router, which looks as it starts. None if it leaves all."""
     with _inflated(size) as proxy:
@@ -139,6 +195,33 @@ def history_of_responses(_, size):
         return WORKS if proxy.kept is None else f"{proxy.kept} revisions are left"
 
 
+def silent_router(rigs, seconds):
+    """Load can only lengthen the wait, so it is etcd that says how long the lease is."""
+    with (
+        EtcdCluster() as etcd,
+        rigs.bare("--state-store", etcd.url) as (silent, _),
+        ExitStack() as stack,
+    ):
+        (lease,) = etcd.post("lease/leases", {})["leases"]
+        router, _ = stack.enter_context(rigs.bare("--state-store", etcd.url))
+        silent.process.send_signal(signal.SIGSTOP)
+        stack.callback(silent.process.send_signal, signal.SIGCONT)
+        start = time.monotonic()
+        granted = etcd.post("lease/keepalive", lease)["result"]["TTL"]  # its last word, at a known time
+        with paused(router):
+            lasted = time.monotonic() - start
+            assert lease not in etcd.post("lease/leases", {})["leases"]
+    return WORKS if lasted >= seconds else f"it lasted {lasted} s", f"it is gone after {granted} s"
+
+
+def lease_option(_, seconds):
+    try:
+        Address.parse(f"etcd://127.0.0.1:1?lease={seconds}")
+    except LaunchError as error:
+        return str(error)
+    return WORKS
+
+
 def _case(limit, shape, trial, refusal):
     return Case(limit, shape, "own", trial, refusal, _ADDRESS_SPACE)
 
@@ -148,7 +231,12 @@ CASES = [
     _case("All stored responses", "in etcd", all_responses, "the oldest has gone"),
     _case("counts for at least #", "empty", empty_responses, "the oldest has gone"),
     _case("Bytes in use in etcd", "as reported", full_etcd, "503 .*more than # bytes in use"),
+    _case("Bytes in use in etcd", "really filled", filled_etcd, "503 .*more than # bytes in use"),
+    _case("once it has stored # more", "as reported", around(unchecked_bytes), "bytes in use"),
     _case("| Up to # | All |", "as reported", around(history), "it is compacted"),
     _case("The last # revisions", "as reported", reaching(lambda it, _: _revisions_left(it, 1 << 29)), "stops at #"),
     _case("Over #, while they store", "as reported", around(history_of_responses), "^0 revisions are left"),
+    _case("counts as gone. Default: #", "a frozen router", silent_router, "gone after # s"),
+    _case("It may be from # to 3,600", "a lease", around(lease_option, -1), "must be # to"),
+    _case("It may be from 2 to #", "a lease", around(lease_option), "to # seconds"),
 ]
