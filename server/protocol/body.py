@@ -1,5 +1,7 @@
 """The parts that a request's fields are declared with."""
 
+from collections.abc import Iterator
+from string import ascii_lowercase
 from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
@@ -10,8 +12,21 @@ from server.protocol import foreign
 
 T = TypeVar("T")
 
-# 0 asks for something in these, so one that is misplaced, or has another API's name, must not be dropped in silence.
-_ZERO_IS_ON = frozenset({"temperature", "seed", "sampling_seed", "max_tokens", "max_new_tokens"})
+# 0 asks for something in these, so one that is misplaced, misspelt or of another API must not be dropped in silence.
+_ZERO_IS_ON = "temperature seed sampling_seed max_tokens max_new_tokens max_completion_tokens max_output_tokens"
+_ZERO_IS_ON += " thinking_token_budget max_thinking_tokens prompt_logprobs"
+
+
+def _slips(name: str) -> Iterator[str]:
+    """The name, and each way to drop, add or change one letter, or to swap two."""
+    for at in range(len(name) + 1):
+        start, rest = name[:at], name[at:]
+        yield start + rest[1:2] + rest[:1] + rest[2:]
+        yield from (start + letter + end for letter in ("", *ascii_lowercase) for end in (rest, rest[1:]))
+
+
+# A set, since a body may have a million names, and comparing each would take many seconds.
+_ZERO_IS_ON_SPELLINGS = frozenset(slip for name in _ZERO_IS_ON.split() for slip in _slips(name.replace("_", "")))
 
 
 def _whole(value: Any) -> Any:
@@ -44,12 +59,12 @@ class Body(BaseModel):
             if name in self.harmless or (self.generates and name in foreign.IGNORED):
                 continue
             is_off = _is_off(value) and not (name in self.on_if_object and isinstance(value, dict))
+            if is_off and self.generates and type(value) in (int, float):
+                is_off = name.replace("_", "").lower() not in _ZERO_IS_ON_SPELLINGS
             if self.generates and (refused := foreign.REFUSED.get(name)):
-                if value in refused.neutral or (is_off and not (refused.zero_is_on and type(value) in (int, float))):
+                if is_off or value in refused.neutral:
                     continue
                 raise RequestError(path + name, f"is not supported: {refused.instead}")
-            if self.generates and name in _ZERO_IS_ON and type(value) in (int, float):
-                is_off = False
             if is_off or value in self.lacking.get(name, ()):
                 continue
             near = None if name in self.lacking else suggestion(name[:64], type(self).model_fields)

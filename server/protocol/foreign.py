@@ -10,7 +10,6 @@ class Refused(NamedTuple):
     names: str
     instead: str
     neutral: tuple[Any, ...] = ()  # values that ask for nothing, besides null, empty and off
-    zero_is_on: bool = False
 
 
 WHY_IGNORED = {
@@ -39,13 +38,13 @@ REFUSALS = (
     Refused("repetition_detection", "use a penalty, and a limit on tokens"),
     Refused("guided_whitespace_pattern", "use a regex or a grammar to fix the spacing"),
     Refused("truncate_prompt_tokens", "shorten the prompt; /tokenize counts its tokens"),
-    Refused("thinking_token_budget max_thinking_tokens", "use chat's reasoning_effort", (-1,), zero_is_on=True),
+    Refused("thinking_token_budget max_thinking_tokens", "use chat's reasoning_effort", (-1,)),
     Refused("thinking", "use reasoning_effort, or /v1/messages"),
     Refused("echo add_special_tokens", "only /v1/completions has it"),
     Refused("require_reasoning", "use chat, which parses reasoning"),
     Refused("chat_template", "start the server with --chat-template"),
     Refused("documents", "put them in chat_template_kwargs"),
-    Refused("prompt_logprobs", "use echo and logprobs on /v1/completions", zero_is_on=True),
+    Refused("prompt_logprobs", "use echo and logprobs on /v1/completions"),
     Refused("logprob_token_ids", "use token_ids_logprob on /generate"),
     Refused(
         "return_tokens_as_token_ids return_input_ids_in_sglext return_output_ids_in_sglext", "use return_token_ids"

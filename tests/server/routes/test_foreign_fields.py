@@ -82,6 +82,11 @@ def test_what_would_change_a_reply_is_refused(fields, message):
         parsed(ChatRequest, fields)
 
 
+@pytest.mark.parametrize("shape", SHAPES)
+def test_other_servers_fields_may_be_zero(shape):
+    parsed(shape, dict.fromkeys({"top_a", "min_tokens", "min_new_tokens", "mirostat"} - shape.model_fields.keys(), 0))
+
+
 def test_only_a_request_that_generates_has_these_fields():
     parsed(DiskRequest, {"model_path": "m", "keep_pause": True})
     with pytest.raises(RequestError, match="session_id is not supported"):
