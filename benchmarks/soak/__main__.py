@@ -16,6 +16,7 @@ from pathlib import Path
 
 from benchmarks.soak.checkpoints import write_models
 from benchmarks.soak.fault import Fault
+from benchmarks.soak.leftovers import in_shared_memory
 from benchmarks.soak.resources import Trend, check_flat
 from benchmarks.soak.schedule import Soak, soak
 
@@ -62,9 +63,12 @@ def main() -> None:
     folder = Path(tempfile.mkdtemp(prefix="baton-soak-", dir="/tmp"))
     print(f"The fleet's logs are in {folder}, which is kept if the run fails.", flush=True)
     models = write_models(folder, options.model_path, options.quantization or None)
+    before = in_shared_memory()
     try:
         with soak(folder, models, options.seed, options.think, options.flags) as started:
             run(started, options.minutes, folder)
+        if left := in_shared_memory() - before:
+            raise Fault(f"the fleet has left {', '.join(map(str, sorted(left)))}, unless another program made them")
     except Fault as fault:
         sys.exit(f"FAILED: {fault}")
     shutil.rmtree(folder)

@@ -11,6 +11,8 @@ import redis
 
 from benchmarks.soak.fleet import Node
 from disagg.tiers.redis_store import PAGES
+from engine.device.cpu.busy_flags import busy_flags_path
+from engine.machine.shared_files import SharedFiles
 from tests.etcd import EtcdCluster
 
 
@@ -43,6 +45,12 @@ def open_files(process: psutil.Process) -> set[str]:
         with suppress(OSError):
             paths.add(str(link.readlink()).removesuffix(" (deleted)"))
     return paths
+
+
+def in_shared_memory() -> set[Path]:
+    """The host's, whoever made them. The flags and the folder at which a user's workers meet are meant to stay."""
+    folder = SharedFiles().folder
+    return set(folder.parent.rglob("*")) - {folder, busy_flags_path()}
 
 
 def of_sockets(folder: Path) -> Iterator[str]:

@@ -4,6 +4,7 @@ import os
 import socket
 import sys
 import tempfile
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from select import select
@@ -24,6 +25,9 @@ from benchmarks.soak.history import Timeline, Version, Window
 from benchmarks.soak.replies import Choice, Refused, Span, Token
 from benchmarks.soak.resources import Trend, check_flat
 from benchmarks.soak.schedule import prove, soak
+from engine.device.cpu import CpuDevice
+from engine.device.cpu.busy_flags import busy_flags_path
+from engine.machine.shared_files import SharedFiles
 
 OLD, NEW, IN_PLACE = Version("default", 0), Version("v1", 1), Version("v1", 1, in_place=True)
 LENGTH = 6
@@ -199,6 +203,13 @@ def test_each_kind_of_leftover_on_a_host_is_found(tmp_path):
         orphan.communicate(timeout=30)
     for line, words in zip(found, ["the process", "earlier weights", "old.safetensors", "scratch"], strict=True):
         assert words in line
+
+
+def test_a_file_in_shared_memory_is_found_but_not_the_places_where_workers_meet():
+    with closing(CpuDevice(1, files=(files := SharedFiles()))), files.turn("left"):
+        assert {files.folder, busy_flags_path()} <= set(Path("/dev/shm").iterdir())
+        found = leftovers.in_shared_memory()
+    assert found & {files.folder, busy_flags_path(), files.folder / "left.turn"} == {files.folder / "left.turn"}
 
 
 def test_a_socket_or_a_key_that_nothing_needs_is_found():
