@@ -21,11 +21,17 @@ _SETTLED_BURSTS = 10
 
 class Timing(NamedTuple):
     sent: float
-    first: float
-    last: float
     tokens: int
     text: str
     bursts: list[tuple[float, int]]  # when tokens came, and how many
+
+    @property
+    def first(self) -> float:
+        return self.bursts[0][0]
+
+    @property
+    def last(self) -> float:
+        return self.bursts[-1][0]
 
     @property
     def decode_speed(self) -> float:
@@ -57,7 +63,7 @@ async def stream(session: aiohttp.ClientSession, server: Server, body: Body, rep
     if body.get("ignore_eos") and result.output_tokens != body["max_tokens"]:
         raise RuntimeError(f"{url} gave {result.output_tokens} tokens of {body['max_tokens']}")
     bursts = list(zip(result.times, result.counts, strict=True))
-    return Timing(result.sent, result.times[0], result.times[-1], result.output_tokens, reply.text, bursts)
+    return Timing(result.sent, result.output_tokens, reply.text, bursts)
 
 
 def stream_all(server: Server, bodies: Sequence[Body]) -> list[Timing]:
