@@ -12,7 +12,7 @@ from pydantic_core import SchemaError, SchemaValidator, core_schema
 
 MOST_PATTERNS = 4096  #: Keys in an adapter's `rank_pattern` and `alpha_pattern`
 MOST_EXPRESSIONS = 256  #: Those that repeat or choose, and are not just a name
-_LONGEST = 1024
+LONGEST_PATTERN = 1024  #: Characters in one such key
 _CHOICE = re.compile(r"[*+?{|(]")
 
 
@@ -21,8 +21,8 @@ def check_patterns(patterns: Collection[str]) -> None:
     if len(patterns) > MOST_PATTERNS or sum(bool(_CHOICE.search(each)) for each in patterns) > MOST_EXPRESSIONS:
         raise ValueError(f"it may have {MOST_PATTERNS} patterns, of which {MOST_EXPRESSIONS} may be more than a name")
     for pattern in patterns:
-        if len(pattern) > _LONGEST:
-            raise ValueError(f"a pattern has more than {_LONGEST} characters")
+        if len(pattern) > LONGEST_PATTERN:
+            raise ValueError(f"a pattern has more than {LONGEST_PATTERN} characters")
         try:
             matches(pattern, "")
         except (re.error, SchemaError) as error:

@@ -13,7 +13,8 @@ from engine.lora.file import FLOATS, AdapterError, Copy, Recipe, Stored, split, 
 from engine.weights.header import ITEM_BYTES
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-MOST_BYTES = 8 << 30
+MOST_BYTES = 8 << 30  #: An adapter's file of tensors
+MOST_CONFIG_BYTES = 16 << 20  #: An adapter's config file
 
 _MERGE = "merge the adapter into the model, and serve that"
 _RECIPE = ("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "target_parameters")
@@ -62,7 +63,7 @@ def convert(folder: Path, target: Path) -> str:
 
 def _recipe(path: Path) -> Recipe:
     try:
-        config: dict[str, Any] = msgspec.json.decode(_read(path, 16 << 20).decode("utf-8-sig"))
+        config: dict[str, Any] = msgspec.json.decode(_read(path, MOST_CONFIG_BYTES).decode("utf-8-sig"))
     except (ValueError, RecursionError, msgspec.DecodeError) as error:
         raise AdapterError(f"{path} is not JSON: {error}") from None
     if not isinstance(config, dict) or "peft_type" not in config:

@@ -264,6 +264,16 @@ CASES = [
         posting(MESSAGES, lambda n: chat(tools=[{"name": it["name"], "input_schema": {}} for it in tools(n)])),
         "400 .*tools.* #",
     ),
+    *(
+        Case(
+            words,
+            "letters",
+            "mocked",
+            posting(CHAT, lambda n: chat(tools=functions([tool("f" * n)])), step),
+            "400 .*name.* #",
+        )
+        for words, step in [("A tool's name has 1 to # letters", 1), ("A tool's name has # to 128", -1)]
+    ),
     Case(
         "Fields and items that a chat template may look up for one prompt",
         "a loop",

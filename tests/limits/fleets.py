@@ -1,4 +1,4 @@
-"""The limits on what a fleet holds: requests, stored responses, ranks, routers, groups and adapters."""
+"""The limits on what a fleet holds: requests, stored responses, ranks, routers and groups."""
 
 import json
 import shutil
@@ -20,7 +20,6 @@ from engine.limits import Limits
 from engine.request import RequestOutput, Token
 from engine.settings import AdmissionSettings
 from engine.weights.files import tokenizer_digest
-from tests.adapters import plain_adapter
 from tests.checkpoints import VOCAB as TINY_VOCAB
 from tests.disagg.routing.bench import Bench
 from tests.fleet import LAUNCH_SECONDS, REPLY_SECONDS, Command
@@ -215,38 +214,6 @@ def groups(router, limit):
     return within, outcome(send(router, path, body | {"backend": "gloo"}))
 
 
-def load(fleet, name, patterns=(), **options):
-    folder = plain_adapter(fleet.model, fleet.folder / name, **options)
-    config = json.loads((path := folder / "adapter_config.json").read_text())
-    path.write_text(json.dumps(config | {"alpha_pattern": dict.fromkeys(patterns, 1)}))
-    return outcome(send(fleet, "/load_lora_adapter", {"lora_name": name, "lora_path": str(folder)}))
-
-
-def used_and_unloaded(fleet, names):
-    (found,) = {outcome(send(fleet, TEXT, BRIEF | {"model": name})) for name in names}
-    for name in names:
-        send(fleet, "/unload_lora_adapter", {"lora_name": name}).raise_for_status()
-    return found
-
-
-def adapter(options_of):
-    def attempt(fleet, size):
-        loaded = load(fleet, "one", **options_of(size))
-        return used_and_unloaded(fleet, ["one"]) if loaded == WORKS else loaded
-
-    return around(attempt)
-
-
-def patterns(form):
-    return adapter(lambda count: {"patterns": map(form.format, range(count))})
-
-
-def adapters(fleet, limit):
-    names = [f"a{at}" for at in range(limit + 1)]
-    *_, past = (load(fleet, name, seed=seed, targets=["q_proj"]) for seed, name in enumerate(names))
-    return used_and_unloaded(fleet, names[:-1]), past
-
-
 def launch(model, *flags):
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:
         flags += "--port", 0, "--worker-endpoint", f"ipc://{folder}/router"
@@ -300,12 +267,6 @@ CASES = [
     Case("--max-total-mask-bytes", "set lower", "served", total_masks, "503 .*--max-total-mask-bytes"),
     Case("--max-mask-bytes", "counted", "own", counted_masks(1 << 40), "budget of # bytes"),
     Case("--max-total-mask-bytes", "counted", "own", counted_masks(1 << 27), "over # bytes of masks"),
-    Case(
-        "--max-lora-rank", "every matrix", "served", adapter(lambda n: {"rank": n}), "400 .*--max-lora-rank is #", 256
-    ),
-    Case("--max-loaded-loras", "all different", "served", adapters, "400 .*--max-loaded-loras", 256),
-    Case("Keys in an adapter's `rank_pattern` and `alpha_pattern`", "names", "served", patterns("m{}"), "400 .*# pat"),
-    Case("Those that repeat or choose", "nested", "served", patterns("(.*)+m{}"), "400 .*of which #", 256),
     Case("Layers of a model", "a config", "own", config("num_hidden_layers"), "at most #"),
     Case("Experts in a layer", "a config", "own", config("num_local_experts"), "at most #"),
     Case("All stored responses", "in memory", "mocked", stored_responses, "404 .*gave way to newer", 320),

@@ -13,7 +13,7 @@ import psutil
 from baton.launch.network import raise_file_limit
 from tests.checkpoints import tiny_model
 from tests.fleet import Fleet
-from tests.limits.case import RESPONSES
+from tests.limits.case import RESPONSES, TEXT
 from tests.server.mocked import mocked_fleet
 
 VOCAB, CONTEXT = 4352, 70_000  # more than any list of ids may hold, and enough to raise the limit on a text
@@ -78,7 +78,10 @@ class Rigs(ExitStack):
 
     @cached_property
     def _mocked(self):
-        return self.enter_context(mocked_fleet(self.model, "--tool-call-parser", "hermes", *_PATIENT))[0]
+        fleet, _ = self.enter_context(mocked_fleet(self.model, "--tool-call-parser", "hermes", *_PATIENT))
+        # A long prompt starts threads, whose untouched stacks would count against whichever case came first.
+        fleet.post(TEXT, {"prompt": "a" * (1 << 17), "max_tokens": 1}).raise_for_status()
+        return fleet
 
 
 @contextmanager

@@ -5,11 +5,27 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.limits import bodies, clocks, etcd, fleets, grammars, ranks, scheduling, stores, training, waits
+from tests.limits import (
+    adapters,
+    bodies,
+    clocks,
+    drafting,
+    etcd,
+    fleets,
+    grammars,
+    memory,
+    ranks,
+    replies,
+    scheduling,
+    stores,
+    training,
+    waits,
+)
 from tests.limits.case import WORKS, flag_limits, listed_limits
 from tests.limits.rigs import Rigs, capped
 
-MODULES = bodies, grammars, fleets, etcd, ranks, scheduling, stores, training, clocks, waits
+MODULES = bodies, replies, grammars, fleets, adapters, etcd, ranks, scheduling, drafting, memory, stores, training
+MODULES += clocks, waits
 CASES = [case for module in MODULES for case in module.CASES]
 
 
