@@ -28,7 +28,8 @@ class Receiver:
         if join.backend == "nccl":
             if not (distributed.is_nccl_available() and torch.cuda.is_available()):
                 raise RuntimeError("the router's host has no GPU with NCCL; use the backend gloo, or update from disk")
-            self._device = torch.device("cuda", gpu)
+            os.environ.setdefault("NCCL_CUMEM_ENABLE", "0")  # both ends must agree, and trainers follow SGLang's
+            self._device = torch.device("cuda", gpu if torch.cuda.device_count() > 1 else 0)
             torch.cuda.set_device(self._device)
         self._store = TCPStore(join.address, join.port, join.world_size, False, _FOR_EVER)
         # Trainers make a second world with this helper, which decides the keys that the ranks meet under.
@@ -57,6 +58,7 @@ class Receiver:
                 except OSError as problem:
                     error = f"cannot stage {tensor.name}: {problem}"
             self._on_progress()
+        torch.cuda.empty_cache()  # the GPU is a worker's too
         return Report(error=error)
 
     def _broadcasts(self, order: Receive, dtypes: list[Any]) -> Iterator[Tensor]:
@@ -78,7 +80,8 @@ def serve(gpu: int, router: socket.socket) -> None:
         router.sendall(msgspec.json.encode(report) + b"\n")
 
     torch.set_num_threads(1)
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # gloo's greetings
+    if "NCCL_DEBUG" not in os.environ:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # gloo's greetings
     lines = router.makefile("rb")
     try:
         say(Report(done=False))  # torch is imported, so from here on it is the trainer that takes the time
