@@ -79,6 +79,6 @@ services:
     extends: {file: templates.yaml, service: confined}
     image: valkey/valkey:8.1-alpine
     user: valkey
-    # It saves nothing, since a lost page is only computed again. Its limit is a little over the workers' own.
-    command: [valkey-server, --bind, 0.0.0.0, --protected-mode, "no", --save, "", --maxmemory, 5gb, --maxmemory-policy, allkeys-lru]
+    # It saves nothing, since a lost page is only computed again. Its limit is at least 1.3 times the workers' own.
+    command: [valkey-server, --bind, 0.0.0.0, --protected-mode, "no", --save, "", --maxmemory, 6gb, --maxmemory-policy, allkeys-lru]
     networks: [pages]

@@ -139,7 +139,8 @@ def test_the_store_has_room_for_what_the_workers_put_there(tmp_path):
     (container,) = REPLICATED.pods["baton-valkey"]["spec"]["containers"]
     limit = container["command"][container["command"].index("--maxmemory") + 1].removesuffix("gb")
     assert cache.kv_store == f"redis://baton-valkey:{port['port']}"
-    assert cache.kv_store_size < int(limit) < int(container["resources"]["requests"]["memory"].removesuffix("Gi"))
+    memory = container["resources"]["requests"]["memory"].removesuffix("Gi")
+    assert 1.3 * cache.kv_store_size <= int(limit) < int(memory)
 
 
 def test_only_routers_reach_etcd_and_only_workers_the_store():

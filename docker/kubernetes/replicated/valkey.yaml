@@ -17,14 +17,14 @@ spec:
       containers:
         - name: valkey
           image: valkey/valkey:8.1-alpine
-          # Its limit is a little over BATON_KV_STORE_SIZE.
-          command: [valkey-server, --protected-mode, "no", --save, "", --maxmemory, 14gb, --maxmemory-policy, allkeys-lru]
+          # Its limit is at least 1.3 times BATON_KV_STORE_SIZE.
+          command: [valkey-server, --protected-mode, "no", --save, "", --maxmemory, 16gb, --maxmemory-policy, allkeys-lru]
           ports:
             - {name: pages, containerPort: 6379}
           readinessProbe:
             tcpSocket: {port: pages}
           resources:
-            requests: {cpu: "1", memory: 16Gi}
+            requests: {cpu: "1", memory: 18Gi}
           securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
 ---
 apiVersion: v1
