@@ -26,11 +26,11 @@ from tests.disagg.tiers.test_queues import TIMEOUT, Site
 from tests.limits.case import WORKS, Case
 
 _TICK = wire.HEARTBEAT_SECONDS
-_WORKER_TIMEOUT = FleetSettings().worker_timeout
+WORKER_SECONDS = FleetSettings().worker_timeout
 _NOWHERE = "etcd://127.0.0.1:1,127.0.0.1:2"  # no socket is opened
 
 
-def _timeout(words, shape, measure, step):
+def timeout_case(words, shape, measure, step):
     """`measure(rigs)` gives the time at which it happens, which must be within a step of the limit."""
 
     def trial(rigs, limit):
@@ -112,7 +112,7 @@ def wedged_worker(rigs):
     clock.at(600, Mock(side_effect=AssertionError("it never exits")))
     with patch.multiple(health, **fakes), suppress(SystemExit):
         watched._watch(rigs.folder / "w.0.health")
-    return clock.now / _WORKER_TIMEOUT
+    return clock.now / WORKER_SECONDS
 
 
 class _Skipping(selectors.DefaultSelector):
@@ -152,14 +152,14 @@ def launch_without_etcd(rigs):
 
 
 CASES = [
-    _timeout("connection is noticed within #", "simulated", _loss(_close), 0.01),
-    _timeout("is given up. Default: `#`", "simulated", _loss(_freeze), 2 * _TICK),
-    _timeout("an update waits up to # for one", "no worker", update_without_workers, 2 * _TICK),
-    _timeout("A read gets # of `--worker-timeout`", "frozen", frozen_tier, 0.005),
-    _timeout("grows from # to", "restarts", lambda _: min(_delays()), 0.05),
-    _timeout("0.5 to #", "restarts", lambda _: max(_delays()), 0.05),
-    _timeout("frozen for # timeouts", "killed", lambda _: _supervised(False, 200)[1][0] / _WORKER_TIMEOUT, 0.01),
-    _timeout("frozen for # timeouts", "--health-dir", wedged_worker, 0.05),
-    _timeout("or silent for #", "etcd", silent_member, 0.1),
-    _timeout("the state within # of its launch", "refused", launch_without_etcd, 0.5),
+    timeout_case("connection is noticed within #", "simulated", _loss(_close), 0.01),
+    timeout_case("is given up. Default: `#`", "simulated", _loss(_freeze), 2 * _TICK),
+    timeout_case("an update waits up to # for one", "no worker", update_without_workers, 2 * _TICK),
+    timeout_case("A read gets # of `--worker-timeout`", "frozen", frozen_tier, 0.005),
+    timeout_case("grows from # to", "restarts", lambda _: min(_delays()), 0.05),
+    timeout_case("0.5 to #", "restarts", lambda _: max(_delays()), 0.05),
+    timeout_case("frozen for # timeouts", "killed", lambda _: _supervised(False, 200)[1][0] / WORKER_SECONDS, 0.01),
+    timeout_case("frozen for # timeouts", "--health-dir", wedged_worker, 0.05),
+    timeout_case("or silent for #", "etcd", silent_member, 0.1),
+    timeout_case("the state within # of its launch", "refused", launch_without_etcd, 0.5),
 ]

@@ -35,7 +35,7 @@ from tests.engine.trace.test_trace import JOB, named
 from tests.engines import generate, running
 from tests.limits.bodies import BODY, CONTAINERS, HI, response, turns
 from tests.limits.case import RESPONSES, WORKS, Case, around, outcome, reaching, send
-from tests.limits.clocks import _WORKER_TIMEOUT, _timeout
+from tests.limits.clocks import WORKER_SECONDS, timeout_case
 from tests.processes import wait_until
 from tests.server.monitoring.test_traces import collecting
 
@@ -51,7 +51,7 @@ def _folder():
 @contextmanager
 def _tier(**settings):
     with ExitStack() as cleanup:
-        yield open_tiers(CacheSettings(**settings), _WORKER_TIMEOUT, cleanup)[0].store
+        yield open_tiers(CacheSettings(**settings), WORKER_SECONDS, cleanup)[0].store
 
 
 def _evictions(store, size, add_ballast):
@@ -175,14 +175,14 @@ def frozen_holder(_):
             with patch.multiple(folder_store, time=time, WatchClock=lambda: lambda: clock.now):
                 put(store, [NEWEST])
         assert all(store.has([OLDEST, NEWEST]))
-    return clock.now / _WORKER_TIMEOUT
+    return clock.now / WORKER_SECONDS
 
 
 def next_direct_read(failures):
     """Requests keep coming, and every read fails. The time after so many, without its doublings."""
 
     def measure(_):
-        with patch.object(test_transfer, "TIMEOUT", _WORKER_TIMEOUT):
+        with patch.object(test_transfer, "TIMEOUT", WORKER_SECONDS):
             site, times = test_transfer.Site(test_transfer.LIMITS, direct="pd"), []
         site.breaks = lambda: times.append(site.now) or True
         while len(times) <= failures and site.now < 600:
@@ -302,13 +302,15 @@ CASES = [
     Case(BATCH, "small pages", "own", reaching(small_pages), "stops at #"),
     Case(BATCH, "large pages", "own", large_pages, "^1 page", 128),
     Case("once they are # old", "a killed writer's", "own", around(abandoned_file), "it is removed"),
-    replace(_timeout("writes for # of `--worker-timeout`", "a frozen holder", frozen_holder, 0.001), mebibytes=_STACKS),
-    _timeout(WORKER_TIMEOUT, "NIXL's first retry", next_direct_read(1), 0.5),
-    _timeout(WORKER_TIMEOUT, "NIXL's third retry", next_direct_read(3), 0.5),
+    replace(
+        timeout_case("writes for # of `--worker-timeout`", "a frozen holder", frozen_holder, 0.001), mebibytes=_STACKS
+    ),
+    timeout_case(WORKER_TIMEOUT, "NIXL's first retry", next_direct_read(1), 0.5),
+    timeout_case(WORKER_TIMEOUT, "NIXL's third retry", next_direct_read(3), 0.5),
     Case(BODY, "with stored items", "mocked", stored_bytes, "400 .*stored items; the limit is #", 256),
     Case(CONTAINERS, "in stored items", "mocked", stored_lists, "413 .*stored conversation has more than # lists", 128),
     Case("Messages", "with stored items", "mocked", around(stored_items), "400 .*earlier ones; the limit is #", 128),
     Case("the trace stops growing. Default: `#`", "an engine", "own", full_trace, r"^\d+ bytes are left", 2 * _STACKS),
     Case("a thread with a queue of #", "a stuck collector", "own", around(queued_spans), "^1 is lost", _STACKS),
-    replace(_timeout("delays a shutdown by at most #", "a stuck collector", last_spans, 0.01), mebibytes=_STACKS),
+    replace(timeout_case("delays a shutdown by at most #", "a stuck collector", last_spans, 0.01), mebibytes=_STACKS),
 ]

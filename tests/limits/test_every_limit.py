@@ -38,7 +38,7 @@ def rigs(tiny, tmp_path_factory):
 
 def test_every_limit_in_the_reference_has_a_case():
     assert (listed_limits() | flag_limits()).keys() == {case.limit for case in CASES if "#" not in case.limit}
-    assert all(case.value for case in CASES)
+    assert all(isinstance(case.value, int | float) for case in CASES)
 
 
 @pytest.mark.slow
