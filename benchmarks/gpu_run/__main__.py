@@ -23,7 +23,10 @@ import psutil
 from benchmarks.gpu_run.kit import ROOT, kit_for, unpack
 from benchmarks.gpu_run.report import VERSION, read, summary, write
 
-STAGES = "kernels", "promise", "server", "speed", "drafters", "parts", "formats", "rollouts", "tiles", "transfer"
+STAGES = (
+    *("kernels", "promise", "server", "speed", "drafters", "parts", "formats", "rollouts", "tiles", "transfer"),
+    "fleets",
+)
 SECONDS, REHEARSAL_SECONDS = 270, 1800  # for each stage; two fit a command of ten minutes
 _GRACE_SECONDS = 8
 

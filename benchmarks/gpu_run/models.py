@@ -46,6 +46,7 @@ _TOYS = {
     "MoE": QWEN3_30B_A3B | _TOY | {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
 }
 KINDS = tuple(_REAL)
+TOY = "toy"  # a kind that is small on a GPU too, and in safetensors, as an update from disk must be
 # The interpreter's time goes by the number of programs, and so of heads, experts and a state's columns.
 _TWO_HEADS = {"num_attention_heads": 2, "num_key_value_heads": 1}
 _SMALL_DELTA = {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "linear_value_head_dim": 4}
@@ -77,6 +78,8 @@ _TEMPLATE = "{% for message in messages %}{{ message.content }}<|end|>{% endfor 
 
 
 def shape_of(stage: Stage, kind: str, layers: int | None = None) -> dict[str, Any]:
+    if kind == TOY:
+        return _TOYS["dense"] | {"num_key_value_heads": 2}  # one for each of two ranks
     if kind in _QUANTIZED:
         kind, layers = _QUANTIZED[kind][0], 1 if stage.rehearses else _QUANTIZED[kind][1]
     if kind in _PARTS:
@@ -91,6 +94,9 @@ def model(stage: Stage, kind: str, layers: int | None = None, seed: int = 0) -> 
         write_random_model(folder, shape | {"eos_token_id": shape["vocab_size"] - 1}, seed=seed)
         if kind in _QUANTIZED:
             _quantize(folder, kind, 32 if stage.rehearses else 128)
+        elif kind == TOY:
+            save_tensors(folder, read_torch_file(plain := folder / "pytorch_model.bin"))
+            plain.unlink()
         _tokenizer(shape["vocab_size"]).save(str(folder / "tokenizer.json"))
         last.write_text(json.dumps({"eos_token": _END, "chat_template": _TEMPLATE}))
     return folder

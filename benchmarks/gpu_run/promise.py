@@ -8,10 +8,10 @@ import torch
 
 from benchmarks.gpu_run.baseline import DRAFTS, Baseline, assert_equal
 from benchmarks.gpu_run.heads import eagle3_head
-from benchmarks.gpu_run.models import KINDS
+from benchmarks.gpu_run.models import KINDS, TOY, engine_of, model
 from benchmarks.gpu_run.stage import Stage
 from tests.adapters import opened, plain_adapter, with_adapters
-from tests.engines import generate
+from tests.engines import generate, mixed_jobs
 
 
 def run(stage: Stage) -> None:
@@ -23,6 +23,8 @@ def run(stage: Stage) -> None:
             with stage.check(f"{kind}: weights replaced under the graphs"):
                 _replace_weights(baseline)
             check_release(baseline, DRAFTS | eagle3_head(baseline.folder) if kind == "dense" else {})
+    with stage.check("float16: a reply is the same alone and in a batch"):
+        _check_float16(stage)
 
 
 def check_schedules(baseline: Baseline, most: int | None = None) -> None:
@@ -67,6 +69,14 @@ def _check_adapters(baseline: Baseline) -> None:
     assert_equal(*results)
     assert_equal(results[0][::3], baseline.replies[:count:3])
     assert baseline.replies[1] != results[0][1], "the adapter changed nothing"
+
+
+def _check_float16(stage: Stage) -> None:
+    jobs = mixed_jobs(2, longest=16, new_tokens=2) if stage.rehearses else mixed_jobs(33, longest=400)
+    with engine_of(model(stage, TOY), dtype="float16", max_total_tokens=1 << 14, disable_radix_cache=True) as engine:
+        assert engine.executor.space.kv.pages.dtype == torch.float16
+        assert_equal(replies := generate(engine, jobs), [generate(engine, [job])[0] for job in jobs])
+    assert len({token.logprob for reply in replies for token in reply.tokens}) > len(jobs)
 
 
 def _replace_weights(baseline: Baseline) -> None:

@@ -1,20 +1,24 @@
 """Speed through the real loop, beside the GPU's limits, and where each step loses its time."""
 
+import json
 import random
 import statistics
 import time
 from typing import Any, NamedTuple
 
-from benchmarks.gpu_run.models import KINDS, engine_of, model
+from baton.plan.cost import read_costs
+from benchmarks.gpu_run.models import KINDS, TOY, engine_of, model
 from benchmarks.gpu_run.profile import Profile
 from benchmarks.gpu_run.stage import Stage
 from benchmarks.gpu_run.timing import Ceilings, Timer
 from engine.assemble import Engine
 from engine.device.cuda import CudaDevice
 from engine.request import Request, SamplingParams
+from tests.fleet import Command
 
 _SLOWEST = 4  # operations of each load, in the summary
 _PREFILL_ROUNDS = 5
+_COMMAND_SECONDS = 600  # the stage's own limit ends a hang
 
 
 class Load(NamedTuple):
@@ -39,6 +43,8 @@ def run(stage: Stage) -> None:
     for kind in KINDS:
         with stage.check(kind):
             measure(stage, kind)
+    with stage.check("baton profile measures the device, and baton predict takes its costs"):
+        _check_cost_model(stage)
 
 
 def measure(stage: Stage, kind: str) -> None:
@@ -65,6 +71,22 @@ def measure(stage: Stage, kind: str) -> None:
         for name, registers, words in sorted(spills):
             stage.add("kernels that spill", {"model": kind, "kernel": name, "registers": registers, "words": words})
         assert not (spills and kind in KINDS), "these shapes compile without spills in the tests"
+
+
+def _check_cost_model(stage: Stage) -> None:
+    path, prediction = stage.work / "cost-model.json", stage.work / "prediction.json"
+    toy = "--context-length", 16, "--max-total-tokens", 64, "--max-running-requests", 1, "--chunked-prefill-size", 4
+    timing = ("--seconds", 0.1, *toy) if stage.rehearses else ("--seconds", 3)
+    load = "--requests", 3, "--input-tokens", 4, "--output-tokens", 4
+    for arguments in (
+        ("profile", "--model-path", model(stage, TOY), "--device", "cuda", *timing, "--output", path),
+        ("predict", "--cost-model", path, *load, "--output", prediction),
+    ):
+        with Command(*arguments) as command:
+            assert command.process.wait(_COMMAND_SECONDS) == 0, command.log()
+    costs = read_costs(path)
+    assert (costs.estimate, costs.settings["device"]) == (False, "cuda") and costs.target.by_tokens[-1][1] > 0, costs
+    assert json.loads(prediction.read_text())["summary"]["completed"] == 3
 
 
 def _least_seconds(load: Load, rows: list[dict[str, Any]], ceilings: Ceilings) -> float:

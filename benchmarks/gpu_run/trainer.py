@@ -2,17 +2,12 @@
 
 import faulthandler
 import os
-import socket
-from datetime import timedelta
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors.torch import load_file
 from torch import distributed
-from torch._C._distributed_c10d import HashStore, PrefixStore
-from torch.distributed.distributed_c10d import _new_process_group_helper, _world
-from torch.distributed.rendezvous import rendezvous
+from torch._C._distributed_c10d import HashStore
 
 from benchmarks.gpu_run.stage import Stage
 from engine.process.child import Child, stop
@@ -46,25 +41,10 @@ def update(url: str, path: str, backend: str, load_format: str | None) -> None:
         torch.cuda.set_device(_GPU)
     tensors, trainer = load_file(path, _GPU if backend == "nccl" else "cpu"), Trainer(url)
     distributed.init_process_group("gloo", store=HashStore(), rank=0, world_size=1)  # the training world
-    _join(trainer, backend)
+    trainer.join(_GROUP, backend=backend)
     trainer.post("/begin_weight_update")
     for names in split(list(tensors), _BUCKETS):
         status, reply = trainer.broadcast({name: tensors[name] for name in names}, _GROUP, load_format=load_format)
         assert status == 200 and reply["success"], reply
     trainer.post("/end_weight_update")
     trainer.leave(_GROUP)
-
-
-def _join(trainer: Trainer, backend: str) -> None:
-    """`Trainer.join` knows only gloo."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    body = {"master_address": "127.0.0.1", "master_port": port, "rank_offset": 1, "world_size": 2, "group_name": _GROUP}
-    call = trainer.threads.submit(trainer.post, "/init_weights_update_group", body | {"backend": backend})
-    timeout = timedelta(seconds=SECONDS)
-    store, _, _ = next(rendezvous(f"tcp://127.0.0.1:{port}", 0, 2, timeout=timeout))
-    store = PrefixStore(_GROUP, store)
-    make: Any = _new_process_group_helper
-    group, _ = make(2, 0, [], backend, store, group_name=_GROUP, timeout=timeout)
-    _world.pg_group_ranks[group], trainer.groups[_GROUP] = {0: 0, 1: 1}, group
-    assert call.result()["success"]

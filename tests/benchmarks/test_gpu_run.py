@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from benchmarks.gpu_run import __main__ as gpu_run
-from benchmarks.gpu_run import kernels, trainer
+from benchmarks.gpu_run import fleets, kernels, trainer
 from benchmarks.gpu_run.kit import ON_THE_MACHINE, ROOT, needed_by
 from benchmarks.gpu_run.report import read
 from benchmarks.gpu_run.stage import Stage
@@ -96,6 +96,17 @@ def test_the_report_says_when_nccl_was_not_run(tmp_path, monkeypatch, gpus, rehe
     assert trainer.choose_backend(stage) == backend
     left_out = [row["back end"] for row in read(result).get("tables", {}).get("not run", [])]
     assert left_out == ([] if backend == "nccl" else ["nccl"])
+
+
+@pytest.mark.parametrize("gpus, checks, left_out", [(1, 1, ["ranks"]), (2, 2, [])])
+def test_the_report_says_when_ranks_were_not_run(tmp_path, monkeypatch, gpus, checks, left_out):
+    monkeypatch.setattr(fleets.torch.cuda, "device_count", lambda: gpus)
+    monkeypatch.setenv("TRITON_INTERPRET", "0")
+    for name in ("_check_workers", "_check_ranks"):
+        monkeypatch.setattr(fleets, name, lambda stage, jobs: None)
+    fleets.run(stage := Stage(tmp_path, result := tmp_path / "result.json"))
+    assert len(stage.checks) == checks
+    assert [row["check"] for row in read(result)["tables"].get("not run", [])] == left_out
 
 
 def test_the_report_says_which_tests_were_skipped(tmp_path):

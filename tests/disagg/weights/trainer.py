@@ -1,4 +1,4 @@
-"""A trainer's process: rank 0 of gloo groups, with the calls that slime, miles and AReaL make, in their order.
+"""A trainer's process: rank 0 of its groups, with the calls that slime, miles and AReaL make, in their order.
 
 Tests start it with `Remote`, and call the methods of `Trainer` in it.
 """
@@ -55,20 +55,20 @@ class Trainer:
         assert response.status_code == 200, response.text
         return response.json()
 
-    def join(self, group="trainer", port_as=int, others=()):
+    def join(self, group="trainer", port_as=int, others=(), backend="gloo"):
         """`others` are the URLs of more engines. Gives the body of the first init call."""
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
         size, timeout = 2 + len(others), timedelta(seconds=SECONDS)
         body = {"master_address": "127.0.0.1", "master_port": port_as(port), "rank_offset": 1, "world_size": size}
-        body |= {"group_name": group, "backend": "gloo"}
+        body |= {"group_name": group, "backend": backend}
         calls = [
             self.threads.submit(self.post, f"{url}/init_weights_update_group", body | {"rank_offset": rank})
             for rank, url in enumerate(["", *others], 1)
         ]
         store, _, _ = next(distributed.rendezvous(f"tcp://127.0.0.1:{port}", 0, size, timeout=timeout))
         store = distributed.PrefixStore(group, store)
-        made, _ = _new_process_group_helper(size, 0, [], "gloo", store, group_name=group, timeout=timeout)
+        made, _ = _new_process_group_helper(size, 0, [], backend, store, group_name=group, timeout=timeout)
         _world.pg_group_ranks[made] = {rank: rank for rank in range(size)}
         self.groups[group] = made
         assert all(call.result()["success"] for call in calls)
