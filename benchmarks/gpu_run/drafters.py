@@ -44,7 +44,7 @@ def _check_graph_per_step(baseline: Baseline) -> None:
     """Wrong drafts would change no reply, so the right ones are counted too."""
     drafter, accepted = DRAFTS | multi_layer_head(baseline.folder), []
     for graph in ("single", "per-step"):
-        with baseline.engine(speculative_draft_graph=graph, **drafter) as engine:
+        with baseline.engine(None, speculative_draft_graph=graph, **drafter) as engine:
             assert_equal(replies := generate(engine, baseline.jobs[-1:]), baseline.replies[-1:])
             graphs = engine.executor.draft_runner._graphs[engine.limits.drafts]
             assert (len(graphs) > 1) == (graph == "per-step")
