@@ -126,6 +126,16 @@ def test_bits_do_not_depend_on_chunks_neighbours_threads_or_the_tier(open_kind, 
         assert same_bits(layer.pages, whole.pages)
 
 
+def test_bits_do_not_depend_on_waves_of_blocks(open_kind, tier):
+    """Two threads take the 65 segments of five heads in waves of 256 tiles. One thread takes whole heads."""
+    case = Case(5, 5, 2, length=64 * 256 + 1)
+    qkv, tokens = case.inputs(rows=1), [(0, at) for at in range(case.length)]
+    alone, in_waves = (
+        Layer(open_kind(tier, threads), case, qkv).step(tokens, [len(tokens) - 1])[1] for threads in (1, 2)
+    )
+    assert alone.isfinite().all() and same_bits(alone, in_waves)
+
+
 def check_scale_cap_and_sinks(device, atol):
     """Two tokens whose products are 0 and 4, with values of 0 and 1. The third head's sink takes everything."""
     case, qkv = Case(3, 1, 16, length=2, rotated=0, scale=0.5, soft_cap=3.0), torch.zeros(1, 2, 5, 16)

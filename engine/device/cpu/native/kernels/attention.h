@@ -222,19 +222,25 @@ inline void attend_by_block(const BlockList& blocks, int64_t partial_size, Pool&
 
 // The same sums as `attend_by_block`, with a tile for each segment, and the folding done afterwards.
 inline void attend_by_segment(const BlockList& blocks, int64_t segments, int64_t partial_size, Pool& pool) {
+    // In waves, or many threads on a long context would need hundreds of megabytes that no budget counts.
+    constexpr int64_t kTilesPerThread = 128;
+    const int64_t wave = std::min(blocks.size(), ceil_div(kTilesPerThread * pool.share(), segments));
     static thread_local Scratch<float> scratch;
-    float* memory = scratch.take(blocks.size() * segments * partial_size);
+    float* memory = scratch.take(wave * segments * partial_size);
     const auto partial = [&](int64_t index) { return Partial(memory + index * partial_size); };
-    pool.for_tiles(blocks.size() * segments, [&](Tile tile) {
-        const BlockAttention block = blocks[tile.index / segments];
-        block.attend_to(block.segments().begin + tile.index % segments, block.operands(), partial(tile.index));
-    });
-    pool.for_rows(blocks.size(), segments * partial_size, [&](int64_t index) {
-        const BlockAttention block = blocks[index];
-        const Partial gathered = partial(index * segments);
-        for (int64_t later = 1; later < segments; ++later) block.fold(gathered, partial(index * segments + later));
-        block.write(gathered);
-    });
+    for (int64_t first = 0; first < blocks.size(); first += wave) {
+        const int64_t count = std::min(wave, blocks.size() - first);
+        pool.for_tiles(count * segments, [&](Tile tile) {
+            const BlockAttention block = blocks[first + tile.index / segments];
+            block.attend_to(block.segments().begin + tile.index % segments, block.operands(), partial(tile.index));
+        });
+        pool.for_rows(count, segments * partial_size, [&](int64_t index) {
+            const BlockAttention block = blocks[first + index];
+            const Partial gathered = partial(index * segments);
+            for (int64_t later = 1; later < segments; ++later) block.fold(gathered, partial(index * segments + later));
+            block.write(gathered);
+        });
+    }
 }
 
 inline void attend(const Attend& args, const Context& context) {
