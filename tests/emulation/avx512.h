@@ -98,6 +98,7 @@ INSTRUCTION Zmm vpbroadcastw(uint16_t a) { EACH(Zmm, u16, a); }
 INSTRUCTION Zmm vpbroadcastd(uint32_t a) { EACH(Zmm, u32, a); }
 INSTRUCTION Zmm vbroadcasti32x4(const Xmm& a) { EACH(Zmm, xmm, a.xmm[0]); }
 INSTRUCTION Ymm vextracti64x4(const Zmm& a, int half) { return a.ints[half]; }
+INSTRUCTION Xmm vpmovdb(const Zmm& a) { EACH(Xmm, u8, a.u32[i]); }
 INSTRUCTION Zmm vpmovzxbd(const Xmm& a) { EACH(Zmm, u32, a.u8[i]); }
 INSTRUCTION Zmm vpmovzxwd(const Ymm& a) { EACH(Zmm, u32, a.u16[i]); }
 INSTRUCTION Zmm vcvtph2ps(const Ymm& a) { EACH(Zmm, floats, _mm256_cvtph_ps(a.xmm[i])); }
@@ -175,6 +176,7 @@ INSTRUCTION Zmm vdpbf16ps(const Zmm& sum, const Zmm& a, const Zmm& b) {
 #define _mm512_madd_epi16(a, b) EMULATED(__m512i, vpmaddwd(a, b))
 #define _mm512_maddubs_epi16(a, b) EMULATED(__m512i, vpmaddubsw(a, b))
 #define _mm512_maskz_broadcast_i32x4(mask, a) EMULATED(__m512i, masked(mask, emulated::vbroadcasti32x4(a)))
+#define _mm512_maskz_cvtepi32_epi8(mask, a) EMULATED(__m128i, vpmovdb(emulated::masked(mask, a)))
 #define _mm512_maskz_cvtepu16_epi32(mask, a) EMULATED(__m512i, masked(mask, emulated::vpmovzxwd(a)))
 #define _mm512_maskz_cvtepu8_epi32(mask, a) EMULATED(__m512i, masked(mask, emulated::vpmovzxbd(a)))
 #define _mm512_maskz_cvtph_ps(mask, a) EMULATED(__m512, masked(mask, emulated::vcvtph2ps(a)))

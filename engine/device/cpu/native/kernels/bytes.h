@@ -45,7 +45,9 @@ INLINE float largest_magnitude(const Floats (&values)[Vectors]) {
 }
 
 INLINE void store_low_bytes(int8_t* to, const Integers (&whole)[kChunk / kLanes]) {
-#if defined(__AVX2__) && !defined(__AVX512F__)  // GCC would move them one by one
+#if defined(__AVX512F__)  // GCC would move them one by one
+    UNROLL for (int v = 0; v < 2; ++v) store(to + v * kLanes, _mm512_maskz_cvtepi32_epi8(0xFFFF, (__m512i)whole[v]));
+#elif defined(__AVX2__)
     const auto low = [&](int v) { return (__m256i)(whole[v] & 255); };
     const __m256i bytes = _mm256_packus_epi16(_mm256_packus_epi32(low(0), low(1)), _mm256_packus_epi32(low(2), low(3)));
     store(to, _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
