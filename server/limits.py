@@ -18,4 +18,4 @@ MAX_STOP_STRINGS = 64  #: Stop strings
 MAX_STOP_CHARACTERS = 1024  #: Characters in a stop string
 MAX_GRAMMAR_CHARACTERS = 1 << 20  #: Characters in a grammar
 MAX_STORED_BYTES = 256 << 20  #: All stored responses, with their conversations
-MAX_NAME_CHARACTERS = 256  #: Characters in a `rid` or a `cache_salt`
+MAX_NAME_CHARACTERS = 256  #: Characters in a name, such as a `rid`, a `cache_salt` or an adapter's

@@ -1,5 +1,6 @@
 """The parts that a request's fields are declared with."""
 
+import re
 from collections.abc import Iterator
 from string import ascii_lowercase
 from typing import Annotated, Any, ClassVar, TypeVar
@@ -15,6 +16,11 @@ T = TypeVar("T")
 # 0 asks for something in these, so one that is misplaced, misspelt or of another API must not be dropped in silence.
 _ZERO_IS_ON = "temperature seed sampling_seed max_tokens max_new_tokens max_completion_tokens max_output_tokens"
 _ZERO_IS_ON += " thinking_token_budget max_thinking_tokens prompt_logprobs"
+_OTHERS = re.compile("[^a-z]+")
+
+
+def _letters(name: str) -> str:
+    return _OTHERS.sub("", name[:64].lower())
 
 
 def _slips(name: str) -> Iterator[str]:
@@ -26,7 +32,7 @@ def _slips(name: str) -> Iterator[str]:
 
 
 # A set, since a body may have a million names, and comparing each would take many seconds.
-_ZERO_IS_ON_SPELLINGS = frozenset(slip for name in _ZERO_IS_ON.split() for slip in _slips(name.replace("_", "")))
+_ZERO_IS_ON_SPELLINGS = frozenset(slip for name in _ZERO_IS_ON.split() for slip in _slips(_letters(name)))
 
 
 def _whole(value: Any) -> Any:
@@ -58,9 +64,7 @@ class Body(BaseModel):
         for name, value in (self.model_extra or {}).items():
             if name in self.harmless or (self.generates and name in foreign.IGNORED):
                 continue
-            is_off = _is_off(value) and not (name in self.on_if_object and isinstance(value, dict))
-            if is_off and self.generates and type(value) in (int, float):
-                is_off = name.replace("_", "").lower() not in _ZERO_IS_ON_SPELLINGS
+            is_off = self._is_off(name, value) and not (name in self.on_if_object and isinstance(value, dict))
             if self.generates and (refused := foreign.REFUSED.get(name)):
                 if is_off or value in refused.neutral:
                     continue
@@ -78,6 +82,9 @@ class Body(BaseModel):
                 for index, each in enumerate(value):
                     each.refuse_unsupported(f"{path}{name}[{index}].")
 
-
-def _is_off(value: Any) -> bool:
-    return all(map(_is_off, value.values())) if isinstance(value, dict) else not value
+    def _is_off(self, name: str, value: Any) -> bool:
+        if isinstance(value, dict):
+            return all(map(self._is_off, value, value.values()))
+        if self.generates and type(value) in (int, float) and not value:
+            return _letters(name) not in _ZERO_IS_ON_SPELLINGS
+        return not value

@@ -331,7 +331,7 @@ CASES = [
     Case("Characters in a stop string", "nearly written", "served", around(long_stops), "400 .*stop.*limit of #"),
     *(
         Case(
-            "Characters in a `rid` or a `cache_salt`",
+            "Characters in a name",
             field,
             "served",
             posting(TEXT, lambda n, field=field: BRIEF | {field: "😀" * n}),
@@ -378,6 +378,7 @@ CASES = [
         "400 .*limit of # bytes",
         512,
     ),
+    sampling_range("It runs from #, which is greedy", "temperature", -0.001),
     sampling_range("which is greedy, to #", "temperature", 0.001),
     sampling_range("It runs from 0.01 to #", "repetition_penalty", 0.001),
     sampling_range("It runs from # to 100", "repetition_penalty", -0.001),
