@@ -23,8 +23,6 @@ from engine.spec.head import Head
 from engine.spec.head_layout import HeadLayout
 from engine.weights.checkpoint import Checkpoint
 
-_MOST_DRAFTS = 16  # as for --speculative-num-steps
-
 
 class DFlashSource(DrafterSource):
     def __init__(self, steps: int | None, layout: HeadLayout, checkpoint: Checkpoint) -> None:
@@ -32,7 +30,7 @@ class DFlashSource(DrafterSource):
         most = layout.mask_block.size - layout.mask_block.shift
         if (steps or 0) > most:
             raise LaunchError(f"--speculative-num-steps is {steps}, but the head's block holds {most} drafts")
-        super().__init__(steps, min(most, _MOST_DRAFTS))
+        super().__init__(steps, most)
         self._layout, self.checkpoints, self.page_width = layout, [checkpoint], layout.config.page_width
 
     def load(self, target: Decoder) -> Drafter:

@@ -18,6 +18,7 @@ Pass = Callable[[], object]
 
 # When the length adapts, a row stops drafting once the drafter itself gives its chain less of a chance than this.
 CONFIDENCE_FLOOR = math.log(0.15)
+_MOST_DRAFTS = 16  # as for --speculative-num-steps
 
 
 @dataclass(eq=False)
@@ -50,7 +51,7 @@ class DrafterSource:
     def __init__(self, steps: int | None = 0, most: int = MOST_ADAPTIVE_STEPS) -> None:
         """With `steps` None, the length adapts up to `most`."""
         self.adapts = steps is None
-        self.most_steps = most if steps is None else steps
+        self.most_steps = min(most, _MOST_DRAFTS) if steps is None else steps
         self.floor = CONFIDENCE_FLOOR if self.adapts else None
 
     def draft_length(self, limits: Limits) -> DraftLength:
