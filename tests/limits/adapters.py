@@ -5,17 +5,18 @@ import os
 from contextlib import ExitStack
 from pathlib import Path
 
-import psutil
 import pytest
 
 from engine.lora.file import AdapterError
 from engine.lora.peft import CONFIG, WEIGHTS, convert
+from engine.machine.memory import available_memory
 from tests.adapters import plain_adapter
 from tests.limits.bodies import BRIEF, answer
 from tests.limits.case import TEXT, WORKS, Case, around, outcome, send
 from tests.limits.fleets import begin, paused
 
 _FILE_MEBIBYTES = 9 << 10  # the file is read whole
+_TOO_LARGE = "larger than 8192 MiB"
 
 
 def load(fleet, name, patterns=(), padded=0, **options):
@@ -65,10 +66,8 @@ def unloaded(fleet, limit):
     return within, loads[-1]
 
 
-def tensors_file(rigs, size):
+def converted(rigs, size):
     """Zeros that take no room on the disk, in factors of 256 MiB. A router converts it so before a worker sees it."""
-    if psutil.virtual_memory().available < _FILE_MEBIBYTES << 20:
-        pytest.skip("this host has too little memory free")
     folder, each = plain_adapter(rigs.tiny, rigs.folder / "large"), (256 << 20) - 256
     tensors = {
         f"m{at // 2}.lora_{'AB'[at % 2]}.weight": {"dtype": "F32", "shape": [64, each // 256][:: -1 if at % 2 else 1]}
@@ -86,6 +85,15 @@ def tensors_file(rigs, size):
         (folder / WEIGHTS).unlink()
 
 
+def tensors_file(rigs, limit):
+    """The refusal takes no memory, so every host tries it."""
+    past = converted(rigs, limit + 1)
+    assert _TOO_LARGE in past
+    if available_memory() < _FILE_MEBIBYTES << 20:
+        pytest.skip("the refusal holds, but there is too little memory free for a file at the limit")
+    return converted(rigs, limit), past
+
+
 CASES = [
     Case(
         "--max-lora-rank", "every matrix", "served", adapter(lambda n: {"rank": n}), "400 .*--max-lora-rank is #", 256
@@ -96,5 +104,5 @@ CASES = [
     Case("--max-loaded-loras", "unloaded, and still in use", "served", unloaded, "400 .*unloaded adapters", 256),
     Case("Characters in one such key", "a name", "served", adapter(lambda n: {"patterns": ["m" * n]}), "400 .*# char"),
     Case("An adapter's config file", "spaces", "served", adapter(lambda n: {"padded": n}), "400 .*larger than 16 MiB"),
-    Case("An adapter's file of tensors", "zeros", "own", around(tensors_file), "larger than 8192 MiB", _FILE_MEBIBYTES),
+    Case("An adapter's file of tensors", "zeros", "own", tensors_file, _TOO_LARGE, _FILE_MEBIBYTES),
 ]

@@ -15,7 +15,7 @@ RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 WORKS = "it works"
 
 _UNITS = {"": 1, "s": 1, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30}
-_WORDS = {"each": 1, "two": 2, "three": 3, "six": 6, "eight": 8, "eighth": 8}
+_WORDS = {"each": 1, "one": 1, "two": 2, "three": 3, "six": 6, "eight": 8, "eighth": 8}
 _WORDS |= {"half": 1 / 2, "Half": 1 / 2, "A quarter": 1 / 4, "a fifth": 1 / 5, "an eighth": 1 / 8}
 _AMOUNT = r"(-?\d[\d,]*(?:\.\d+)?)(?: (s|[KMG]iB)\b)?"
 

@@ -8,7 +8,7 @@ from engine.errors import LaunchError
 from engine.request import SamplingParams
 from tests.checkpoints import edit_config, tiny_family
 from tests.engines import generate, replies_of, running
-from tests.heads import DFlash, tiny_target
+from tests.heads import TARGET_LAYERS, DFlash, MultiLayer, tiny_target
 from tests.limits.case import WORKS, Case, around
 from tests.limits.scheduling import ENGINE_MEBIBYTES, bound, plans, step_tokens
 
@@ -53,6 +53,32 @@ def block_drafts(rigs, limit):
     return _most_drafts(tiny_target(rigs.folder / "block's target"), **flags)
 
 
+def layer_drafts(rigs, limit):
+    """A head with fewer layers than the limit uses all of them too."""
+    target = tiny_target(rigs.folder / "layers' target")
+
+    def most(layers):
+        with patch.object(MultiLayer, "prefixes", [f"model.layers.{TARGET_LAYERS + at}." for at in range(layers)]):
+            head = MultiLayer(rigs.folder / f"{layers} layers")
+        edit_config(head.folder, num_nextn_predict_layers=layers)
+        return _most_drafts(target, **head.flags)
+
+    assert most(limit - 1) == limit - 1
+    return most(limit + 1)
+
+
+def in_a_batch(least):
+    """Whether a request gets so many drafts in any step that decodes the whole batch."""
+
+    def attempt(rigs, rows):
+        with _with_cheap_drafts(rigs.tiny, **_NGRAM, max_total_tokens=None) as engine:
+            steps = [plan.work for plan in plans(engine, [_REPEATING] * rows) if len(plan.work) == rows]
+        most = max(work.length - 1 for step in steps if all(work.start is None for work in step) for work in step)
+        return WORKS if most >= least else f"it drafts {most}"
+
+    return around(attempt)
+
+
 def share_of_a_step(rigs, _):
     with _with_cheap_drafts(rigs.tiny, **_NGRAM, max_total_tokens=None) as engine:
         decoding = [plan for plan in plans(engine, [_REPEATING] * 32) if all(work.start is None for work in plan.work)]
@@ -83,6 +109,9 @@ CASES = [
     bound("`--speculative-cache-megabytes` (#)", "NGRAM", remembered_megabytes),
     bound("from none to #", "STANDALONE", lambda rigs, _: _most_drafts(rigs.tiny, **_standalone(rigs))),
     bound("its whole block, up to # drafts", "a larger block", block_drafts),
+    bound("all its layers instead, and DFlash its whole block, up to # drafts", "more layers", layer_drafts),
+    Case("gets 16 drafts only in a batch of up to #", "NGRAM", "own", in_a_batch(16), "drafts 15$", ENGINE_MEBIBYTES),
+    Case("and none in one of over #", "NGRAM", "own", in_a_batch(1), "drafts 0$", ENGINE_MEBIBYTES),
     _flag("fixes the number of drafts, at up to #", "speculative_num_steps", "between 1 and #"),
     _flag("Only #, a chain, is supported", "speculative_eagle_topk", "above # is not supported", lambda _: 8),
 ]

@@ -111,7 +111,7 @@ def valkeys_memory(rigs, times):
         return "nothing is evicted" if store.has(BALLAST[:1])[0] else WORKS
 
 
-def full_host(_, gibibytes):
+def full_host(gibibytes):
     with _tier(kv_host_cache_size=gibibytes) as store:
 
         def add_ballast(size):
@@ -298,7 +298,6 @@ CASES = [
     Case(STORE_SIZE, "a folder with a sparse file", "own", full_folder, UNUSED_GOES, _STACKS),
     Case(STORE_SIZE, "Valkey, by the store's account", "own", full_valkey, UNUSED_GOES, _STACKS),
     Case("`maxmemory` to at least # times", "set lower", "own", around(valkeys_memory, -0.05), "maxmemory", _STACKS),
-    Case("--kv-host-cache-size # pip", "records that share bytes", "own", full_host, UNUSED_GOES, _STACKS),
     Case(BATCH, "small pages", "own", reaching(small_pages), "stops at #"),
     Case(BATCH, "large pages", "own", large_pages, "^1 page", 128),
     Case("once they are # old", "a killed writer's", "own", around(abandoned_file), "it is removed"),

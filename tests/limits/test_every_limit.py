@@ -9,6 +9,7 @@ from tests.limits import (
     adapters,
     bodies,
     clocks,
+    devices,
     drafting,
     etcd,
     fleets,
@@ -25,7 +26,7 @@ from tests.limits.case import WORKS, flag_limits, listed_limits
 from tests.limits.rigs import Rigs, capped
 
 MODULES = bodies, replies, grammars, fleets, adapters, etcd, ranks, scheduling, drafting, memory, stores, training
-MODULES += clocks, waits
+MODULES += devices, clocks, waits
 CASES = [case for module in MODULES for case in module.CASES]
 
 

@@ -1,22 +1,21 @@
 """The limits that a trainer, an operator or a draft head's training meets."""
 
-import asyncio
 import io
 import json
 import os
 import select
-import selectors
 import signal
+import socket
 import ssl
 import tempfile
 import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager, redirect_stderr, suppress
+from contextlib import ExitStack, contextmanager, redirect_stderr, suppress
 from datetime import timedelta
 from functools import partial
+from http.client import HTTPResponse, IncompleteRead
 from pathlib import Path
-from threading import Event, Thread
 from types import SimpleNamespace
 from unittest.mock import Mock, patch
 
@@ -29,18 +28,13 @@ from baton import LLM
 from baton.bench.load.description import Load
 from baton.bench.load.generate import make_requests
 from baton.cli import main
-from baton.launch import frontend
 from baton.launch.network import listen, url_of
 from baton.launch.placeholder import Placeholder
-from baton.launch.supervisor import Supervisor
 from baton.launch.tls import tls_context
-from baton.launch.workers import Launch
 from baton.plan.recommend import Search
 from baton.train import corpus
 from baton.train.folder import Folder, State
 from baton.train.job import Order
-from disagg.clock import WatchClock
-from disagg.routing.state_folder import open_store
 from engine.settings import HttpSettings, Settings
 from tests.baton.bench.imitation import imitation, usual
 from tests.baton.plan.test_predict import scenario
@@ -49,101 +43,16 @@ from tests.checkpoints import tiny_model
 from tests.disagg.routing.bench import Bench
 from tests.disagg.weights.support import announcement, ok
 from tests.disagg.weights.trainer import weights_of
-from tests.fleet import REPLY_SECONDS, Fleet
+from tests.fleet import REPLY_SECONDS
 from tests.limits.bodies import BRIEF, answer, connection, head
 from tests.limits.case import NATIVE, TEXT, WORKS, Case, around, outcome, reaching, send
 from tests.limits.fleets import begin
+from tests.limits.stilled import after, stilled
 from tests.server.streams import all_events
 
 UPLOAD, NORM, EMBEDDING = "/update_weights_from_tensor", "model.norm.weight", "model.embed_tokens.weight"
 TRAINER_TIMEOUT, CLIENT_TIMEOUT = "or in a pause. Default: `#`", "without reading its reply. Default: `#`"
-_POLL_SECONDS = 0.011  # a shorter wait is for another process, so it passes in real time
-
-
-# A real router on a clock that the case moves
-
-
-class _Hands(selectors.DefaultSelector):
-    """An event loop on it skips its waits as far as `until`, and there its clock stands still."""
-
-    def __init__(self):
-        super().__init__()
-        self.now, self.goal = 0.0, (0.0, Event())
-
-    def select(self, timeout):
-        (until, reached), timeout = self.goal, 1 if timeout is None else timeout
-        if is_early := self.now < until:
-            step = min(timeout, until - self.now)
-        else:
-            step = timeout if timeout < _POLL_SECONDS else 0
-        if not (events := super().select(0 if is_early else min(timeout, _POLL_SECONDS))):
-            self.now += step
-            if timeout and not step:
-                reached.set()
-        return events
-
-
-class _Stilled(Fleet):
-    """The process is a real worker. Its router is a thread here, with every timeout but the worker's at its default."""
-
-    def __init__(self, model, folder, **settings):
-        self.model, self.weights, endpoint = model, Path(folder, "weights"), f"ipc://{folder}/router"
-        self.signal, self._hands = SimpleNamespace(received=False, urgent=False), _Hands()
-        own = {"state_store": Path(folder, "state").as_uri(), "weights_dir": str(self.weights), "worker_timeout": 3600}
-        settings, listener = Settings.of(model_path=str(model), **own, **settings), listen("127.0.0.1", 0)
-        self.url, placeholder = url_of(listener, "http"), Placeholder(listener, tls_context(settings.http))
-        self._router = Thread(target=self._route, args=(settings, endpoint, placeholder), daemon=True)
-        flags = "--router", endpoint, "--threads", 1, "--worker-timeout", 3600, "--weights-dir", self.weights
-        super().__init__(model, *flags, "--max-total-tokens", 1024, command="worker")
-        self._is_plain, self._listens = not placeholder.tls, Event()
-
-    def _route(self, settings, endpoint, placeholder):
-        def new_loop():
-            (loop := asyncio.SelectorEventLoop(self._hands)).time = now
-            return loop
-
-        def now():
-            return self._hands.now
-
-        with (
-            patch.object(WatchClock.__init__, "__defaults__", (now,)),
-            patch.multiple(frontend, time=SimpleNamespace(monotonic=now), announce=lambda *_: self._listens.set()),
-            patch("baton.launch.service.gc"),
-            closing(open_store(settings.state, str(self.model), 1)) as state,
-            asyncio.Runner(loop_factory=new_loop) as runner,
-        ):
-            launch = Launch(settings, self.model, endpoint, state, Supervisor())
-            runner.run(frontend.run_frontend(launch, placeholder, self.signal))
-
-    def __enter__(self):
-        self._router.start()
-        assert self._listens.wait(REPLY_SECONDS)
-        return super().__enter__()
-
-    def _healthy(self):
-        self.wait(0.1)
-        return not self._is_plain or self.get("/ready").status_code == 200
-
-    def wait(self, seconds):
-        """Afterwards the router has done all that was due by then."""
-        self._hands.goal = self._hands.now + seconds, (reached := Event())
-        self.wait_until(lambda: reached.wait(0.01) or not self._router.is_alive(), REPLY_SECONDS)
-
-    def stop(self):
-        self.signal.received = self.signal.urgent = True
-        self.wait_until(lambda: self.wait(1) or not self._router.is_alive())
-        self.process.kill()
-        self.process.wait()
-
-
-def _after(words, shape, attempt, refusal, late=0.5, settings=lambda rigs: {}):
-    """`attempt(fleet, seconds)` lets so long pass in the middle of something: just under the limit, and just over."""
-
-    def once(rigs, seconds):
-        with tempfile.TemporaryDirectory(dir="/tmp") as folder, _Stilled(rigs.tiny, folder, **settings(rigs)) as fleet:
-            return attempt(fleet, seconds)
-
-    return Case(words, shape, "own", lambda rigs, at: (once(rigs, at - 0.2), once(rigs, at + late)), refusal, 512)
+_LATE = 6.5  # a connection is checked ten times in each timeout
 
 
 def _version(fleet):
@@ -249,6 +158,26 @@ def slow_upload(fleet, seconds):
     return ended
 
 
+def unread_reply(fleet, seconds):
+    """Of megabytes, which the sockets cannot hold."""
+    fleet.listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 16)
+    sampling = {"max_new_tokens": 250, "ignore_eos": True, "n": 4}
+    body = {"input_ids": [5], "sampling_params": sampling, "return_logprob": True, "token_ids_logprob": [*range(128)]}
+    with connection(fleet, b"") as client, HTTPResponse(client) as reply:
+        fleet.wait(5.5)  # so the stall begins just before a check, which is the worst time
+        client.sendall(head(NATIVE, len(data := json.dumps(body).encode())) + data)
+        fleet.wait_until(lambda: _is_answered(client), REPLY_SECONDS)
+        time.sleep(0.5)  # the kernel fills its buffers in real time, and that would count as reading
+        fleet.wait(seconds)
+        reply.begin()
+        try:
+            lengths = [len(each["output_ids"]) for each in json.loads(reply.read())]
+        except (IncompleteRead, ConnectionResetError):
+            assert fleet.metric("baton_stalled_clients_total", stopped="reading") == 1
+            return "it is cut off"
+    return WORKS if lengths == [250] * 4 else f"it has {lengths} tokens"
+
+
 def shutdown(fleet, seconds):
     """The worker is frozen until then."""
     body = {"input_ids": [5], "sampling_params": {"max_new_tokens": 8, "ignore_eos": True}}
@@ -265,7 +194,7 @@ def shutdown(fleet, seconds):
 
 def kept_checkpoints(rigs, limit):
     """While the fourth update is open."""
-    with tempfile.TemporaryDirectory(dir="/tmp") as folder, _Stilled(rigs.tiny, folder) as fleet:
+    with stilled(rigs.tiny) as fleet:
         for version in "123":
             _upload(fleet, version=version).raise_for_status()
         _upload(fleet, NORM, version="4").raise_for_status()
@@ -317,10 +246,16 @@ def tls_version(rigs, number):
 
 
 def first_handshake(rigs, seconds):
-    """In real time, which load can only lengthen."""
-    start = time.monotonic()
-    with _starting(rigs) as plain:
+    """In real time, which load can only lengthen. So the socket's own timeout shows that it is not late."""
+    start, given = time.monotonic(), []
+
+    def note(context, plain, wrap=ssl.SSLContext.wrap_socket, **options):
+        given.append(plain.gettimeout())
+        return wrap(context, plain, **options)
+
+    with patch.object(ssl.SSLContext, "wrap_socket", note), _starting(rigs) as plain:
         end = "it is closed" if plain.recv(1) == b"" else "it has spoken"
+    assert given == [seconds]
     return WORKS if (lasted := time.monotonic() - start) >= seconds else f"it lasted {lasted} s", end
 
 
@@ -495,16 +430,17 @@ _SILENT, _ABANDONED = "400 (?s:.*)silent for # s", "503 (?s:.*)gone silent"
 _FLOATS, _MOST = "floats of # to 64 bits", torch.finfo(torch.bfloat16).max
 
 CASES = [
-    _after(TRAINER_TIMEOUT, "a pause", pause, f"it has ended: {WORKS}"),
-    _after(TRAINER_TIMEOUT, "an unfinished update", unfinished_update, _SILENT),
-    _after(TRAINER_TIMEOUT, "joining", lambda fleet, seconds: _join(fleet, seconds)[0], _SILENT),
-    _after(TRAINER_TIMEOUT, "inside a bucket", late_tensor, _SILENT),
-    _after(TRAINER_TIMEOUT, "a release", release, _ABANDONED),
-    _after(TRAINER_TIMEOUT, "a release, from the end of a pause", partial(release, pause_seconds=200), _ABANDONED),
-    _after("leave tensors out. Default: `#`", "between buckets", between_buckets, "version 1 is served"),
-    _after("after a SIGTERM. Default: `#`", "a stream", shutdown, '"abort".*shutting down'),
-    _after(CLIENT_TIMEOUT, "a bucket", slow_upload, "408 (?s:.*)within # s", late=6.5),  # checked ten times in each
-    _after(CLIENT_TIMEOUT, "a handshake", slow_handshake, "it is closed", settings=_certified),
+    after(TRAINER_TIMEOUT, "a pause", pause, f"it has ended: {WORKS}"),
+    after(TRAINER_TIMEOUT, "an unfinished update", unfinished_update, _SILENT),
+    after(TRAINER_TIMEOUT, "joining", lambda fleet, seconds: _join(fleet, seconds)[0], _SILENT),
+    after(TRAINER_TIMEOUT, "inside a bucket", late_tensor, _SILENT),
+    after(TRAINER_TIMEOUT, "a release", release, _ABANDONED),
+    after(TRAINER_TIMEOUT, "a release, from the end of a pause", partial(release, pause_seconds=200), _ABANDONED),
+    after("leave tensors out. Default: `#`", "between buckets", between_buckets, "version 1 is served"),
+    after("after a SIGTERM. Default: `#`", "a stream", shutdown, '"abort".*shutting down'),
+    after(CLIENT_TIMEOUT, "a bucket", slow_upload, "408 (?s:.*)within # s", late=_LATE),
+    after(CLIENT_TIMEOUT, "an unread reply", unread_reply, "it is cut off", late=_LATE),
+    after(CLIENT_TIMEOUT, "a handshake", slow_handshake, "it is closed", settings=_certified),
     Case("or # while the server is starting", "a handshake", "own", first_handshake, "it is closed", 256),
     Case("with TLS # or later", "a handshake", "own", around(tls_version, -0.1), "ALERT_PROTOCOL_VERSION", 256),
     Case("room for # checkpoints", "four updates", "own", reaching(kept_checkpoints), "stops at #", 512),
