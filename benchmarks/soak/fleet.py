@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from threading import Lock
 from typing import Any, TypeVar
 from unittest.mock import patch
 
@@ -69,6 +70,7 @@ class Fleet:
         self.routers, self.nodes, self.etcd, self.store = routers, [*routers, *workers], etcd, store
         self.http = connect()
         self._up = list(routers)
+        self._ending = Lock()  # a call that races a kill must not take it for a crash
         self._signalled: set[int] = set()  # workers' pids
         self._counters: dict[int, Json] = {}  # by pid, so that the dead count too
 
@@ -131,12 +133,19 @@ class Fleet:
     def end(self, rank: Json, number: signal.Signals, pid: str) -> None:
         """`pid` is "pid" or "worker_pid", the parent of a worker's ranks. The worker is started again."""
         self._signalled.add(rank["worker_pid"])
-        os.kill(rank[pid], number)
-        for node in self.nodes:
-            if node.process.pid == rank["worker_pid"]:
-                if (code := node.process.wait(STOP_SECONDS)) and number == signal.SIGTERM:
-                    raise Fault(f"{node.name} answered SIGTERM with exit code {code}")
-                node.start()
+        with self._ending:
+            os.kill(rank[pid], number)
+            for node in self.nodes:
+                if node.process.pid == rank["worker_pid"]:
+                    if (code := node.process.wait(STOP_SECONDS)) and number == signal.SIGTERM:
+                        raise Fault(f"{node.name} answered SIGTERM with exit code {code}")
+                    node.start()
+
+    def check(self) -> None:
+        """Raises Fault if a process has ended by itself."""
+        with self._ending:
+            for node in self.nodes:
+                node.check()
 
     @contextmanager
     def without(self, router: Node) -> Iterator[None]:

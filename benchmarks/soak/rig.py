@@ -55,8 +55,7 @@ class Rig:
         return wait(condition, lambda: f"{what}; the ranks are {self.fleet.ranks()}", self.raise_any_fault)
 
     def raise_any_fault(self) -> None:
-        for node in self.fleet.nodes:
-            node.check()
+        self.fleet.check()
         self.clients.raise_any_fault()
 
     def wait_for_work(self) -> None:

@@ -1,10 +1,12 @@
 """A short soak and a few rounds of chaos pass, and their checks refuse what is wrong."""
 
 import os
+import signal
 import socket
 import sys
 import tempfile
-from contextlib import closing
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 from select import select
@@ -15,12 +17,13 @@ import psutil
 import pytest
 
 from benchmarks import chaos
+from benchmarks.replicated.members import Program
 from benchmarks.soak import leftovers
 from benchmarks.soak.checkpoints import write_models, write_tiny_model
 from benchmarks.soak.clients import excuse
 from benchmarks.soak.explain import CROSSED, KEPT, Leg, check_choice
 from benchmarks.soak.fault import Fault
-from benchmarks.soak.fleet import Node, check_log
+from benchmarks.soak.fleet import Fleet, Node, check_log
 from benchmarks.soak.history import Timeline, Version, Window
 from benchmarks.soak.replies import Choice, Refused, Span, Token
 from benchmarks.soak.resources import Trend, check_flat
@@ -203,6 +206,26 @@ def test_each_kind_of_leftover_on_a_host_is_found(tmp_path):
         orphan.communicate(timeout=30)
     for line, words in zip(found, ["the process", "earlier weights", "old.safetensors", "scratch"], strict=True):
         assert words in line
+
+
+def test_a_kill_is_not_taken_for_a_crash_by_a_call_that_races_it(tmp_path):
+    node, checks = Program("worker", "worker", ["sleep", 600], tmp_path / "log"), []
+    (start := node.start)()
+    with closing((fleet := Fleet([], [node])).http), ThreadPoolExecutor(1) as pool, ExitStack() as stack:
+        stack.callback(node.signal, signal.SIGKILL)
+
+        def start_slowly():
+            checks.append(pool.submit(fleet.check))
+            wait(checks, timeout=0.2)
+            start()
+
+        node.start = start_slowly
+        fleet.end({"worker_pid": node.process.pid}, signal.SIGKILL, "worker_pid")
+        checks[0].result(30)
+        node.process.kill()
+        node.process.wait(30)
+        with pytest.raises(Fault, match="worker ended by itself"):
+            fleet.check()
 
 
 def test_a_file_in_shared_memory_is_found_but_not_the_places_where_workers_meet():
