@@ -9,9 +9,8 @@ from typing import Any
 from msgspec.structs import replace
 
 from engine.errors import RequestError
-from engine.grammar.errors import GrammarError
 from engine.request import Finish, Grammar, Request, RequestOutput, check_request
-from engine.schedule.constraint import Constraint, Matcher
+from engine.schedule.constraint import Constraint, Matcher, finish_for
 from engine.schedule.scheduler import Scheduler
 
 log = logging.getLogger(__name__)
@@ -66,8 +65,8 @@ class Admission:
             constraint = Constraint(future.result(), self._vocab_size)
             try:
                 constraint.catch_up(request.tokens, request.prompt_length)
-            except GrammarError as error:  # tokens that the fleet sampled would pass
-                self._answer(request, Finish("refused", str(error), "resume_ids"))
+            except Exception as error:  # tokens that the fleet sampled would pass
+                self._answer(request, finish_for(error, "resume_ids"))
             else:
                 self._accept(request, constraint)
 

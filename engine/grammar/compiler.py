@@ -1,21 +1,27 @@
 """Turns grammars into matchers without blocking its caller: a bounded cache in front of a pool of compile processes."""
 
 import socket
+import sys
 import threading
+import time
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
 from multiprocessing.connection import Connection
+from multiprocessing.reduction import recv_handle
 from pathlib import Path
+from weakref import WeakSet
 
 import msgspec
 import numpy as np
 import psutil
 
+from engine.grammar.budget import Budget, TimedParser
 from engine.grammar.errors import GrammarError
-from engine.grammar.libraries import STACK_BYTES, Program, Vocabulary, complaint, has_ebnf
+from engine.grammar.keeper import PROCESS_BYTES, Keeper
+from engine.grammar.libraries import STACK_BYTES, Parser, Vocabulary, complaint, has_ebnf
 from engine.grammar.matcher import Matcher
 from engine.grammar.spelling import Spelling
 from engine.process.child import Child, stop
@@ -25,8 +31,12 @@ from engine.weights.tokenizer import load_tokenizer, vocabulary_file
 COMPILE_SECONDS = 20.0  #: CPU time to compile a grammar
 QUICK_SECONDS = 1.0  # of CPU time, so that load is never taken for the grammar's fault
 CACHE_BYTES = 256 << 20  #: A worker's cache of grammars
+MOST_KEEPERS = 128  #: Different EBNF grammars that a worker holds at once. Requests with others wait.
 GROWTH_BYTES = 256 << 20  # of a compile process, which has caches of its own, before it is replaced
+_POLL_SECONDS = 0.05
 Compiled = tuple[Callable[[], Matcher], int]  # and its size
+Program = str | tuple[Connection, int]  # Lark, or the link to a keeper and the size of what it holds
+Start = Callable[[Budget], Parser]
 
 
 @dataclass
@@ -55,6 +65,7 @@ class GrammarCompiler:
         self._lock = threading.Lock()
         self._waiting: dict[Grammar, list[Future[Matcher]]] = {}
         self._cache: OrderedDict[Grammar, Compiled] = OrderedDict()  # least recently used first
+        self._keepers: WeakSet[Keeper] = WeakSet()  # those that the cache or a request holds
         self.cached_bytes = self.compiles = 0
 
     def matcher(self, grammar: Grammar) -> Future[Matcher]:
@@ -81,6 +92,7 @@ class GrammarCompiler:
             lane.threads.shutdown()
             while lane.idle:
                 lane.idle.pop().close()
+        self._cache.clear()  # which ends its keepers
 
     def _enqueue(self, grammar: Grammar, lane: _Lane) -> None:
         lane.queue[grammar] = None
@@ -140,6 +152,10 @@ class GrammarCompiler:
         if isinstance(self._tokens, str):
             raise GrammarError(self._tokens)
         vocabulary, silent = self._tokens
+        while len(self._keepers) >= MOST_KEEPERS and has_ebnf(grammar):  # the cache holds far fewer, so some will go
+            if not wanted():
+                return None
+            time.sleep(_POLL_SECONDS)
         with self._lock:
             process = lane.idle.pop() if lane.idle else None
         process = process if process and not process.child.has_ended() else _Process(vocabulary, lane.niceness)
@@ -148,18 +164,30 @@ class GrammarCompiler:
         lane.idle.append(process)
         if isinstance(answer, str):
             raise GrammarError(answer)
-        starts, sizes = zip(*(vocabulary.compile(it, partial(self._grew, grammar)) for it in answer), strict=True)
-        if not any(start().mask().any() for start in starts):
+        starts, sizes = zip(*(self._load(it, vocabulary, partial(self._grew, grammar)) for it in answer), strict=True)
+        if not any(parser.mask().any() for parser in _parsers(starts)):
             raise GrammarError("the grammar has a dead end, where it allows no token")
         ends = self._bits(set(grammar.end_token_ids))
         text = ~self._bits(silent.difference(grammar.marker_ids)) & ~ends
         size = sum(sizes) + len(grammar.source)
-        return lambda: Matcher([start() for start in starts], text, ends, self._vocab_size), size
+        return lambda: Matcher(_parsers(starts), text, ends, self._vocab_size), size
+
+    def _load(self, program: Program, vocabulary: Vocabulary, grew: Callable[[int], None]) -> tuple[Start, int]:
+        if isinstance(program, str):
+            start, size = vocabulary.compile(("lark", program), grew)
+            return partial(TimedParser, start), size
+        self._keepers.add(keeper := Keeper(program[0], on_death=partial(grew, sys.maxsize)))
+        return keeper.parser, program[1] + PROCESS_BYTES
 
     def _bits(self, ids: set[int]) -> np.ndarray:
         flags = np.zeros(-(-self._vocab_size // 32) * 32, bool)
         flags[[id for id in ids if id < len(flags)]] = True
         return np.packbits(flags, bitorder="little").view(np.int32)
+
+
+def _parsers(starts: Iterable[Start]) -> list[Parser]:
+    budget = Budget()
+    return [start(budget) for start in starts]
 
 
 def _load_tokens(folder: Path, vocab_size: int) -> tuple[Vocabulary, set[int]] | str:
@@ -190,11 +218,11 @@ class _Process:
             process = psutil.Process(self.child.wait_for_pid())
             limit = sum(process.cpu_times()[:2]) + seconds
             self._link.send_bytes(msgspec.msgpack.encode(grammar))
-            while not self._link.poll(0.05):
+            while not self._link.poll(_POLL_SECONDS):
                 if not wanted() or sum(process.cpu_times()[:2]) > limit:
                     self.close()
                     return None
-            answer = msgspec.msgpack.decode(self._link.recv_bytes(), type=list[Program] | str)
+            answer = self._receive()
             size = process.memory_info().rss
             self._first_size = self._first_size or size
             if size > self._first_size + GROWTH_BYTES:
@@ -203,6 +231,12 @@ class _Process:
         except (EOFError, OSError, psutil.Error):
             self.close()
             raise GrammarError("the process that was compiling it crashed, or ran out of memory") from None
+
+    def _receive(self) -> list[Program] | str:
+        answer = msgspec.msgpack.decode(self._link.recv_bytes(), type=list[str | int] | str)
+        if isinstance(answer, str):
+            return answer
+        return [each if isinstance(each, str) else (Connection(recv_handle(self._link)), each) for each in answer]
 
     def close(self) -> None:
         stop([self.child])

@@ -26,8 +26,6 @@ _WARM_SECONDS, _BYTES_PER_SECOND = 0.001, 200 << 20
 _DEAD_END = "NoExtension"
 # Sets of tokens that a mask takes whole. These suit JSON's strings, and also a regular expression's dot.
 _SLICES = [rf'[^"\\\x00-\x1f\x7f\u2028\u2029]{count}' for count in ("{1,10}", "{1,30}", "+")]
-# xgrammar has no limits, and an ambiguous grammar's masks grow with the reply, so a request has a budget of CPU time.
-RESERVE_SECONDS, MASK_SECONDS, TOKEN_SECONDS = 1.0, 0.003, 0.0005
 _EBNF_FORMAT = re.compile(r'"type"\s*:\s*"grammar"')
 
 
@@ -37,6 +35,10 @@ class Parser(Protocol):
     def rollback(self, count: int) -> None: ...
 
     def mask(self) -> np.ndarray: ...
+
+
+def allows(mask: np.ndarray, token: int) -> bool:
+    return bool(mask.item(token >> 5) >> (token & 31) & 1)
 
 
 class Vocabulary:
@@ -152,22 +154,13 @@ class _Xgrammar:
         import xgrammar
 
         self._matcher, self._mask = xgrammar.GrammarMatcher(compiled), np.zeros((1, words), np.int32)
-        self._seconds = RESERVE_SECONDS
 
     def accept(self, token: int) -> bool:
-        return self._run(TOKEN_SECONDS, self._matcher.accept_token, token)
+        return bool(self._matcher.accept_token(token))
 
     def rollback(self, count: int) -> None:
         self._matcher.rollback(count)
 
     def mask(self) -> np.ndarray:
-        self._run(MASK_SECONDS, self._matcher.fill_next_token_bitmask, self._mask)
+        self._matcher.fill_next_token_bitmask(self._mask)
         return self._mask[0]
-
-    def _run(self, allowance: float, call: Callable[[Any], bool], argument: Any) -> bool:
-        started = thread_time()
-        result = call(argument)
-        self._seconds = min(self._seconds + allowance - (thread_time() - started), RESERVE_SECONDS)
-        if self._seconds < 0:
-            raise GrammarError("the grammar is too slow to match, as an ambiguous one is")
-        return result

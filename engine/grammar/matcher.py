@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from engine.grammar.errors import GrammarError
-from engine.grammar.libraries import Parser
+from engine.grammar.libraries import Parser, allows
 
 
 class Matcher:
@@ -17,9 +17,9 @@ class Matcher:
     def advance(self, tokens: Sequence[int]) -> None:
         """Consume committed output tokens, each once."""
         for token in map(int, tokens):
-            ends = _has(self._ends, token)
+            ends = allows(self._ends, token)
             able = [
-                each for each in self._parsers if (_has(each.mask(), self._size) if ends else self._take(each, token))
+                each for each in self._parsers if (allows(each.mask(), self._size) if ends else self._take(each, token))
             ]
             if not able:
                 raise GrammarError(f"the grammar does not allow token {token} here")
@@ -43,12 +43,8 @@ class Matcher:
 
     def _add(self, row: np.ndarray, mask: np.ndarray) -> None:
         row |= mask[: len(row)] & self._text
-        if _has(mask, self._size):
+        if allows(mask, self._size):
             row |= self._ends
 
     def _take(self, parser: Parser, token: int) -> bool:
-        return _has(self._text, token) and parser.accept(token)
-
-
-def _has(mask: np.ndarray, token: int) -> bool:
-    return bool(mask.item(token >> 5) >> (token & 31) & 1)
+        return allows(self._text, token) and parser.accept(token)

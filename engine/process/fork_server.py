@@ -5,6 +5,7 @@ from a listening socket, and report every child as dead if it were killed itself
 """
 
 import atexit
+import ctypes
 import fcntl
 import gc
 import inspect
@@ -28,6 +29,8 @@ from typing import Any
 import msgspec
 
 from engine.errors import LaunchError
+
+_PR_SET_CHILD_SUBREAPER = 36
 
 
 class ForkServer:
@@ -91,7 +94,8 @@ def environment() -> dict[str, str]:
 
 def serve(descriptor: int) -> None:
     """Until every process that could ask for a child has gone."""
-    _set_name("fork server")
+    set_name("fork server")
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # a container may have no init to reap orphans
     gc.disable()  # collections would be a tenth of an import's time
     server.pid, requests, (woken, alarm) = os.getpid(), socket.socket(fileno=descriptor), socket.socketpair()
     alarm.setblocking(False)
@@ -102,10 +106,7 @@ def serve(descriptor: int) -> None:
     while True:
         if woken in wait([woken, requests]):
             woken.recv(4096)
-            for pid in list(children):
-                if (ended := os.waitpid(pid, os.WNOHANG))[0]:
-                    with children.pop(pid) as reports:
-                        _report(reports, code=os.waitstatus_to_exitcode(ended[1]))
+            _reap(children)
             continue
         message, descriptors, _, _ = socket.recv_fds(requests, 1 << 16, 64)
         if not message:
@@ -136,6 +137,14 @@ def serve(descriptor: int) -> None:
     os._exit(0)  # taking torch down in order takes most of a second
 
 
+def _reap(children: dict[int, Connection]) -> None:
+    with suppress(ChildProcessError):  # there are none
+        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            if reports := children.pop(ended[0], None):
+                with reports:
+                    _report(reports, code=os.waitstatus_to_exitcode(ended[1]))
+
+
 def _be_a_child(reports: Connection, lifeline: int, *descriptors: int) -> None:
     code, (*more, requests, out, err) = 1, descriptors
     try:
@@ -151,7 +160,7 @@ def _be_a_child(reports: Connection, lifeline: int, *descriptors: int) -> None:
         name, target, arguments, variables, here = json.loads(reports.recv_bytes())
         with suppress(OSError):  # `sudo -u` may start a command in a folder that it cannot enter
             os.chdir(here)
-        _set_name(name)
+        set_name(name)
         _report(reports, pid=os.getpid())
         os.environ.clear()
         os.environ.update(variables)
@@ -169,7 +178,7 @@ def _be_a_child(reports: Connection, lifeline: int, *descriptors: int) -> None:
         os._exit(code)  # the destructor of a broken collective may hang
 
 
-def _set_name(name: str) -> None:
+def set_name(name: str) -> None:
     with suppress(OSError):
         Path("/proc/self/comm").write_text(name)
 

@@ -5,6 +5,9 @@ from typing import Protocol
 
 import numpy as np
 
+from engine.grammar.errors import GrammarError
+from engine.request import Finish
+
 
 class Matcher(Protocol):
     def advance(self, tokens: Sequence[int]) -> None: ...
@@ -29,3 +32,10 @@ class Constraint:
         masks = np.zeros((1 + len(drafts), self._words), np.int32)
         self._matcher.fill(masks, drafts)
         return masks.tobytes()
+
+
+def finish_for(error: Exception, field: str = "") -> Finish:
+    """Clients retry an error, and a refusal would only come again."""
+    if isinstance(error, GrammarError):
+        return Finish("refused", str(error), field)
+    return Finish("error", f"the grammar failed: {error}")

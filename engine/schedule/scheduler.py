@@ -11,9 +11,9 @@ from typing import NamedTuple
 from engine.cache.pages import chain_start
 from engine.identity import adapted
 from engine.limits import Limits
-from engine.request import Finish, Request, RequestOutput
+from engine.request import Request, RequestOutput
 from engine.schedule.adapter_slots import MOST_PASSED, AdapterSlots
-from engine.schedule.constraint import Constraint
+from engine.schedule.constraint import Constraint, finish_for
 from engine.schedule.draft_lag import DraftLag
 from engine.schedule.draft_length import DraftLength
 from engine.schedule.gathering import is_worth_waiting
@@ -155,7 +155,7 @@ class Scheduler:
                     masks[index] = seq.constraint.masks(seq.tokens, request.prompt_length, drafts[index])
                 except Exception as error:
                     log.warning("the grammar of request %r failed: %s", request.id, error)
-                    finish = Finish("error", f"the grammar failed: {error}")
+                    finish = finish_for(error)
                     self._outputs.append(RequestOutput(request.id, request.attempt, len(seq.tokens), finish=finish))
                     self.abort(request.id)
                 self.masks_built += 1

@@ -1,13 +1,17 @@
 """The limits on grammars, which a real worker compiles and follows."""
 
 import json
+from concurrent.futures import wait
 from contextlib import closing
+from unittest.mock import patch
 
+from engine.grammar.budget import Budget
 from engine.grammar.compiler import GrammarCompiler
 from engine.grammar.errors import GrammarError
 from engine.grammar.libraries import BYTES, llguidance_matcher
 from engine.request import Grammar
 from tests.checkpoints import EOS, VOCAB
+from tests.engine.grammar.support import allowed, grammar, ids_of, matcher
 from tests.fleet import REPLY_SECONDS
 from tests.limits.bodies import writing
 from tests.limits.case import TEXT, WORKS, Case, around, outcome, posting, reaching, send
@@ -67,6 +71,44 @@ def symbols(_, size):
     except GrammarError as error:
         return str(error)
     return WORKS
+
+
+def matching(source, kind, calls, call):
+    """Each call takes the time that is tried, on a clock of our own: no grammar costs the same on every host."""
+
+    def attempt(rigs, seconds):
+        spend = Budget.spend
+        with closing(GrammarCompiler(rigs.tiny, VOCAB)) as compiler:
+            opened = matcher(compiler, source, kind)
+            with patch.object(Budget, "spend", lambda self, _, allowance: spend(self, seconds, allowance)):
+                try:
+                    for _ in range(calls):
+                        call(opened)
+                except GrammarError as error:
+                    return str(error)
+        return WORKS
+
+    return attempt
+
+
+def allowance(source, kind, call):
+    """In milliseconds. At the allowance a reply goes on, and half a millisecond above it uses up the reserve."""
+    return around(lambda rigs, milliseconds: matching(source, kind, 5000, call)(rigs, milliseconds / 1000), 0.5)
+
+
+def keepers(rigs, limit):
+    with closing(GrammarCompiler(rigs.tiny, VOCAB)) as compiler:
+        held = [matcher(compiler, f'root ::= "{at}"', "ebnf") for at in range(limit)]
+        past = compiler.matcher(grammar('root ::= "past"', "ebnf"))
+        assert allowed(matcher(compiler, "a", "regex")) == [ids_of("a")]
+        waited = not wait([past], 2).done
+        del held[0]
+        assert allowed(past.result(REPLY_SECONDS)) == [ids_of("p")]
+    return WORKS, "it waits for one to end" if waited else WORKS
+
+
+def take_a_letter(opened):
+    opened.advance(ids_of("a"))
 
 
 def longest_run(schema, character, before):
@@ -129,6 +171,17 @@ CASES = [
         between(overlapping(30), overlapping(300)),
         "400 .*within the limit of # s",
     ),
+    _case(
+        "CPU time that matching a request's grammar may take beyond its allowances",
+        "one token",
+        around(matching("a*", "regex", 1, take_a_letter), 0.001),
+        "too slow",
+        "own",
+    ),
+    _case("# ms for each token that it takes", "a regex", allowance("a*", "regex", take_a_letter), "too slow", "own"),
+    _case("# ms for each mask of EBNF", "a rule", allowance('root ::= "a"*', "ebnf", allowed), "too slow", "own"),
+    _case("# ms for any other mask", "a regex", allowance("a*", "regex", allowed), "too slow", "own"),
+    _case("Different EBNF grammars that a worker holds at once", "constants", keepers, "waits", "own"),
     _case("A worker's cache of grammars", "constants", cache, "compiled again", "own"),
     _case("up to # symbols", "rules", around(symbols, 1000), "over # symbols", "own"),
 ]

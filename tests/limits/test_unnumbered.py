@@ -54,7 +54,7 @@ def test_a_grammar_past_the_limit_on_its_work_fails_only_its_own_request(tiny, w
     jobs = [([5], SamplingParams(tokens, logit_bias={letter: 100}, grammar=each)) for each in (past, within, None)]
     with running(tiny) as engine:
         failed, *others = generate(engine, jobs)
-    assert failed.finish.reason == "error" and refusal in failed.finish.message
+    assert failed.finish.reason == "refused" and refusal in failed.finish.message
     assert [each.ids for each in others] == [[letter] * tokens] * 2
 
 

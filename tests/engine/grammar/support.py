@@ -16,6 +16,14 @@ from tests.checkpoints import EOS, VOCAB, byte_tokenizer
 WAIT_SECONDS = 60
 BYTES = [Spelling(tokenizer).bytes_of(id) for tokenizer in [byte_tokenizer()] for id in range(256)]
 ID_OF = {piece[0]: id for id, piece in enumerate(BYTES)}
+# Letters split into parts in many ways. With a real vocabulary, one mask takes far more than a request's budget.
+PROSE = "\n".join(
+    [
+        'root ::= [0-9]+ | "Story: " part0+ "#"',
+        *(f'part{at} ::= part{at + 1}+ "{mark}"?' for at, mark in enumerate("=-*;.,!")),
+        'part7 ::= [a-zA-Z]+ " "?',
+    ]
+)
 
 # jsonschema checks these formats only with further packages.
 FORMATS = jsonschema.FormatChecker()

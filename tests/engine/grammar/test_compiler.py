@@ -48,7 +48,7 @@ def started(tiny):
 def in_the_slow_lane(processes):
     def nicer(process):
         with suppress(psutil.NoSuchProcess):
-            return process.nice() > psutil.Process().nice()
+            return any(psutil.Process(each.id).nice() > psutil.Process().nice() for each in process.threads())
 
     return wait_until(lambda: next(filter(nicer, processes()), None))
 

@@ -7,10 +7,10 @@ from itertools import count, product
 import pytest
 from tokenizers import Tokenizer, decoders, models
 
+from engine.grammar.budget import RESERVE_SECONDS, TOKEN_SECONDS
 from engine.grammar.compiler import GrammarCompiler
 from engine.grammar.errors import GrammarError
 from engine.grammar.lark import accepts
-from engine.grammar.libraries import TOKEN_SECONDS
 from engine.grammar.regex import terminal
 from engine.request import Grammar
 from tests.checkpoints import EOS, byte_tokenizer
@@ -111,22 +111,30 @@ def test_a_rejected_draft_leaves_no_mask_behind(compiler):
     assert allowed(drafted) == allowed(plain)
 
 
-def test_a_slow_ebnf_fails_its_own_request_and_no_other(compiler, monkeypatch):
-    slow, other = (matcher(compiler, 'root ::= "ab"*', "ebnf") for _ in range(2))
-    monkeypatch.setattr("engine.grammar.libraries.thread_time", count(0, TOKEN_SECONDS * 0.9).__next__)
+def test_a_slow_grammar_fails_its_own_request_and_no_other(compiler, monkeypatch):
+    slow, other = (matcher(compiler, "(ab)*", "regex") for _ in range(2))
+    monkeypatch.setattr("engine.grammar.budget.thread_time", count(0, TOKEN_SECONDS * 0.9).__next__)
     slow.advance(ids_of("ab" * 4000))  # cheap calls neither spend the reserve nor add to it
-    monkeypatch.setattr("engine.grammar.libraries.thread_time", count(0, 0.3).__next__)
+    monkeypatch.setattr("engine.grammar.budget.thread_time", count(0, RESERVE_SECONDS * 0.26).__next__)
+    slow.advance(ids_of("aba"))
     with pytest.raises(GrammarError, match="too slow"):
-        slow.advance(ids_of("abab"))
-    for each in other, matcher(compiler, 'root ::= "ab"*', "ebnf"):
+        slow.advance(ids_of("b"))
+    for each in other, matcher(compiler, "(ab)*", "regex"):
         assert allowed(each) == [[*ids_of("a"), EOS]]
 
 
 def test_a_slow_draft_fails_its_request_rather_than_leave_a_wrong_mask(compiler, monkeypatch):
-    slow = matcher(compiler, 'root ::= "ab"*', "ebnf")
-    monkeypatch.setattr("engine.grammar.libraries.thread_time", count(0, 0.4).__next__)
+    slow = matcher(compiler, "(ab)*", "regex")
+    monkeypatch.setattr("engine.grammar.budget.thread_time", count(0, RESERVE_SECONDS * 0.4).__next__)
     with pytest.raises(GrammarError, match="too slow"):
         allowed(slow, ids_of("ab"))
+
+
+def test_the_parsers_of_one_request_share_its_budget(compiler, monkeypatch):
+    slow = matcher(compiler, {"type": "structural_tag", "format": of_kind("or", *"abc")}, "structural_tag")
+    monkeypatch.setattr("engine.grammar.budget.thread_time", count(0, RESERVE_SECONDS * 0.4).__next__)
+    with pytest.raises(GrammarError, match="too slow"):
+        allowed(slow)
 
 
 def test_an_ambiguous_regex_fails_its_own_request_and_no_other(compiler):

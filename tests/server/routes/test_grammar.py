@@ -8,8 +8,12 @@ import jsonschema
 import pytest
 from pydantic import BaseModel, Field
 
+from engine.grammar.compiler import CACHE_BYTES, MOST_KEEPERS
+from engine.grammar.keeper import PROCESS_BYTES
 from tests.checkpoints import EOS, edit_config, tiny_model
+from tests.engine.grammar.support import PROSE
 from tests.fleet import SMALL_MODEL, Fleet
+from tests.processes import alive, named, wait_until
 from tests.server.streams import all_events
 
 CHAT, COMPLETIONS, NATIVE = "/v1/chat/completions", "/v1/completions", "/generate"
@@ -126,6 +130,32 @@ def test_a_refusal_is_a_400_that_names_the_field(fleet, path, fields, param, wor
     assert error["param"] == param
     assert words in error["message"]
     fleet.wait_until(lambda: not any(each["running"] or each["queued"] for each in fleet.workers()))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("source", "words"),
+    [(PROSE.replace("[0-9]+ | ", ""), "too slow to match"), ('root ::= "a" x\nx ::= x "b"', "dead end")],
+    ids=["slow", "dead end"],
+)
+def test_a_grammar_that_fails_in_mid_reply_gets_a_400_and_costs_no_worker(fleet, source, words):
+    """Clients retry a 503."""
+    failovers = fleet.metric("baton_failovers_total")
+    response = fleet.post(COMPLETIONS, {"prompt": "Tell a story.", "max_tokens": 60, "seed": 1, "ebnf": source})
+    assert (response.status_code, response.json()["error"]["param"]) == (400, "ebnf")
+    assert words in response.text and re.search(f"the grammar of request .* failed: .*{words}", fleet.log())
+    assert fleet.metric("baton_failovers_total") == failovers
+
+
+@pytest.mark.slow
+def test_more_ebnf_grammars_than_a_worker_holds_are_served_and_only_the_cache_stays(tiny):
+    texts = [f"{at:04}" for at in range(MOST_KEEPERS + 30)]
+    with Fleet(tiny, "--prefill-workers", 0, "--max-total-tokens", 1024, "--max-running-requests", 2) as fleet:
+        samplings = [{"ebnf": f'root ::= "{text}"'} for text in texts]
+        assert [each["text"] for each in fleet.generate(text=["a"] * len(texts), sampling_params=samplings)] == texts
+        fleet.wait_until(lambda: 0 < len(named("ebnf keeper", fleet.processes())) <= CACHE_BYTES // PROCESS_BYTES)
+        left = fleet.processes()
+    wait_until(lambda: not any(map(alive, left)))
 
 
 @pytest.mark.slow

@@ -1,0 +1,50 @@
+"""The CPU time that one request's grammar may take from its batch. An ambiguous grammar's masks grow with the reply."""
+
+from collections.abc import Callable
+from time import thread_time
+from typing import TypeVar
+
+import numpy as np
+
+from engine.grammar.errors import GrammarError
+from engine.grammar.libraries import Parser
+
+T = TypeVar("T")
+
+RESERVE_SECONDS = 2.0  #: CPU time that matching a request's grammar may take beyond its allowances
+# The allowances. llguidance builds its automata in the masks, where xgrammar has built them in the compile.
+TOKEN_SECONDS, XGRAMMAR_MASK_SECONDS, LLGUIDANCE_MASK_SECONDS = 0.0005, 0.003, 0.05
+TOO_SLOW = "it is too slow to match, as an ambiguous grammar is"
+
+
+class Budget:
+    def __init__(self) -> None:
+        self.left = RESERVE_SECONDS
+
+    def spend(self, seconds: float, allowance: float) -> None:
+        """What a call leaves of its allowance refills the reserve, and no more."""
+        self.left = min(self.left + allowance - seconds, RESERVE_SECONDS)
+        if self.left <= 0:
+            raise GrammarError(TOO_SLOW)
+
+
+class TimedParser:
+    """For llguidance, whose own limits end any one call soon enough."""
+
+    def __init__(self, start: Callable[[], Parser], budget: Budget) -> None:
+        self._parser, self._budget = start(), budget
+
+    def accept(self, token: int) -> bool:
+        return self._run(TOKEN_SECONDS, lambda: self._parser.accept(token))
+
+    def rollback(self, count: int) -> None:
+        self._run(LLGUIDANCE_MASK_SECONDS, lambda: self._parser.rollback(count))  # which computes a mask
+
+    def mask(self) -> np.ndarray:
+        return self._run(LLGUIDANCE_MASK_SECONDS, self._parser.mask)
+
+    def _run(self, allowance: float, call: Callable[[], T]) -> T:
+        started = thread_time()
+        result = call()
+        self._budget.spend(thread_time() - started, allowance)
+        return result
