@@ -1,6 +1,5 @@
 """The parts that a request's fields are declared with."""
 
-import re
 from collections.abc import Iterator
 from string import ascii_lowercase
 from typing import Annotated, Any, ClassVar, TypeVar
@@ -15,12 +14,12 @@ T = TypeVar("T")
 
 # 0 asks for something in these, so one that is misplaced, misspelt or of another API must not be dropped in silence.
 _ZERO_IS_ON = "temperature seed sampling_seed max_tokens max_new_tokens max_completion_tokens max_output_tokens"
-_ZERO_IS_ON += " thinking_token_budget max_thinking_tokens prompt_logprobs"
-_OTHERS = re.compile("[^a-z]+")
+_ZERO_IS_ON += " thinking_token_budget max_thinking_tokens prompt_logprobs random_seed max_tokens_to_sample"
+_NO_SEPARATORS = str.maketrans("", "", "_- ")
 
 
 def _letters(name: str) -> str:
-    return _OTHERS.sub("", name[:64].lower())
+    return name[:32].lower().translate(_NO_SEPARATORS)
 
 
 def _slips(name: str) -> Iterator[str]:
@@ -64,13 +63,16 @@ class Body(BaseModel):
         for name, value in (self.model_extra or {}).items():
             if name in self.harmless or (self.generates and name in foreign.IGNORED):
                 continue
-            is_off = self._is_off(name, value) and not (name in self.on_if_object and isinstance(value, dict))
+            on = _first_on(name, value, self.generates or bool(path))
+            is_off = on is None and not (name in self.on_if_object and isinstance(value, dict))
             if self.generates and (refused := foreign.REFUSED.get(name)):
                 if is_off or value in refused.neutral:
                     continue
                 raise RequestError(path + name, f"is not supported: {refused.instead}")
             if is_off or value in self.lacking.get(name, ()):
                 continue
+            if on and on != name and _letters(on) in _ZERO_IS_ON_SPELLINGS:
+                raise RequestError(path + name[:64], f"is not supported, so the {on[:64]} in it would be lost")
             near = None if name in self.lacking else suggestion(name[:64], type(self).model_fields)
             raise RequestError(path + name[:64], "is not supported" + (f"; did you mean {near}?" if near else ""))
         for name, value in self.__dict__.items():
@@ -82,9 +84,11 @@ class Body(BaseModel):
                 for index, each in enumerate(value):
                     each.refuse_unsupported(f"{path}{name}[{index}].")
 
-    def _is_off(self, name: str, value: Any) -> bool:
-        if isinstance(value, dict):
-            return all(map(self._is_off, value, value.values()))
-        if self.generates and type(value) in (int, float) and not value:
-            return _letters(name) not in _ZERO_IS_ON_SPELLINGS
-        return not value
+
+def _first_on(name: str, value: Any, zero_counts: bool) -> str | None:
+    """The name of the first value here that asks for something."""
+    if isinstance(value, dict):
+        return next((on for each in value.items() if (on := _first_on(*each, zero_counts)) is not None), None)
+    if value or (zero_counts and type(value) in (int, float) and _letters(name) in _ZERO_IS_ON_SPELLINGS):
+        return name
+    return None
