@@ -18,7 +18,7 @@ from engine.parts.feed_forward import FeedForward
 from engine.parts.mlp import Mlp
 from engine.parts.part import Axis, Weight
 from engine.parts.spec import ModelSpec
-from engine.schedule.draft_length import MOST_ADAPTIVE_STEPS, most_suffix_steps
+from engine.schedule.draft_length import MOST_ADAPTIVE_STEPS, MOST_STEPS, most_suffix_steps
 from engine.settings import Settings, SpeculationSettings
 from engine.weights.files import model_folder
 
@@ -104,7 +104,7 @@ def estimate(card: Card, efficiency: float, settings: Settings) -> CostModel:
 
 def _most_drafts(target: ModelSpec, speculation: SpeculationSettings) -> int:
     if speculation.drafts_from_target and len(target.prediction_layers) > 1:
-        return len(target.prediction_layers)
+        return min(len(target.prediction_layers), MOST_STEPS)
     if speculation.drafts_from_text:
         return most_suffix_steps(bool(cache_layout(target).state))
     return {None: 0, "DFLASH": _DFLASH_DRAFTS}.get(speculation.speculative_algorithm, MOST_ADAPTIVE_STEPS)

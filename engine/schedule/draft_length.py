@@ -9,7 +9,7 @@ from statistics import median
 
 from engine.schedule.plan import Plan, Result
 
-MOST_ADAPTIVE_STEPS = 8
+MOST_ADAPTIVE_STEPS, MOST_STEPS = 8, 16
 
 _MEMORY = 64  # trials that a rate mostly rests on
 _COST_SAMPLES = 15
@@ -27,7 +27,7 @@ _FORGIVENESS = 0.0005  # of what they lost, in each step
 
 def most_suffix_steps(recurrent: bool) -> int:
     """Only a row that is sure of them gets so many. A recurrent model sets much memory aside for each."""
-    return MOST_ADAPTIVE_STEPS if recurrent else 16
+    return MOST_ADAPTIVE_STEPS if recurrent else MOST_STEPS
 
 
 class DraftLength:

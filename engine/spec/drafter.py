@@ -9,7 +9,7 @@ from torch import Tensor
 from engine.cache.future_map import FutureMap
 from engine.layers.decoder import Decoder, Tap
 from engine.limits import Limits
-from engine.schedule.draft_length import MOST_ADAPTIVE_STEPS, AdaptiveDraftLength, DraftLength
+from engine.schedule.draft_length import MOST_ADAPTIVE_STEPS, MOST_STEPS, AdaptiveDraftLength, DraftLength
 from engine.schedule.plan import Plan
 from engine.weights.checkpoint import Checkpoint
 from engine.weights.drafter import DrafterWeights
@@ -18,7 +18,6 @@ Pass = Callable[[], object]
 
 # When the length adapts, a row stops drafting once the drafter itself gives its chain less of a chance than this.
 CONFIDENCE_FLOOR = math.log(0.15)
-_MOST_DRAFTS = 16  # as for --speculative-num-steps
 
 
 @dataclass(eq=False)
@@ -51,7 +50,7 @@ class DrafterSource:
     def __init__(self, steps: int | None = 0, most: int = MOST_ADAPTIVE_STEPS) -> None:
         """With `steps` None, the length adapts up to `most`."""
         self.adapts = steps is None
-        self.most_steps = min(most, _MOST_DRAFTS) if steps is None else steps
+        self.most_steps = min(most, MOST_STEPS) if steps is None else steps
         self.floor = CONFIDENCE_FLOOR if self.adapts else None
 
     def draft_length(self, limits: Limits) -> DraftLength:
