@@ -1,6 +1,7 @@
 """Each limit in the docs, at its real value: within it a thing works, and past it is refused and harms nothing."""
 
 import re
+import threading
 from contextlib import ExitStack
 
 import pytest
@@ -47,6 +48,7 @@ def test_every_limit_in_the_reference_has_a_case():
 @pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case.limit}: {case.shape}")
 def test_a_limit_holds_on_both_sides(rigs, case):
     with getattr(rigs, case.rig)() as (rig, stacks), ExitStack() as caps:
+        caps.callback(threading.stack_size, threading.stack_size(0))  # an earlier grammar compiler has raised it
         for pid, mebibytes in stacks.items():
             caps.enter_context(capped(pid, case.mebibytes + mebibytes))
         within, past = case.trial(rig, limit := case.value)
