@@ -7,6 +7,7 @@ from itertools import groupby
 import msgspec
 
 from engine.grammar import regex
+from engine.grammar.ebnf import as_lark, with_repeats_inlined
 from engine.grammar.errors import GrammarError
 from engine.grammar.lark import ANY_TEXT, Alternative, Lark, counts, is_empty, literal
 from engine.grammar.libraries import Program
@@ -16,10 +17,6 @@ from engine.request import Grammar
 
 MOST_PARSERS = 8
 _COUNTS = {"optional": (0, 1), "plus": (1, -1), "star": (0, -1)}
-# In xgrammar's normal form. Its lookaheads, (=...), are only hints.
-_EBNF_TOKEN = re.compile(
-    r'"(?P<text>(\\.|[^"\\])*)"|(?P<class>\[(\\.|[^\]\\])*\])|(?P<name>[A-Za-z_][\w.-]*)|::=|\(=.*'
-)
 
 
 def programs(grammar: Grammar) -> list[Program]:
@@ -27,7 +24,7 @@ def programs(grammar: Grammar) -> list[Program]:
     if grammar.kind == "ebnf":
         if "\0" in grammar.source:  # xgrammar would stop reading there
             raise GrammarError("it has a NUL character; write \\0 to match one")
-        return [("ebnf", grammar.source)]
+        return [("ebnf", with_repeats_inlined(grammar.source))]
     if grammar.kind == "regex":
         return [_program({"type": "regex", "pattern": grammar.source})]
     try:
@@ -95,7 +92,7 @@ class _Formats:
             case "regex":
                 return [self._lark.define(_regex(format["pattern"]))]
             case "grammar":
-                return [self._lark.define(f"%lark {{\n{_as_lark(format['grammar'])}\n}}", "r")]
+                return [self._lark.define(f"%lark {{\n{as_lark(format['grammar'])}\n}}", "r")]
             case "any_text":
                 text = self._free((*ends, *format.get("excludes", ())))
                 self._endless.update([text] * (not ends))
@@ -156,18 +153,3 @@ def _regex(pattern: str) -> str:
     except GrammarError as error:
         raise GrammarError(f"the pattern {error}") from None
     return terminal
-
-
-def _as_lark(ebnf: str) -> str:
-    """For EBNF beside a schema or a pattern. Each terminal is one character, so the lexer has nothing to choose."""
-    import xgrammar
-
-    def spelled(match: re.Match[str]) -> str:
-        if match["text"] is not None:
-            characters = re.findall(r"(\\(?:x..|u....|U.{8}|.))|(.)", match["text"])
-            return "(" + " ".join(regex.terminal(escape or re.escape(plain)) for escape, plain in characters) + ' "")'
-        if match["name"]:
-            return "start" if match["name"] == "root" else "e" + match["name"].encode().hex()
-        return regex.terminal(match[0]) if match["class"] else ":" * (match[0] == "::=")
-
-    return _EBNF_TOKEN.sub(spelled, str(xgrammar.Grammar.from_ebnf(ebnf)))
