@@ -16,6 +16,7 @@ from engine.schedule.scheduler import Scheduler
 log = logging.getLogger(__name__)
 
 Compile = Callable[[Grammar], Future[Any]]  # of a Matcher; futures are invariant
+_CATCH_UP_SECONDS = 0.05
 
 
 class Admission:
@@ -29,6 +30,7 @@ class Admission:
     ) -> None:
         self.queued: list[tuple[str, float]] = []  # requests that have left the queue, and their seconds in it
         self.compiling: dict[str, tuple[Request, Future[Matcher]]] = {}
+        self._behind: dict[str, Constraint] = {}  # of those that have compiled, and not yet seen all their tokens
         self._scheduler, self._compile, self._vocab_size = scheduler, compile, vocab_size
         self._answers: list[RequestOutput] = []
         self._clock, self._has_experts = clock, has_experts
@@ -49,6 +51,7 @@ class Admission:
     def abort(self, id: str) -> None:
         if id in self.compiling:
             self.compiling.pop(id)[1].cancel()
+            self._behind.pop(id, None)
         self._scheduler.abort(id)
 
     def fail_adapter(self, adapter: str, why: str) -> None:
@@ -57,22 +60,35 @@ class Admission:
             self._answer(seq.request, Finish("error", f"the worker could not get the request's adapter: {why}"))
 
     def advance(self) -> None:
+        """Resumed requests take turns to catch up, and stop in time for this rank to be heard from."""
+        deadline = self._clock() + _CATCH_UP_SECONDS
         for request, future in [entry for entry in self.compiling.values() if entry[1].done()]:
+            if len(request.tokens) > request.prompt_length and self._clock() >= deadline:
+                continue
             del self.compiling[request.id]
             if error := future.exception():
                 self._answer(request, Finish("refused", str(error)))
                 continue
-            constraint = Constraint(future.result(), self._vocab_size)
+            constraint = self._behind.pop(request.id, None) or Constraint(future.result(), self._vocab_size)
             try:
-                constraint.catch_up(request.tokens, request.prompt_length)
-            except Exception as error:  # tokens that the fleet sampled would pass
+                has_caught_up = self._catch_up(constraint, request, deadline)
+            except Exception as error:  # a grammar that allowed these tokens before allows them again
                 self._answer(request, finish_for(error, "resume_ids"))
-            else:
+                continue
+            if has_caught_up:
                 self._accept(request, constraint)
+            else:
+                self.compiling[request.id], self._behind[request.id] = (request, future), constraint
 
     def take_outputs(self) -> list[RequestOutput]:
         answers, self._answers = self._answers, []
         return answers + self._scheduler.take_outputs()
+
+    def _catch_up(self, constraint: Constraint, request: Request, deadline: float) -> bool:
+        while not constraint.catch_up(request.tokens, request.prompt_length, most=1):
+            if self._clock() >= deadline:
+                return False
+        return True
 
     def _check(self, request: Request) -> None:
         """Kernels trust what they are given, so one bad message could end this worker and all its requests."""

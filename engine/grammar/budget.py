@@ -11,9 +11,8 @@ from engine.grammar.libraries import Parser
 
 T = TypeVar("T")
 
-RESERVE_SECONDS = 2.0  #: CPU time that matching a request's grammar may take beyond its allowances
-# The allowances. llguidance builds its automata in the masks, where xgrammar has built them in the compile.
-TOKEN_SECONDS, XGRAMMAR_MASK_SECONDS, LLGUIDANCE_MASK_SECONDS = 0.0005, 0.003, 0.05
+CALL_SECONDS = 0.05  #: CPU time to match a grammar, for each mask or token
+RESERVE_SECONDS = 2.0  #: How far a request's matching may fall behind that
 TOO_SLOW = "it is too slow to match, as an ambiguous grammar is"
 
 
@@ -21,9 +20,9 @@ class Budget:
     def __init__(self) -> None:
         self.left = RESERVE_SECONDS
 
-    def spend(self, seconds: float, allowance: float) -> None:
-        """What a call leaves of its allowance refills the reserve, and no more."""
-        self.left = min(self.left + allowance - seconds, RESERVE_SECONDS)
+    def spend(self, seconds: float) -> None:
+        """What a call leaves of its own time refills the reserve, and no more."""
+        self.left = min(self.left + CALL_SECONDS - seconds, RESERVE_SECONDS)
         if self.left <= 0:
             raise GrammarError(TOO_SLOW)
 
@@ -35,16 +34,16 @@ class TimedParser:
         self._parser, self._budget = start(), budget
 
     def accept(self, token: int) -> bool:
-        return self._run(TOKEN_SECONDS, lambda: self._parser.accept(token))
+        return self._run(lambda: self._parser.accept(token))
 
     def rollback(self, count: int) -> None:
-        self._run(LLGUIDANCE_MASK_SECONDS, lambda: self._parser.rollback(count))  # which computes a mask
+        self._run(lambda: self._parser.rollback(count))
 
     def mask(self) -> np.ndarray:
-        return self._run(LLGUIDANCE_MASK_SECONDS, self._parser.mask)
+        return self._run(self._parser.mask)
 
-    def _run(self, allowance: float, call: Callable[[], T]) -> T:
+    def _run(self, call: Callable[[], T]) -> T:
         started = thread_time()
         result = call()
-        self._budget.spend(thread_time() - started, allowance)
+        self._budget.spend(thread_time() - started)
         return result

@@ -1,7 +1,6 @@
 """Turns grammars into matchers without blocking its caller: a bounded cache in front of a pool of compile processes."""
 
 import socket
-import sys
 import threading
 import time
 from collections import OrderedDict
@@ -12,6 +11,7 @@ from functools import partial
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
 from pathlib import Path
+from typing import NamedTuple
 from weakref import WeakSet
 
 import msgspec
@@ -20,7 +20,7 @@ import psutil
 
 from engine.grammar.budget import Budget, TimedParser
 from engine.grammar.errors import GrammarError
-from engine.grammar.keeper import PROCESS_BYTES, Keeper
+from engine.grammar.keeper import Keeper
 from engine.grammar.libraries import STACK_BYTES, Parser, Vocabulary, complaint, has_ebnf
 from engine.grammar.matcher import Matcher
 from engine.grammar.spelling import Spelling
@@ -31,12 +31,17 @@ from engine.weights.tokenizer import load_tokenizer, vocabulary_file
 COMPILE_SECONDS = 20.0  #: CPU time to compile a grammar
 QUICK_SECONDS = 1.0  # of CPU time, so that load is never taken for the grammar's fault
 CACHE_BYTES = 256 << 20  #: A worker's cache of grammars
-MOST_KEEPERS = 128  #: Different EBNF grammars that a worker holds at once. Requests with others wait.
+MOST_KEEPERS = 128  #: Different EBNF grammars that a worker holds at once. More wait, and may delay slow schemas.
 GROWTH_BYTES = 256 << 20  # of a compile process, which has caches of its own, before it is replaced
 _POLL_SECONDS = 0.05
-Compiled = tuple[Callable[[], Matcher], int]  # and its size
-Program = str | tuple[Connection, int]  # Lark, or the link to a keeper and the size of what it holds
+Program = str | Keeper  # Lark, or what holds a grammar that xgrammar has compiled
 Start = Callable[[Budget], Parser]
+
+
+class Compiled(NamedTuple):
+    start: Callable[[], Matcher]
+    size: int
+    keepers: list[Keeper]
 
 
 @dataclass
@@ -72,9 +77,11 @@ class GrammarCompiler:
         """A fresh matcher, or a GrammarError. A compile is killed once all who wait for it have cancelled."""
         future: Future[Matcher] = Future()
         with self._lock:
+            if grammar in self._cache and any(each.has_died for each in self._cache[grammar].keepers):
+                self.cached_bytes -= self._cache.pop(grammar).size
             if grammar in self._cache:
                 self._cache.move_to_end(grammar)
-                future.set_result(self._cache[grammar][0]())
+                future.set_result(self._cache[grammar].start())
                 return future
             if grammar not in self._waiting:
                 self._waiting[grammar], self.compiles = [], self.compiles + 1
@@ -125,26 +132,27 @@ class GrammarCompiler:
             refusal = str(error) if isinstance(error, GrammarError) else complaint(error)
         with self._lock:
             if self._waiting.get(grammar) is waiters and self._waiting.pop(grammar) and compiled:
-                self._cache[grammar], self.cached_bytes = compiled, self.cached_bytes + compiled[1]
+                self._cache[grammar], self.cached_bytes = compiled, self.cached_bytes + compiled.size
             self._trim()
         for future in filter(Future.set_running_or_notify_cancel, waiters):
             if compiled:
-                future.set_result(compiled[0]())
+                future.set_result(compiled.start())
             else:
                 future.set_exception(GrammarError(refusal))
 
     def _grew(self, grammar: Grammar, added: int) -> None:
         with self._lock:
             if grammar in self._cache:
-                start, size = self._cache[grammar]
-                self._cache[grammar], self.cached_bytes = (start, size + added), self.cached_bytes + added
-                if size + added > self._cache_bytes // 2:  # or one grammar in constant use would push out all others
-                    self.cached_bytes -= self._cache.pop(grammar)[1]
+                size = self._cache[grammar].size + added
+                self._cache[grammar] = self._cache[grammar]._replace(size=size)
+                self.cached_bytes += added
+                if size > self._cache_bytes // 2:  # or one grammar in constant use would push out all others
+                    self.cached_bytes -= self._cache.pop(grammar).size
                 self._trim()
 
     def _trim(self) -> None:
         while self.cached_bytes > self._cache_bytes:  # a live matcher keeps its own grammar
-            self.cached_bytes -= self._cache.popitem(last=False)[1][1]
+            self.cached_bytes -= self._cache.popitem(last=False)[1].size
 
     def _compile(self, grammar: Grammar, lane: _Lane, wanted: Callable[[], bool]) -> Compiled | None:
         if not grammar.end_token_ids:
@@ -164,25 +172,27 @@ class GrammarCompiler:
         lane.idle.append(process)
         if isinstance(answer, str):
             raise GrammarError(answer)
-        starts, sizes = zip(*(self._load(it, vocabulary, partial(self._grew, grammar)) for it in answer), strict=True)
+        keepers = [each for each in answer if isinstance(each, Keeper)]
+        self._keepers.update(keepers)
+        starts, sizes = zip(*(_load(each, vocabulary, partial(self._grew, grammar)) for each in answer), strict=True)
         if not any(parser.mask().any() for parser in _parsers(starts)):
             raise GrammarError("the grammar has a dead end, where it allows no token")
         ends = self._bits(set(grammar.end_token_ids))
         text = ~self._bits(silent.difference(grammar.marker_ids)) & ~ends
         size = sum(sizes) + len(grammar.source)
-        return lambda: Matcher(_parsers(starts), text, ends, self._vocab_size), size
-
-    def _load(self, program: Program, vocabulary: Vocabulary, grew: Callable[[int], None]) -> tuple[Start, int]:
-        if isinstance(program, str):
-            start, size = vocabulary.compile(("lark", program), grew)
-            return partial(TimedParser, start), size
-        self._keepers.add(keeper := Keeper(program[0], on_death=partial(grew, sys.maxsize)))
-        return keeper.parser, program[1] + PROCESS_BYTES
+        return Compiled(lambda: Matcher(_parsers(starts), text, ends, self._vocab_size), size, keepers)
 
     def _bits(self, ids: set[int]) -> np.ndarray:
         flags = np.zeros(-(-self._vocab_size // 32) * 32, bool)
         flags[[id for id in ids if id < len(flags)]] = True
         return np.packbits(flags, bitorder="little").view(np.int32)
+
+
+def _load(program: Program, vocabulary: Vocabulary, grew: Callable[[int], None]) -> tuple[Start, int]:
+    if isinstance(program, Keeper):
+        return program.parser, program.size
+    start, size = vocabulary.compile(("lark", program), grew)
+    return partial(TimedParser, start), size
 
 
 def _parsers(starts: Iterable[Start]) -> list[Parser]:
@@ -236,7 +246,7 @@ class _Process:
         answer = msgspec.msgpack.decode(self._link.recv_bytes(), type=list[str | int] | str)
         if isinstance(answer, str):
             return answer
-        return [each if isinstance(each, str) else (Connection(recv_handle(self._link)), each) for each in answer]
+        return [each if isinstance(each, str) else Keeper(Connection(recv_handle(self._link)), each) for each in answer]
 
     def close(self) -> None:
         stop([self.child])

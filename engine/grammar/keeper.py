@@ -11,6 +11,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from itertools import count
 from multiprocessing.connection import Connection, Pipe
 from multiprocessing.reduction import recv_handle, send_handle
@@ -19,7 +20,7 @@ from time import monotonic, thread_time
 import msgspec
 import numpy as np
 
-from engine.grammar.budget import TOKEN_SECONDS, TOO_SLOW, XGRAMMAR_MASK_SECONDS, Budget
+from engine.grammar.budget import CALL_SECONDS, TOO_SLOW, Budget
 from engine.grammar.errors import GrammarError
 from engine.grammar.libraries import Parser, allows
 from engine.process.fork_server import set_name
@@ -50,19 +51,26 @@ def fork_keeper(start: Callable[[], Parser]) -> Connection:
     """The keeper ends when the last copy of this link is closed."""
 
     def keep(link: Connection) -> None:
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        calls = Connection(recv_handle(link))
         while True:
-            _fork("ebnf parsers", lambda calls: _serve(start, calls), Connection(recv_handle(link)))
+            child = _fork("ebnf parsers", partial(_serve, start), calls)
+            try:
+                calls = Connection(recv_handle(link))
+            finally:  # it may be frozen
+                os.kill(child, signal.SIGKILL)
+                os.waitpid(child, 0)
 
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # nobody waits for a keeper
     ours, theirs = Pipe()
     _fork("ebnf keeper", keep, theirs)
     return ours
 
 
-def _fork(name: str, run: Callable[[Connection], None], link: Connection) -> None:
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # nobody waits for these
+def _fork(name: str, run: Callable[[Connection], None], link: Connection) -> int:
     with link:
-        if os.fork():
-            return
+        if child := os.fork():
+            return child
         try:
             gc.disable()  # it would copy the shared pages, and close descriptors whose numbers are used again
             os.closerange(3, link.fileno())  # or the parent's peers would not see it end
@@ -98,11 +106,15 @@ def _serve(start: Callable[[], Parser], link: Connection) -> None:
 class Keeper:
     """A worker's side. Both processes end once nothing refers to this."""
 
-    def __init__(self, link: Connection, on_death: Callable[[], None]) -> None:
-        self._link, self._on_death = link, on_death
+    def __init__(self, link: Connection, compiled_bytes: int) -> None:
+        self._link, self.size = link, compiled_bytes + PROCESS_BYTES
         self._calls: Connection | None = None
         self._known: set[int] = set()  # the parsers that the process has
         self._ids, self._closed, self._lock = count(), list[int](), threading.Lock()
+
+    @property
+    def has_died(self) -> bool:
+        return self._link.poll()  # it never writes
 
     def parser(self, budget: Budget) -> Parser:
         parser = _RemoteParser(self, id := next(self._ids), budget)
@@ -114,23 +126,21 @@ class Keeper:
         with self._lock:
             for _ in range(2):  # the process may have been killed, or frozen, by another
                 with suppress(EOFError, OSError):
-                    return self._call(id, tokens, kept, wants_mask, budget)
+                    if kept and id not in self._known:  # these were paid for the first time
+                        self._call(id, 0, tokens[:kept], False, Budget())
+                    return self._call(id, kept, tokens[kept:], wants_mask, budget)
                 self._drop()
-        self._on_death()
         raise ChildProcessError("the processes that match it have died")
 
-    def _call(self, id: int, tokens: list[int], kept: int, wants_mask: bool, budget: Budget) -> _Answer:
+    def _call(self, id: int, kept: int, tokens: list[int], wants_mask: bool, budget: Budget) -> _Answer:
         if not self._calls:
             self._calls, theirs = Pipe()
             with theirs:
                 send_handle(self._link, theirs.fileno(), 0)
         closed = [self._closed.pop() for _ in range(len(self._closed))]
         self._known.difference_update(closed)
-        known = kept if id in self._known else 0
-        # A replayed token has again what it had the first time.
-        allowance = (len(tokens) - known) * TOKEN_SECONDS + (kept - known + wants_mask) * XGRAMMAR_MASK_SECONDS
-        seconds, started = budget.left + allowance, monotonic()
-        self._calls.send_bytes(msgspec.msgpack.encode(_Call(id, known, tokens[known:], wants_mask, seconds, closed)))
+        seconds, started = budget.left + CALL_SECONDS, monotonic()
+        self._calls.send_bytes(msgspec.msgpack.encode(_Call(id, kept, tokens, wants_mask, seconds, closed)))
         if not self._calls.poll(_PATIENCE * seconds):
             raise TimeoutError
         try:
@@ -141,7 +151,7 @@ class Keeper:
             self._drop()
             raise GrammarError(TOO_SLOW) from None
         self._known.add(id)
-        budget.spend(answer.seconds, allowance)
+        budget.spend(answer.seconds)
         return answer
 
     def _drop(self) -> None:

@@ -21,10 +21,13 @@ class Constraint:
         self._words = -(-vocab_size // 32)
         self._consumed = 0
 
-    def catch_up(self, tokens: list[int], prompt_length: int) -> None:
-        fresh = tokens[prompt_length + self._consumed :]
+    def catch_up(self, tokens: list[int], prompt_length: int, most: int | None = None) -> bool:
+        """Whether it has seen them all."""
+        start = prompt_length + self._consumed
+        fresh = tokens[start : most and start + most]
         self._consumed += len(fresh)
         self._matcher.advance(fresh)
+        return start + len(fresh) >= len(tokens)
 
     def masks(self, tokens: list[int], prompt_length: int, drafts: list[int]) -> bytes:
         """A bit for each token that may come next, and again after each draft."""

@@ -80,7 +80,7 @@ def matching(source, kind, calls, call):
         spend = Budget.spend
         with closing(GrammarCompiler(rigs.tiny, VOCAB)) as compiler:
             opened = matcher(compiler, source, kind)
-            with patch.object(Budget, "spend", lambda self, _, allowance: spend(self, seconds, allowance)):
+            with patch.object(Budget, "spend", lambda self, _: spend(self, seconds)):
                 try:
                     for _ in range(calls):
                         call(opened)
@@ -91,9 +91,10 @@ def matching(source, kind, calls, call):
     return attempt
 
 
-def allowance(source, kind, call):
-    """In milliseconds. At the allowance a reply goes on, and half a millisecond above it uses up the reserve."""
-    return around(lambda rigs, milliseconds: matching(source, kind, 5000, call)(rigs, milliseconds / 1000), 0.5)
+def each_call(source, kind, call):
+    """At the limit a reply goes on, and a millisecond above it uses up the reserve."""
+    trial = around(matching(source, kind, 2500, call), 0.001)
+    return _case("CPU time to match a grammar", f"{kind}, {call.__name__}", trial, "too slow", "own")
 
 
 def keepers(rigs, limit):
@@ -172,15 +173,17 @@ CASES = [
         "400 .*within the limit of # s",
     ),
     _case(
-        "CPU time that matching a request's grammar may take beyond its allowances",
+        "How far a request's matching may fall behind that",
         "one token",
-        around(matching("a*", "regex", 1, take_a_letter), 0.001),
+        around(lambda rigs, seconds: matching("a*", "regex", 1, take_a_letter)(rigs, seconds + 0.049), 0.002),
         "too slow",
         "own",
     ),
-    _case("# ms for each token that it takes", "a regex", allowance("a*", "regex", take_a_letter), "too slow", "own"),
-    _case("# ms for each mask of EBNF", "a rule", allowance('root ::= "a"*', "ebnf", allowed), "too slow", "own"),
-    _case("# ms for any other mask", "a regex", allowance("a*", "regex", allowed), "too slow", "own"),
+    *(
+        each_call(source, kind, call)
+        for source, kind in [("a*", "regex"), ('root ::= "a"*', "ebnf")]
+        for call in (take_a_letter, allowed)
+    ),
     _case("Different EBNF grammars that a worker holds at once", "constants", keepers, "waits", "own"),
     _case("A worker's cache of grammars", "constants", cache, "compiled again", "own"),
     _case("up to # symbols", "rules", around(symbols, 1000), "over # symbols", "own"),

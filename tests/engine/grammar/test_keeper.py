@@ -6,7 +6,8 @@ from contextlib import closing
 import psutil
 import pytest
 
-from engine.grammar.budget import Budget
+from engine.grammar import keeper
+from engine.grammar.budget import CALL_SECONDS, RESERVE_SECONDS, Budget
 from engine.grammar.compiler import GrammarCompiler
 from engine.grammar.errors import GrammarError
 from engine.grammar.keeper import PROCESS_BYTES
@@ -16,7 +17,7 @@ from engine.weights.tokenizer import load_tokenizer
 from tests.checkpoints import EOS, VOCAB
 from tests.engine.grammar.support import PROSE, allowed, ids_of, matcher, matches
 from tests.fleet import SMALL_MODEL
-from tests.processes import named, wait_until
+from tests.processes import alive, named, wait_until
 
 pytestmark = pytest.mark.slow  # each compile process imports xgrammar
 PAIRS = 'root ::= "(" root ")" root | "[" root "]" root | ""'
@@ -43,7 +44,7 @@ def own(tiny, processes):
 def end(processes):
     for each in processes:
         each.kill()
-    wait_until(lambda: not any(each.is_running() for each in processes))
+    wait_until(lambda: not any(map(alive, processes)))
 
 
 def test_parsers_give_xgrammars_own_masks_through_drafts_and_kills(own, processes):
@@ -81,14 +82,14 @@ def test_a_mask_is_stopped_at_the_budget_and_the_grammars_other_requests_go_on(p
         before, (first,) = allowed(twin, vocab=vocab), processes("ebnf parsers")
         with pytest.raises(GrammarError, match="too slow"):
             allowed(slow, vocab=vocab)
-        wait_until(lambda: not first.is_running())
+        wait_until(lambda: not alive(first))
         assert allowed(other, vocab=vocab) == before != allowed(matcher(compiler, PROSE, "ebnf"), vocab=vocab)
         assert compiler.compiles == 1
 
 
 def test_calls_that_end_by_themselves_are_charged_too(own, monkeypatch):
     spent = []
-    monkeypatch.setattr(Budget, "spend", lambda _, seconds, allowance: spent.append(seconds))
+    monkeypatch.setattr(Budget, "spend", lambda _, seconds: spent.append(seconds))
     ambiguous = matcher(own, 'root ::= root root | "a"', "ebnf")
     wait_until(lambda: ambiguous.advance(ids_of("a")) or sum(spent) > 0.05)
 
@@ -99,10 +100,8 @@ def test_a_frozen_process_is_replaced(own, processes, monkeypatch):
     (frozen,) = processes("ebnf parsers")
     frozen.suspend()
     monkeypatch.setattr("engine.grammar.keeper._PATIENCE", 0.5)
-    try:
-        assert allowed(opened) == [sorted(ids_of("([]"))]
-    finally:
-        frozen.kill()
+    assert allowed(opened) == [sorted(ids_of("([]"))]
+    assert not frozen.is_running()
 
 
 def test_a_request_outlives_its_compile_process_and_its_keeper(own, processes):
@@ -115,6 +114,21 @@ def test_a_request_outlives_its_compile_process_and_its_keeper(own, processes):
     with pytest.raises(ChildProcessError, match="have died"):
         allowed(opened)
     assert matches(own, PAIRS, "[]", "ebnf") and own.compiles == 2
+
+
+def test_a_grammar_whose_idle_processes_were_killed_is_compiled_again(own, processes):
+    assert matches(own, PAIRS, "()", "ebnf")
+    end(processes("ebnf keeper") + processes("ebnf parsers"))
+    assert matches(own, PAIRS, "[]", "ebnf") and own.compiles == 2
+
+
+def test_a_replay_gives_the_next_mask_no_more_time(own, processes, monkeypatch):
+    opened, limits, call = matcher(own, PAIRS, "ebnf"), [], keeper._Call
+    opened.advance(ids_of("(" * 500))
+    end(processes("ebnf parsers"))
+    monkeypatch.setattr(keeper, "_Call", lambda *fields: limits.append(call(*fields).seconds) or call(*fields))
+    assert allowed(opened) == [sorted(ids_of("([)"))]
+    assert len(limits) == 3 and max(limits) <= RESERVE_SECONDS + CALL_SECONDS  # to the dead one, the replay, the mask
 
 
 def test_processes_end_once_neither_the_cache_nor_a_request_has_their_grammar(own, processes):

@@ -7,7 +7,7 @@ from itertools import count, product
 import pytest
 from tokenizers import Tokenizer, decoders, models
 
-from engine.grammar.budget import RESERVE_SECONDS, TOKEN_SECONDS
+from engine.grammar.budget import CALL_SECONDS, RESERVE_SECONDS
 from engine.grammar.compiler import GrammarCompiler
 from engine.grammar.errors import GrammarError
 from engine.grammar.lark import accepts
@@ -113,9 +113,9 @@ def test_a_rejected_draft_leaves_no_mask_behind(compiler):
 
 def test_a_slow_grammar_fails_its_own_request_and_no_other(compiler, monkeypatch):
     slow, other = (matcher(compiler, "(ab)*", "regex") for _ in range(2))
-    monkeypatch.setattr("engine.grammar.budget.thread_time", count(0, TOKEN_SECONDS * 0.9).__next__)
+    monkeypatch.setattr("engine.grammar.budget.thread_time", count(0, CALL_SECONDS * 0.9).__next__)
     slow.advance(ids_of("ab" * 4000))  # cheap calls neither spend the reserve nor add to it
-    monkeypatch.setattr("engine.grammar.budget.thread_time", count(0, RESERVE_SECONDS * 0.26).__next__)
+    monkeypatch.setattr("engine.grammar.budget.thread_time", count(0, RESERVE_SECONDS * 0.3).__next__)
     slow.advance(ids_of("aba"))
     with pytest.raises(GrammarError, match="too slow"):
         slow.advance(ids_of("b"))
