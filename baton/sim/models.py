@@ -2,13 +2,14 @@
 
 import zlib
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, chain
 from typing import NamedTuple
 
 import numpy as np
 
+from engine.grammar.errors import MatcherLostError
 from engine.limits import Limits
 from engine.request import Token
 from engine.schedule.plan import Binding, Masks, Outcome, Plan, Work
@@ -224,11 +225,13 @@ Model = BlankModel | CheckedModel
 class HashingMatcher:
     """Its mask is a hash of the tokens that it has consumed, for the checked model to compare with the reply."""
 
-    def __init__(self) -> None:
-        self._hash = 0
+    def __init__(self, is_lost: Callable[[], bool] = lambda: False) -> None:
+        self._hash, self._is_lost, self._has_masked = 0, is_lost, False
 
     def advance(self, tokens: Sequence[int]) -> None:
+        if tokens and self._has_masked and self._is_lost():
+            raise MatcherLostError
         self._hash = zlib.crc32(bytes([token % 256 for token in tokens]), self._hash)
 
     def fill(self, masks: np.ndarray, drafts: Sequence[int]) -> None:
-        masks.view(np.uint32)[0, 0] = self._hash
+        masks.view(np.uint32)[0, 0], self._has_masked = self._hash, True

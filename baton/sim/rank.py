@@ -25,7 +25,7 @@ from disagg.workers.worker import Worker
 from engine.request import Grammar
 
 TOKENIZER = "simulated"
-_BROKEN_READS = _FAILED_CHECKS = 0.05
+_BROKEN_READS = _FAILED_CHECKS = _LOST_MATCHERS = 0.05
 _COMPILE_SECONDS = 0.02
 _LONGEST_DOWNLOAD_SECONDS = 0.06
 
@@ -50,6 +50,7 @@ class Rank:
         links = SocketLinks(
             settings, sockets, sockets.listen(), engine.scheduler, engine, vocab_size, layout.nominal_bytes, fabric
         )
+        self._loses_matcher = lambda: isinstance(model, CheckedModel) and rng.random() < _LOST_MATCHERS
         self.offers = links.sender.offers
         serves = engine.identity, TOKENIZER, vocab_size, workers.limits.context_length
         hello = wire.Register(0, info, *serves, wire.Stats(), links.endpoint, takes_adapters=True)
@@ -63,8 +64,8 @@ class Rank:
         )
 
     def _compile(self, grammar: Grammar) -> Future[HashingMatcher]:
-        future = Future[HashingMatcher]()
-        self._clock.after(_COMPILE_SECONDS, lambda: None if future.cancelled() else future.set_result(HashingMatcher()))
+        future, matcher = Future[HashingMatcher](), HashingMatcher(self._loses_matcher)
+        self._clock.after(_COMPILE_SECONDS, lambda: None if future.cancelled() else future.set_result(matcher))
         return future
 
 

@@ -73,7 +73,7 @@ class Admission:
             try:
                 has_caught_up = self._catch_up(constraint, request, deadline)
             except Exception as error:  # a grammar that allowed these tokens before allows them again
-                self._answer(request, finish_for(error, "resume_ids"))
+                self._answer(request, finish_for(error, request, len(request.tokens), "resume_ids"))
                 continue
             if has_caught_up:
                 self._accept(request, constraint)

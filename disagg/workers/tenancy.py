@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from disagg import wire
 from disagg.workers.session import Session
 from engine.request import RequestOutput
+from engine.schedule.constraint import GIVE_BACK
 from engine.schedule.scheduler import Scheduler
 from engine.schedule.sequence import Sequence
 
@@ -55,11 +56,10 @@ class Tenancy:
         if not self._claims:
             return []
         holder = next(iter(self._claims))
-        strangers = {id: owned for id, owned in self._owned.items() if owned.session is not holder}
-        for id, owned in strangers.items():
-            owned.session.returned.append((id, owned.attempt))
-            self.remove(id)
-        return list(strangers)
+        strangers = [id for id, owned in self._owned.items() if owned.session is not holder]
+        for id in strangers:
+            self._give_back(id)
+        return strangers
 
     def hand_out(self, outputs: list[RequestOutput], queued: list[tuple[str, float]]) -> None:
         """Put each by for the router of its request."""
@@ -69,7 +69,11 @@ class Tenancy:
                 owned.session.queued.append(wait)
         for output in outputs:
             owned = self._owned.get(output.id)
-            if owned and owned.attempt == output.attempt:
+            if not owned or owned.attempt != output.attempt:
+                continue
+            if output.finish is GIVE_BACK:
+                self._give_back(output.id)
+            else:
                 owned.session.outputs.append(output)
                 if output.finish:
                     self.remove(output.id)
@@ -91,6 +95,11 @@ class Tenancy:
     def cached(self) -> list[bytes]:
         """For a router that has just come: the earliest pages to be named, so that a chain is cut at its end."""
         return [name for name, _ in self._scheduler.cache.pool.findable()[:_MOST_PAGES_AT_REGISTRATION]]
+
+    def _give_back(self, id: str) -> None:
+        owned = self._owned[id]
+        owned.session.returned.append((id, owned.attempt))
+        self.remove(id)
 
     def _introduce(self, owned: _Owned, id: str) -> None:
         """Others hear of a new prefix at once, so that their requests can wait for the same pages."""

@@ -21,7 +21,7 @@ import msgspec
 import numpy as np
 
 from engine.grammar.budget import CALL_SECONDS, TOO_SLOW, Budget
-from engine.grammar.errors import GrammarError
+from engine.grammar.errors import GrammarError, MatcherLostError
 from engine.grammar.libraries import Parser, allows
 from engine.process.fork_server import set_name
 
@@ -126,11 +126,18 @@ class Keeper:
         with self._lock:
             for _ in range(2):  # the process may have been killed, or frozen, by another
                 with suppress(EOFError, OSError):
-                    if kept and id not in self._known:  # these were paid for the first time
-                        self._call(id, 0, tokens[:kept], False, Budget())
+                    if kept and id not in self._known:
+                        self._replay(id, tokens[:kept])
                     return self._call(id, kept, tokens[kept:], wants_mask, budget)
                 self._drop()
-        raise ChildProcessError("the processes that match it have died")
+        raise MatcherLostError("the processes that match it have died")
+
+    def _replay(self, id: int, tokens: list[int]) -> None:
+        """These were paid for the first time. If they take long, they must take turns with the loop's steps."""
+        try:
+            self._call(id, 0, tokens, False, Budget())
+        except GrammarError:
+            raise MatcherLostError("the process that matches it has died") from None
 
     def _call(self, id: int, kept: int, tokens: list[int], wants_mask: bool, budget: Budget) -> _Answer:
         if not self._calls:

@@ -5,8 +5,10 @@ from typing import Protocol
 
 import numpy as np
 
-from engine.grammar.errors import GrammarError
-from engine.request import Finish
+from engine.grammar.errors import GrammarError, MatcherLostError
+from engine.request import Finish, Request
+
+GIVE_BACK = Finish("error", "its matcher was lost")  # the router is asked to place the request again
 
 
 class Matcher(Protocol):
@@ -37,8 +39,10 @@ class Constraint:
         return masks.tobytes()
 
 
-def finish_for(error: Exception, field: str = "") -> Finish:
+def finish_for(error: Exception, request: Request, length: int, field: str = "") -> Finish:
     """Clients retry an error, and a refusal would only come again."""
+    if isinstance(error, MatcherLostError) and (length > len(request.tokens) or not request.attempt):  # or it may loop
+        return GIVE_BACK
     if isinstance(error, GrammarError):
         return Finish("refused", str(error), field)
     return Finish("error", f"the grammar failed: {error}")

@@ -155,7 +155,7 @@ class Scheduler:
                     masks[index] = seq.constraint.masks(seq.tokens, request.prompt_length, drafts[index])
                 except Exception as error:
                     log.warning("the grammar of request %r failed: %s", request.id, error)
-                    finish = finish_for(error)
+                    finish = finish_for(error, request, len(seq.tokens))
                     self._outputs.append(RequestOutput(request.id, request.attempt, len(seq.tokens), finish=finish))
                     self.abort(request.id)
                 self.masks_built += 1

@@ -1,10 +1,14 @@
 """A resumed request's grammar catches up without keeping its rank from the routers."""
 
 from concurrent.futures import Future
-from unittest.mock import Mock
+from unittest.mock import MagicMock, Mock
+
+import pytest
 
 from disagg.workers.admission import Admission
+from engine.grammar.errors import MatcherLostError
 from engine.request import Grammar, Request, SamplingParams
+from engine.schedule.constraint import GIVE_BACK
 
 
 class Slow:
@@ -19,9 +23,9 @@ class Slow:
         (future := Future()).set_result(Mock(advance=self.seen.extend))
         return future
 
-    def submit(self, id, resumed):
+    def submit(self, id, resumed, attempt=0):
         params = SamplingParams(20, grammar=Grammar("regex", "a*", (1,)))
-        self.admission.submit(Request(id, [0, *resumed], 1, params))
+        self.admission.submit(Request(id, [0, *resumed], 1, params, attempt=attempt))
 
     def advance(self):
         self.admission.advance()
@@ -43,3 +47,13 @@ def test_a_request_that_comes_again_starts_its_grammar_again():
         rank.submit("one", [10, 11, 12])
         assert rank.advance() == []
     assert (rank.advance(), rank.seen) == (["one"], [10, 11, 10, 11, 12])
+
+
+@pytest.mark.parametrize("attempt", [0, 1])
+def test_a_request_whose_matcher_is_lost_is_given_back_only_once_without_progress(attempt):
+    rank = Slow()
+    rank.seen = MagicMock(**{"extend.side_effect": MatcherLostError})
+    rank.submit("one", [10], attempt)
+    rank.admission.advance()
+    (output,) = rank.admission.take_outputs()
+    assert output.finish.reason == "error" and (output.finish is GIVE_BACK) == (attempt == 0)

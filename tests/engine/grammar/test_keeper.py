@@ -9,7 +9,7 @@ import pytest
 from engine.grammar import keeper
 from engine.grammar.budget import CALL_SECONDS, RESERVE_SECONDS, Budget
 from engine.grammar.compiler import GrammarCompiler
-from engine.grammar.errors import GrammarError
+from engine.grammar.errors import GrammarError, MatcherLostError
 from engine.grammar.keeper import PROCESS_BYTES
 from engine.grammar.libraries import BYTES
 from engine.weights.files import model_folder
@@ -111,7 +111,7 @@ def test_a_request_outlives_its_compile_process_and_its_keeper(own, processes):
     opened.advance(ids_of("(["))
     assert allowed(opened) == [sorted(ids_of("([]"))]
     end(processes("ebnf parsers"))
-    with pytest.raises(ChildProcessError, match="have died"):
+    with pytest.raises(MatcherLostError, match="have died"):
         allowed(opened)
     assert matches(own, PAIRS, "[]", "ebnf") and own.compiles == 2
 
@@ -129,6 +129,17 @@ def test_a_replay_gives_the_next_mask_no_more_time(own, processes, monkeypatch):
     monkeypatch.setattr(keeper, "_Call", lambda *fields: limits.append(call(*fields).seconds) or call(*fields))
     assert allowed(opened) == [sorted(ids_of("([)"))]
     assert len(limits) == 3 and max(limits) <= RESERVE_SECONDS + CALL_SECONDS  # to the dead one, the replay, the mask
+
+
+def test_a_replay_that_takes_long_is_not_blamed_on_the_grammar(own, processes, monkeypatch):
+    opened = matcher(own, 'root ::= root root | "a"', "ebnf")
+    opened.advance(ids_of("a" * 150))
+    end(processes("ebnf parsers"))
+    monkeypatch.setattr("engine.grammar.budget.RESERVE_SECONDS", 0.001)
+    monkeypatch.setattr(keeper, "CALL_SECONDS", 0)
+    monkeypatch.setattr(keeper, "_PATIENCE", 60_000)
+    with pytest.raises(MatcherLostError, match="has died"):
+        allowed(opened)
 
 
 def test_processes_end_once_neither_the_cache_nor_a_request_has_their_grammar(own, processes):

@@ -4,6 +4,7 @@ import json
 import re
 from typing import Literal
 
+import httpx
 import jsonschema
 import pytest
 from pydantic import BaseModel, Field
@@ -145,6 +146,23 @@ def test_a_grammar_that_fails_in_mid_reply_gets_a_400_and_costs_no_worker(fleet,
     assert (response.status_code, response.json()["error"]["param"]) == (400, "ebnf")
     assert words in response.text and re.search(f"the grammar of request .* failed: .*{words}", fleet.log())
     assert fleet.metric("baton_failovers_total") == failovers
+
+
+@pytest.mark.slow
+def test_a_reply_outlives_both_processes_of_its_grammar(fleet):
+    body = {"prompt": "Tell a story.", "max_tokens": 300, "seed": 1, "ebnf": 'root ::= [a-z ]{5000} "."', "logprobs": 0}
+    expected, failures = fleet.post(COMPLETIONS, body).json()["choices"][0], fleet.log().count("have died")
+    with httpx.stream("POST", fleet.url + COMPLETIONS, json=body | {"stream": True}, timeout=120) as response:
+        chunks = []
+        for line in response.iter_lines():
+            if line.startswith("data: {"):
+                chunks.append(json.loads(line[6:])["choices"][0])
+                for name in ("ebnf keeper", "ebnf parsers") if len(chunks) == 3 else ():
+                    for each in named(name, fleet.processes()):
+                        each.kill()
+    assert "".join(each["text"] for each in chunks) == expected["text"]
+    logprobs = [value for each in chunks if each["logprobs"] for value in each["logprobs"]["token_logprobs"]]
+    assert logprobs == expected["logprobs"]["token_logprobs"] and fleet.log().count("have died") == failures + 1
 
 
 @pytest.mark.slow

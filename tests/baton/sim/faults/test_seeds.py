@@ -73,6 +73,10 @@ BUGS = {
         *(Fleet._take_output, "output.start == record.position", "output.start <= record.position"),
         "request r",
     ),
+    "a request whose matcher is lost is not given back": (
+        *(Tenancy.hand_out, "self._give_back(output.id)", "self.remove(output.id)"),
+        "never came to rest",
+    ),
     "a page that straddles an update is named": (
         *(PrefixCache.seal, "[] if table.mixed else ", ""),
         "KV of other weights",
