@@ -31,7 +31,7 @@ from engine.weights.tokenizer import load_tokenizer, vocabulary_file
 COMPILE_SECONDS = 20.0  #: CPU time to compile a grammar
 QUICK_SECONDS = 1.0  # of CPU time, so that load is never taken for the grammar's fault
 CACHE_BYTES = 256 << 20  #: A worker's cache of grammars
-MOST_KEEPERS = 128  #: Different EBNF grammars that a worker holds at once. More wait, and may delay slow schemas.
+MOST_KEEPERS = 128  #: Different EBNF grammars that a worker holds at once. More wait, and may delay long compiles.
 GROWTH_BYTES = 256 << 20  # of a compile process, which has caches of its own, before it is replaced
 _POLL_SECONDS = 0.05
 Program = str | Keeper  # Lark, or what holds a grammar that xgrammar has compiled

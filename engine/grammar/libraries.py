@@ -86,6 +86,8 @@ def has_ebnf(grammar: Grammar) -> bool:
 
 def complaint(error: object) -> str:
     """One line, without the places in our grammar or in C++ that the libraries add."""
+    if isinstance(error, UnicodeDecodeError):  # xgrammar quotes only the first byte of an unexpected character
+        error = error.object.decode(errors="replace")
     text = re.sub(
         r"\[[\d:]+\] \S+:\d+: (Check failed: .*? is false: )?|at \d+\(\d+\): |(?s:\n( *\d+ \||<state>|<backtrace>).*)",
         "",

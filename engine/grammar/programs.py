@@ -7,7 +7,7 @@ from itertools import groupby
 import msgspec
 
 from engine.grammar import regex
-from engine.grammar.ebnf import as_lark, with_repeats_inlined
+from engine.grammar.ebnf import as_lark, vetted_ebnf, with_repeats_inlined
 from engine.grammar.errors import GrammarError
 from engine.grammar.lark import ANY_TEXT, Alternative, Lark, counts, is_empty, literal
 from engine.grammar.libraries import Program
@@ -22,9 +22,7 @@ _COUNTS = {"optional": (0, 1), "plus": (1, -1), "star": (0, -1)}
 def programs(grammar: Grammar) -> list[Program]:
     """A text is allowed if any of them allows it."""
     if grammar.kind == "ebnf":
-        if "\0" in grammar.source:  # xgrammar would stop reading there
-            raise GrammarError("it has a NUL character; write \\0 to match one")
-        return [("ebnf", with_repeats_inlined(grammar.source))]
+        return [("ebnf", with_repeats_inlined(vetted_ebnf(grammar.source)))]
     if grammar.kind == "regex":
         return [_program({"type": "regex", "pattern": grammar.source})]
     try:

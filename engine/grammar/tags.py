@@ -4,6 +4,7 @@ from typing import Annotated, Any
 
 import msgspec
 
+from engine.grammar.ebnf import vetted_ebnf
 from engine.grammar.errors import GrammarError
 from engine.grammar.notation import Notation
 
@@ -23,7 +24,7 @@ _FIELDS: dict[str, dict[str, Any]] = {
         "types?": dict[str, list[str]],
     },
     "regex": {"pattern": str},
-    "grammar": {"grammar": Annotated[str, msgspec.Meta(pattern=r"\A[^\0]*\Z")]},
+    "grammar": {"grammar": str},
     "any_text": {"excludes?": list[str]},
     **{kind: {"elements": _SOME} for kind in ("sequence", "or")},
     **{kind: {"content": Format} for kind in ("optional", "plus", "star")},
@@ -56,6 +57,8 @@ def _format(given: Format, place: str) -> Format:
     format: Format = {"type": kind} | _only(given, _FIELDS[kind], place)
     if kind == "json_schema":
         format.setdefault("label", f"{place}/json_schema")
+    if kind == "grammar":
+        format["grammar"] = vetted_ebnf(format["grammar"])
     if "content" in format:
         format["content"] = _format(format["content"], f"{place}/content")
     for name in format.keys() & {"elements", "tags"}:
