@@ -110,7 +110,8 @@ def test_killed_and_run_again_on_another_fleet_it_gives_the_same_file(tiny, file
 
 def test_a_later_run_keeps_the_date_and_the_context_of_the_first(tiny, tmp_path):
     source, target, template = tmp_path / "in", tmp_path / "out", tmp_path / "dated.jinja"
-    template.write_text("{{ strftime_now('%F') }} {{ messages[0].content }}")
+    # Not the date itself, since on some days the tiny model would say the same for both.
+    template.write_text("{{ 'then' if strftime_now('%F') == '2025-01-31' else 'later' }} {{ messages[0].content }}")
     chat = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 8, "seed": 1}
     then = {"chat_template_kwargs": {"strftime_now": "2025-01-31"}}
     response = {"input": "a", "max_output_tokens": 20, "seed": 1}
