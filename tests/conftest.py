@@ -1,10 +1,9 @@
 import gc
-import os
 import re
-from pathlib import Path
 
 import pytest
 
+import tests.processes  # noqa: F401  (lets every test's children import the tests)
 from tests.checkpoints import tiny_model
 from tests.heads import tiny_target
 
@@ -25,7 +24,6 @@ def state_away_from_home(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
         patch.delenv("BATON_STATE_STORE", raising=False)
-        patch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=os.pathsep)  # for children that run our code
         yield
 
 

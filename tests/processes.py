@@ -6,6 +6,7 @@ import subprocess
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import TypeVar
 
 import psutil
@@ -13,6 +14,9 @@ import psutil
 from engine.process.child import Child
 
 T = TypeVar("T")
+
+# Children of tests and of benchmarks run code that is not installed, and the fork server leaves `.` off its path.
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]))
 
 
 def wait_until(predicate: Callable[[], T], seconds: float = 60, context: Callable[[], str] = str) -> T:
