@@ -15,7 +15,13 @@ from matplotlib.figure import Figure
 from benchmarks.trials import SPEED
 
 TITLES = {"decode": "One stream", "prefill": "Prefill", "serve16": "16 streams"}
-COLOURS = {"Baton": "#d9480f", "llama-server": "#495057", "ik_llama.cpp": "#adb5bd", "vLLM": "#1c7ed6"}
+COLOURS = {
+    "Baton": "#d9480f",
+    "llama-server": "#495057",
+    "ik_llama.cpp": "#adb5bd",
+    "vLLM": "#1c7ed6",
+    "SGLang": "#2f9e44",
+}
 WEIGHTS = {"bf16": "Unquantized", "int8": "8-bit", "int4": "4-bit"}  # the peers have types of their own
 _BAR = 0.21
 
