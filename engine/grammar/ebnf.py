@@ -6,7 +6,6 @@ from collections.abc import Callable
 
 from engine.grammar import regex
 from engine.grammar.errors import GrammarError
-from engine.grammar.lark import NOTHING
 
 _TERMINAL = re.compile(r'#[^\r\n]*|(?P<terminal>"(?:\\.|[^"\\])+"|\[(?:\\.|[^\]\\])*+\](?!\s*::=))|""')
 _STAND_IN = re.compile(r'["\[]\\U(\w{8})(?:"|-\\U0010ffff\])')
@@ -20,7 +19,7 @@ _REPEAT = re.compile(r'(?P<rule>\S+) ::= \((?:"" \| )?(?P<step>\((?P<item>[\w.-]
 _EXTENSION = re.compile(r"\w\(|\] ::=")  # a macro, or a rule's options
 # A lookahead is only a hint, and Lark has no count of 0.
 _WORD = re.compile(rf"{_STAND_IN.pattern}|(?P<none>[\w.-]+\{{0, 0\}})|, -1\}}|(?P<name>[A-Za-z_.-][\w.-]*)|::=|\(=.*")
-_IN_LARK = {"::=": ":", ", -1}": ",}", "[]": NOTHING, "[^]": "/(?s:.)/"}
+_IN_LARK = {"::=": ":", ", -1}": ",}", "[^]": "/(?s:.)/"}
 _COUNT = re.compile(r"[{,]\s*\+?(\d{10,})")
 _LONGEST_ITEM = 1000  # characters, so that many repeats of one large rule cost no more than they did
 

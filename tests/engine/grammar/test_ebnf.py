@@ -39,6 +39,12 @@ def test_a_grammar_with_xgrammars_macros_is_left_as_it_is(rest):
         as_lark(source)
 
 
+def test_an_empty_class_is_refused_beside_a_pattern():
+    """As a terminal that matches nothing, it would make llguidance refuse "bc"."""
+    with pytest.raises(GrammarError):
+        as_lark('root ::= "a" [] | "b" []* "c"')
+
+
 def forms(source):
     """By itself, in a tag that xgrammar matches, and in one that llguidance does."""
     part = {"type": "grammar", "grammar": source}
